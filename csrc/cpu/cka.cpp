@@ -1,0 +1,191 @@
+// Centred Gram matrices and their inner products.
+#include "elementary.h"
+#include "kernels.h"
+#include "products.h"
+
+namespace pk {
+namespace {
+
+// CKA ignores a shift and a scale, so features are moved to mean zero and size about one as they
+// are loaded. Otherwise a large mean would cancel every digit, and a large scale overflow.
+template <class T>
+struct Layer {
+  explicit Layer(const Tensor& tensor) : x(tensor, 1), mean(x.cols.size) {}
+
+  // Fills in these columns' means; returns their largest distance from the first row.
+  double measure(Range cols) {
+    T first[Pieces::kMost], buffer[Pieces::kMost], spread[Pieces::kMost];
+    T* __restrict shift = mean.data() + cols.begin;
+    x.copy(0, cols.begin, cols.count, first);
+    std::fill_n(spread, cols.count, T{});
+    const T share = T(1) / x.rows.size;
+    for (int64_t r = 1; r < x.rows.size; ++r) {
+      const T* row = x.read(r, cols.begin, cols.count, buffer);
+      for (int64_t i = 0; i < cols.count; ++i) {
+        const T distance = row[i] - first[i], size = std::abs(distance);
+        shift[i] += distance * share;
+        spread[i] = size > spread[i] ? size : spread[i];
+      }
+    }
+    for (int64_t i = 0; i < cols.count; ++i) shift[i] += first[i];
+    return *std::max_element(spread, spread + cols.count);
+  }
+
+  void load(Block<T>& block, Range rows, Range cols) const {
+    block.allocate(rows.count, cols.count);
+    const T *shift = mean.data() + cols.begin, factor = scale;
+    for (int64_t r = 0; r < rows.count; ++r) {
+      T* to = block.writable(r);
+      const T* from = x.read(rows.begin + r, cols.begin, cols.count, to);
+      for (int64_t i = 0; i < cols.count; ++i) to[i] = (from[i] - shift[i]) * factor;
+    }
+  }
+
+  Matrix x;
+  std::vector<T> mean;
+  T scale = 1;
+};
+
+template <class T>
+void standardise(std::vector<Layer<T>>& layers, const Pieces& pieces, int threads) {
+  std::vector<double> spreads(pieces.size), widest(layers.size());
+  parallel_for(pieces.size, double(layers[0].x.rows.size) * pieces.width, threads, [&](int64_t p) {
+    spreads[p] = layers[pieces[p].matrix].measure({pieces[p].col, pieces[p].count});
+  });
+  for (int64_t p = 0; p < pieces.size; ++p) {
+    widest[pieces[p].matrix] = std::max(widest[pieces[p].matrix], spreads[p]);
+  }
+  constexpr int kMost = std::numeric_limits<T>::max_exponent - 2;
+  for (size_t l = 0; l < layers.size(); ++l) {
+    if (widest[l] > 0) layers[l].scale = std::ldexp(1.0, -std::clamp(std::ilogb(widest[l]), -kMost, kMost));
+  }
+}
+
+template <class T>
+void mirror(T* gram, int64_t n, Range rows, Range cols) {
+  for (int64_t first = rows.begin; first < rows.begin + rows.count; first += 8) {
+    const int64_t end = std::min(first + 8, rows.begin + rows.count);
+    for (int64_t j = cols.begin; j < cols.begin + cols.count; ++j) {
+      for (int64_t i = first; i < std::min(end, j); ++i) gram[j * n + i] = gram[i * n + j];
+    }
+  }
+}
+
+template <class T>
+void linear_grams(const std::vector<Layer<T>>& layers, T* grams, double work, int threads) {
+  const int64_t n = layers[0].x.rows.size, count = layers.size();
+  // Large tiles load less, small ones feed more threads; no sum's order depends on the choice.
+  int64_t side = 512;
+  while (side > 32 && count * triangle_size(ceil_div(n, side)) < 4 * threads - 3) side /= 2;
+  const int64_t tiles = triangle_size(ceil_div(n, side));
+  parallel(count * tiles, work, threads, [&](Tasks tasks) {
+    Block<T> left, right;
+    for (int64_t task; tasks.next(task);) {
+      const Layer<T>& layer = layers[task / tiles];
+      const auto [i, j] = triangle_tile(task % tiles);
+      const Range rows = part(i, side, n), cols = part(j, side, n);
+      T *gram = grams + task / tiles * n * n, *tile = gram + rows.begin * n + cols.begin;
+      for (int64_t r = 0; r < rows.count; ++r) std::fill_n(tile + r * n, cols.count, T{});
+      const int64_t width = layer.x.cols.size, depth = even_depth<T>(width);
+      for (int64_t done = 0; done < width; done += depth) {
+        const Range features{done, std::min(depth, width - done)};
+        layer.load(left, rows, features);
+        if (i != j) layer.load(right, cols, features);
+        add_products(left, i == j ? left : right, tile, n);
+      }
+      mirror(gram, n, rows, cols);
+    }
+  });
+}
+
+// The median of all n^2 distances: n zeros on the diagonal, then each upper entry twice.
+template <class T>
+double median_distance(const T* distances, int64_t n) {
+  std::vector<T> upper;
+  upper.reserve(triangle_size(n - 1));
+  for (int64_t i = 0; i < n; ++i) upper.insert(upper.end(), distances + i * n + i + 1, distances + (i + 1) * n);
+  if (std::any_of(upper.begin(), upper.end(), [](T d) { return d != d; })) return NAN;
+  const int64_t low = (n * n - 1) / 2 - n, high = n * n / 2 - n;
+  const auto middle = upper.begin() + high / 2;
+  std::nth_element(upper.begin(), middle, upper.end());
+  const double below = low < 0 ? 0 : low / 2 == high / 2 ? *middle : *std::max_element(upper.begin(), middle);
+  return (below + *middle) / 2;
+}
+
+template <class T>
+void to_rbf(T* gram, int64_t n, double bandwidth) {
+  constexpr int W = kLanes<T>;
+  std::vector<T> sq_norms(n);
+  for (int64_t i = 0; i < n; ++i) sq_norms[i] = gram[i * n + i];
+  for (int64_t i = 0; i < n; ++i) {
+    T* row = gram + i * n;
+    for (int64_t j = 0; j < n; ++j) row[j] = std::max(sq_norms[i] + sq_norms[j] - 2 * row[j], T{});
+  }
+  // A zero median leaves the kernel's limit: one for equal samples and zero for the rest.
+  const double spread = 2 * bandwidth * bandwidth * median_distance(gram, n);
+  const T rate = -std::min<double>(1 / spread, std::numeric_limits<T>::max());
+  int64_t i = 0;
+  for (; i + W <= n * n; i += W) store(gram + i, exp_nonpositive(load(gram + i) * rate));
+  for (; i < n * n; ++i) gram[i] = exp_nonpositive(splat(gram[i] * rate))[0];
+}
+
+template <class T>
+void centre(T* gram, int64_t n, bool unbiased) {
+  std::vector<double> sums(n);
+  for (int64_t i = 0; i < n; ++i) {
+    if (unbiased) gram[i * n + i] = 0;
+    sums[i] = sum(gram + i * n, n);
+  }
+  const double half_mean = sum(sums.data(), n) / (unbiased ? n - 1 : n) / 2;
+  std::vector<T> shifts(n);
+  for (int64_t i = 0; i < n; ++i) shifts[i] = (sums[i] - half_mean) / (unbiased ? n - 2 : n);
+  for (int64_t i = 0; i < n; ++i) {
+    for (int64_t j = 0; j < n; ++j) gram[i * n + j] -= shifts[i] + shifts[j];
+    if (unbiased) gram[i * n + i] = 0;
+  }
+}
+
+}  // namespace
+
+void centred_grams(const Tensors& tensors, std::optional<double> bandwidth, bool unbiased,
+                   const Tensor& grams, const Tensor& scales, int threads) {
+  const Pieces pieces(as_matrices(tensors, 1));
+  const int64_t n = grams.shape[1];
+  with_compute_type({grams}, [&](auto zero) {
+    using T = decltype(zero);
+    std::vector<Layer<T>> layers(tensors.begin(), tensors.end());
+    standardise(layers, pieces, threads);
+    linear_grams(layers, grams.as<T>(), double(n) * n * (pieces.width + 16) / 8, threads);
+    parallel_for(layers.size(), 4.0 * n * n * layers.size(), threads, [&](int64_t l) {
+      T* gram = grams.as<T>() + l * n * n;
+      if (bandwidth) to_rbf(gram, n, *bandwidth);
+      centre(gram, n, unbiased);
+      scales.as<double>()[l] = layers[l].scale;
+    });
+  });
+}
+
+void gram_products(const Tensor& grams, const Tensor& out, int threads) {
+  const int64_t count = grams.shape[0], size = grams.shape[1] * grams.shape[2];
+  const int64_t spans = std::clamp<int64_t>(size / (16 * count + 4096), 1, 32);
+  const Matrix flat(grams, 1);
+  std::vector<double> partial(spans * count * count);
+  with_compute_type({grams}, [&](auto zero) {
+    parallel(spans, double(size) * count, threads, [&](Tasks tasks) {
+      Multiplier<decltype(zero)> multiplier;
+      for (int64_t s; tasks.next(s);) {
+        const Range cols = part(s, round_up(ceil_div(size, spans), 16), size), all{0, count};
+        multiplier.add(flat, all, flat, all, cols, &partial[s * count * count], count);
+      }
+    });
+  });
+  for (int64_t i = 0; i < count; ++i) {
+    for (int64_t j = i; j < count; ++j) {
+      double total = 0;
+      for (int64_t s = 0; s < spans; ++s) total += partial[(s * count + i) * count + j];
+      out.as<double>()[i * count + j] = out.as<double>()[j * count + i] = total;
+    }
+  }
+}
+
+}  // namespace pk

@@ -1,0 +1,143 @@
+// Squared distances and PD-SGD's log-likelihood ratios, always from differences: subtracting two
+// squared norms loses every digit at 10^8 parameters.
+#include "kernels.h"
+#include "norms.h"
+#include "products.h"
+
+namespace pk {
+namespace {
+
+// Long rows are cut into at most this many spans, each with its own partial sums.
+constexpr int64_t kSpans = 64;
+
+template <class T>
+double sq_distance(const Matrix& x, int64_t i, const Matrix& y, int64_t j) {
+  T x_buffer[Pieces::kMost], y_buffer[Pieces::kMost];
+  double total = 0;
+  for (int64_t col = 0; col < x.cols.size; col += Pieces::kMost) {
+    const int64_t count = std::min(Pieces::kMost, x.cols.size - col);
+    const T *a = x.read(i, col, count, x_buffer), *b = y.read(j, col, count, y_buffer);
+    total += reduce<T>(count, [=](auto read) { return SquaredDifference::apply(read(a), read(b)); });
+  }
+  return total;
+}
+
+template <class T>
+void sq_distances(const Matrix& x, const Matrix& y, double* out, int threads) {
+  constexpr int64_t kTile = 64;
+  const int64_t n = x.rows.size, m = y.rows.size, width = x.cols.size;
+  const int64_t across = ceil_div(m, kTile), tiles = ceil_div(n, kTile) * across;
+  if (tiles == 0) return;
+  const int64_t spans = std::clamp<int64_t>(width / (16 * kDepth<T>), 1, ceil_div(kSpans, tiles));
+  const int64_t span = round_up(ceil_div(width, spans), 16);
+  std::vector<double> partial((spans - 1) * n * m);
+  const double work = double(n) * m * (width + 16);
+  parallel(tiles * spans, work, threads, [&](Tasks tasks) {
+    Multiplier<T, SquaredDifference> multiplier;
+    for (int64_t task; tasks.next(task);) {
+      const int64_t s = task / tiles, tile = task % tiles;
+      const Range rows = part(tile / across, kTile, n), cols = part(tile % across, kTile, m);
+      double* to = (s ? partial.data() + (s - 1) * n * m : out) + rows.begin * m + cols.begin;
+      for (int64_t r = 0; r < rows.count; ++r) std::fill_n(to + r * m, cols.count, 0.0);
+      multiplier.add(x, rows, y, cols, part(s, span, width), to, m);
+    }
+  });
+  parallel_for(n, double(n) * m * spans, threads, [&](int64_t i) {
+    double* row = out + i * m;
+    for (int64_t s = 0; s + 1 < spans; ++s) {
+      for (int64_t j = 0; j < m; ++j) row[j] += partial[(s * n + i) * m + j];
+    }
+    for (int64_t j = 0; std::is_same_v<T, float> && j < m; ++j) {
+      if (!in_range<T>(row[j])) row[j] = sq_distance<double>(x, i, y, j);
+    }
+  });
+}
+
+// totals[r] += sum of d (d + 2e), with d = seed - others[r]. Several rows at once keep several
+// streams from memory in flight.
+template <int Rows, class T>
+void add_ratio_terms(const T* seed, const T* twice_noise, const T* const* others, int64_t count,
+                     double* totals) {
+  constexpr int W = kLanes<T>;
+  int64_t i = 0;
+  while (i + W <= count) {
+    Vec<T> part[Rows] = {};
+    for (const int64_t end = std::min(count, i + 32 * W); i + W <= end; i += W) {
+      const Vec<T> s = load(seed + i), e = load(twice_noise + i);
+      PK_UNROLL for (int r = 0; r < Rows; ++r) {
+        const Vec<T> d = s - load(others[r] + i);
+        part[r] += d * (d + e);
+      }
+    }
+    PK_UNROLL for (int r = 0; r < Rows; ++r) totals[r] += sum(part[r]);
+  }
+  for (; i < count; ++i) {
+    for (int r = 0; r < Rows; ++r) {
+      const T d = seed[i] - others[r][i];
+      totals[r] += d * (d + twice_noise[i]);
+    }
+  }
+}
+
+template <class T>
+void ratio_sums(const Matrices& noisy, const Matrices& seed, const Matrices& others, double* out,
+                int threads) {
+  constexpr int kRows = 4;
+  constexpr int64_t kBand = 256, kMost = Pieces::kMost;
+  const Pieces pieces(others);
+  const int64_t m = others[0].rows.size, bands = ceil_div(m, kBand);
+  const int64_t spans = std::min(pieces.size, kSpans);
+  std::vector<double> partial(spans * m);
+  parallel(spans * bands, double(m) * pieces.width, threads, [&](Tasks tasks) {
+    Scratch<T> scratch;
+    T *twice_noise = scratch.reserve((kRows + 2) * kMost), *buffers = twice_noise + kMost;
+    for (int64_t task; tasks.next(task);) {
+      const int64_t span = task / bands;
+      const Range band = part(task % bands, kBand, m);
+      double totals[kBand] = {};
+      for (int64_t p = pieces.size * span / spans; p < pieces.size * (span + 1) / spans; ++p) {
+        const auto [k, col, count, position] = pieces[p];
+        const T* s = seed[k].read(0, col, count, buffers + kRows * kMost);
+        const T* y = noisy[k].read(0, col, count, buffers);
+        for (int64_t i = 0; i < count; ++i) twice_noise[i] = 2 * (y[i] - s[i]);
+        for (int64_t r = 0; r < band.count;) {
+          const int take = r + kRows <= band.count ? kRows : 1;
+          const T* rows[kRows];
+          for (int j = 0; j < take; ++j) {
+            rows[j] = others[k].read(band.begin + r + j, col, count, buffers + j * kMost);
+          }
+          (take == 1 ? add_ratio_terms<1, T> : add_ratio_terms<kRows, T>)(s, twice_noise, rows, count, totals + r);
+          r += take;
+        }
+      }
+      std::copy_n(totals, band.count, &partial[span * m + band.begin]);
+    }
+  });
+  std::fill_n(out, m, 0.0);
+  for (int64_t span = 0; span < spans; ++span) {
+    for (int64_t r = 0; r < m; ++r) out[r] += partial[span * m + r];
+  }
+}
+
+}  // namespace
+
+void pairwise_sqdist(const Tensor& x, const Tensor& y, const Tensor& out, int threads) {
+  with_compute_type({x, y}, [&](auto zero) {
+    sq_distances<decltype(zero)>(Matrix(x, 1), Matrix(y, 1), out.as<double>(), threads);
+  });
+}
+
+void log_ratios(const Tensors& noisy, const Tensors& seed, const Tensors& others, double sigma,
+                const Tensor& out, int threads) {
+  // The terms are of the order of sigma^2, which float32 must hold with room to spare.
+  bool wide = sigma < 1e-10 || sigma > 1e10;
+  for (const Tensors* group : {&noisy, &seed, &others}) {
+    for (const Tensor& tensor : *group) wide |= tensor.dtype == DType::kFloat64;
+  }
+  double* ratios = out.as<double>();
+  (wide ? ratio_sums<double> : ratio_sums<float>)(as_matrices(noisy, 0), as_matrices(seed, 0),
+                                                  as_matrices(others, 1), ratios, threads);
+  for (int64_t r = 0; r < out.shape[0]; ++r) ratios[r] = ratios[r] / sigma / (2 * sigma);
+}
+
+}  // namespace pk

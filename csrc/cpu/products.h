@@ -1,0 +1,192 @@
+// The one matrix-product kernel: every row of one block against every row of another.
+//
+// It vectorises along the rows' length, so row-major data needs no packing, a row can be any
+// pointer (a convolution's shifted image), and a Gram matrix's triangle is cut in 3 x 4 tiles.
+#pragma once
+
+#include "matrix.h"
+#include "parallel.h"
+
+namespace pk {
+
+// The row length to use: seven such rows stay in L1, and a tile's final sums cost under 5%.
+template <class T>
+constexpr int64_t kDepth = 2048 / sizeof(T);
+
+// Cuts `total` into equal lengths of about kDepth, so that no short remainder is left.
+template <class T>
+int64_t even_depth(int64_t total) {
+  const int64_t parts = std::max<int64_t>(1, (total + kDepth<T> / 2) / kDepth<T>);
+  return round_up(ceil_div(total, parts), 16);
+}
+
+// Rows of equal length, a whole number of vectors.
+template <class T>
+class Block {
+ public:
+  // Gives the block its own memory, with the padding zeroed; fill it through writable().
+  void allocate(int64_t count, int64_t cols) {
+    length = round_up(cols, kLanes<T>);
+    stride_ = length % 128 ? length : length + 16;  // spreads the rows over the cache's sets
+    data_ = scratch_.reserve(count * stride_);
+    rows.resize(count);
+    for (int64_t r = 0; r < count; ++r) {
+      rows[r] = writable(r);
+      if (cols < length) store(writable(r) + length - kLanes<T>, Vec<T>{});
+    }
+  }
+
+  T* writable(int64_t row) { return data_ + row * stride_; }
+
+  // Points into the matrix where its layout allows, and copies otherwise.
+  void load(const Matrix& m, int64_t row, int64_t count, int64_t col, int64_t cols) {
+    if (count && cols && cols % kLanes<T> == 0 && m.direct<T>(row, col, cols)) {
+      length = cols;
+      rows.resize(count);
+      for (int64_t r = 0; r < count; ++r) rows[r] = m.at<T>(row + r, col);
+      return;
+    }
+    allocate(count, cols);
+    constexpr int W = kLanes<T>;
+    const bool columnar = m.holds<T>() && cols >= W && m.rows.adjacent(row, count);
+    if (!columnar || count < W) {
+      for (int64_t r = 0; r < count; ++r) {
+        if (const T* values = m.direct<T>(row + r, col, cols)) {
+          std::copy_n(values, cols, writable(r));
+        } else {
+          m.copy(row + r, col, cols, writable(r));
+        }
+      }
+      return;
+    }
+    // Square tiles; the last in each direction overlaps its neighbour.
+    for (int64_t next_col = 0; next_col < cols; next_col += W) {
+      const int64_t c = std::min(next_col, cols - W);
+      const T* columns[W];
+      for (int i = 0; i < W; ++i) columns[i] = m.at<T>(row, col + c + i);
+      for (int64_t next_row = 0; next_row < count; next_row += W) {
+        const int64_t r = std::min(next_row, count - W);
+        Vec<T> tile[W];
+        PK_UNROLL for (int i = 0; i < W; ++i) tile[i] = pk::load(columns[i] + r);
+        transpose(tile);
+        PK_UNROLL for (int i = 0; i < W; ++i) store(writable(r + i) + c, tile[i]);
+      }
+    }
+  }
+
+  int64_t size() const { return rows.size(); }
+
+  std::vector<const T*> rows;
+  int64_t length = 0;
+
+ private:
+  Scratch<T> scratch_;
+  T* data_ = nullptr;
+  int64_t stride_ = 0;
+};
+
+// kRows x 4 accumulators and their operands fill sixteen registers.
+struct Multiply {
+  static constexpr int kRows = 3;
+  template <class V>
+  static PK_INLINE V apply(V a, V b) {
+    return a * b;
+  }
+};
+
+struct SquaredDifference {
+  static constexpr int kRows = 2;
+  template <class V>
+  static PK_INLINE V apply(V a, V b) {
+    return (a - b) * (a - b);
+  }
+};
+
+template <class Op, int Rows, class T, class Out>
+PK_INLINE void add_tile(const T* const* a, const T* const (&b)[4], int64_t length, Out* out,
+                        int64_t stride, int64_t cols) {
+  Vec<T> total[Rows][4] = {};
+  for (int64_t k = 0; k < length; k += kLanes<T>) {
+    Vec<T> left[Rows];
+    PK_UNROLL for (int i = 0; i < Rows; ++i) left[i] = load(a[i] + k);
+    PK_UNROLL for (int j = 0; j < 4; ++j) {
+      Vec<T> right = load(b[j] + k);
+#if defined(__AVX2__) && PK_VECTOR_BYTES == 32
+      asm("" : "+x"(right));  // or GCC reloads it for every row, and loads become the limit
+#endif
+      PK_UNROLL for (int i = 0; i < Rows; ++i) total[i][j] += Op::apply(left[i], right);
+    }
+  }
+  PK_UNROLL for (int i = 0; i < Rows; ++i) {
+    const auto sums = sum4(total[i][0], total[i][1], total[i][2], total[i][3]);
+    Out* to = out + i * stride;
+    if (cols == 4) {
+      store(to, load<Out, 4>(to) + __builtin_convertvector(sums, Vec<Out, 4>));
+    } else {
+      for (int j = 0; j < cols; ++j) to[j] += sums[j];
+    }
+  }
+}
+
+// out[i * stride + j] += sum over k of Op(a[i][k], b[j][k]). If a and b are one object, only the
+// entries with i <= j are meaningful.
+template <class Op = Multiply, class T, class Out>
+void add_products(const Block<T>& a, const Block<T>& b, Out* out, int64_t stride) {
+  constexpr int64_t kPanel = 96;  // rows of a that stay in L2 while b streams past
+  for (int64_t first = 0; first < a.size(); first += kPanel) {
+    for (int64_t j = &a == &b ? first : 0; j < b.size(); j += 4) {
+      const int64_t cols = std::min<int64_t>(4, b.size() - j);
+      const T* right[4];
+      for (int k = 0; k < 4; ++k) right[k] = b.rows[j + std::min<int64_t>(k, cols - 1)];
+      const int64_t end = std::min(first + kPanel, &a == &b ? j + cols : a.size());
+      int64_t i = first;
+      for (; i + Op::kRows <= end; i += Op::kRows) {
+        add_tile<Op, Op::kRows>(&a.rows[i], right, a.length, out + i * stride + j, stride, cols);
+      }
+      if (end - i == 2) add_tile<Op, 2>(&a.rows[i], right, a.length, out + i * stride + j, stride, cols);
+      if (end - i == 1) add_tile<Op, 1>(&a.rows[i], right, a.length, out + i * stride + j, stride, cols);
+    }
+  }
+}
+
+struct Range {
+  int64_t begin, count;
+};
+
+// Part `index` of [0, total) cut into parts of `size`.
+inline Range part(int64_t index, int64_t size, int64_t total) {
+  return {index * size, std::min(size, total - index * size)};
+}
+
+// Tile `index` of an upper triangle, column by column, as (row, column).
+inline std::pair<int64_t, int64_t> triangle_tile(int64_t index) {
+  int64_t col = 0;
+  while (index > col) index -= ++col;
+  return {index, col};
+}
+
+constexpr int64_t triangle_size(int64_t side) { return side * (side + 1) / 2; }
+
+// add_products over rows of whole matrices, a block of columns at a time.
+template <class T, class Op = Multiply>
+class Multiplier {
+ public:
+  // The same rows of the same matrix give the upper triangle only.
+  template <class Out>
+  void add(const Matrix& a, Range a_rows, const Matrix& b, Range b_rows, Range cols, Out* out,
+           int64_t stride) {
+    const bool gram = &a == &b && a_rows.begin == b_rows.begin;
+    const int64_t depth = even_depth<T>(cols.count);
+    for (int64_t done = 0; done < cols.count; done += depth) {
+      const int64_t count = std::min(depth, cols.count - done);
+      left_.load(a, a_rows.begin, a_rows.count, cols.begin + done, count);
+      if (!gram) right_.load(b, b_rows.begin, b_rows.count, cols.begin + done, count);
+      add_products<Op>(left_, gram ? left_ : right_, out, stride);
+    }
+  }
+
+ private:
+  Block<T> left_, right_;
+};
+
+}  // namespace pk

@@ -1,0 +1,26 @@
+"""Fused kernels and trainers for private machine learning in PyTorch."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+__version__ = "0.1.0"
+__all__ = ["NoiseStream", "PrivacyEngine", "ops", "register_rule", "verify"]
+
+if TYPE_CHECKING:
+    from . import ops
+    from .dp import PrivacyEngine, register_rule, verify
+    from .ops.noise import NoiseStream
+
+
+def __getattr__(name: str) -> Any:
+    # Loaded on use, so that the command line answers --help without importing torch.
+    if name in ("ops", "dp"):
+        return importlib.import_module(f".{name}", __name__)
+    if name in __all__:
+        home = ".ops.noise" if name == "NoiseStream" else ".dp"
+        return getattr(importlib.import_module(home, __name__), name)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -1,0 +1,75 @@
+"""Times, peak memory and the machine's ceilings."""
+
+import contextlib
+import ctypes
+import platform
+import re
+import statistics
+import time
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from ..ops import _native
+
+
+def interleaved(functions: Mapping[str, Callable[[], Any]], seconds: float) -> dict[str, float]:
+    """Median seconds per call. The functions take turns, so that drift touches them all alike."""
+
+    def timed(function: Callable[[], Any], calls: int) -> float:
+        start = time.perf_counter()
+        for _ in range(calls):
+            function()
+        return (time.perf_counter() - start) / calls
+
+    calls = {}
+    for name, function in functions.items():
+        function()
+        calls[name] = max(1, int(0.002 / timed(function, 1)))
+    samples: dict[str, list[float]] = {name: [] for name in functions}
+    deadline, rounds = time.perf_counter() + seconds, 0
+    while rounds < 5 or time.perf_counter() < deadline:
+        for name, function in functions.items():
+            samples[name].append(timed(function, calls[name]))
+        rounds += 1
+    return {name: statistics.median(times) for name, times in samples.items()}
+
+
+def peak_bytes(function: Callable[[], Any]) -> int | None:
+    """How far one call raises the resident set, native scratch included. Needs Linux and glibc."""
+
+    def status(field: str) -> int:
+        found = re.search(rf"{field}:\s+(\d+)", Path("/proc/self/status").read_text())
+        return 1024 * int(found[1]) if found else 0
+
+    try:
+        ctypes.CDLL(None).malloc_trim(0)  # or the call would reuse pages that are already counted
+        Path("/proc/self/clear_refs").write_text("5")
+    except (OSError, AttributeError):
+        return None
+    before = status("VmRSS")
+    function()
+    return status("VmHWM") - before
+
+
+def ceilings() -> dict[str, float]:
+    """Bytes read from main memory, and float32 operations, per second."""
+    values = torch.ones(128, 2**20)
+
+    def best(kernel: str, argument: Any) -> float:
+        rates = []
+        for _ in range(15):
+            start = time.perf_counter()
+            rates.append(_native.run(kernel, argument) / (time.perf_counter() - start))
+        return max(rates)
+
+    return {"bytes": best("read_ceiling", values), "flops": best("fma_ceiling", 2_000_000)}
+
+
+def processor() -> str:
+    with contextlib.suppress(OSError):
+        if found := re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text()):
+            return found[1]
+    return platform.processor() or platform.machine()

@@ -1,0 +1,88 @@
+"""Argument checks shared by the ops. The native code trusts whatever passes them."""
+
+import math
+from collections.abc import Iterable, Sequence
+from numbers import Real
+
+import torch
+from torch import Tensor
+
+FLOATS = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
+
+
+def tensor(name: str, value: object) -> Tensor:
+    if not isinstance(value, Tensor):
+        raise TypeError(f"{name} must be a tensor, not {type(value).__name__}")
+    if value.layout != torch.strided or value.is_nested:
+        raise TypeError(f"{name} must be a dense tensor")
+    return value
+
+
+def tensors(name: str, value: Tensor | Iterable[Tensor]) -> list[Tensor]:
+    """A tensor, or any iterable of them, as a list."""
+    if isinstance(value, Tensor) or not isinstance(value, Iterable):
+        return [tensor(name, value)]
+    return [tensor(f"{name}[{i}]", item) for i, item in enumerate(value)]
+
+
+def number(name: str, value: object) -> float:
+    if isinstance(value, float | int | Real) or (isinstance(value, Tensor) and value.numel() == 1):
+        return float(value)
+    raise TypeError(f"{name} must be a number, not {type(value).__name__}")
+
+
+def positive(name: str, value: float) -> None:
+    if not 0 < value < math.inf:
+        raise ValueError(f"{name} must be positive and finite, not {value}")
+
+
+def non_negative(name: str, value: float) -> None:
+    if not 0 <= value < math.inf:
+        raise ValueError(f"{name} must be finite and at least zero, not {value}")
+
+
+def one_of(name: str, value: object, choices: Sequence[str]) -> None:
+    if value not in choices:
+        raise ValueError(f"{name} must be one of {', '.join(choices)}, not {value!r}")
+
+
+def has_memory(name: str, value: Tensor) -> None:
+    """Sharding libraries free a tensor's storage and keep its shape."""
+    needed = value.storage_offset() + value.numel()
+    if not value.is_contiguous():
+        reach = sum((n - 1) * step for n, step in zip(value.shape, value.stride(), strict=True))
+        needed = value.storage_offset() + reach + 1
+    if value.numel() and value.untyped_storage().nbytes() < needed * value.element_size():
+        raise ValueError(f"{name} has less storage than its shape needs")
+
+
+def floats(name: str, value: Tensor, device: torch.device, shape: str | None = None) -> None:
+    """`shape` names the dimensions, as in "[B, T, d]" or "[B, ...]"."""
+    if value.dtype not in FLOATS:
+        raise TypeError(f"{name} must be float32, bfloat16, float16 or float64, not {value.dtype}")
+    if value.device != device:
+        raise ValueError(f"{name} is on device {value.device}, but the other arguments on {device}")
+    if shape is not None:
+        commas = shape.count(",")
+        if value.ndim < commas if "..." in shape else value.ndim != commas + 1:
+            raise ValueError(f"{name} must have shape {shape}, not {list(value.shape)}")
+    has_memory(name, value)
+
+
+def batch(name: str, values: Sequence[Tensor], shape: str) -> int:
+    """Checks float tensors on one device with one leading dimension, and returns its size."""
+    if not values:
+        raise ValueError(f"{name} must hold at least one tensor")
+    device = values[0].device
+    for i, value in enumerate(values):
+        floats(f"{name}[{i}]" if len(values) > 1 else name, value, device, shape)
+        if value.shape[0] != values[0].shape[0]:
+            raise ValueError(
+                f"{name} must share their first dimension: {name}[0] has {values[0].shape[0]} "
+                f"rows and {name}[{i}] has {value.shape[0]}"
+            )
+    return values[0].shape[0]
+
+
+def compute_dtype(*values: Tensor) -> torch.dtype:
+    return torch.float64 if any(v.dtype == torch.float64 for v in values) else torch.float32

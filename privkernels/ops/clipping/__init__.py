@@ -1,0 +1,79 @@
+"""Per-example clipping of stored gradients."""
+
+from collections.abc import Sequence
+from types import ModuleType
+from typing import overload
+
+import torch
+from torch import Tensor
+
+from .. import _checks as check
+from .._dispatch import define, kernels, pattern
+from ..noise import NoiseStream, check_key, draw_key, example_key
+
+
+def _sums(grads: list[Tensor], max_norm: float, multiplier: float, key: Tensor) -> list[Tensor]:
+    check.batch("grads", grads, "[B, ...]")
+    check.positive("max_norm", max_norm)
+    check.non_negative("noise_multiplier", multiplier)
+    check_key(key)
+    return [grad.new_empty(grad.shape[1:]) for grad in grads]
+
+
+def _run(grads: list[Tensor], max_norm: float, multiplier: float, key: Tensor) -> list[Tensor]:
+    sums = _sums(grads, max_norm, multiplier, key)
+    backend = kernels(__name__, grads[0].device)
+    backend.clip_and_noise(grads, max_norm, multiplier * max_norm, key, sums)
+    return sums
+
+
+_op = define(
+    "clip_and_noise(Tensor[] grads, float max_norm, float noise_multiplier, Tensor key) -> Tensor[]",
+    _run,
+    _sums,
+)
+
+
+@overload
+def clip_and_noise(
+    grads: Tensor, max_norm: float, noise_multiplier: float, *, stream: NoiseStream | None = None
+) -> Tensor: ...
+@overload
+def clip_and_noise(
+    grads: Sequence[Tensor],
+    max_norm: float,
+    noise_multiplier: float,
+    *,
+    stream: NoiseStream | None = None,
+) -> list[Tensor]: ...
+def clip_and_noise(
+    grads: Tensor | Sequence[Tensor],
+    max_norm: float,
+    noise_multiplier: float,
+    *,
+    stream: NoiseStream | None = None,
+) -> Tensor | list[Tensor]:
+    """Clips each example to `max_norm`, sums, and adds N(0, (noise_multiplier · max_norm)²).
+
+    `grads` is [B, ...], or a list of such tensors whose norm is taken jointly. An example with a
+    NaN or an infinity contributes zero. Each sum has its input's dtype, rounded after the noise.
+    """
+    sums = _op(
+        check.tensors("grads", grads),
+        check.number("max_norm", max_norm),
+        check.number("noise_multiplier", noise_multiplier),
+        draw_key(stream),
+    )
+    return sums[0] if isinstance(grads, Tensor) else sums
+
+
+def sq_norms(grads: list[Tensor]) -> Tensor:
+    """[B, ...] each -> float64 [B]."""
+    return kernels(__name__, grads[0].device).sq_norms(grads)
+
+
+def exercise(backend: ModuleType, device: torch.device) -> list[Tensor]:
+    grads = [pattern(3, 1100, device=device), pattern(3, 5, device=device)]
+    sums = [torch.empty_like(grad[0]) for grad in grads]
+    backend.clip_and_noise(grads, 2.0, 0.1, example_key(), sums)
+    return [*sums, backend.sq_norms(grads)]

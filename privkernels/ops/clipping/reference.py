@@ -1,0 +1,35 @@
+import torch
+from torch import Tensor
+
+from .._checks import compute_dtype
+from ..noise.reference import noise_like
+
+
+def margin(dtype: torch.dtype) -> float:
+    """Clipping aims this far under the bound, which covers every rounding on the way."""
+    return 1 - (2.0**-44 if dtype == torch.float64 else 2.0**-20)
+
+
+def _rows(grads: list[Tensor]) -> Tensor:
+    return torch.cat([grad.unsqueeze(-1).flatten(1).double() for grad in grads], 1)
+
+
+def sq_norms(grads: list[Tensor]) -> Tensor:
+    return _rows(grads).square().sum(1)
+
+
+def clip_and_noise(
+    grads: list[Tensor], max_norm: float, std: float, key: Tensor, sums: list[Tensor]
+) -> None:
+    rows = _rows(grads)
+    if not rows.shape[1]:
+        return
+    rows = rows.where(rows.isfinite().all(1, keepdim=True), 0)
+    size = rows.abs().amax(1).clamp(min=1e-300)  # squares of float64 values can overflow
+    norms = (rows / size[:, None]).norm(dim=1) * size
+    total = (max_norm * margin(compute_dtype(*grads)) / norms).clamp(max=1) @ rows
+    position = 0
+    for out, part in zip(sums, total.split([out.numel() for out in sums]), strict=True):
+        noise = std * noise_like(out, key, position) if std and out.numel() else 0
+        out.copy_(part.view(out.shape) + noise)
+        position += out.numel()

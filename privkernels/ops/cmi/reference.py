@@ -1,0 +1,40 @@
+import torch
+from torch import Tensor
+
+from .._checks import compute_dtype
+
+
+def _class_means(values: Tensor, labels: Tensor) -> Tensor:
+    """Each sample's class's mean of `values`."""
+    same = (labels[:, None] == labels).double()
+    return torch.tensordot(same / same.sum(1, keepdim=True), values, 1)
+
+
+def _terms(
+    logits: Tensor, labels: Tensor, powers: Tensor, log_q: Tensor | None
+) -> tuple[Tensor, Tensor]:
+    """p and ln(p / Q), each [B, N, C]."""
+    log_p = (powers[:, None] * logits.double().clamp(min=-1e250)[:, None]).log_softmax(2)
+    p = log_p.exp()
+    log_q = _class_means(p, labels).clamp(min=1e-308).log() if log_q is None else log_q[labels]
+    return p, (log_p - log_q).where(p != 0, 0)
+
+
+def forward(
+    logits: Tensor, labels: Tensor, powers: Tensor, log_q: Tensor | None, omega: float
+) -> tuple[Tensor, Tensor]:
+    p, log_ratio = _terms(logits, labels, powers, log_q)
+    divergences = _class_means((p * log_ratio).sum(2), labels)
+    top = divergences.amax(1, keepdim=True)
+    gaps = omega * (divergences - top)
+    smooth_max = top[:, 0] + gaps.expm1().mean(1).log1p() / omega
+    batch = max(len(labels), 1)
+    return (smooth_max.sum() / batch).to(compute_dtype(logits)), gaps.softmax(1) / batch
+
+
+def backward(
+    logits: Tensor, labels: Tensor, powers: Tensor, log_q: Tensor | None, weights: Tensor, grad: Tensor
+) -> Tensor:
+    p, log_ratio = _terms(logits, labels, powers, log_q)
+    slopes = p * (log_ratio - (p * log_ratio).sum(2, keepdim=True))
+    return (grad * ((weights * powers)[..., None] * slopes).sum(1)).to(logits.dtype).contiguous()

@@ -1,0 +1,174 @@
+"""Gaussian noise from ChaCha20."""
+
+import hashlib
+import os
+import threading
+import weakref
+from collections.abc import Iterable, Mapping
+from numbers import Integral
+from types import ModuleType
+from typing import Any, TypeVar
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from .. import _checks as check
+from .._dispatch import define, kernels, pattern
+
+Tensors = TypeVar("Tensors", bound=Tensor | Iterable[Tensor])
+CPU = torch.device("cpu")
+
+_lock = threading.Lock()
+_secret_streams: "weakref.WeakSet[NoiseStream]" = weakref.WeakSet()
+
+
+class NoiseStream:
+    """A 256-bit ChaCha20 key and a count of draws. Each draw has its own nonce.
+
+    The key comes from the operating system unless `seed` is given; a seeded stream is for tests and
+    protects nothing. A copy of an unseeded stream, pickled or forked, takes a new key: only
+    `load_state_dict` repeats noise.
+    """
+
+    def __init__(self, seed: int | None = None) -> None:
+        if seed is not None and not isinstance(seed, Integral):
+            raise TypeError(f"seed must be an integer or None, not {type(seed).__name__}")
+        with torch.inference_mode(False):
+            self._state = torch.zeros(5, dtype=torch.int64, device=CPU)  # the key, then the nonce
+        key = os.urandom(32) if seed is None else hashlib.sha256(f"seed {seed}".encode()).digest()
+        self._restart(key, seeded=seed is not None)
+
+    def _restart(self, key: bytes, *, seeded: bool, draws: int = 0) -> None:
+        self._state.numpy()[:] = [*np.frombuffer(key, "<i8"), draws]
+        self.seeded = seeded
+        if seeded:
+            _secret_streams.discard(self)
+        else:
+            _secret_streams.add(self)
+
+    def state_dict(self) -> dict[str, Any]:
+        """Holds the secret key: whoever reads it can remove the noise."""
+        words = self._state.numpy()
+        return {"key": words[:4].tobytes().hex(), "draws": int(words[4]), "seeded": self.seeded}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        try:
+            key, draws, seeded = bytes.fromhex(state["key"]), int(state["draws"]), state["seeded"]
+        except (KeyError, TypeError, ValueError):
+            raise ValueError("state must come from NoiseStream.state_dict()") from None
+        if len(key) != 32 or not 0 <= draws < 2**63:
+            raise ValueError("state must hold a 256-bit key and a count of draws")
+        self._restart(key, seeded=bool(seeded), draws=draws)
+
+    def _child(self, purpose: str) -> "NoiseStream":
+        """An independent stream, fixed by this one's key and the purpose."""
+        key = self._state.numpy()[:4].tobytes()
+        child = NoiseStream()
+        derived = hashlib.blake2b(purpose.encode(), key=key, digest_size=32).digest()
+        child._restart(derived, seeded=self.seeded)
+        return child
+
+    def _draw(self) -> Tensor:
+        """The key and an unused nonce, as int64 [5]."""
+        if torch.compiler.is_compiling():  # an op keeps the count out of the compiled constants
+            return _advance_op(self._state)
+        return _advance(self._state)
+
+    def _words(self, count: int) -> np.ndarray:
+        """One draw of `count` random uint64 values."""
+        words = kernels(__name__, CPU).keystream(self._draw(), 0, -(-count // 8))
+        return words.numpy().view(np.uint64)[:count]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return NoiseStream, (), self.state_dict() if self.seeded else None
+
+    __setstate__ = load_state_dict
+
+    def __repr__(self) -> str:
+        return f"NoiseStream({'seeded' if self.seeded else 'secret'})"
+
+
+def _rekey_after_fork() -> None:
+    global _lock
+    _lock = threading.Lock()
+    for stream in list(_secret_streams):
+        stream._restart(os.urandom(32), seeded=False)
+
+
+def _advance(state: Tensor) -> Tensor:
+    with _lock:
+        key = state.clone()
+        state.numpy()[4] += 1
+    return key
+
+
+def draw_key(stream: NoiseStream | None) -> Tensor:
+    if stream is not None and not isinstance(stream, NoiseStream):
+        raise TypeError(f"stream must be a NoiseStream or None, not {type(stream).__name__}")
+    return (stream or _default_stream)._draw()
+
+
+def check_key(key: Tensor) -> None:
+    if key.dtype != torch.int64 or key.shape != (5,) or not key.is_cpu or not key.is_contiguous():
+        raise ValueError("key must be a contiguous int64 tensor of shape [5] on the CPU")
+    check.has_memory("key", key)
+
+
+def _overlaps_itself(tensor: Tensor) -> bool:
+    reach = 0
+    for stride, size in sorted(zip(tensor.stride(), tensor.shape, strict=True)):
+        if size > 1 and stride <= reach:
+            return True
+        reach += (size - 1) * stride
+    return False
+
+
+def _check_targets(tensors: list[Tensor], std: float, key: Tensor) -> None:
+    check.non_negative("std", std)
+    check_key(key)
+    for i, tensor in enumerate(tensors):
+        check.floats(f"tensors[{i}]", tensor, tensors[0].device)
+        if not tensor.is_contiguous() and _overlaps_itself(tensor):
+            raise ValueError(f"tensors[{i}] has elements that share memory: clone it first")
+
+
+def _add_noise(tensors: list[Tensor], std: float, key: Tensor) -> None:
+    _check_targets(tensors, std, key)
+    addresses = [tensor.data_ptr() for tensor in tensors if tensor.numel()]
+    if len(set(addresses)) < len(addresses):
+        raise ValueError("tensors holds the same memory twice")
+    if addresses:
+        kernels(__name__, tensors[0].device).add_noise(tensors, std, 1.0, key)
+        torch.autograd.graph.increment_version(tensors)
+
+
+_advance_op = define("advance_(Tensor(a!) state) -> Tensor", _advance, torch.empty_like)
+_add_noise_op = define(
+    "add_noise_(Tensor(a!)[] tensors, float std, Tensor key) -> ()", _add_noise, _check_targets
+)
+_default_stream = NoiseStream()
+os.register_at_fork(after_in_child=_rekey_after_fork)
+
+
+def add_noise_(tensors: Tensors, std: float, *, stream: NoiseStream | None = None) -> Tensors:
+    """Adds N(0, std²) to every element of a tensor or a list of them, in place, and returns it.
+
+    The sum is formed in float32 or wider and rounded once. The noise depends on the stream and on
+    each element's row-major position in the list, not on strides, threads or the back end.
+    """
+    targets = check.tensors("tensors", tensors)
+    if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in targets):
+        raise RuntimeError("tensors require grad: call add_noise_ under torch.no_grad()")
+    _add_noise_op(targets, check.number("std", std), draw_key(stream))
+    return tensors
+
+
+def example_key() -> Tensor:
+    return torch.tensor([-3, 1 << 40, 5, -7 << 50, 11], device=CPU)
+
+
+def exercise(backend: ModuleType, device: torch.device) -> list[Tensor]:
+    values = [pattern(301, device=device), pattern(3, 90, device=device)]
+    backend.add_noise(values, 2.0, 0.5, example_key())
+    return values

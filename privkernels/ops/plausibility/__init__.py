@@ -1,0 +1,154 @@
+"""PD-SGD's test: how many batches' gradients could have produced a noised gradient."""
+
+from collections.abc import Sequence
+from types import ModuleType
+
+import torch
+from torch import Tensor
+
+from .. import _checks as check
+from .._dispatch import define, kernels, pattern
+
+COUNTINGS = ("simple", "bins", "clique")
+Parts = Tensor | Sequence[Tensor]
+
+
+def _distances(x: Tensor, y: Tensor) -> Tensor:
+    check.floats("x", x, x.device, "[n, P]")
+    check.floats("y", y, x.device, "[m, P]")
+    if x.shape[1] != y.shape[1]:
+        raise ValueError(f"x has {x.shape[1]} columns but y has {y.shape[1]}")
+    return x.new_empty((x.shape[0], y.shape[0]), dtype=torch.float64)
+
+
+def _run_distances(x: Tensor, y: Tensor) -> Tensor:
+    out = _distances(x, y)
+    if not x.numel() or not y.numel():
+        return out.zero_()
+    kernels(__name__, x.device).pairwise_sqdist(x, y, out)
+    return out
+
+
+def _ratios(noisy: list[Tensor], seed: list[Tensor], others: list[Tensor], sigma: float) -> Tensor:
+    count = check.batch("others", others, "[m, ...]")
+    check.positive("sigma", sigma)
+    for name, parts in (("noisy", noisy), ("seed", seed)):
+        if len(parts) != len(others):
+            raise ValueError(f"{name} has {len(parts)} tensors but others has {len(others)}")
+        for part, other in zip(parts, others, strict=True):
+            check.floats(name, part, other.device)
+            if part.shape != other.shape[1:]:
+                raise ValueError(
+                    f"{name} has shape {list(part.shape)}, but each row of others has "
+                    f"{list(other.shape[1:])}"
+                )
+    return others[0].new_empty(count, dtype=torch.float64)
+
+
+def _run_ratios(noisy: list[Tensor], seed: list[Tensor], others: list[Tensor], sigma: float) -> Tensor:
+    out = _ratios(noisy, seed, others, sigma)
+    if out.numel():
+        kernels(__name__, out.device).log_ratios(noisy, seed, others, sigma, out)
+    return out
+
+
+def _check_counting(gamma: float, counting: str, offset: float | None) -> None:
+    if not gamma > 0:
+        raise ValueError(f"gamma must be positive, not {gamma}")
+    check.one_of("counting", counting, COUNTINGS)
+    if counting == "bins" and (offset is None or not 0 <= offset < 1):
+        raise ValueError(f"offset must be a fresh secret draw from [0, 1) for bins, not {offset}")
+
+
+def count_similar(ratios: Tensor, gamma: float, counting: str, offset: float | None) -> Tensor:
+    """The count, seed included, from the other batches' log ratios. NaN compares false."""
+    if counting == "simple":
+        return (ratios.abs() <= min(gamma, 1e308)).sum() + 1
+    if counting == "bins":
+        assert offset is not None
+        return ((ratios / gamma + offset).floor() == 0).sum() + 1
+    # The fullest window of width gamma that starts at a batch and covers the seed's zero.
+    gamma = min(gamma, 1e300)
+    ordered = torch.cat([ratios.nan_to_num(torch.inf), ratios.new_zeros(1)]).sort().values
+    ends = torch.searchsorted(ordered, ordered + gamma, right=True)
+    sizes = ends - torch.arange(len(ordered), device=ordered.device)
+    return sizes.where((ordered >= -gamma) & (ordered <= 0), 0).max()
+
+
+def _run_count(
+    noisy: list[Tensor],
+    seed: list[Tensor],
+    others: list[Tensor],
+    sigma: float,
+    gamma: float,
+    counting: str,
+    offset: float | None,
+) -> Tensor:
+    _check_counting(gamma, counting, offset)
+    return count_similar(_run_ratios(noisy, seed, others, sigma), gamma, counting, offset)
+
+
+_GRADIENTS = "Tensor[] noisy, Tensor[] seed, Tensor[] others, float sigma"
+_distances_op = define("pairwise_sqdist(Tensor x, Tensor y) -> Tensor", _run_distances, _distances)
+_ratios_op = define(f"plausibility_log_ratios({_GRADIENTS}) -> Tensor", _run_ratios, _ratios)
+_count_op = define(
+    f"plausible_count({_GRADIENTS}, float gamma, str counting, float? offset) -> Tensor",
+    _run_count,
+    lambda *args: _ratios(*args[:4]).new_empty((), dtype=torch.int64),
+)
+
+
+def _gradients(noisy: Parts, seed: Parts, others: Parts, sigma: float) -> tuple[object, ...]:
+    return (
+        check.tensors("noisy", noisy),
+        check.tensors("seed", seed),
+        check.tensors("others", others),
+        check.number("sigma", sigma),
+    )
+
+
+def pairwise_sqdist(x: Tensor, y: Tensor) -> Tensor:
+    """Squared Euclidean distances, summed from differences: [n, P], [m, P] -> float64 [n, m]."""
+    return _distances_op(check.tensor("x", x), check.tensor("y", y))
+
+
+def plausibility_log_ratios(noisy: Parts, seed: Parts, others: Parts, sigma: float) -> Tensor:
+    """ln N(noisy; seed, σ²) - ln N(noisy; others[i], σ²) for each i, as float64 [m].
+
+    Shapes are [P], [P] and [m, P], or lists with one [...], [...] and [m, ...] per parameter.
+    """
+    return _ratios_op(*_gradients(noisy, seed, others, sigma))
+
+
+def plausible_count(
+    noisy: Parts,
+    seed: Parts,
+    others: Parts,
+    sigma: float,
+    gamma: float,
+    *,
+    counting: str = "simple",
+    offset: float | None = None,
+) -> Tensor:
+    """How many batches, the seed included, explain `noisy` alike, as an int64 scalar.
+
+    With L the log ratios, "simple" counts |L| <= gamma, "bins" counts floor(L / gamma + offset) = 0
+    and "clique" is the largest set with the seed in it whose ratios span at most gamma. A
+    non-finite ratio never counts.
+    """
+    check.one_of("counting", counting, COUNTINGS)
+    return _count_op(
+        *_gradients(noisy, seed, others, sigma),
+        check.number("gamma", gamma),
+        counting,
+        None if offset is None else check.number("offset", offset),
+    )
+
+
+def exercise(backend: ModuleType, device: torch.device) -> list[Tensor]:
+    x = pattern(7, 150, device=device)
+    distances = x.new_empty((7, 5), dtype=torch.float64)
+    ratios = x.new_empty(5, dtype=torch.float64)
+    backend.pairwise_sqdist(x, x[2:], distances)
+    backend.log_ratios([x[0]], [x[1]], [x[2:]], 2.0, ratios)
+    return [distances, ratios]
