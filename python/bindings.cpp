@@ -112,6 +112,7 @@ PYBIND11_MODULE(_cpu, m) {
   PK_KERNEL(group_norm_grads);
   PK_KERNEL(pairwise_sqdist);
   PK_KERNEL(log_ratios);
+  PK_KERNEL(count_similar);
   PK_KERNEL(centred_grams);
   PK_KERNEL(gram_products);
   PK_KERNEL(cmi_forward);

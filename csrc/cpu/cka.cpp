@@ -63,32 +63,47 @@ void standardise(std::vector<Layer<T>>& layers, const Pieces& pieces, int thread
 
 template <class T>
 void mirror(T* gram, int64_t n, Range rows, Range cols) {
-  for (int64_t first = rows.begin; first < rows.begin + rows.count; first += 8) {
-    const int64_t end = std::min(first + 8, rows.begin + rows.count);
-    for (int64_t j = cols.begin; j < cols.begin + cols.count; ++j) {
-      for (int64_t i = first; i < std::min(end, j); ++i) gram[j * n + i] = gram[i * n + j];
+  constexpr int W = kLanes<T>;
+  const int64_t row_end = rows.begin + rows.count, col_end = cols.begin + cols.count;
+  for (int64_t j = cols.begin; j < col_end; j += W) {
+    int64_t i = rows.begin;
+    for (; i + W <= std::min(j, row_end) && j + W <= col_end; i += W) {
+      Vec<T> tile[W];
+      PK_UNROLL for (int k = 0; k < W; ++k) tile[k] = load(gram + (i + k) * n + j);
+      transpose(tile);
+      PK_UNROLL for (int k = 0; k < W; ++k) store(gram + (j + k) * n + i, tile[k]);
+    }
+    for (int64_t col = j; col < std::min(j + W, col_end); ++col) {
+      for (int64_t row = i; row < std::min(col, row_end); ++row) gram[col * n + row] = gram[row * n + col];
     }
   }
 }
 
 template <class T>
-void linear_grams(const std::vector<Layer<T>>& layers, T* grams, double work, int threads) {
+void linear_grams(const std::vector<Layer<T>>& layers, T* grams, int64_t total_width, int threads) {
   const int64_t n = layers[0].x.rows.size, count = layers.size();
   // Large tiles load less, small ones feed more threads; no sum's order depends on the choice.
   int64_t side = 512;
-  while (side > 32 && count * triangle_size(ceil_div(n, side)) < 4 * threads - 3) side /= 2;
+  while (side > 128 && count * triangle_size(ceil_div(n, side)) < 4 * threads - 3) side /= 2;
   const int64_t tiles = triangle_size(ceil_div(n, side));
-  parallel(count * tiles, work, threads, [&](Tasks tasks) {
+  // With few samples there are few tiles, so long rows are cut into spans as well.
+  const int64_t spans = n > 128 ? 1 : std::clamp<int64_t>(total_width / count / 8192, 1, 16);
+  Scratch<T> scratch;
+  T* partial = scratch.reserve((spans - 1) * count * n * n);
+  parallel(spans * count * tiles, double(n) * n * (total_width + 16) / 8, threads, [&](Tasks tasks) {
     Block<T> left, right;
     for (int64_t task; tasks.next(task);) {
-      const Layer<T>& layer = layers[task / tiles];
+      const int64_t index = task / tiles, span = index / count;
+      const Layer<T>& layer = layers[index % count];
       const auto [i, j] = triangle_tile(task % tiles);
       const Range rows = part(i, side, n), cols = part(j, side, n);
-      T *gram = grams + task / tiles * n * n, *tile = gram + rows.begin * n + cols.begin;
+      T* gram = span ? partial + (index - count) * n * n : grams + index * n * n;
+      T* tile = gram + rows.begin * n + cols.begin;
       for (int64_t r = 0; r < rows.count; ++r) std::fill_n(tile + r * n, cols.count, T{});
-      const int64_t width = layer.x.cols.size, depth = even_depth<T>(width);
-      for (int64_t done = 0; done < width; done += depth) {
-        const Range features{done, std::min(depth, width - done)};
+      const Range own = part(span, ceil_div(layer.x.cols.size, spans), layer.x.cols.size);
+      const int64_t depth = even_depth<T>(own.count);
+      for (int64_t done = 0; done < own.count; done += depth) {
+        const Range features{own.begin + done, std::min(depth, own.count - done)};
         layer.load(left, rows, features);
         if (i != j) layer.load(right, cols, features);
         add_products(left, i == j ? left : right, tile, n);
@@ -96,6 +111,9 @@ void linear_grams(const std::vector<Layer<T>>& layers, T* grams, double work, in
       mirror(gram, n, rows, cols);
     }
   });
+  for (int64_t span = 1; span < spans; ++span, partial += count * n * n) {
+    for (int64_t i = 0; i < count * n * n; ++i) grams[i] += partial[i];
+  }
 }
 
 // The median of all n^2 distances: n zeros on the diagonal, then each upper entry twice.
@@ -124,9 +142,14 @@ void to_rbf(T* gram, int64_t n, double bandwidth) {
   // A zero median leaves the kernel's limit: one for equal samples and zero for the rest.
   const double spread = 2 * bandwidth * bandwidth * median_distance(gram, n);
   const T rate = -std::min<double>(1 / spread, std::numeric_limits<T>::max());
-  int64_t i = 0;
-  for (; i + W <= n * n; i += W) store(gram + i, exp_nonpositive(load(gram + i) * rate));
-  for (; i < n * n; ++i) gram[i] = exp_nonpositive(splat(gram[i] * rate))[0];
+  for (int64_t i = 0; i < n * n; i += 4 * W) {
+    Vec<T> values[4] = {};
+    const size_t bytes = std::min<int64_t>(4 * W, n * n - i) * sizeof(T);
+    std::memcpy(values, gram + i, bytes);
+    for (auto& value : values) value *= rate;
+    exp_nonpositive(values);
+    std::memcpy(gram + i, values, bytes);
+  }
 }
 
 template <class T>
@@ -155,7 +178,7 @@ void centred_grams(const Tensors& tensors, std::optional<double> bandwidth, bool
     using T = decltype(zero);
     std::vector<Layer<T>> layers(tensors.begin(), tensors.end());
     standardise(layers, pieces, threads);
-    linear_grams(layers, grams.as<T>(), double(n) * n * (pieces.width + 16) / 8, threads);
+    linear_grams(layers, grams.as<T>(), pieces.width, threads);
     parallel_for(layers.size(), 4.0 * n * n * layers.size(), threads, [&](int64_t l) {
       T* gram = grams.as<T>() + l * n * n;
       if (bandwidth) to_rbf(gram, n, *bandwidth);

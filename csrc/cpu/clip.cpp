@@ -28,7 +28,8 @@ class Clipper {
           int threads)
       : grads_(as_matrices(grads, 1)),
         sums_(as_matrices(sums, 0)),
-        pieces_(grads_),
+        pieces_(grads_, Pieces::kLong),
+        most_(std::min(Pieces::kLong, round_up(pieces_.width, 16))),
         batch_(grads[0].shape[0]),
         // The margin exceeds the worst rounding of the norm, the factor and their product.
         limit_(max_norm * (1 - (std::is_same_v<T, float> ? 0x1p-20 : 0x1p-44))),
@@ -36,91 +37,127 @@ class Clipper {
         key_(key),
         threads_(threads) {}
 
-  void run() { pieces_.width <= 8 * Pieces::kMost && batch_ >= 32 ? by_rows() : by_columns(); }
+  void run() { pieces_.width <= 2 * Pieces::kLong && batch_ >= 32 ? by_rows() : by_columns(); }
 
  private:
-  // Short rows: each task clips a slab of examples into a sum of its own.
+  using Piece = Pieces::Piece;
+
+  // Short rows: each task clips a slab of examples into a sum of its own, a few rows at a time.
   void by_rows() {
+    constexpr int64_t kMostRows = 64;
     const int64_t width = pieces_.width, stride = round_up(width, 16);
     const int64_t slabs = std::min<int64_t>(batch_ / 16, 32);
+    const int64_t step = std::clamp<int64_t>(Pieces::kMost / (width + 1) / 4 * 4, 4, kMostRows);
     Scratch<T> scratch;
     T* partial = scratch.reserve(slabs * stride);
-    parallel_for(slabs, double(batch_) * (width + 16), threads_, [&](int64_t slab) {
-      T buffer[Pieces::kMost], factors[64];
-      T* total = partial + slab * stride;
-      std::fill_n(total, width, T{});
-      // Several rows at once, so that their square roots and divisions overlap.
-      const int64_t step = std::clamp<int64_t>(Pieces::kMost / (width + 1), 1, 64);
-      const int64_t end = batch_ * (slab + 1) / slabs;
-      for (int64_t first = batch_ * slab / slabs; first < end; first += step) {
-        const int64_t count = std::min(step, end - first);
-        for (int64_t r = 0; r < count; ++r) {
-          double sq_norm = 0;
-          for (const Matrix& m : grads_) sq_norm += row_sq_norm<T>(m, first + r);
-          factors[r] = factor(sq_norm, first + r);
-        }
-        for (int64_t p = 0; p < pieces_.size; ++p) {
-          const auto piece = pieces_[p];
-          for (int64_t r = 0; r < count; ++r) {
-            add(total + piece.position, factors[r], read(first + r, piece, buffer), piece.count);
+    parallel(slabs, double(batch_) * (width + 16), threads_, [&](Tasks tasks) {
+      Scratch<T> memory;
+      T* buffers = memory.reserve(4 * most_);
+      for (int64_t slab; tasks.next(slab);) {
+        T* total = partial + slab * stride;
+        std::fill_n(total, width, T{});
+        const int64_t end = batch_ * (slab + 1) / slabs;
+        for (int64_t first = batch_ * slab / slabs; first < end; first += step) {
+          const int64_t count = std::min(step, end - first);
+          double sq_norms[kMostRows];
+          T factors[kMostRows];
+          std::fill_n(sq_norms, count, 0.0);
+          for (int64_t p = 0; p < pieces_.size; ++p) measure(pieces_[p], first, count, sq_norms, buffers);
+          for (int64_t r = 0; r < count; ++r) factors[r] = factor(sq_norms[r], first + r);
+          for (int64_t p = 0; p < pieces_.size; ++p) {
+            const Piece piece = pieces_[p];
+            add(piece, first, count, factors, total + piece.position, buffers);
           }
         }
       }
     });
     parallel_for(pieces_.size, 8.0 * width, threads_, [&](int64_t p) {
-      const auto piece = pieces_[p];
+      const Piece piece = pieces_[p];
       T* total = partial + piece.position;
-      for (int64_t slab = 1; slab < slabs; ++slab) add(total, 1, total + slab * stride, piece.count);
+      for (int64_t slab = 1; slab < slabs; ++slab) {
+        for (int64_t i = 0; i < piece.count; ++i) total[i] += total[slab * stride + i];
+      }
       finish(piece, total);
     });
   }
 
-  // Long rows: each sweep over the columns measures one group of examples, which brings it into
-  // the last-level cache, and adds the group before it from there.
+  // Long rows: measuring a group of examples brings it into the last-level cache, and it is added
+  // from there.
   void by_columns() {
-    const int64_t row_bytes = std::max<int64_t>(1, pieces_.width * sizeof(T));
-    // Rows too long for the cache are read twice anyway: one group keeps the sums in L1.
-    const int64_t group = row_bytes > kGroupBytes ? batch_ : std::min(batch_, kGroupBytes / row_bytes);
-    const int64_t groups = batch_ ? ceil_div(batch_, group) : 0;
-    const bool in_place = std::all_of(sums_.begin(), sums_.end(), [](auto& m) { return m.template holds<T>(); });
+    const int64_t fitting = kGroupBytes / std::max<int64_t>(1, pieces_.width * sizeof(T)) / 4 * 4;
+    // Rows too long for the cache are read twice anyway, and one group writes the sums only once.
+    const int64_t group = fitting && fitting < batch_ ? fitting : batch_;
+    const auto holds = [](const Matrix& m) { return m.holds<T>(); };
+    const bool in_place = std::all_of(sums_.begin(), sums_.end(), holds);
     Scratch<T> scratch;
-    T* running = groups > 1 && !in_place ? scratch.reserve(pieces_.width) : nullptr;
+    T* running = group < batch_ && !in_place ? scratch.reserve(pieces_.width) : nullptr;
     std::vector<double> sq_norms(pieces_.size * group);
-    std::vector<T> factors;
-
-    for (int64_t sweep = 0; sweep <= groups; ++sweep) {
-      const int64_t next = sweep * group, measured = std::clamp<int64_t>(batch_ - next, 0, group);
-      const int64_t added = factors.size();
-      parallel_for(pieces_.size, (group + 8.0) * pieces_.width, threads_, [&](int64_t p) {
-        const auto piece = pieces_[p];
-        T own[Pieces::kMost], old_buffer[Pieces::kMost], new_buffer[Pieces::kMost];
-        T* total = in_place ? sums_[piece.matrix].template at<T>(0, piece.col)
-                   : running ? running + piece.position
-                             : own;
-        if (sweep == std::min<int64_t>(1, groups)) std::fill_n(total, piece.count, T{});
-        for (int64_t r = 0; r < std::max(added, measured); ++r) {
-          const T* old = r < added && factors[r] ? read(next - group + r, piece, old_buffer) : nullptr;
-          const T* fresh = r < measured ? read(next + r, piece, new_buffer) : nullptr;
-          if (old && fresh) {
-            sq_norms[p * group + r] = add_and_measure(total, factors[r], old, fresh, piece.count);
-          } else if (old) {
-            add(total, factors[r], old, piece.count);
-          } else if (fresh) {
-            sq_norms[p * group + r] = dot(fresh, fresh, piece.count);
-          }
-        }
-        if (sweep == groups) finish(piece, total);
+    std::vector<T> factors(group);
+    const auto each_piece = [&](auto body) {
+      parallel(pieces_.size, (group + 8.0) * pieces_.width, threads_, [&](Tasks tasks) {
+        Scratch<T> memory;
+        T* buffers = memory.reserve(5 * most_);
+        for (int64_t p; tasks.next(p);) body(p, buffers);
       });
-      factors.resize(measured);
-      for (int64_t r = 0; r < measured; ++r) {
+    };
+
+    int64_t first = 0;
+    do {
+      const int64_t count = std::min(group, batch_ - first);
+      std::fill(sq_norms.begin(), sq_norms.end(), 0.0);
+      each_piece([&](int64_t p, T* buffers) {
+        measure(pieces_[p], first, count, sq_norms.data() + p * group, buffers);
+      });
+      for (int64_t r = 0; r < count; ++r) {
         long double sq_norm = 0;
         for (int64_t p = 0; p < pieces_.size; ++p) sq_norm += sq_norms[p * group + r];
-        factors[r] = factor(sq_norm, next + r);
+        factors[r] = factor(sq_norm, first + r);
       }
+      each_piece([&](int64_t p, T* buffers) {
+        const Piece piece = pieces_[pieces_.size - 1 - p];  // the freshest in the cache first
+        T* total = in_place  ? sums_[piece.matrix].template at<T>(0, piece.col)
+                   : running ? running + piece.position
+                             : buffers + 4 * most_;
+        if (first == 0) std::fill_n(total, piece.count, T{});
+        add(piece, first, count, factors.data(), total, buffers);
+        if (first + count == batch_) finish(piece, total);
+      });
+      first += count;
+    } while (first < batch_);
+  }
+
+  void measure(const Piece& piece, int64_t first, int64_t count, double* sq_norms, T* buffers) const {
+    by_fours(count, [&](int64_t start, auto how_many) {
+constexpr int size = decltype(how_many)::value;
+      const T* rows[size];
+      for (int r = 0; r < size; ++r) rows[r] = read(first + start + r, piece, buffers + r * most_);
+      reduce_rows<T, size>(piece.count, sq_norms + start,
+                           [&](auto value, int r) { return value(rows[r]) * value(rows[r]); });
+    });
+  }
+
+  void add(const Piece& piece, int64_t first, int64_t count, const T* factors, T* __restrict total,
+           T* buffers) const {
+    const int64_t length = piece.count;
+    const T* rows[4];
+    T weights[4];
+    int held = 0;
+    for (int64_t r = 0; r < count; ++r) {
+      if (factors[r] == 0) continue;  // 0 * NaN would poison the sum
+      rows[held] = read(first + r, piece, buffers + held * most_), weights[held] = factors[r];
+      if (++held < 4) continue;
+      for (int64_t i = 0; i < length; ++i) {
+        total[i] += (weights[0] * rows[0][i] + weights[1] * rows[1][i]) +
+                    (weights[2] * rows[2][i] + weights[3] * rows[3][i]);
+      }
+      held = 0;
+    }
+    for (int r = 0; r < held; ++r) {
+      for (int64_t i = 0; i < length; ++i) total[i] += weights[r] * rows[r][i];
     }
   }
 
-  PK_INLINE const T* read(int64_t row, const Pieces::Piece& piece, T* buffer) const {
+  PK_INLINE const T* read(int64_t row, const Piece& piece, T* buffer) const {
     return grads_[piece.matrix].read(row, piece.col, piece.count, buffer);
   }
 
@@ -139,43 +176,17 @@ class Clipper {
     return rescaled_norm(grads_, row, sq_norm > 1);
   }
 
-  // Skips a zero factor, since 0 * NaN would poison the sum.
-  static PK_INLINE void add(T* __restrict total, T factor, const T* values, int64_t count) {
-    if (factor == 0) return;
-    for (int64_t i = 0; i < count; ++i) total[i] += factor * values[i];
-  }
-
-  // One loop for both, so that the cache traffic of the sum hides behind the reads from memory.
-  static double add_and_measure(T* total, T factor, const T* old, const T* fresh, int64_t count) {
-    constexpr int64_t kRun = 64 * kLanes<T>;
-    double sq_norm = 0;
-    int64_t i = 0;
-    while (i + kRun <= count) {
-      Vec<T> part[4] = {};
-      for (const int64_t end = i + kRun; i < end;) {
-        __builtin_prefetch(fresh + i + 512), __builtin_prefetch(fresh + i + 528);
-        PK_UNROLL for (int k = 0; k < 4; ++k, i += kLanes<T>) {
-          part[k] += load(fresh + i) * load(fresh + i);
-          store(total + i, load(total + i) + factor * load(old + i));
-        }
-      }
-      sq_norm += sum((part[0] + part[1]) + (part[2] + part[3]));
-    }
-    add(total + i, factor, old + i, count - i);
-    return sq_norm + dot(fresh + i, fresh + i, count - i);
-  }
-
-  void finish(const Pieces::Piece& piece, T* total) const {
+  void finish(const Piece& piece, T* total) const {
     const Matrix& out = sums_[piece.matrix];
     add_noise_at(total, piece.count, piece.position, out.dtype, std_, 1, key_);
     out.write(0, piece.col, piece.count, total);
   }
 
-  static constexpr int64_t kGroupBytes = 6 << 20;
+  static constexpr int64_t kGroupBytes = 16 << 20;
 
   const Matrices grads_, sums_;
   const Pieces pieces_;
-  const int64_t batch_;
+  const int64_t most_, batch_;
   const double limit_, std_;
   const Key& key_;
   const int threads_;

@@ -27,126 +27,201 @@ class ClassWorker {
         classes_(logits_.cols.size),
         powers_(in.powers.shape[0]),
         width_(round_up(classes_, W)),
-        log_q_(scratch_.zeros((powers_ + 2 * kPowers + 3) * width_)),
-        exps_(log_q_ + powers_ * width_),
-        terms_(exps_ + kPowers * width_),
-        shifted_(terms_ + kPowers * width_),
-        real_(shifted_ + width_),
-        grad_(real_ + width_) {
+        log_q_(scratch_.zeros((powers_ + 3) * width_)),
+        real_(log_q_ + powers_ * width_),
+        grad_(real_ + width_),
+ steps_(grad_ + width_),
+ spacing_(even_spacing()),
+ means_(powers_) {
     std::fill_n(real_, classes_, T(1));
   }
 
   // divergences[i] = the class's mean KL to its centroid at power i.
   void mean_divergences(const std::vector<int64_t>& members, double* divergences) {
     std::fill_n(divergences, powers_, 0.0);
-    each_divergence(members, [&](int64_t, int64_t i, int, T, T divergence, T) {
-      divergences[i] += divergence / double(members.size());
-    }, [](int64_t) {});
+    const double share = 1.0 / members.size();
+    each_sample(members, [&](int64_t, const Sample& sample) {
+      for (int64_t i = 0; i < powers_; ++i) divergences[i] += share * (means_[i] - sample.log_sums[i]);
+    });
   }
 
   void gradients(const std::vector<int64_t>& members, const double* weights, double scale,
                  const Matrix& out) {
-    const auto add = [&](int64_t b, int64_t i, int slot, T inverse_sum, T, T mean_term) {
-      const T factor = scale * weights[b * powers_ + i] * power(i) * inverse_sum;
-      const T *exps = exps_ + slot * width_, *terms = terms_ + slot * width_;
-      for (int64_t c = 0; c < width_; c += W) {
-        store(grad_ + c, load(grad_ + c) + factor * load(exps + c) * (load(terms + c) - mean_term));
-      }
-    };
-    each_divergence(members, add, [&](int64_t b) {
-      out.write(b, 0, classes_, grad_);
+    each_sample(members, [&](int64_t b, const Sample& sample) {
       std::fill_n(grad_, width_, T{});
+      by_fours(powers_, [&](int64_t first, auto how_many) {
+constexpr int size = decltype(how_many)::value;
+        T powers[size], factors[size], means[size];
+        for (int k = 0; k < size; ++k) {
+          const int64_t i = first + k;
+          powers[k] = power(i), means[k] = means_[i];
+          factors[k] = T(scale * weights[b * powers_ + i]) * powers[k] * sample.inverse_sums[i];
+        }
+        for (int64_t c = 0; c < width_; c += W) {
+          Vec<T> total = load(grad_ + c);
+          PK_UNROLL for (int k = 0; k < size; ++k) {
+            const Vec<T> e = load(sample.exps + (first + k) * width_ + c);
+            total += (factors[k] * e) * (term(sample, e, powers[k], first + k, c) - means[k]);
+          }
+          store(grad_ + c, total);
+        }
+      });
+      out.write(b, 0, classes_, grad_);
     });
   }
 
  private:
   static constexpr int W = kLanes<T>;
-  static constexpr int kPowers = 4;  // powers in flight: they share loads and horizontal sums
-  using Four = Vec<T, kPowers>;
+  static constexpr int64_t kKeptValues = 1 << 16;  // a class's samples that fit in L2 are kept
 
-  T power(int64_t i) const { return in_.powers.as<double>()[std::min(i, powers_ - 1)]; }
+  struct Sample {
+    T* shifted;  // the logits less their maximum, which serves every power
+    T* exps;     // [powers, width], not normalised
+    T *inverse_sums, *log_sums;
+  };
 
-  // shifted_ = the row less its maximum, which serves every power.
-  void load_row(int64_t b) {
-    logits_.copy(b, 0, classes_, shifted_);
-    const T top = *std::max_element(shifted_, shifted_ + classes_);
+  T power(int64_t i) const { return in_.powers.as<double>()[i]; }
+
+  // A sample's KL is the mean of these under p, less its log_sum. p = 0 counts as 0.
+  PK_INLINE Vec<T> term(const Sample& sample, Vec<T> e, T a, int64_t i, int64_t c) const {
+    const Vec<T> value = a * load(sample.shifted + c) - load(log_q_ + i * width_ + c);
+    return e == 0 ? Vec<T>{} : value;
+  }
+
+  int64_t sample_size() const { return (powers_ + 1) * width_ + 2 * round_up(powers_, W); }
+
+  Sample slot(T* memory, int64_t index) const {
+    T *shifted = memory + index * sample_size(), *sums = shifted + (powers_ + 1) * width_;
+    return {shifted, shifted + width_, sums, sums + round_up(powers_, W)};
+  }
+
+  void evaluate(int64_t b, const Sample& sample) const {
+    T* z = sample.shifted;
+    constexpr T kLowest = std::numeric_limits<T>::lowest();
+    store(z + width_ - W, splat(kLowest));
+    logits_.copy(b, 0, classes_, z);
+    Vec<T> tops = splat(kLowest);
+    for (int64_t c = 0; c < width_; c += W) tops = load(z + c) > tops ? load(z + c) : tops;
+    T top = kLowest;
+    for (int lane = 0; lane < W; ++lane) top = std::max<T>(top, tops[lane]);
     // A finite floor, since power 0 times a masked logit's -inf would be NaN.
-    for (int64_t c = 0; c < classes_; ++c) {
-      shifted_[c] = std::max(shifted_[c] - top, std::numeric_limits<T>::lowest());
+    for (int64_t c = 0; c < width_; ++c) z[c] = std::max(z[c] - top, kLowest);
+
+    store(sample.log_sums + round_up(powers_, W) - W, splat(T(1)));
+    for (int64_t c = 0; spacing_ && c < width_; c += W) {
+      Vec<T> step[] = {load(z + c) * spacing_};
+      exp_nonpositive(step);
+      store(steps_ + c, step[0]);
+    }
+    by_fours(powers_, [&](int64_t first, auto how_many) {
+constexpr int size = decltype(how_many)::value;
+      // Exact exponentials now and then stop the products' roundings from piling up.
+      spacing_ && first % 16 ? exponentiate<size, true>(sample, first)
+                             : exponentiate<size, false>(sample, first);
+    });
+    for (int64_t i = 0; i < powers_; i += W) {
+      store(sample.inverse_sums + i, 1 / load(sample.log_sums + i));
+      store(sample.log_sums + i, log_clamped(load(sample.log_sums + i)));
     }
   }
 
-  // exps_ = the unnormalised probabilities at four powers; returns their sums.
-  PK_INLINE Four exponentiate(int64_t first) {
-    Vec<T> totals[kPowers] = {};
-    const T powers[] = {power(first), power(first + 1), power(first + 2), power(first + 3)};
+  // Fills in N powers' exps, and leaves their sums in log_sums.
+  template <int N, bool Stepped>
+  PK_INLINE void exponentiate(const Sample& sample, int64_t first) const {
+    Vec<T> totals[N] = {}, e[N];
+    T powers[N], *exps = sample.exps + first * width_;
+    for (int k = 0; k < N; ++k) powers[k] = power(first + k);
     for (int64_t c = 0; c < width_; c += W) {
-      const Vec<T> z = load(shifted_ + c), real = load(real_ + c);
-      PK_UNROLL for (int k = 0; k < kPowers; ++k) {
-        const Vec<T> e = exp_nonpositive(z * powers[k]) * real;
-        store(exps_ + k * width_ + c, e);
-        totals[k] += e;
+      if constexpr (Stepped) {
+        Vec<T> value = load(exps - width_ + c);
+        PK_UNROLL for (int k = 0; k < N; ++k) {
+          value *= load(steps_ + c);
+          e[k] = value = value < kNegligible<T> ? Vec<T>{} : value;
+        }
+      } else {
+        PK_UNROLL for (int k = 0; k < N; ++k) e[k] = load(sample.shifted + c) * powers[k];
+        exp_nonpositive(e);
+        PK_UNROLL for (int k = 0; k < N; ++k) e[k] *= load(real_ + c);
       }
+      PK_UNROLL for (int k = 0; k < N; ++k) store(exps + k * width_ + c, e[k]), totals[k] += e[k];
     }
-    return sum4(totals[0], totals[1], totals[2], totals[3]);
+    store_sums(sample.log_sums + first, totals);
   }
 
-  void load_centroids(const std::vector<int64_t>& members) {
-    if (in_.log_centroids) {
-      const Matrix given(*in_.log_centroids, 2);
-      const int64_t label = in_.labels.as<int64_t>()[members[0]];
-      for (int64_t i = 0; i < powers_; ++i) given.copy(label * powers_ + i, 0, classes_, log_q_ + i * width_);
-      return;
+  // The usual powers rise evenly, and each one's exps are then the last one's times a fixed row.
+  T even_spacing() const {
+    const double* a = in_.powers.as<double>();
+    const double spacing = powers_ > 4 ? (a[powers_ - 1] - a[0]) / (powers_ - 1) : 0;
+    for (int64_t i = 0; i < powers_; ++i) {
+      if (std::abs(a[0] + i * spacing - a[i]) > 4 * std::numeric_limits<T>::epsilon() * a[i]) return 0;
     }
+    return std::max(spacing, 0.0);
+  }
+
+  void load_centroids(int64_t label) {
+    const Matrix given(*in_.log_centroids, 2);
+    for (int64_t i = 0; i < powers_; ++i) {
+      given.copy(label * powers_ + i, 0, classes_, log_q_ + i * width_);
+    }
+  }
+
+  void average_centroids(const std::vector<int64_t>& members, T* memory, int64_t kept) {
     std::fill_n(log_q_, powers_ * width_, T{});
-    for (int64_t b : members) {
-      load_row(b);
-      for (int64_t first = 0; first < powers_; first += kPowers) {
-        const Four shares = 1 / (exponentiate(first) * T(members.size()));
-        for (int k = 0; k < std::min<int64_t>(kPowers, powers_ - first); ++k) {
-          T* q = log_q_ + (first + k) * width_;
-          const T share = shares[k], *exps = exps_ + k * width_;
-          for (int64_t c = 0; c < width_; c += W) store(q + c, load(q + c) + share * load(exps + c));
+    const T share = T(1) / members.size();
+    for (size_t m = 0; m < members.size(); ++m) {
+      const Sample sample = slot(memory, std::min<int64_t>(m, kept));
+      evaluate(members[m], sample);
+      for (int64_t i = 0; i < powers_; ++i) {
+        const T factor = share * sample.inverse_sums[i];
+        for (int64_t c = i * width_; c < (i + 1) * width_; c += W) {
+          store(log_q_ + c, load(log_q_ + c) + factor * load(sample.exps + c));
         }
       }
     }
     for (int64_t c = 0; c < powers_ * width_; c += W) store(log_q_ + c, log_clamped(load(log_q_ + c)));
   }
 
-  // With terms = power * shifted - ln Q, a sample's KL is their mean under p less ln(sum of exps).
-  template <class Use, class Done>
-  void each_divergence(const std::vector<int64_t>& members, Use use, Done done) {
-    load_centroids(members);
-    for (int64_t b : members) {
-      load_row(b);
-      for (int64_t first = 0; first < powers_; first += kPowers) {
-        const Four sums = exponentiate(first), inverse_sums = 1 / sums;
-        Vec<T> weighted[kPowers] = {};
-        PK_UNROLL for (int k = 0; k < kPowers; ++k) {
-          const T a = power(first + k), *log_q = log_q_ + std::min(first + k, powers_ - 1) * width_;
-          for (int64_t c = 0; c < width_; c += W) {
-            const Vec<T> e = load(exps_ + k * width_ + c);
-            const Vec<T> term = e == 0 ? Vec<T>{} : a * load(shifted_ + c) - load(log_q + c);
-            store(terms_ + k * width_ + c, term);
-            weighted[k] += e * term;
+  // Calls use(b, sample) with means_ holding the sample's mean term at each power.
+  template <class Use>
+  void each_sample(const std::vector<int64_t>& members, Use use) {
+    const int64_t size = members.size();
+    const int64_t kept = in_.log_centroids ? 0 : std::min(size, kKeptValues / sample_size());
+    T* memory = samples_.reserve((kept + 1) * sample_size());
+    if (in_.log_centroids) {
+      load_centroids(in_.labels.as<int64_t>()[members[0]]);
+    } else {
+      average_centroids(members, memory, kept);
+    }
+    for (int64_t m = 0; m < size; ++m) {
+      const Sample sample = slot(memory, std::min(m, kept));
+      if (m >= kept) evaluate(members[m], sample);
+      by_fours(powers_, [&](int64_t first, auto how_many) {
+constexpr int size = decltype(how_many)::value;
+        Vec<T> weighted[size] = {};
+        T powers[size];
+        for (int k = 0; k < size; ++k) powers[k] = power(first + k);
+        for (int64_t c = 0; c < width_; c += W) {
+          PK_UNROLL for (int k = 0; k < size; ++k) {
+            const Vec<T> e = load(sample.exps + (first + k) * width_ + c);
+            weighted[k] += e * term(sample, e, powers[k], first + k, c);
           }
         }
-        const Four means = sum4(weighted[0], weighted[1], weighted[2], weighted[3]) * inverse_sums;
-        for (int k = 0; k < std::min<int64_t>(kPowers, powers_ - first); ++k) {
-          use(b, first + k, k, inverse_sums[k], means[k] - std::log(sums[k]), means[k]);
-        }
-      }
-      done(b);
+        store_sums(means_.data() + first, weighted);
+      });
+      for (int64_t i = 0; i < powers_; ++i) means_[i] *= sample.inverse_sums[i];
+      use(members[m], sample);
     }
   }
 
   const CmiInputs& in_;
   const Matrix logits_;
   const int64_t classes_, powers_, width_;
-  Scratch<T> scratch_;
-  T *const log_q_, *const exps_, *const terms_, *const shifted_;
+  Scratch<T> scratch_, samples_;
+  T* const log_q_;
   T* const real_;  // one for a class and zero for padding
-  T* const grad_;
+  T *const grad_, *const steps_;
+  const T spacing_;  // zero if the powers are uneven
+  std::vector<T> means_;
 };
 
 // Returns ln(mean of exp(omega * values)) / omega, and replaces the values by its gradient.

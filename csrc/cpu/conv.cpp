@@ -37,17 +37,12 @@ struct Grid {
 
 template <class T>
 PK_INLINE void scatter(const T* values, const std::vector<int64_t>& cells, int64_t run, T* to) {
-  constexpr int W = kLanes<T>;
   const int64_t count = cells.size();
-  if (run < W) {
+  if (run < kLanes<T>) {
     for (int64_t i = 0; i < count; ++i) to[cells[i]] = values[i];
     return;
   }
-  for (int64_t i = 0; i < count; i += run) {
-    T* target = to + cells[i];
-    for (int64_t j = 0; j < run - W; j += W) store(target + j, load(values + i + j));
-    store(target + run - W, load(values + i + run - W));
-  }
+  for (int64_t i = 0; i < count; i += run) copy_run(values + i, run, to + cells[i]);
 }
 
 // One task is one group of channels of one example.

@@ -53,62 +53,39 @@ void sq_distances(const Matrix& x, const Matrix& y, double* out, int threads) {
   });
 }
 
-// totals[r] += sum of d (d + 2e), with d = seed - others[r]. Several rows at once keep several
-// streams from memory in flight.
-template <int Rows, class T>
-void add_ratio_terms(const T* seed, const T* twice_noise, const T* const* others, int64_t count,
-                     double* totals) {
-  constexpr int W = kLanes<T>;
-  int64_t i = 0;
-  while (i + W <= count) {
-    Vec<T> part[Rows] = {};
-    for (const int64_t end = std::min(count, i + 32 * W); i + W <= end; i += W) {
-      const Vec<T> s = load(seed + i), e = load(twice_noise + i);
-      PK_UNROLL for (int r = 0; r < Rows; ++r) {
-        const Vec<T> d = s - load(others[r] + i);
-        part[r] += d * (d + e);
-      }
-    }
-    PK_UNROLL for (int r = 0; r < Rows; ++r) totals[r] += sum(part[r]);
-  }
-  for (; i < count; ++i) {
-    for (int r = 0; r < Rows; ++r) {
-      const T d = seed[i] - others[r][i];
-      totals[r] += d * (d + twice_noise[i]);
-    }
-  }
-}
-
+// Sums d (d + 2e) over each row, with d = seed - other and e = noisy - seed.
 template <class T>
 void ratio_sums(const Matrices& noisy, const Matrices& seed, const Matrices& others, double* out,
                 int threads) {
-  constexpr int kRows = 4;
-  constexpr int64_t kBand = 256, kMost = Pieces::kMost;
-  const Pieces pieces(others);
+  constexpr int64_t kBand = 256;
+  const Pieces pieces(others, Pieces::kLong);
+  const int64_t most = std::min(Pieces::kLong, round_up(pieces.width, 16));
   const int64_t m = others[0].rows.size, bands = ceil_div(m, kBand);
-  const int64_t spans = std::min(pieces.size, kSpans);
+  const int64_t spans = std::min(ceil_div(pieces.width, Pieces::kLong), kSpans);
   std::vector<double> partial(spans * m);
-  parallel(spans * bands, double(m) * pieces.width, threads, [&](Tasks tasks) {
+  parallel(spans * bands, (m + 2.0) * (pieces.width + 16), threads, [&](Tasks tasks) {
     Scratch<T> scratch;
-    T *twice_noise = scratch.reserve((kRows + 2) * kMost), *buffers = twice_noise + kMost;
+    T *twice_noise = scratch.reserve(6 * most), *buffers = twice_noise + most;
     for (int64_t task; tasks.next(task);) {
       const int64_t span = task / bands;
       const Range band = part(task % bands, kBand, m);
       double totals[kBand] = {};
       for (int64_t p = pieces.size * span / spans; p < pieces.size * (span + 1) / spans; ++p) {
-        const auto [k, col, count, position] = pieces[p];
-        const T* s = seed[k].read(0, col, count, buffers + kRows * kMost);
-        const T* y = noisy[k].read(0, col, count, buffers);
-        for (int64_t i = 0; i < count; ++i) twice_noise[i] = 2 * (y[i] - s[i]);
-        for (int64_t r = 0; r < band.count;) {
-          const int take = r + kRows <= band.count ? kRows : 1;
-          const T* rows[kRows];
-          for (int j = 0; j < take; ++j) {
-            rows[j] = others[k].read(band.begin + r + j, col, count, buffers + j * kMost);
+        const auto piece = pieces[p];
+        const T* s = seed[piece.matrix].read(0, piece.col, piece.count, buffers + 4 * most);
+        const T* y = noisy[piece.matrix].read(0, piece.col, piece.count, buffers);
+        for (int64_t i = 0; i < piece.count; ++i) twice_noise[i] = 2 * (y[i] - s[i]);
+        by_fours(band.count, [&](int64_t first, auto how_many) {
+constexpr int size = decltype(how_many)::value;
+          const T* rows[size];
+          for (int r = 0; r < size; ++r) {
+            rows[r] = others[piece.matrix].read(band.begin + first + r, piece.col, piece.count, buffers + r * most);
           }
-          (take == 1 ? add_ratio_terms<1, T> : add_ratio_terms<kRows, T>)(s, twice_noise, rows, count, totals + r);
-          r += take;
-        }
+          reduce_rows<T, size>(piece.count, totals + first, [&](auto read, int r) {
+            const auto d = read(s) - read(rows[r]);
+            return d * (d + read(twice_noise));
+          });
+        });
       }
       std::copy_n(totals, band.count, &partial[span * m + band.begin]);
     }
@@ -138,6 +115,24 @@ void log_ratios(const Tensors& noisy, const Tensors& seed, const Tensors& others
   (wide ? ratio_sums<double> : ratio_sums<float>)(as_matrices(noisy, 0), as_matrices(seed, 0),
                                                   as_matrices(others, 1), ratios, threads);
   for (int64_t r = 0; r < out.shape[0]; ++r) ratios[r] = ratios[r] / sigma / (2 * sigma);
+}
+
+int64_t count_similar(const Tensor& ratios, double gamma, int counting, double offset, int) {
+  double* first = ratios.as<double>();
+  const auto far = [=](double ratio) { return !(std::abs(ratio) <= gamma); };
+  double* last = first + ratios.shape[0];
+  if (Counting(counting) == Counting::kSimple) return 1 + (last - first) - std::count_if(first, last, far);
+  if (Counting(counting) == Counting::kBins) {
+    return 1 + std::count_if(first, last, [=](double r) { return std::floor(r / gamma + offset) == 0; });
+  }
+  // The fullest window of width gamma that starts at a batch, or at the seed, and covers the seed.
+  last = std::remove_if(first, last, far);
+  std::sort(first, last);
+  int64_t most = last - std::lower_bound(first, last, 0.0);
+  for (double* start = first; start != last && *start < 0; ++start) {
+    most = std::max<int64_t>(most, std::upper_bound(start, last, *start + gamma) - start);
+  }
+  return 1 + most;
 }
 
 }  // namespace pk

@@ -5,26 +5,39 @@
 
 namespace pk {
 
-// e^x for x <= 0. Results under e^-60 become 0, so that their products never turn subnormal,
-// which is slow. NaN stays NaN.
-PK_INLINE Vec<float> exp_nonpositive(Vec<float> x) {
-  constexpr float kRound = 0x1.8p23f;
-  const Vec<float> shifted = x * 1.44269504f + kRound, n = shifted - kRound;
-  const Vec<float> r = (x - n * 0.693359375f) + n * 2.12194440e-4f;
-  Vec<float> series = splat(1.f / 5040);
-  for (float c : {1.f / 720, 1.f / 120, 1.f / 24, 1.f / 6, 0.5f, 1.f, 1.f}) series = series * r + c;
-  const Vec<float> power = SimdLanes::as_float((SimdLanes::as_word(shifted) + 127) << 23);
-  return x < -60.f ? Vec<float>{} : series * power;
+// Probabilities under this become 0, so that a product of two is never subnormal, which is slow.
+template <class T>
+constexpr T kNegligible = std::is_same_v<T, double> ? 0x1p-510 : 0x1p-62;
+
+PK_INLINE constexpr double inverse_factorial(int k) {
+  double result = 1;
+  PK_UNROLL for (int i = 2; i <= k; ++i) result /= i;
+  return result;
 }
 
-PK_INLINE Vec<double> exp_nonpositive(Vec<double> x) {
-  constexpr double kRound = 0x1.8p52;
-  const Vec<double> shifted = x * 1.4426950408889634 + kRound, n = shifted - kRound;
-  const Vec<double> r = (x - n * 0.693145751953125) - n * 1.4286068203094173e-6;
-  Vec<double> series = splat(1.0);
-  PK_UNROLL for (int k = 13; k > 0; --k) series = series * (r * (1.0 / k)) + 1.0;
-  const auto power = bit_cast<Vec<double>>((bit_cast<Vec<uint64_t>>(shifted) + 1023) << 52);
-  return x < -600.0 ? Vec<double>{} : series * power;
+// x = e^x for x <= 0. Negligible results become 0, and NaN stays NaN. One vector's steps wait on
+// each other, so several advance together.
+template <class V, int N>
+PK_INLINE void exp_nonpositive(V (&x)[N]) {
+  using T = Element<V>;
+  constexpr bool kWide = std::is_same_v<T, double>;
+  using Bits = Vec<std::conditional_t<kWide, uint64_t, uint32_t>>;
+  constexpr T kRound = kWide ? 0x1.8p52 : 0x1.8p23;
+  // ln 2 in two parts, the first short enough that its multiples are exact.
+  constexpr T kLn2High = 0.693145751953125, kLn2Low = 1.4286068203094173e-6;
+  constexpr int kDegree = kWide ? 13 : 6;
+  V shifted[N], r[N], series[N];
+  PK_UNROLL for (int i = 0; i < N; ++i) shifted[i] = x[i] * T(1.4426950408889634) + kRound;
+  PK_UNROLL for (int i = 0; i < N; ++i) r[i] = x[i] - (shifted[i] - kRound) * kLn2High;
+  PK_UNROLL for (int i = 0; i < N; ++i) r[i] -= (shifted[i] - kRound) * kLn2Low;
+  PK_UNROLL for (int i = 0; i < N; ++i) series[i] = splat(T(inverse_factorial(kDegree)));
+  PK_UNROLL for (int k = kDegree - 1; k >= 0; --k) {
+    PK_UNROLL for (int i = 0; i < N; ++i) series[i] = series[i] * r[i] + T(inverse_factorial(k));
+  }
+  PK_UNROLL for (int i = 0; i < N; ++i) {
+    const Bits power = (bit_cast<Bits>(shifted[i]) + (kWide ? 1023 : 127)) << (kWide ? 52 : 23);
+    x[i] = x[i] < T(kWide ? -353 : -42.9) ? V{} : series[i] * bit_cast<V>(power);
+  }
 }
 
 // ln(x), with x raised to the smallest normal number first.

@@ -57,6 +57,11 @@ void pairwise_sqdist(const Tensor& x, const Tensor& y, const Tensor& out, int th
 void log_ratios(const Tensors& noisy, const Tensors& seed, const Tensors& others, double sigma,
                 const Tensor& out, int threads);
 
+enum class Counting { kSimple, kBins, kClique };
+
+// ratios: contiguous float64 [m], reordered here. Returns the count, seed included.
+int64_t count_similar(const Tensor& ratios, double gamma, int counting, double offset, int threads);
+
 // layers: [n, ...] each; grams: Real [L, n, n]; scales: float64 [L], the power of two that each
 // layer was multiplied by. A bandwidth selects the RBF kernel.
 void centred_grams(const Tensors& layers, std::optional<double> bandwidth, bool unbiased,

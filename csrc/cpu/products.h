@@ -49,16 +49,7 @@ class Block {
     allocate(count, cols);
     constexpr int W = kLanes<T>;
     const bool columnar = m.holds<T>() && cols >= W && m.rows.adjacent(row, count);
-    if (!columnar || count < W) {
-      for (int64_t r = 0; r < count; ++r) {
-        if (const T* values = m.direct<T>(row + r, col, cols)) {
-          std::copy_n(values, cols, writable(r));
-        } else {
-          m.copy(row + r, col, cols, writable(r));
-        }
-      }
-      return;
-    }
+    if (!columnar || count < W) return copy(m, row, col, cols);
     // Square tiles; the last in each direction overlaps its neighbour.
     for (int64_t next_col = 0; next_col < cols; next_col += W) {
       const int64_t c = std::min(next_col, cols - W);
@@ -80,6 +71,21 @@ class Block {
   int64_t length = 0;
 
  private:
+  void copy(const Matrix& m, int64_t row, int64_t col, int64_t cols) {
+    const bool plain = m.holds<T>() && cols <= m.cols.run(col);
+    const int64_t step = m.cols.fastest.step;
+    for (int64_t r = 0; r < size(); ++r) {
+      if (!plain) {
+        m.copy(row + r, col, cols, writable(r));
+      } else if (step == 1 && cols >= kLanes<T>) {
+        copy_run(m.at<T>(row + r, col), cols, writable(r));
+      } else {
+        const T* from = m.at<T>(row + r, col);
+        PK_UNROLL for (int64_t c = 0; c < cols; ++c) writable(r)[c] = from[c * step];
+      }
+    }
+  }
+
   Scratch<T> scratch_;
   T* data_ = nullptr;
   int64_t stride_ = 0;

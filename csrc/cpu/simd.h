@@ -31,6 +31,7 @@ constexpr int kLanes = PK_VECTOR_BYTES / sizeof(T);
 template <class T, int N>
 struct VectorOf {
   typedef T type __attribute__((vector_size(N * sizeof(T))));
+  typedef T unaligned __attribute__((vector_size(N * sizeof(T)), aligned(sizeof(T))));
 };
 template <class T, int N = kLanes<T>>
 using Vec = typename VectorOf<T, N>::type;
@@ -53,14 +54,20 @@ PK_INLINE To bit_cast(const From& from) {
 
 template <class T, int N = kLanes<T>>
 PK_INLINE Vec<T, N> load(const T* from) {
-  Vec<T, N> v;
-  std::memcpy(&v, from, sizeof(v));
-  return v;
+  return *reinterpret_cast<const typename VectorOf<T, N>::unaligned*>(from);
 }
 
+// Not memcpy, which may alias anything and makes the compiler reload every pointer.
 template <class T, class V>
 PK_INLINE void store(T* to, V v) {
-  std::memcpy(to, &v, sizeof(v));
+  *reinterpret_cast<typename VectorOf<T, kWidth<V>>::unaligned*>(to) = v;
+}
+
+// For count >= one vector; the last store overlaps the one before it.
+template <class T>
+PK_INLINE void copy_run(const T* from, int64_t count, T* to) {
+  for (int64_t i = 0; i < count - kLanes<T>; i += kLanes<T>) store(to + i, load(from + i));
+  store(to + count - kLanes<T>, load(from + count - kLanes<T>));
 }
 
 template <class T>
@@ -135,6 +142,15 @@ PK_INLINE Vec<Element<V>, 4> sum4(V a, V b, V c, V d) {
   }
 }
 
+template <class T, class V, int N>
+PK_INLINE void store_sums(T* to, const V (&vectors)[N]) {
+  if constexpr (N == 4) {
+    store(to, sum4(vectors[0], vectors[1], vectors[2], vectors[3]));
+  } else {
+    for (int i = 0; i < N; ++i) to[i] = sum(vectors[i]);
+  }
+}
+
 // The sum of term(read) over n positions, where read(p) gives the values of array p there: a
 // vector, or a scalar in the tail. No value takes more than 24 roundings before the sum goes on
 // in double, which the clipping margin relies on.
@@ -153,8 +169,43 @@ PK_INLINE double reduce(int64_t n, Term term) {
     for (; i + W <= end; i += W) part[0] += term(at(i));
     total += sum((part[0] + part[1]) + (part[2] + part[3]));
   }
-  for (; i < n; ++i) total += term([i](const T* p) { return p[i]; });
-  return total;
+  T tail = 0;
+  PK_UNROLL for (int k = 0; k < W - 1; ++k) {
+    if (i + k >= n) break;
+    tail += term([j = i + k](const T* p) { return p[j]; });
+  }
+  return total + tail;
+}
+
+// totals[r] += reduce of term(read, r) for several rows at once, which keeps several streams from
+// memory in flight: four read 60% faster than one.
+template <class T, int Rows, class Term>
+PK_INLINE void reduce_rows(int64_t n, double* totals, Term term) {
+  constexpr int W = kLanes<T>;
+  int64_t i = 0;
+  while (i + W <= n) {
+    Vec<T> part[Rows] = {};
+    for (const int64_t end = std::min(n, i + 16 * W); i + W <= end; i += W) {
+      PK_UNROLL for (int r = 0; r < Rows; ++r) part[r] += term([i](const T* p) { return load(p + i); }, r);
+    }
+    T sums[Rows];
+    store_sums(sums, part);
+    PK_UNROLL for (int r = 0; r < Rows; ++r) totals[r] += sums[r];
+  }
+  T tails[Rows] = {};
+  PK_UNROLL for (int k = 0; k < W - 1; ++k) {
+    if (i + k >= n) break;
+    PK_UNROLL for (int r = 0; r < Rows; ++r) tails[r] += term([j = i + k](const T* p) { return p[j]; }, r);
+  }
+  PK_UNROLL for (int r = 0; r < Rows; ++r) totals[r] += tails[r];
+}
+
+// Calls body(first, n) over [0, count) with n a compile-time 4, then 1 for what is left.
+template <class Body>
+PK_INLINE void by_fours(int64_t count, Body body) {
+  int64_t first = 0;
+  for (; first + 4 <= count; first += 4) body(first, std::integral_constant<int, 4>{});
+  for (; first < count; ++first) body(first, std::integral_constant<int, 1>{});
 }
 
 template <class T>

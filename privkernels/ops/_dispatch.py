@@ -42,7 +42,14 @@ def define(
         torch.library.register_autograd(
             op, backward or refuse, setup_context=setup_context, lib=_library
         )
-    return op
+
+    def call(*args: Any) -> Any:
+        if torch.compiler.is_compiling() or torch._C._any_requires_grad(*args):
+            return op(*args)
+        with torch._C._AutoDispatchBelowAutograd():  # its Python layer doubles the call overhead
+            return op(*args)
+
+    return call
 
 
 def backend_name(device: torch.device) -> str:

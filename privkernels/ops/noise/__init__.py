@@ -98,9 +98,10 @@ def _rekey_after_fork() -> None:
 
 def _advance(state: Tensor) -> Tensor:
     with _lock:
-        key = state.clone()
-        state.numpy()[4] += 1
-    return key
+        words = state.numpy()
+        key = words.copy()
+        words[4] += 1
+    return torch.from_numpy(key)
 
 
 def draw_key(stream: NoiseStream | None) -> Tensor:

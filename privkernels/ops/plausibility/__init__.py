@@ -8,8 +8,8 @@ from torch import Tensor
 
 from .. import _checks as check
 from .._dispatch import define, kernels, pattern
+from .reference import COUNTINGS
 
-COUNTINGS = ("simple", "bins", "clique")
 Parts = Tensor | Sequence[Tensor]
 
 
@@ -60,21 +60,6 @@ def _check_counting(gamma: float, counting: str, offset: float | None) -> None:
         raise ValueError(f"offset must be a fresh secret draw from [0, 1) for bins, not {offset}")
 
 
-def count_similar(ratios: Tensor, gamma: float, counting: str, offset: float | None) -> Tensor:
-    """The count, seed included, from the other batches' log ratios. NaN compares false."""
-    if counting == "simple":
-        return (ratios.abs() <= min(gamma, 1e308)).sum() + 1
-    if counting == "bins":
-        assert offset is not None
-        return ((ratios / gamma + offset).floor() == 0).sum() + 1
-    # The fullest window of width gamma that starts at a batch and covers the seed's zero.
-    gamma = min(gamma, 1e300)
-    ordered = torch.cat([ratios.nan_to_num(torch.inf), ratios.new_zeros(1)]).sort().values
-    ends = torch.searchsorted(ordered, ordered + gamma, right=True)
-    sizes = ends - torch.arange(len(ordered), device=ordered.device)
-    return sizes.where((ordered >= -gamma) & (ordered <= 0), 0).max()
-
-
 def _run_count(
     noisy: list[Tensor],
     seed: list[Tensor],
@@ -85,7 +70,10 @@ def _run_count(
     offset: float | None,
 ) -> Tensor:
     _check_counting(gamma, counting, offset)
-    return count_similar(_run_ratios(noisy, seed, others, sigma), gamma, counting, offset)
+    ratios = _run_ratios(noisy, seed, others, sigma)
+    backend = kernels(__name__, ratios.device)
+    # An infinite gamma must still leave out infinite ratios.
+    return backend.count_similar(ratios, min(gamma, 1e300), counting, offset or 0.0)
 
 
 _GRADIENTS = "Tensor[] noisy, Tensor[] seed, Tensor[] others, float sigma"

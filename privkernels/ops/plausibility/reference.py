@@ -1,4 +1,7 @@
+import torch
 from torch import Tensor
+
+COUNTINGS = ("simple", "bins", "clique")
 
 
 def pairwise_sqdist(x: Tensor, y: Tensor, out: Tensor) -> None:
@@ -14,3 +17,16 @@ def log_ratios(
     for y, s, other in zip(noisy, seed, others, strict=True):
         gap, noise = s.double() - other.double(), y.double() - s.double()
         out += (gap * (gap + 2 * noise)).unsqueeze(-1).flatten(1).sum(1) / (2 * sigma**2)
+
+
+def count_similar(ratios: Tensor, gamma: float, counting: str, offset: float) -> Tensor:
+    """The count, seed included, from the other batches' log ratios. NaN compares false."""
+    if counting == "simple":
+        return (ratios.abs() <= gamma).sum() + 1
+    if counting == "bins":
+        return ((ratios / gamma + offset).floor() == 0).sum() + 1
+    # The fullest window of width gamma that starts at a batch and covers the seed's zero.
+    ordered = torch.cat([ratios.where(ratios.isfinite(), torch.inf), ratios.new_zeros(1)]).sort().values
+    ends = torch.searchsorted(ordered, ordered + gamma, right=True)
+    sizes = ends - torch.arange(len(ordered), device=ordered.device)
+    return sizes.where((ordered >= -gamma) & (ordered <= 0), 0).max()

@@ -1,0 +1,80 @@
+import math
+
+import pytest
+import torch
+import torch.nn.functional as F
+from helpers import DTYPES, LAYOUTS, accuracy, assert_near, relaid
+
+from privkernels import ops
+
+
+def oracle(logits, labels, powers, omega, log_centroids=None):
+    total = 0
+    for y in labels.unique():
+        rows, means = logits[labels == y], []
+        for i, power in enumerate(powers.double()):
+            log_p = (power * rows).log_softmax(1)
+            own = log_p.logsumexp(0) - math.log(len(rows))
+            log_q = own if log_centroids is None else log_centroids[y, i].double()
+            means.append((log_p.exp() * (log_p - log_q)).sum(1).mean())
+        smooth_max = ((omega * torch.stack(means)).logsumexp(0) - math.log(len(powers))) / omega
+        total = total + smooth_max * len(rows) / len(labels)
+    return total
+
+
+def compare(logits, labels, powers, omega, log_centroids=None, slack=1):
+    exact = logits.double().detach().requires_grad_()
+    got = ops.power_cmi(logits.requires_grad_(), labels, powers, omega=omega, log_centroids=log_centroids)
+    expected = oracle(exact, labels, powers, omega, log_centroids)
+    assert_near(got, expected, accuracy(logits.dtype))
+    (3 * got).backward()
+    (3 * expected).backward()
+    tolerance = max(10 * slack * accuracy(logits.dtype), torch.finfo(logits.dtype).eps)
+    assert_near(logits.grad, exact.grad, tolerance)
+
+
+def test_worked_example(backend):
+    logits = torch.tensor([[2, 0, -1], [1, 0.5, 0], [0, 3, 1], [-1, 1, 2]]).double().requires_grad_()
+    labels = torch.tensor([0, 0, 1, 1])
+    value = ops.power_cmi(logits, labels, [0.5, 1, 1.5, 2])
+    (F.cross_entropy(logits, labels) + 0.5 * value).backward()
+    assert value.item() == pytest.approx(0.24389381, abs=1e-8)
+    assert logits.grad[0].tolist() == pytest.approx([-0.02555188, 0.01845659, 0.00709529], abs=1e-8)
+
+
+@pytest.mark.parametrize("given", [False, True])
+@pytest.mark.parametrize(("dtype", "layout"), list(zip(DTYPES, LAYOUTS, strict=True)))
+@pytest.mark.parametrize(("classes", "powers"), [(2, 1), (5, 50), (37, 6)])
+@pytest.mark.parametrize("even", [False, True])
+def test_value_and_gradient(backend, even, classes, powers, dtype, layout, given):
+    logits = relaid((2 * torch.randn(23, classes)).to(dtype), layout)
+    grid = torch.linspace(2 / powers, 2, powers).double() if even else 0.5 + 2 * torch.rand(powers)
+    log_q = relaid(torch.randn(classes, powers, classes).log_softmax(2), layout) if given else None
+    compare(logits, torch.randint(min(classes, 9), (23,), dtype=torch.int32), grid, 25.0, log_q)
+
+
+def test_a_class_too_large_to_keep(backend):
+    compare(torch.randn(40, 130), torch.zeros(40).long(), torch.linspace(0.1, 2, 20), 25.0)
+
+
+@pytest.mark.parametrize(("omega", "scale"), [(1000.0, 5), (1000.0, 300), (1e-6, 5)])
+def test_extreme_omega_and_logits(backend, omega, scale):
+    logits, labels = scale * torch.randn(24, 10), torch.arange(24) % 3
+    # omega multiplies the divergences' rounding on its way into the weights.
+    compare(logits, labels, torch.linspace(0.25, 2, 8), omega, slack=max(1, omega / 100))
+
+
+def test_masked_logits_count_as_zero_probability(backend):
+    logits, labels = torch.randn(8, 4), torch.arange(8) % 2
+    masked = F.pad(logits, (0, 1), value=-math.inf).requires_grad_()
+    value = ops.power_cmi(masked, labels, [0.5, 1.0])
+    assert_near(value, oracle(logits.double(), labels, torch.tensor([0.5, 1.0]), 25.0), 4e-6)
+    assert torch.autograd.grad(value, masked)[0].isfinite().all()
+
+
+@pytest.mark.parametrize("batch", [0, 3])
+def test_no_class_with_two_samples(backend, batch):
+    logits = torch.randn(batch, 3, requires_grad=True)
+    value = ops.power_cmi(logits, torch.arange(batch), [1.0])
+    assert value.item() == pytest.approx(0, abs=1e-15)
+    assert torch.autograd.grad(value, logits)[0].abs().sum() < 1e-15

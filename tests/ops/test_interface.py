@@ -1,0 +1,134 @@
+"""What holds for every op: registration, argument checks and the choice of back end."""
+
+import math
+import subprocess
+import sys
+
+import pytest
+import torch
+from torch import ones
+
+from privkernels import NoiseStream, ops
+from privkernels.ops import _dispatch, _native
+from privkernels.ops.noise import example_key
+
+
+def trained(*shape):
+    return torch.randn(shape, dtype=torch.float64, requires_grad=True)
+
+
+def freed(*shape):
+    tensor = ones(shape)
+    tensor.untyped_storage().resize_(0)
+    return tensor
+
+
+LABELS = torch.tensor([0, 1, 0, 1]).cpu()
+GRADIENTS = [torch.randn(5)], [torch.randn(5)], [torch.randn(3, 5)], 1.0
+REGISTERED = {
+    "add_noise_": ([ones(3), ones(2, 2).T], 1.0, example_key()),
+    "clip_and_noise": ([ones(3, 4), ones(3)], 1.0, 1.0, example_key()),
+    "ghost_sq_norm": (ones(2, 3, 4), ones(2, 3, 5).half()),
+    "pairwise_sqdist": (ones(2, 3), ones(4, 3)),
+    "plausibility_log_ratios": GRADIENTS,
+    "plausible_count": (*GRADIENTS, 1.0, "bins", 0.5),
+    "cka_products": ([trained(6, 3), trained(6, 2, 2)], 1.0, True),
+    "power_cmi": (trained(4, 3), LABELS, ones(2), None, 25.0),
+}
+
+
+@pytest.mark.parametrize("name", REGISTERED)
+def test_opcheck(name):
+    results = torch.library.opcheck(getattr(torch.ops.privkernels, name).default, REGISTERED[name])
+    assert set(results.values()) == {"SUCCESS"}
+
+
+MISTAKES = [
+    ("max_norm", lambda: ops.clip_and_noise(ones(2, 3), 0, 1)),
+    ("max_norm", lambda: ops.clip_and_noise(ones(2, 3), math.nan, 1)),
+    ("max_norm", lambda: ops.clip_and_noise(ones(2, 3), "1", 1)),
+    ("noise_multiplier", lambda: ops.clip_and_noise(ones(2, 3), 1, -1)),
+    ("grads", lambda: ops.clip_and_noise([], 1, 1)),
+    ("grads", lambda: ops.clip_and_noise(None, 1, 1)),
+    ("grads", lambda: ops.clip_and_noise(ones(()), 1, 1)),
+    ("grads", lambda: ops.clip_and_noise(ones(2, 3).long(), 1, 1)),
+    ("grads", lambda: ops.clip_and_noise(ones(2, 3).to_sparse(), 1, 1)),
+    ("grads", lambda: ops.clip_and_noise([ones(2, 3), ones(3, 3)], 1, 1)),
+    ("grads", lambda: ops.clip_and_noise([ones(2, 3), ones(2, 3, device="meta")], 1, 1)),
+    ("grads", lambda: ops.clip_and_noise(freed(2, 3), 1, 1)),
+    ("stream", lambda: ops.clip_and_noise(ones(2, 3), 1, 1, stream=torch.Generator())),
+    ("key", lambda: torch.ops.privkernels.clip_and_noise([ones(2, 3)], 1, 1, ones(1))),
+    ("seed", lambda: NoiseStream(0.5)),
+    ("std", lambda: ops.add_noise_(ones(3), math.inf)),
+    ("tensors", lambda: ops.add_noise_(ones(1).expand(3), 1)),
+    ("tensors", lambda: ops.add_noise_([ones(3)] * 2, 1)),
+    ("tensors", lambda: ops.add_noise_(ones(3, dtype=torch.complex64), 1)),
+    ("inputs", lambda: ops.ghost_sq_norm(ones(2, 3), ones(2, 3, 4))),
+    ("grad_outputs", lambda: ops.ghost_sq_norm(ones(2, 3, 4), ones(2, 4, 4))),
+    ("y has 4", lambda: ops.pairwise_sqdist(ones(2, 3), ones(2, 4))),
+    ("sigma", lambda: ops.plausibility_log_ratios(ones(3), ones(3), ones(2, 3), 0)),
+    ("seed", lambda: ops.plausibility_log_ratios(ones(3), ones(4), ones(2, 3), 1)),
+    ("noisy", lambda: ops.plausibility_log_ratios([ones(3)] * 2, ones(3), ones(2, 3), 1)),
+    ("gamma", lambda: ops.plausible_count(*GRADIENTS, -1)),
+    ("counting", lambda: ops.plausible_count(*GRADIENTS, 1, counting="all")),
+    ("offset", lambda: ops.plausible_count(*GRADIENTS, 1, counting="bins")),
+    ("four", lambda: ops.cka_matrix([ones(3, 2)])),
+    ("ys", lambda: ops.cka_matrix([ones(5, 2)], [ones(6, 2)])),
+    ("kernel", lambda: ops.cka_matrix([ones(5, 2)], kernel="cosine")),
+    ("labels", lambda: ops.power_cmi(ones(4, 2), LABELS + 1, [1])),
+    ("labels", lambda: ops.power_cmi(ones(4, 2), LABELS - 100, [1])),
+    ("labels", lambda: ops.power_cmi(ones(4, 2), LABELS.float(), [1])),
+    ("labels", lambda: ops.power_cmi(ones(5, 2), LABELS, [1])),
+    ("powers", lambda: ops.power_cmi(ones(4, 2), LABELS, [])),
+    ("powers", lambda: ops.power_cmi(ones(4, 2), LABELS, [-1])),
+    ("omega", lambda: ops.power_cmi(ones(4, 2), LABELS, [1], omega=0)),
+    ("log_centroids", lambda: ops.power_cmi(ones(4, 2), LABELS, [1], log_centroids=ones(2, 2))),
+]
+
+
+@pytest.mark.parametrize(("named", "call"), MISTAKES)
+def test_errors_name_the_argument(named, call):
+    with pytest.raises((TypeError, ValueError), match=named):
+        call()
+
+
+def test_ops_without_a_gradient_say_so():
+    with pytest.raises(RuntimeError, match="no gradient"):
+        ops.pairwise_sqdist(trained(2, 3), ones(2, 3)).sum().backward()
+
+
+@pytest.mark.parametrize("variable", ["PRIVKERNELS_BACKEND", "PRIVKERNELS_ISA"])
+def test_an_unknown_choice_is_an_error(monkeypatch, variable):
+    monkeypatch.setenv(variable, "abacus")
+    with pytest.raises(ValueError, match=variable):
+        ops.add_noise_(ones(3), 1)
+
+
+@pytest.mark.skipif(len(_native.instruction_sets()) < 2, reason="only the baseline runs here")
+def test_first_use_catches_a_wrong_build(monkeypatch):
+    monkeypatch.setattr(_dispatch, "_verified", {})
+    monkeypatch.setattr(_native._load(_native.instruction_set()), "add_noise", lambda *_: None)
+    with pytest.raises(RuntimeError, match="PRIVKERNELS_ISA=baseline"):
+        ops.add_noise_(ones(3), 1)
+
+
+def test_more_than_two_billion_elements():
+    count = 2**31 + 4099
+    rows = ones(1, 1, dtype=torch.bfloat16).expand(count // 2**16 + 1, 2**16)  # without the memory
+    assert ops.clip_and_noise(rows, 512, 0)[-1].item() == pytest.approx(len(rows), rel=2**-8)
+    wide = ones(1, dtype=torch.bfloat16).expand(count)
+    ratio = ops.plausibility_log_ratios(wide, wide, (0 * wide[:1]).expand(1, count), 1)
+    assert ratio.item() == count / 2
+    # Offsets past 2^31, in memory of which only two pages are ever touched.
+    far = torch.empty(count, dtype=torch.bfloat16).as_strided((2, 3), (count - 3, 1)).zero_()
+    ops.add_noise_(far, 1, stream=NoiseStream(0))
+    assert torch.equal(far, ops.add_noise_(torch.zeros_like(far), 1, stream=NoiseStream(0)))
+
+
+def test_the_core_imports_only_torch_and_numpy():
+    heavy = ["scipy", "sklearn", "dp_accounting", "tyro", "matplotlib", "PIL", "safetensors"]
+    script = (
+        f"import sys; sys.modules.update(dict.fromkeys({heavy}));"
+        "import privkernels.ops, privkernels.dp, privkernels.bench.run"
+    )
+    assert subprocess.run([sys.executable, "-c", script], check=False).returncode == 0
