@@ -4,11 +4,11 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 __version__ = "0.1.0"
-__all__ = ["NoiseStream", "PrivacyEngine", "ops", "register_rule", "verify"]
+__all__ = ['BatchMemoryManager', 'ExponentialGradClip', 'ExponentialNoise', 'LambdaGradClip', 'LambdaNoise', 'ModuleValidator', 'NoiseStream', 'PrivacyEngine', 'PrivacyError', 'StepGradClip', 'StepNoise', 'get_epsilon', 'get_noise_multiplier', 'ops', 'register_rule', 'verify']
 
 if TYPE_CHECKING:
     from . import ops
-    from .dp import PrivacyEngine, register_rule, verify
+    from .dp import BatchMemoryManager, ExponentialGradClip, ExponentialNoise, LambdaGradClip, LambdaNoise, ModuleValidator, PrivacyEngine, PrivacyError, StepGradClip, StepNoise, get_epsilon, get_noise_multiplier, register_rule, verify
     from .ops.noise import NoiseStream
 
 

@@ -173,3 +173,10 @@ def exercise(backend: ModuleType, device: torch.device) -> list[Tensor]:
     values = [pattern(301, device=device), pattern(3, 90, device=device)]
     backend.add_noise(values, 2.0, 0.5, example_key())
     return values
+
+
+def noise_and_scale_(sums: list[Tensor], std: float, scale: float, stream: NoiseStream) -> None:
+    """sum = (sum + noise) · scale in one pass, for tensors that the caller made itself."""
+    for device in dict.fromkeys(tensor.device for tensor in sums):
+        here = [tensor for tensor in sums if tensor.device == device]
+        kernels(__name__, device).add_noise(here, std, scale, stream._draw())

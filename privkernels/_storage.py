@@ -1,0 +1,86 @@
+"""Nested state in one safetensors file, with its structure as JSON: loading runs no code."""
+
+import json
+import os
+import tempfile
+from collections.abc import Mapping
+from pathlib import Path
+from typing import IO, Any
+
+import numpy as np
+import torch
+
+Target = str | os.PathLike[str] | IO[bytes]
+FORMAT_VERSION = 1
+
+
+def write_atomically(path: Path, content: bytes, mode: int = 0o644) -> None:
+    """A reader sees the old file or the new one, never a part."""
+    descriptor, temporary = tempfile.mkstemp(dir=path.parent, prefix=f".{path.name}.")
+    try:
+        with os.fdopen(descriptor, "wb") as file:
+            file.write(content)
+            file.flush()
+            os.fsync(file.fileno())
+        Path(temporary).chmod(mode)
+        Path(temporary).replace(path)
+    finally:
+        Path(temporary).unlink(missing_ok=True)
+
+
+def save(state: Any, target: Target) -> None:
+    import safetensors.torch
+
+    tensors: dict[str, torch.Tensor] = {}
+
+    def encode(value: Any) -> Any:
+        if isinstance(value, torch.Tensor | np.ndarray):
+            name, tensor = str(len(tensors)), torch.as_tensor(value).detach()
+            tensors[name] = tensor.to("cpu", copy=True, memory_format=torch.contiguous_format)
+            return {"tensor" if isinstance(value, torch.Tensor) else "array": name}
+        if isinstance(value, Mapping):
+            return {"dict": [[encode(key), encode(item)] for key, item in value.items()]}
+        if isinstance(value, list | tuple):
+            return {"list" if isinstance(value, list) else "tuple": [*map(encode, value)]}
+        if isinstance(value, np.generic):
+            return value.item()
+        if value is None or isinstance(value, int | float | str):
+            return value
+        raise TypeError(
+            f"a checkpoint holds tensors, numbers, strings and containers of them, not a {type(value).__name__}"
+        )
+
+    layout = json.dumps({"format_version": FORMAT_VERSION, "state": encode(state)})
+    tensors["layout"] = torch.frombuffer(bytearray(layout.encode()), dtype=torch.uint8)
+    content = safetensors.torch.save(tensors)
+    if isinstance(target, str | os.PathLike):
+        write_atomically(Path(target), content, mode=0o600)
+    else:
+        target.write(content)
+
+
+def load(source: Target) -> Any:
+    import safetensors.torch
+
+    content = Path(source).read_bytes() if isinstance(source, str | os.PathLike) else source.read()
+
+    def decode(value: Any) -> Any:
+        if not isinstance(value, dict):
+            return value
+        ((kind, inner),) = value.items()
+        if kind in ("tensor", "array"):
+            return tensors[inner] if kind == "tensor" else tensors[inner].numpy()
+        if kind == "dict":
+            return {decode(key): decode(item) for key, item in inner}
+        return {"list": list, "tuple": tuple}[kind](map(decode, inner))
+
+    try:
+        tensors = safetensors.torch.load(content)
+        layout = json.loads(tensors["layout"].numpy().tobytes())
+        if layout["format_version"] <= FORMAT_VERSION:
+            return decode(layout["state"])
+    except (safetensors.SafetensorError, KeyError, TypeError, ValueError) as error:
+        raise ValueError(
+            f"{source} is damaged or not a privkernels checkpoint (pickled files are never read)"
+        ) from error
+    raise ValueError(f"{source} was written by a newer privkernels: upgrade to read it")

@@ -1,0 +1,34 @@
+"""DP-SGD for the user's own training loop, under Opacus's names."""
+
+from .accounting import get_epsilon, get_noise_multiplier
+from .engine import PrivacyEngine
+from .errors import PrivacyError
+from .per_example.rules import register_rule
+from .sampling import BatchMemoryManager
+from .schedulers import (
+    ExponentialGradClip,
+    ExponentialNoise,
+    LambdaGradClip,
+    LambdaNoise,
+    StepGradClip,
+    StepNoise,
+)
+from .validator import ModuleValidator
+from .verification import verify
+
+__all__ = [
+    "BatchMemoryManager",
+    "ExponentialGradClip",
+    "ExponentialNoise",
+    "LambdaGradClip",
+    "LambdaNoise",
+    "ModuleValidator",
+    "PrivacyEngine",
+    "PrivacyError",
+    "StepGradClip",
+    "StepNoise",
+    "get_epsilon",
+    "get_noise_multiplier",
+    "register_rule",
+    "verify",
+]

@@ -1,0 +1,153 @@
+"""Turns per-example gradients into a clipped sum, under one of four rules for the factors."""
+
+import math
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from ..ops import _checks as check
+from ..ops.clipping import sq_norms
+from ..ops.clipping.reference import margin
+from ..ops.noise import NoiseStream, add_noise_
+from .errors import PrivacyError
+from .per_example.ledger import Entry
+from .per_example.passes import Gradients
+from .per_example.terms import Dense, Weights
+
+
+class FlatClipping:
+    """Scales each example's whole gradient down to the bound."""
+
+    def norms(self, entries: list[Entry]) -> Tensor:
+        """[groups, B], for the groups of parameters that are clipped together."""
+        stored = [e.term.grads for e in entries if isinstance(e.term, Dense)]
+        parts = [e.term.sq_norms() for e in entries if not isinstance(e.term, Dense)]
+        return torch.stack(parts + ([sq_norms(stored)] if stored else [])).sum(0, keepdim=True).sqrt()
+
+    def group(self, parameter: Tensor) -> int:
+        return 0
+
+    def factors(self, norms: Tensor, bound: float) -> Tensor:
+        return (bound / norms).clamp(max=1)
+
+    def gradient_noise(self, noise_multiplier: float) -> float:
+        """The part of a step's noise multiplier that goes on the gradient."""
+        return noise_multiplier
+
+    def next_bound(self, bound: float, examples: int, expected: float, stream: NoiseStream) -> float:
+        return bound
+
+    def reset(self) -> None:
+        """Forgets the examples since the last step."""
+
+
+class AutomaticClipping(FlatClipping):
+    """Normalises every example, which leaves no bound to tune."""
+
+    def __init__(self, *, stability: float = 0.01) -> None:
+        check.positive("stability", stability)
+        self._stability = stability
+
+    def factors(self, norms: Tensor, bound: float) -> Tensor:
+        return bound / (norms + self._stability)
+
+
+class PerLayerClipping(FlatClipping):
+    """One bound for each parameter; the total bound is their Euclidean norm."""
+
+    def __init__(self, parameters: list[Tensor], bounds: Sequence[float]) -> None:
+        if len(bounds) != len(parameters):
+            raise ValueError(
+                f"max_grad_norm has {len(bounds)} bounds for {len(parameters)} trainable parameters"
+            )
+        for bound in bounds:
+            check.positive("max_grad_norm", bound)
+        self._groups = {parameter: index for index, parameter in enumerate(parameters)}
+        self._shares = torch.tensor(bounds, dtype=torch.float64)[:, None] / math.hypot(*bounds)
+
+    def group(self, parameter: Tensor) -> int:
+        if parameter not in self._groups:
+            raise PrivacyError("a parameter was unfrozen that has no bound in max_grad_norm")
+        return self._groups[parameter]
+
+    def norms(self, entries: list[Entry]) -> Tensor:
+        parts = [entry.term.sq_norms() for entry in entries]
+        total = parts[0].new_zeros(len(self._groups), len(parts[0]))
+        for entry, part in zip(entries, parts, strict=True):
+            total[self.group(entry.parameter)] += part
+        return total.sqrt()
+
+    def factors(self, norms: Tensor, bound: float) -> Tensor:
+        self._shares = self._shares.to(norms.device)
+        return (bound * self._shares / norms).clamp(max=1)
+
+
+class AdaptiveClipping(FlatClipping):
+    """Moves the bound towards a quantile of the norms, by a noised count of unclipped examples."""
+
+    def __init__(
+        self,
+        *,
+        target_unclipped_quantile: float,
+        clipbound_learning_rate: float,
+        max_clipbound: float,
+        min_clipbound: float,
+        unclipped_num_std: float,
+    ) -> None:
+        if not 0 <= target_unclipped_quantile <= 1:
+            raise ValueError("target_unclipped_quantile must lie between 0 and 1")
+        check.positive("min_clipbound", min_clipbound)
+        check.positive("max_clipbound - min_clipbound", max_clipbound - min_clipbound)
+        check.non_negative("clipbound_learning_rate", clipbound_learning_rate)
+        check.non_negative("unclipped_num_std", unclipped_num_std)
+        self._target, self._rate = target_unclipped_quantile, clipbound_learning_rate
+        self._limits, self._count_std = (min_clipbound, max_clipbound), unclipped_num_std
+        self.reset()
+
+    def reset(self) -> None:
+        self._unclipped: Tensor | float = 0.0
+
+    def factors(self, norms: Tensor, bound: float) -> Tensor:
+        self._unclipped = self._unclipped + (norms <= bound).sum()
+        return super().factors(norms, bound)
+
+    def gradient_noise(self, noise_multiplier: float) -> float:
+        # Each example adds ±1/2 to the count. Together with the gradient that is one Gaussian
+        # mechanism with the step's whole multiplier, which is what the accountant charges.
+        if noise_multiplier == 0:
+            return 0.0
+        if 2 * self._count_std <= noise_multiplier:
+            raise ValueError(f"unclipped_num_std must exceed noise_multiplier / 2 = {noise_multiplier / 2}")
+        return (noise_multiplier**-2 - (2 * self._count_std) ** -2) ** -0.5
+
+    def next_bound(self, bound: float, examples: int, expected: float, stream: NoiseStream) -> float:
+        centred = torch.tensor(float(self._unclipped) - examples / 2, dtype=torch.float64)
+        share = add_noise_(centred, self._count_std, stream=stream).item() / expected + 0.5
+        moved = bound * math.exp(min(50, -self._rate * (share - self._target)))
+        return min(max(moved, self._limits[0]), self._limits[1])
+
+
+@torch.no_grad()
+def add_clipped(sums: dict[Tensor, Tensor], gradients: Gradients, rule: FlatClipping, bound: float) -> None:
+    """Adds the clipped examples to `sums`, letting go of each entry as soon as it is used."""
+    entries = gradients.entries
+    if not entries:
+        return
+    dtype = torch.float64 if all(e.parameter.dtype == torch.float64 for e in entries) else torch.float32
+    norms = rule.norms(entries) * gradients.scale
+    finite = norms.isfinite().all(0)
+    factors = rule.factors(norms, bound * margin(dtype)).where(finite, 0) * gradients.scale
+    # Looking at a GPU's flags would stall it, so there every example is masked.
+    mask = None if finite.is_cpu and finite.all() else finite
+    weights = [Weights(row, mask) for row in factors.to(dtype)]
+    while entries:
+        parameter, rows, term = entries.pop()
+        part = term.weighted_sum(weights[rule.group(parameter)])
+        part = part.to(check.compute_dtype(parameter))
+        if rows is None and parameter not in sums:
+            sums[parameter] = part
+            continue
+        if parameter not in sums:
+            sums[parameter] = part.new_zeros(parameter.shape)
+        (sums[parameter] if rows is None else sums[parameter][rows.start : rows.stop]).add_(part)

@@ -1,0 +1,1 @@
+"""Per-example gradients in one backward pass. docs/architecture.md walks through the files."""

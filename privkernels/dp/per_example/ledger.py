@@ -1,0 +1,157 @@
+"""Collects one backward pass's terms and turns them into terms of the parameters themselves."""
+
+import itertools
+import weakref
+from collections import defaultdict
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from ..errors import PrivacyError
+from .terms import Dense, Outer, Term, combine
+
+
+class Source(NamedTuple):
+    """A trainable parameter, or a tensor computed from such parameters and no data."""
+
+    tensor: Tensor
+    roots: tuple[int, ...]  # indices of those parameters
+
+
+class Entry(NamedTuple):
+    parameter: Tensor
+    rows: range | None  # the part of the parameter, if not all of it
+    term: Term
+
+
+class Ledger:
+    def __init__(self, parameters: list[Tensor], rows: int, views: int) -> None:
+        self.parameters, self.rows, self.views = parameters, rows, views
+        self.open = False  # torch.autograd.grad may pass through without being recorded
+        # Makes a recorded result require grad although its weights were detached.
+        self.anchor = torch.empty(0, requires_grad=True)
+        self.doubts: list[tuple[Tensor, str]] = []  # refusals, each with the flag that decides it
+        self._terms: list[tuple[Source, Term]] = []
+
+    def refuse_unseen_backward(self) -> None:
+        """A backward pass that did not start from a tracked loss would otherwise train on nothing."""
+        ledger = weakref.ref(self)
+
+        def check(_: Tensor | None) -> None:
+            if not getattr(ledger(), "open", False):
+                raise PrivacyError(
+                    "backward() started from a loss that left PyTorch's own operations (through "
+                    "NumPy, say), or from several forward passes, so it could not be checked"
+                )
+
+        self.anchor.register_hook(check)
+
+    def add(self, source: Source | None, term: Term) -> None:
+        if source is not None:
+            self._terms.append((source, term if self.views == 1 else term.grouped(self.views)))
+
+    def tap(self, output: Tensor, on_grad: Callable[..., None], *saved: Tensor | None) -> Tensor:
+        """`output`, such that backward calls on_grad(its gradient, *saved)."""
+        return _Tap.apply(output, self.anchor, self, on_grad, *saved)
+
+    def copies(self, source: Source, path: str) -> Tensor:
+        """[rows, *shape]: a view of the source for each row, with a gradient of its own."""
+        tensor = source.tensor.detach()
+        expanded = tensor.expand(self.rows, *tensor.shape)
+        return self.tap(expanded, lambda grad: self.add(source, Dense(grad, path)))
+
+    def entries(self) -> list[Entry]:
+        """Terms whose norms add up: no two cover the same part of a parameter."""
+        parts: defaultdict[int, defaultdict[range | None, list[Term]]]
+        parts = defaultdict(lambda: defaultdict(list))
+        while self._terms:
+            for root, rows, term in self._pull_back(*self._terms.pop()):
+                parts[root][rows].append(term)
+        entries = []
+        for root in sorted(parts):
+            parameter, regions = self.parameters[root], parts.pop(root)
+            pairs = itertools.combinations(regions, 2)
+            if any(not a or not b or (a[0] <= b[-1] and b[0] <= a[-1]) for a, b in pairs):
+                whole = [_padded(t, rows, parameter) for rows, ts in regions.items() for t in ts]
+                entries.append(Entry(parameter, None, combine(whole)))
+            else:
+                entries += [Entry(parameter, rows, combine(ts)) for rows, ts in regions.items()]
+        return entries
+
+    def _pull_back(self, source: Source, term: Term) -> list[tuple[int, range | None, Term]]:
+        tensor, roots = source
+        first = self.parameters[roots[0]]
+        if tensor is first or _is_cast_of(tensor, first):
+            return [(roots[0], None, term)]
+        if isinstance(term, Outer) and tensor._base is first and first.ndim == 2:
+            for view, oriented in ((tensor, term), (tensor.T, Outer(term.right, term.left))):
+                start, rest = divmod(view.storage_offset() - first.storage_offset(), first.stride(0))
+                if view.stride() == first.stride() and view.shape[1] == first.shape[1] and not rest:
+                    rows = range(start, start + len(view)) if len(view) < len(first) else None
+                    if _only_views(tensor):
+                        return [(roots[0], rows, oriented)]
+        grads = _batched_vjp(tensor, [self.parameters[root] for root in roots], term.dense())
+        found = zip(roots, grads, strict=True)
+        return [(root, None, Dense(grad, "pulled back")) for root, grad in found if grad is not None]
+
+
+class _Tap(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, output: Tensor, _: Tensor, ledger: Ledger, on_grad: Callable[..., None], *saved: Any
+    ) -> Tensor:
+        ctx.ledger, ctx.on_grad = ledger, on_grad
+        ctx.save_for_backward(*saved)
+        ctx.set_materialize_grads(False)
+        return output.detach()  # not a view in autograd's eyes, so in-place ops may follow
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor | None) -> tuple[Tensor | None, ...]:
+        if grad is not None and ctx.ledger.open:
+            saved = ctx.saved_tensors  # may rerun a checkpoint, which the recorder has to see
+            with torch._C.DisableTorchFunction(), torch._C._DisableAutocast():
+                ctx.on_grad(grad, *[None if t is None else t.detach() for t in saved])
+        return grad, *[None] * (len(ctx.needs_input_grad) - 1)
+
+
+def _is_cast_of(tensor: Tensor, parameter: Tensor) -> bool:
+    node = tensor.grad_fn
+    return (
+        node is not None
+        and node.name() == "ToCopyBackward0"
+        and tensor.device == parameter.device
+        and getattr(node.next_functions[0][0], "variable", None) is parameter
+    )
+
+
+def _only_views(tensor: Tensor) -> bool:
+    """False if a custom Function, which may rescale the gradient, lies on the way."""
+    node: Any = tensor.grad_fn
+    while node.next_functions and not isinstance(node, torch.autograd.function.BackwardCFunction):
+        node = node.next_functions[0][0]
+    return not node.next_functions
+
+
+def _padded(term: Term, rows: range | None, parameter: Tensor) -> Term:
+    if rows is None:
+        return term
+    part = term.dense()
+    whole = part.new_zeros(len(part), *parameter.shape)
+    whole[:, rows.start : rows.stop] = part
+    return Dense(whole)
+
+
+def _batched_vjp(tensor: Tensor, inputs: list[Tensor], grads: Tensor) -> list[Tensor | None]:
+    def vjp(grad: Tensor, batched: bool) -> tuple[Tensor | None, ...]:
+        options = {"retain_graph": True, "allow_unused": True, "is_grads_batched": batched}
+        return torch.autograd.grad(tensor, inputs, grad.to(tensor.dtype), **options)
+
+    if not tensor.requires_grad:
+        raise PrivacyError("a tensor computed from parameters was detached in place after its use")
+    try:
+        return list(vjp(grads, batched=True))
+    except RuntimeError:  # some backward formulas cannot be vectorised; the loop is as exact
+        columns: Any = zip(*[vjp(grad, batched=False) for grad in grads], strict=True)
+        return [None if column[0] is None else torch.stack(column) for column in columns]

@@ -1,0 +1,147 @@
+"""Follows a private model's outputs through the user's loss, to check it and to run its backward."""
+
+import warnings
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from ..errors import PrivacyError
+from . import divisors
+from .interceptor import results
+from .passes import Pass
+from .plan import Func, name_of
+from .trees import operands
+
+_BACKWARD = {Tensor.backward, torch.autograd.backward}
+_PRODUCTS = {torch.mul, Tensor.mul, Tensor.mul_, Tensor.__mul__, Tensor.__rmul__, Tensor.__imul__}
+_LOSSES = {"cross_entropy", "nll_loss", "mse_loss", "l1_loss", "binary_cross_entropy_with_logits"}
+_SHAPING = {"view", "reshape", "flatten", "squeeze", "contiguous", "float", "to", "__getitem__"}
+_LINEAR = {"add", "add_", "sub", "neg", "mul", "div", "div_", "mean", "sum"}
+
+# Stands in for GradScaler's scale. That one changes when a gradient overflows, which would leak.
+FIXED_SCALE = 1024.0
+
+
+class Trail(NamedTuple):
+    """How a tensor came from the model's outputs."""
+
+    passes: tuple[Pass, ...]
+    used: frozenset[int]  # which outputs
+    unusual: frozenset[str] = frozenset()  # operations that could couple examples
+    ragged: bool = False  # its length depends on the data
+    reduction: str | None = None  # "mean" or "sum", where that is plain to see
+    unscaled: Tensor | None = None  # this loss before its product with a scalar tensor
+
+
+class Tracked(Tensor):
+    """Behaves as a plain tensor. Only results that still require grad stay tracked."""
+
+    _trail: Trail
+
+    @classmethod
+    def __torch_function__(cls, func: Func, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        with torch._C.DisableTorchFunctionSubclass():
+            if func in _BACKWARD:
+                return _backward(*args, **kwargs)
+            result = func(*args, **kwargs)
+            outputs = [t for t in results(func, args, result) if t.grad_fn is not None]
+            if outputs:
+                trail = _extend(func, args, kwargs, outputs[0])
+                for output in outputs:
+                    track(output, trail)
+            return result
+
+    def __repr__(self, **_: Any) -> str:
+        with torch._C.DisableTorchFunctionSubclass():
+            return repr(self.as_subclass(Tensor))
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return self.detach().requires_grad_(self.requires_grad).__reduce_ex__(protocol)
+
+
+def track(tensor: Tensor, trail: Trail) -> None:
+    if type(tensor) in (Tensor, Tracked):
+        tensor.__class__ = Tracked  # in place, so that outputs need not be rebuilt
+        tensor._trail = trail  # type: ignore[attr-defined]
+
+
+def _extend(func: Func, args: Any, kwargs: Any, result: Tensor) -> Trail:
+    tensors, name = operands(*args, *kwargs.values()), name_of(func)
+    trails = [t._trail for t in tensors if isinstance(t, Tracked)]
+    # Two passes are enough to refuse by; keeping all would grow with a running total.
+    passes = tuple(dict.fromkeys(p for trail in trails for p in trail.passes))[-2:]
+    ledger, scalar = passes[-1].ledger, result.ndim == 0
+    constants = [t for t in tensors if t.ndim == 0 and not t.requires_grad]
+    masks = [t for t in tensors if t.dtype == torch.bool]
+
+    if ledger.rows:
+        divisors.check(func, args, kwargs, result, ledger)
+    if not scalar and func in divisors.DIVISIONS and any(t is args[-1] for t in constants):
+        divisors.forbid(result, "the loss's terms are divided by a scalar tensor, which may count data")
+    ragged = any(trail.ragged for trail in trails)
+    ragged |= name in ("__getitem__", "masked_select") and bool(masks)
+    reduction = None
+    if scalar and any(t.ndim for t in tensors):
+        reduction = name if name in ("mean", "sum") else kwargs.get("reduction")
+        if reduction == "mean" and ragged:
+            divisors.forbid(result, "the loss is a mean over terms that a mask picked from the batch")
+        ragged = False
+    elif scalar and func in divisors.DIVISIONS and trails[0].reduction == "sum":
+        by_count = isinstance(args[-1], int | float) and ledger.rows and args[-1] % ledger.rows
+        if by_count and passes[-1].loss_reduction == "mean":
+            divisors.forbid(result, f"a sum over {ledger.rows} examples is divided by {args[-1]}")
+    if any(trail.unscaled is not None for trail in trails):
+        divisors.forbid(result, _SCALED)
+
+    unusual = frozenset().union(*(trail.unusual for trail in trails))
+    linear = scalar and name in _LINEAR and (len(trails) == 1 or name[:3] in ("add", "sub"))
+    if not (linear or name in _SHAPING or name in _LOSSES):
+        unusual |= {name}
+    if reduction and unusual & {"mean", "sum", "div", "mul"}:
+        reduction = reduction if reduction == "sum" and not unusual & {"mean", "div"} else None
+    scaled = scalar and func in _PRODUCTS and constants and not name.endswith("l_")
+    return Trail(
+        passes,
+        frozenset().union(*(trail.used for trail in trails)),
+        unusual,
+        ragged,
+        reduction,
+        next(t for t in tensors if t.requires_grad) if scaled else None,
+    )
+
+
+_SCALED = (
+    "the loss is multiplied by a tensor, which may count the batch's data (if it is a constant, "
+    "make it a Python number; only GradScaler may scale the final loss)"
+)
+
+
+def _backward(roots: Any, *args: Any, **kwargs: Any) -> None:
+    """Takes the arguments of Tensor.backward or torch.autograd.backward."""
+    losses = operands(roots)
+    seeds = args[0] if args else kwargs.get("gradient", kwargs.get("grad_tensors"))
+    if kwargs.get("create_graph") or kwargs.get("inputs"):
+        raise PrivacyError("backward() of a private loss takes neither create_graph nor inputs")
+    trails = [loss._trail for loss in losses if isinstance(loss, Tracked)]
+    passes = {p for trail in trails for p in trail.passes}
+    if len(passes) > 1:
+        raise PrivacyError(
+            "the loss uses two forward passes, and their rows may belong to the same records: call "
+            "backward() after each, pass both inputs to one call, or use augmentation_multiplicity"
+        )
+    (forward,), trail, scale = passes, trails[0], None
+    if trail.unscaled is not None and len(losses) == 1 and seeds is None:
+        losses, scale = [trail.unscaled], FIXED_SCALE
+        seeds, trail = torch.full_like(losses[0], scale), trail.unscaled._trail  # type: ignore[attr-defined]
+        forward.scaling_doubt = f"{_SCALED}. {divisors.REMEDY}"
+    if trail.reduction in ("mean", "sum") and trail.reduction != forward.loss_reduction:
+        warnings.warn(
+            f"the loss looks like a {trail.reduction} over the batch, but loss_reduction is "
+            f"{forward.loss_reduction!r}. The guarantee does not hold unless the two agree.",
+            stacklevel=4,
+        )
+    if trail.unusual and losses[0].ndim == 0:
+        forward.check_separable(losses[0], trail.used, trail.unusual)
+    forward.backward(losses, seeds, scale or 1.0)

@@ -1,0 +1,52 @@
+"""What the probe found out about a model, for inputs of one shape."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from .layout import Slot, fits
+
+Func = Callable[..., Any]
+Key = tuple[Func, tuple[int, ...]]  # an operation, and the parameters behind its arguments
+
+
+class Unplanned(Exception):
+    """One backward pass cannot separate the examples, for the reason given."""
+
+
+class Step(NamedTuple):
+    """The tensors of a call that consumes a parameter."""
+
+    inputs: tuple[Slot, ...]
+    outputs: tuple[Slot, ...]
+
+    @property
+    def meets_batch(self) -> bool:
+        return self.outputs[0].layout is not None
+
+
+@dataclass
+class Plan:
+    inputs: list[Slot]
+    outputs: list[Slot | None] = field(default_factory=list)  # None: not in proportion to the batch
+    steps: dict[Key, list[Step]] = field(default_factory=dict)
+    coupled_totals: bool = False  # outputs without a batch axis must not be differentiated
+    lost: str | None = None  # why the model must run one example at a time
+
+    def rows(self, tensors: Sequence[Tensor]) -> int | None:
+        """The batch size, if the plan is for these model inputs."""
+        pairs = zip(tensors, self.inputs, strict=True)
+        rows = next(tensor.shape[slot.layout.axis] for tensor, slot in pairs if slot.layout)
+        return rows if fits(self.inputs, tensors, rows) else None
+
+    def find(self, key: Key, tensors: Sequence[Tensor], rows: int) -> Step | None:
+        matches = [step for step in self.steps.get(key, ()) if fits(step.inputs, tensors, rows)]
+        if len(matches) > 1:
+            raise Unplanned(f"two calls of {name_of(key[0])} look alike at this batch size")
+        return matches[0] if matches else None
+
+
+def name_of(func: Func) -> str:
+    return getattr(func, "__name__", str(func))

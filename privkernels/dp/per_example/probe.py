@@ -1,0 +1,211 @@
+"""Makes a plan for a model by running it on a few rows. See docs/guarantees.md for what it sees."""
+
+import contextlib
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+
+from ..errors import PrivacyError
+from .evidence import ROWS, RUNS, Digest, Watcher, possible_layouts, settle_steps, with_outer
+from .interceptor import undispatched
+from .layout import Slot, slot_from_growth
+from .passes import assemble, run_alone
+from .plan import Plan, Step, Unplanned
+from .sandbox import RowPool, Sandbox, input_layouts, same
+from .tracing import Tracer
+from .trees import reachable_tensors, tensors
+
+if TYPE_CHECKING:
+    from .private_model import PrivateModel
+
+
+class StrayGradient(PrivacyError):
+    """A gradient reached a parameter without being recorded."""
+
+
+def _mixing(how: str) -> PrivacyError:
+    return PrivacyError(
+        f"the model mixes the examples of a batch: {how}. Clipping cannot bound one example's "
+        "effect then. Remove whatever is computed across the batch; if the batch is the second "
+        "dimension of the inputs, pass batch_first=False."
+    )
+
+
+class Probe:
+    def __init__(self, model: "PrivateModel", parameters: list[Tensor], call: Any) -> None:
+        self._model, self._parameters, self._call = model, parameters, call
+        self._sandbox = Sandbox(model.module)
+
+    def plan(self, earlier: list[Plan]) -> Plan:
+        """`earlier` holds the plans for the same model on inputs of other shapes."""
+        checksums = self._checksums()
+        plan = self._trace()
+        if not any(_inherit(plan, other) for other in earlier[:4]):
+            self._check_size_independence(plan)
+            self._follow_changes(plan)
+            if plan.lost:
+                self.check_alone(plan)
+        for (name, before), after in zip(checksums.items(), self._checksums().values(), strict=True):
+            if not same(before, after):
+                raise PrivacyError(
+                    f"the forward pass rewrote parameter {name}, without noise: initialise it from "
+                    "public data before make_private, and discard this model"
+                )
+        return plan
+
+    def _checksums(self) -> dict[str, Tensor]:
+        return {name: p.detach().sum() for name, p in self._model.module.named_parameters()}
+
+    def _run(self, rows: tuple[int, ...]) -> list[Tensor]:
+        args, kwargs = self._pool.call(rows)
+        return reachable_tensors(self._model.inner(*args, **kwargs))
+
+    def _trace(self) -> Plan:
+        failure = None
+        for slots in input_layouts(tensors(self._call), self._model.batch_first):
+            try:
+                self._pool = RowPool(self._call, slots)
+                # Equal rows, so that shapes which depend on the data still grow in proportion.
+                with self._sandbox.run(), Tracer(self._parameters) as first:
+                    two = [t.detach() for t in self._run((2, 2))]
+                with self._sandbox.run(), Tracer(self._parameters, first.log) as second:
+                    three = [t.detach() for t in self._run((2, 2, 2))]
+            except PrivacyError:
+                raise
+            except Exception as error:  # a wrong guess can fail in any way
+                failure = failure or error
+                continue
+            if len(two) != len(three):
+                raise _mixing("the number of its outputs depends on the batch size")
+            self._equal_rows = two, three
+            outputs = [slot_from_growth(a.shape, b.shape) for a, b in zip(two, three, strict=True)]
+            return Plan(slots, outputs, second.steps, lost=second.lost)
+        args, kwargs = self._call
+        with self._sandbox.run(), torch.no_grad():
+            self._model.inner(*args, **kwargs)  # a mistake of the user's should read as their own
+        raise PrivacyError(
+            "cannot find the batch in the model's inputs: it must run on any number of rows of "
+            "tensors with one row per example (pad ragged inputs; see also batch_first)"
+        ) from failure
+
+    def _check_size_independence(self, plan: Plan) -> None:
+        """Equal rows must give equal outputs, whatever their number and place."""
+        two, three = self._equal_rows
+        if self._sandbox.was_random:
+            with self._sandbox.run(evaluating=True), torch.no_grad():
+                two, three = self._run((2, 2)), self._run((2, 2, 2))
+            if self._sandbox.was_random or len(two) != len(three):
+                return
+        for a, b in zip(two, three, strict=True):
+            slot = slot_from_growth(a.shape, b.shape)
+            if slot and slot.layout and a.is_floating_point() and slot.shape[slot.layout.axis] == 1:
+                digest = Digest.of(torch.cat([a, b], slot.layout.axis), slot)
+                # Other batch sizes take other kernels, whose rounding differs more.
+                if digest.changed(Digest(digest.values[:1], 20 * digest.slack)).any():
+                    raise _mixing("an example's output depends on the batch's size or its place in it")
+
+    def _follow_changes(self, plan: Plan) -> None:
+        has_rows = any(slot and slot.layout for slot in plan.outputs)
+        has_totals = any(slot and not slot.layout for slot in plan.outputs)
+        for with_totals in (True, False) if has_rows and has_totals else (True,):
+            runs, outputs, buffers = zip(*[self._watch(plan, rows, with_totals) for rows in RUNS], strict=True)
+            self._check_buffers(buffers)
+            self._settle_outputs(plan, outputs)
+            if plan.lost:
+                return
+            try:
+                plan.steps, plan.coupled_totals = settle_steps(plan, list(runs)), not with_totals
+                return
+            except Unplanned as reason:
+                lost = str(reason)
+        plan.lost = lost
+
+    def _watch(self, plan: Plan, rows: tuple[int, ...], with_totals: bool) -> tuple[Any, ...]:
+        with self._sandbox.run(), Watcher(self._parameters, plan) as watcher:
+            outputs = self._run(rows)
+            if len(outputs) != len(plan.outputs):
+                raise _mixing("the number of its outputs depends on the data")
+            pairs = list(zip(outputs, plan.outputs, strict=True))
+            digests = [Digest.of(output, slot) for output, slot in pairs]
+            roots = [
+                output
+                for output, slot in pairs
+                if output.grad_fn and slot and (slot.layout or with_totals) and id(output) not in watcher.sources
+            ]
+            if roots and not plan.lost:
+                generator = torch.Generator(roots[0].device).manual_seed(0)
+                seeds = [torch.empty_like(root).normal_(generator=generator) for root in roots]
+                try:
+                    undispatched(torch.autograd.backward)(roots, seeds)
+                except StrayGradient:
+                    plan.lost = "a parameter is used out of sight, as in a custom autograd.Function"
+        return watcher.observations, digests, self._sandbox.changed_buffers
+
+    @staticmethod
+    def _check_buffers(runs: tuple[dict[str, Tensor], ...]) -> None:
+        for name in {name for run in runs for name in run}:
+            if not all(name in run and same(run[name], runs[0][name]) for run in runs):
+                raise PrivacyError(
+                    f"buffer {name} is updated from the data, without noise: turn that off "
+                    "(track_running_stats=False), or keep its module in eval mode"
+                )
+
+    @staticmethod
+    def _settle_outputs(plan: Plan, runs: tuple[list[Digest], ...]) -> None:
+        for index, slot in enumerate(plan.outputs):
+            digests = [run[index] for run in runs]
+            if slot and slot.layout and len({digest.values.shape for digest in digests}) == 1:
+                outers = [layout.outer for layout in possible_layouts(slot, digests) if layout]
+                if not outers:
+                    raise _mixing("one example's output changes when another's input does")
+                plan.outputs[index] = with_outer(slot, min(outers))
+            elif slot is None or slot.layout:
+                plan.outputs[index] = None
+        if plan.outputs and not any(plan.outputs):
+            raise _mixing("its output has no batch axis")
+
+    def check_alone(self, plan: Plan) -> None:
+        """Running the examples one at a time must not change what the model computes."""
+        call = self._pool.call(RUNS[0])
+        with self._sandbox.run(evaluating=True), torch.no_grad():
+            together = tensors(self._model.inner(*call[0], **call[1]))
+            alone = [tensors(r) for r in run_alone(self._model.inner, call, plan.inputs, ROWS)]
+        if self._sandbox.was_random or len(together) != len(plan.outputs):
+            return
+        for whole, parts, slot in zip(together, zip(*alone, strict=True), plan.outputs, strict=True):
+            digest = Digest.of(assemble(list(parts), slot, self._model.loss_reduction), slot)
+            if Digest.of(whole, slot).changed(digest._replace(slack=20 * digest.slack)).any():
+                plan.coupled_totals = True
+                if slot and slot.layout:
+                    raise _mixing("an example alone gives another output than in a batch")
+
+
+def _inherit(plan: Plan, verified: Plan) -> bool:
+    """Spares a new sequence length the slower half of the probe, if nothing else differs."""
+
+    def carried(new: Slot | None, old: Slot | None) -> Slot:
+        if not new or not old or (new.layout and new.layout.axis) != (old.layout and old.layout.axis):
+            raise LookupError
+        if not new.layout or not old.layout or new.shape[new.layout.axis] == 1:
+            return new
+        width = old.shape[old.layout.axis]
+        if width == 1 or old.layout.outer not in (1, width):
+            raise LookupError
+        return with_outer(new, 1 if old.layout.outer == 1 else new.shape[new.layout.axis])
+
+    def each(new: Any, old: Any) -> tuple[Slot, ...]:
+        return tuple(carried(a, b) for a, b in zip(new, old, strict=True))
+
+    if plan.lost or verified.lost or plan.steps.keys() != verified.steps.keys():
+        return False
+    with contextlib.suppress(LookupError, ValueError):
+        each(plan.inputs, verified.inputs)
+        outputs = each(plan.outputs, verified.outputs)
+        plan.steps = {
+            key: [Step(*map(each, new, old)) for new, old in zip(steps, verified.steps[key], strict=True)]
+            for key, steps in plan.steps.items()
+        }
+        plan.outputs, plan.coupled_totals = list(outputs), verified.coupled_totals
+        return True
+    return False

@@ -1,0 +1,135 @@
+"""Runs a model on a few made-up rows without leaving a trace on it."""
+
+import contextlib
+import itertools
+import random
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from .layout import Layout, Slot
+from .trees import tensors, with_tensors
+
+POOL = 7
+
+
+def input_layouts(inputs: list[Tensor], batch_first: bool) -> Iterator[list[Slot]]:
+    """Guesses at which model inputs hold examples, and where, the likeliest first.
+
+    Sizes only rule axes out. A guess counts once the model has run at other batch sizes with it.
+    """
+
+    def declared(tensor: Tensor) -> int:
+        return 0 if batch_first or tensor.ndim < 2 else 1
+
+    def choices(tensor: Tensor, rows: int) -> list[int | None]:
+        axes = [axis for axis, size in enumerate(tensor.shape) if size == rows]
+        return [*sorted(axes, key=lambda axis: axis != declared(tensor)), None]
+
+    def slot(tensor: Tensor, axis: int | None) -> Slot:
+        if axis is None:
+            return Slot(tuple(tensor.shape), None)
+        return Slot((*tensor.shape[:axis], 1, *tensor.shape[axis + 1 :]), Layout(axis))
+
+    for lead in [tensor for tensor in inputs if tensor.ndim]:
+        rows = lead.shape[declared(lead)]
+        options = [[declared(lead)] if t is lead else choices(t, rows) for t in inputs]
+        for axes in itertools.islice(itertools.product(*options), 64):
+            yield [slot(tensor, axis) for tensor, axis in zip(inputs, axes, strict=True)]
+
+
+class RowPool:
+    """Seven different rows of the model's inputs: real ones where the batch has them, since only
+    those are sure to be valid, in their order, since lengths may have to stay sorted."""
+
+    def __init__(self, call: Any, slots: list[Slot]) -> None:
+        self._call, self._slots = call, slots
+        self._inputs = [tensor.detach() for tensor in tensors(call)]
+        pairs = zip(self._inputs, slots, strict=True)
+        self._batched = [t.movedim(slot.layout.axis, 0) for t, slot in pairs if slot.layout]
+        lead, distinct = self._batched[0], [0]
+        for row in range(1, min(len(lead), 64)):
+            if len(distinct) < POOL and not any(torch.equal(lead[row], lead[i]) for i in distinct):
+                distinct.append(row)
+        picks = [distinct[i * len(distinct) // POOL] for i in range(POOL)]
+        self._batched = [_tamed(tensor[picks]) for tensor in self._batched]
+        generator = torch.Generator().manual_seed(0)
+        for i in range(1, POOL):
+            if picks[i] == picks[i - 1]:
+                self._batched[0][i] = _varied(self._batched[0][i], lead, generator)
+
+    def call(self, rows: Sequence[int]) -> Any:
+        picked = (tensor[list(rows)] for tensor in self._batched)
+        inputs = [
+            next(picked).movedim(0, slot.layout.axis).contiguous() if slot.layout else tensor
+            for tensor, slot in zip(self._inputs, self._slots, strict=True)
+        ]
+        for new, old in zip(inputs, tensors(self._call), strict=True):
+            new.requires_grad_(old.requires_grad)
+        return with_tensors(self._call, inputs)
+
+
+def _tamed(rows: Tensor) -> Tensor:
+    """A NaN would spread to every row of a model that mixes, and hide that it does."""
+    return rows.nan_to_num(0, 0, -torch.inf) if rows.is_floating_point() else rows
+
+
+def _varied(row: Tensor, batch: Tensor, generator: torch.Generator) -> Tensor:
+    share = torch.rand(row.shape, generator=generator, device="cpu").to(row.device)
+    if row.is_floating_point() or row.is_complex():
+        return row * (1 - share / 2) + share / 4  # keeps [0, 1] and positive values in range
+    low, high = int(batch.min()), int(batch.max())
+    return (min(low, high - 1 if high else 0) + share * max(2, high - low + 1)).to(row.dtype)
+
+
+class Sandbox:
+    def __init__(self, module: nn.Module) -> None:
+        self._module = module
+        self._attributes = [(m, dict(vars(m)), dict(m._buffers)) for m in module.modules()]
+        self._buffers = [(buffer, buffer.clone()) for buffer in module.buffers()]
+        self._devices = list({p.device for p in module.parameters() if p.is_cuda})
+        self._start = self._random_state()
+        self.was_random = False
+        self.changed_buffers: dict[str, Tensor] = {}
+
+    def _random_state(self) -> list[Tensor]:
+        return [torch.get_rng_state(), *map(torch.cuda.get_rng_state, self._devices)]
+
+    @contextlib.contextmanager
+    def run(self, *, evaluating: bool = False) -> Iterator[None]:
+        """Every run starts from the same generators, so dropout draws the same masks."""
+        python_state, numpy_state = random.getstate(), np.random.get_state()
+        try:
+            with torch.random.fork_rng(self._devices):
+                for module, *_ in self._attributes if evaluating else ():
+                    module.training = False
+                yield
+                self.was_random = not all(map(torch.equal, self._start, self._random_state()))
+        finally:
+            random.setstate(python_state)
+            np.random.set_state(numpy_state)
+            self._restore()
+
+    def _restore(self) -> None:
+        before = {id(buffer): saved for buffer, saved in self._buffers}
+        self.changed_buffers = {
+            name: buffer.clone()
+            for name, buffer in self._module.named_buffers()
+            if id(buffer) not in before or not same(buffer, before[id(buffer)])
+        }
+        with torch.no_grad():
+            for buffer, saved in self._buffers if self.changed_buffers else ():
+                if not same(buffer, saved):
+                    buffer.copy_(saved)
+        for module, attributes, buffers in self._attributes:
+            for current, saved_entries in ((vars(module), attributes), (module._buffers, buffers)):
+                current.clear()
+                current.update(saved_entries)
+
+
+def same(a: Tensor, b: Tensor) -> bool:
+    a, b = a.to_dense(), b.to_dense()
+    return a.shape == b.shape and bool(((a == b) | (a.isnan() & b.isnan())).all())

@@ -1,0 +1,220 @@
+"""One use of a parameter, as every example's gradient in a form that is cheap to keep.
+
+A term gives squared norms (float64 [B]) and the weighted sum over examples, the latter in float32
+or wider: a sum rounded to half precision would move by more than one example's share.
+"""
+
+import math
+from abc import ABC, abstractmethod
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+from ...ops import layers
+from ...ops.clipping import sq_norms
+from ...ops.layers import ConvGeometry
+
+
+def wide(tensor: Tensor) -> Tensor:
+    return tensor if tensor.dtype in (torch.float32, torch.float64) else tensor.float()
+
+
+@dataclass
+class Weights:
+    """Each example's factor. Examples outside `finite` must be masked, since 0 * NaN is NaN."""
+
+    factors: Tensor
+    finite: Tensor | None
+
+    def mask(self, tensor: Tensor) -> Tensor:
+        if self.finite is None:
+            return wide(tensor)
+        return wide(tensor).where(self.finite.view(-1, *[1] * (tensor.ndim - 1)), 0)
+
+    def scale(self, tensor: Tensor) -> Tensor:
+        tensor = self.mask(tensor)
+        return tensor * self.factors.to(tensor.dtype).view(-1, *[1] * (tensor.ndim - 1))
+
+    def scale_smaller(self, a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
+        if a.numel() <= b.numel():
+            return self.scale(a), self.mask(b)
+        return self.mask(a), self.scale(b)
+
+
+class Term(ABC):
+    path: str  # how `verify` names it
+
+    @abstractmethod
+    def sq_norms(self) -> Tensor: ...
+
+    @abstractmethod
+    def weighted_sum(self, weights: Weights) -> Tensor: ...
+
+    @abstractmethod
+    def dense(self) -> Tensor:
+        """[B, *parameter shape]."""
+
+    def grouped(self, views: int) -> "Term":
+        """With each run of `views` rows added up as one example."""
+        return Dense(self.dense().unflatten(0, (-1, views)).sum(1))
+
+
+@dataclass
+class Dense(Term):
+    grads: Tensor
+    path: str = "stored"
+
+    def sq_norms(self) -> Tensor:
+        return sq_norms([self.grads])
+
+    def weighted_sum(self, weights: Weights) -> Tensor:
+        rows = weights.mask(self.grads).reshape(self.grads.shape[0], -1)
+        return (weights.factors.to(rows.dtype) @ rows).view(self.grads.shape[1:])
+
+    def dense(self) -> Tensor:
+        return wide(self.grads)
+
+
+def _merge_rows(tensor: Tensor, views: int) -> Tensor:
+    return tensor.unflatten(0, (-1, views)).flatten(1, 2)
+
+
+@dataclass
+class Outer(Term):
+    """left^T right, from [B, T, p] and [B, T, d]."""
+
+    left: Tensor
+    right: Tensor
+    path: str = "ghost"
+
+    def cheapest(self) -> Term:
+        """The gradient itself once it is no larger than its factors, as at long sequences."""
+        tokens, p, d = *self.left.shape[1:], self.right.shape[2]
+        return Dense(self.dense()) if p * d <= tokens * (p + d) else self
+
+    def sq_norms(self) -> Tensor:
+        return layers.backend(self.left).ghost_sq_norm(self.right, self.left)
+
+    def weighted_sum(self, weights: Weights) -> Tensor:
+        left, right = weights.scale_smaller(self.left, self.right)
+        return left.flatten(0, 1).T @ right.flatten(0, 1)
+
+    def dense(self) -> Tensor:
+        return wide(self.left).mT @ wide(self.right)
+
+    def grouped(self, views: int) -> Term:
+        return Outer(_merge_rows(self.left, views), _merge_rows(self.right, views)).cheapest()
+
+
+@dataclass
+class Rows(Term):
+    """`values` [B, T, d] added to rows `ids` [B, T] of a table; a negative id is skipped."""
+
+    ids: Tensor
+    values: Tensor
+    table_rows: int
+    path: str = "lookup"
+
+    def kept(self) -> Tensor:
+        return wide(self.values).where(self.ids[..., None] >= 0, 0)
+
+    def sq_norms(self) -> Tensor:
+        return layers.backend(self.values).embedding_sq_norm(self.ids, self.values)
+
+    def weighted_sum(self, weights: Weights) -> Tensor:
+        # Skipped tokens go to a spare row, which is cheaper than masking them.
+        ids = self.ids % (self.table_rows + 1)
+        table = torch.ops.aten.embedding_dense_backward(
+            weights.scale(self.values), ids, self.table_rows + 1, self.table_rows, False
+        )
+        return table[:-1]
+
+    def dense(self) -> Tensor:
+        values = self.kept()
+        tables = values.new_zeros(values.shape[0], self.table_rows, values.shape[2])
+        return tables.scatter_add_(1, self.ids.clamp(min=0)[..., None].expand_as(values), values)
+
+    def grouped(self, views: int) -> Term:
+        return replace(self, ids=_merge_rows(self.ids, views), values=_merge_rows(self.values, views))
+
+
+@dataclass
+class Tied(Term):
+    """A table that is looked up and also multiplied, as in a tied language-model head."""
+
+    outer: Outer
+    rows: Rows
+    path: str = "ghost + lookup"
+
+    def sq_norms(self) -> Tensor:
+        left, ids = self.outer.left, self.rows.ids.clamp(min=0)
+        hits = left.gather(2, ids[:, None].expand(-1, left.shape[1], -1))
+        overlaps = wide(self.outer.right) @ self.rows.kept().mT
+        cross = (hits * overlaps).sum((1, 2), dtype=torch.float64)
+        own = self.outer.sq_norms() + self.rows.sq_norms()
+        # If the two uses cancel, what is left is rounding: never claim less than that.
+        return (own + 2 * cross).maximum(own * 64 * torch.finfo(overlaps.dtype).eps)
+
+    def weighted_sum(self, weights: Weights) -> Tensor:
+        total = self.outer.weighted_sum(weights)
+        values = weights.scale(self.rows.kept()).to(total.dtype)
+        return total.index_put_((self.rows.ids.clamp(min=0),), values, accumulate=True)
+
+    def dense(self) -> Tensor:
+        return self.outer.dense() + self.rows.dense()
+
+
+@dataclass
+class Patches(Term):
+    """A convolution's weight, from inputs [B, C, ...] and output gradients [B, P, ...]."""
+
+    inputs: Tensor
+    grads: Tensor
+    geometry: ConvGeometry
+    path: str = "ghost convolution"
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        channels = self.inputs.shape[1] // self.geometry.groups
+        return self.grads.shape[1], channels, *self.geometry.kernel
+
+    def cheapest(self) -> Term:
+        (channels, *image), (filters, *output) = self.inputs.shape[1:], self.grads.shape[1:]
+        pixels, outputs, size = math.prod(image), math.prod(output), math.prod(self.shape)
+        shifts = 4 * self.geometry.groups * math.prod(self.geometry.kernel)
+        ghost_flops = pixels**2 * channels + outputs**2 * (filters + shifts)
+        # Writing a stored value and reading it twice takes as long as about 150 operations.
+        return self if ghost_flops < 150 * size else Dense(self.dense())
+
+    def sq_norms(self) -> Tensor:
+        return layers.backend(self.inputs).conv_sq_norm(self.inputs, self.grads, self.geometry)
+
+    def weighted_sum(self, weights: Weights) -> Tensor:
+        inputs, grads = weights.scale_smaller(self.inputs, self.grads)
+        weight_grad = getattr(torch.nn.grad, f"conv{inputs.ndim - 2}d_weight")
+        return weight_grad(inputs, self.shape, grads, *self.geometry[1:])
+
+    def dense(self) -> Tensor:
+        return layers.backend(self.inputs).conv_grads(self.inputs, self.grads, self.geometry)
+
+
+def _cat(parts: list[Tensor]) -> Tensor:
+    return parts[0] if len(parts) == 1 else torch.cat(parts, 1)
+
+
+def combine(terms: list[Term]) -> Term:
+    """Several uses of one parameter as one term, so that its norm has their cross terms."""
+    if len(terms) == 1:
+        return terms[0]
+    outers = [term for term in terms if isinstance(term, Outer)]
+    lookups = [term for term in terms if isinstance(term, Rows)]
+    if len(outers) + len(lookups) < len(terms):
+        paths = " + ".join(dict.fromkeys(term.path for term in terms))
+        return Dense(sum((term.dense() for term in terms[1:]), terms[0].dense()), paths)
+    if outers:
+        outer = Outer(_cat([t.left for t in outers]), _cat([t.right for t in outers]))
+        if not lookups:
+            return outer.cheapest()
+    rows = Rows(_cat([t.ids for t in lookups]), _cat([t.values for t in lookups]), lookups[0].table_rows)
+    return Tied(outer, rows) if outers else rows

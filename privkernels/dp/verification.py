@@ -1,0 +1,137 @@
+"""Checks the engine against a float64 loop on the user's own model."""
+
+import copy
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, fields
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from .clipping import FlatClipping, add_clipped
+from .per_example.divisors import settle
+from .per_example.passes import Gradients, parameter_gradients
+from .per_example.private_model import PrivateModel
+from .per_example.terms import Term, Weights
+from .per_example.trees import map_leaves, tensors
+from .validator import ModuleValidator
+
+
+@dataclass
+class ParameterReport:
+    path: str = "no gradient"
+    bytes: int = 0  # held until the end of the backward pass
+    seconds: float = 0.0  # for its norms and its clipped sum, after the backward pass
+    error: float = 0.0  # relative to the norm of the whole clipped sum
+
+
+@dataclass
+class Verification:
+    """True if the engine's clipped sum is the loop's. Print it for a table."""
+
+    error: float
+    tolerance: float
+    parameters: dict[str, ParameterReport]
+
+    @property
+    def ok(self) -> bool:
+        return self.error <= self.tolerance
+
+    def __bool__(self) -> bool:
+        return self.ok
+
+    def __str__(self) -> str:
+        width = max(map(len, ["parameter", *self.parameters]))
+        lines = [f"{'parameter':{width}}  {'path':32}{'kB held':>10}{'ms':>8}{'error':>10}"]
+        lines += [
+            f"{name:{width}}  {r.path:32}{r.bytes / 1e3:10.0f}{r.seconds * 1e3:8.2f}{r.error:10.1e}"
+            for name, r in self.parameters.items()
+        ]
+        verdict = "matches" if self.ok else "DOES NOT MATCH"
+        return "\n".join([*lines, f"The engine {verdict} the float64 loop: error {self.error:.1e}."])
+
+
+def _held_bytes(term: Any) -> int:
+    values = [getattr(term, field.name) for field in fields(term)]
+    inner = sum(_held_bytes(value) for value in values if isinstance(value, Term))
+    return inner + sum(value.nbytes for value in values if isinstance(value, Tensor))
+
+
+def _without_randomness(model: nn.Module, run: Callable[[nn.Module], Any]) -> nn.Module:
+    """Dropout would draw other masks in the loop, so a model that has any is checked in eval mode."""
+    with torch.random.fork_rng(), torch.no_grad():
+        first, second = run(copy.deepcopy(model)), run(copy.deepcopy(model))
+    return model if torch.equal(first, second) else model.eval()
+
+
+def verify(
+    model: nn.Module,
+    loss_fn: Callable[[nn.Module, Any], Tensor],
+    batch: Any,
+    *,
+    max_grad_norm: float | None = None,
+    loss_reduction: str = "mean",
+    batch_first: bool = True,
+) -> Verification:
+    """Compares the engine's clipped sum with one example at a time in float64, on copies of `model`.
+
+    `loss_fn(model, batch)` returns the batch's loss, and every tensor of `batch` has one row per
+    example. A criterion such as nn.CrossEntropyLoss() or F.cross_entropy may stand in for it, with
+    batch = (inputs, targets). The clip norm defaults to the median norm, so that half are clipped.
+    Raises PrivacyError for a model or loss that the engine refuses.
+    """
+    if isinstance(loss_fn, nn.Module) or getattr(loss_fn, "__module__", "") == "torch.nn.functional":
+        criterion = loss_fn
+        loss_fn = lambda net, pair: criterion(net(pair[0]), pair[1])  # noqa: E731
+    ModuleValidator.validate(model, strict=True)
+    model = copy.deepcopy(getattr(model, "_orig_mod", model))
+    model = _without_randomness(model, lambda net: loss_fn(net, batch))
+    exact = copy.deepcopy(model).double()
+    names = {p: name for name, p in model.named_parameters() if p.requires_grad}
+    twins: list[Tensor] = [p for p in exact.parameters() if p.requires_grad]
+    if not names or not tensors(batch):
+        raise ValueError("verify needs a trainable parameter in model and a tensor in batch")
+
+    def axis(tensor: Tensor) -> int:
+        return 0 if batch_first or tensor.ndim < 2 else 1
+
+    def gradient(row: int) -> list[Tensor]:
+        def pick(leaf: Any) -> Any:
+            if not isinstance(leaf, Tensor):
+                return leaf
+            leaf = leaf.narrow(axis(leaf), row, 1)
+            return leaf.double() if leaf.is_floating_point() else leaf
+
+        grads = parameter_gradients(twins, [(loss_fn(exact, map_leaves(pick, batch)), None)])
+        return [torch.zeros_like(p) if g is None else g for p, g in zip(twins, grads, strict=True)]
+
+    rows = range(tensors(batch)[0].shape[axis(tensors(batch)[0])])
+    norms = torch.stack([nn.utils.get_total_norm(gradient(row)) for row in rows])
+    bound = max_grad_norm or norms.nanmedian().item() or 1.0
+    expected = [torch.zeros_like(p) for p in twins]
+    for row in rows:  # a second time, since all the gradients at once might not fit
+        if norms[row].isfinite():
+            torch._foreach_add_(expected, gradient(row), alpha=(bound / norms[row]).clamp(max=1).item())
+
+    sums: dict[Tensor, Tensor] = {}
+    reports = {name: ParameterReport() for name in names.values()}
+
+    def sink(gradients: Gradients) -> None:
+        settle(gradients.doubts)
+        for parameter, _, term in gradients.entries:
+            report, start = reports[names[parameter]], time.perf_counter()
+            term.weighted_sum(Weights(term.sq_norms().clamp(0, 1), None)).sum().item()
+            report.seconds += time.perf_counter() - start
+            report.path, report.bytes = term.path, max(report.bytes, _held_bytes(term))
+        add_clipped(sums, gradients, FlatClipping(), bound)
+
+    PrivateModel(model, sink, loss_reduction=loss_reduction, batch_first=batch_first)
+    loss_fn(model, batch).backward()
+    size = nn.utils.get_total_norm(expected).item() or 1.0
+    for (parameter, name), truth in zip(names.items(), expected, strict=True):
+        reports[name].error = (sums.get(parameter, 0) - truth).norm().item() / size
+    error = sum(report.error**2 for report in reports.values()) ** 0.5
+    dtypes = {p.dtype for p in names}
+    rough = dtypes & {torch.float16, torch.bfloat16} or torch.is_autocast_enabled(next(iter(names)).device.type)
+    return Verification(error, 5e-2 if rough else 1e-3 if torch.float32 in dtypes else 1e-6, reports)
