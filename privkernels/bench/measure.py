@@ -15,13 +15,16 @@ import torch
 from ..ops import _native
 
 
-def interleaved(functions: Mapping[str, Callable[[], Any]], seconds: float) -> dict[str, float]:
+def interleaved(functions: Mapping[str, Callable[[], Any]], seconds: float, device: torch.device) -> dict[str, float]:
     """Median seconds per call. The functions take turns, so that drift touches them all alike."""
 
     def timed(function: Callable[[], Any], calls: int) -> float:
+        wait = torch.get_device_module(device).synchronize
+        wait(device)
         start = time.perf_counter()
         for _ in range(calls):
             function()
+        wait(device)
         return (time.perf_counter() - start) / calls
 
     calls = {}
@@ -37,8 +40,13 @@ def interleaved(functions: Mapping[str, Callable[[], Any]], seconds: float) -> d
     return {name: statistics.median(times) for name, times in samples.items()}
 
 
-def peak_bytes(function: Callable[[], Any]) -> int | None:
+def peak_bytes(function: Callable[[], Any], device: torch.device) -> int | None:
     """How far one call raises the resident set, native scratch included. Needs Linux and glibc."""
+    if device.type == "cuda":
+        torch.cuda.reset_peak_memory_stats(device)
+        held = torch.cuda.memory_allocated(device)
+        function()
+        return torch.cuda.max_memory_allocated(device) - held
 
     def status(field: str) -> int:
         found = re.search(rf"{field}:\s+(\d+)", Path("/proc/self/status").read_text())
@@ -54,9 +62,13 @@ def peak_bytes(function: Callable[[], Any]) -> int | None:
     return status("VmHWM") - before
 
 
-def ceilings() -> dict[str, float]:
+def ceilings(device: torch.device) -> dict[str, float]:
     """Bytes read from main memory, and float32 operations, per second."""
-    values = torch.ones(128, 2**20)
+    values = torch.ones(128, 2**20, device=device)
+    if device.type == "cuda":
+        copy, square = torch.empty_like(values), values.view(-1, 8192)[:8192]
+        times = interleaved({"copy": lambda: copy.copy_(values), "mm": lambda: square @ square}, 0.5, device)
+        return {"bytes": 2 * values.nbytes / times["copy"], "flops": 2 * 8192**3 / times["mm"]}
 
     def best(kernel: str, argument: Any) -> float:
         rates = []
@@ -68,7 +80,9 @@ def ceilings() -> dict[str, float]:
     return {"bytes": best("read_ceiling", values), "flops": best("fma_ceiling", 2_000_000)}
 
 
-def processor() -> str:
+def processor(device: torch.device) -> str:
+    if device.type == "cuda":
+        return torch.cuda.get_device_name(device)
     with contextlib.suppress(OSError):
         if found := re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text()):
             return found[1]

@@ -96,3 +96,18 @@ def pattern(*shape: int, device: torch.device) -> torch.Tensor:
     """Irregular values for `exercise`, made without touching the user's random generator."""
     steps = torch.arange(torch.Size(shape).numel(), dtype=torch.float32, device=device)
     return (steps * steps % 97 + len(shape)).sin().view(shape)
+
+
+def describe(device: torch.device) -> str:
+    name = backend_name(device)
+    return f"{name} ({_native.instruction_set()})" if name == "cpu" else name
+
+
+def choose_device(name: str | None) -> torch.device:
+    try:
+        device = torch.device(name or ("cuda" if torch.cuda.is_available() else "cpu"))
+    except RuntimeError:
+        raise ValueError(f"device must be cpu, cuda or cuda:N, not {name}") from None
+    if device.type != "cpu" and (device.type != "cuda" or (device.index or 0) >= torch.cuda.device_count()):
+        raise ValueError(f"device {name} is not available")
+    return device

@@ -1,0 +1,110 @@
+"""Runs a suite and gathers its figures."""
+
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from ..ops import _dispatch
+from . import measure, ops, steps
+
+SUITES: dict[str, dict[str, Callable[[], Any]]] = {
+    "ops": ops.HEADLINE,
+    "awkward": ops.AWKWARD,
+    "steps": steps.SMALL,
+    "large": steps.LARGE,
+}
+
+
+def _megabytes(function: Callable[[], Any], device: torch.device) -> float | None:
+    peak = measure.peak_bytes(function, device)
+    return None if peak is None else peak / 1e6
+
+
+def _rivals(makers: dict[str, Callable[[], Callable[[], Any]]], row: dict[str, Any]) -> dict[str, Any]:
+    """Those that run here. The row says why the others do not."""
+    working = {}
+    for name, make in makers.items():
+        try:
+            working[name] = make()
+            working[name]()
+        except Exception as error:  # another library's failure should not end the suite
+            working.pop(name, None)
+            row.setdefault("failed", {})[name] = " ".join(str(error).split())[:200]
+    return working
+
+
+def _op(case: ops.Case, seconds: float, compiled: bool, peaks: dict[str, float], device: torch.device) -> dict[str, Any]:
+    row: dict[str, Any] = {}
+    functions = {"fused": case.bind(case.fused), "eager": case.bind(case.eager)}
+    if compiled:
+        torch.compiler.reset()
+        functions |= _rivals({"compile": lambda: case.bind(torch.compile(case.eager))}, row)
+    times = measure.interleaved(functions, seconds, device)
+    floors = {"memory": case.bytes / peaks["bytes"], "arithmetic": case.flops / peaks["flops"]}
+    bound = max(floors, key=floors.__getitem__)
+    return {
+        "ms": 1e3 * times["fused"],
+        "eager_ms": 1e3 * times["eager"],
+        "vs_eager": times["eager"] / times["fused"],
+        "vs_compile": times["compile"] / times["fused"] if "compile" in times else None,
+        "peak_mb": _megabytes(functions["fused"], device),
+        "eager_peak_mb": _megabytes(functions["eager"], device),
+        "share_of_ceiling": floors[bound] / times["fused"],
+        "ceiling": bound,
+        **row,
+    }
+
+
+def _step(workload: steps.Workload, seconds: float, device: torch.device) -> dict[str, Any]:
+    row: dict[str, Any] = {}
+    own, peers = steps.kinds()[:2], steps.kinds()[2:]
+    functions = {kind: workload.step(kind) for kind in own}
+    functions |= _rivals({kind: (lambda kind=kind: workload.step(kind)) for kind in peers}, row)  # type: ignore[misc]
+    times = measure.interleaved(functions, seconds, device)
+    return {
+        "plain_ms": 1e3 * times["plain"],
+        **{kind.replace(" ", "_"): times[kind] / times["plain"] if kind in times else None for kind in steps.kinds()[1:]},
+        **{f"{kind}_peak_mb": _megabytes(functions[kind], device) for kind in own},
+        **row,
+    }
+
+
+def run(suite: str, only: str = "", seconds: float = 2.0, *, compiled: bool = True, device: str = "cpu") -> dict[str, Any]:
+    chosen = {name: make for name, make in SUITES[suite].items() if only in name}
+    if not chosen:
+        raise ValueError(f"no case contains {only!r}: the suite has {', '.join(SUITES[suite])}")
+    where = _dispatch.choose_device(device)
+    peaks, results = measure.ceilings(where), []
+    for name, make in chosen.items():
+        print(f"timing {name}", file=sys.stderr)
+        torch.manual_seed(0)
+        with where:
+            case = make()
+        row = _op(case, seconds, compiled, peaks, where) if isinstance(case, ops.Case) else _step(case, seconds, where)
+        results.append({"case": name, **row})
+    return {
+        "processor": measure.processor(where),
+        "backend": _dispatch.describe(where),
+        "threads": torch.get_num_threads(),
+        "torch": torch.__version__,
+        "memory_gb_per_s": peaks["bytes"] / 1e9,
+        "gflops": peaks["flops"] / 1e9,
+        "results": results,
+    }
+
+
+def table(result: dict[str, Any]) -> str:
+    def cell(value: Any) -> str:
+        if isinstance(value, float):
+            return f"{value:.3g}" if value < 100 else f"{value:.0f}"
+        return "-" if value is None else str(value)
+
+    columns = [name for name in result["results"][0] if name != "failed"]
+    rows = [columns, *[[cell(row[name]) for name in columns] for row in result["results"]]]
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    lines = [", ".join(f"{name} {cell(value)}" for name, value in result.items() if name != "results")]
+    lines += ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
+    failures = [(row["case"], *item) for row in result["results"] for item in row.get("failed", {}).items()]
+    return "\n".join(lines + [f"{case}: {rival} failed: {why}" for case, rival, why in failures])

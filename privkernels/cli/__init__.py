@@ -1,0 +1,71 @@
+"""The command line. Results go to standard output, and progress to standard error."""
+
+import contextlib
+import json
+import math
+import sys
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from .. import __version__
+from ..methods import CONFIGS
+from .commands import Bench, Epsilon, Eval, Info
+
+COMMANDS: dict[str, Any] = {
+    **{f"train {name}": config for name, config in CONFIGS.items()},
+    "eval": Eval,
+    "epsilon": Epsilon,
+    "bench": Bench,
+    "info": Info,
+}
+
+
+def _usage(prefix: str) -> str:
+    rows = [f"  {name:13}{kind.__doc__.splitlines()[0]}" for name, kind in COMMANDS.items() if name.startswith(prefix)]
+    return "\n".join(["usage: privkernels COMMAND [--help] [OPTIONS]", "", *rows])
+
+
+def _run(args: list[str]) -> tuple[Any, dict[str, Any]]:
+    import tyro
+
+    words = 2 if args[:1] == ["train"] else 1
+    name = " ".join(args[:words])
+    if name not in COMMANDS:
+        if args[words - 1 : words] in (["-h"], ["--help"]) or not args:
+            print(_usage("train" if words == 2 else ""))
+            raise SystemExit(0)
+        raise ValueError(f"unknown command {name!r}: choose from {', '.join(COMMANDS)}")
+    options = (tyro.conf.FlagCreatePairsOff,)
+    command = tyro.cli(COMMANDS[name], args=args[words:], prog=f"privkernels {name}", config=options)
+    with contextlib.redirect_stdout(sys.stderr):  # a user's model may print
+        if words == 1:
+            return command, command.run()
+        from ..training.loop import train
+
+        return command, train(command)
+
+
+def _for_people(result: Mapping[str, Any]) -> str:
+    from ..report.page import readable
+
+    width = max(map(len, result))
+    return "\n".join(f"{name:{width}}  {readable(value)}" for name, value in result.items())
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    args = list(sys.argv[1:] if argv is None else argv)
+    if args == ["--version"]:
+        print(__version__)
+        return
+    try:
+        command, result = _run(args)
+    except (ValueError, OSError) as error:
+        print(f"privkernels: {' '.join(str(error).split())}", file=sys.stderr)
+        raise SystemExit(2) from None
+    except KeyboardInterrupt:
+        print("privkernels: interrupted; a training run goes on with --out RUN --resume", file=sys.stderr)
+        raise SystemExit(130) from None
+    if sys.stdout.isatty():
+        print(getattr(command, "render", _for_people)(result))
+    else:  # JSON has no infinity
+        print(json.dumps({key: None if value == math.inf else value for key, value in result.items()}))

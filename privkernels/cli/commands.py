@@ -1,0 +1,116 @@
+"""Every command but train. Each imports what it needs only when it runs."""
+
+import math
+import platform
+from dataclasses import dataclass
+from typing import Annotated, Any, Literal
+
+from tyro.conf import Positional, arg
+
+from .. import __version__
+
+
+@dataclass
+class Eval:
+    """A finished run's accuracy on labelled data."""
+
+    folder: Annotated[Positional[str], arg(metavar="RUN")]
+    """The run folder."""
+    data: str | None = None
+    """Its test part is used if it has one, otherwise all of it. By default the run's test data."""
+    model: str | None = None
+    """MODULE:FUNCTION, for a run whose model was given in Python."""
+    device: str | None = None
+
+    def run(self) -> dict[str, Any]:
+        from ..training.evaluation import evaluate
+
+        return evaluate(self.folder, self.data, model=self.model, device=self.device)
+
+
+@dataclass
+class Epsilon:
+    """ε from the noise multiplier, or the noise multiplier from ε."""
+
+    noise_multiplier: Annotated[float | None, arg(aliases=["--sigma"])] = None
+    epsilon: float | None = None
+    """The target, in place of --noise-multiplier."""
+    delta: float = 1e-5
+    sample_rate: float | None = None
+    """Or give --batch-size and --dataset-size."""
+    batch_size: int | None = None
+    dataset_size: int | None = None
+    steps: int | None = None
+    """Or give --epochs."""
+    epochs: float | None = None
+    accountant: Literal["pld", "rdp"] = "pld"
+
+    def run(self) -> dict[str, Any]:
+        from ..dp import get_epsilon, get_noise_multiplier
+
+        if (self.epsilon is None) == (self.noise_multiplier is None):
+            raise ValueError("give either --noise-multiplier or --epsilon")
+        if (self.steps is None) == (self.epochs is None):
+            raise ValueError("give either --steps or --epochs")
+        if self.sample_rate is not None and self.batch_size is None:
+            rate = self.sample_rate
+        elif self.sample_rate is None and self.batch_size and self.dataset_size:
+            rate = self.batch_size / self.dataset_size
+        else:
+            raise ValueError("give either --sample-rate, or --batch-size and --dataset-size")
+        if not 0 < rate <= 1 or not 0 <= (self.epochs or 0) < math.inf:
+            raise ValueError("the sample rate must be above 0 and at most 1, and --epochs at least 0")
+        steps = math.ceil(self.epochs / rate - 1e-9) if self.epochs is not None else self.steps
+        plan: dict[str, Any] = {"sample_rate": rate, "steps": steps, "accountant": self.accountant}
+        sigma = self.noise_multiplier
+        if sigma is None:
+            sigma = get_noise_multiplier(target_epsilon=self.epsilon or 0, target_delta=self.delta, **plan)
+        epsilon = get_epsilon(noise_multiplier=sigma, delta=self.delta, **plan)
+        return {"epsilon": epsilon, "delta": self.delta, "noise_multiplier": sigma, **plan}
+
+
+@dataclass
+class Bench:
+    """Time and memory of the ops and of whole DP-SGD steps, beside their rivals."""
+
+    suite: Literal["ops", "awkward", "steps", "large"] = "ops"
+    """The ops at their usual or at awkward shapes, or training steps of small or large models."""
+    only: str = ""
+    """Only the cases whose name contains this."""
+    seconds: float = 2.0
+    """Time spent timing each case."""
+    no_compile: bool = False
+    """Leave out torch.compile, which takes a while for each op."""
+    device: str = "cpu"
+
+    def run(self) -> dict[str, Any]:
+        from ..bench.run import run
+
+        return run(self.suite, self.only, self.seconds, compiled=not self.no_compile, device=self.device)
+
+    @staticmethod
+    def render(result: dict[str, Any]) -> str:
+        from ..bench.run import table
+
+        return table(result)
+
+
+@dataclass
+class Info:
+    """Versions, and the kernels that this machine uses."""
+
+    def run(self) -> dict[str, Any]:
+        import torch
+
+        from ..ops import _dispatch, _native
+
+        return {
+            "version": __version__,
+            "python": platform.python_version(),
+            "torch": torch.__version__,
+            "threads": torch.get_num_threads(),
+            "backend": _dispatch.backend_name(torch.device("cpu")),
+            "isa": _native.instruction_set(),
+            "available_isas": list(_native.instruction_sets()),
+            "gpus": [torch.cuda.get_device_name(i) for i in range(torch.cuda.device_count())],
+        }

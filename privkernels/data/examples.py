@@ -1,0 +1,108 @@
+"""Labelled examples in memory, and splitting them."""
+
+import hashlib
+import os
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+CHANNELS = (1, 3, 4, 2)
+MOST_CLASSES = 100_000
+Label = int | str
+
+
+@dataclass
+class Examples:
+    """x is texts [N], vectors [N, d] or images [N, C, H, W]; y is integers or strings [N]."""
+
+    x: np.ndarray
+    y: np.ndarray
+
+    def __len__(self) -> int:
+        return len(self.y)
+
+    def __getitem__(self, rows: np.ndarray) -> "Examples":
+        return Examples(self.x[rows], self.y[rows])
+
+    @property
+    def kind(self) -> str:
+        return {1: "text", 4: "image"}.get(self.x.ndim, "vector")
+
+    def _records(self) -> Iterator[bytes]:
+        for x, y in zip(self.x, self.y.tolist(), strict=True):
+            yield f"{y!r}:".encode() + (x.encode() if isinstance(x, str) else x.tobytes())
+
+    def fingerprint(self) -> str:
+        digest = hashlib.sha256()
+        for record in self._records():
+            digest.update(len(record).to_bytes(8, "little") + record)
+        return digest.hexdigest()
+
+    def hold_out(self, share: float, purpose: str) -> tuple["Examples", "Examples"]:
+        """(kept, held out). A record's side depends on its own content and the purpose alone.
+
+        Going by position would let one added record move many others across the split.
+        """
+        salt = hashlib.sha256(purpose.encode()).digest()
+        hashes = (hashlib.blake2b(r, key=salt, digest_size=8).digest() for r in self._records())
+        held = np.frombuffer(b"".join(hashes), "<u8") / 2.0**64 < share
+        return self[~held], self[held]
+
+
+Splits = tuple[Examples, Examples | None]
+
+
+def check_fits(size: int, where: object) -> None:
+    if size > os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // 2:
+        raise ValueError(f"{where} claims {size / 1e9:.0f} GB, over half of this machine's memory")
+
+
+def from_arrays(x: Any, y: Any, where: object) -> Examples:
+    """Checks arrays of any source, and puts images' channels first."""
+    x, y = np.asarray(x), np.asarray(y)
+    y = y[:, 0] if y.ndim == 2 and y.shape[1] == 1 else y
+    if y.ndim != 1 or x.ndim == 0 or len(x) != len(y):
+        raise ValueError(f"{where}: x {x.shape} and y {y.shape} must have one row and one label per example")
+    if not x.size:
+        raise ValueError(f"{where} holds no examples")
+    if y.dtype.kind == "f" and not (np.isfinite(y) & (y == y.round())).all():
+        raise ValueError(f"{where}: labels must be whole numbers or text")
+    y = y.astype(np.int64 if y.dtype.kind in "biuf" else str)
+    if x.ndim == 1 and x.dtype.kind in "UO":
+        return Examples(np.array([str(text) for text in x], dtype=object), y)
+    if x.dtype.kind not in "biuf" or x.ndim > 4:
+        raise ValueError(f"{where}: x must be numbers in at most four dimensions, not {x.dtype} {x.shape}")
+    if x.ndim in (1, 3):
+        x = x[:, None]
+    elif x.ndim == 4 and x.shape[1] not in CHANNELS and x.shape[3] in CHANNELS:
+        x = x.transpose(0, 3, 1, 2)
+    if x.ndim == 4 and x.dtype.kind in "biu":
+        if x.min() < 0 or x.max() > 255:
+            raise ValueError(f"{where}: integer images must lie in 0 to 255; give others as floats")
+        return Examples(np.ascontiguousarray(x * np.uint8(255) if x.dtype == bool else x, np.uint8), y)
+    with np.errstate(over="ignore"):
+        x = np.ascontiguousarray(x, np.float32)
+    bad = np.flatnonzero(~np.isfinite(x).reshape(len(x), -1).all(1))
+    if len(bad):
+        raise ValueError(f"{where}: row {bad[0]} of x has a NaN or an infinity ({len(bad)} rows in all)")
+    return Examples(x, y)
+
+
+def find_classes(*parts: Examples) -> list[Label]:
+    """The set of labels counts as public. Small whole numbers keep their own index."""
+    labels = np.unique(np.concatenate([part.y for part in parts]))
+    if not 2 <= len(labels) <= MOST_CLASSES:
+        raise ValueError(f"the data must have between 2 and {MOST_CLASSES} labels, not {len(labels)}")
+    if labels.dtype.kind == "i" and labels[0] >= 0 and labels[-1] < 2 * len(labels) + 10:
+        return list(range(labels[-1] + 1))
+    return labels.tolist()
+
+
+def class_indices(examples: Examples, classes: list[Label]) -> np.ndarray:
+    index = {str(label): i for i, label in enumerate(classes)}
+    labels, inverse = np.unique(examples.y, return_inverse=True)
+    if unknown := [label for label in labels.tolist() if str(label) not in index]:
+        raise ValueError(f"the data has label {unknown[0]!r}, which the model was not trained on")
+    return np.array([index[str(label)] for label in labels.tolist()], np.int64)[inverse]

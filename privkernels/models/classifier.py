@@ -1,0 +1,53 @@
+"""A module together with the fixed rules that turn stored examples into its logits."""
+
+import re
+import zlib
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+Shape = tuple[int, ...]
+PADDING = -1
+WORD_BUCKETS = 2**15
+
+
+def hashed_words(texts: Sequence[str], max_tokens: int) -> list[list[int]]:
+    """A hash needs no vocabulary, which would have to be learned from the private texts."""
+    words = (re.findall(r"\w+|[^\w\s]", text.casefold())[:max_tokens] for text in texts)
+    return [[zlib.crc32(word.encode()) % WORD_BUCKETS for word in row] for row in words]
+
+
+def _standard_call(module: nn.Module, x: Tensor) -> Tensor:
+    return module(x)
+
+
+@dataclass
+class Classifier:
+    module: nn.Module
+    call: Callable[[nn.Module, Tensor], Tensor] = _standard_call
+    tokenise: Callable[[Sequence[str]], list[list[int]]] | None = None
+    # Layers that a private run keeps in eval mode: a pretrained model's BatchNorm.
+    frozen_statistics: list[nn.Module] = field(default_factory=list)
+    # The module in the form whose weights are published, such as with LoRA merged.
+    plain: Callable[[nn.Module], nn.Module] = lambda module: module
+
+    def encode(self, x: np.ndarray) -> Tensor:
+        if self.tokenise is None:
+            return torch.from_numpy(x)
+        rows = self.tokenise(x.tolist())
+        ids = np.full((len(rows), max(map(len, rows)) + 8), PADDING, np.int32)
+        for target, row in zip(ids, rows, strict=True):
+            target[: len(row)] = row
+        return torch.from_numpy(ids)
+
+    def inputs(self, x: Tensor) -> Tensor:
+        """Encoded rows -> the model's input, on its device."""
+        parameter = next(self.module.parameters())
+        if self.tokenise:  # few distinct lengths, since the engine probes each once
+            longest = max(1, int((x != PADDING).any(0).sum()))
+            return x[:, : -(-longest // 8) * 8].to(parameter.device).long()
+        scaled = x.to(parameter.device).to(parameter.dtype)
+        return scaled / 64 - 2 if x.dtype == torch.uint8 else scaled

@@ -1,0 +1,113 @@
+"""Pretrained models from Hugging Face and timm, optionally with LoRA."""
+
+import copy
+import importlib
+import json
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.nn.modules.batchnorm import _BatchNorm
+
+from .classifier import PADDING, Classifier, Shape
+
+
+def _require(package: str, extra: str) -> Any:
+    try:
+        return importlib.import_module(package)
+    except ImportError as error:
+        raise ValueError(f"this model needs {package}: install privkernels[{extra}] ({error})") from error
+
+
+def load(name: str, shape: Shape, classes: int, lora_rank: int, max_tokens: int) -> Classifier:
+    source, _, model_id = name.partition(":")
+    if len(shape) != 3 and (source == "timm" or shape):
+        raise ValueError(f"model {name} does not take examples of shape {shape}")
+    try:
+        if source == "timm":
+            classifier = _timm(model_id, classes)
+        else:
+            classifier = _hf_image(model_id, classes) if shape else _hf_text(model_id, classes, max_tokens)
+    except (OSError, RuntimeError) as error:
+        raise ValueError(f"cannot load model {name}: {error}") from error
+    classifier.frozen_statistics = [m for m in classifier.module.modules() if isinstance(m, _BatchNorm)]
+    if lora_rank:
+        _add_lora(classifier, lora_rank, source)
+    return classifier
+
+
+def _hf_model(kind: str, model_id: str, classes: int) -> Any:
+    transformers = _require("transformers", "hf")
+    transformers.logging.set_verbosity_error()  # a new head is expected, not worth a warning
+    transformers.logging.disable_progress_bar()
+    return getattr(transformers, kind).from_pretrained(
+        model_id, num_labels=classes, ignore_mismatched_sizes=True, use_safetensors=True
+    ).float()
+
+
+def _hf_text(model_id: str, classes: int, max_tokens: int) -> Classifier:
+    module = _hf_model("AutoModelForSequenceClassification", model_id, classes)
+    tokenizer = _require("transformers", "hf").AutoTokenizer.from_pretrained(model_id)
+    pad = tokenizer.eos_token_id if tokenizer.pad_token_id is None else tokenizer.pad_token_id
+    module.config.pad_token_id = pad
+    limit = min(max_tokens, tokenizer.model_max_length)
+
+    def tokenise(texts: Sequence[str]) -> list[list[int]]:
+        return [row or [pad] for row in tokenizer(texts, truncation=True, max_length=limit)["input_ids"]]
+
+    def call(model: nn.Module, ids: Tensor) -> Tensor:
+        real = ids != PADDING
+        return model(input_ids=ids.where(real, pad), attention_mask=real.long()).logits
+
+    return Classifier(module, call, tokenise)
+
+
+def _image_adapter(size: Sequence[int], mean: Sequence[float], std: Sequence[float]) -> Callable[[Tensor], Tensor]:
+    """From our scale, where 8-bit pixels span [-2, 2), to the model's size and public statistics."""
+
+    def adapt(x: Tensor) -> Tensor:
+        x = F.interpolate((x + 2) * (64 / 255), tuple(size), mode="bilinear", antialias=True)
+        return (x[:, :3] - x.new_tensor(mean)[:, None, None]) / x.new_tensor(std)[:, None, None]
+
+    return adapt
+
+
+def _hf_image(model_id: str, classes: int) -> Classifier:
+    module = _hf_model("AutoModelForImageClassification", model_id, classes)
+    found = _require("transformers", "hf").utils.cached_file(model_id, "preprocessor_config.json")
+    statistics = json.loads(Path(found).read_text())
+    side = getattr(module.config, "image_size", 224)
+    adapt = _image_adapter((side, side), statistics["image_mean"], statistics["image_std"])
+    return Classifier(module, lambda model, x: model(pixel_values=adapt(x)).logits)
+
+
+def _timm(model_id: str, classes: int) -> Classifier:
+    module = _require("timm", "timm").create_model(model_id, pretrained=True, num_classes=classes)
+    settings = module.pretrained_cfg
+    adapt = _image_adapter(settings["input_size"][1:], settings["mean"], settings["std"])
+    return Classifier(module, lambda model, x: model(adapt(x)))
+
+
+def _add_lora(classifier: Classifier, rank: int, extra: str) -> None:
+    """Adapts the body's linear layers (or its convolutions, if it has none) and trains the head."""
+    peft, module = _require("peft", extra), classifier.module
+    parts: Any = module
+    body = set(parts.base_model.modules()) if extra == "hf" else set(module.modules()) - set(parts.get_classifier().modules())
+
+    def named(*kinds: str) -> list[str]:
+        layers = [(name, m) for name, m in module.named_modules() if m in body]
+        return [name for name, m in layers if type(m).__name__ in kinds and getattr(m, "groups", 1) == 1]
+
+    head = [p for m in module.modules() if m not in body for p in m.parameters(recurse=False)]
+    config = peft.LoraConfig(
+        r=rank,
+        lora_alpha=2 * rank,
+        target_modules=named("Linear", "Conv1D") or named("Conv2d"),
+        fan_in_fan_out=bool(named("Conv1D")),
+    )
+    classifier.module = peft.get_peft_model(module, config)
+    for parameter in head:
+        parameter.requires_grad_(True)
+    classifier.plain = lambda adapted: copy.deepcopy(adapted).merge_and_unload()  # type: ignore[operator]

@@ -1,0 +1,64 @@
+"""Small models. They use tanh, whose bounded activations lose less to clipping."""
+
+import math
+
+import torch
+from torch import Tensor, nn
+
+from .classifier import WORD_BUCKETS, Shape
+
+
+class Squash(nn.Module):
+    """Tames features of unknown scale by a fixed rule, where a fitted scaler would leak."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        return x.asinh()
+
+
+def mlp(shape: Shape, classes: int) -> nn.Module:
+    hidden = nn.Linear(math.prod(shape), 128)
+    return nn.Sequential(nn.Flatten(), Squash(), hidden, nn.Tanh(), nn.Linear(128, classes))
+
+
+class MaxPool(nn.Module):
+    """2 x 2 with stride 1. torch's CPU kernel is several times faster with channels last."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        return nn.functional.max_pool2d(x.contiguous(memory_format=torch.channels_last), 2, 1)
+
+
+def cnn(shape: Shape, classes: int) -> nn.Module:
+    """At 28 x 28, the 26,010-parameter network that is usual for private MNIST."""
+    channels, height, width = shape
+    if min(height, width) < 20:
+        pooled = nn.AdaptiveAvgPool2d(4)
+        return nn.Sequential(
+            nn.Conv2d(channels, 16, 3, padding=1), nn.Tanh(), pooled, nn.Flatten(), nn.Linear(256, classes)
+        )
+    sides = [(side // 2 - 5) // 2 for side in (height, width)]
+    shrink = [nn.AdaptiveAvgPool2d(5)] if max(sides) > 5 else []
+    return nn.Sequential(
+        nn.Conv2d(channels, 16, 8, stride=2, padding=3),
+        nn.Tanh(),
+        MaxPool(),
+        nn.Conv2d(16, 32, 4, stride=2),
+        nn.Tanh(),
+        MaxPool(),
+        *shrink,
+        nn.Flatten(),
+        nn.Linear(32 * (25 if shrink else math.prod(sides)), 32),
+        nn.Tanh(),
+        nn.Linear(32, classes),
+    )
+
+
+class BagOfWords(nn.Module):
+    """A linear model on hashed words."""
+
+    def __init__(self, classes: int) -> None:
+        super().__init__()
+        self.scores = nn.EmbeddingBag(WORD_BUCKETS + 1, classes, mode="sum", padding_idx=0)
+        nn.init.zeros_(self.scores.weight)
+
+    def forward(self, ids: Tensor) -> Tensor:
+        return self.scores(ids + 1)

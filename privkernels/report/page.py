@@ -1,0 +1,64 @@
+"""The one report builder. Everything that it is given is escaped."""
+
+import io
+from collections.abc import Mapping, Sequence
+from html import escape
+from typing import Any
+
+STYLE = """
+body { font: 16px/1.5 system-ui, sans-serif; max-width: 52rem; margin: 2rem auto; padding: 0 1rem;
+       color: #1c2330; background: white; overflow-wrap: anywhere }
+h2 { font-size: 1.15rem; margin: 1.8rem 0 .5rem }
+table { border-collapse: collapse; width: 100% }
+th, td { text-align: left; padding: .2rem .6rem .2rem 0; border-bottom: 1px solid #e3e6ec }
+th { font-weight: normal; color: #566074; width: 40% }
+svg { max-width: 100%; height: auto }
+.notice { padding: .8rem 1rem; border-left: 5px solid #b3401f; background: #fbefea }
+.notice.good { border-color: #1f7a4d; background: #eaf6f0 }
+"""
+
+
+def readable(value: Any) -> str:
+    if isinstance(value, bool):
+        return "yes" if value else "no"
+    if isinstance(value, list):
+        return ", ".join(map(readable, value[:30])) + (", …" if len(value) > 30 else "")
+    return "none" if value is None else f"{value:.5g}" if isinstance(value, float) else str(value)
+
+
+class Page:
+    def __init__(self, title: str) -> None:
+        self._title = escape(title)
+        self._sections: list[str] = []
+
+    def _add(self, heading: str, body: str) -> None:
+        self._sections.append(f"<h2>{escape(heading)}</h2>\n{body}")
+
+    def notice(self, heading: str, text: str, *, good: bool) -> None:
+        self._add(heading, f'<p class="notice{" good" if good else ""}">{escape(text)}</p>')
+
+    def table(self, heading: str, rows: Mapping[str, Any]) -> None:
+        cells = ((escape(name.replace("_", " ")), escape(readable(value))) for name, value in rows.items())
+        self._add(heading, "<table>" + "\n".join(f"<tr><th>{k}</th><td>{v}</td></tr>" for k, v in cells) + "</table>")
+
+    def lines(self, heading: str, x_name: str, x: Sequence[float], series: Mapping[str, Sequence[float]]) -> None:
+        from matplotlib.figure import Figure
+
+        figure = Figure(figsize=(4.3 * len(series), 3), layout="constrained")
+        for axes, (name, values) in zip(figure.subplots(1, len(series), squeeze=False)[0], series.items(), strict=True):
+            axes.plot(x, values, marker="o", markersize=3)
+            axes.set(xlabel=x_name, ylabel=name.replace("_", " "))
+            axes.grid(alpha=0.3)
+            axes.spines[["top", "right"]].set_visible(False)
+        drawing = io.StringIO()
+        figure.savefig(drawing, format="svg", metadata=dict.fromkeys(["Date", "Creator", "Format", "Type"]))
+        self._add(heading, drawing.getvalue()[drawing.getvalue().index("<svg") :])
+
+    def html(self) -> str:
+        return (
+            '<!doctype html>\n<html lang="en">\n<meta charset="utf-8">\n'
+            '<meta name="viewport" content="width=device-width, initial-scale=1">\n'
+            f"<title>{self._title}</title>\n<style>{STYLE}</style>\n<h1>{self._title}</h1>\n"
+            + "\n".join(self._sections)
+            + "\n</html>\n"
+        )

@@ -1,0 +1,85 @@
+"""A run's files. docs/training.md describes the format."""
+
+import contextlib
+import fcntl
+import itertools
+import json
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import safetensors.torch
+from torch import Tensor, nn
+
+from .. import _storage
+
+FORMAT_VERSION = 1
+
+
+class RunFolder:
+    def __init__(self, path: str | Path) -> None:
+        self.path = Path(path).expanduser()
+        self.private = self.path / "private"
+        self.checkpoint = self.private / "checkpoint.safetensors"
+
+    @classmethod
+    def unused(cls, method: str) -> "RunFolder":
+        paths = (Path("runs", f"{method}-{number}") for number in itertools.count(1))
+        return cls(next(path for path in paths if not path.exists()))
+
+    @property
+    def finished(self) -> bool:
+        return (self.path / "metrics.json").exists()  # written last
+
+    def check_available(self, resume: bool) -> None:
+        if self.finished:
+            raise ValueError(f"{self.path} holds a finished run, which is never overwritten")
+        if self.path.exists() and not self.path.is_dir():
+            raise ValueError(f"{self.path} is a file, not a folder")
+        if self.private.is_dir() and not resume:
+            raise ValueError(f"{self.path} holds an unfinished run: pass --resume, or another --out")
+        if self.path.exists() and not self.private.is_dir() and any(self.path.iterdir()):
+            raise ValueError(f"{self.path} is not empty: choose another --out")
+
+    @contextlib.contextmanager
+    def claimed(self, resume: bool) -> Iterator[None]:
+        self.check_available(resume)
+        self.path.mkdir(parents=True, exist_ok=True)
+        self.private.mkdir(mode=0o700, exist_ok=resume)
+        self.private.chmod(0o700)
+        with (self.private / "lock").open("w") as lock:
+            try:
+                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                raise ValueError(f"another process is training in {self.path}") from None
+            yield
+
+    def write(self, name: str, content: str | bytes) -> None:
+        data = content.encode() if isinstance(content, str) else content
+        _storage.write_atomically(self.path / name, data, 0o600 if name.startswith("private/") else 0o644)
+
+    def write_json(self, name: str, content: Any) -> None:
+        self.write(name, json.dumps(content, indent=2, ensure_ascii=False, allow_nan=False) + "\n")
+
+    def write_weights(self, module: nn.Module) -> None:
+        # Copies, since safetensors refuses tied weights.
+        state: dict[str, Tensor] = {k: v.cpu().contiguous().clone() for k, v in module.state_dict().items()}
+        self.write("model.safetensors", safetensors.torch.save(state))
+
+    def read_config(self) -> dict[str, Any]:
+        path = self.path / "config.json"
+        try:
+            config: dict[str, Any] = json.loads(path.read_text(encoding="utf-8-sig"))
+            newer = config["format_version"] > FORMAT_VERSION
+        except (OSError, ValueError, KeyError, TypeError) as error:
+            raise ValueError(f"{self.path} is not a run folder: cannot read {path.name}") from error
+        if newer:
+            raise ValueError(f"{self.path} was written by a newer privkernels: upgrade to read it")
+        return config
+
+    def load_weights(self, module: nn.Module) -> None:
+        path = self.path / "model.safetensors"
+        try:
+            module.load_state_dict(safetensors.torch.load_file(path))
+        except (OSError, RuntimeError, safetensors.SafetensorError) as error:
+            raise ValueError(f"cannot load {path}: {error}") from error
