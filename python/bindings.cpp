@@ -103,6 +103,7 @@ PYBIND11_MODULE(_cpu, m) {
   PK_KERNEL(keystream);
   PK_KERNEL(add_noise);
   PK_KERNEL(clip_and_noise);
+  PK_KERNEL(weighted_sums);
   PK_KERNEL(sq_norms);
   PK_KERNEL(ghost_sq_norm);
   PK_KERNEL(conv_grads);

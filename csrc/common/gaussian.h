@@ -30,15 +30,18 @@ PK_INLINE Float log_positive(Float x) {
   return exponent * 0.69314718f + s * series;
 }
 
-// Two independent N(0, 1) values. The radius takes 40 of the 64 bits, which carries the tails to
-// 7.5 standard deviations; the angle takes 22 for a quarter turn and one for each sign.
-template <class Lanes, class Word, class Float>
-PK_INLINE void gaussian_pair(Word a, Word b, Float& first, Float& second) {
-  const Float fine = Lanes::to_float(((a & 0xff) << 8) | (b & 0xff)) + 0.5f;
-  const Float uniform = Lanes::to_float(a >> 8) * 0x1p-24f + fine * 0x1p-40f;
-  // sqrt(-2 ln u) / sqrt(2): the rotation by 45 degrees below restores the factor.
-  const Float radius = Lanes::sqrt(0.0f - log_positive<Lanes>(uniform));
+// Two words give two independent N(0, 1) values. The radius takes 40 of their bits, which carries
+// the tails to 7.5 standard deviations; the angle takes 22 for a quarter turn and one for each sign.
+// This half is -ln u.
+template <class Lanes, class Word>
+PK_INLINE auto gaussian_exponent(Word a, Word b) {
+  const auto fine = Lanes::to_float(((a & 0xff) << 8) | (b & 0xff)) + 0.5f;
+  return 0.0f - log_positive<Lanes>(Lanes::to_float(a >> 8) * 0x1p-24f + fine * 0x1p-40f);
+}
 
+template <class Lanes, class Word, class Float>
+PK_INLINE void gaussian_pair(Float exponent, Word b, Float& first, Float& second) {
+  const Float radius = Lanes::sqrt(exponent);  // the rotation by 45 degrees brings the sqrt(2)
   const Float t = (Lanes::to_float((b >> 8) & 0x3fffff) - (0x1p21f - 0.5f)) * (1.5707963f / 0x1p22f);
   const Float q = t * t;
   const Float sin = t + t * q * (-1.f / 6 + q * (1.f / 120 + q * (-1.f / 5040 + q * (1.f / 362880))));

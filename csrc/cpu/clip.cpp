@@ -39,6 +39,20 @@ class Clipper {
 
   void run() { pieces_.width <= 2 * Pieces::kLong && batch_ >= 32 ? by_rows() : by_columns(); }
 
+  void run(const double* given) {
+    const std::vector<T> factors(given, given + batch_);
+    parallel(pieces_.size, double(batch_) * pieces_.width, threads_, [&](Tasks tasks) {
+      Scratch<T> memory;
+      T *total = memory.reserve(5 * most_), *buffers = total + most_;
+      for (int64_t p; tasks.next(p);) {
+        const Piece piece = pieces_[p];
+        std::fill_n(total, piece.count, T{});
+        add(piece, 0, batch_, factors.data(), total, buffers);
+        finish(piece, total);
+      }
+    });
+  }
+
  private:
   using Piece = Pieces::Piece;
 
@@ -198,6 +212,12 @@ void clip_and_noise(const Tensors& grads, double max_norm, double std, const Key
                     const Tensors& sums, int threads) {
   with_compute_type(grads, [&](auto zero) {
     Clipper<decltype(zero)>(grads, max_norm, std, key, sums, threads).run();
+  });
+}
+
+void weighted_sums(const Tensors& grads, const Tensor& factors, const Tensors& sums, int threads) {
+  with_compute_type(grads, [&](auto zero) {
+    Clipper<decltype(zero)>(grads, 1, 0, Key{}, sums, threads).run(factors.as<double>());
   });
 }
 

@@ -19,6 +19,9 @@ void add_noise(const Tensors& tensors, double std, double scale, const Key& key,
 void clip_and_noise(const Tensors& grads, double max_norm, double std, const Key& key,
                     const Tensors& sums, int threads);
 
+// The sums with given factors, contiguous float64 [B]. An example whose factor is zero is not read.
+void weighted_sums(const Tensors& grads, const Tensor& factors, const Tensors& sums, int threads);
+
 // grads: [B, ...] each; out: float64 [B].
 void sq_norms(const Tensors& grads, const Tensor& out, int threads);
 

@@ -21,9 +21,12 @@ void gaussian_group(const Key& key, uint64_t first_block, float* out) {
   for (int lane = 0; lane < kGroupBlocks; lane += W) {
     Word words[16];
     blocks(key, first_block + lane, words);
+    // Short loops, since the processor can overlap only what fits its scheduling window.
+    Vec<float> exponents[8];
+    for (int w = 0; w < 16; w += 2) exponents[w / 2] = gaussian_exponent<SimdLanes>(words[w], words[w + 1]);
     for (int w = 0; w < 16; w += 2) {
       Vec<float> first, second;
-      gaussian_pair<SimdLanes>(words[w], words[w + 1], first, second);
+      gaussian_pair<SimdLanes>(exponents[w / 2], words[w + 1], first, second);
       store(out + w * kGroupBlocks + lane, first);
       store(out + (w + 1) * kGroupBlocks + lane, second);
     }

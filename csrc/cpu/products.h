@@ -145,8 +145,14 @@ void add_products(const Block<T>& a, const Block<T>& b, Out* out, int64_t stride
       const T* right[4];
       for (int k = 0; k < 4; ++k) right[k] = b.rows[j + std::min<int64_t>(k, cols - 1)];
       const int64_t end = std::min(first + kPanel, &a == &b ? j + cols : a.size());
-      int64_t i = first;
+      // The next rows of b may be in main memory: each tile asks for a few of their cache lines.
+      const int64_t lines = j + 8 <= b.size() ? a.length * sizeof(T) / 64 : 0;
+      const int64_t lines_per_tile = ceil_div(lines * Op::kRows, end - first);
+      int64_t i = first, line = 0;
       for (; i + Op::kRows <= end; i += Op::kRows) {
+        for (const int64_t stop = std::min(lines, line + lines_per_tile); line < stop; ++line) {
+          for (int k = 4; k < 8; ++k) __builtin_prefetch(b.rows[j + k] + line * (64 / sizeof(T)), 0, 2);
+        }
         add_tile<Op, Op::kRows>(&a.rows[i], right, a.length, out + i * stride + j, stride, cols);
       }
       if (end - i == 2) add_tile<Op, 2>(&a.rows[i], right, a.length, out + i * stride + j, stride, cols);

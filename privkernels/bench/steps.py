@@ -31,7 +31,7 @@ class GPT(nn.Module):
 
     def forward(self, ids: Tensor) -> Tensor:
         # Positions for every row, since Opacus cannot take [T].
-        positions = torch.arange(ids.shape[1], device=ids.device).expand_as(ids)
+        positions = torch.arange(ids.shape[1], device=ids.device).repeat(len(ids), 1)
         return self.head(self.blocks(self.words(ids) + self.positions(positions)))
 
 
@@ -57,7 +57,7 @@ class EmbeddedViT(nn.Module):
 
     def forward(self, images: Tensor) -> Tensor:
         tokens = self.patches(images).flatten(2).mT.contiguous()
-        ids = torch.arange(tokens.shape[1], device=tokens.device).expand(tokens.shape[:2])
+        ids = torch.arange(tokens.shape[1], device=tokens.device).repeat(len(tokens), 1)
         return self.head(self.blocks(tokens + self.positions(ids)).mean(1))
 
 

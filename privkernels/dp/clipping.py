@@ -7,13 +7,13 @@ import torch
 from torch import Tensor
 
 from ..ops import _checks as check
-from ..ops.clipping import sq_norms
+from ..ops.clipping import sq_norms, weighted_sums
 from ..ops.clipping.reference import margin
 from ..ops.noise import NoiseStream, add_noise_
 from .errors import PrivacyError
 from .per_example.ledger import Entry
 from .per_example.passes import Gradients
-from .per_example.terms import Dense, Weights
+from .per_example.terms import Dense, Weights, cast
 
 
 class FlatClipping:
@@ -141,13 +141,24 @@ def add_clipped(sums: dict[Tensor, Tensor], gradients: Gradients, rule: FlatClip
     # Looking at a GPU's flags would stall it, so there every example is masked.
     mask = None if finite.is_cpu and finite.all() else finite
     weights = [Weights(row, mask) for row in factors.to(dtype)]
-    while entries:
-        parameter, rows, term = entries.pop()
-        part = term.weighted_sum(weights[rule.group(parameter)])
-        part = part.to(check.compute_dtype(parameter))
+
+    def add(entry: Entry, part: Tensor) -> None:
+        parameter, rows, _ = entry
+        part = cast(part, check.compute_dtype(parameter))
         if rows is None and parameter not in sums:
             sums[parameter] = part
-            continue
+            return
         if parameter not in sums:
             sums[parameter] = part.new_zeros(parameter.shape)
         (sums[parameter] if rows is None else sums[parameter][rows.start : rows.stop]).add_(part)
+
+    stored = [entry for entry in entries if isinstance(entry.term, Dense)] if len(weights) == 1 else []
+    if stored:  # many and small: one call for them all
+        parts = weighted_sums([entry.term.grads for entry in stored], weights[0].factors)  # type: ignore[attr-defined]
+        for entry, part in zip(stored, parts, strict=True):
+            add(entry, part)
+        entries[:] = [entry for entry in entries if not isinstance(entry.term, Dense)]
+        del stored
+    while entries:
+        entry = entries.pop()
+        add(entry, entry.term.weighted_sum(weights[rule.group(entry.parameter)]))

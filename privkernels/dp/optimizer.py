@@ -192,7 +192,7 @@ class DPOptimizer(Optimizer):
 
     @torch.no_grad()
     def _privatise(self) -> None:
-        batch, everything = self._batch, list(self._model.module.parameters())
+        batch, everything = self._batch, self._model.survey()
         if batch.refusal:
             raise batch.refusal
         settle(batch.doubts)
@@ -200,17 +200,17 @@ class DPOptimizer(Optimizer):
         self._check_parameters(everything)
         self._charge()
         trainable = [p for p in everything if p.requires_grad]
-        sums = [
-            batch.sums[p].to(p.device) if p in batch.sums else torch.zeros_like(p, dtype=check.compute_dtype(p))
-            for p in trainable
-        ]
+        for p in trainable:
+            if p not in batch.sums:  # unused parameters get noise too
+                batch.sums[p] = torch.zeros_like(p, dtype=check.compute_dtype(p))
+        sums = [batch.sums[p] for p in trainable]
         std = self._clipping.gradient_noise(self.noise_multiplier) * (batch.bound or self.max_grad_norm)
         divisor = self.expected_batch_size if self._model.loss_reduction == "mean" else 1
         noise_and_scale_(sums, std, 1 / divisor, self._stream)
         for p in everything:
             p.grad = None
         for p, total in zip(trainable, sums, strict=True):
-            p.grad = total.to(p.dtype) if total.stride() == p.stride() else torch.empty_like(p).copy_(total)
+            p.grad = total if (total.dtype, total.stride()) == (p.dtype, p.stride()) else torch.empty_like(p).copy_(total)
         self.max_grad_norm = self._clipping.next_bound(
             self.max_grad_norm, batch.examples, self.expected_batch_size, self._stream
         )

@@ -1,4 +1,4 @@
-"""Small models. They use tanh, whose bounded activations lose less to clipping."""
+"""Small models, with bounded activations, which lose less to clipping."""
 
 import math
 
@@ -20,30 +20,31 @@ def mlp(shape: Shape, classes: int) -> nn.Module:
     return nn.Sequential(nn.Flatten(), Squash(), hidden, nn.Tanh(), nn.Linear(128, classes))
 
 
-class MaxPool(nn.Module):
-    """2 x 2 with stride 1. torch's CPU kernel is several times faster with channels last."""
+class ChannelsLast(nn.Module):
+    """torch's CPU pooling is several times faster in this layout, which convolutions keep."""
 
     def forward(self, x: Tensor) -> Tensor:
-        return nn.functional.max_pool2d(x.contiguous(memory_format=torch.channels_last), 2, 1)
+        return torch.empty_like(x, memory_format=torch.channels_last).copy_(x)
 
 
 def cnn(shape: Shape, classes: int) -> nn.Module:
     """At 28 x 28, the 26,010-parameter network that is usual for private MNIST."""
     channels, height, width = shape
     if min(height, width) < 20:
-        pooled = nn.AdaptiveAvgPool2d(4)
-        return nn.Sequential(
-            nn.Conv2d(channels, 16, 3, padding=1), nn.Tanh(), pooled, nn.Flatten(), nn.Linear(256, classes)
-        )
+        # Normalising each image's own feature maps does what fitted scaling would, without a leak.
+        features = nn.Conv2d(channels, 32, 5, padding=2), nn.ReLU(), nn.AdaptiveAvgPool2d(4)
+        norm = nn.GroupNorm(32, 32, affine=False)
+        return nn.Sequential(*features, norm, nn.Flatten(), nn.Linear(512, classes))
     sides = [(side // 2 - 5) // 2 for side in (height, width)]
     shrink = [nn.AdaptiveAvgPool2d(5)] if max(sides) > 5 else []
     return nn.Sequential(
+        ChannelsLast(),
         nn.Conv2d(channels, 16, 8, stride=2, padding=3),
         nn.Tanh(),
-        MaxPool(),
+        nn.MaxPool2d(2, stride=1),
         nn.Conv2d(16, 32, 4, stride=2),
         nn.Tanh(),
-        MaxPool(),
+        nn.MaxPool2d(2, stride=1),
         *shrink,
         nn.Flatten(),
         nn.Linear(32 * (25 if shrink else math.prod(sides)), 32),

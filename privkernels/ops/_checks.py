@@ -85,4 +85,4 @@ def batch(name: str, values: Sequence[Tensor], shape: str) -> int:
 
 
 def compute_dtype(*values: Tensor) -> torch.dtype:
-    return torch.float64 if any(v.dtype == torch.float64 for v in values) else torch.float32
+    return torch.float64 if torch.float64 in [value.dtype for value in values] else torch.float32

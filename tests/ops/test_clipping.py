@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from privkernels import NoiseStream, ops
-from privkernels.ops.clipping import sq_norms
+from privkernels.ops.clipping import sq_norms, weighted_sums
 
 
 def oracle(grads, max_norm):
@@ -86,6 +86,17 @@ def test_a_non_finite_example_contributes_zero(backend, bad, batch, dtype):
     grads[1][3, 8] = bad
     for got, expected in zip(ops.clip_and_noise(grads, 1, 0), oracle(grads, 1), strict=True):
         assert_near(got, expected, rounding(dtype))
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_weighted_sums(backend, dtype, layout):
+    grads, factors = gradients(7, [(3, 5), (), (16_500,)], dtype), torch.rand(7).double()
+    expected = [torch.tensordot(factors[1:], grad[1:].double(), 1) for grad in grads]
+    factors[0], grads[0][0] = 0, torch.nan
+    sums = weighted_sums([relaid(grad, layout) for grad in grads], factors)
+    for got, truth in zip(sums, expected, strict=True):
+        assert_near(got, truth, accuracy(dtype))
 
 
 def test_mixed_dtypes_and_broadcast_rows(backend):

@@ -9,7 +9,6 @@ from torch import Tensor
 from .layout import Layout
 from .ledger import Ledger, Source
 from .plan import Func, Step
-from .trees import map_leaves
 
 Splitter = Callable[[Tensor], Tensor]
 
@@ -57,10 +56,7 @@ class Call:
             source = self._sources.get(id(value))
             return value if source is None else replace(source)
 
-        def deep(value: Any) -> Any:
-            return map_leaves(substitute, value) if type(value) in (list, tuple) else substitute(value)
-
-        return self.func(*map(deep, self.args), **{k: deep(v) for k, v in self.kwargs.items()})
+        return self.func(*map(substitute, self.args), **{k: substitute(v) for k, v in self.kwargs.items()})
 
     def spread(self, source: Source) -> Tensor:
         """The source with a batch axis, ready to broadcast against the output."""

@@ -20,6 +20,14 @@ class Layout(NamedTuple):
         parts = tensor.unflatten(self.axis, (self.outer, examples, -1))
         return parts.movedim(self.axis + 1, 0).flatten(self.axis + 1, self.axis + 2)
 
+    def tokens(self, tensor: Tensor, examples: int) -> Tensor:
+        """[examples, tokens, the last dimension]."""
+        if self != (0, 1):
+            return self.split(tensor, examples).flatten(1, -2)
+        if tensor.ndim == 3 and tensor.shape[0] == examples:
+            return tensor
+        return tensor.reshape(examples, -1, tensor.shape[-1])
+
     def join(self, stacked: Tensor) -> Tensor:
         """The inverse of `split`."""
         parts = stacked.unflatten(self.axis + 1, (self.outer, -1))

@@ -33,6 +33,7 @@ class Ledger:
         # Makes a recorded result require grad although its weights were detached.
         self.anchor = torch.empty(0, requires_grad=True)
         self.doubts: list[tuple[Tensor, str]] = []  # refusals, each with the flag that decides it
+        self._seen: set[tuple[int, ...]] = set()
         self._terms: list[tuple[Source, Term]] = []
 
     def refuse_unseen_backward(self) -> None:
@@ -49,8 +50,13 @@ class Ledger:
         self.anchor.register_hook(check)
 
     def add(self, source: Source | None, term: Term) -> None:
-        if source is not None:
-            self._terms.append((source, term if self.views == 1 else term.grouped(self.views)))
+        if source is None:
+            return
+        term = term if self.views == 1 else term.grouped(self.views)
+        if isinstance(term, Outer) and source.roots not in self._seen:
+            term.sq_norms()  # now, while the gradient is in the cache; wasted only if it is shared
+        self._seen.add(source.roots)
+        self._terms.append((source, term))
 
     def tap(self, output: Tensor, on_grad: Callable[..., None], *saved: Tensor | None) -> Tensor:
         """`output`, such that backward calls on_grad(its gradient, *saved)."""
@@ -73,7 +79,7 @@ class Ledger:
         for root in sorted(parts):
             parameter, regions = self.parameters[root], parts.pop(root)
             pairs = itertools.combinations(regions, 2)
-            if any(not a or not b or (a[0] <= b[-1] and b[0] <= a[-1]) for a, b in pairs):
+            if len(regions) > 1 and any(not a or not b or (a[0] <= b[-1] and b[0] <= a[-1]) for a, b in pairs):
                 whole = [_padded(t, rows, parameter) for rows, ts in regions.items() for t in ts]
                 entries.append(Entry(parameter, None, combine(whole)))
             else:

@@ -45,7 +45,7 @@ class PrivateModel:
         self.inner = module.forward
         functools.update_wrapper(self, self.inner, updated=())  # libraries inspect the signature
         module.forward = self  # type: ignore[method-assign]
-        self.trainable()
+        self.survey()
 
     def release(self) -> None:
         del self.module.forward
@@ -58,8 +58,21 @@ class PrivateModel:
         """A copied or pickled model is a plain one."""
         return _plain_forward, (self.module, self._own_forward)
 
-    def trainable(self) -> list[Tensor]:
-        parameters: list[Tensor] = [p for p in self.module.parameters() if p.requires_grad]
+    def survey(self) -> list[Tensor]:
+        """Notes today's trainable parameters and modes, and returns all parameters. It runs twice a
+        step, and takes a third of the time of Module.parameters()."""
+        found: dict[int, Tensor] = {}
+        modes, pending = [], [self.module]
+        while pending:
+            module = pending.pop()
+            modes.append(module.training)
+            for p in module._parameters.values():
+                if p is not None:
+                    found[id(p)] = p
+            if module._modules:
+                pending += [m for m in reversed(module._modules.values()) if m is not None]
+        self._modes = tuple(modes)
+        parameters = [p for p in found.values() if p.requires_grad]
         if [*map(id, parameters)] != [*map(id, getattr(self, "parameters", ()))]:
             self.parameters, self._plans = parameters, {}
             for name, p in self.module.named_parameters():
@@ -67,7 +80,7 @@ class PrivateModel:
                     raise PrivacyError(f"parameter {name} must be real and initialised")
                 if p.requires_grad and p not in self._hooks:
                     self._hooks[p] = p.register_hook(_Guard(self, name))
-        return self.parameters
+        return list(found.values())
 
     @contextlib.contextmanager
     def ordinary_gradients(self) -> Iterator[None]:
@@ -95,7 +108,8 @@ class PrivateModel:
             self._running = False
 
     def _forward(self, call: Any) -> Any:
-        parameters, inputs = self.trainable(), tensors(call)
+        self.survey()
+        inputs = tensors(call)
         lead = next((t for t in inputs if t.ndim), None)
         if lead is not None and lead.shape[0 if self.batch_first or lead.ndim < 2 else 1] == 0:
             return self._forward_empty(call)
@@ -139,7 +153,7 @@ class PrivateModel:
 
     def _plan(self, call: Any, inputs: list[Tensor]) -> tuple[Plan, int]:
         key = (
-            tuple(module.training for module in self.module.modules()),
+            self._modes,
             tuple(call[1]),
             tuple(leaf for leaf in leaves(call) if leaf is None or isinstance(leaf, bool | str)),
             tuple((t.ndim, t.dtype, t.device, t.requires_grad) for t in inputs),

@@ -20,8 +20,8 @@ from .call import Call
 from .interceptor import mutates, results
 from .layout import fits
 from .plan import Func, Unplanned, name_of
-from .terms import Dense, Outer, Patches, Rows, wide
-from .trees import map_leaves, operands, with_tensors
+from .terms import Dense, Outer, Patches, Rows, cast, wide
+from .trees import map_leaves, with_tensors
 
 Rule = TypeVar("Rule", bound=Callable[..., Any])
 RULES: dict[Func, Callable[..., Any]] = {}
@@ -69,13 +69,13 @@ def _product(call: Call, x: Tensor, weight: Tensor, bias: Tensor | None, transpo
         return NotImplemented
     if bias is not None and bias.shape != call.output_shape[-1:]:
         return NotImplemented
-    ledger, split = call.ledger, call.splitter()
+    ledger, tokens = call.ledger, call.output_layout.tokens
     weight_source, bias_source = call.source(weight), call.source(bias)
 
     def on_grad(grad: Tensor, x: Tensor | None) -> None:
-        grad = split(grad).flatten(1, -2)
+        grad = tokens(grad, ledger.rows)
         if x is not None:
-            x = split(x).flatten(1, -2).to(grad.dtype)  # as autocast did
+            x = cast(tokens(x, ledger.rows), grad.dtype)  # as autocast did
             ledger.add(weight_source, (Outer(x, grad) if transposed else Outer(grad, x)).cheapest())
         if bias_source:
             sums = grad[:, 0] if grad.shape[1] == 1 else wide(grad).sum(1)
@@ -208,9 +208,10 @@ def _normalise(
     ledger, split, sources = call.ledger, call.splitter(), (call.source(weight), call.source(bias))
 
     def on_grad(grad: Tensor, x: Tensor) -> None:
-        for source, rows in zip(sources, grads(split(x), split(grad)), strict=True):
+        for source, rows in zip(sources, grads(split(x), split(grad)).unbind(), strict=True):
             if source:
-                ledger.add(source, Dense(rows.view(-1, *source.tensor.shape)))
+                shape = source.tensor.shape
+                ledger.add(source, Dense(rows if len(shape) == 1 else rows.view(-1, *shape)))
 
     return ledger.tap(call.run(), on_grad, x)
 
@@ -332,7 +333,9 @@ def _user_rule(gradients: Callable[..., Mapping[Tensor, Tensor]], call: Call, *_
                     )
                 ledger.add(source, Dense(found[tensor], name_of(gradients)))
 
-    return ledger.tap(operands(call.run())[0], on_grad, *call.tensors)
+    detached = [t.detach() if source else t for t, source in zip(call.tensors, sources, strict=True)]
+    args, kwargs = with_tensors(template, detached)
+    return ledger.tap(call.func(*args, **kwargs), on_grad, *call.tensors)
 
 
 def register_rule(func: Func) -> Callable[[Rule], Rule]:

@@ -18,7 +18,7 @@ from ...training.method import Method, Task, total_steps
 from . import DPSGDConfig
 
 # SGD's default rate is the one at which all the run's noise moves a weight by about this much.
-NOISE_DRIFT = 0.15
+NOISE_DRIFT = 0.25
 
 
 def _noise_multiplier(config: Any, records: int) -> float:

@@ -72,8 +72,17 @@ def sq_norms(grads: list[Tensor]) -> Tensor:
     return kernels(__name__, grads[0].device).sq_norms(grads)
 
 
+def weighted_sums(grads: list[Tensor], factors: Tensor) -> list[Tensor]:
+    """[B, ...] each and [B] -> sums in float32 or wider. A row whose factor is zero may hold NaN."""
+    sums = [grad.new_empty(grad.shape[1:], dtype=check.compute_dtype(grad)) for grad in grads]
+    kernels(__name__, factors.device).weighted_sums(grads, factors.double().contiguous(), sums)
+    return sums
+
+
 def exercise(backend: ModuleType, device: torch.device) -> list[Tensor]:
     grads = [pattern(3, 1100, device=device), pattern(3, 5, device=device)]
     sums = [torch.empty_like(grad[0]) for grad in grads]
     backend.clip_and_noise(grads, 2.0, 0.1, example_key(), sums)
-    return [*sums, backend.sq_norms(grads)]
+    weighted = [torch.empty_like(total) for total in sums]
+    backend.weighted_sums(grads, grads[1][:, 0].double(), weighted)
+    return [*sums, *weighted, backend.sq_norms(grads)]

@@ -14,3 +14,7 @@ def sq_norms(grads: list[Tensor]) -> Tensor:
     out = grads[0].new_empty(grads[0].shape[0], dtype=torch.float64)
     run("sq_norms", grads, out)
     return out
+
+
+def weighted_sums(grads: list[Tensor], factors: Tensor, sums: list[Tensor]) -> None:
+    run("weighted_sums", grads, factors, sums)

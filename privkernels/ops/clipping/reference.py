@@ -33,3 +33,8 @@ def clip_and_noise(
         noise = std * noise_like(out, key, position) if std and out.numel() else 0
         out.copy_(part.view(out.shape) + noise)
         position += out.numel()
+
+
+def weighted_sums(grads: list[Tensor], factors: Tensor, sums: list[Tensor]) -> None:
+    for grad, out in zip(grads, sums, strict=True):
+        out.copy_((factors @ _rows([grad]).where(factors[:, None] != 0, 0)).view(out.shape))
