@@ -80,7 +80,7 @@ class NinjaBuild(build_ext):
 setup(
     ext_modules=[
         Extension(f"privkernels._cpu_{isa}", [BINDINGS, *KERNELS])
-        for isa in os.environ.get("PRIVKERNELS_BUILD_ISAS", ",".join(INSTRUCTION_SETS)).split(",")
+        for isa in os.environ.get("PRIVKERNELS_BUILD", ",".join(INSTRUCTION_SETS)).split(",")
     ],
     cmdclass={"build_ext": NinjaBuild},
 )

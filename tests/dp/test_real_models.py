@@ -94,7 +94,7 @@ def test_the_built_in_loss_over_padded_labels_is_refused():
     [
         ("vit_tiny_patch16_224", {"img_size": 16, "patch_size": 8, "depth": 2, "embed_dim": 24, "init_values": 0.1}),
         ("resnet10t", {"norm_layer": "groupnorm", "channels": (32, 32, 64, 64), "stem_width": 128}),
-        ("convnext_atto", {"depths": (1, 1, 1, 1), "dims": (8, 8, 16, 16), "patch_size": 2}),
+        ("convnext_atto", {"depths": (1, 1, 1, 1), "dims": (8, 8, 16, 16), "patch_size": 1}),
         ("swin_tiny_patch4_window7_224", {"img_size": 16, "patch_size": 2, "window_size": 4, "embed_dim": 12, "depths": (2, 1), "num_heads": (2, 2), "drop_path_rate": 0}),
     ],
 )  # fmt: skip

@@ -1,0 +1,48 @@
+# Each target sets up what it needs in .venv, which reuses a torch that $(PYTHON) already has.
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+NATIVE := $(wildcard csrc/*/* python/*.cpp tests/*/*.cpp tests/*/*.h)
+
+.PHONY: demo test lint format sanitize install-check bench clean
+
+demo: $(VENV)/.built
+	$(BIN)/privkernels train dpsgd --epsilon 3
+
+test: $(VENV)/.dev
+	$(BIN)/python -m pytest -q
+
+lint: $(VENV)/.dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/clang-format --dry-run --Werror $(NATIVE)
+
+format: $(VENV)/.dev
+	$(BIN)/ruff check --fix-only .
+	$(BIN)/ruff format .
+	$(BIN)/clang-format -i $(NATIVE)
+
+sanitize: $(VENV)/.dev
+	bash .ci/sanitize $(BIN)/python
+
+install-check: $(VENV)/.dev
+	bash .ci/install-check $(BIN)/python
+
+bench: $(VENV)/.dev
+	$(BIN)/privkernels bench
+	$(BIN)/privkernels bench --suite steps --seconds 30
+
+clean:
+	rm -rf $(VENV) build dist *.egg-info privkernels/*.so
+
+$(BIN)/python:
+	$(PYTHON) -m venv $(shell $(PYTHON) -c 'import torch' 2>/dev/null && echo --system-site-packages) $(VENV)
+
+$(VENV)/.built: pyproject.toml setup.py $(wildcard csrc/*/* python/*) | $(BIN)/python
+	$(BIN)/python -m pip install -q -e .
+	touch $@
+
+$(VENV)/.dev: pyproject.toml setup.py $(wildcard csrc/*/* python/*) | $(BIN)/python
+	$(BIN)/python -m pip install -q -e '.[dev,hf,timm]'
+	touch $@ $(VENV)/.built

@@ -1,0 +1,157 @@
+import gzip
+import io
+import zipfile
+
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+
+from privkernels import data
+from privkernels.data.augment import shift_and_flip
+from privkernels.data.examples import class_indices, find_classes, from_arrays
+
+RANDOM = np.random.default_rng(0)
+IMAGES = RANDOM.integers(256, size=(6, 3, 32, 32), dtype=np.uint8)
+LABELS = np.arange(6) % 3
+
+
+def read(path, label="label"):
+    return data.read(str(path), image_size=8, label=label, text_column=None)
+
+
+@pytest.mark.parametrize("x", [IMAGES, IMAGES.transpose(0, 2, 3, 1), IMAGES.astype(np.int64)])
+def test_npz_with_channels_first_or_last(tmp_path, x):
+    np.savez(tmp_path / "a.npz", X_train=x, y_train=LABELS[:, None], x_test=x[:2], y_test=1.0 * LABELS[:2])
+    train, test = read(tmp_path / "a.npz")
+    np.testing.assert_array_equal(train.x, IMAGES, strict=True)
+    assert (train.y.tolist(), test.y.tolist()) == (LABELS.tolist(), [0, 1])
+
+
+@pytest.mark.parametrize(
+    ("arrays", "cause"),
+    [
+        ({"images": IMAGES}, "must hold x and y"),
+        ({"x": IMAGES, "y": LABELS[:5]}, "one label per example"),
+        ({"x": np.array([[1.0], [np.nan]]), "y": [0, 1]}, "row 1"),
+        ({"x": IMAGES, "y": LABELS / 2}, "whole numbers"),
+        ({"x": np.array([{}, {}]), "y": [0, 1]}, "pickled"),
+        ({"x": IMAGES, "y": LABELS, "x_test": IMAGES}, "y_test"),
+    ],
+)
+def test_bad_npz(tmp_path, arrays, cause):
+    np.savez(tmp_path / "a.npz", **arrays)
+    with pytest.raises(ValueError, match=cause):
+        read(tmp_path / "a.npz")
+
+
+def test_a_header_that_claims_terabytes(tmp_path):
+    header = io.BytesIO()
+    np.lib.format.write_array_header_1_0(header, {"descr": "<f4", "fortran_order": False, "shape": (10**7, 10**6)})
+    with zipfile.ZipFile(tmp_path / "a.npz", "w") as archive:
+        archive.writestr("x.npy", header.getvalue())
+    with pytest.raises(ValueError, match="claims"):
+        read(tmp_path / "a.npz")
+
+
+@pytest.mark.parametrize(("suffix", "pack"), [("", bytes), (".gz", gzip.compress), (".gz", bytes)])
+def test_idx_folder(tmp_path, suffix, pack):
+    def write(name, array, cut=0):
+        content = bytes([0, 0, 8, array.ndim]) + np.array(array.shape, ">i4").tobytes() + array.astype("u1").tobytes()
+        (tmp_path / f"{name}-idx{array.ndim}-ubyte{suffix}").write_bytes(pack(content[: len(content) - cut]))
+
+    for part, count in (("train", 6), ("t10k", 2)):
+        write(f"{part}-images", IMAGES[:count, 0])
+        write(f"{part}-labels", LABELS[:count])
+    train, test = read(tmp_path)
+    np.testing.assert_array_equal(train.x, IMAGES[:, :1])
+    assert test.y.tolist() == [0, 1]
+    write("train-images", IMAGES[:, 0], cut=1)
+    with pytest.raises(ValueError, match="damaged"):
+        read(tmp_path)
+
+
+@pytest.mark.parametrize(("names", "coarse"), [(("data_batch_1", "test_batch"), 0), (("train", "test"), 1)])
+def test_cifar_folder(tmp_path, names, coarse):
+    records = np.hstack([np.full((6, coarse), 19), LABELS[:, None], IMAGES.reshape(6, -1)]).astype("u1")
+    for name in names:
+        records.tofile(tmp_path / f"{name}.bin")
+    for part in read(tmp_path):
+        np.testing.assert_array_equal(part.x, IMAGES)
+        assert part.y.tolist() == LABELS.tolist()
+
+
+def test_image_folder(tmp_path):
+    for name in ("cat", "dog", ".ipynb_checkpoints"):
+        (tmp_path / name).mkdir()
+    Image.new("L", (30, 20), 77).save(tmp_path / "cat" / "a.PNG")
+    Image.new("RGBA", (5, 5), (0, 0, 0, 0)).save(tmp_path / "cat" / "b.png")
+    Image.new("I;16", (8, 8), 0x4000).save(tmp_path / "cat" / "c.png")
+    turned, exif = Image.new("RGB", (8, 8)), Image.Exif()
+    turned.putpixel((0, 0), (255, 0, 0))
+    exif[0x0112] = 3
+    turned.save(tmp_path / "dog" / "d.png", exif=exif)
+    for stray in ("dog/notes.txt", "dog/._d.png", "README"):
+        (tmp_path / stray).write_text("no image")
+    train, _ = read(tmp_path)
+    assert train.y.tolist() == ["cat", "cat", "cat", "dog"]
+    assert train.x[:, :, 7, 7].tolist() == [[77] * 3, [255] * 3, [64] * 3, [255, 0, 0]]
+    (tmp_path / "dog" / "e.jpg").write_text("broken")
+    with pytest.raises(ValueError, match=r"e\.jpg"):
+        read(tmp_path)
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        'sentence\tlabel\n"so" good, café\t1\nbad\t0\n'.encode(),
+        'sentence\tlabel\n"""so"" good, café"\t1\nbad\t0\n'.encode("utf-16"),
+        'id,Text,Label\r\n1,"""so"" good, café",1\r\n\r\n,,\r\n2,bad,0\r\n'.encode("utf-8-sig"),
+        'My export\n\n label ;remark;\n1,0;"""so"" good, café";\n0,0; bad ;'.encode(),
+    ],
+)
+def test_text_files(tmp_path, content):
+    (tmp_path / "a.csv").write_bytes(content)
+    train, _ = read(tmp_path / "a.csv")
+    assert (train.x.tolist(), train.y.tolist()) == (['"so" good, café', "bad"], [1, 0])
+
+
+@pytest.mark.parametrize(
+    ("content", "cause"),
+    [
+        (b"text,stars\na,1\n", "--label"),
+        (b"a,b,label\nx,y,1\n", "--text-column"),
+        (b"text,label\na,1\nb,c,0\n", "line 3"),
+        (b"text,label\na,\n", "line 2: the label is missing"),
+        (b"text,label\ncaf\xe9,1\n", "UTF-8"),
+        (b"age,label\n31,1\n", "numbers"),
+        (b"", "no column"),
+    ],
+)
+def test_bad_text_files(tmp_path, content, cause):
+    (tmp_path / "a.csv").write_bytes(content)
+    with pytest.raises(ValueError, match=cause):
+        read(tmp_path / "a.csv")
+
+
+def test_a_records_side_of_the_split_ignores_the_others():
+    examples = from_arrays(RANDOM.normal(size=(2000, 3)), np.arange(2000) % 2, "test")
+    held = examples.hold_out(0.2, "a")[1]
+    assert 340 < len(held) < 460
+    fewer = examples[np.arange(1999, 0, -1)].hold_out(0.2, "a")[1]
+    assert set(held.x[:, 0]) ^ set(fewer.x[:, 0]) <= {examples.x[0, 0]}
+    assert set(held.x[:, 0]) != set(examples.hold_out(0.2, "b")[1].x[:, 0])
+
+
+@pytest.mark.parametrize(("labels", "indices"), [([3, 1, 3], [3, 1, 3]), ([1, -1, 1], [1, 0, 1]), (["b", "a", "b"], [1, 0, 1])])
+def test_labels(labels, indices):
+    examples = from_arrays(np.zeros((3, 1)), labels, "test")
+    assert class_indices(examples, find_classes(examples)).tolist() == indices
+
+
+def test_augmentation_shifts_and_mirrors():
+    images = torch.randn(2, 3, 8, 8)
+    words = np.array([[1, 1, 1, 0], [0, 2, 0, 0]], np.uint16).view(np.uint64).ravel()
+    moved = shift_and_flip(images, words)
+    assert torch.equal(moved[0], images[0].flip(2))
+    assert torch.equal(moved[1, :, 1:, :-1], images[1, :, :-1, 1:])

@@ -1,0 +1,29 @@
+"""The README's snippets run, and the benchmarks' rivals compute what the ops do."""
+
+import re
+from pathlib import Path
+
+import pytest
+import torch
+
+from privkernels.bench import ops
+
+ROOT = Path(__file__).parents[1]
+
+
+def test_readme(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    scope = {}
+    for snippet in re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL):
+        exec(snippet, scope)
+    assert 2.9 < scope["engine"].get_epsilon(1e-5) <= 3
+
+
+@pytest.mark.parametrize(
+    "make",
+    [lambda: ops.ghost(3, 4, 20, 21), lambda: ops.sqdist(3, 4, 5), lambda: ops.count(30, 2),
+     lambda: ops.cka(2, 9, 5), lambda: ops.cmi(12, 4, 3)],
+)  # fmt: skip
+def test_the_eager_rival_agrees(make):
+    case = make()
+    torch.testing.assert_close(case.bind(case.fused)(), case.bind(case.eager)(), check_dtype=False, atol=1e-5, rtol=1e-5)
