@@ -2,9 +2,9 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
-NATIVE := $(wildcard csrc/*/* python/*.cpp tests/*/*.cpp tests/*/*.h)
+NATIVE := $(wildcard csrc/*/* python/*.cpp tests/gpu/host/*)
 
-.PHONY: demo test lint format sanitize install-check bench clean
+.PHONY: demo test lint format sanitize triton-compile install-check gpu-check bench clean
 
 demo: $(VENV)/.built
 	$(BIN)/privkernels train dpsgd --epsilon 3
@@ -26,6 +26,13 @@ format: $(VENV)/.dev
 sanitize: $(VENV)/.dev
 	bash .ci/sanitize $(BIN)/python
 
+triton-compile: $(VENV)/.dev
+	bash .ci/triton-compile $(BIN)/python
+
+# Offline, so on $(PYTHON)'s own packages. GPU_CHECK="--device cpu" rehearses it.
+gpu-check:
+	$(PYTHON) bench/gpu_check.py $(GPU_CHECK)
+
 install-check: $(VENV)/.dev
 	bash .ci/install-check $(BIN)/python
 
@@ -39,10 +46,10 @@ clean:
 $(BIN)/python:
 	$(PYTHON) -m venv $(shell $(PYTHON) -c 'import torch' 2>/dev/null && echo --system-site-packages) $(VENV)
 
-$(VENV)/.built: pyproject.toml setup.py $(wildcard csrc/*/* python/*) | $(BIN)/python
+$(VENV)/.built: pyproject.toml setup.py $(wildcard csrc/*/* python/*.*) | $(BIN)/python
 	$(BIN)/python -m pip install -q -e .
 	touch $@
 
-$(VENV)/.dev: pyproject.toml setup.py $(wildcard csrc/*/* python/*) | $(BIN)/python
+$(VENV)/.dev: pyproject.toml setup.py $(wildcard csrc/*/* python/*.*) | $(BIN)/python
 	$(BIN)/python -m pip install -q -e '.[dev,hf,timm]'
 	touch $@ $(VENV)/.built

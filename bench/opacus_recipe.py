@@ -25,6 +25,9 @@ def main(run: str) -> None:
     setup = prepare(config, None, None, None)
     task, start = setup.train, time.perf_counter()
     examples = TensorDataset(task.classifier.inputs(task.x), task.y)
+    for layer in task.classifier.module.modules():
+        if isinstance(layer, torch.nn.Conv2d):  # Opacus misreads channels-last inputs
+            layer.register_forward_pre_hook(lambda _, inputs: inputs[0].contiguous())
     model, optimizer, loader = opacus.PrivacyEngine().make_private_with_epsilon(
         module=task.classifier.module.train(),
         optimizer=make_optimizer(config, task.classifier.module),

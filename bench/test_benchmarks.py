@@ -1,4 +1,7 @@
-"""The cases of `privkernels bench` under pytest-benchmark: pytest bench --benchmark-group-by=param:name"""
+"""The cases of `privkernels bench` under pytest-benchmark.
+
+pytest bench --benchmark-group-by=param:name
+"""
 
 import pytest
 

@@ -36,7 +36,9 @@ def main() -> None:
     tokenizer.pad_token = tokenizer.eos_token
     lines = [line.split("\t")[0].strip() for line in args.texts.read_text("utf-8").splitlines()]
     texts = [tokenizer.bos_token + line for line in lines if line][: args.records + 64]
-    tokens = tokenizer(texts, max_length=17, padding="max_length", truncation=True, return_tensors="pt")
+    tokens = tokenizer(
+        texts, max_length=17, padding="max_length", truncation=True, return_tensors="pt"
+    )
     records = TensorDataset(tokens["input_ids"][64:], tokens["attention_mask"][64:])
     held_out = tokens["input_ids"][:64], tokens["attention_mask"][:64]
 
@@ -53,7 +55,9 @@ def main() -> None:
         epochs=1,
         max_grad_norm=0.1,
     )
-    with pk.BatchMemoryManager(data_loader=loader, max_physical_batch_size=48, optimizer=optimizer) as pieces:
+    with pk.BatchMemoryManager(
+        data_loader=loader, max_physical_batch_size=48, optimizer=optimizer
+    ) as pieces:
         for ids, mask in pieces:
             optimizer.zero_grad()
             loss(model, ids, mask).backward()

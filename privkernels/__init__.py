@@ -4,11 +4,47 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 __version__ = "0.1.0"
-__all__ = ['BatchMemoryManager', 'DPSGDConfig', 'ExponentialGradClip', 'ExponentialNoise', 'LambdaGradClip', 'LambdaNoise', 'ModuleValidator', 'NoiseStream', 'PlainConfig', 'PrivacyEngine', 'PrivacyError', 'StepGradClip', 'StepNoise', 'evaluate', 'get_epsilon', 'get_noise_multiplier', 'ops', 'register_rule', 'train', 'verify']
+__all__ = [
+    "BatchMemoryManager",
+    "DPSGDConfig",
+    "ExponentialGradClip",
+    "ExponentialNoise",
+    "LambdaGradClip",
+    "LambdaNoise",
+    "ModuleValidator",
+    "NoiseStream",
+    "PlainConfig",
+    "PrivacyEngine",
+    "PrivacyError",
+    "StepGradClip",
+    "StepNoise",
+    "evaluate",
+    "get_epsilon",
+    "get_noise_multiplier",
+    "ops",
+    "register_rule",
+    "train",
+    "verify",
+]
 
 if TYPE_CHECKING:
     from . import ops
-    from .dp import BatchMemoryManager, ExponentialGradClip, ExponentialNoise, LambdaGradClip, LambdaNoise, ModuleValidator, PrivacyEngine, PrivacyError, StepGradClip, StepNoise, get_epsilon, get_noise_multiplier, register_rule, verify
+    from .dp import (
+        BatchMemoryManager,
+        ExponentialGradClip,
+        ExponentialNoise,
+        LambdaGradClip,
+        LambdaNoise,
+        ModuleValidator,
+        PrivacyEngine,
+        PrivacyError,
+        StepGradClip,
+        StepNoise,
+        get_epsilon,
+        get_noise_multiplier,
+        register_rule,
+        verify,
+    )
     from .methods import DPSGDConfig, PlainConfig
     from .ops.noise import NoiseStream
     from .training.evaluation import evaluate

@@ -47,7 +47,8 @@ def save(state: Any, target: Target) -> None:
         if value is None or isinstance(value, int | float | str):
             return value
         raise TypeError(
-            f"a checkpoint holds tensors, numbers, strings and containers of them, not a {type(value).__name__}"
+            "a checkpoint holds tensors, numbers, strings and containers of them, "
+            f"not a {type(value).__name__}"
         )
 
     layout = json.dumps({"format_version": FORMAT_VERSION, "state": encode(state)})

@@ -1,4 +1,19 @@
+from unittest.mock import MagicMock
+
+import pytest
 import torch
+
+try:
+    from hypothesis import assume, given
+    from hypothesis import strategies as st
+except ImportError:  # the GPU check runs where only pytest is installed
+    assume = st = MagicMock()
+
+    def given(**_):
+        return lambda test: lambda: pytest.skip("needs hypothesis")
+
+
+__all__ = ["assume", "given", "st"]
 
 DTYPES = [torch.float32, torch.float64, torch.bfloat16, torch.float16]
 LAYOUTS = ["contiguous", "reversed", "stepped", "offset"]
@@ -18,7 +33,7 @@ def relaid(tensor, layout):
 
 def assert_near(got, expected, tolerance):
     """Within `tolerance` of the largest expected value."""
-    got, expected = got.detach().cpu().double(), torch.as_tensor(expected).cpu().double()
+    got, expected = got.detach().cpu().double(), torch.as_tensor(expected).detach().cpu().double()
     assert got.shape == expected.shape
     if expected.numel():
         error, size = (got - expected).abs().max().item(), expected.abs().max().item()

@@ -22,7 +22,13 @@ def read(path, label="label"):
 
 @pytest.mark.parametrize("x", [IMAGES, IMAGES.transpose(0, 2, 3, 1), IMAGES.astype(np.int64)])
 def test_npz_with_channels_first_or_last(tmp_path, x):
-    np.savez(tmp_path / "a.npz", X_train=x, y_train=LABELS[:, None], x_test=x[:2], y_test=1.0 * LABELS[:2])
+    np.savez(
+        tmp_path / "a.npz",
+        X_train=x,
+        y_train=LABELS[:, None],
+        x_test=x[:2],
+        y_test=1.0 * LABELS[:2],
+    )
     train, test = read(tmp_path / "a.npz")
     np.testing.assert_array_equal(train.x, IMAGES, strict=True)
     assert (train.y.tolist(), test.y.tolist()) == (LABELS.tolist(), [0, 1])
@@ -47,7 +53,9 @@ def test_bad_npz(tmp_path, arrays, cause):
 
 def test_a_header_that_claims_terabytes(tmp_path):
     header = io.BytesIO()
-    np.lib.format.write_array_header_1_0(header, {"descr": "<f4", "fortran_order": False, "shape": (10**7, 10**6)})
+    np.lib.format.write_array_header_1_0(
+        header, {"descr": "<f4", "fortran_order": False, "shape": (10**7, 10**6)}
+    )
     with zipfile.ZipFile(tmp_path / "a.npz", "w") as archive:
         archive.writestr("x.npy", header.getvalue())
     with pytest.raises(ValueError, match="claims"):
@@ -57,8 +65,14 @@ def test_a_header_that_claims_terabytes(tmp_path):
 @pytest.mark.parametrize(("suffix", "pack"), [("", bytes), (".gz", gzip.compress), (".gz", bytes)])
 def test_idx_folder(tmp_path, suffix, pack):
     def write(name, array, cut=0):
-        content = bytes([0, 0, 8, array.ndim]) + np.array(array.shape, ">i4").tobytes() + array.astype("u1").tobytes()
-        (tmp_path / f"{name}-idx{array.ndim}-ubyte{suffix}").write_bytes(pack(content[: len(content) - cut]))
+        content = (
+            bytes([0, 0, 8, array.ndim])
+            + np.array(array.shape, ">i4").tobytes()
+            + array.astype("u1").tobytes()
+        )
+        (tmp_path / f"{name}-idx{array.ndim}-ubyte{suffix}").write_bytes(
+            pack(content[: len(content) - cut])
+        )
 
     for part, count in (("train", 6), ("t10k", 2)):
         write(f"{part}-images", IMAGES[:count, 0])
@@ -71,9 +85,13 @@ def test_idx_folder(tmp_path, suffix, pack):
         read(tmp_path)
 
 
-@pytest.mark.parametrize(("names", "coarse"), [(("data_batch_1", "test_batch"), 0), (("train", "test"), 1)])
+@pytest.mark.parametrize(
+    ("names", "coarse"), [(("data_batch_1", "test_batch"), 0), (("train", "test"), 1)]
+)
 def test_cifar_folder(tmp_path, names, coarse):
-    records = np.hstack([np.full((6, coarse), 19), LABELS[:, None], IMAGES.reshape(6, -1)]).astype("u1")
+    records = np.hstack([np.full((6, coarse), 19), LABELS[:, None], IMAGES.reshape(6, -1)]).astype(
+        "u1"
+    )
     for name in names:
         records.tofile(tmp_path / f"{name}.bin")
     for part in read(tmp_path):
@@ -143,7 +161,10 @@ def test_a_records_side_of_the_split_ignores_the_others():
     assert set(held.x[:, 0]) != set(examples.hold_out(0.2, "b")[1].x[:, 0])
 
 
-@pytest.mark.parametrize(("labels", "indices"), [([3, 1, 3], [3, 1, 3]), ([1, -1, 1], [1, 0, 1]), (["b", "a", "b"], [1, 0, 1])])
+@pytest.mark.parametrize(
+    ("labels", "indices"),
+    [([3, 1, 3], [3, 1, 3]), ([1, -1, 1], [1, 0, 1]), (["b", "a", "b"], [1, 0, 1])],
+)
 def test_labels(labels, indices):
     examples = from_arrays(np.zeros((3, 1)), labels, "test")
     assert class_indices(examples, find_classes(examples)).tolist() == indices

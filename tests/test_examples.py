@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 import torch
 
+import privkernels as pk
 from privkernels.bench import ops
 
 ROOT = Path(__file__).parents[1]
@@ -19,6 +20,13 @@ def test_readme(tmp_path, monkeypatch):
     assert 2.9 < scope["engine"].get_epsilon(1e-5) <= 3
 
 
+def test_opacus_import_paths():
+    imports = re.search(r"```python\n(.*?)```", (ROOT / "docs/migration.md").read_text(), re.DOTALL)
+    scope = {}
+    exec(imports[1], scope)
+    assert all(getattr(pk, name) is value for name, value in scope.items() if name[0] != "_")
+
+
 @pytest.mark.parametrize(
     "make",
     [lambda: ops.ghost(3, 4, 20, 21), lambda: ops.sqdist(3, 4, 5), lambda: ops.count(30, 2),
@@ -26,4 +34,6 @@ def test_readme(tmp_path, monkeypatch):
 )  # fmt: skip
 def test_the_eager_rival_agrees(make):
     case = make()
-    torch.testing.assert_close(case.bind(case.fused)(), case.bind(case.eager)(), check_dtype=False, atol=1e-5, rtol=1e-5)
+    torch.testing.assert_close(
+        case.bind(case.fused)(), case.bind(case.eager)(), check_dtype=False, atol=1e-5, rtol=1e-5
+    )

@@ -43,7 +43,10 @@ def test_the_default_private_run(cli, tmp_path):
     assert metrics["test_accuracy"] >= 0.9
     assert 2.99 < metrics["epsilon"] <= 3
     plan = f"--sample-rate {metrics['sample_rate']} --steps {metrics['steps']}"
-    assert cli(f"epsilon --noise-multiplier {metrics['noise_multiplier']} {plan}")["epsilon"] == metrics["epsilon"]
+    assert (
+        cli(f"epsilon --noise-multiplier {metrics['noise_multiplier']} {plan}")["epsilon"]
+        == metrics["epsilon"]
+    )
     assert cli(f"epsilon --epsilon 3 {plan}")["noise_multiplier"] == metrics["noise_multiplier"]
     assert cli(f"eval {run}")["test_accuracy"] == metrics["test_accuracy"]
     assert cli(f"eval {run} --data digits")["test_examples"] == 1797
@@ -60,7 +63,9 @@ def test_the_default_private_run(cli, tmp_path):
 
 def test_only_the_noise_seed_repeats_a_private_run():
     def run(**options):
-        return weights(pk.train(pk.DPSGDConfig(**QUICK, augment=True, augmentation_multiplicity=2, **options)))
+        return weights(
+            pk.train(pk.DPSGDConfig(**QUICK, augment=True, augmentation_multiplicity=2, **options))
+        )
 
     assert relative_error(run(), run()) > 0.1
     assert relative_error(run(noise_seed=1), run(noise_seed=1, micro_batch_size=50)) < 1e-4
@@ -106,7 +111,9 @@ def test_own_model_validation_and_hostile_labels(cli, tmp_path):
     )
     x = np.random.default_rng(0).normal(size=(400, 3))
     np.savez("a.npz", x=x, y=np.where(x[:, 0] > 0, "<script>", "b"))
-    metrics = cli("train plain --data a.npz --model own.py:make --validation 0.25 --lr 0.05 --out r")
+    metrics = cli(
+        "train plain --data a.npz --model own.py:make --validation 0.25 --lr 0.05 --out r"
+    )
     assert min(metrics["test_accuracy"], metrics["validation_accuracy"]) > 0.9
     assert sum(metrics[f"{part}_examples"] for part in ("train", "test", "validation")) == 400
     assert "epsilon" not in metrics
@@ -121,15 +128,28 @@ def reviews(tmp_path):
 
 
 def test_text_needs_no_pretrained_model(cli, reviews):
-    assert cli("train dpsgd --data a.tsv --epochs 5 --noise-multiplier 1 --accountant rdp")["test_accuracy"] > 0.9
+    assert (
+        cli("train dpsgd --data a.tsv --epochs 5 --noise-multiplier 1 --accountant rdp")[
+            "test_accuracy"
+        ]
+        > 0.9
+    )
 
 
 @pytest.mark.parametrize("rank", [0, 2])
 def test_a_hugging_face_model_from_a_folder(cli, reviews, rank):
     transformers = pytest.importorskip("transformers")
     words = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", "good", "bad", "the"]
-    transformers.BertTokenizer(vocab={word: i for i, word in enumerate(words)}).save_pretrained("tiny")
-    config = transformers.BertConfig(vocab_size=8, hidden_size=16, num_hidden_layers=1, num_attention_heads=2, intermediate_size=16)
+    transformers.BertTokenizer(vocab={word: i for i, word in enumerate(words)}).save_pretrained(
+        "tiny"
+    )
+    config = transformers.BertConfig(
+        vocab_size=8,
+        hidden_size=16,
+        num_hidden_layers=1,
+        num_attention_heads=2,
+        intermediate_size=16,
+    )
     transformers.BertModel(config).save_pretrained("tiny")
     options = f"--lora-rank {rank} --epochs 1 --noise-multiplier 1 --accountant rdp"
     metrics = cli(f"train dpsgd --data a.tsv --model hf:tiny {options} --out r")
@@ -137,7 +157,11 @@ def test_a_hugging_face_model_from_a_folder(cli, reviews, rank):
     plain = transformers.AutoModelForSequenceClassification.from_pretrained("tiny")
     before = {name: value.clone() for name, value in plain.bert.state_dict().items()}
     plain.load_state_dict(safetensors.torch.load_file("r/model.safetensors"))
-    moved = {name for name, value in plain.bert.state_dict().items() if not torch.equal(value, before[name])}
+    moved = {
+        name
+        for name, value in plain.bert.state_dict().items()
+        if not torch.equal(value, before[name])
+    }
     assert "encoder.layer.0.attention.self.query.weight" in moved
     assert ("embeddings.word_embeddings.weight" in moved) == (rank == 0)
 
@@ -146,8 +170,13 @@ def test_a_hugging_face_model_from_a_folder(cli, reviews, rank):
 def test_a_timm_model_keeps_its_batch_statistics(cli, tmp_path, rank):
     timm = pytest.importorskip("timm")
     timm.models.save_for_hf(timm.create_model("test_resnet"), "tiny", safe_serialization=True)
-    np.savez("a.npz", x=np.random.default_rng(0).integers(256, size=(30, 8, 8)), y=np.arange(30) % 2)
-    cli(f"train dpsgd --data a.npz --model timm:local-dir:tiny --lora-rank {rank} --epochs 1 --accountant rdp --out r")
+    np.savez(
+        "a.npz", x=np.random.default_rng(0).integers(256, size=(30, 8, 8)), y=np.arange(30) % 2
+    )
+    cli(
+        f"train dpsgd --data a.npz --model timm:local-dir:tiny --lora-rank {rank}"
+        " --epochs 1 --accountant rdp --out r"
+    )
     trained = timm.create_model("test_resnet", num_classes=2)
     trained.load_state_dict(safetensors.torch.load_file("r/model.safetensors"))
     assert not trained.bn1.running_mean.any()
@@ -155,11 +184,22 @@ def test_a_timm_model_keeps_its_batch_statistics(cli, tmp_path, rank):
 
 @pytest.mark.parametrize(
     ("name", "side"),
-    [("mlp", 8), ("cnn", 8), ("cnn", 28), ("cnn", 40), ("resnet8", 8), ("resnet18", 9), ("wrn-10-1", 8), ("vit", 8)],
+    [
+        ("mlp", 8),
+        ("cnn", 8),
+        ("cnn", 28),
+        ("cnn", 40),
+        ("resnet8", 8),
+        ("resnet18", 9),
+        ("wrn-10-1", 8),
+        ("vit", 8),
+    ],
 )
 def test_built_in_models_are_exact_on_fast_rules(name, side):
     model = models.build(name, (3, side, side), 4).module.double()
-    report = pk.verify(model, F.cross_entropy, (torch.randn(3, 3, side, side).double(), torch.arange(3)))
+    report = pk.verify(
+        model, F.cross_entropy, (torch.randn(3, 3, side, side).double(), torch.arange(3))
+    )
     assert report.error < 1e-10
     assert not any("example" in row.path for row in report.parameters.values())
 

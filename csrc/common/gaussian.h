@@ -31,8 +31,8 @@ PK_INLINE Float log_positive(Float x) {
 }
 
 // Two words give two independent N(0, 1) values. The radius takes 40 of their bits, which carries
-// the tails to 7.5 standard deviations; the angle takes 22 for a quarter turn and one for each sign.
-// This half is -ln u.
+// the tails to 7.5 standard deviations; the angle takes 22 for a quarter turn and one for each
+// sign. This half is -ln u.
 template <class Lanes, class Word>
 PK_INLINE auto gaussian_exponent(Word a, Word b) {
   const auto fine = Lanes::to_float(((a & 0xff) << 8) | (b & 0xff)) + 0.5f;
@@ -42,9 +42,11 @@ PK_INLINE auto gaussian_exponent(Word a, Word b) {
 template <class Lanes, class Word, class Float>
 PK_INLINE void gaussian_pair(Float exponent, Word b, Float& first, Float& second) {
   const Float radius = Lanes::sqrt(exponent);  // the rotation by 45 degrees brings the sqrt(2)
-  const Float t = (Lanes::to_float((b >> 8) & 0x3fffff) - (0x1p21f - 0.5f)) * (1.5707963f / 0x1p22f);
+  const Float t =
+      (Lanes::to_float((b >> 8) & 0x3fffff) - (0x1p21f - 0.5f)) * (1.5707963f / 0x1p22f);
   const Float q = t * t;
-  const Float sin = t + t * q * (-1.f / 6 + q * (1.f / 120 + q * (-1.f / 5040 + q * (1.f / 362880))));
+  const Float sin =
+      t + t * q * (-1.f / 6 + q * (1.f / 120 + q * (-1.f / 5040 + q * (1.f / 362880))));
   const Float cos = 1.f + q * (-1.f / 2 + q * (1.f / 24 + q * (-1.f / 720 + q * (1.f / 40320))));
   first = Lanes::as_float(Lanes::as_word(radius * (cos - sin)) ^ (b & 0x80000000));
   second = Lanes::as_float(Lanes::as_word(radius * (cos + sin)) ^ ((b << 1) & 0x80000000));

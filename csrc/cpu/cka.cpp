@@ -57,7 +57,8 @@ void standardise(std::vector<Layer<T>>& layers, const Pieces& pieces, int thread
   }
   constexpr int kMost = std::numeric_limits<T>::max_exponent - 2;
   for (size_t l = 0; l < layers.size(); ++l) {
-    if (widest[l] > 0) layers[l].scale = std::ldexp(1.0, -std::clamp(std::ilogb(widest[l]), -kMost, kMost));
+    if (widest[l] > 0)
+      layers[l].scale = std::ldexp(1.0, -std::clamp(std::ilogb(widest[l]), -kMost, kMost));
   }
 }
 
@@ -74,7 +75,8 @@ void mirror(T* gram, int64_t n, Range rows, Range cols) {
       PK_UNROLL for (int k = 0; k < W; ++k) store(gram + (j + k) * n + i, tile[k]);
     }
     for (int64_t col = j; col < std::min(j + W, col_end); ++col) {
-      for (int64_t row = i; row < std::min(col, row_end); ++row) gram[col * n + row] = gram[row * n + col];
+      for (int64_t row = i; row < std::min(col, row_end); ++row)
+        gram[col * n + row] = gram[row * n + col];
     }
   }
 }
@@ -90,27 +92,28 @@ void linear_grams(const std::vector<Layer<T>>& layers, T* grams, int64_t total_w
   const int64_t spans = n > 128 ? 1 : std::clamp<int64_t>(total_width / count / 8192, 1, 16);
   Scratch<T> scratch;
   T* partial = scratch.reserve((spans - 1) * count * n * n);
-  parallel(spans * count * tiles, double(n) * n * (total_width + 16) / 8, threads, [&](Tasks tasks) {
-    Block<T> left, right;
-    for (int64_t task; tasks.next(task);) {
-      const int64_t index = task / tiles, span = index / count;
-      const Layer<T>& layer = layers[index % count];
-      const auto [i, j] = triangle_tile(task % tiles);
-      const Range rows = part(i, side, n), cols = part(j, side, n);
-      T* gram = span ? partial + (index - count) * n * n : grams + index * n * n;
-      T* tile = gram + rows.begin * n + cols.begin;
-      for (int64_t r = 0; r < rows.count; ++r) std::fill_n(tile + r * n, cols.count, T{});
-      const Range own = part(span, ceil_div(layer.x.cols.size, spans), layer.x.cols.size);
-      const int64_t depth = even_depth<T>(own.count);
-      for (int64_t done = 0; done < own.count; done += depth) {
-        const Range features{own.begin + done, std::min(depth, own.count - done)};
-        layer.load(left, rows, features);
-        if (i != j) layer.load(right, cols, features);
-        add_products(left, i == j ? left : right, tile, n);
-      }
-      mirror(gram, n, rows, cols);
-    }
-  });
+  parallel(spans * count * tiles, double(n) * n * (total_width + 16) / 8, threads,
+           [&](Tasks tasks) {
+             Block<T> left, right;
+             for (int64_t task; tasks.next(task);) {
+               const int64_t index = task / tiles, span = index / count;
+               const Layer<T>& layer = layers[index % count];
+               const auto [i, j] = triangle_tile(task % tiles);
+               const Range rows = part(i, side, n), cols = part(j, side, n);
+               T* gram = span ? partial + (index - count) * n * n : grams + index * n * n;
+               T* tile = gram + rows.begin * n + cols.begin;
+               for (int64_t r = 0; r < rows.count; ++r) std::fill_n(tile + r * n, cols.count, T{});
+               const Range own = part(span, ceil_div(layer.x.cols.size, spans), layer.x.cols.size);
+               const int64_t depth = even_depth<T>(own.count);
+               for (int64_t done = 0; done < own.count; done += depth) {
+                 const Range features{own.begin + done, std::min(depth, own.count - done)};
+                 layer.load(left, rows, features);
+                 if (i != j) layer.load(right, cols, features);
+                 add_products(left, i == j ? left : right, tile, n);
+               }
+               mirror(gram, n, rows, cols);
+             }
+           });
   for (int64_t span = 1; span < spans; ++span, partial += count * n * n) {
     for (int64_t i = 0; i < count * n * n; ++i) grams[i] += partial[i];
   }
@@ -121,12 +124,15 @@ template <class T>
 double median_distance(const T* distances, int64_t n) {
   std::vector<T> upper;
   upper.reserve(triangle_size(n - 1));
-  for (int64_t i = 0; i < n; ++i) upper.insert(upper.end(), distances + i * n + i + 1, distances + (i + 1) * n);
+  for (int64_t i = 0; i < n; ++i)
+    upper.insert(upper.end(), distances + i * n + i + 1, distances + (i + 1) * n);
   if (std::any_of(upper.begin(), upper.end(), [](T d) { return d != d; })) return NAN;
   const int64_t low = (n * n - 1) / 2 - n, high = n * n / 2 - n;
   const auto middle = upper.begin() + high / 2;
   std::nth_element(upper.begin(), middle, upper.end());
-  const double below = low < 0 ? 0 : low / 2 == high / 2 ? *middle : *std::max_element(upper.begin(), middle);
+  const double below = low < 0               ? 0
+                       : low / 2 == high / 2 ? *middle
+                                             : *std::max_element(upper.begin(), middle);
   return (below + *middle) / 2;
 }
 

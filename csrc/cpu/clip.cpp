@@ -15,7 +15,8 @@ double rescaled_norm(const Matrices& grads, int64_t row, bool large) {
     for (int64_t col = 0; col < m.cols.size; col += Pieces::kMost) {
       const int64_t count = std::min(Pieces::kMost, m.cols.size - col);
       const double* x = m.read(row, col, count, buffer);
-      total += reduce<double>(count, [=](auto read) { return (read(x) * scale) * (read(x) * scale); });
+      total +=
+          reduce<double>(count, [=](auto read) { return (read(x) * scale) * (read(x) * scale); });
     }
   }
   return std::sqrt(total) / scale;
@@ -37,7 +38,7 @@ class Clipper {
         key_(key),
         threads_(threads) {}
 
-  void run() { pieces_.width <= 2 * Pieces::kLong && batch_ >= 32 ? by_rows() : by_columns(); }
+  void run() { pieces_.width <= 2 * Pieces::kLong&& batch_ >= 32 ? by_rows() : by_columns(); }
 
   void run(const double* given) {
     const std::vector<T> factors(given, given + batch_);
@@ -76,7 +77,8 @@ class Clipper {
           double sq_norms[kMostRows];
           T factors[kMostRows];
           std::fill_n(sq_norms, count, 0.0);
-          for (int64_t p = 0; p < pieces_.size; ++p) measure(pieces_[p], first, count, sq_norms, buffers);
+          for (int64_t p = 0; p < pieces_.size; ++p)
+            measure(pieces_[p], first, count, sq_norms, buffers);
           for (int64_t r = 0; r < count; ++r) factors[r] = factor(sq_norms[r], first + r);
           for (int64_t p = 0; p < pieces_.size; ++p) {
             const Piece piece = pieces_[p];
@@ -140,9 +142,10 @@ class Clipper {
     } while (first < batch_);
   }
 
-  void measure(const Piece& piece, int64_t first, int64_t count, double* sq_norms, T* buffers) const {
+  void measure(const Piece& piece, int64_t first, int64_t count, double* sq_norms,
+               T* buffers) const {
     by_fours(count, [&](int64_t start, auto how_many) {
-constexpr int size = decltype(how_many)::value;
+      constexpr int size = decltype(how_many)::value;
       const T* rows[size];
       for (int r = 0; r < size; ++r) rows[r] = read(first + start + r, piece, buffers + r * most_);
       reduce_rows<T, size>(piece.count, sq_norms + start,

@@ -11,7 +11,8 @@ namespace {
 // The samples of each class that takes part. With its own centroid a lone sample has no divergence.
 std::vector<std::vector<int64_t>> group_by_class(const CmiInputs& in) {
   std::vector<std::vector<int64_t>> classes(in.logits.shape[1]);
-  for (int64_t b = 0; b < in.logits.shape[0]; ++b) classes.at(in.labels.as<int64_t>()[b]).push_back(b);
+  for (int64_t b = 0; b < in.logits.shape[0]; ++b)
+    classes.at(in.labels.as<int64_t>()[b]).push_back(b);
   const size_t least = in.log_centroids ? 1 : 2;
   const auto idle = [=](const auto& members) { return members.size() < least; };
   classes.erase(std::remove_if(classes.begin(), classes.end(), idle), classes.end());
@@ -30,9 +31,9 @@ class ClassWorker {
         log_q_(scratch_.zeros((powers_ + 3) * width_)),
         real_(log_q_ + powers_ * width_),
         grad_(real_ + width_),
- steps_(grad_ + width_),
- spacing_(even_spacing()),
- means_(powers_) {
+        steps_(grad_ + width_),
+        spacing_(even_spacing()),
+        means_(powers_) {
     std::fill_n(real_, classes_, T(1));
   }
 
@@ -41,7 +42,8 @@ class ClassWorker {
     std::fill_n(divergences, powers_, 0.0);
     const double share = 1.0 / members.size();
     each_sample(members, [&](int64_t, const Sample& sample) {
-      for (int64_t i = 0; i < powers_; ++i) divergences[i] += share * (means_[i] - sample.log_sums[i]);
+      for (int64_t i = 0; i < powers_; ++i)
+        divergences[i] += share * (means_[i] - sample.log_sums[i]);
     });
   }
 
@@ -50,7 +52,7 @@ class ClassWorker {
     each_sample(members, [&](int64_t b, const Sample& sample) {
       std::fill_n(grad_, width_, T{});
       by_fours(powers_, [&](int64_t first, auto how_many) {
-constexpr int size = decltype(how_many)::value;
+        constexpr int size = decltype(how_many)::value;
         T powers[size], factors[size], means[size];
         for (int k = 0; k < size; ++k) {
           const int64_t i = first + k;
@@ -114,10 +116,10 @@ constexpr int size = decltype(how_many)::value;
       store(steps_ + c, step[0]);
     }
     by_fours(powers_, [&](int64_t first, auto how_many) {
-constexpr int size = decltype(how_many)::value;
+      constexpr int size = decltype(how_many)::value;
       // Exact exponentials now and then stop the products' roundings from piling up.
-      spacing_ && first % 16 ? exponentiate<size, true>(sample, first)
-                             : exponentiate<size, false>(sample, first);
+      spacing_&& first % 16 ? exponentiate<size, true>(sample, first)
+                            : exponentiate<size, false>(sample, first);
     });
     for (int64_t i = 0; i < powers_; i += W) {
       store(sample.inverse_sums + i, 1 / load(sample.log_sums + i));
@@ -153,7 +155,8 @@ constexpr int size = decltype(how_many)::value;
     const double* a = in_.powers.as<double>();
     const double spacing = powers_ > 4 ? (a[powers_ - 1] - a[0]) / (powers_ - 1) : 0;
     for (int64_t i = 0; i < powers_; ++i) {
-      if (std::abs(a[0] + i * spacing - a[i]) > 4 * std::numeric_limits<T>::epsilon() * a[i]) return 0;
+      if (std::abs(a[0] + i * spacing - a[i]) > 4 * std::numeric_limits<T>::epsilon() * a[i])
+        return 0;
     }
     return std::max(spacing, 0.0);
   }
@@ -178,7 +181,8 @@ constexpr int size = decltype(how_many)::value;
         }
       }
     }
-    for (int64_t c = 0; c < powers_ * width_; c += W) store(log_q_ + c, log_clamped(load(log_q_ + c)));
+    for (int64_t c = 0; c < powers_ * width_; c += W)
+      store(log_q_ + c, log_clamped(load(log_q_ + c)));
   }
 
   // Calls use(b, sample) with means_ holding the sample's mean term at each power.
@@ -196,7 +200,7 @@ constexpr int size = decltype(how_many)::value;
       const Sample sample = slot(memory, std::min(m, kept));
       if (m >= kept) evaluate(members[m], sample);
       by_fours(powers_, [&](int64_t first, auto how_many) {
-constexpr int size = decltype(how_many)::value;
+        constexpr int size = decltype(how_many)::value;
         Vec<T> weighted[size] = {};
         T powers[size];
         for (int k = 0; k < size; ++k) powers[k] = power(first + k);

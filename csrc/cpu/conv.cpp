@@ -77,7 +77,8 @@ class GradientWorker {
 
   void operator()(int64_t task, T* out) {
     place(conv_.x, task, conv_.channels, grid_.pixels, grid_.pixel_run, images_, image_stride_);
-    if (shifted_) place(conv_.g, task, conv_.filters, grid_.outputs, grid_.output_run, spread_, length_);
+    if (shifted_)
+      place(conv_.g, task, conv_.filters, grid_.outputs, grid_.output_run, spread_, length_);
     const int64_t width = conv_.channels * grid_.taps.size();
     std::fill_n(out, conv_.filters * width, T{});
     const int64_t depth = even_depth<T>(length_);

@@ -17,7 +17,8 @@ double sq_distance(const Matrix& x, int64_t i, const Matrix& y, int64_t j) {
   for (int64_t col = 0; col < x.cols.size; col += Pieces::kMost) {
     const int64_t count = std::min(Pieces::kMost, x.cols.size - col);
     const T *a = x.read(i, col, count, x_buffer), *b = y.read(j, col, count, y_buffer);
-    total += reduce<T>(count, [=](auto read) { return SquaredDifference::apply(read(a), read(b)); });
+    total +=
+        reduce<T>(count, [=](auto read) { return SquaredDifference::apply(read(a), read(b)); });
   }
   return total;
 }
@@ -76,10 +77,11 @@ void ratio_sums(const Matrices& noisy, const Matrices& seed, const Matrices& oth
         const T* y = noisy[piece.matrix].read(0, piece.col, piece.count, buffers);
         for (int64_t i = 0; i < piece.count; ++i) twice_noise[i] = 2 * (y[i] - s[i]);
         by_fours(band.count, [&](int64_t first, auto how_many) {
-constexpr int size = decltype(how_many)::value;
+          constexpr int size = decltype(how_many)::value;
           const T* rows[size];
           for (int r = 0; r < size; ++r) {
-            rows[r] = others[piece.matrix].read(band.begin + first + r, piece.col, piece.count, buffers + r * most);
+            rows[r] = others[piece.matrix].read(band.begin + first + r, piece.col, piece.count,
+                                                buffers + r * most);
           }
           reduce_rows<T, size>(piece.count, totals + first, [&](auto read, int r) {
             const auto d = read(s) - read(rows[r]);
@@ -121,9 +123,11 @@ int64_t count_similar(const Tensor& ratios, double gamma, int counting, double o
   double* first = ratios.as<double>();
   const auto far = [=](double ratio) { return !(std::abs(ratio) <= gamma); };
   double* last = first + ratios.shape[0];
-  if (Counting(counting) == Counting::kSimple) return 1 + (last - first) - std::count_if(first, last, far);
+  if (Counting(counting) == Counting::kSimple)
+    return 1 + (last - first) - std::count_if(first, last, far);
   if (Counting(counting) == Counting::kBins) {
-    return 1 + std::count_if(first, last, [=](double r) { return std::floor(r / gamma + offset) == 0; });
+    return 1 + std::count_if(first, last,
+                             [=](double r) { return std::floor(r / gamma + offset) == 0; });
   }
   // The fullest window of width gamma that starts at a batch, or at the seed, and covers the seed.
   last = std::remove_if(first, last, far);

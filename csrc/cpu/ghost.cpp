@@ -20,7 +20,8 @@ struct Layer {
         g_columns(g.transposed()),
         tokens(inputs.shape[1]),
         // The triangles of two Gram matrices against the gradient itself.
-        by_grams(0.5 * (tokens + 4) * (a.cols.size + g.cols.size) < double(a.cols.size) * g.cols.size),
+        by_grams(0.5 * (tokens + 4) * (a.cols.size + g.cols.size) <
+                 double(a.cols.size) * g.cols.size),
         tiles(by_grams ? triangle_size(ceil_div(tokens, kTile))
                        : ceil_div(a.cols.size, kTile) * ceil_div(g.cols.size, kTile)) {}
 
@@ -80,7 +81,8 @@ template <class T>
 std::vector<int64_t> measure(const Layer& layer, const std::vector<int64_t>& examples, double* out,
                              int threads) {
   std::vector<Sums> sums(examples.size() * layer.tiles);
-  const double work = 4.0 * examples.size() * layer.tokens * (layer.a.cols.size + layer.g.cols.size);
+  const double work =
+      4.0 * examples.size() * layer.tokens * (layer.a.cols.size + layer.g.cols.size);
   parallel(sums.size(), work, threads, [&](Tasks tasks) {
     TileWorker<T> worker(layer);
     for (int64_t t; tasks.next(t);) sums[t] = worker(examples[t / layer.tiles], t % layer.tiles);
@@ -102,7 +104,8 @@ std::vector<int64_t> measure(const Layer& layer, const std::vector<int64_t>& exa
 
 }  // namespace
 
-void ghost_sq_norm(const Tensor& inputs, const Tensor& grad_outputs, const Tensor& out, int threads) {
+void ghost_sq_norm(const Tensor& inputs, const Tensor& grad_outputs, const Tensor& out,
+                   int threads) {
   const Layer layer(inputs, grad_outputs);
   const int64_t batch = inputs.shape[0];
   with_compute_type({inputs, grad_outputs}, [&](auto zero) {
@@ -110,7 +113,8 @@ void ghost_sq_norm(const Tensor& inputs, const Tensor& grad_outputs, const Tenso
     if (layer.tokens == 1) {
       const double work = double(batch) * (layer.a.cols.size + layer.g.cols.size);
       return parallel_for(batch, work, threads, [&](int64_t b) {
-        out.as<double>()[b] = checked_row_sq_norm<T>(layer.a, b) * checked_row_sq_norm<T>(layer.g, b);
+        out.as<double>()[b] =
+            checked_row_sq_norm<T>(layer.a, b) * checked_row_sq_norm<T>(layer.g, b);
       });
     }
     std::vector<int64_t> examples(batch);

@@ -26,7 +26,8 @@ void weighted_sums(const Tensors& grads, const Tensor& factors, const Tensors& s
 void sq_norms(const Tensors& grads, const Tensor& out, int threads);
 
 // inputs: [B, T, d]; grad_outputs: [B, T, p]; out: float64 [B].
-void ghost_sq_norm(const Tensor& inputs, const Tensor& grad_outputs, const Tensor& out, int threads);
+void ghost_sq_norm(const Tensor& inputs, const Tensor& grad_outputs, const Tensor& out,
+                   int threads);
 
 // One entry per spatial dimension.
 struct ConvGeometry {
@@ -43,7 +44,8 @@ void conv_sq_norm(const Tensor& inputs, const Tensor& grad_outputs, const ConvGe
                   const Tensor& out, int threads);
 
 // ids: contiguous int64 [B, T], negative to skip; grad_outputs: [B, T, d]; out: float64 [B].
-void embedding_sq_norm(const Tensor& ids, const Tensor& grad_outputs, const Tensor& out, int threads);
+void embedding_sq_norm(const Tensor& ids, const Tensor& grad_outputs, const Tensor& out,
+                       int threads);
 
 // inputs, grad_outputs: [B, T, d]; out: Real [2, B, d], the weight's gradients and the bias's.
 void layer_norm_grads(const Tensor& inputs, const Tensor& grad_outputs, double eps, bool centre,

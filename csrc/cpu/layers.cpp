@@ -30,7 +30,8 @@ double lookup_sq_norm(const std::vector<std::pair<int64_t, int64_t>>& tokens, co
 
 }  // namespace
 
-void embedding_sq_norm(const Tensor& ids, const Tensor& grad_outputs, const Tensor& out, int threads) {
+void embedding_sq_norm(const Tensor& ids, const Tensor& grad_outputs, const Tensor& out,
+                       int threads) {
   const Matrix g(grad_outputs, 2);
   const int64_t length = ids.shape[1];
   with_compute_type({grad_outputs}, [&](auto zero) {

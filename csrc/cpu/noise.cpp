@@ -23,7 +23,8 @@ void gaussian_group(const Key& key, uint64_t first_block, float* out) {
     blocks(key, first_block + lane, words);
     // Short loops, since the processor can overlap only what fits its scheduling window.
     Vec<float> exponents[8];
-    for (int w = 0; w < 16; w += 2) exponents[w / 2] = gaussian_exponent<SimdLanes>(words[w], words[w + 1]);
+    for (int w = 0; w < 16; w += 2)
+      exponents[w / 2] = gaussian_exponent<SimdLanes>(words[w], words[w + 1]);
     for (int w = 0; w < 16; w += 2) {
       Vec<float> first, second;
       gaussian_pair<SimdLanes>(exponents[w / 2], words[w + 1], first, second);
@@ -36,8 +37,8 @@ void gaussian_group(const Key& key, uint64_t first_block, float* out) {
 }  // namespace
 
 template <class T>
-void add_noise_at(T* values, int64_t count, int64_t position, DType stored, double std, double scale,
-                  const Key& key) {
+void add_noise_at(T* values, int64_t count, int64_t position, DType stored, double std,
+                  double scale, const Key& key) {
   if (std == 0) {
     for (int64_t i = 0; i < count; ++i) values[i] *= T(scale);
     return;

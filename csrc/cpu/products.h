@@ -151,12 +151,15 @@ void add_products(const Block<T>& a, const Block<T>& b, Out* out, int64_t stride
       int64_t i = first, line = 0;
       for (; i + Op::kRows <= end; i += Op::kRows) {
         for (const int64_t stop = std::min(lines, line + lines_per_tile); line < stop; ++line) {
-          for (int k = 4; k < 8; ++k) __builtin_prefetch(b.rows[j + k] + line * (64 / sizeof(T)), 0, 2);
+          for (int k = 4; k < 8; ++k)
+            __builtin_prefetch(b.rows[j + k] + line * (64 / sizeof(T)), 0, 2);
         }
         add_tile<Op, Op::kRows>(&a.rows[i], right, a.length, out + i * stride + j, stride, cols);
       }
-      if (end - i == 2) add_tile<Op, 2>(&a.rows[i], right, a.length, out + i * stride + j, stride, cols);
-      if (end - i == 1) add_tile<Op, 1>(&a.rows[i], right, a.length, out + i * stride + j, stride, cols);
+      if (end - i == 2)
+        add_tile<Op, 2>(&a.rows[i], right, a.length, out + i * stride + j, stride, cols);
+      if (end - i == 1)
+        add_tile<Op, 1>(&a.rows[i], right, a.length, out + i * stride + j, stride, cols);
     }
   }
 }

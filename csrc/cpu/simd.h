@@ -10,6 +10,7 @@
 #include <utility>
 
 #include "../common/gaussian.h"
+#include "../common/halves.h"
 
 #ifndef PK_VECTOR_BYTES
 #if defined(__AVX512F__)
@@ -43,14 +44,6 @@ constexpr int kWidth = sizeof(V) / sizeof(Element<V>);
 
 constexpr int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
 constexpr int64_t round_up(int64_t a, int64_t b) { return ceil_div(a, b) * b; }
-
-template <class To, class From>
-PK_INLINE To bit_cast(const From& from) {
-  static_assert(sizeof(To) == sizeof(From));
-  To to;
-  std::memcpy(&to, &from, sizeof(To));
-  return to;
-}
 
 template <class T, int N = kLanes<T>>
 PK_INLINE Vec<T, N> load(const T* from) {
@@ -186,7 +179,8 @@ PK_INLINE void reduce_rows(int64_t n, double* totals, Term term) {
   while (i + W <= n) {
     Vec<T> part[Rows] = {};
     for (const int64_t end = std::min(n, i + 16 * W); i + W <= end; i += W) {
-      PK_UNROLL for (int r = 0; r < Rows; ++r) part[r] += term([i](const T* p) { return load(p + i); }, r);
+      PK_UNROLL for (int r = 0; r < Rows; ++r) part[r] +=
+          term([i](const T* p) { return load(p + i); }, r);
     }
     T sums[Rows];
     store_sums(sums, part);
@@ -195,7 +189,8 @@ PK_INLINE void reduce_rows(int64_t n, double* totals, Term term) {
   T tails[Rows] = {};
   PK_UNROLL for (int k = 0; k < W - 1; ++k) {
     if (i + k >= n) break;
-    PK_UNROLL for (int r = 0; r < Rows; ++r) tails[r] += term([j = i + k](const T* p) { return p[j]; }, r);
+    PK_UNROLL for (int r = 0; r < Rows; ++r) tails[r] +=
+        term([j = i + k](const T* p) { return p[j]; }, r);
   }
   PK_UNROLL for (int r = 0; r < Rows; ++r) totals[r] += tails[r];
 }

@@ -15,7 +15,9 @@ import torch
 from ..ops import _native
 
 
-def interleaved(functions: Mapping[str, Callable[[], Any]], seconds: float, device: torch.device) -> dict[str, float]:
+def interleaved(
+    functions: Mapping[str, Callable[[], Any]], seconds: float, device: torch.device
+) -> dict[str, float]:
     """Median seconds per call. The functions take turns, so that drift touches them all alike."""
 
     def timed(function: Callable[[], Any], calls: int) -> float:
@@ -67,7 +69,9 @@ def ceilings(device: torch.device) -> dict[str, float]:
     values = torch.ones(128, 2**20, device=device)
     if device.type == "cuda":
         copy, square = torch.empty_like(values), values.view(-1, 8192)[:8192]
-        times = interleaved({"copy": lambda: copy.copy_(values), "mm": lambda: square @ square}, 0.5, device)
+        times = interleaved(
+            {"copy": lambda: copy.copy_(values), "mm": lambda: square @ square}, 0.5, device
+        )
         return {"bytes": 2 * values.nbytes / times["copy"], "flops": 2 * 8192**3 / times["mm"]}
 
     def best(kernel: str, argument: Any) -> float:

@@ -22,7 +22,9 @@ def _megabytes(function: Callable[[], Any], device: torch.device) -> float | Non
     return None if peak is None else peak / 1e6
 
 
-def _rivals(makers: dict[str, Callable[[], Callable[[], Any]]], row: dict[str, Any]) -> dict[str, Any]:
+def _rivals(
+    makers: dict[str, Callable[[], Callable[[], Any]]], row: dict[str, Any]
+) -> dict[str, Any]:
     """Those that run here. The row says why the others do not."""
     working = {}
     for name, make in makers.items():
@@ -35,7 +37,9 @@ def _rivals(makers: dict[str, Callable[[], Callable[[], Any]]], row: dict[str, A
     return working
 
 
-def _op(case: ops.Case, seconds: float, compiled: bool, peaks: dict[str, float], device: torch.device) -> dict[str, Any]:
+def _op(
+    case: ops.Case, seconds: float, compiled: bool, peaks: dict[str, float], device: torch.device
+) -> dict[str, Any]:
     row: dict[str, Any] = {}
     functions = {"fused": case.bind(case.fused), "eager": case.bind(case.eager)}
     if compiled:
@@ -65,13 +69,18 @@ def _step(workload: steps.Workload, seconds: float, device: torch.device) -> dic
     times = measure.interleaved(functions, seconds, device)
     return {
         "plain_ms": 1e3 * times["plain"],
-        **{kind.replace(" ", "_"): times[kind] / times["plain"] if kind in times else None for kind in steps.kinds()[1:]},
+        **{
+            kind.replace(" ", "_"): times[kind] / times["plain"] if kind in times else None
+            for kind in steps.kinds()[1:]
+        },
         **{f"{kind}_peak_mb": _megabytes(functions[kind], device) for kind in own},
         **row,
     }
 
 
-def run(suite: str, only: str = "", seconds: float = 2.0, *, compiled: bool = True, device: str = "cpu") -> dict[str, Any]:
+def run(
+    suite: str, only: str = "", seconds: float = 2.0, *, compiled: bool = True, device: str = "cpu"
+) -> dict[str, Any]:
     chosen = {name: make for name, make in SUITES[suite].items() if only in name}
     if not chosen:
         raise ValueError(f"no case contains {only!r}: the suite has {', '.join(SUITES[suite])}")
@@ -82,7 +91,11 @@ def run(suite: str, only: str = "", seconds: float = 2.0, *, compiled: bool = Tr
         torch.manual_seed(0)
         with where:
             case = make()
-        row = _op(case, seconds, compiled, peaks, where) if isinstance(case, ops.Case) else _step(case, seconds, where)
+        row = (
+            _op(case, seconds, compiled, peaks, where)
+            if isinstance(case, ops.Case)
+            else _step(case, seconds, where)
+        )
         results.append({"case": name, **row})
     return {
         "processor": measure.processor(where),
@@ -104,7 +117,11 @@ def table(result: dict[str, Any]) -> str:
     columns = [name for name in result["results"][0] if name != "failed"]
     rows = [columns, *[[cell(row[name]) for name in columns] for row in result["results"]]]
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    lines = [", ".join(f"{name} {cell(value)}" for name, value in result.items() if name != "results")]
+    lines = [
+        ", ".join(f"{name} {cell(value)}" for name, value in result.items() if name != "results")
+    ]
     lines += ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
-    failures = [(row["case"], *item) for row in result["results"] for item in row.get("failed", {}).items()]
+    failures = [
+        (row["case"], *item) for row in result["results"] for item in row.get("failed", {}).items()
+    ]
     return "\n".join(lines + [f"{case}: {rival} failed: {why}" for case, rival, why in failures])

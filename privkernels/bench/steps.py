@@ -80,7 +80,11 @@ class Workload:
         """`kind` is one of `kinds()`."""
         parts = self._parts()
         model, optimizer, loss = parts["module"], parts["optimizer"], self.loss
-        privacy: dict[str, Any] = {"noise_multiplier": 1.0, "max_grad_norm": 1.0, "poisson_sampling": False}
+        privacy: dict[str, Any] = {
+            "noise_multiplier": 1.0,
+            "max_grad_norm": 1.0,
+            "poisson_sampling": False,
+        }
         if kind == "private":
             model, optimizer, _ = PrivacyEngine().make_private(**parts, **privacy)
         elif kind != "plain":
@@ -88,7 +92,9 @@ class Workload:
 
             warnings.filterwarnings("ignore", "Secure RNG|Full backward hook")
             mode = kind.removeprefix("opacus ")
-            model, optimizer, *rest = opacus.PrivacyEngine().make_private(**parts, **privacy, grad_sample_mode=mode)
+            model, optimizer, *rest = opacus.PrivacyEngine().make_private(
+                **parts, **privacy, grad_sample_mode=mode
+            )
             if mode == "ghost":
                 loss = partial(self._ghost_loss, rest[0])
 
@@ -120,7 +126,16 @@ def images(model: nn.Module) -> Workload:
     return Workload(model, torch.randn(32, 3, 32, 32), torch.randint(10, (32,)))
 
 
-def gpt(batch: int, vocabulary: int, tokens: int, width: int, depth: int, *, tied: bool = False, lora: int = 0) -> Workload:
+def gpt(
+    batch: int,
+    vocabulary: int,
+    tokens: int,
+    width: int,
+    depth: int,
+    *,
+    tied: bool = False,
+    lora: int = 0,
+) -> Workload:
     model = GPT(vocabulary, tokens, width, depth, tied=tied)
     if lora:
         model.requires_grad_(False)

@@ -21,7 +21,11 @@ COMMANDS: dict[str, Any] = {
 
 
 def _usage(prefix: str) -> str:
-    rows = [f"  {name:13}{kind.__doc__.splitlines()[0]}" for name, kind in COMMANDS.items() if name.startswith(prefix)]
+    rows = [
+        f"  {name:13}{kind.__doc__.splitlines()[0]}"
+        for name, kind in COMMANDS.items()
+        if name.startswith(prefix)
+    ]
     return "\n".join(["usage: privkernels COMMAND [--help] [OPTIONS]", "", *rows])
 
 
@@ -36,7 +40,9 @@ def _run(args: list[str]) -> tuple[Any, dict[str, Any]]:
             raise SystemExit(0)
         raise ValueError(f"unknown command {name!r}: choose from {', '.join(COMMANDS)}")
     options = (tyro.conf.FlagCreatePairsOff,)
-    command = tyro.cli(COMMANDS[name], args=args[words:], prog=f"privkernels {name}", config=options)
+    command = tyro.cli(
+        COMMANDS[name], args=args[words:], prog=f"privkernels {name}", config=options
+    )
     with contextlib.redirect_stdout(sys.stderr):  # a user's model may print
         if words == 1:
             return command, command.run()
@@ -59,13 +65,20 @@ def main(argv: Sequence[str] | None = None) -> None:
         return
     try:
         command, result = _run(args)
+    except BrokenPipeError:  # as under `| head`
+        raise SystemExit(1) from None
     except (ValueError, OSError) as error:
         print(f"privkernels: {' '.join(str(error).split())}", file=sys.stderr)
         raise SystemExit(2) from None
     except KeyboardInterrupt:
-        print("privkernels: interrupted; a training run goes on with --out RUN --resume", file=sys.stderr)
+        print(
+            "privkernels: interrupted; a training run goes on with --out RUN --resume",
+            file=sys.stderr,
+        )
         raise SystemExit(130) from None
     if sys.stdout.isatty():
         print(getattr(command, "render", _for_people)(result))
     else:  # JSON has no infinity
-        print(json.dumps({key: None if value == math.inf else value for key, value in result.items()}))
+        print(
+            json.dumps({key: None if value == math.inf else value for key, value in result.items()})
+        )

@@ -59,12 +59,16 @@ class Epsilon:
         else:
             raise ValueError("give either --sample-rate, or --batch-size and --dataset-size")
         if not 0 < rate <= 1 or not 0 <= (self.epochs or 0) < math.inf:
-            raise ValueError("the sample rate must be above 0 and at most 1, and --epochs at least 0")
+            raise ValueError(
+                "the sample rate must be above 0 and at most 1, and --epochs at least 0"
+            )
         steps = math.ceil(self.epochs / rate - 1e-9) if self.epochs is not None else self.steps
         plan: dict[str, Any] = {"sample_rate": rate, "steps": steps, "accountant": self.accountant}
         sigma = self.noise_multiplier
         if sigma is None:
-            sigma = get_noise_multiplier(target_epsilon=self.epsilon or 0, target_delta=self.delta, **plan)
+            sigma = get_noise_multiplier(
+                target_epsilon=self.epsilon or 0, target_delta=self.delta, **plan
+            )
         epsilon = get_epsilon(noise_multiplier=sigma, delta=self.delta, **plan)
         return {"epsilon": epsilon, "delta": self.delta, "noise_multiplier": sigma, **plan}
 
@@ -86,7 +90,9 @@ class Bench:
     def run(self) -> dict[str, Any]:
         from ..bench.run import run
 
-        return run(self.suite, self.only, self.seconds, compiled=not self.no_compile, device=self.device)
+        return run(
+            self.suite, self.only, self.seconds, compiled=not self.no_compile, device=self.device
+        )
 
     @staticmethod
     def render(result: dict[str, Any]) -> str:

@@ -16,7 +16,9 @@ def read(source: str, *, image_size: int, label: str, text_column: str | None) -
     if not path.exists():
         raise ValueError(f"{source} is neither a path nor built-in data ({', '.join(BUILT_IN)})")
     if path.is_dir():
-        return binary.idx_folder(path) or binary.cifar_folder(path) or folders.read(path, image_size)
+        return (
+            binary.idx_folder(path) or binary.cifar_folder(path) or folders.read(path, image_size)
+        )
     suffix = path.suffix.lower()
     if suffix == ".npz":
         return arrays.npz(path)

@@ -20,7 +20,9 @@ def digits() -> Examples:
 def _array(archive: zipfile.ZipFile, member: str) -> np.ndarray:
     with archive.open(member) as file:
         old = np.lib.format.read_magic(file) == (1, 0)
-        read_header = np.lib.format.read_array_header_1_0 if old else np.lib.format.read_array_header_2_0
+        read_header = (
+            np.lib.format.read_array_header_1_0 if old else np.lib.format.read_array_header_2_0
+        )
         shape, _, dtype = read_header(file)
         if dtype.hasobject:
             raise ValueError(f"{member} holds pickled objects, which are never read")

@@ -45,14 +45,18 @@ def idx_folder(folder: Path) -> Splits | None:
         if match := IDX_NAME.search(path.name.lower()):
             other = found.setdefault((match[1] == "train", match[2]), path)
             if other.name.removesuffix(".gz") != path.name.removesuffix(".gz"):
-                raise ValueError(f"{folder} holds both {other.name} and {path.name}: keep one data set")
+                raise ValueError(
+                    f"{folder} holds both {other.name} and {path.name}: keep one data set"
+                )
 
     def split(train: bool) -> Examples | None:
         images, labels = found.get((train, "images")), found.get((train, "labels"))
         if images and labels:
             return from_arrays(idx(images), idx(labels), images)
         if images or labels:
-            raise ValueError(f"{images or labels} has no file of {'labels' if images else 'images'} beside it")
+            raise ValueError(
+                f"{images or labels} has no file of {'labels' if images else 'images'} beside it"
+            )
         return None
 
     return _pair(split(True), split(False))
@@ -85,7 +89,9 @@ def cifar_folder(folder: Path) -> Splits | None:
         return cifar(paths) if paths else None
 
     if (folder / "data_batch_1").is_file():
-        raise ValueError(f"{folder} is CIFAR's pickled version, which is never read: use the binary one")
+        raise ValueError(
+            f"{folder} is CIFAR's pickled version, which is never read: use the binary one"
+        )
     for unpacked in (folder / "cifar-10-batches-bin", folder / "cifar-100-binary"):
         if unpacked.is_dir():
             return cifar_folder(unpacked)

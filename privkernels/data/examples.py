@@ -64,7 +64,9 @@ def from_arrays(x: Any, y: Any, where: object) -> Examples:
     x, y = np.asarray(x), np.asarray(y)
     y = y[:, 0] if y.ndim == 2 and y.shape[1] == 1 else y
     if y.ndim != 1 or x.ndim == 0 or len(x) != len(y):
-        raise ValueError(f"{where}: x {x.shape} and y {y.shape} must have one row and one label per example")
+        raise ValueError(
+            f"{where}: x {x.shape} and y {y.shape} must have one row and one label per example"
+        )
     if not x.size:
         raise ValueError(f"{where} holds no examples")
     if y.dtype.kind == "f" and not (np.isfinite(y) & (y == y.round())).all():
@@ -73,7 +75,9 @@ def from_arrays(x: Any, y: Any, where: object) -> Examples:
     if x.ndim == 1 and x.dtype.kind in "UO":
         return Examples(np.array([str(text) for text in x], dtype=object), y)
     if x.dtype.kind not in "biuf" or x.ndim > 4:
-        raise ValueError(f"{where}: x must be numbers in at most four dimensions, not {x.dtype} {x.shape}")
+        raise ValueError(
+            f"{where}: x must be numbers in at most four dimensions, not {x.dtype} {x.shape}"
+        )
     if x.ndim in (1, 3):
         x = x[:, None]
     elif x.ndim == 4 and x.shape[1] not in CHANNELS and x.shape[3] in CHANNELS:
@@ -81,12 +85,16 @@ def from_arrays(x: Any, y: Any, where: object) -> Examples:
     if x.ndim == 4 and x.dtype.kind in "biu":
         if x.min() < 0 or x.max() > 255:
             raise ValueError(f"{where}: integer images must lie in 0 to 255; give others as floats")
-        return Examples(np.ascontiguousarray(x * np.uint8(255) if x.dtype == bool else x, np.uint8), y)
+        return Examples(
+            np.ascontiguousarray(x * np.uint8(255) if x.dtype == bool else x, np.uint8), y
+        )
     with np.errstate(over="ignore"):
         x = np.ascontiguousarray(x, np.float32)
     bad = np.flatnonzero(~np.isfinite(x).reshape(len(x), -1).all(1))
     if len(bad):
-        raise ValueError(f"{where}: row {bad[0]} of x has a NaN or an infinity ({len(bad)} rows in all)")
+        raise ValueError(
+            f"{where}: row {bad[0]} of x has a NaN or an infinity ({len(bad)} rows in all)"
+        )
     return Examples(x, y)
 
 
@@ -94,7 +102,9 @@ def find_classes(*parts: Examples) -> list[Label]:
     """The set of labels counts as public. Small whole numbers keep their own index."""
     labels = np.unique(np.concatenate([part.y for part in parts]))
     if not 2 <= len(labels) <= MOST_CLASSES:
-        raise ValueError(f"the data must have between 2 and {MOST_CLASSES} labels, not {len(labels)}")
+        raise ValueError(
+            f"the data must have between 2 and {MOST_CLASSES} labels, not {len(labels)}"
+        )
     if labels.dtype.kind == "i" and labels[0] >= 0 and labels[-1] < 2 * len(labels) + 10:
         return list(range(labels[-1] + 1))
     return labels.tolist()

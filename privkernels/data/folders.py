@@ -7,7 +7,19 @@ import numpy as np
 
 from .examples import Examples, Splits, check_fits
 
-SUFFIXES = {".png", ".jpg", ".jpeg", ".jfif", ".bmp", ".gif", ".webp", ".tif", ".tiff", ".ppm", ".pgm"}
+SUFFIXES = {
+    ".png",
+    ".jpg",
+    ".jpeg",
+    ".jfif",
+    ".bmp",
+    ".gif",
+    ".webp",
+    ".tif",
+    ".tiff",
+    ".ppm",
+    ".pgm",
+}
 
 
 def _hidden(path: Path) -> bool:
@@ -50,5 +62,7 @@ def read(folder: Path, size: int) -> Splits:
     parts = {path.name.lower(): path for path in folder.iterdir() if path.is_dir()}
     if "train" not in parts or not any(path.is_dir() for path in parts["train"].iterdir()):
         return _classes(folder, size), None
-    test = next((parts[name] for name in ("test", "val", "valid", "validation") if name in parts), None)
+    test = next(
+        (parts[name] for name in ("test", "val", "valid", "validation") if name in parts), None
+    )
     return _classes(parts["train"], size), _classes(test, size) if test else None

@@ -19,7 +19,9 @@ def _decode(path: Path) -> str:
     check_fits(path.stat().st_size, path)
     content = path.read_bytes()
     try:
-        return content.decode("utf-16" if content[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
+        return content.decode(
+            "utf-16" if content[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig"
+        )
     except UnicodeDecodeError as error:
         line = content.count(b"\n", 0, error.start) + 1
         raise ValueError(f"{path}, line {line}: not UTF-8; save the file as UTF-8") from None
@@ -36,7 +38,9 @@ def _rows(content: str, delimiter: str, skipped: int, path: Path) -> list[Row]:
         try:
             return [(reader.line_num + skipped, row) for row in reader if "".join(row).strip()]
         except csv.Error as error:
-            raise ValueError(f"{path}, line {reader.line_num + skipped}: {error}; check its quotes") from None
+            raise ValueError(
+                f"{path}, line {reader.line_num + skipped}: {error}; check its quotes"
+            ) from None
 
     csv.field_size_limit(max(csv.field_size_limit(), min(len(content), 2**31 - 1)))
     if delimiter != "\t":
@@ -59,7 +63,9 @@ def _table(path: Path, label: str) -> list[Row]:
             if delimiter in line and _name(label) in map(_name, line.split(delimiter)):
                 return _rows("".join(lines[index:]), delimiter, index, path)
     first = lines[0].strip()[:80] if lines else ""
-    raise ValueError(f"{path} has no column {label!r} (it starts with {first!r}): name it with --label")
+    raise ValueError(
+        f"{path} has no column {label!r} (it starts with {first!r}): name it with --label"
+    )
 
 
 def _text_column(header: list[str], label_at: int, wanted: str | None, path: Path) -> int:
@@ -68,8 +74,8 @@ def _text_column(header: list[str], label_at: int, wanted: str | None, path: Pat
     found = named if named or wanted else others
     if len(found) != 1:
         raise ValueError(
-            f"{path}: name the one column of text with --text-column (it has {', '.join(header[:12])}); "
-            "tables of features go in an .npz file"
+            f"{path}: name the one column of text with --text-column (it has "
+            f"{', '.join(header[:12])}); tables of features go in an .npz file"
         )
     return found[0]
 
@@ -85,7 +91,9 @@ def read(path: Path, label: str, text_column: str | None) -> Examples:
     for line, row in rows:
         if [_name(cell) for cell in row] == header:  # files joined end to end repeat it
             continue
-        beyond = [cell for i, cell in enumerate(row) if i >= len(header) or (i > 0 and not header[i])]
+        beyond = [
+            cell for i, cell in enumerate(row) if i >= len(header) or (i > 0 and not header[i])
+        ]
         if len(row) <= max(label_at, text_at) or "".join(beyond).strip():
             raise ValueError(f"{path}, line {line}: {len(row)} cells do not fit the header")
         if not row[label_at].strip():
@@ -96,8 +104,12 @@ def read(path: Path, label: str, text_column: str | None) -> Examples:
     if not texts:
         raise ValueError(f"{path} holds no examples")
     if all(NUMBER.fullmatch(text) for text in texts):
-        raise ValueError(f"{path}: column {header[text_at]} holds numbers; features go in an .npz file")
+        raise ValueError(
+            f"{path}: column {header[text_at]} holds numbers; features go in an .npz file"
+        )
     words = [value for value in labels if not WHOLE.fullmatch(value)]
     if 0 < len(set(words)) < len(set(labels)) and len(words) < len(labels) / 10:
         raise ValueError(f"{path}: the labels are whole numbers, except {words[0]!r}")
-    return Examples(np.array(texts, dtype=object), np.array(labels, dtype=str if words else np.int64))
+    return Examples(
+        np.array(texts, dtype=object), np.array(labels, dtype=str if words else np.int64)
+    )

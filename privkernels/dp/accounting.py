@@ -28,7 +28,9 @@ class Accountant:
 
     def step(self, *, noise_multiplier: float, sample_rate: float) -> None:
         same = bool(self.history) and self.history[-1][:2] == (noise_multiplier, sample_rate)
-        self.history.append((noise_multiplier, sample_rate, self.history.pop()[2] + 1 if same else 1))
+        self.history.append(
+            (noise_multiplier, sample_rate, self.history.pop()[2] + 1 if same else 1)
+        )
 
     def __len__(self) -> int:
         return sum(steps for *_, steps in self.history)
@@ -104,7 +106,9 @@ def _epsilon(history: tuple[Entry, ...], delta: float, mechanism: str) -> float:
 
     def event(sigma: float, rate: float, steps: int) -> Any:
         step = dp.GaussianDpEvent(sigma)
-        return dp.SelfComposedDpEvent(step if rate == 1 else dp.PoissonSampledDpEvent(rate, step), steps)
+        return dp.SelfComposedDpEvent(
+            step if rate == 1 else dp.PoissonSampledDpEvent(rate, step), steps
+        )
 
     events = dp.ComposedDpEvent([event(*entry) for entry in _coarsened(history)])
     with _quiet():
@@ -122,11 +126,20 @@ def _epsilon(history: tuple[Entry, ...], delta: float, mechanism: str) -> float:
 
 
 def get_epsilon(
-    *, noise_multiplier: float, sample_rate: float, steps: int, delta: float, accountant: str = "pld"
+    *,
+    noise_multiplier: float,
+    sample_rate: float,
+    steps: int,
+    delta: float,
+    accountant: str = "pld",
 ) -> float:
     """ε after `steps` of DP-SGD with Poisson sampling, for adding or removing one record."""
     check.non_negative("noise_multiplier", noise_multiplier)
-    entry = noise_multiplier, _probability("sample_rate", sample_rate, allow_one=True), _steps(steps)
+    entry = (
+        noise_multiplier,
+        _probability("sample_rate", sample_rate, allow_one=True),
+        _steps(steps),
+    )
     return _epsilon((entry,), _probability("delta", delta), accountant_name(accountant))
 
 

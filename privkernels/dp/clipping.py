@@ -9,11 +9,12 @@ from torch import Tensor
 from ..ops import _checks as check
 from ..ops.clipping import sq_norms, weighted_sums
 from ..ops.clipping.reference import margin
-from ..ops.noise import NoiseStream, add_noise_
+from ..ops.layers.weights import Weights, cast
+from ..ops.noise import NoiseStream
 from .errors import PrivacyError
 from .per_example.ledger import Entry
 from .per_example.passes import Gradients
-from .per_example.terms import Dense, Weights, cast
+from .per_example.terms import Dense
 
 
 class FlatClipping:
@@ -23,7 +24,9 @@ class FlatClipping:
         """[groups, B], for the groups of parameters that are clipped together."""
         stored = [e.term.grads for e in entries if isinstance(e.term, Dense)]
         parts = [e.term.sq_norms() for e in entries if not isinstance(e.term, Dense)]
-        return torch.stack(parts + ([sq_norms(stored)] if stored else [])).sum(0, keepdim=True).sqrt()
+        return (
+            torch.stack(parts + ([sq_norms(stored)] if stored else [])).sum(0, keepdim=True).sqrt()
+        )
 
     def group(self, parameter: Tensor) -> int:
         return 0
@@ -35,7 +38,9 @@ class FlatClipping:
         """The part of a step's noise multiplier that goes on the gradient."""
         return noise_multiplier
 
-    def next_bound(self, bound: float, examples: int, expected: float, stream: NoiseStream) -> float:
+    def next_bound(
+        self, bound: float, examples: int, expected: float, stream: NoiseStream
+    ) -> float:
         return bound
 
     def reset(self) -> None:
@@ -118,23 +123,31 @@ class AdaptiveClipping(FlatClipping):
         if noise_multiplier == 0:
             return 0.0
         if 2 * self._count_std <= noise_multiplier:
-            raise ValueError(f"unclipped_num_std must exceed noise_multiplier / 2 = {noise_multiplier / 2}")
+            raise ValueError(
+                f"unclipped_num_std must exceed noise_multiplier / 2 = {noise_multiplier / 2}"
+            )
         return (noise_multiplier**-2 - (2 * self._count_std) ** -2) ** -0.5
 
-    def next_bound(self, bound: float, examples: int, expected: float, stream: NoiseStream) -> float:
-        centred = torch.tensor(float(self._unclipped) - examples / 2, dtype=torch.float64)
-        share = add_noise_(centred, self._count_std, stream=stream).item() / expected + 0.5
+    def next_bound(
+        self, bound: float, examples: int, expected: float, stream: NoiseStream
+    ) -> float:
+        centred = float(self._unclipped) - examples / 2
+        share = (centred + self._count_std * stream._normal()) / expected + 0.5
         moved = bound * math.exp(min(50, -self._rate * (share - self._target)))
         return min(max(moved, self._limits[0]), self._limits[1])
 
 
 @torch.no_grad()
-def add_clipped(sums: dict[Tensor, Tensor], gradients: Gradients, rule: FlatClipping, bound: float) -> None:
+def add_clipped(
+    sums: dict[Tensor, Tensor], gradients: Gradients, rule: FlatClipping, bound: float
+) -> None:
     """Adds the clipped examples to `sums`, letting go of each entry as soon as it is used."""
     entries = gradients.entries
     if not entries:
         return
-    dtype = torch.float64 if all(e.parameter.dtype == torch.float64 for e in entries) else torch.float32
+    dtype = (
+        torch.float64 if all(e.parameter.dtype == torch.float64 for e in entries) else torch.float32
+    )
     norms = rule.norms(entries) * gradients.scale
     finite = norms.isfinite().all(0)
     factors = rule.factors(norms, bound * margin(dtype)).where(finite, 0) * gradients.scale
@@ -152,7 +165,9 @@ def add_clipped(sums: dict[Tensor, Tensor], gradients: Gradients, rule: FlatClip
             sums[parameter] = part.new_zeros(parameter.shape)
         (sums[parameter] if rows is None else sums[parameter][rows.start : rows.stop]).add_(part)
 
-    stored = [entry for entry in entries if isinstance(entry.term, Dense)] if len(weights) == 1 else []
+    stored = (
+        [entry for entry in entries if isinstance(entry.term, Dense)] if len(weights) == 1 else []
+    )
     if stored:  # many and small: one call for them all
         parts = weighted_sums([entry.term.grads for entry in stored], weights[0].factors)  # type: ignore[attr-defined]
         for entry, part in zip(stored, parts, strict=True):

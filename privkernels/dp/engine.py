@@ -76,7 +76,10 @@ class PrivacyEngine:
         rule, bound = _clipping(clipping, max_grad_norm, optimizer, clipping_options)
         root = self._root_stream(noise_generator)
         loader = private_loader(
-            data_loader, root._child("sampling"), poisson=poisson_sampling, views=augmentation_multiplicity
+            data_loader,
+            root._child("sampling"),
+            poisson=poisson_sampling,
+            views=augmentation_multiplicity,
         )
         expected = len(loader.dataset) / len(loader)  # type: ignore[arg-type]
         inner = to_standard_module(getattr(module, "_orig_mod", module))
@@ -85,7 +88,9 @@ class PrivacyEngine:
             inner,
             noise_multiplier=noise_multiplier,
             max_grad_norm=bound,
-            expected_batch_size=expected if poisson_sampling else loader.source.batch_size or expected,
+            expected_batch_size=expected
+            if poisson_sampling
+            else loader.source.batch_size or expected,
             clipping=rule,
             accountant=self.accountant,
             stream=root._child("noise"),
@@ -116,7 +121,9 @@ class PrivacyEngine:
         check.positive("epochs", epochs)
         steps = len(private_loader(data_loader, NoiseStream(), poisson=poisson_sampling, views=1))
         if len(self.accountant):
-            warnings.warn("the target covers the coming epochs, not the steps already taken", stacklevel=2)
+            warnings.warn(
+                "the target covers the coming epochs, not the steps already taken", stacklevel=2
+            )
         noise_multiplier = get_noise_multiplier(
             target_epsilon=target_epsilon,
             target_delta=target_delta,
@@ -152,8 +159,14 @@ class PrivacyEngine:
             "module_state_dict": module.state_dict(**(module_state_dict_kwargs or {})),
             "privacy_accountant_state_dict": self.accountant.state_dict(),
         }
-        parts = zip(("optimizer", *_SCHEDULERS), (optimizer, noise_scheduler, grad_clip_scheduler), strict=True)
-        state |= {f"{name}_state_dict": part.state_dict() for name, part in parts if part is not None}
+        parts = zip(
+            ("optimizer", *_SCHEDULERS),
+            (optimizer, noise_scheduler, grad_clip_scheduler),
+            strict=True,
+        )
+        state |= {
+            f"{name}_state_dict": part.state_dict() for name, part in parts if part is not None
+        }
         if isinstance(getattr(optimizer, "_clipping", None), AdaptiveClipping):
             state["adapted_max_grad_norm"] = optimizer and optimizer.max_grad_norm
         _storage.save(state, path)
@@ -168,9 +181,13 @@ class PrivacyEngine:
         grad_clip_scheduler: Any = None,
         module_load_dict_kwargs: dict[str, Any] | None = None,
     ) -> dict[str, Any]:
-        """Restores what `save_checkpoint` wrote, and returns it with `checkpoint_dict`'s entries."""
+        """Restores what `save_checkpoint` wrote, and returns it, `checkpoint_dict` included."""
         state: dict[str, Any] = _storage.load(path)
-        parts = zip(("optimizer", *_SCHEDULERS), (optimizer, noise_scheduler, grad_clip_scheduler), strict=True)
+        parts = zip(
+            ("optimizer", *_SCHEDULERS),
+            (optimizer, noise_scheduler, grad_clip_scheduler),
+            strict=True,
+        )
         wanted = {f"{name}_state_dict": part for name, part in parts if part is not None}
         wanted["privacy_accountant_state_dict"] = self.accountant
         if missing := {"module_state_dict", *wanted} - state.keys():
@@ -186,7 +203,9 @@ class PrivacyEngine:
 
     def _root_stream(self, generator: NoiseStream | torch.Generator | None) -> NoiseStream:
         if isinstance(generator, torch.Generator):
-            generator = NoiseStream(int(torch.randint(2**62, (), generator=generator, device=generator.device)))
+            generator = NoiseStream(
+                int(torch.randint(2**62, (), generator=generator, device=generator.device))
+            )
         if generator is not None and not isinstance(generator, NoiseStream):
             raise TypeError("noise_generator must be a NoiseStream, a torch.Generator or None")
         stream = generator or NoiseStream()
@@ -220,25 +239,35 @@ def _check_supported(module: nn.Module, optimizer: Optimizer) -> None:
         )
     parallel = nn.DataParallel | nn.parallel.DistributedDataParallel
     if any(isinstance(part, parallel) for part in module.modules()):
-        raise PrivacyError("DataParallel and DistributedDataParallel are not supported: use one process")
+        raise PrivacyError(
+            "DataParallel and DistributedDataParallel are not supported: use one process"
+        )
     ModuleValidator.validate(module, strict=True)
 
 
-def _clipping(name: str, bound: Any, optimizer: Optimizer, options: dict[str, Any]) -> tuple[FlatClipping, float]:
+def _clipping(
+    name: str, bound: Any, optimizer: Optimizer, options: dict[str, Any]
+) -> tuple[FlatClipping, float]:
     check.one_of("clipping", name, ("flat", "per_layer", "automatic", "adaptive"))
     if options and name in ("flat", "per_layer"):
         raise TypeError(f"make_private got unexpected arguments: {', '.join(options)}")
     if isinstance(bound, Sequence) != (name == "per_layer"):
-        raise ValueError("max_grad_norm must be a list for per_layer clipping, and otherwise a number")
+        raise ValueError(
+            "max_grad_norm must be a list for per_layer clipping, and otherwise a number"
+        )
     if name == "per_layer":
         held = [p for group in optimizer.param_groups for p in group["params"] if p.requires_grad]
         return PerLayerClipping(held, bound), math.hypot(*bound)
-    kinds: dict[str, Any] = {"flat": FlatClipping, "automatic": AutomaticClipping, "adaptive": AdaptiveClipping}
+    kinds: dict[str, Any] = {
+        "flat": FlatClipping,
+        "automatic": AutomaticClipping,
+        "adaptive": AdaptiveClipping,
+    }
     return kinds[name](**options), bound
 
 
 class _Criterion(nn.Module):
-    """The user's criterion. Given the logits' `shape`, it averages each sequence by its own length."""
+    """The user's criterion. Given the logits' `shape`, it divides by each sequence's length."""
 
     def __init__(self, criterion: Any) -> None:
         super().__init__()

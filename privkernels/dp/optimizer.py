@@ -55,7 +55,12 @@ class DPOptimizer(Optimizer):
         self.original_optimizer = optimizer
         self.noise_multiplier, self.max_grad_norm = noise_multiplier, max_grad_norm
         self.expected_batch_size = expected_batch_size
-        self._clipping, self._accountant, self._stream, self._draws = clipping, accountant, stream, draws
+        self._clipping, self._accountant, self._stream, self._draws = (
+            clipping,
+            accountant,
+            stream,
+            draws,
+        )
         self._batch = _Batch()
         self._skips: deque[bool] = deque()
         self._mid_batch = False
@@ -103,7 +108,9 @@ class DPOptimizer(Optimizer):
 
     def _check_settings(self) -> None:
         check.positive("max_grad_norm", check.number("max_grad_norm", self.max_grad_norm))
-        check.non_negative("noise_multiplier", check.number("noise_multiplier", self.noise_multiplier))
+        check.non_negative(
+            "noise_multiplier", check.number("noise_multiplier", self.noise_multiplier)
+        )
         self._clipping.gradient_noise(self.noise_multiplier)
 
     def _check_parameters(self, in_module: list[Any]) -> None:
@@ -160,7 +167,9 @@ class DPOptimizer(Optimizer):
         if draws and (examples in draws.sizes or not examples):
             if examples in draws.sizes:
                 draws.sizes.remove(examples)
-            self._accountant.step(noise_multiplier=self.noise_multiplier, sample_rate=draws.sample_rate)
+            self._accountant.step(
+                noise_multiplier=self.noise_multiplier, sample_rate=draws.sample_rate
+            )
             return
         if draws and draws.sizes:
             raise self._wrong_size(examples)
@@ -204,13 +213,19 @@ class DPOptimizer(Optimizer):
             if p not in batch.sums:  # unused parameters get noise too
                 batch.sums[p] = torch.zeros_like(p, dtype=check.compute_dtype(p))
         sums = [batch.sums[p] for p in trainable]
-        std = self._clipping.gradient_noise(self.noise_multiplier) * (batch.bound or self.max_grad_norm)
+        std = self._clipping.gradient_noise(self.noise_multiplier) * (
+            batch.bound or self.max_grad_norm
+        )
         divisor = self.expected_batch_size if self._model.loss_reduction == "mean" else 1
         noise_and_scale_(sums, std, 1 / divisor, self._stream)
         for p in everything:
             p.grad = None
         for p, total in zip(trainable, sums, strict=True):
-            p.grad = total if (total.dtype, total.stride()) == (p.dtype, p.stride()) else torch.empty_like(p).copy_(total)
+            p.grad = (
+                total
+                if (total.dtype, total.stride()) == (p.dtype, p.stride())
+                else torch.empty_like(p).copy_(total)
+            )
         self.max_grad_norm = self._clipping.next_bound(
             self.max_grad_norm, batch.examples, self.expected_batch_size, self._stream
         )

@@ -103,7 +103,9 @@ class _CollateOrEmpty:
 
 def _emptied(two: Any, three: Any) -> Any:
     if isinstance(two, Tensor | np.ndarray):
-        return two[tuple(slice(None if a == b else 0) for a, b in zip(two.shape, three.shape, strict=True))]
+        return two[
+            tuple(slice(None if a == b else 0) for a, b in zip(two.shape, three.shape, strict=True))
+        ]
     if isinstance(two, list | tuple):
         if len(two) != len(three):
             return two[:0]
@@ -113,7 +115,11 @@ def _emptied(two: Any, three: Any) -> Any:
             two[key] = _emptied(two[key], three[key])
         return two
     others = iter(list(leaves(three)))
-    return two if next(leaves(two), two) is two else map_leaves(lambda leaf: _emptied(leaf, next(others)), two)
+    return (
+        two
+        if next(leaves(two), two) is two
+        else map_leaves(lambda leaf: _emptied(leaf, next(others)), two)
+    )
 
 
 class PrivateLoader(DataLoader):
@@ -171,15 +177,21 @@ def private_loader(
     if not isinstance(loader, DataLoader):
         raise TypeError(f"data_loader must be a DataLoader, not {type(loader).__name__}")
     if isinstance(loader.dataset, IterableDataset) or loader.batch_sampler is None:
-        raise PrivacyError("data_loader must batch a dataset that can be indexed, so that it can be sampled")
+        raise PrivacyError(
+            "data_loader must batch a dataset that can be indexed, so that it can be sampled"
+        )
     records = len(loader.dataset)  # type: ignore[arg-type]
     if not len(loader):
         raise ValueError("data_loader yields no batch")
     sampler = getattr(loader.batch_sampler, "sampler", None)
-    uniform = type(sampler) is SequentialSampler or (type(sampler) is RandomSampler and not sampler.replacement)
+    uniform = type(sampler) is SequentialSampler or (
+        type(sampler) is RandomSampler and not sampler.replacement
+    )
     if not poisson:
         if getattr(sampler, "replacement", False):
-            raise PrivacyError("data_loader's sampler can put one record in a batch twice: draw without replacement")
+            raise PrivacyError(
+                "data_loader's sampler can repeat a record in a batch: draw without replacement"
+            )
         return PrivateLoader(loader, loader.batch_sampler, None, views)
     if type(loader.batch_sampler) is not BatchSampler or not uniform or len(sampler) != records:  # type: ignore[arg-type]
         raise PrivacyError(
@@ -209,7 +221,12 @@ class BatchMemoryManager:
             raise ValueError("max_physical_batch_size must be a positive integer")
         pieces, self._optimizer = data_loader._pieces, optimizer
         self._loader = PrivateLoader(
-            data_loader, pieces.batches, data_loader._draws, pieces.views, max_physical_batch_size, optimizer
+            data_loader,
+            pieces.batches,
+            data_loader._draws,
+            pieces.views,
+            max_physical_batch_size,
+            optimizer,
         )
 
     def __enter__(self) -> DataLoader:

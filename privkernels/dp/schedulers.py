@@ -9,7 +9,9 @@ from .optimizer import DPOptimizer
 class _Scheduler:
     _attribute: str
 
-    def __init__(self, optimizer: DPOptimizer, factor: Callable[[int], float], last_epoch: int) -> None:
+    def __init__(
+        self, optimizer: DPOptimizer, factor: Callable[[int], float], last_epoch: int
+    ) -> None:
         if not isinstance(optimizer, DPOptimizer):
             raise TypeError("optimizer must be the one that make_private returned")
         self.optimizer, self._factor = optimizer, factor
@@ -35,7 +37,9 @@ class _Exponential(_Scheduler):
 
 
 class _Step(_Scheduler):
-    def __init__(self, optimizer: DPOptimizer, *, step_size: int, gamma: float, last_epoch: int = -1) -> None:
+    def __init__(
+        self, optimizer: DPOptimizer, *, step_size: int, gamma: float, last_epoch: int = -1
+    ) -> None:
         super().__init__(optimizer, lambda epoch: gamma ** (epoch // step_size), last_epoch)
 
 
@@ -68,7 +72,9 @@ class LambdaNoise(_Scheduler):
 
     _attribute = "noise_multiplier"
 
-    def __init__(self, optimizer: DPOptimizer, *, noise_lambda: Callable[[int], float], last_epoch: int = -1) -> None:
+    def __init__(
+        self, optimizer: DPOptimizer, *, noise_lambda: Callable[[int], float], last_epoch: int = -1
+    ) -> None:
         super().__init__(optimizer, noise_lambda, last_epoch)
 
 
@@ -78,6 +84,10 @@ class LambdaGradClip(_Scheduler):
     _attribute = "max_grad_norm"
 
     def __init__(
-        self, optimizer: DPOptimizer, *, scheduler_function: Callable[[int], float], last_epoch: int = -1
+        self,
+        optimizer: DPOptimizer,
+        *,
+        scheduler_function: Callable[[int], float],
+        last_epoch: int = -1,
     ) -> None:
         super().__init__(optimizer, scheduler_function, last_epoch)

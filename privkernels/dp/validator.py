@@ -36,7 +36,11 @@ class ModuleValidator:
     def validate(cls, module: nn.Module, *, strict: bool = False) -> list[PrivacyError]:
         """The faults found; with `strict`, raises if there are any."""
         faults = [(name, _fault(layer)) for name, layer in module.named_modules()]
-        errors = [PrivacyError(f"layer {name or 'at the top'}: {fault}") for name, fault in faults if fault]
+        errors = [
+            PrivacyError(f"layer {name or 'at the top'}: {fault}")
+            for name, fault in faults
+            if fault
+        ]
         if strict and errors:
             others = f" (and {len(errors) - 1} more)" if len(errors) > 1 else ""
             raise PrivacyError(

@@ -9,11 +9,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ..ops.layers.weights import Weights
 from .clipping import FlatClipping, add_clipped
 from .per_example.divisors import settle
 from .per_example.passes import Gradients, parameter_gradients
 from .per_example.private_model import PrivateModel
-from .per_example.terms import Term, Weights
+from .per_example.terms import Term
 from .per_example.trees import map_leaves, tensors
 from .validator import ModuleValidator
 
@@ -49,7 +50,9 @@ class Verification:
             for name, r in self.parameters.items()
         ]
         verdict = "matches" if self.ok else "DOES NOT MATCH"
-        return "\n".join([*lines, f"The engine {verdict} the float64 loop: error {self.error:.1e}."])
+        return "\n".join(
+            [*lines, f"The engine {verdict} the float64 loop: error {self.error:.1e}."]
+        )
 
 
 def _held_bytes(term: Any) -> int:
@@ -59,7 +62,7 @@ def _held_bytes(term: Any) -> int:
 
 
 def _without_randomness(model: nn.Module, run: Callable[[nn.Module], Any]) -> nn.Module:
-    """Dropout would draw other masks in the loop, so a model that has any is checked in eval mode."""
+    """Dropout would draw other masks in the loop, so a model with any is checked in eval mode."""
     with torch.random.fork_rng(), torch.no_grad():
         first, second = run(copy.deepcopy(model)), run(copy.deepcopy(model))
     return model if torch.equal(first, second) else model.eval()
@@ -74,21 +77,24 @@ def verify(
     loss_reduction: str = "mean",
     batch_first: bool = True,
 ) -> Verification:
-    """Compares the engine's clipped sum with one example at a time in float64, on copies of `model`.
+    """Compares the engine's clipped sum with one example at a time in float64, on copies.
 
     `loss_fn(model, batch)` returns the batch's loss, and every tensor of `batch` has one row per
     example. A criterion such as nn.CrossEntropyLoss() or F.cross_entropy may stand in for it, with
     batch = (inputs, targets). The clip norm defaults to the median norm, so that half are clipped.
     Raises PrivacyError for a model or loss that the engine refuses.
     """
-    if isinstance(loss_fn, nn.Module) or getattr(loss_fn, "__module__", "") == "torch.nn.functional":
+    if (
+        isinstance(loss_fn, nn.Module)
+        or getattr(loss_fn, "__module__", "") == "torch.nn.functional"
+    ):
         criterion = loss_fn
         loss_fn = lambda net, pair: criterion(net(pair[0]), pair[1])  # noqa: E731
     ModuleValidator.validate(model, strict=True)
     model = copy.deepcopy(getattr(model, "_orig_mod", model))
     model = _without_randomness(model, lambda net: loss_fn(net, batch))
     exact = copy.deepcopy(model).double()
-    names = {p: name for name, p in model.named_parameters() if p.requires_grad}
+    names: dict[Tensor, str] = {p: name for name, p in model.named_parameters() if p.requires_grad}
     twins: list[Tensor] = [p for p in exact.parameters() if p.requires_grad]
     if not names or not tensors(batch):
         raise ValueError("verify needs a trainable parameter in model and a tensor in batch")
@@ -112,7 +118,9 @@ def verify(
     expected = [torch.zeros_like(p) for p in twins]
     for row in rows:  # a second time, since all the gradients at once might not fit
         if norms[row].isfinite():
-            torch._foreach_add_(expected, gradient(row), alpha=(bound / norms[row]).clamp(max=1).item())
+            torch._foreach_add_(
+                expected, gradient(row), alpha=(bound / norms[row]).clamp(max=1).item()
+            )
 
     sums: dict[Tensor, Tensor] = {}
     reports = {name: ParameterReport() for name in names.values()}
@@ -133,5 +141,9 @@ def verify(
         reports[name].error = (sums.get(parameter, 0) - truth).norm().item() / size
     error = sum(report.error**2 for report in reports.values()) ** 0.5
     dtypes = {p.dtype for p in names}
-    rough = dtypes & {torch.float16, torch.bfloat16} or torch.is_autocast_enabled(next(iter(names)).device.type)
-    return Verification(error, 5e-2 if rough else 1e-3 if torch.float32 in dtypes else 1e-6, reports)
+    rough = dtypes & {torch.float16, torch.bfloat16} or torch.is_autocast_enabled(
+        next(iter(names)).device.type
+    )
+    return Verification(
+        error, 5e-2 if rough else 1e-3 if torch.float32 in dtypes else 1e-6, reports
+    )

@@ -28,14 +28,18 @@ NAMES = "mlp, cnn, resnet18, resnet20, wrn-16-4, vit, words, hf:NAME, timm:NAME 
 
 
 def default_name(shape: Shape) -> str:
-    return {0: "words", 3: "cnn" if min(shape[1:], default=0) >= 4 else "mlp"}.get(len(shape), "mlp")
+    return {0: "words", 3: "cnn" if min(shape[1:], default=0) >= 4 else "mlp"}.get(
+        len(shape), "mlp"
+    )
 
 
 def is_pretrained(name: str) -> bool:
     return name.startswith(("hf:", "timm:"))
 
 
-def build(name: str, shape: Shape, classes: int, *, lora_rank: int = 0, max_tokens: int = 128) -> Classifier:
+def build(
+    name: str, shape: Shape, classes: int, *, lora_rank: int = 0, max_tokens: int = 128
+) -> Classifier:
     """`shape` is one example's: () for text, (d,) or (C, H, W)."""
     if is_pretrained(name):
         return pretrained.load(name, shape, classes, lora_rank, max_tokens)
@@ -44,7 +48,9 @@ def build(name: str, shape: Shape, classes: int, *, lora_rank: int = 0, max_toke
     if (name == "words") != (shape == ()):
         raise ValueError("text needs the model words or hf:NAME, and words needs text")
     if name == "words":
-        return Classifier(BagOfWords(classes), tokenise=lambda texts: hashed_words(texts, max_tokens))
+        return Classifier(
+            BagOfWords(classes), tokenise=lambda texts: hashed_words(texts, max_tokens)
+        )
     if name == "mlp":
         return Classifier(mlp(shape, classes))
     for pattern, builder in IMAGE_MODELS.items():
@@ -62,7 +68,9 @@ def _imported(name: str, shape: Shape, classes: int) -> nn.Module:
         raise ValueError(f"unknown model {name}: choose from {NAMES}")
     sys.path.append(str(Path.cwd()))
     try:
-        scope = runpy.run_path(where) if where.endswith(".py") else vars(importlib.import_module(where))
+        scope = (
+            runpy.run_path(where) if where.endswith(".py") else vars(importlib.import_module(where))
+        )
     except (ImportError, OSError, SyntaxError) as error:
         raise ValueError(f"cannot import model {name}: {error}") from error
     finally:
@@ -75,7 +83,9 @@ def _imported(name: str, shape: Shape, classes: int) -> nn.Module:
     try:
         signature.bind(**arguments)
     except TypeError as error:
-        raise ValueError(f"model {name} may ask only for input_shape and num_classes: {error}") from None
+        raise ValueError(
+            f"model {name} may ask only for input_shape and num_classes: {error}"
+        ) from None
     if not isinstance(module := factory(**arguments), nn.Module):
         raise ValueError(f"model {name} returned a {type(module).__name__}, not an nn.Module")
     return module

@@ -18,7 +18,9 @@ def _require(package: str, extra: str) -> Any:
     try:
         return importlib.import_module(package)
     except ImportError as error:
-        raise ValueError(f"this model needs {package}: install privkernels[{extra}] ({error})") from error
+        raise ValueError(
+            f"this model needs {package}: install privkernels[{extra}] ({error})"
+        ) from error
 
 
 def load(name: str, shape: Shape, classes: int, lora_rank: int, max_tokens: int) -> Classifier:
@@ -29,10 +31,14 @@ def load(name: str, shape: Shape, classes: int, lora_rank: int, max_tokens: int)
         if source == "timm":
             classifier = _timm(model_id, classes)
         else:
-            classifier = _hf_image(model_id, classes) if shape else _hf_text(model_id, classes, max_tokens)
+            classifier = (
+                _hf_image(model_id, classes) if shape else _hf_text(model_id, classes, max_tokens)
+            )
     except (OSError, RuntimeError) as error:
         raise ValueError(f"cannot load model {name}: {error}") from error
-    classifier.frozen_statistics = [m for m in classifier.module.modules() if isinstance(m, _BatchNorm)]
+    classifier.frozen_statistics = [
+        m for m in classifier.module.modules() if isinstance(m, _BatchNorm)
+    ]
     if lora_rank:
         _add_lora(classifier, lora_rank, source)
     return classifier
@@ -42,9 +48,13 @@ def _hf_model(kind: str, model_id: str, classes: int) -> Any:
     transformers = _require("transformers", "hf")
     transformers.logging.set_verbosity_error()  # a new head is expected, not worth a warning
     transformers.logging.disable_progress_bar()
-    return getattr(transformers, kind).from_pretrained(
-        model_id, num_labels=classes, ignore_mismatched_sizes=True, use_safetensors=True
-    ).float()
+    return (
+        getattr(transformers, kind)
+        .from_pretrained(
+            model_id, num_labels=classes, ignore_mismatched_sizes=True, use_safetensors=True
+        )
+        .float()
+    )
 
 
 def _hf_text(model_id: str, classes: int, max_tokens: int) -> Classifier:
@@ -55,7 +65,9 @@ def _hf_text(model_id: str, classes: int, max_tokens: int) -> Classifier:
     limit = min(max_tokens, tokenizer.model_max_length)
 
     def tokenise(texts: Sequence[str]) -> list[list[int]]:
-        return [row or [pad] for row in tokenizer(texts, truncation=True, max_length=limit)["input_ids"]]
+        return [
+            row or [pad] for row in tokenizer(texts, truncation=True, max_length=limit)["input_ids"]
+        ]
 
     def call(model: nn.Module, ids: Tensor) -> Tensor:
         real = ids != PADDING
@@ -64,8 +76,10 @@ def _hf_text(model_id: str, classes: int, max_tokens: int) -> Classifier:
     return Classifier(module, call, tokenise)
 
 
-def _image_adapter(size: Sequence[int], mean: Sequence[float], std: Sequence[float]) -> Callable[[Tensor], Tensor]:
-    """From our scale, where 8-bit pixels span [-2, 2), to the model's size and public statistics."""
+def _image_adapter(
+    size: Sequence[int], mean: Sequence[float], std: Sequence[float]
+) -> Callable[[Tensor], Tensor]:
+    """From our scale, where 8-bit pixels span [-2, 2), to the model's size and statistics."""
 
     def adapt(x: Tensor) -> Tensor:
         x = F.interpolate((x + 2) * (64 / 255), tuple(size), mode="bilinear", antialias=True)
@@ -94,11 +108,17 @@ def _add_lora(classifier: Classifier, rank: int, extra: str) -> None:
     """Adapts the body's linear layers (or its convolutions, if it has none) and trains the head."""
     peft, module = _require("peft", extra), classifier.module
     parts: Any = module
-    body = set(parts.base_model.modules()) if extra == "hf" else set(module.modules()) - set(parts.get_classifier().modules())
+    body = (
+        set(parts.base_model.modules())
+        if extra == "hf"
+        else set(module.modules()) - set(parts.get_classifier().modules())
+    )
 
     def named(*kinds: str) -> list[str]:
         layers = [(name, m) for name, m in module.named_modules() if m in body]
-        return [name for name, m in layers if type(m).__name__ in kinds and getattr(m, "groups", 1) == 1]
+        return [
+            name for name, m in layers if type(m).__name__ in kinds and getattr(m, "groups", 1) == 1
+        ]
 
     head = [p for m in module.modules() if m not in body for p in m.parameters(recurse=False)]
     config = peft.LoraConfig(

@@ -27,13 +27,23 @@ class Residual(nn.Module):
         super().__init__()
         if bottleneck:
             inner = outputs // 4
-            layers = [*_conv_norm(inputs, inner, 1), nn.ReLU(), *_conv_norm(inner, inner, 3, stride)]
+            layers = [
+                *_conv_norm(inputs, inner, 1),
+                nn.ReLU(),
+                *_conv_norm(inner, inner, 3, stride),
+            ]
             layers += [nn.ReLU(), *_conv_norm(inner, outputs, 1)]
         else:
-            layers = [*_conv_norm(inputs, outputs, 3, stride), nn.ReLU(), *_conv_norm(outputs, outputs, 3)]
+            layers = [
+                *_conv_norm(inputs, outputs, 3, stride),
+                nn.ReLU(),
+                *_conv_norm(outputs, outputs, 3),
+            ]
         self.body = nn.Sequential(*layers)
         same = inputs == outputs and stride == 1
-        self.skip = nn.Identity() if same else nn.Sequential(*_conv_norm(inputs, outputs, 1, stride))
+        self.skip = (
+            nn.Identity() if same else nn.Sequential(*_conv_norm(inputs, outputs, 1, stride))
+        )
 
     def forward(self, x: Tensor) -> Tensor:
         return (self.body(x) + self.skip(x)).relu()
@@ -43,7 +53,9 @@ class PreActivated(nn.Module):
     def __init__(self, inputs: int, outputs: int, stride: int) -> None:
         super().__init__()
         self.norm = _norm(inputs)
-        self.body = nn.Sequential(*_conv_norm(inputs, outputs, 3, stride), nn.ReLU(), _conv(outputs, outputs, 3))
+        self.body = nn.Sequential(
+            *_conv_norm(inputs, outputs, 3, stride), nn.ReLU(), _conv(outputs, outputs, 3)
+        )
         self.skip = None if inputs == outputs and stride == 1 else _conv(inputs, outputs, 1, stride)
 
     def forward(self, x: Tensor) -> Tensor:
@@ -52,7 +64,10 @@ class PreActivated(nn.Module):
 
 
 def _stages(
-    block: Callable[[int, int, int], nn.Module], inputs: int, widths: Sequence[int], depths: Sequence[int]
+    block: Callable[[int, int, int], nn.Module],
+    inputs: int,
+    widths: Sequence[int],
+    depths: Sequence[int],
 ) -> list[nn.Module]:
     blocks = []
     for stage, (width, depth) in enumerate(zip(widths, depths, strict=True)):

@@ -5,9 +5,11 @@ A family is a package with one module per back end, all offering the same functi
 """
 
 import contextlib
-import importlib
+import functools
+import importlib.util
 import os
-from collections.abc import Callable
+import warnings
+from collections.abc import Callable, Iterator
 from types import ModuleType
 from typing import Any, NoReturn
 
@@ -15,10 +17,10 @@ import torch
 
 from . import _native
 
-BACKENDS = ("reference", "cpu")
+BACKENDS = ("reference", "cpu", "triton", "cuda")
 
 _library = torch.library.Library("privkernels", "DEF")
-_verified: dict[tuple[str, str, str], ModuleType] = {}
+_verified: dict[tuple[str, str, torch.device], ModuleType] = {}
 
 
 def define(
@@ -52,50 +54,114 @@ def define(
     return call
 
 
+@functools.cache
+def _installed(module: str) -> bool:
+    return importlib.util.find_spec(module) is not None
+
+
+def _takes(backend: str, device: torch.device) -> bool:
+    if backend == "triton":
+        interpreted = os.environ.get("TRITON_INTERPRET") == "1"
+        return _installed("triton") and device.type == ("cpu" if interpreted else "cuda")
+    if backend == "cuda":
+        built = _installed("privkernels._cuda")
+        return built and importlib.import_module("privkernels._cuda").device_type == device.type
+    return backend == "reference" or device.type == "cpu"
+
+
+def without_cuda(device: torch.device) -> str:
+    """The back end for what the CUDA module does not cover."""
+    if _takes("triton", device):
+        return "triton"
+    warnings.warn(
+        f"privkernels has no fused kernels for {device.type} tensors here (on NVIDIA GPUs, install "
+        "triton), and uses its slow reference code",
+        stacklevel=1,
+    )
+    return "reference"
+
+
 def backend_name(device: torch.device) -> str:
     forced = os.environ.get("PRIVKERNELS_BACKEND")
     if not forced:
-        return "cpu" if device.type == "cpu" else "reference"
+        if device.type == "cpu":
+            return "cpu"
+        return "cuda" if _takes("cuda", device) else without_cuda(device)
     if forced not in BACKENDS:
         raise ValueError(f"PRIVKERNELS_BACKEND={forced}: choose one of {', '.join(BACKENDS)}")
-    if forced == "cpu" and device.type != "cpu":
-        raise ValueError(f"PRIVKERNELS_BACKEND=cpu cannot take tensors on {device}")
+    if not _takes(forced, device):
+        raise ValueError(
+            f"PRIVKERNELS_BACKEND={forced} is not installed, or cannot take tensors on {device}"
+        )
     return forced
 
 
-def kernels(family: str, device: torch.device) -> ModuleType:
+def kernels(family: str, device: torch.device, name: str | None = None) -> ModuleType:
     """The module of `family` (a package's name) that serves this device."""
-    name = backend_name(device)
-    variant = _native.instruction_set() if name == "cpu" else ""
-    module = _verified.get((family, name, variant))
+    name = name or backend_name(device)
+    if name == "cuda" and not _installed(f"{family}.cuda"):
+        name = without_cuda(device)
+    variant = _native.instruction_set() if name == "cpu" else name
+    module = _verified.get((family, variant, device))
     if module is None:
         module = importlib.import_module(f"{family}.{name}")
-        if variant not in ("", "baseline"):
+        if variant not in ("reference", "baseline"):
             _verify(family, module, variant, device)
-        _verified[family, name, variant] = module
+        _verified[family, variant, device] = module
     return module
 
 
+def host_kernels(family: str) -> ModuleType:
+    """For draws that stay on the CPU, whichever back end was forced for the user's tensors."""
+    reference = os.environ.get("PRIVKERNELS_BACKEND") == "reference"
+    return kernels(family, torch.device("cpu"), "reference" if reference else "cpu")
+
+
 def _verify(family: str, module: ModuleType, variant: str, device: torch.device) -> None:
-    """A miscompiled kernel would void the guarantee silently, so first use compares two builds."""
-    exercise = importlib.import_module(family).exercise
-    results = []
-    for build in (contextlib.nullcontext(), _native.using("baseline")):
-        with build, torch.no_grad():
-            results.append(exercise(module, device))
-    for got, expected in zip(*results, strict=True):
-        tolerance = 1e-4 * expected.abs().max() if expected.is_floating_point() else 0
-        if not ((got - expected).abs() <= tolerance).all():
+    """A miscompiled kernel would void the guarantee silently, so first use compares it with the
+    baseline build or, for a GPU, the reference."""
+    exercise, on_gpu = importlib.import_module(family).exercise, variant in ("triton", "cuda")
+    trusted = importlib.import_module(f"{family}.reference") if on_gpu else module
+    with torch.no_grad(), full_precision():
+        results = exercise(module, device)
+        with contextlib.nullcontext() if on_gpu else _native.using("baseline"):
+            expectations = exercise(trusted, torch.device("cpu"))
+    for got, expected in zip(results, expectations, strict=True):
+        if not ((got.cpu() - expected).abs() <= 1e-4 * expected.abs().max()).all():
+            other = "reference" if variant == "triton" else "triton"
+            remedy = f"PRIVKERNELS_BACKEND={other}" if on_gpu else "PRIVKERNELS_ISA=baseline"
             raise RuntimeError(
-                f"the {variant} kernels of {family} disagree with the baseline build; "
-                "set PRIVKERNELS_ISA=baseline and please report it"
+                f"the {variant} kernels of {family} gave a wrong result on a known input: set "
+                f"{remedy}, and please report it"
             )
+
+
+@contextlib.contextmanager
+def full_precision() -> Iterator[None]:
+    """Turns off autocast, TF32 and their like, under which a sum could exceed its bound."""
+    libraries: Any = torch.backends
+    switches = (
+        libraries.cuda.matmul,
+        libraries.cudnn.conv,
+        libraries.mkldnn.matmul,
+        libraries.mkldnn.conv,
+    )
+    changed = [(switch, switch.fp32_precision) for switch in switches]
+    changed = [(switch, mode) for switch, mode in changed if mode not in ("ieee", "none")]
+    try:
+        for switch, _ in changed:
+            switch.fp32_precision = "ieee"
+        with torch._C._DisableAutocast():
+            yield
+    finally:
+        for switch, mode in changed:
+            switch.fp32_precision = mode
 
 
 def pattern(*shape: int, device: torch.device) -> torch.Tensor:
     """Irregular values for `exercise`, made without touching the user's random generator."""
-    steps = torch.arange(torch.Size(shape).numel(), dtype=torch.float32, device=device)
-    return (steps * steps % 97 + len(shape)).sin().view(shape)
+    steps = torch.arange(torch.Size(shape).numel(), dtype=torch.float32, device="cpu")
+    return (steps * steps % 97 + len(shape)).sin().view(shape).to(device)
 
 
 def describe(device: torch.device) -> str:
@@ -108,6 +174,8 @@ def choose_device(name: str | None) -> torch.device:
         device = torch.device(name or ("cuda" if torch.cuda.is_available() else "cpu"))
     except RuntimeError:
         raise ValueError(f"device must be cpu, cuda or cuda:N, not {name}") from None
-    if device.type != "cpu" and (device.type != "cuda" or (device.index or 0) >= torch.cuda.device_count()):
+    if device.type != "cpu" and (
+        device.type != "cuda" or (device.index or 0) >= torch.cuda.device_count()
+    ):
         raise ValueError(f"device {name} is not available")
     return device

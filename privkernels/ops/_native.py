@@ -24,7 +24,8 @@ def _load(isa: str) -> ModuleType:
         )
     # Every build's entry point is named _cpu, so that the bindings compile only once.
     spec = importlib.util.spec_from_file_location(f"privkernels.{isa}._cpu", found.origin)
-    assert spec is not None and spec.loader is not None
+    assert spec is not None
+    assert spec.loader is not None
     module = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(module)
     return module

@@ -5,7 +5,9 @@ from typing import Any
 from .page import Page
 
 
-def run_page(settings: dict[str, Any], metrics: dict[str, Any], curve: list[dict[str, float]]) -> str:
+def run_page(
+    settings: dict[str, Any], metrics: dict[str, Any], curve: list[dict[str, float]]
+) -> str:
     """Takes only what may be published: no training loss and no timing."""
     page = Page(f"{settings['method']}: {settings['model']}")
     page.notice("Privacy guarantee", metrics["guarantee"], good=metrics["private"])

@@ -38,20 +38,34 @@ class Page:
         self._add(heading, f'<p class="notice{" good" if good else ""}">{escape(text)}</p>')
 
     def table(self, heading: str, rows: Mapping[str, Any]) -> None:
-        cells = ((escape(name.replace("_", " ")), escape(readable(value))) for name, value in rows.items())
-        self._add(heading, "<table>" + "\n".join(f"<tr><th>{k}</th><td>{v}</td></tr>" for k, v in cells) + "</table>")
+        cells = (
+            (escape(name.replace("_", " ")), escape(readable(value)))
+            for name, value in rows.items()
+        )
+        self._add(
+            heading,
+            "<table>"
+            + "\n".join(f"<tr><th>{k}</th><td>{v}</td></tr>" for k, v in cells)
+            + "</table>",
+        )
 
-    def lines(self, heading: str, x_name: str, x: Sequence[float], series: Mapping[str, Sequence[float]]) -> None:
+    def lines(
+        self, heading: str, x_name: str, x: Sequence[float], series: Mapping[str, Sequence[float]]
+    ) -> None:
         from matplotlib.figure import Figure
 
         figure = Figure(figsize=(4.3 * len(series), 3), layout="constrained")
-        for axes, (name, values) in zip(figure.subplots(1, len(series), squeeze=False)[0], series.items(), strict=True):
+        for axes, (name, values) in zip(
+            figure.subplots(1, len(series), squeeze=False)[0], series.items(), strict=True
+        ):
             axes.plot(x, values, marker="o", markersize=3)
             axes.set(xlabel=x_name, ylabel=name.replace("_", " "))
             axes.grid(alpha=0.3)
             axes.spines[["top", "right"]].set_visible(False)
         drawing = io.StringIO()
-        figure.savefig(drawing, format="svg", metadata=dict.fromkeys(["Date", "Creator", "Format", "Type"]))
+        figure.savefig(
+            drawing, format="svg", metadata=dict.fromkeys(["Date", "Creator", "Format", "Type"])
+        )
         self._add(heading, drawing.getvalue()[drawing.getvalue().index("<svg") :])
 
     def html(self) -> str:

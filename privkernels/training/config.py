@@ -13,7 +13,7 @@ class TrainConfig:
     method: ClassVar[str]
 
     data: str = "digits"
-    """digits, an .npz file, a CSV or TSV file of texts, or a folder of images, IDX or CIFAR files."""
+    """digits, an .npz file, CSV or TSV texts, or a folder of images, IDX or CIFAR files."""
     test_data: str | None = None
     """Held-out data. Without it, the data's own test part, or else a fifth of its records."""
     validation: float = 0.0
@@ -58,10 +58,14 @@ class TrainConfig:
     """Go on with the unfinished run in --out."""
 
     def __post_init__(self) -> None:
-        self._require_positive("epochs", "batch_size", "micro_batch_size", "lr", "image_size", "max_tokens")
+        self._require_positive(
+            "epochs", "batch_size", "micro_batch_size", "lr", "image_size", "max_tokens"
+        )
         for name in ("validation", "momentum", "warmup"):
             if not 0 <= getattr(self, name) < 1:
-                raise ValueError(f"{name} must be at least 0 and under 1, not {getattr(self, name)}")
+                raise ValueError(
+                    f"{name} must be at least 0 and under 1, not {getattr(self, name)}"
+                )
         for name in ("lora_rank", "weight_decay", "seed"):
             if not 0 <= getattr(self, name) < 2**63:
                 raise ValueError(f"{name} must be at least 0, not {getattr(self, name)}")

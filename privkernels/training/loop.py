@@ -62,7 +62,7 @@ class _Run:
         self.module = setup.train.classifier.module
         self.step = 0
         self.curve: list[dict[str, float]] = []  # what may be published
-        self.private_curve: list[dict[str, float]] = []
+        self.private_curve: list[dict[str, float | None]] = []
         settings = {k: v for k, v in dataclasses.asdict(self.config).items() if k not in UNSAVED}
         self.settings = {
             "format_version": FORMAT_VERSION,
@@ -83,7 +83,10 @@ class _Run:
         held_out = self.setup.held_out
         metrics = {
             "method": self.config.method,
-            **{f"{name}_accuracy": task.accuracy(self.config.micro_batch_size) for name, task in held_out.items()},
+            **{
+                f"{name}_accuracy": task.accuracy(self.config.micro_batch_size)
+                for name, task in held_out.items()
+            },
             "train_examples": len(self.setup.train),
             **{f"{name}_examples": len(task) for name, task in held_out.items()},
             "steps": self.method.steps,
@@ -99,7 +102,9 @@ class _Run:
     def _train(self) -> None:
         steps, per_epoch = self.method.steps, steps_per_epoch(self.config, len(self.setup.train))
         stride = per_epoch * math.ceil(self.config.epochs / MOST_EVALUATIONS)
-        bar = tqdm(total=steps, initial=self.step, desc=self.config.method, unit="step", disable=None)
+        bar = tqdm(
+            total=steps, initial=self.step, desc=self.config.method, unit="step", disable=None
+        )
         with bar:
             while self.step < steps:
                 stop, start = min(self.step + stride, steps), time.perf_counter()
@@ -116,7 +121,9 @@ class _Run:
                 point = {"epoch": stop / per_epoch}
                 loss = torch.stack(losses).nanmean().item()
                 seconds = time.perf_counter() - start
-                self.private_curve.append({**point, "loss": loss if math.isfinite(loss) else None, "seconds": seconds})  # type: ignore[dict-item]
+                self.private_curve.append(
+                    {**point, "loss": loss if math.isfinite(loss) else None, "seconds": seconds}
+                )
                 self._check_finite()
                 name = "validation" if "validation" in self.setup.held_out else "test"
                 accuracy = self.setup.held_out[name].accuracy(self.config.micro_batch_size)
@@ -132,7 +139,9 @@ class _Run:
         """What rounding depends on."""
         device = torch.device(self.config.device)
         software = __version__, torch.__version__, _dispatch.describe(device)
-        return [*map(str, (*software, device, torch.get_num_threads(), self.config.micro_batch_size))]
+        return [
+            *map(str, (*software, device, torch.get_num_threads(), self.config.micro_batch_size))
+        ]
 
     def _save(self) -> None:
         frozen = {name for name, p in self.module.named_parameters() if not p.requires_grad}
@@ -154,9 +163,14 @@ class _Run:
             raise ValueError(f"cannot resume {self.folder.path}: the training data has changed")
         for name, value in state["settings"].items():
             if name not in FREE_ON_RESUME and self.settings.get(name) != value:
-                raise ValueError(f"cannot resume {self.folder.path}: {name} was {value}, not {self.settings.get(name)}")
+                raise ValueError(
+                    f"cannot resume {self.folder.path}: {name} was {value}, "
+                    f"not {self.settings.get(name)}"
+                )
         if state["stream"]["seeded"] != self.method.stream.seeded:
-            raise ValueError(f"cannot resume {self.folder.path}: noise_seed must be given both times or neither")
+            raise ValueError(
+                f"cannot resume {self.folder.path}: noise_seed must be given both times or neither"
+            )
         self.module.load_state_dict(state["model"], strict=False)
         self.method.optimizer.load_state_dict(state["optimizer"])
         self.step, (self.curve, self.private_curve) = state["step"], state["curves"]

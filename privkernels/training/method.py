@@ -97,7 +97,9 @@ class Method(ABC):
 
     def losses(self, index: int, rows: np.ndarray, views: int = 1) -> Iterator[tuple[Tensor, int]]:
         """Each micro-batch's mean loss and its number of examples."""
-        words = self.stream._child(f"augmentation {index}")._words(len(rows) * views).reshape(-1, views)
+        words = (
+            self.stream._child(f"augmentation {index}")._words(len(rows) * views).reshape(-1, views)
+        )
         seed = int(self.stream._child(f"dropout {index}")._words(1)[0])
         with seeded(seed):
             for piece in self.task.pieces(rows, max(1, self.config.micro_batch_size // views)):

@@ -37,7 +37,9 @@ class RunFolder:
         if self.path.exists() and not self.path.is_dir():
             raise ValueError(f"{self.path} is a file, not a folder")
         if self.private.is_dir() and not resume:
-            raise ValueError(f"{self.path} holds an unfinished run: pass --resume, or another --out")
+            raise ValueError(
+                f"{self.path} holds an unfinished run: pass --resume, or another --out"
+            )
         if self.path.exists() and not self.private.is_dir() and any(self.path.iterdir()):
             raise ValueError(f"{self.path} is not empty: choose another --out")
 
@@ -56,14 +58,18 @@ class RunFolder:
 
     def write(self, name: str, content: str | bytes) -> None:
         data = content.encode() if isinstance(content, str) else content
-        _storage.write_atomically(self.path / name, data, 0o600 if name.startswith("private/") else 0o644)
+        _storage.write_atomically(
+            self.path / name, data, 0o600 if name.startswith("private/") else 0o644
+        )
 
     def write_json(self, name: str, content: Any) -> None:
         self.write(name, json.dumps(content, indent=2, ensure_ascii=False, allow_nan=False) + "\n")
 
     def write_weights(self, module: nn.Module) -> None:
         # Copies, since safetensors refuses tied weights.
-        state: dict[str, Tensor] = {k: v.cpu().contiguous().clone() for k, v in module.state_dict().items()}
+        state: dict[str, Tensor] = {
+            k: v.cpu().contiguous().clone() for k, v in module.state_dict().items()
+        }
         self.write("model.safetensors", safetensors.torch.save(state))
 
     def read_config(self) -> dict[str, Any]:

@@ -1,4 +1,4 @@
-"""From settings to data, a model and an optimizer, refusing bad input before anything is written."""
+"""From settings to data, a model and an optimizer, refusing bad input before any writing."""
 
 import dataclasses
 import math
@@ -34,15 +34,21 @@ class Setup:
 
 
 def read(source: str, config: Any) -> data.Splits:
-    return data.read(source, image_size=config.image_size, label=config.label, text_column=config.text_column)
+    return data.read(
+        source, image_size=config.image_size, label=config.label, text_column=config.text_column
+    )
 
 
 def hold_out_test(examples: Examples, seed: int) -> tuple[Examples, Examples]:
     return examples.hold_out(TEST_SHARE, f"test {seed}")
 
 
-def _splits(config: TrainConfig, arrays: Arrays | None, test_arrays: Arrays | None) -> dict[str, Examples]:
-    train, test = (from_arrays(*arrays, "data"), None) if arrays is not None else read(config.data, config)
+def _splits(
+    config: TrainConfig, arrays: Arrays | None, test_arrays: Arrays | None
+) -> dict[str, Examples]:
+    train, test = (
+        (from_arrays(*arrays, "data"), None) if arrays is not None else read(config.data, config)
+    )
     if test_arrays is not None:
         test = from_arrays(*test_arrays, "test_data")
     elif config.test_data:
@@ -52,7 +58,9 @@ def _splits(config: TrainConfig, arrays: Arrays | None, test_arrays: Arrays | No
         train, test = hold_out_test(train, config.seed)
     splits = {"train": train, "test": test}
     if config.validation:
-        splits["train"], splits["validation"] = train.hold_out(config.validation, f"validation {config.seed}")
+        splits["train"], splits["validation"] = train.hold_out(
+            config.validation, f"validation {config.seed}"
+        )
     for name, examples in splits.items():
         if not len(examples):
             raise ValueError(f"the data has too few distinct records: the {name} split is empty")
@@ -63,12 +71,14 @@ def _splits(config: TrainConfig, arrays: Arrays | None, test_arrays: Arrays | No
 def check_like(examples: Examples, shape: tuple[int, ...], dtype: str) -> None:
     if (examples.x.shape[1:], examples.x.dtype.name) != (shape, dtype):
         raise ValueError(
-            f"the held-out examples are {examples.x.dtype} of shape {examples.x.shape[1:]}, but the "
-            f"training examples {dtype} of shape {shape}"
+            f"the held-out examples are {examples.x.dtype} of shape {examples.x.shape[1:]}, but "
+            f"the training examples {dtype} of shape {shape}"
         )
 
 
-def make_task(classifier: Classifier, examples: Examples, classes: list[Label], bfloat16: bool) -> Task:
+def make_task(
+    classifier: Classifier, examples: Examples, classes: list[Label], bfloat16: bool
+) -> Task:
     labels = torch.from_numpy(class_indices(examples, classes))
     return Task(classifier, classifier.encode(examples.x), labels, bfloat16)
 
@@ -81,16 +91,26 @@ def _try_out(task: Task, name: str, classes: int) -> None:
         with torch.no_grad():
             shape = task.logits(np.zeros(2, np.int64)).shape
     except (RuntimeError, TypeError, AttributeError, IndexError) as error:
-        raise ValueError(f"model {name} fails on examples of shape {tuple(task.x.shape[1:])}: {error}") from error
+        raise ValueError(
+            f"model {name} fails on examples of shape {tuple(task.x.shape[1:])}: {error}"
+        ) from error
     if len(shape) != 2 or shape[1] < classes:
-        raise ValueError(f"model {name} must return logits of shape [B, {classes}], not {list(shape)}")
+        raise ValueError(
+            f"model {name} must return logits of shape [B, {classes}], not {list(shape)}"
+        )
 
 
 def _absolute(source: str | None) -> str | None:
-    return source if source is None or source in data.BUILT_IN else str(Path(source).expanduser().resolve())
+    return (
+        source
+        if source is None or source in data.BUILT_IN
+        else str(Path(source).expanduser().resolve())
+    )
 
 
-def prepare(config: TrainConfig, module: nn.Module | None, arrays: Arrays | None, test_arrays: Arrays | None) -> Setup:
+def prepare(
+    config: TrainConfig, module: nn.Module | None, arrays: Arrays | None, test_arrays: Arrays | None
+) -> Setup:
     device = choose_device(config.device)
     splits = _splits(config, arrays, test_arrays)
     train, classes = splits["train"], find_classes(*splits.values())
@@ -100,9 +120,16 @@ def prepare(config: TrainConfig, module: nn.Module | None, arrays: Arrays | None
     name = FROM_PYTHON if module is not None else config.model or models.default_name(shape)
     with seeded(config.seed):
         options = {"lora_rank": config.lora_rank, "max_tokens": config.max_tokens}
-        classifier = Classifier(module) if module is not None else models.build(name, shape, len(classes), **options)
+        classifier = (
+            Classifier(module)
+            if module is not None
+            else models.build(name, shape, len(classes), **options)
+        )
         classifier.module.to(device)
-        tasks = {key: make_task(classifier, part, classes, config.bfloat16) for key, part in splits.items()}
+        tasks = {
+            key: make_task(classifier, part, classes, config.bfloat16)
+            for key, part in splits.items()
+        }
         _try_out(tasks["test"], name, len(classes))
 
     pretrained = models.is_pretrained(name)
@@ -114,14 +141,25 @@ def prepare(config: TrainConfig, module: nn.Module | None, arrays: Arrays | None
         model=name,
         device=str(device),
         batch_size=config.batch_size and min(config.batch_size, len(train)),
-        micro_batch_size=config.micro_batch_size or (512 if small else 16 if pretrained and shape else 64),
+        micro_batch_size=config.micro_batch_size
+        or (512 if small else 16 if pretrained and shape else 64),
     )
     config = config._method_class().complete(config, len(train), pretrained)
-    return Setup(config, tasks.pop("train"), tasks, classes, shape, train.x.dtype.name, train.fingerprint())
+    return Setup(
+        config, tasks.pop("train"), tasks, classes, shape, train.x.dtype.name, train.fingerprint()
+    )
 
 
 def make_optimizer(config: Any, module: nn.Module) -> torch.optim.Optimizer:
     parameters = [p for p in module.parameters() if p.requires_grad]
     if config.optimizer == "sgd":
-        return torch.optim.SGD(parameters, config.lr, config.momentum, weight_decay=config.weight_decay)
-    return torch.optim.AdamW(parameters, config.lr, (config.momentum, 0.999), weight_decay=config.weight_decay, fused=True)
+        return torch.optim.SGD(
+            parameters, config.lr, config.momentum, weight_decay=config.weight_decay
+        )
+    return torch.optim.AdamW(
+        parameters,
+        config.lr,
+        (config.momentum, 0.999),
+        weight_decay=config.weight_decay,
+        fused=True,
+    )

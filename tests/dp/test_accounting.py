@@ -26,14 +26,23 @@ PUBLISHED = [
 
 @pytest.mark.parametrize(("records", "batch", "sigma", "steps", "delta", "rdp", "pld"), PUBLISHED)
 def test_published_runs(records, batch, sigma, steps, delta, rdp, pld):
-    run = {"noise_multiplier": sigma, "sample_rate": batch / records, "steps": steps, "delta": delta or 1 / records}
+    run = {
+        "noise_multiplier": sigma,
+        "sample_rate": batch / records,
+        "steps": steps,
+        "delta": delta or 1 / records,
+    }
     assert pk.get_epsilon(**run, accountant="rdp") == pytest.approx(rdp, abs=2e-3)
     assert pk.get_epsilon(**run) == pytest.approx(pld, abs=2e-3)
 
 
 def exact_gaussian_epsilon(mu, delta):
     def excess(eps):
-        return stats.norm.cdf(mu / 2 - eps / mu) - math.exp(eps) * stats.norm.cdf(-mu / 2 - eps / mu) - delta
+        return (
+            stats.norm.cdf(mu / 2 - eps / mu)
+            - math.exp(eps) * stats.norm.cdf(-mu / 2 - eps / mu)
+            - delta
+        )
 
     return optimize.brentq(excess, 0, 200)
 
@@ -47,7 +56,9 @@ def test_schedules_are_bounded_by_the_closed_form(levels):
     assert exact <= accountant.get_epsilon(1e-5) <= 1.01 * exact
 
 
-@pytest.mark.parametrize(("target", "accountant"), [(0.1, "pld"), (3, "pld"), (3, "rdp"), (1000, "pld")])
+@pytest.mark.parametrize(
+    ("target", "accountant"), [(0.1, "pld"), (3, "pld"), (3, "rdp"), (1000, "pld")]
+)
 def test_calibration_meets_the_target_for_the_steps_taken(target, accountant):
     model, engine = torch.nn.Linear(1, 1), pk.PrivacyEngine(accountant=accountant)
     model, optimizer, loader = engine.make_private_with_epsilon(
@@ -60,7 +71,9 @@ def test_calibration_meets_the_target_for_the_steps_taken(target, accountant):
         max_grad_norm=1,
     )
     assert engine.get_epsilon(1e-5) == 0
-    with pk.BatchMemoryManager(data_loader=loader, max_physical_batch_size=7, optimizer=optimizer) as pieces:
+    with pk.BatchMemoryManager(
+        data_loader=loader, max_physical_batch_size=7, optimizer=optimizer
+    ) as pieces:
         for x in (x for _ in range(2) for x in pieces):
             model(x).mean().backward()
             optimizer.step()

@@ -79,7 +79,9 @@ def test_the_divisor_is_the_expected_batch_size():
     ],
 )
 def test_every_parameter_gets_its_own_noise(options, std):
-    model = Net(lambda m, x: m.a(x), u=torch.zeros(20_000), v=torch.zeros(20_000), a=nn.Linear(4, 3))
+    model = Net(
+        lambda m, x: m.a(x), u=torch.zeros(20_000), v=torch.zeros(20_000), a=nn.Linear(4, 3)
+    )
     _, model, optimizer, _ = setup(model=model, noise_multiplier=2, **options)
     draws = []
     for _ in range(2):
@@ -96,7 +98,9 @@ def test_empty_batches_are_noised_and_counted(most):
     model = Net(lambda m, x: m.a(x.view(len(x), -1)), a=nn.Linear(4, 3))  # fails on no rows
     engine, model, optimizer, loader = setup(rows, 1, model, seed=seed)
     if most:
-        manager = pk.BatchMemoryManager(data_loader=loader, max_physical_batch_size=1, optimizer=optimizer)
+        manager = pk.BatchMemoryManager(
+            data_loader=loader, max_physical_batch_size=1, optimizer=optimizer
+        )
         loader = manager.__enter__()
     for index, batch in enumerate(loader):
         assert len(batch["name"]) == len(batch["x"])
@@ -114,7 +118,9 @@ def test_micro_batches_change_nothing(most, workers):
     def train(most):
         torch.manual_seed(0)
         engine, model, optimizer, loader = setup(lr=0.1, loader={"num_workers": workers})
-        with pk.BatchMemoryManager(data_loader=loader, max_physical_batch_size=most, optimizer=optimizer) as pieces:
+        with pk.BatchMemoryManager(
+            data_loader=loader, max_physical_batch_size=most, optimizer=optimizer
+        ) as pieces:
             for x, y in pieces:
                 assert len(x) <= most
                 optimizer.zero_grad()
@@ -182,13 +188,23 @@ def test_the_loader_repeats_each_record_for_its_views():
 
 
 def test_per_layer_and_automatic_clipping():
-    model, batch = nn.Sequential(nn.Linear(16, 16), nn.Linear(16, 3)).double(), (randn(6, 2, 16).double(),)
+    model, batch = (
+        nn.Sequential(nn.Linear(16, 16), nn.Linear(16, 3)).double(),
+        (randn(6, 2, 16).double(),),
+    )
     examples, bounds = list(example_gradients(model, wavy, batch)), [2.0, 0.5, 100.0, 0.1]
-    expected = sum(flat(g * min(1, c / g.norm()) for g, c in zip(e, bounds, strict=True)) for e in examples)
+    expected = sum(
+        flat(g * min(1, c / g.norm()) for g, c in zip(e, bounds, strict=True)) for e in examples
+    )
     got = step(model, private(model, bounds, clipping="per_layer"), wavy, batch)
     assert relative_error(got, expected) < 1e-11
     expected = sum(2 * flat(e) / (flat(e).norm() + 0.01) for e in examples)
-    assert relative_error(step(model, private(model, 2.0, clipping="automatic"), wavy, batch), expected) < 1e-11
+    assert (
+        relative_error(
+            step(model, private(model, 2.0, clipping="automatic"), wavy, batch), expected
+        )
+        < 1e-11
+    )
 
 
 ADAPTIVE = {
@@ -202,10 +218,14 @@ ADAPTIVE = {
 
 def test_adaptive_clipping_finds_the_median():
     dataset = records(400)
-    _, model, optimizer, loader = setup(dataset, 100, max_grad_norm=20, unclipped_num_std=2, **ADAPTIVE)
+    _, model, optimizer, loader = setup(
+        dataset, 100, max_grad_norm=20, unclipped_num_std=2, **ADAPTIVE
+    )
     for _ in range(20):
         epoch(model, optimizer, loader)
-    assert optimizer.max_grad_norm == pytest.approx(loop_sum(model, cross_entropy, dataset.tensors)[1], rel=0.1)
+    assert optimizer.max_grad_norm == pytest.approx(
+        loop_sum(model, cross_entropy, dataset.tensors)[1], rel=0.1
+    )
 
 
 def test_adaptive_clipping_pays_for_its_count():
@@ -231,7 +251,10 @@ def test_grad_scaler_changes_nothing(unscale_first):
     expected, bound = loop_sum(model, cross_entropy, (x, y))
     results = []
     for scale in (1.0, 2.0**16, 1e38):
-        optimizer, scaler = private(model, bound), torch.amp.GradScaler(x.device.type, init_scale=scale)
+        optimizer, scaler = (
+            private(model, bound),
+            torch.amp.GradScaler(x.device.type, init_scale=scale),
+        )
         scaler.scale(cross_entropy(model, x, y)).backward()
         if unscale_first:
             scaler.unscale_(optimizer)
@@ -250,12 +273,25 @@ def test_the_model_keeps_its_names_and_can_be_copied():
     assert wrapped is model is wrapped._module
     assert list(wrapped.state_dict()) == keys
     assert set(optimizer.state_dict()) == {"state", "param_groups"}
-    for plain in copy.deepcopy(model), pickle.loads(pickle.dumps(model)), model.to_standard_module():
+    for plain in (
+        copy.deepcopy(model),
+        pickle.loads(pickle.dumps(model)),
+        model.to_standard_module(),
+    ):
         plain.zero_grad()
         plain(torch.ones(2, 4)).sum().backward()
         assert plain[0].bias.grad.tolist() == [2, 2, 2]
     with pytest.raises(TypeError, match="noise key"):
         pickle.dumps(optimizer)
+
+
+def test_a_loss_prints_and_saves_as_a_plain_tensor():
+    model = nn.Linear(4, 3)
+    private(model)
+    loss = wavy(model, randn(5, 4))
+    assert f"{loss:.3f}" == f"{loss.item():.3f}"
+    assert repr(loss).startswith("tensor(")
+    assert type(pickle.loads(pickle.dumps(loss))) is type(loss.detach()) is torch.Tensor
 
 
 def test_input_gradients_are_not_recorded():
@@ -271,7 +307,10 @@ def test_input_gradients_are_not_recorded():
 def test_any_optimizer_and_rate_scheduler(kind):
     model, batch = nn.Linear(4, 3), records(1).tensors
     twin = copy.deepcopy(model)
-    for net, optimizer in (model, private(model, 1e9, optimizer=kind(model.parameters()))), (twin, kind(twin.parameters())):
+    for net, optimizer in (
+        (model, private(model, 1e9, optimizer=kind(model.parameters()))),
+        (twin, kind(twin.parameters())),
+    ):
         scheduler = torch.optim.lr_scheduler.StepLR(optimizer, 1, 0.5)
         for _ in range(3):
             step(net, optimizer, cross_entropy, batch)
@@ -281,7 +320,10 @@ def test_any_optimizer_and_rate_scheduler(kind):
 
 def test_schedulers_are_followed_by_the_accountant():
     engine, model, optimizer, loader = setup()
-    schedulers = [pk.ExponentialNoise(optimizer, gamma=0.5), pk.StepGradClip(optimizer, step_size=2, gamma=0.1)]
+    schedulers = [
+        pk.ExponentialNoise(optimizer, gamma=0.5),
+        pk.StepGradClip(optimizer, step_size=2, gamma=0.1),
+    ]
     bounds = []
     for _ in range(3):
         epoch(model, optimizer, loader)
@@ -309,7 +351,12 @@ def test_checkpoints_keep_the_accounting_and_never_replay_noise(tmp_path, seed):
     def fresh():
         engine, model, optimizer, _ = setup(seed=seed, lr=0.1)
         scheduler = pk.StepNoise(optimizer, step_size=1, gamma=0.9)
-        return engine, {"path": tmp_path / "c", "module": model, "optimizer": optimizer, "noise_scheduler": scheduler}
+        return engine, {
+            "path": tmp_path / "c",
+            "module": model,
+            "optimizer": optimizer,
+            "noise_scheduler": scheduler,
+        }
 
     def noise(parts):
         parts["optimizer"].step()
@@ -325,7 +372,9 @@ def test_checkpoints_keep_the_accounting_and_never_replay_noise(tmp_path, seed):
     assert resumed.get_epsilon(1e-5) == engine.get_epsilon(1e-5)
     assert again["optimizer"].noise_multiplier == 0.9
     torch.testing.assert_close(again["module"].state_dict(), parts["module"].state_dict())
-    torch.testing.assert_close(again["optimizer"].state_dict()["state"], parts["optimizer"].state_dict()["state"])
+    torch.testing.assert_close(
+        again["optimizer"].state_dict()["state"], parts["optimizer"].state_dict()["state"]
+    )
     assert not torch.allclose(noise(again), first)
     resumed.load_checkpoint(**again)  # going back refunds nothing
     assert len(resumed.accountant) == 2
@@ -340,9 +389,17 @@ def test_a_pickle_is_never_loaded():
 
 def test_ghost_mode_returns_the_criterion():
     model, (x, y) = nn.Linear(4, 3), (randn(5, 2, 4), torch.tensor([[0, 1]] * 4 + [[2, -100]]))
-    expected, _ = loop_sum(model, lambda model, x, y: F.cross_entropy(model(x)[0], y[0]), (x, y), 0.5)
-    options = {"grad_sample_mode": "ghost", "criterion": nn.CrossEntropyLoss(), "poisson_sampling": False}
-    _, model, optimizer, criterion, _ = setup(batch_size=1, model=model, noise_multiplier=0, **options)
+    expected, _ = loop_sum(
+        model, lambda model, x, y: F.cross_entropy(model(x)[0], y[0]), (x, y), 0.5
+    )
+    options = {
+        "grad_sample_mode": "ghost",
+        "criterion": nn.CrossEntropyLoss(),
+        "poisson_sampling": False,
+    }
+    _, model, optimizer, criterion, _ = setup(
+        batch_size=1, model=model, noise_multiplier=0, **options
+    )
 
     def loss(model, x, y):
         return criterion(model(x).flatten(0, 1), y.flatten(), shape=(5, 2, 3))
@@ -351,8 +408,15 @@ def test_ghost_mode_returns_the_criterion():
 
 
 def test_validator():
-    model = nn.Sequential(nn.Conv2d(3, 48, 1), nn.Sequential(nn.BatchNorm2d(48)), nn.InstanceNorm2d(48, track_running_stats=True))
-    assert [str(error)[:9] for error in pk.ModuleValidator.validate(model)] == ["layer 1.0", "layer 2: "]
+    model = nn.Sequential(
+        nn.Conv2d(3, 48, 1),
+        nn.Sequential(nn.BatchNorm2d(48)),
+        nn.InstanceNorm2d(48, track_running_stats=True),
+    )
+    assert [str(error)[:9] for error in pk.ModuleValidator.validate(model)] == [
+        "layer 1.0",
+        "layer 2: ",
+    ]
     fixed = pk.ModuleValidator.fix_and_validate(model)
     assert fixed[1][0].num_groups == 16
     assert not pk.ModuleValidator.is_valid(model)
@@ -361,9 +425,16 @@ def test_validator():
 
 @pytest.mark.parametrize(
     "options",
-    [{"max_grad_norm": 0}, {"noise_multiplier": -1}, {"clipping": "soft"}, {"loss_reduction": "none"},
-     {"max_grad_norm": [1, 1]}, {"augmentation_multiplicity": 0}, {"max_norm": 1}],
-)  # fmt: skip
+    [
+        {"max_grad_norm": 0},
+        {"noise_multiplier": -1},
+        {"clipping": "soft"},
+        {"loss_reduction": "none"},
+        {"max_grad_norm": [1, 1]},
+        {"augmentation_multiplicity": 0},
+        {"max_norm": 1},
+    ],
+)
 def test_bad_settings_are_named(options):
     with pytest.raises((ValueError, TypeError), match=next(iter(options))):
         setup(**options)

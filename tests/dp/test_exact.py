@@ -66,8 +66,11 @@ def frozen_weight():
 
 
 def zero_start():
-    model = Net(lambda m, x: x + m.b(m.a(x.transpose(0, 1).flatten(0, 1))).view(N, -1, N).transpose(0, 1),
-                a=linear(bias=False), b=linear(bias=False))  # fmt: skip
+    model = Net(
+        lambda m, x: x + m.b(m.a(x.transpose(0, 1).flatten(0, 1))).view(N, -1, N).transpose(0, 1),
+        a=linear(bias=False),
+        b=linear(bias=False),
+    )
     nn.init.zeros_(model.b.weight)
     return model
 
@@ -109,10 +112,26 @@ def class_token(grow):
 
 CASES = {
     "tied embedding": (tied, IDS),
-    "tied through F.linear": (lambda: Net(lambda m, x: F.linear(m.e(x).tanh(), m.e.weight), e=nn.Embedding(30, 16, padding_idx=1)), IDS),
-    "tied through a transpose": (lambda: Net(lambda m, x: (m.e(x) + m.e(x // 2)).tanh() @ m.e.weight.T, e=nn.Embedding(30, 16)), IDS),
-    "layer called twice": (lambda: Net(lambda m, x: m.a(m.a(x[:, :2]).tanh()), a=linear(16, 16)), WIDE),
-    "overlapping slices": (lambda: Net(lambda m, x: F.linear(x, m.w[:14]) * F.linear(x, m.w[6:]), w=randn(20, 16) / 4), WIDE),
+    "tied through F.linear": (
+        lambda: Net(
+            lambda m, x: F.linear(m.e(x).tanh(), m.e.weight), e=nn.Embedding(30, 16, padding_idx=1)
+        ),
+        IDS,
+    ),
+    "tied through a transpose": (
+        lambda: Net(
+            lambda m, x: (m.e(x) + m.e(x // 2)).tanh() @ m.e.weight.T, e=nn.Embedding(30, 16)
+        ),
+        IDS,
+    ),
+    "layer called twice": (
+        lambda: Net(lambda m, x: m.a(m.a(x[:, :2]).tanh()), a=linear(16, 16)),
+        WIDE,
+    ),
+    "overlapping slices": (
+        lambda: Net(lambda m, x: F.linear(x, m.w[:14]) * F.linear(x, m.w[6:]), w=randn(20, 16) / 4),
+        WIDE,
+    ),
     "positions [T]": (positions(lambda x: (N,)), SEQUENCE),
     "positions [1,T]": (positions(lambda x: (1, N)), SEQUENCE),
     "positions [B,T]": (positions(lambda x: (len(x), N)), SEQUENCE),
@@ -122,8 +141,20 @@ CASES = {
     "attention, batch second": (lambda: attention(False), WIDE),
     "cross attention": (lambda: attention(False, cross=True), WIDE),
     "attention with bias tokens": (lambda: attention(True, add_bias_kv=True), WIDE),
-    "tokens flattened": (lambda: Net(lambda m, x: m.a(x.flatten(0, 1)).view(len(x), -1), a=linear(16, 16)), WIDE),
-    "batch in the middle of a merged axis": (lambda: Net(lambda m, x: (m.a(x.transpose(0, 1).reshape(-1, 2)) * m.s).view(N, -1, N).transpose(0, 1), a=linear(2, 2), s=randn(2)), SEQUENCE),
+    "tokens flattened": (
+        lambda: Net(lambda m, x: m.a(x.flatten(0, 1)).view(len(x), -1), a=linear(16, 16)),
+        WIDE,
+    ),
+    "batch in the middle of a merged axis": (
+        lambda: Net(
+            lambda m, x: (
+                (m.a(x.transpose(0, 1).reshape(-1, 2)) * m.s).view(N, -1, N).transpose(0, 1)
+            ),
+            a=linear(2, 2),
+            s=randn(2),
+        ),
+        SEQUENCE,
+    ),
     "flattened behind a zero layer": (zero_start, SEQUENCE),
     "linear on 4-D input": (lambda: linear(6, 3), IMAGE),
     "sequence bias": (lambda: linear(16, 16), WIDE),
@@ -131,7 +162,14 @@ CASES = {
     "frequency scaling": (lambda: nn.Embedding(30, 3, scale_grad_by_freq=True), IDS),
     "bag mean": (lambda: nn.EmbeddingBag(30, 3, padding_idx=2), IDS),
     "bag max": (lambda: nn.EmbeddingBag(30, 3, mode="max"), IDS),
-    "bag weighted": (lambda: Net(lambda m, x: m.e(x, per_sample_weights=m.w(x)[..., 0]), e=nn.EmbeddingBag(30, 3, mode="sum"), w=nn.Embedding(30, 1)), IDS),
+    "bag weighted": (
+        lambda: Net(
+            lambda m, x: m.e(x, per_sample_weights=m.w(x)[..., 0]),
+            e=nn.EmbeddingBag(30, 3, mode="sum"),
+            w=nn.Embedding(30, 1),
+        ),
+        IDS,
+    ),
     "indexed table": (lambda: Net(lambda m, x: m.w[x], w=randn(30, 3)), IDS),
     "same with an even kernel": (conv(3, (2, 4), padding="same"), IMAGE),
     "kernel (3,1)": (conv(3, (3, 1), padding=(1, 0)), IMAGE),
@@ -143,28 +181,73 @@ CASES = {
     "conv1d": (lambda: nn.Conv1d(N, 3, 3, stride=2), WIDE),
     "conv3d": (lambda: nn.Conv3d(2, 3, 2), (N, 2, 3, 4, 3)),
     "transposed convolution": (lambda: nn.ConvTranspose2d(4, 6, 3, 2, 1, 1, groups=2), IMAGE),
-    "frames folded into the batch": (lambda: Net(lambda m, x: m.c(x.flatten(0, 1)).view(len(x), -1), c=nn.Sequential(nn.Conv1d(7, 4, 2), nn.GroupNorm(2, 4))), IMAGE),
-    "normalisations": (lambda: nn.Sequential(nn.GroupNorm(2, 4), nn.Tanh(), nn.InstanceNorm2d(4, affine=True), nn.LayerNorm((7, 6)), nn.Tanh(), nn.RMSNorm(6, 1e-3)), IMAGE),
+    "frames folded into the batch": (
+        lambda: Net(
+            lambda m, x: m.c(x.flatten(0, 1)).view(len(x), -1),
+            c=nn.Sequential(nn.Conv1d(7, 4, 2), nn.GroupNorm(2, 4)),
+        ),
+        IMAGE,
+    ),
+    "normalisations": (
+        lambda: nn.Sequential(
+            nn.GroupNorm(2, 4),
+            nn.Tanh(),
+            nn.InstanceNorm2d(4, affine=True),
+            nn.LayerNorm((7, 6)),
+            nn.Tanh(),
+            nn.RMSNorm(6, 1e-3),
+        ),
+        IMAGE,
+    ),
     "batch norm in eval mode": (eval_batch_norm, IMAGE),
-    "in-place ReLU": (lambda: nn.Sequential(linear(), nn.ReLU(True), nn.LayerNorm(N), nn.ReLU(True), linear()), SEQUENCE),
+    "in-place ReLU": (
+        lambda: nn.Sequential(linear(), nn.ReLU(True), nn.LayerNorm(N), nn.ReLU(True), linear()),
+        SEQUENCE,
+    ),
     "in-place residual": (lambda: Net(residual_in_place, a=linear(), b=linear()), SEQUENCE),
     "assigned in place": (lambda: Net(assigned, a=linear(), token=randn(N)), SEQUENCE),
     "frozen weights": (frozen_weight, SEQUENCE),
     "unused parameter": (lambda: Net(lambda m, x: m.a(x), a=linear(), b=linear()), SEQUENCE),
-    "scalars and layer scale": (lambda: Net(lambda m, x: (1 - m.s.sigmoid()) * x / m.t.exp() - m.v, s=randn(()), t=randn(1), v=randn(N, 1)), SEQUENCE),
+    "scalars and layer scale": (
+        lambda: Net(
+            lambda m, x: (1 - m.s.sigmoid()) * x / m.t.exp() - m.v,
+            s=randn(()),
+            t=randn(1),
+            v=randn(N, 1),
+        ),
+        SEQUENCE,
+    ),
     "weight norm": (lambda: parametrizations.weight_norm(linear()), SEQUENCE),
-    "low-rank update": (lambda: Net(lambda m, x: F.linear(x, m.w + m.u @ m.v), w=randn(3, N), u=randn(3, 2), v=randn(2, N)), SEQUENCE),
-    "dtype and shape taken from a weight": (lambda: Net(lambda m, x: m.a(x.type_as(m.a.weight)) + m.a.weight.new_ones(len(x), 1, 1) * m.a.bias.type_as(x), a=linear()), SEQUENCE),
+    "low-rank update": (
+        lambda: Net(
+            lambda m, x: F.linear(x, m.w + m.u @ m.v), w=randn(3, N), u=randn(3, 2), v=randn(2, N)
+        ),
+        SEQUENCE,
+    ),
+    "dtype and shape taken from a weight": (
+        lambda: Net(
+            lambda m, x: (
+                m.a(x.type_as(m.a.weight)) + m.a.weight.new_ones(len(x), 1, 1) * m.a.bias.type_as(x)
+            ),
+            a=linear(),
+        ),
+        SEQUENCE,
+    ),
     "PReLU": (lambda: nn.Sequential(linear(), nn.PReLU(N)), SEQUENCE),
     "bilinear": (lambda: Net(lambda m, x: m.b(x, x.cos()), b=nn.Bilinear(N, N, 3)), SEQUENCE),
-    "einsum": (lambda: Net(lambda m, x: torch.einsum("btd,dtk->kbt", x, m.w).transpose(0, 1), w=randn(N, N, N)), SEQUENCE),
+    "einsum": (
+        lambda: Net(
+            lambda m, x: torch.einsum("btd,dtk->kbt", x, m.w).transpose(0, 1), w=randn(N, N, N)
+        ),
+        SEQUENCE,
+    ),
     "weight on the left": (lambda: Net(lambda m, x: (m.w @ x[:, 0].T).T, w=randn(N, N)), SEQUENCE),
     "LSTM": (lambda: recurrent(nn.LSTM, num_layers=2, bidirectional=True), SEQUENCE),
     "GRU": (lambda: recurrent(nn.GRU, num_layers=2), SEQUENCE),
     "GRU cell in a loop": (lambda: Net(cell_loop, cell=nn.GRUCell(N, 3)), SEQUENCE),
     "checkpoint": (lambda: checkpointed(False), SEQUENCE),
     "reentrant checkpoint": (lambda: checkpointed(True), SEQUENCE),
-}  # fmt: skip
+}
 
 
 def build(name, dtype):
@@ -246,9 +329,13 @@ LOOPED = {
     "experts": lambda: Net(experts, a=linear(), b=linear()),
     "packed sequences": lambda: Net(packed, r=nn.GRU(N, 3)),
     "bags with offsets": lambda: Net(ragged_bags, e=nn.EmbeddingBag(30, 3)),
-    "loop over the batch": lambda: Net(lambda m, x: torch.stack([m.a(row) for row in x]), a=linear()),
-    "reversed and back": lambda: Net(lambda m, x: m.a(x.flip(0)).flip(0) + m.b(x), a=linear(), b=linear()),
-}  # fmt: skip
+    "loop over the batch": lambda: Net(
+        lambda m, x: torch.stack([m.a(row) for row in x]), a=linear()
+    ),
+    "reversed and back": lambda: Net(
+        lambda m, x: m.a(x.flip(0)).flip(0) + m.b(x), a=linear(), b=linear()
+    ),
+}
 
 
 @pytest.mark.parametrize("name", LOOPED)
@@ -269,13 +356,18 @@ def test_a_branch_that_the_probe_did_not_take():
     optimizer, batch = private(model), (randn(SEQUENCE),)
     step(model, optimizer, wavy, batch)
     model.other = True
-    assert relative_error(step(model, optimizer, wavy, batch), loop_sum(model, wavy, batch, 1)[0]) < 2e-5
+    assert (
+        relative_error(step(model, optimizer, wavy, batch), loop_sum(model, wavy, batch, 1)[0])
+        < 2e-5
+    )
 
 
 def test_lengths_and_frozen_parameters_change_between_steps():
     model = attention(False).double()
     optimizer = private(model, 0.1)
-    for index, (size, length) in enumerate([(1, 1), (4, 3), (4, 4), (2, 5), (3, 3), (4, 4), (4, 4)]):
+    for index, (size, length) in enumerate(
+        [(1, 1), (4, 3), (4, 4), (2, 5), (3, 3), (4, 4), (4, 4)]
+    ):
         model.a.in_proj_weight.requires_grad_(index != 5)
         batch = (randn(size, length, 16).double(),)
         expected, _ = loop_sum(model, wavy, batch, 0.1)
@@ -324,7 +416,9 @@ def test_dropout_keeps_its_masks_and_the_generator_its_place():
 
 
 def test_bfloat16_autocast():
-    model = nn.Sequential(nn.Conv1d(N, N, 1), nn.LayerNorm(16), linear(16, 16), nn.GELU(), linear(16, 3))
+    model = nn.Sequential(
+        nn.Conv1d(N, N, 1), nn.LayerNorm(16), linear(16, 16), nn.GELU(), linear(16, 3)
+    )
 
     def loss(model, x):
         with torch.autocast(x.device.type, torch.bfloat16, enabled=x.dtype == torch.float32):

@@ -28,8 +28,14 @@ def initialising(m, x):
 
 
 MODELS = {
-    "BatchNorm": (lambda: nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4, affine=False)), "BatchNorm"),
-    "functional BatchNorm": (between(lambda h: F.batch_norm(h, None, None, training=True)), "BatchNorm"),
+    "BatchNorm": (
+        lambda: nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4, affine=False)),
+        "BatchNorm",
+    ),
+    "functional BatchNorm": (
+        between(lambda h: F.batch_norm(h, None, None, training=True)),
+        "BatchNorm",
+    ),
     "centring": (between(lambda h: h - h.mean(0)), "mixes"),
     "faint centring": (between(lambda h: h - 1e-3 * h.mean(0).detach()), "mixes"),
     "centred inputs": (lambda: Net(lambda m, x: m.a(x - x.mean(0)), a=nn.Linear(4, 4)), "mixes"),
@@ -42,7 +48,7 @@ MODELS = {
     "buffer": (recording, "buffer seen"),
     "data-dependent start": (lambda: Net(initialising, a=nn.Linear(4, 4)), "mixes|rewrote"),
     "fixed batch size": (between(lambda h: h.view(6, 4)), "cannot find the batch"),
-}  # fmt: skip
+}
 
 
 @pytest.mark.parametrize("name", MODELS)
@@ -84,7 +90,9 @@ def token_losses(out, y):
 LOSSES = {
     "unmasked tokens": lambda out, y: F.cross_entropy(out.flatten(0, 1), y.flatten()),
     "unmasked tokens, nll": lambda out, y: nn.NLLLoss()(out.log_softmax(2).mT, y),
-    "class weights": lambda out, y: F.cross_entropy(out[:, 0], y[:, 0], weight=torch.arange(1.0, 5)),
+    "class weights": lambda out, y: F.cross_entropy(
+        out[:, 0], y[:, 0], weight=torch.arange(1.0, 5)
+    ),
     "divided by a count": lambda out, y: token_losses(out, y).sum() / (y >= 0).sum(),
     "divided by its value": lambda out, y: token_losses(out, y).sum() / (y >= 0).sum().item(),
     "terms divided": lambda out, y: (token_losses(out, y) / (y >= 0).sum()).sum(),
@@ -92,7 +100,7 @@ LOSSES = {
     "picked by a mask": lambda out, y: token_losses(out, y)[y >= 0].mean(),
     "root of a mean": lambda out, y: out.square().mean().sqrt(),
     "contrastive": lambda out, y: F.cross_entropy(out[:, 0] @ out[:, 1].T, torch.arange(len(y))),
-}  # fmt: skip
+}
 
 
 def ragged_batch():
@@ -123,11 +131,15 @@ def test_losses_that_couple_examples(name, inside):
     [
         lambda out, y: (token_losses(out, y).sum(1) / (y >= 0).sum(1)).mean(),
         lambda out, y: token_losses(out, y).sum() / y.numel(),
-        lambda out, y: F.cross_entropy(out.flatten(0, 1), F.pad(y[:, :2].clamp(min=0), (0, 1), value=-100).flatten()),
-        lambda out, y: F.cross_entropy(out[:, 0], y[:, 0], weight=torch.arange(1.0, 5).to(out), reduction="none").mean(),
+        lambda out, y: F.cross_entropy(
+            out.flatten(0, 1), F.pad(y[:, :2].clamp(min=0), (0, 1), value=-100).flatten()
+        ),
+        lambda out, y: F.cross_entropy(
+            out[:, 0], y[:, 0], weight=torch.arange(1.0, 5).to(out), reduction="none"
+        ).mean(),
         lambda out, y: 0.5 * F.mse_loss(out, out.detach().cos()) + out.abs().mean() / 3,
     ],
-)  # fmt: skip
+)
 def test_losses_that_split_by_example(loss):
     assert_exact(nn.Linear(4, 4), lambda model, x, y: loss(model(x), y), ragged_batch())
 
@@ -148,13 +160,18 @@ def test_a_sum_declared_as_a_mean_is_flagged():
     model = nn.Linear(4, 4)
     with pytest.warns(UserWarning, match="looks like a sum"):
         step(model, private(model), lambda model, x: model(x).square().sum(), (randn(6, 4),))
-    assert_exact(model, lambda model, x: model(x).square().sum(), (randn(6, 4),), loss_reduction="sum")
+    assert_exact(
+        model, lambda model, x: model(x).square().sum(), (randn(6, 4),), loss_reduction="sum"
+    )
 
 
 @pytest.mark.parametrize(
     ("loss", "cause"),
     [
-        (lambda model, x: wavy(model, x) + model[0].weight.square().sum(), r"0\.weight.*weight_decay"),
+        (
+            lambda model, x: wavy(model, x) + model[0].weight.square().sum(),
+            r"0\.weight.*weight_decay",
+        ),
         (lambda model, x: wavy(model[0], x), "outside the model"),
         (lambda model, x: wavy(model, x) + wavy(model, x.sin()), "two forward passes"),
     ],

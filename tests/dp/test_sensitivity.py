@@ -14,11 +14,22 @@ BLOCKS = [
     lambda: nn.PReLU(),
     lambda: nn.TransformerEncoderLayer(D, 2, 8, dropout=0.0, batch_first=True),
     lambda: Net(lambda m, x: m.r(x)[0], r=nn.GRU(D, D, batch_first=True)),
-    lambda: Net(lambda m, x: m.n(m.c(x.mT)).mT, c=nn.Conv1d(D, D, 3, padding=1, groups=2), n=nn.GroupNorm(1, D)),
-    lambda: Net(lambda m, x: x * m.s.tanh() + m.e(torch.arange(x.shape[1], device=x.device)), s=randn(D), e=nn.Embedding(20, D)),
+    lambda: Net(
+        lambda m, x: m.n(m.c(x.mT)).mT,
+        c=nn.Conv1d(D, D, 3, padding=1, groups=2),
+        n=nn.GroupNorm(1, D),
+    ),
+    lambda: Net(
+        lambda m, x: x * m.s.tanh() + m.e(torch.arange(x.shape[1], device=x.device)),
+        s=randn(D),
+        e=nn.Embedding(20, D),
+    ),
     lambda: Net(lambda m, x: torch.cat([m.t.expand(len(x), 1, D), x], 1), t=randn(D)),
-    lambda: Net(lambda m, x: (x.transpose(0, 1).flatten(0, 1) @ m.w.T).view(-1, len(x), D).transpose(0, 1), w=randn(D, D)),
-]  # fmt: skip
+    lambda: Net(
+        lambda m, x: (x.transpose(0, 1).flatten(0, 1) @ m.w.T).view(-1, len(x), D).transpose(0, 1),
+        w=randn(D, D),
+    ),
+]
 
 
 @given(

@@ -38,7 +38,9 @@ def oracle(xs, ys, kernel, unbiased, batches=(slice(None),)):
 def related(n, shapes, dtype=torch.float32):
     source = torch.randn(n, 3)
     layers = [source @ torch.randn(3, int(np.prod(shape))) for shape in shapes]
-    return [(x + torch.randn_like(x)).view(n, *s).to(dtype) for x, s in zip(layers, shapes, strict=True)]
+    return [
+        (x + torch.randn_like(x)).view(n, *s).to(dtype) for x, s in zip(layers, shapes, strict=True)
+    ]
 
 
 def test_published_vectors(backend):
@@ -53,7 +55,7 @@ def test_published_vectors(backend):
 
 @pytest.mark.parametrize(("kernel", "unbiased"), FORMS)
 @pytest.mark.parametrize(("dtype", "layout"), list(zip(DTYPES, LAYOUTS, strict=True)))
-@pytest.mark.parametrize("n", [6, 21])
+@pytest.mark.parametrize("n", [6, pytest.param(21, marks=pytest.mark.large)])
 def test_value_and_gradient(backend, n, dtype, layout, kernel, unbiased):
     layers = related(n, [(5,), (2, 3, 131), (33,)], dtype)
     laid = [relaid(layer, layout).requires_grad_() for layer in layers]
@@ -68,7 +70,15 @@ def test_value_and_gradient(backend, n, dtype, layout, kernel, unbiased):
         assert_near(layer.grad, reference.grad, max(20 * accuracy(dtype), torch.finfo(dtype).eps))
 
 
-@pytest.mark.parametrize(("n", "width"), [(531, 9), (10, 70_001)])
+@pytest.mark.parametrize(
+    ("n", "width"),
+    [
+        (70, 9),
+        (10, 2100),
+        pytest.param(531, 9, marks=pytest.mark.large),
+        pytest.param(10, 70_001, marks=pytest.mark.large),
+    ],
+)
 @pytest.mark.parametrize("kernel", ["linear", "rbf"])
 def test_many_samples_or_features(backend, n, width, kernel):
     layers = related(n, [(width,), (4,)])

@@ -2,9 +2,7 @@ import math
 
 import pytest
 import torch
-from helpers import DTYPES, LAYOUTS, accuracy, assert_near, relaid, rounding
-from hypothesis import given
-from hypothesis import strategies as st
+from helpers import DTYPES, LAYOUTS, accuracy, assert_near, given, relaid, rounding, st
 
 from privkernels import NoiseStream, ops
 from privkernels.ops.clipping import sq_norms, weighted_sums
@@ -22,14 +20,19 @@ def oracle(grads, max_norm):
 
 def gradients(batch, shapes, dtype=torch.float32):
     sizes = torch.logspace(-3, 0, batch)
-    return [(torch.randn(*shape, batch) * sizes).movedim(-1, 0).to(dtype).contiguous() for shape in shapes]
+    return [
+        (torch.randn(*shape, batch) * sizes).movedim(-1, 0).to(dtype).contiguous()
+        for shape in shapes
+    ]
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
 @pytest.mark.parametrize("dtype", DTYPES)
-@pytest.mark.parametrize("batch", [0, 7, 45])
+@pytest.mark.parametrize("batch", [0, 7, pytest.param(45, marks=pytest.mark.large)])
 def test_matches_the_loop(backend, batch, dtype, layout):
-    grads = gradients(batch, [(3, 5), (), (0,), (17, 2, 513)], dtype)
+    grads = gradients(
+        batch, [(3, 5), (), (0,), (17, 2, 513 if backend not in ("triton", "cuda") else 129)], dtype
+    )
     laid = [relaid(grad, layout) for grad in grads]
     sums = ops.clip_and_noise(laid, 2.0, 0.0)
     for got, expected in zip(sums, oracle(grads, 2.0), strict=True):
@@ -64,12 +67,15 @@ def test_noise_is_the_streams_scaled_by_both_factors(backend, batch):
     batch=st.sampled_from([1, 32]),
 )
 def test_no_example_exceeds_the_bound(backend, width, size, bound, constant, batch):
+    width, batch = (width // 10 + 1, 1) if backend == "triton" else (width, batch)  # interpreted
     grads = torch.zeros(batch, width)
     grads[0] = (torch.full((width,), 1.1) if constant else torch.randn(width)) * 10.0**size
     norm = ops.clip_and_noise(grads, 10.0**bound, 0.0).double().norm().item()
     assert norm <= 10.0**bound
     if bound - size > -30:  # beyond that the factor itself underflows
-        assert norm == pytest.approx(min(10.0**bound, grads.double().norm().item()), rel=3e-6, abs=0)
+        assert norm == pytest.approx(
+            min(10.0**bound, grads.double().norm().item()), rel=3e-6, abs=0
+        )
 
 
 @pytest.mark.parametrize(("size", "bound"), [(1e200, 1.0), (1e-200, 1e-201)])

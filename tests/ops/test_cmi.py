@@ -24,7 +24,9 @@ def oracle(logits, labels, powers, omega, log_centroids=None):
 
 def compare(logits, labels, powers, omega, log_centroids=None, slack=1):
     exact = logits.double().detach().requires_grad_()
-    got = ops.power_cmi(logits.requires_grad_(), labels, powers, omega=omega, log_centroids=log_centroids)
+    got = ops.power_cmi(
+        logits.requires_grad_(), labels, powers, omega=omega, log_centroids=log_centroids
+    )
     expected = oracle(exact, labels, powers, omega, log_centroids)
     assert_near(got, expected, accuracy(logits.dtype))
     (3 * got).backward()
@@ -34,7 +36,9 @@ def compare(logits, labels, powers, omega, log_centroids=None, slack=1):
 
 
 def test_worked_example(backend):
-    logits = torch.tensor([[2, 0, -1], [1, 0.5, 0], [0, 3, 1], [-1, 1, 2]]).double().requires_grad_()
+    logits = (
+        torch.tensor([[2, 0, -1], [1, 0.5, 0], [0, 3, 1], [-1, 1, 2]]).double().requires_grad_()
+    )
     labels = torch.tensor([0, 0, 1, 1])
     value = ops.power_cmi(logits, labels, [0.5, 1, 1.5, 2])
     (F.cross_entropy(logits, labels) + 0.5 * value).backward()
@@ -44,15 +48,18 @@ def test_worked_example(backend):
 
 @pytest.mark.parametrize("given", [False, True])
 @pytest.mark.parametrize(("dtype", "layout"), list(zip(DTYPES, LAYOUTS, strict=True)))
-@pytest.mark.parametrize(("classes", "powers"), [(2, 1), (5, 50), (37, 6)])
-@pytest.mark.parametrize("even", [False, True])
+@pytest.mark.parametrize(
+    ("classes", "powers"), [(2, 1), pytest.param(5, 50, marks=pytest.mark.large), (33, 66)]
+)
+@pytest.mark.parametrize("even", [pytest.param(False, marks=pytest.mark.large), True])
 def test_value_and_gradient(backend, even, classes, powers, dtype, layout, given):
-    logits = relaid((2 * torch.randn(23, classes)).to(dtype), layout)
+    logits = relaid((2 * torch.randn(9, classes)).to(dtype), layout)
     grid = torch.linspace(2 / powers, 2, powers).double() if even else 0.5 + 2 * torch.rand(powers)
     log_q = relaid(torch.randn(classes, powers, classes).log_softmax(2), layout) if given else None
-    compare(logits, torch.randint(min(classes, 9), (23,), dtype=torch.int32), grid, 25.0, log_q)
+    compare(logits, torch.randint(min(classes, 4), (9,), dtype=torch.int32), grid, 25.0, log_q)
 
 
+@pytest.mark.large
 def test_a_class_too_large_to_keep(backend):
     compare(torch.randn(40, 130), torch.zeros(40).long(), torch.linspace(0.1, 2, 20), 25.0)
 

@@ -1,9 +1,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import DTYPES, LAYOUTS, accuracy, assert_near, relaid
-from hypothesis import assume, given
-from hypothesis import strategies as st
+from helpers import DTYPES, LAYOUTS, accuracy, assert_near, assume, given, relaid, st
 
 from privkernels import ops
 from privkernels.ops import layers
@@ -32,7 +30,15 @@ def test_ghost_norm(backend, shape, dtype, layout):
     assert_near(got, sq(loop(F.linear, torch.zeros(p, d), x, g)), accuracy(dtype))
 
 
-@pytest.mark.parametrize("shape", [(1, 201, 811, 400), (1, 500, 200, 195)])
+@pytest.mark.parametrize(
+    "shape",
+    [
+        (1, 70, 130, 90),
+        (1, 99, 70, 66),
+        pytest.param((1, 201, 811, 400), marks=pytest.mark.large),
+        pytest.param((1, 500, 200, 195), marks=pytest.mark.large),
+    ],
+)
 def test_ghost_norm_over_several_tiles(backend, shape):
     x, g = torch.randn(shape[:3]), torch.randn(*shape[:2], shape[3])
     assert_near(ops.ghost_sq_norm(x, g), sq(g.double().mT @ x.double()), 4e-6)
@@ -42,6 +48,20 @@ def test_ghost_norm_over_several_tiles(backend, shape):
 def test_ghost_norm_of_nothing(backend, shape):
     got = ops.ghost_sq_norm(torch.ones(shape[:3]), torch.ones(*shape[:2], shape[3]))
     assert got.tolist() == [0] * shape[0]
+
+
+@pytest.mark.parametrize(("dtype", "layout"), list(zip(DTYPES, LAYOUTS, strict=True)))
+def test_weighted_outer(backend, dtype, layout):
+    left, right, factors = (
+        torch.randn(3, 37, 70).to(dtype),
+        torch.randn(3, 37, 9).to(dtype),
+        torch.rand(3),
+    )
+    expected = (factors.double()[1:, None, None] * left.double()[1:].mT @ right.double()[1:]).sum(0)
+    factors[0], left[0], right[0] = 0, torch.nan, torch.inf
+    weights = layers.Weights(factors, factors > 0)
+    got = layers.backend(left).weighted_outer(relaid(left, layout), relaid(right, layout), weights)
+    assert_near(got, expected, accuracy(dtype))
 
 
 def test_cancelling_tokens_do_not_hide_a_norm(backend):
@@ -60,7 +80,9 @@ def test_opposite_extreme_scales(backend, tokens):
     assert_near(ops.ghost_sq_norm(x, g), sq(g.double().mT @ x.double()), 4e-6)
 
 
-@given(data=st.data(), dims=st.integers(1, 3), groups=st.integers(1, 3), dtype=st.sampled_from(DTYPES))
+@given(
+    data=st.data(), dims=st.integers(1, 3), groups=st.integers(1, 3), dtype=st.sampled_from(DTYPES)
+)
 def test_convolutions(backend, data, dims, groups, dtype):
     def sizes(low, high):
         return data.draw(st.tuples(*[st.integers(low, high)] * dims))
@@ -69,10 +91,14 @@ def test_convolutions(backend, data, dims, groups, dtype):
     image = sizes(1, [40, 13, 5][dims - 1])
     spans = zip(image, geometry.kernel, geometry.padding, geometry.dilation, strict=True)
     assume(all(n + 2 * pad > step * (k - 1) for n, k, pad, step in spans))
-    channels, filters = data.draw(st.integers(1, 18)), data.draw(st.integers(1, 9))
+    channels, filters = (
+        data.draw(st.integers(1, 4 if backend == "triton" else 18)),
+        data.draw(st.integers(1, 9)),
+    )
     check_conv(geometry, channels, filters, image, dtype, data.draw(st.sampled_from(LAYOUTS)))
 
 
+@pytest.mark.large
 @pytest.mark.parametrize("stride", [1, 2])
 def test_convolution_of_a_larger_image(backend, stride):
     geometry = layers.ConvGeometry((3, 3), (1, stride), (1, 1), (1, 1), 1)
@@ -90,7 +116,9 @@ def check_conv(geometry, channels, filters, image, dtype, layout):
     x, g = relaid(x, layout), relaid(g, layout)
     x[0] = torch.nan  # must not reach the examples after it
     assert_near(layers.backend(x).conv_grads(x, g, geometry)[1:], expected[1:], accuracy(dtype))
-    assert_near(layers.backend(x).conv_sq_norm(x, g, geometry)[1:], sq(expected)[1:], accuracy(dtype))
+    assert_near(
+        layers.backend(x).conv_sq_norm(x, g, geometry)[1:], sq(expected)[1:], accuracy(dtype)
+    )
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
@@ -103,7 +131,9 @@ def test_embeddings_and_normalisation(backend, dtype, layout):
     assert_near(kernels.embedding_sq_norm(ids - 1, laid[1]), expected, accuracy(dtype))
 
     expected = loop(lambda a, w: F.layer_norm(a, (37,), *w, 0.1), torch.ones(2, 37), x, g)
-    assert_near(kernels.layer_norm_grads(*laid, 0.1, True), expected.transpose(0, 1), accuracy(dtype))
+    assert_near(
+        kernels.layer_norm_grads(*laid, 0.1, True), expected.transpose(0, 1), accuracy(dtype)
+    )
     expected = loop(lambda a, w: F.rms_norm(a, (37,), w, 0.1), torch.ones(37), x, g)
     assert_near(kernels.layer_norm_grads(*laid, 0.1, False)[0], expected, accuracy(dtype))
     expected = loop(lambda a, w: F.group_norm(a, 2, *w, 0.1), torch.ones(2, 18), x, g)

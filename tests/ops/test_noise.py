@@ -7,10 +7,9 @@ import numpy as np
 import pytest
 import torch
 from helpers import DTYPES, LAYOUTS, assert_near, relaid
-from scipy import stats
 
 from privkernels import NoiseStream, ops
-from privkernels.ops._dispatch import kernels
+from privkernels.ops._dispatch import host_kernels
 
 
 def noise(count, seed=0, dtype=torch.float32):
@@ -21,7 +20,7 @@ def block(key, counter, nonce):
     """RFC 8439's first nonce word is the high word of our block counter."""
     words = torch.from_numpy(np.frombuffer(key + nonce[4:], "<i8").copy()).cpu()
     first = counter + (int.from_bytes(nonce[:4], "little") << 32)
-    return kernels("privkernels.ops.noise", words.device).keystream(words, first, 1).cpu().numpy().tobytes()
+    return host_kernels("privkernels.ops.noise").keystream(words, first, 1).cpu().numpy().tobytes()
 
 
 def test_rfc_8439_vectors(backend):
@@ -46,22 +45,25 @@ def test_noise_is_box_muller_on_the_key_stream(backend):
             radius = math.sqrt(-2 * math.log(uniform))
             angle = (((b >> 8) % 2**22) + 0.5) / 2**22 * math.pi / 2
             expected[number // 16, w, number % 16] = radius * math.cos(angle) * (-1) ** (b >> 31)
-            expected[number // 16, w + 1, number % 16] = radius * math.sin(angle) * (-1) ** (b >> 30)
+            expected[number // 16, w + 1, number % 16] = (
+                radius * math.sin(angle) * (-1) ** (b >> 30)
+            )
     assert_near(noise(500, seed=3), expected.flatten()[:500], 3e-7)
 
 
 def test_distribution_and_tails():
+    stats = pytest.importorskip("scipy.stats")
     stream, values, total = NoiseStream(1), torch.empty(2**24), 2**28
     edges = [3, 4, 4.5, 5, 5.5]
     counts = np.zeros((2, len(edges)))
     for _ in range(total // len(values)):
         ops.add_noise_(values.zero_(), 1.0, stream=stream)
         far = values[values.abs() > 3]
-        counts += [[(sign * far > edge).sum() for edge in edges] for sign in (1, -1)]
+        counts += [[(sign * far > edge).sum().item() for edge in edges] for sign in (1, -1)]
     low, high = stats.poisson.interval(1 - 1e-4, total * stats.norm.sf(edges))
     assert (low <= counts).all()
     assert (counts <= high).all()
-    sample = values[: 2**21].double().numpy()
+    sample = values[: 2**21].double().cpu().numpy()
     assert stats.kstest(sample, "norm").pvalue > 1e-3
     assert abs(sample.var() - 1) < 4 * math.sqrt(2 / len(sample))
     for lag in (1, 8, 16, 32, 256, 4096):  # 16 apart are the two halves of a pair
@@ -93,17 +95,28 @@ def test_lists_and_strides_take_one_run_of_noise(backend, dtype, layout):
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
 def test_every_half_precision_value_survives(backend, dtype):
     values = torch.arange(-(2**15), 2**15, dtype=torch.int16).view(dtype)
-    torch.testing.assert_close(ops.add_noise_(values.clone(), 0), values, rtol=0, atol=0, equal_nan=True)
+    torch.testing.assert_close(
+        ops.add_noise_(values.clone(), 0), values, rtol=0, atol=0, equal_nan=True
+    )
 
 
 def test_float64_noise_masks_the_low_bits(backend):
     low_bits = noise(4096, dtype=torch.float64).view(torch.int64) % 16
-    assert stats.chisquare(low_bits.bincount().cpu()).pvalue > 1e-3
+    assert (
+        (low_bits.bincount(minlength=16) - 256) ** 2 / 256
+    ).sum() < 37.7  # chi-squared, p = 0.001
 
 
 def test_noise_never_repeats():
     stream = NoiseStream()
-    streams = [None, None, stream, stream, copy.deepcopy(stream), pickle.loads(pickle.dumps(stream))]
+    streams = [
+        None,
+        None,
+        stream,
+        stream,
+        copy.deepcopy(stream),
+        pickle.loads(pickle.dumps(stream)),
+    ]
     draws = []
     for source in [*streams, copy.copy(stream), stream._child("a"), stream._child("b")]:
         torch.manual_seed(0)
@@ -115,7 +128,7 @@ def test_noise_never_repeats():
 @pytest.mark.parametrize("stream", [None, NoiseStream()])
 def test_a_forked_process_draws_other_noise(stream):
     def draw():
-        return ops.add_noise_(torch.zeros(8), 1.0, stream=stream).numpy().tobytes()
+        return ops.add_noise_(torch.zeros(8, device="cpu"), 1.0, stream=stream).numpy().tobytes()
 
     draw()
     reader, writer = os.pipe()
@@ -141,7 +154,9 @@ def test_compiled_code_draws_fresh_noise():
     stream, twin = NoiseStream(0), NoiseStream(0)
 
     def step(grads, stream):
-        return ops.add_noise_(ops.clip_and_noise(grads, 1.0, 1.0, stream=stream), 1.0, stream=stream)
+        return ops.add_noise_(
+            ops.clip_and_noise(grads, 1.0, 1.0, stream=stream), 1.0, stream=stream
+        )
 
     compiled = torch.compile(step, backend="aot_eager", fullgraph=True)
     for _ in range(3):

@@ -3,16 +3,24 @@ import math
 
 import pytest
 import torch
-from helpers import DTYPES, LAYOUTS, accuracy, assert_near, relaid
-from hypothesis import given
-from hypothesis import strategies as st
+from helpers import DTYPES, LAYOUTS, accuracy, assert_near, given, relaid, st
 
 from privkernels import ops
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
 @pytest.mark.parametrize("dtype", DTYPES)
-@pytest.mark.parametrize("shape", [(1, 1, 1), (67, 5, 19), (3, 6, 17_001), (0, 3, 4), (2, 3, 0)])
+@pytest.mark.parametrize(
+    "shape",
+    [
+        (1, 1, 1),
+        (67, 5, 19),
+        (3, 6, 8200),
+        pytest.param((3, 6, 17_001), marks=pytest.mark.large),
+        (0, 3, 4),
+        (2, 3, 0),
+    ],
+)
 def test_distances(backend, shape, dtype, layout):
     n, m, width = shape
     x, y = (torch.randn(n, width) + 100).to(dtype), (torch.randn(m, width) + 100).to(dtype)
@@ -37,9 +45,13 @@ def test_log_ratios(backend, count, dtype, layout):
     others = [part + 0.1 * torch.randn(count, *part.shape).to(dtype) for part in seed]
 
     def sq_distance(parts):
-        return sum((y.double() - g.double()).square().sum() for y, g in zip(noisy, parts, strict=True))
+        return sum(
+            (y.double() - g.double()).square().sum() for y, g in zip(noisy, parts, strict=True)
+        )
 
-    expected = [(sq_distance(parts) - sq_distance(seed)) / 0.5 for parts in zip(*others, strict=True)]
+    expected = [
+        (sq_distance(parts) - sq_distance(seed)) / 0.5 for parts in zip(*others, strict=True)
+    ]
     laid = ([relaid(part, layout) for part in parts] for parts in (noisy, seed, others))
     got = ops.plausibility_log_ratios(*laid, 0.5)
     assert_near(got, torch.tensor(expected, dtype=torch.float64), accuracy(dtype))

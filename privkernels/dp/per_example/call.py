@@ -49,14 +49,18 @@ class Call:
         """Layout.split, for tensors laid out like the output."""
         return partial(self.output_layout.split, examples=self.ledger.rows)
 
-    def run(self, replace: Callable[[Source], Tensor] = lambda source: source.tensor.detach()) -> Any:
+    def run(
+        self, replace: Callable[[Source], Tensor] = lambda source: source.tensor.detach()
+    ) -> Any:
         """The call itself. With detached weights autograd skips their ordinary gradient."""
 
         def substitute(value: Any) -> Any:
             source = self._sources.get(id(value))
             return value if source is None else replace(source)
 
-        return self.func(*map(substitute, self.args), **{k: substitute(v) for k, v in self.kwargs.items()})
+        return self.func(
+            *map(substitute, self.args), **{k: substitute(v) for k, v in self.kwargs.items()}
+        )
 
     def spread(self, source: Source) -> Tensor:
         """The source with a batch axis, ready to broadcast against the output."""

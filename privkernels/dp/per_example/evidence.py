@@ -1,6 +1,7 @@
 """Changes some rows of a batch and watches where the change goes, forwards and backwards."""
 
 from collections import defaultdict
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 import torch
@@ -38,7 +39,9 @@ class Digest(NamedTuple):
             slack, rows = tolerance(tensor), tensor.to_dense()
             rows = rows.movedim(slot.layout.axis, 0) if slot and slot.layout else rows[None]
             rows = torch.view_as_real(rows.resolve_conj()) if rows.is_complex() else rows
-            rows = rows.to(torch.float64 if slack < 1e-8 else torch.float32).unsqueeze(-1).flatten(1)
+            rows = (
+                rows.to(torch.float64 if slack < 1e-8 else torch.float32).unsqueeze(-1).flatten(1)
+            )
             rows = rows.nan_to_num(0.5).clamp_(-1e9, 1e9)
             generator = torch.Generator(rows.device).manual_seed(0)
             directions = rows.new_empty(rows.shape[1], 3).normal_(generator=generator)
@@ -53,7 +56,7 @@ def possible_layouts(slot: Slot, digests: list[Digest]) -> set[Layout | None]:
     """Those under which no spared row changed in the three runs. Empty means mixing."""
     if len({digest.values.shape for digest in digests}) > 1:
         return set()
-    changes = [before.changed(after) for before, after in zip(digests, digests[1:], strict=False)]
+    changes = [before.changed(after) for before, after in pairwise(digests)]
     if slot.layout is None:
         return set() if any(change.any() for change in changes) else {None}
     axis, width = slot.layout.axis, slot.shape[slot.layout.axis]
@@ -110,7 +113,9 @@ class Watcher(Interceptor):
 
         def observe(position: int, tensor: Tensor | None) -> None:
             if tensor is not None:
-                observations.append(Observation(key, step, position, Digest.of(tensor, slots[position])))
+                observations.append(
+                    Observation(key, step, position, Digest.of(tensor, slots[position]))
+                )
 
         for position, tensor in enumerate(tensors):
             if id(tensor) not in self.sources:
@@ -125,7 +130,9 @@ class Watcher(Interceptor):
         result = func(*args, **kwargs)
         for position, output in enumerate(results(func, args, result), len(tensors)):
             if output.shape != slots[position].shape_at(ROWS):
-                self.plan.lost = f"the result of {name_of(func)} has a shape that depends on the data"
+                self.plan.lost = (
+                    f"the result of {name_of(func)} has a shape that depends on the data"
+                )
                 break
             observe(position, output)
             if output.requires_grad:
@@ -157,7 +164,9 @@ def _settle(key: Key, step: Step, possible: dict[int, set[Layout | None]]) -> St
         outers = {layout.outer for layout in possible.get(position, ()) if layout}
         if len(outers) != 1:  # a tensor that did not change follows its like in the same call
             alike = [found for i, found in possible.items() if widths.get(i) == width]
-            outers = set.intersection(*[{la.outer for la in found if la} for found in alike] or [set()])
+            outers = set.intersection(
+                *[{la.outer for la in found if la} for found in alike] or [set()]
+            )
         if len(outers) != 1:
             raise Unplanned(f"the order of the examples is unclear at {name_of(key[0])}")
         slots[position] = with_outer(slots[position], outers.pop())

@@ -58,7 +58,9 @@ class Interceptor(TorchFunctionMode):
         if func in _REFUSALS:
             _REFUSALS[func](*args, **kwargs)
         tensors = operands(*(args[:1] if func in _FIRST_ONLY else (*args, *kwargs.values())))
-        roots = [root for t in tensors if id(t) in self.sources for root in self.sources[id(t)].roots]
+        roots = [
+            root for t in tensors if id(t) in self.sources for root in self.sources[id(t)].roots
+        ]
         if not roots:
             return self.other(func, args, kwargs, tensors)
         return self.consume((func, tuple(sorted(set(roots)))), args, kwargs, tensors)
@@ -84,7 +86,9 @@ class Interceptor(TorchFunctionMode):
 
     def new_gradient_routes(self, func: Func, args: Any, result: Any) -> bool:
         outputs = results(func, args, result)
-        return any(t.requires_grad and (mutates(func) or id(t) not in self.sources) for t in outputs)
+        return any(
+            t.requires_grad and (mutates(func) or id(t) not in self.sources) for t in outputs
+        )
 
 
 def _refuse_batch_statistics(

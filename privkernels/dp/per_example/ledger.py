@@ -37,7 +37,7 @@ class Ledger:
         self._terms: list[tuple[Source, Term]] = []
 
     def refuse_unseen_backward(self) -> None:
-        """A backward pass that did not start from a tracked loss would otherwise train on nothing."""
+        """A backward pass from an untracked loss would otherwise train on nothing."""
         ledger = weakref.ref(self)
 
         def check(_: Tensor | None) -> None:
@@ -79,7 +79,9 @@ class Ledger:
         for root in sorted(parts):
             parameter, regions = self.parameters[root], parts.pop(root)
             pairs = itertools.combinations(regions, 2)
-            if len(regions) > 1 and any(not a or not b or (a[0] <= b[-1] and b[0] <= a[-1]) for a, b in pairs):
+            if len(regions) > 1 and any(
+                not a or not b or (a[0] <= b[-1] and b[0] <= a[-1]) for a, b in pairs
+            ):
                 whole = [_padded(t, rows, parameter) for rows, ts in regions.items() for t in ts]
                 entries.append(Entry(parameter, None, combine(whole)))
             else:
@@ -93,20 +95,29 @@ class Ledger:
             return [(roots[0], None, term)]
         if isinstance(term, Outer) and tensor._base is first and first.ndim == 2:
             for view, oriented in ((tensor, term), (tensor.T, Outer(term.right, term.left))):
-                start, rest = divmod(view.storage_offset() - first.storage_offset(), first.stride(0))
+                start, rest = divmod(
+                    int(view.storage_offset() - first.storage_offset()), first.stride(0)
+                )
                 if view.stride() == first.stride() and view.shape[1] == first.shape[1] and not rest:
                     rows = range(start, start + len(view)) if len(view) < len(first) else None
                     if _only_views(tensor):
                         return [(roots[0], rows, oriented)]
         grads = _batched_vjp(tensor, [self.parameters[root] for root in roots], term.dense())
         found = zip(roots, grads, strict=True)
-        return [(root, None, Dense(grad, "pulled back")) for root, grad in found if grad is not None]
+        return [
+            (root, None, Dense(grad, "pulled back")) for root, grad in found if grad is not None
+        ]
 
 
 class _Tap(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, output: Tensor, _: Tensor, ledger: Ledger, on_grad: Callable[..., None], *saved: Any
+        ctx: Any,
+        output: Tensor,
+        _: Tensor,
+        ledger: Ledger,
+        on_grad: Callable[..., None],
+        *saved: Any,
     ) -> Tensor:
         ctx.ledger, ctx.on_grad = ledger, on_grad
         ctx.save_for_backward(*saved)

@@ -1,4 +1,4 @@
-"""Follows a private model's outputs through the user's loss, to check it and to run its backward."""
+"""Follows a private model's outputs through the user's loss, to check it and run backward."""
 
 import warnings
 from typing import Any, NamedTuple
@@ -53,9 +53,12 @@ class Tracked(Tensor):
                     track(output, trail)
             return result
 
-    def __repr__(self, **_: Any) -> str:
+    def __repr__(self, *, tensor_contents: Any = None) -> str:
         with torch._C.DisableTorchFunctionSubclass():
             return repr(self.as_subclass(Tensor))
+
+    def __format__(self, spec: str) -> str:
+        return format(self.detach(), spec) if self.ndim == 0 else repr(self)
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         return self.detach().requires_grad_(self.requires_grad).__reduce_ex__(protocol)
@@ -79,14 +82,18 @@ def _extend(func: Func, args: Any, kwargs: Any, result: Tensor) -> Trail:
     if ledger.rows:
         divisors.check(func, args, kwargs, result, ledger)
     if not scalar and func in divisors.DIVISIONS and any(t is args[-1] for t in constants):
-        divisors.forbid(result, "the loss's terms are divided by a scalar tensor, which may count data")
+        divisors.forbid(
+            result, "the loss's terms are divided by a scalar tensor, which may count data"
+        )
     ragged = any(trail.ragged for trail in trails)
     ragged |= name in ("__getitem__", "masked_select") and bool(masks)
     reduction = None
     if scalar and any(t.ndim for t in tensors):
         reduction = name if name in ("mean", "sum") else kwargs.get("reduction")
         if reduction == "mean" and ragged:
-            divisors.forbid(result, "the loss is a mean over terms that a mask picked from the batch")
+            divisors.forbid(
+                result, "the loss is a mean over terms that a mask picked from the batch"
+            )
         ragged = False
     elif scalar and func in divisors.DIVISIONS and trails[0].reduction == "sum":
         by_count = isinstance(args[-1], int | float) and ledger.rows and args[-1] % ledger.rows

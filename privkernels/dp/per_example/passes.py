@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import GradientEdge, get_gradient_edge
 
+from ...ops._dispatch import full_precision
 from ..errors import PrivacyError
 from .interceptor import undispatched
 from .layout import Layout, Slot
@@ -55,15 +56,19 @@ class Pass:
         self._spent, self._edges = True, {}
         views = self.ledger.views
         per_row = self.ledger.rows if self.loss_reduction == "mean" else 1
-        with torch._C._DisableAutocast():
-            for entries, examples in self._run_backward(losses, seeds):
-                scale = per_row / views / loss_scale
-                self.model.sink(Gradients(entries, examples, scale, self.ledger.doubts, self.scaling_doubt))
+        scale = per_row / views / loss_scale
+        for entries, examples in self._run_backward(losses, seeds):
+            with full_precision():
+                self.model.sink(
+                    Gradients(entries, examples, scale, self.ledger.doubts, self.scaling_doubt)
+                )
 
     def _run_backward(self, losses: list[Tensor], seeds: Any) -> Iterator[tuple[list[Entry], int]]:
         yield [], 0
 
-    def check_separable(self, loss: Tensor, used: frozenset[int], signature: frozenset[str]) -> None:
+    def check_separable(
+        self, loss: Tensor, used: frozenset[int], signature: frozenset[str]
+    ) -> None:
         """Once per kind of loss: its second derivative must not link one example to another."""
         found = [self._edges[index] for index in used if index in self._edges]
         rows, views = self.ledger.rows, self.ledger.views
@@ -76,11 +81,16 @@ class Pass:
             grads = torch.autograd.grad(loss, edges, create_graph=True, materialize_grads=False)
             firsts = [layout.split(g, rows)[0] for g, layout in zip(grads, layouts, strict=True)]
             nudges = [torch.empty_like(first).normal_(generator=generator) for first in firsts]
-            responses = torch.autograd.grad(firsts, edges, nudges, retain_graph=True, allow_unused=True)
+            responses = torch.autograd.grad(
+                firsts, edges, nudges, retain_graph=True, allow_unused=True
+            )
             for response, layout in zip(responses, layouts, strict=True):
-                if response is not None and layout.split(response, rows)[views:].nan_to_num(0, 0, 0).any():
+                if (
+                    response is not None
+                    and layout.split(response, rows)[views:].nan_to_num(0, 0, 0).any()
+                ):
                     raise PrivacyError(
-                        "the loss mixes examples (as a contrastive loss or a function of the batch's "
+                        "the loss mixes examples (as a contrastive loss or a function of its "
                         "mean does), so clipping cannot bound one example's effect: use a mean or "
                         "a sum of per-example losses"
                     )
@@ -112,7 +122,7 @@ class BatchedPass(Pass):
             ) from None
         finally:
             self.ledger.open = False
-        with self.model.ordinary_gradients(), torch.no_grad():
+        with self.model.ordinary_gradients(), torch.no_grad(), full_precision():
             entries = self.ledger.entries()
         yield entries, self.ledger.rows // self.ledger.views
 
@@ -151,7 +161,9 @@ class LoopPass(Pass):
     def forward(self, args: Any, kwargs: Any) -> Any:
         results = run_alone(self.model.inner, (args, kwargs), self._plan.inputs, self.ledger.rows)
         self._outputs = [tensors(result) for result in results]
-        self._cuts = [[t.detach().requires_grad_(t.requires_grad) for t in row] for row in self._outputs]
+        self._cuts = [
+            [t.detach().requires_grad_(t.requires_grad) for t in row] for row in self._outputs
+        ]
         columns = zip(zip(*self._cuts, strict=True), self._plan.outputs, strict=True)
         joined = [assemble(list(parts), slot, self.loss_reduction) for parts, slot in columns]
         # Objects such as key-value caches cannot be joined, and one example's would mislead.
@@ -180,13 +192,14 @@ class LoopPass(Pass):
 
 
 def parameter_gradients(parameters: list[Tensor], seeded: list[Any]) -> list[Tensor | None]:
-    """Like torch.autograd.grad from (output, gradient) pairs, which reentrant checkpoints refuse."""
+    """Like torch.autograd.grad, which reentrant checkpoints refuse, from (output, seed) pairs."""
     before = [p.grad for p in parameters]
     try:
         for p in parameters:
             p.grad = None
         if seeded:
-            torch.autograd.backward(*zip(*seeded, strict=True))
+            outputs, seeds = zip(*seeded, strict=True)
+            torch.autograd.backward(outputs, seeds)
         return [None if p.grad is None else p.grad.to_dense() for p in parameters]
     finally:
         for p, grad in zip(parameters, before, strict=True):

@@ -1,4 +1,4 @@
-"""Takes the place of a module's forward, so that its names, class and state_dict stay as they are."""
+"""Stands in for a module's forward, so that its names, class and state_dict stay as they are."""
 
 import contextlib
 import functools
@@ -167,7 +167,7 @@ class PrivateModel:
         return plans[-1], plans[-1].rows(inputs) or 0
 
     def _forward_empty(self, call: Any) -> Any:
-        """Many models fail on no rows, so the output's shapes come from rows of zeros if need be."""
+        """Many models fail on no rows, so the shapes come from rows of zeros if need be."""
 
         def run(rows: int) -> Any:
             filled = [t.new_zeros([size or rows for size in t.shape]) for t in tensors(call)]

@@ -46,7 +46,9 @@ class Probe:
             self._follow_changes(plan)
             if plan.lost:
                 self.check_alone(plan)
-        for (name, before), after in zip(checksums.items(), self._checksums().values(), strict=True):
+        for (name, before), after in zip(
+            checksums.items(), self._checksums().values(), strict=True
+        ):
             if not same(before, after):
                 raise PrivacyError(
                     f"the forward pass rewrote parameter {name}, without noise: initialise it from "
@@ -103,13 +105,17 @@ class Probe:
                 digest = Digest.of(torch.cat([a, b], slot.layout.axis), slot)
                 # Other batch sizes take other kernels, whose rounding differs more.
                 if digest.changed(Digest(digest.values[:1], 20 * digest.slack)).any():
-                    raise _mixing("an example's output depends on the batch's size or its place in it")
+                    raise _mixing(
+                        "an example's output depends on the batch's size or its place in it"
+                    )
 
     def _follow_changes(self, plan: Plan) -> None:
         has_rows = any(slot and slot.layout for slot in plan.outputs)
         has_totals = any(slot and not slot.layout for slot in plan.outputs)
         for with_totals in (True, False) if has_rows and has_totals else (True,):
-            runs, outputs, buffers = zip(*[self._watch(plan, rows, with_totals) for rows in RUNS], strict=True)
+            runs, outputs, buffers = zip(
+                *[self._watch(plan, rows, with_totals) for rows in RUNS], strict=True
+            )
             self._check_buffers(buffers)
             self._settle_outputs(plan, outputs)
             if plan.lost:
@@ -131,7 +137,10 @@ class Probe:
             roots = [
                 output
                 for output, slot in pairs
-                if output.grad_fn and slot and (slot.layout or with_totals) and id(output) not in watcher.sources
+                if output.grad_fn
+                and slot
+                and (slot.layout or with_totals)
+                and id(output) not in watcher.sources
             ]
             if roots and not plan.lost:
                 generator = torch.Generator(roots[0].device).manual_seed(0)
@@ -173,7 +182,9 @@ class Probe:
             alone = [tensors(r) for r in run_alone(self._model.inner, call, plan.inputs, ROWS)]
         if self._sandbox.was_random or len(together) != len(plan.outputs):
             return
-        for whole, parts, slot in zip(together, zip(*alone, strict=True), plan.outputs, strict=True):
+        for whole, parts, slot in zip(
+            together, zip(*alone, strict=True), plan.outputs, strict=True
+        ):
             digest = Digest.of(assemble(list(parts), slot, self._model.loss_reduction), slot)
             if Digest.of(whole, slot).changed(digest._replace(slack=20 * digest.slack)).any():
                 plan.coupled_totals = True
@@ -185,7 +196,11 @@ def _inherit(plan: Plan, verified: Plan) -> bool:
     """Spares a new sequence length the slower half of the probe, if nothing else differs."""
 
     def carried(new: Slot | None, old: Slot | None) -> Slot:
-        if not new or not old or (new.layout and new.layout.axis) != (old.layout and old.layout.axis):
+        if (
+            not new
+            or not old
+            or (new.layout and new.layout.axis) != (old.layout and old.layout.axis)
+        ):
             raise LookupError
         if not new.layout or not old.layout or new.shape[new.layout.axis] == 1:
             return new
@@ -203,7 +218,10 @@ def _inherit(plan: Plan, verified: Plan) -> bool:
         each(plan.inputs, verified.inputs)
         outputs = each(plan.outputs, verified.outputs)
         plan.steps = {
-            key: [Step(*map(each, new, old)) for new, old in zip(steps, verified.steps[key], strict=True)]
+            key: [
+                Step(*map(each, new, old))
+                for new, old in zip(steps, verified.steps[key], strict=True)
+            ]
             for key, steps in plan.steps.items()
         }
         plan.outputs, plan.coupled_totals = list(outputs), verified.coupled_totals

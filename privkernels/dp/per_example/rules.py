@@ -15,12 +15,13 @@ from torch import Tensor
 
 from ...ops import layers
 from ...ops.layers import ConvGeometry
+from ...ops.layers.weights import cast, wide
 from ..errors import PrivacyError
 from .call import Call
 from .interceptor import mutates, results
 from .layout import fits
 from .plan import Func, Unplanned, name_of
-from .terms import Dense, Outer, Patches, Rows, cast, wide
+from .terms import Dense, Outer, Patches, Rows
 from .trees import map_leaves, with_tensors
 
 Rule = TypeVar("Rule", bound=Callable[..., Any])
@@ -100,11 +101,18 @@ def addmm(call: Call, *args: Tensor, **kwargs: Any) -> Any:
 
 
 def _convolve(
-    call: Call, x: Tensor, weight: Tensor, bias: Tensor | None, geometry: ConvGeometry, transposed: bool
+    call: Call,
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    geometry: ConvGeometry,
+    transposed: bool,
 ) -> Any:
     ledger, split = call.ledger, call.splitter()
     weight_source, bias_source = call.source(weight), call.source(bias)
-    frames = call.step.outputs[0].shape[0]  # several, if a video's frames were folded into the batch
+    frames = call.step.outputs[0].shape[
+        0
+    ]  # several, if a video's frames were folded into the batch
 
     def on_grad(grad: Tensor, x: Tensor | None) -> None:
         grad = split(grad)
@@ -135,7 +143,9 @@ def convolution(
 ) -> Any:  # fmt: skip
     if not call.has_form(input, weight, bias) or input.ndim != weight.ndim:
         return NotImplemented
-    geometry = _geometry(weight, groups, stride, 0 if isinstance(padding, str) else padding, dilation)
+    geometry = _geometry(
+        weight, groups, stride, 0 if isinstance(padding, str) else padding, dilation
+    )
     if padding == "same":
         reach = [step * (k - 1) for k, step in zip(geometry.kernel, geometry.dilation, strict=True)]
         geometry = geometry._replace(padding=tuple(total // 2 for total in reach))
@@ -226,7 +236,9 @@ def layer_norm(
     shape = (call.ledger.rows, -1, math.prod(normalized_shape))
 
     def grads(x: Tensor, grad: Tensor) -> Tensor:
-        return layers.backend(x).layer_norm_grads(x.reshape(shape), grad.reshape(shape), eps, centre)
+        return layers.backend(x).layer_norm_grads(
+            x.reshape(shape), grad.reshape(shape), eps, centre
+        )
 
     return _normalise(call, input, weight, bias, grads)
 
@@ -251,7 +263,9 @@ def group_norm(
 
     def grads(x: Tensor, grad: Tensor) -> Tensor:
         shape = (x.shape[0] * x.shape[1], x.shape[2], -1)
-        both = layers.backend(x).group_norm_grads(x.reshape(shape), grad.reshape(shape), num_groups, eps)
+        both = layers.backend(x).group_norm_grads(
+            x.reshape(shape), grad.reshape(shape), num_groups, eps
+        )
         return both if x.shape[1] == 1 else both.unflatten(1, x.shape[:2]).sum(2)
 
     return _normalise(call, input, weight, bias, grads)
@@ -261,7 +275,9 @@ def group_norm(
 def instance_norm(call: Call, input: Tensor, **options: Any) -> Any:
     if not options["use_input_stats"]:
         return batch_norm(call, input, **options)
-    return group_norm(call, input, input.shape[1], options["weight"], options["bias"], options["eps"])
+    return group_norm(
+        call, input, input.shape[1], options["weight"], options["bias"], options["eps"]
+    )
 
 
 @rule(F.batch_norm)
@@ -308,10 +324,16 @@ def replicate(call: Call, tensor: Tensor, *_: Any, **__: Any) -> Any:
     if -axis <= tensor.ndim and tensor.shape[axis] != 1:
         return NotImplemented
     result = call.spread(source).expand(call.output_shape)
-    return result.clone(memory_format=torch.contiguous_format) if call.func is Tensor.repeat else result
+    return (
+        result.clone(memory_format=torch.contiguous_format)
+        if call.func is Tensor.repeat
+        else result
+    )
 
 
-def _user_rule(gradients: Callable[..., Mapping[Tensor, Tensor]], call: Call, *_: Any, **__: Any) -> Any:
+def _user_rule(
+    gradients: Callable[..., Mapping[Tensor, Tensor]], call: Call, *_: Any, **__: Any
+) -> Any:
     layouts = [call.layout(tensor) for tensor in call.tensors]
     if len(call.step.outputs) > 1 or mutates(call.func):
         return NotImplemented
@@ -333,7 +355,9 @@ def _user_rule(gradients: Callable[..., Mapping[Tensor, Tensor]], call: Call, *_
                     )
                 ledger.add(source, Dense(found[tensor], name_of(gradients)))
 
-    detached = [t.detach() if source else t for t, source in zip(call.tensors, sources, strict=True)]
+    detached = [
+        t.detach() if source else t for t, source in zip(call.tensors, sources, strict=True)
+    ]
     args, kwargs = with_tensors(template, detached)
     return ledger.tap(call.func(*args, **kwargs), on_grad, *call.tensors)
 

@@ -10,40 +10,12 @@ from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
+from torch.nn import grad as nn_grad
 
 from ...ops import layers
 from ...ops.clipping import sq_norms, weighted_sums
 from ...ops.layers import ConvGeometry
-
-
-def cast(tensor: Tensor, dtype: torch.dtype) -> Tensor:
-    return tensor if tensor.dtype == dtype else tensor.to(dtype)  # a tenth of the cost of asking torch
-
-
-def wide(tensor: Tensor) -> Tensor:
-    return tensor if tensor.dtype in (torch.float32, torch.float64) else tensor.float()
-
-
-@dataclass
-class Weights:
-    """Each example's factor. Examples outside `finite` must be masked, since 0 * NaN is NaN."""
-
-    factors: Tensor
-    finite: Tensor | None
-
-    def mask(self, tensor: Tensor) -> Tensor:
-        if self.finite is None:
-            return wide(tensor)
-        return wide(tensor).where(self.finite.view(-1, *[1] * (tensor.ndim - 1)), 0)
-
-    def scale(self, tensor: Tensor) -> Tensor:
-        tensor = self.mask(tensor)
-        return tensor * cast(self.factors, tensor.dtype).view(-1, *[1] * (tensor.ndim - 1))
-
-    def scale_smaller(self, a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
-        if a.numel() <= b.numel():
-            return self.scale(a), self.mask(b)
-        return self.mask(a), self.scale(b)
+from ...ops.layers.weights import Weights, wide
 
 
 class Term(ABC):
@@ -103,8 +75,7 @@ class Outer(Term):
         return self.measured
 
     def weighted_sum(self, weights: Weights) -> Tensor:
-        left, right = weights.scale_smaller(self.left, self.right)
-        return left.flatten(0, 1).T @ right.flatten(0, 1)
+        return layers.backend(self.left).weighted_outer(self.left, self.right, weights)
 
     def dense(self) -> Tensor:
         return wide(self.left).mT @ wide(self.right)
@@ -142,7 +113,9 @@ class Rows(Term):
         return tables.scatter_add_(1, self.ids.clamp(min=0)[..., None].expand_as(values), values)
 
     def grouped(self, views: int) -> Term:
-        return replace(self, ids=_merge_rows(self.ids, views), values=_merge_rows(self.values, views))
+        return replace(
+            self, ids=_merge_rows(self.ids, views), values=_merge_rows(self.values, views)
+        )
 
 
 @dataclass
@@ -198,7 +171,7 @@ class Patches(Term):
 
     def weighted_sum(self, weights: Weights) -> Tensor:
         inputs, grads = weights.scale_smaller(self.inputs, self.grads)
-        weight_grad = getattr(torch.nn.grad, f"conv{inputs.ndim - 2}d_weight")
+        weight_grad = getattr(nn_grad, f"conv{inputs.ndim - 2}d_weight")
         return weight_grad(inputs, self.shape, grads, *self.geometry[1:])
 
     def dense(self) -> Tensor:
@@ -222,5 +195,7 @@ def combine(terms: list[Term]) -> Term:
         outer = Outer(_cat([t.left for t in outers]), _cat([t.right for t in outers]))
         if not lookups:
             return outer.cheapest()
-    rows = Rows(_cat([t.ids for t in lookups]), _cat([t.values for t in lookups]), lookups[0].table_rows)
+    rows = Rows(
+        _cat([t.ids for t in lookups]), _cat([t.values for t in lookups]), lookups[0].table_rows
+    )
     return Tied(outer, rows) if outers else rows

@@ -83,4 +83,8 @@ def _keeps_examples(step: Step) -> bool:
 
 def _detaches(func: Func) -> bool:
     name = name_of(func)
-    return name.startswith(("detach", "new_")) or name.endswith("_like") or func == Tensor.data.__get__
+    return (
+        name.startswith(("detach", "new_"))
+        or name.endswith("_like")
+        or func == vars(torch._C.TensorBase)["data"].__get__
+    )

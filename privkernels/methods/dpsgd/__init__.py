@@ -30,7 +30,9 @@ class DPSGDConfig(TrainConfig):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        self._require_positive("epsilon", "noise_multiplier", "max_grad_norm", "augmentation_multiplicity")
+        self._require_positive(
+            "epsilon", "noise_multiplier", "max_grad_norm", "augmentation_multiplicity"
+        )
         if self.delta is not None and not 0 < self.delta < 1:
             raise ValueError(f"delta must lie between 0 and 1, not {self.delta}")
         if self.epsilon is not None and self.noise_multiplier is not None:

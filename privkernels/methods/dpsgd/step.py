@@ -18,7 +18,7 @@ from ...training.method import Method, Task, total_steps
 from . import DPSGDConfig
 
 # SGD's default rate is the one at which all the run's noise moves a weight by about this much.
-NOISE_DRIFT = 0.25
+NOISE_DRIFT = 0.15
 
 
 def _noise_multiplier(config: Any, records: int) -> float:
@@ -57,7 +57,10 @@ class DPSGD(Method):
         if self.stream.seeded:
             print("The noise is seeded: this run is NOT private.", file=sys.stderr)
         if self.config.delta * len(task) >= 1:
-            print("delta is at least 1 / records: that permits publishing whole records.", file=sys.stderr)
+            print(
+                "delta is at least 1 / records: that permits publishing whole records.",
+                file=sys.stderr,
+            )
 
     @classmethod
     def complete(cls, config: DPSGDConfig, records: int, pretrained: bool) -> DPSGDConfig:
@@ -66,14 +69,21 @@ class DPSGD(Method):
             epsilon=config.epsilon or (None if config.noise_multiplier else 3.0),
             delta=config.delta or (1e-5 if records < 100_000 else 0.5 / records),
             epochs=config.epochs or (3 if pretrained else 20 if records > 10_000 else 40),
-            batch_size=config.batch_size or min(records, 2 ** round(math.log2((4 if pretrained else 8) * records**0.5))),
+            batch_size=config.batch_size
+            or min(records, 2 ** round(math.log2((4 if pretrained else 8) * records**0.5))),
             optimizer=config.optimizer or ("adamw" if pretrained else "sgd"),
         )
         if filled.lr is None and filled.optimizer == "adamw":
             filled.lr = 5e-4 if pretrained and not config.lora_rank else 3e-3
         elif filled.lr is None:
-            noise = max(0.7, _noise_multiplier(filled, records)) * config.max_grad_norm / filled.batch_size
-            filled.lr = NOISE_DRIFT * (1 - config.momentum) / (noise * total_steps(filled, records) ** 0.5)
+            noise = (
+                max(0.7, _noise_multiplier(filled, records))
+                * config.max_grad_norm
+                / filled.batch_size
+            )
+            filled.lr = (
+                NOISE_DRIFT * (1 - config.momentum) / (noise * total_steps(filled, records) ** 0.5)
+            )
         return filled
 
     def start_training(self) -> None:
@@ -82,7 +92,9 @@ class DPSGD(Method):
             layer.eval()
 
     def step(self, index: int) -> Tensor:
-        rows: np.ndarray = poisson_sample(len(self.task), self.rate, self.stream._child(f"sampling {index}"))
+        rows: np.ndarray = poisson_sample(
+            len(self.task), self.rate, self.stream._child(f"sampling {index}")
+        )
         self._draws.note(len(rows))
         self._private._stream = self.stream._child(f"noise {index}")
         self._private.zero_grad()
@@ -121,8 +133,8 @@ class DPSGD(Method):
         budget = f"ε = {epsilon:g}, δ = {self.config.delta:g}"
         if self.stream.seeded:
             return (
-                "None. This run is not private: its noise came from --noise-seed, and whoever knows "
-                f"the seed can remove it. With secret noise it would have had {budget}."
+                "None. This run is not private: its noise came from --noise-seed, and whoever "
+                f"knows the seed can remove it. With secret noise it would have had {budget}."
             )
         return (
             f"Differential privacy with {budget}, for adding or removing one training record. "

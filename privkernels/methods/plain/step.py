@@ -23,9 +23,11 @@ class Plain(Method):
         return dataclasses.replace(
             config,
             epochs=config.epochs or (3 if pretrained else 10 if records > 10_000 else 30),
-            batch_size=config.batch_size or min(records, 128 if records > 10_000 and not pretrained else 32),
+            batch_size=config.batch_size
+            or min(records, 128 if records > 10_000 and not pretrained else 32),
             optimizer=optimizer,
-            lr=config.lr or (fine_tuning if pretrained else from_scratch) * (20 if optimizer == "sgd" else 1),
+            lr=config.lr
+            or (fine_tuning if pretrained else from_scratch) * (20 if optimizer == "sgd" else 1),
         )
 
     def _shuffled(self, epoch: int) -> list[np.ndarray]:

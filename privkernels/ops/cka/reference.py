@@ -26,14 +26,28 @@ def rbf(distances: Tensor, middle: Tensor, bandwidth: float) -> Tensor:
     return (-distances / spread).exp()
 
 
-def centre(gram: Tensor, unbiased: bool) -> Tensor:
-    n = len(gram)
-    if not unbiased:
-        return gram - gram.mean(0) - gram.mean(1, keepdim=True) + gram.mean()
-    off_diagonal = 1 - torch.eye(n, dtype=gram.dtype, device=gram.device)
-    gram = gram * off_diagonal
-    shifts = (gram.sum(0) - gram.sum() / (2 * (n - 1))) / (n - 2)
-    return (gram - shifts - shifts[:, None]) * off_diagonal
+def rbf_from_linear(gram: Tensor, bandwidth: float) -> Tensor:
+    distances = sq_distances(gram)
+    return rbf(distances, median(distances)[0], bandwidth)
+
+
+def centre(grams: Tensor, unbiased: bool) -> Tensor:
+    """[..., n, n], in place."""
+    n, diagonal = grams.shape[-1], grams.diagonal(0, -2, -1)
+    if unbiased:
+        diagonal.zero_()
+    sums = grams.sum(-1, keepdim=True)
+    shifts = (sums - sums.sum(-2, keepdim=True) / (2 * (n - unbiased))) / (n - 2 * unbiased)
+    grams.sub_(shifts).sub_(shifts.mT)
+    if unbiased:
+        diagonal.zero_()
+    return grams
+
+
+def power_of_two_against(spread: Tensor) -> Tensor:
+    """The scale that brings a layer's spread to about one."""
+    most = 1022 if spread.dtype == torch.float64 else 126
+    return spread.where(spread > 0, 1).double().log2().floor().neg().clamp(-most, most).exp2()
 
 
 def centred_grams(
@@ -45,13 +59,11 @@ def centred_grams(
         x = features(layer).double()
         x = x - x[0]
         spread = x.abs().max() if x.numel() else x.new_zeros(())
-        scales.append(spread.where(spread > 0, 1).log2().floor().neg().clamp(max=1022).exp2())
+        scales.append(power_of_two_against(spread))
         x = (x - x.mean(0)) * scales[-1]
-        gram = x @ x.T
-        if bandwidth is not None:
-            distances = sq_distances(gram)
-            gram = rbf(distances, median(distances)[0], bandwidth)
-        grams.append(centre(gram, unbiased))
+        grams.append(
+            centre(x @ x.T if bandwidth is None else rbf_from_linear(x @ x.T, bandwidth), unbiased)
+        )
     return torch.stack(grams).to(compute_dtype(*layers)), torch.stack(scales)
 
 

@@ -28,7 +28,8 @@ def _run(grads: list[Tensor], max_norm: float, multiplier: float, key: Tensor) -
 
 
 _op = define(
-    "clip_and_noise(Tensor[] grads, float max_norm, float noise_multiplier, Tensor key) -> Tensor[]",
+    "clip_and_noise(Tensor[] grads, float max_norm, float noise_multiplier, Tensor key)"
+    " -> Tensor[]",
     _run,
     _sums,
 )
@@ -73,7 +74,7 @@ def sq_norms(grads: list[Tensor]) -> Tensor:
 
 
 def weighted_sums(grads: list[Tensor], factors: Tensor) -> list[Tensor]:
-    """[B, ...] each and [B] -> sums in float32 or wider. A row whose factor is zero may hold NaN."""
+    """[B, ...] each and [B] -> sums in float32 or wider. A row with factor zero may hold NaN."""
     sums = [grad.new_empty(grad.shape[1:], dtype=check.compute_dtype(grad)) for grad in grads]
     kernels(__name__, factors.device).weighted_sums(grads, factors.double().contiguous(), sums)
     return sums

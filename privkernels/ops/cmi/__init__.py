@@ -30,7 +30,8 @@ def _check_shapes(logits: Tensor, labels: Tensor, powers: Tensor, log_q: Tensor 
         expected = (logits.shape[1], powers.shape[0], logits.shape[1])
         if log_q.shape != expected:
             raise ValueError(
-                f"log_centroids must have shape [C, N, C] = {list(expected)}, not {list(log_q.shape)}"
+                f"log_centroids must have shape [C, N, C] = {list(expected)}, "
+                f"not {list(log_q.shape)}"
             )
 
 
@@ -67,7 +68,12 @@ def _fake(
 
 
 def _run_backward(
-    logits: Tensor, labels: Tensor, powers: Tensor, log_q: Tensor | None, weights: Tensor, grad: Tensor
+    logits: Tensor,
+    labels: Tensor,
+    powers: Tensor,
+    log_q: Tensor | None,
+    weights: Tensor,
+    grad: Tensor,
 ) -> Tensor:
     inputs = _prepare(logits, labels, powers, log_q)
     check.floats("weights", weights, logits.device)

@@ -14,7 +14,12 @@ def forward(
 
 
 def backward(
-    logits: Tensor, labels: Tensor, powers: Tensor, log_q: Tensor | None, weights: Tensor, grad: Tensor
+    logits: Tensor,
+    labels: Tensor,
+    powers: Tensor,
+    log_q: Tensor | None,
+    weights: Tensor,
+    grad: Tensor,
 ) -> Tensor:
     out = logits.new_zeros(logits.shape)
     run("cmi_backward", (logits, labels, powers, log_q), weights, grad.item(), out)

@@ -20,20 +20,29 @@ def _terms(
     return p, (log_p - log_q).where(p != 0, 0)
 
 
+def smooth_max(divergences: Tensor, omega: float, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+    """From each sample's class's mean divergences [B, N] to the result and its weights."""
+    top = divergences.amax(1, keepdim=True)
+    gaps = omega * (divergences - top)
+    per_sample = top[:, 0] + gaps.expm1().mean(1).log1p() / omega
+    batch = max(len(divergences), 1)
+    return (per_sample.sum() / batch).to(dtype), gaps.softmax(1) / batch
+
+
 def forward(
     logits: Tensor, labels: Tensor, powers: Tensor, log_q: Tensor | None, omega: float
 ) -> tuple[Tensor, Tensor]:
     p, log_ratio = _terms(logits, labels, powers, log_q)
-    divergences = _class_means((p * log_ratio).sum(2), labels)
-    top = divergences.amax(1, keepdim=True)
-    gaps = omega * (divergences - top)
-    smooth_max = top[:, 0] + gaps.expm1().mean(1).log1p() / omega
-    batch = max(len(labels), 1)
-    return (smooth_max.sum() / batch).to(compute_dtype(logits)), gaps.softmax(1) / batch
+    return smooth_max(_class_means((p * log_ratio).sum(2), labels), omega, compute_dtype(logits))
 
 
 def backward(
-    logits: Tensor, labels: Tensor, powers: Tensor, log_q: Tensor | None, weights: Tensor, grad: Tensor
+    logits: Tensor,
+    labels: Tensor,
+    powers: Tensor,
+    log_q: Tensor | None,
+    weights: Tensor,
+    grad: Tensor,
 ) -> Tensor:
     p, log_ratio = _terms(logits, labels, powers, log_q)
     slopes = p * (log_ratio - (p * log_ratio).sum(2, keepdim=True))

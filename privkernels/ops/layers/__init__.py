@@ -12,6 +12,7 @@ from torch import Tensor
 from .. import _checks as check
 from .._dispatch import define, kernels, pattern
 from .reference import ConvGeometry
+from .weights import Weights
 
 
 def backend(tensor: Tensor) -> ModuleType:
@@ -59,6 +60,7 @@ def exercise(backend: ModuleType, device: torch.device) -> list[Tensor]:
     return [
         backend.ghost_sq_norm(x, g),
         backend.ghost_sq_norm(x.mT, g.mT),
+        backend.weighted_outer(x.bfloat16(), g.bfloat16(), Weights(x[:, 0, 0], None)),
         backend.conv_grads(image, image_grad, geometry),
         backend.conv_sq_norm(image, image_grad, geometry),
         backend.embedding_sq_norm((x[..., 0] * 4 + 2).long(), g),

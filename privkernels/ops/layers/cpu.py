@@ -3,7 +3,10 @@ from torch import Tensor
 
 from .._checks import compute_dtype
 from .._native import run
+from . import reference
 from .reference import ConvGeometry
+
+weighted_outer = reference.weighted_outer  # a kernel of our own measured no faster than torch's
 
 
 def _norms(kernel: str, x: Tensor, *args: object) -> Tensor:

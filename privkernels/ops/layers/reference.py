@@ -5,8 +5,10 @@ from typing import NamedTuple
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.nn import grad as nn_grad
 
 from .._checks import compute_dtype
+from .weights import Weights
 
 
 class ConvGeometry(NamedTuple):
@@ -25,12 +27,18 @@ def ghost_sq_norm(x: Tensor, g: Tensor) -> Tensor:
     return (g.mT @ x).square().sum((1, 2))
 
 
+def weighted_outer(left: Tensor, right: Tensor, weights: Weights) -> Tensor:
+    """[B, T, p], [B, T, d] -> the weighted sum of left^T right."""
+    left, right = weights.scale_smaller(left, right)
+    return left.flatten(0, 1).T @ right.flatten(0, 1)
+
+
 def conv_grads(x: Tensor, g: Tensor, geometry: ConvGeometry) -> Tensor:
     """[B, C, ...], [B, P, ...] -> [B, P, C / groups, *kernel]."""
     kernel, stride, padding, dilation, groups = geometry
     dtype, batch = compute_dtype(x, g), x.shape[0]
     shape = (batch * g.shape[1], x.shape[1] // groups, *kernel)
-    weight_grad = getattr(torch.nn.grad, f"conv{len(kernel)}d_weight")
+    weight_grad = getattr(nn_grad, f"conv{len(kernel)}d_weight")
     # Each example becomes a group of channels.
     x, g = x.to(dtype).flatten(0, 1)[None], g.to(dtype).flatten(0, 1)[None]
     grads = weight_grad(x, shape, g, stride, padding, dilation, batch * groups)

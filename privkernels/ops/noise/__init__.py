@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from .. import _checks as check
-from .._dispatch import define, kernels, pattern
+from .._dispatch import define, host_kernels, kernels, pattern
 
 Tensors = TypeVar("Tensors", bound=Tensor | Iterable[Tensor])
 CPU = torch.device("cpu")
@@ -77,8 +77,13 @@ class NoiseStream:
 
     def _words(self, count: int) -> np.ndarray:
         """One draw of `count` random uint64 values."""
-        words = kernels(__name__, CPU).keystream(self._draw(), 0, -(-count // 8))
+        words = host_kernels(__name__).keystream(self._draw(), 0, -(-count // 8))
         return words.numpy().view(np.uint64)[:count]
+
+    def _normal(self) -> float:
+        value = torch.zeros((), dtype=torch.float64, device=CPU)
+        host_kernels(__name__).add_noise([value], 1.0, 1.0, self._draw())
+        return value.item()
 
     def __reduce__(self) -> tuple[Any, ...]:
         return NoiseStream, (), self.state_dict() if self.seeded else None

@@ -53,7 +53,9 @@ def gaussian(key: Tensor, position: int, count: int, layer: int, device: torch.d
 
 def noise_like(tensor: Tensor, key: Tensor, position: int) -> Tensor:
     layers = range(3 if tensor.dtype == torch.float64 else 1)
-    parts = [gaussian(key, position, tensor.numel(), k, tensor.device) / 2 ** (22 * k) for k in layers]
+    parts = [
+        gaussian(key, position, tensor.numel(), k, tensor.device) / 2 ** (22 * k) for k in layers
+    ]
     return torch.stack(parts).sum(0).view(tensor.shape)
 
 

@@ -45,7 +45,9 @@ def _ratios(noisy: list[Tensor], seed: list[Tensor], others: list[Tensor], sigma
     return others[0].new_empty(count, dtype=torch.float64)
 
 
-def _run_ratios(noisy: list[Tensor], seed: list[Tensor], others: list[Tensor], sigma: float) -> Tensor:
+def _run_ratios(
+    noisy: list[Tensor], seed: list[Tensor], others: list[Tensor], sigma: float
+) -> Tensor:
     out = _ratios(noisy, seed, others, sigma)
     if out.numel():
         kernels(__name__, out.device).log_ratios(noisy, seed, others, sigma, out)

@@ -26,7 +26,9 @@ def count_similar(ratios: Tensor, gamma: float, counting: str, offset: float) ->
     if counting == "bins":
         return ((ratios / gamma + offset).floor() == 0).sum() + 1
     # The fullest window of width gamma that starts at a batch and covers the seed's zero.
-    ordered = torch.cat([ratios.where(ratios.isfinite(), torch.inf), ratios.new_zeros(1)]).sort().values
+    ordered = (
+        torch.cat([ratios.where(ratios.isfinite(), torch.inf), ratios.new_zeros(1)]).sort().values
+    )
     ends = torch.searchsorted(ordered, ordered + gamma, right=True)
     sizes = ends - torch.arange(len(ordered), device=ordered.device)
     return sizes.where((ordered >= -gamma) & (ordered <= 0), 0).max()

@@ -1,0 +1,121 @@
+// The kernels that memory bandwidth limits. None uses atomics, so every sum has a fixed order.
+#pragma once
+
+#include <type_traits>
+
+#include "../common/gaussian.h"
+#include "table.cuh"
+
+namespace pk {
+
+template <class S>
+using ComputeType = std::conditional_t<std::is_same_v<S, double>, double, float>;
+
+struct ScalarLanes {
+  template <int Bits>
+  static PK_INLINE uint32_t rotate_left(uint32_t x) {
+    return (x << Bits) | (x >> (32 - Bits));
+  }
+  static PK_INLINE float to_float(uint32_t x) { return float(int32_t(x)); }
+  static PK_INLINE float as_float(uint32_t x) { return bit_cast<float>(x); }
+  static PK_INLINE uint32_t as_word(float x) { return bit_cast<uint32_t>(x); }
+  static PK_INLINE float sqrt(float x) { return sqrtf(x); }
+};
+
+// The result is thread 0's.
+inline __device__ double block_sum(double value) {
+  __shared__ double warps[kThreads / 32];
+  for (int step = 16; step; step /= 2) value += __shfl_down_sync(0xffffffff, value, step);
+  if (threadIdx.x % 32 == 0) warps[threadIdx.x / 32] = value;
+  __syncthreads();
+  if (threadIdx.x == 0) {
+    for (int warp = 1; warp < kThreads / 32; ++warp) value += warps[warp];
+  }
+  __syncthreads();
+  return value;
+}
+
+// partial[row, block] = the block's part of a sum over view 0's row x: of (x * scale)^2, or with
+// Ratios of d (d + 2e), where d = seed - x and e = noisy - seed come from views 1 and 2.
+template <class S, class Seed, class Noisy, bool Ratios>
+__global__ void __launch_bounds__(kThreads, 2)
+    row_sums(const Header* table, int64_t rows, double* partial) {
+  constexpr int kRun = 16 / sizeof(S);
+  const Entry& entry = table->entry_of(blockIdx.x);
+  const int64_t first = (blockIdx.x - entry.first_block) * kBlockValues;
+  ComputeType<S> seed[kPerThread], twice_noise[kPerThread], x[kPerThread];
+  if constexpr (Ratios) {
+    Slice<Seed, kRun>(entry.views[1], 0, first, entry.width).load(seed);
+    Slice<Noisy, kRun>(entry.views[2], 0, first, entry.width).load(twice_noise);
+#pragma unroll
+    for (int i = 0; i < kPerThread; ++i) twice_noise[i] = 2 * (twice_noise[i] - seed[i]);
+  }
+  for (int64_t row = blockIdx.y; row < rows; row += gridDim.y) {
+    Slice<S, kRun>(entry.views[0], row, first, entry.width).load(x);
+    double total = 0;
+#pragma unroll
+    for (int i = 0; i < kPerThread; ++i) {
+      if constexpr (Ratios) {
+        const double gap = seed[i] - x[i];
+        total += gap * (gap + twice_noise[i]);
+      } else {
+        total += (x[i] * table->scale) * (x[i] * table->scale);
+      }
+    }
+    total = block_sum(total);
+    if (threadIdx.x == 0) partial[row * gridDim.x + blockIdx.x] = total;
+  }
+}
+
+// total += std * the stream's noise from `position` on. Each thread makes one ChaCha20 block, whose
+// values are spread over its group, so they change hands in shared memory.
+template <int Run, class T>
+__device__ void add_noise(T (&total)[kPerThread], const Key& key, int64_t position, int layer,
+                          T std) {
+  __shared__ float noise[kBlockValues + kGroupValues];
+  const int skip = position % kGroupValues;
+  const uint64_t first = position / kGroupValues * kGroupBlocks | uint64_t(layer) << kLayerShift;
+  for (int i = threadIdx.x; i < kThreads + (skip ? kGroupBlocks : 0); i += kThreads) {
+    uint32_t words[16];
+    chacha20<ScalarLanes>(key, uint32_t(first + i), uint32_t((first + i) >> 32), words);
+    float* to = noise + i / kGroupBlocks * kGroupValues + i % kGroupBlocks;
+#pragma unroll
+    for (int w = 0; w < 16; w += 2) {
+      const float exponent = gaussian_exponent<ScalarLanes>(words[w], words[w + 1]);
+      gaussian_pair<ScalarLanes>(exponent, words[w + 1], to[w * kGroupBlocks],
+                                 to[(w + 1) * kGroupBlocks]);
+    }
+  }
+  __syncthreads();
+#pragma unroll
+  for (int i = 0; i < kPerThread; ++i) total[i] += std * noise[skip + column_in_block<Run>(i)];
+  __syncthreads();
+}
+
+// view 1 = (the sum of factors[row] * view 0's row + noise) * scale. No factors means ones.
+template <class S, class Out>
+__global__ void __launch_bounds__(kThreads, 2)
+    noised_sums(const Header* table, int64_t rows, const double* factors) {
+  using T = ComputeType<S>;
+  constexpr int kRun = 16 / sizeof(S);
+  const Entry& entry = table->entry_of(blockIdx.x);
+  const int64_t first = (blockIdx.x - entry.first_block) * kBlockValues;
+  T total[kPerThread] = {}, x[kPerThread];
+  for (int64_t row = 0; row < rows; ++row) {
+    const T factor = factors ? factors[row] : 1;
+    if (factor == 0) continue;  // 0 * NaN would poison the sum
+    Slice<S, kRun>(entry.views[0], row, first, entry.width).load(x);
+#pragma unroll
+    for (int i = 0; i < kPerThread; ++i) total[i] += factor * x[i];
+  }
+  const int layers = table->std == 0 ? 0 : std::is_same_v<T, double> ? kFloat64Layers : 1;
+  T std = table->std;
+  for (int layer = 0; layer < layers; ++layer, std *= T(kLayerScale)) {
+    add_noise<kRun>(total, table->key, entry.position + first, layer, std);
+  }
+#pragma unroll
+  for (int i = 0; i < kPerThread; ++i) total[i] *= T(table->scale);
+  Slice<Out, kRun>(entry.views[1], 0, first, entry.width).store(total);
+}
+
+}  // namespace pk

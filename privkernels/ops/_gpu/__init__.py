@@ -1,0 +1,1 @@
+"""What the Triton and CUDA back ends share. Nothing here waits for the device."""

@@ -1,0 +1,74 @@
+"""The one place where Triton kernels start, so that tests can list every configuration."""
+
+from typing import Any
+
+import numpy as np
+import torch
+import triton
+import triton.language as tl
+
+TYPES = {
+    torch.float32: tl.float32,
+    torch.float64: tl.float64,
+    torch.float16: tl.float16,
+    torch.bfloat16: tl.bfloat16,
+}
+INTERPRETED = tl.constexpr(bool(triton.knobs.runtime.interpret))
+
+
+def start(
+    kernel: Any, grid: tuple[int, ...], args: tuple[Any, ...], options: dict[str, Any]
+) -> None:
+    device = args[0].device
+    with torch.cuda.device(device) if device.type == "cuda" else np.errstate(all="ignore"):
+        kernel[grid](*args, **options)
+
+
+def launch(kernel: Any, grid: tuple[int, ...], *args: Any, **options: Any) -> None:
+    """The first argument is a tensor on the device to run on."""
+    if all(grid):
+        start(kernel, grid, args, {**options, "enable_fp_fusion": True})
+
+
+def compute_type(*tensors: torch.Tensor) -> Any:
+    return tl.float64 if any(tensor.dtype == torch.float64 for tensor in tensors) else tl.float32
+
+
+@triton.jit
+def widened(values: tl.tensor, TYPE: tl.constexpr) -> tl.tensor:
+    if INTERPRETED and values.dtype == tl.bfloat16:  # the interpreter gets this conversion wrong
+        values = (values.to(tl.uint16, bitcast=True).to(tl.uint32) << 16).to(
+            tl.float32, bitcast=True
+        )
+    return values.to(TYPE)
+
+
+@triton.jit
+def rounded(values: tl.tensor, TYPE: tl.constexpr) -> tl.tensor:
+    if INTERPRETED and tl.bfloat16 == TYPE:  # the interpreter would truncate
+        bits = values.to(tl.uint32, bitcast=True)
+        bits = tl.where(values == values, (bits + 0x7FFF + ((bits >> 16) & 1)) >> 16, 0x7FC0)
+        result = bits.to(tl.uint16).to(tl.bfloat16, bitcast=True)
+    else:
+        result = values.to(TYPE)
+    return result
+
+
+@triton.jit
+def span(tile: tl.tensor, SIZE: tl.constexpr) -> tl.tensor:
+    """A tile's 64-bit indices."""
+    return tl.cast(tile, tl.int64) * SIZE + tl.arange(0, SIZE)
+
+
+@triton.jit
+def add_product(total: tl.tensor, a: tl.tensor, b: tl.tensor) -> tl.tensor:
+    """total + a @ b on tensor cores, as accurate as total's type."""
+    if total.dtype == tl.float64:
+        product = tl.dot(widened(a, tl.float64), widened(b, tl.float64), out_dtype=tl.float64)
+    elif a.dtype == b.dtype and a.dtype != tl.float32 and not INTERPRETED:
+        product = tl.dot(a, b)
+    else:  # plain TF32 would truncate the operands, and so understate a norm
+        product = tl.dot(a.to(tl.float32), b.to(tl.float32), input_precision="tf32x3")
+    # Tensor cores truncate as they accumulate. An fma stops the compiler from leaving the whole
+    # sum to them, as it would with a plus.
+    return tl.fma(product, tl.full(total.shape, 1, total.dtype), total)

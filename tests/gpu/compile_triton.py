@@ -1,0 +1,129 @@
+"""Compiles every configuration that the Triton back end launches, for GPUs that are not here.
+
+    python tests/gpu/compile_triton.py 80,90 [DTYPE...]
+
+It records the launches that a sweep of dtypes and shapes asks for, specialises them as Triton's
+own launcher would, prints one line of JSON for each, and fails on a spill, too much shared memory
+or a product without tensor cores. It needs no driver, but must not be
+interpreted.
+"""
+
+import json
+import re
+import subprocess
+import sys
+import tempfile
+from concurrent.futures import ThreadPoolExecutor
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+from triton.compiler import ASTSource, make_backend
+from triton.runtime.jit import create_function_from_signature
+
+from privkernels.ops._gpu import triton_launch
+from privkernels.ops.cka import triton as cka
+from privkernels.ops.clipping import triton as clipping
+from privkernels.ops.cmi import triton as cmi
+from privkernels.ops.layers import ConvGeometry, Weights
+from privkernels.ops.layers import triton as layers
+from privkernels.ops.noise import example_key
+from privkernels.ops.plausibility import triton as plausibility
+
+DTYPES = [torch.float32, torch.bfloat16, torch.float16, torch.float64]
+
+
+def sweep(dtype, batch):
+    def new(*shape):
+        return torch.zeros(shape, dtype=dtype)
+
+    rows, wide = new(batch, 4096), torch.promote_types(dtype, torch.float32)
+    clipping.clip_and_noise([rows], 1.0, 1.0, example_key(), [new(4096)])
+    clipping.weighted_sums([rows], torch.ones(batch).double(), [new(4096).to(wide)])
+    clipping.streaming.add_noise([rows], 1.0, 1.0, example_key())
+    plausibility.log_ratios([rows[0].to(wide)], [rows[0]], [rows], 1.0, torch.zeros(batch).double())
+    plausibility.pairwise_sqdist(rows, rows, torch.zeros(batch, batch).double())
+    for tokens in (16, 32, 128):
+        layers.ghost_sq_norm(new(batch, tokens, 256), new(batch, tokens, 256))
+    for width in (16, 32, 64):
+        layers.ghost_sq_norm(new(batch, 256, width), new(batch, 256, width))
+    x = new(batch, 64, 64)
+    layers.embedding_sq_norm(torch.zeros(batch, 64).long(), x)
+    layers.weighted_outer(x, x, Weights(torch.ones(batch), None))
+    image, geometry = x.view(batch, 64, 8, 8), ConvGeometry((3, 3), (1, 1), (1, 1), (1, 1), 1)
+    layers.conv_grads(image, image, geometry)
+    layers.conv_sq_norm(image, image, geometry)
+    layers.layer_norm_grads(x, x, 1e-5, True)
+    layers.layer_norm_grads(x, x, 1e-5, False)
+    layers.group_norm_grads(x, x, 16, 1e-5)
+    for samples in (32, 128):
+        cka.centred_grams([new(samples, 256)], None, True)
+    for centroids in (None, new(64, 50, 64)):
+        inputs = new(batch, 64), torch.zeros(batch).long(), torch.ones(50).double(), centroids
+        cmi.backward(*inputs, cmi.forward(*inputs, 25.0)[1], torch.ones(()))
+
+
+def launches(target, dtypes, batch):
+    backend, found = make_backend(target), {}
+
+    def record(kernel, grid, args, options):
+        bind = create_function_from_signature(kernel.signature, kernel.params, backend)
+        bound, specialisation, rest = bind(*args, **options)
+        parsed, *source = kernel._pack_args(backend, options, bound, specialisation, rest)
+        found[kernel.__name__, str(specialisation), str(options)] = (
+            ASTSource(kernel, *source),
+            parsed,
+        )
+
+    triton_launch.start = record
+    for dtype in dtypes:
+        sweep(dtype, batch)
+    return found
+
+
+def describe(target, name, source, options):
+    kernel = triton.compile(source, target=target, options=vars(options))
+    with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
+        file.write(kernel.asm["cubin"])
+        file.flush()
+        command = [triton.knobs.nvidia.cuobjdump.path, "--dump-resource-usage", file.name]
+        usage = subprocess.run(command, capture_output=True, text=True, check=True).stdout
+    return {
+        "kernel": name,
+        "arch": target.arch,
+        "first_argument": next(iter(source.signature.values())),
+        "constants": str([value for value in source.constants.values() if value != 1]),
+        "registers": int(re.search(r"REG:(\d+)", usage)[1]),
+        "spilled_bytes": int(re.search(r"STACK:(\d+)", usage)[1]),
+        "shared_bytes": kernel.metadata.shared,
+        "tensor_cores": "mma" in kernel.asm["ptx"],
+    }
+
+
+def faults(row):
+    multiplies = row["kernel"].endswith("_tiles")
+    limit = 99 * 1024  # the least that any GPU from sm_80 on has
+    return row["spilled_bytes"] or row["shared_bytes"] > limit or row["tensor_cores"] != multiplies
+
+
+def main(architectures, dtypes):
+    rows = []
+    for target in [GPUTarget("cuda", arch, 32) for arch in architectures]:
+        found = launches(target, dtypes, 3)
+        for batch in (1, 16):
+            assert launches(target, dtypes, batch).keys() == found.keys(), (
+                "a new batch size recompiles"
+            )
+        with ThreadPoolExecutor(2) as pool:
+            jobs = [pool.submit(describe, target, key[0], *parts) for key, parts in found.items()]
+            for job in jobs:
+                rows.append(job.result())
+                print(json.dumps(rows[-1]), flush=True)
+    bad = [row for row in rows if faults(row)]
+    sys.exit(f"{len(bad)} of {len(rows)} configurations are at fault: {bad}" if bad else 0)
+
+
+if __name__ == "__main__":
+    main(
+        map(int, sys.argv[1].split(",")), [getattr(torch, name) for name in sys.argv[2:]] or DTYPES
+    )
