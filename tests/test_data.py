@@ -143,6 +143,9 @@ def test_text_files(tmp_path, content):
         (b"text,label\na,\n", "line 2: the label is missing"),
         (b"text,label\ncaf\xe9,1\n", "UTF-8"),
         (b"age,label\n31,1\n", "numbers"),
+        (b"text,label\n,1\n", "the text is missing"),
+        (b"text,label\na,NaN\n", "the label is missing"),
+        (b"text,label\na,1\nb,1\nTotal,2\n", "totals"),
         (b"", "no column"),
     ],
 )

@@ -12,7 +12,8 @@ from .examples import Examples, check_fits
 Row = tuple[int, list[str]]  # with its line number
 TEXT_NAMES = ("text", "sentence", "review", "content")
 NUMBER = re.compile(r"[-+]?[\d.,]+(e[-+]?\d+)?", re.IGNORECASE)
-WHOLE = re.compile(r"([-+]?\d{1,18})([.,]0{1,2})?")
+WHOLE = re.compile(r"([-+]?\d{1,18})([.,]0+(?=e)|[.,]0{1,2})?(e\+?0+)?")
+MISSING = {"", "nan", "n/a", "#n/a", "null", "inf"}
 
 
 def _decode(path: Path) -> str:
@@ -60,7 +61,7 @@ def _table(path: Path, label: str) -> list[Row]:
     lines = io.StringIO(_decode(path), newline=None).readlines()
     for index, line in enumerate(lines[:20]):
         for delimiter in "\t,;|":
-            if delimiter in line and _name(label) in map(_name, line.split(delimiter)):
+            if _name(label) in map(_name, line.split(delimiter)):
                 return _rows("".join(lines[index:]), delimiter, index, path)
     first = lines[0].strip()[:80] if lines else ""
     raise ValueError(
@@ -96,13 +97,15 @@ def read(path: Path, label: str, text_column: str | None) -> Examples:
         ]
         if len(row) <= max(label_at, text_at) or "".join(beyond).strip():
             raise ValueError(f"{path}, line {line}: {len(row)} cells do not fit the header")
-        if not row[label_at].strip():
-            raise ValueError(f"{path}, line {line}: the label is missing")
-        texts.append(row[text_at].strip())
-        value = row[label_at].strip().casefold()
+        text, value = row[text_at].strip(), row[label_at].strip().casefold()
+        if value in MISSING or not text:
+            raise ValueError(f"{path}, line {line}: the {'label' if text else 'text'} is missing")
+        texts.append(text)
         labels.append(str(int(whole[1])) if (whole := WHOLE.fullmatch(value)) else value)
     if not texts:
         raise ValueError(f"{path} holds no examples")
+    if texts[-1].casefold() == "total" and labels.count(labels[-1]) == 1:
+        raise ValueError(f"{path} ends with a row of totals: remove it")
     if all(NUMBER.fullmatch(text) for text in texts):
         raise ValueError(
             f"{path}: column {header[text_at]} holds numbers; features go in an .npz file"

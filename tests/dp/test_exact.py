@@ -473,6 +473,6 @@ def test_verify_reports_paths_and_leaves_the_model_alone():
     assert report.ok
     paths = [row.path for row in report.parameters.values()]
     assert paths == ["ghost + lookup", "stored", "ghost", "stored", "example by example"]
-    assert report.parameters["5.weight"].bytes == 4 * N * (120 + 3)
+    assert report.parameters["5.weight"].bytes == N * (4 * (120 + 3) + 8)  # factors, and norms
     assert model.training
     assert "forward" not in vars(model)

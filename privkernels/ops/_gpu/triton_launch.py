@@ -61,10 +61,19 @@ def span(tile: tl.tensor, SIZE: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
+def _float64_operand(values: tl.tensor) -> tl.tensor:
+    wide = widened(values, tl.float64)
+    if values.dtype.primitive_bitwidth == 16:
+        # Triton cannot compile a float64 product that it can trace back to a 16-bit load.
+        wide = tl.sum(tl.join(wide, tl.zeros_like(wide)), 2)
+    return wide
+
+
+@triton.jit
 def add_product(total: tl.tensor, a: tl.tensor, b: tl.tensor) -> tl.tensor:
     """total + a @ b on tensor cores, as accurate as total's type."""
     if total.dtype == tl.float64:
-        product = tl.dot(widened(a, tl.float64), widened(b, tl.float64), out_dtype=tl.float64)
+        product = tl.dot(_float64_operand(a), _float64_operand(b), out_dtype=tl.float64)
     elif a.dtype == b.dtype and a.dtype != tl.float32 and not INTERPRETED:
         product = tl.dot(a, b)
     else:  # plain TF32 would truncate the operands, and so understate a norm

@@ -59,8 +59,10 @@ def _gram_tile(
     tokens: int, table: tl.tensor, stride: int, features: int, TYPE: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
     total = tl.zeros((i.shape[0], j.shape[0]), TYPE)
-    for step in range(tl.cdiv(features, DEPTH)):
-        k = span(step, DEPTH)
+    # Three TF32 passes hold each operand twice: any deeper, and sm_80 spills registers.
+    STEP: tl.constexpr = DEPTH // 2 if base.dtype.element_ty == tl.float32 else DEPTH
+    for step in range(tl.cdiv(features, STEP)):
+        k = span(step, STEP)
         left = _tile(base, i, token_table, token_stride, tokens, k, table, stride, features)
         right = _tile(base, k, table, stride, features, j, token_table, token_stride, tokens)
         total = add_product(total, left, right)
@@ -191,6 +193,7 @@ def sq_norms(operands: Operands, *, ids: bool = False) -> Tensor:
             ids,
             num_warps=8 if tile == 64 else 4,
             num_stages=2,
+            maxnreg=255,  # left to itself, ptxas spills to stay at 128
         )
         return sums.sum(1).unbind(1)
 
