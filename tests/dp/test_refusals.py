@@ -97,6 +97,8 @@ LOSSES = {
     "divided by its value": lambda out, y: token_losses(out, y).sum() / (y >= 0).sum().item(),
     "terms divided": lambda out, y: (token_losses(out, y) / (y >= 0).sum()).sum(),
     "times a reciprocal": lambda out, y: token_losses(out, y).sum() * (1 / (y >= 0).sum()),
+    "terms times a reciprocal": lambda out, y: (token_losses(out, y) * (1 / (y >= 0).sum())).sum(),
+    "scaled in place": lambda out, y: token_losses(out, y).sum().mul_(1 / (y >= 0).sum()),
     "picked by a mask": lambda out, y: token_losses(out, y)[y >= 0].mean(),
     "root of a mean": lambda out, y: out.square().mean().sqrt(),
     "contrastive": lambda out, y: F.cross_entropy(out[:, 0] @ out[:, 1].T, torch.arange(len(y))),

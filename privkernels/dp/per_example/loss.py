@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ..errors import PrivacyError
 from . import divisors
-from .interceptor import results
+from .interceptor import mutates, results
 from .passes import Pass
 from .plan import Func, name_of
 from .trees import operands
@@ -75,52 +75,46 @@ def _extend(func: Func, args: Any, kwargs: Any, result: Tensor) -> Trail:
     trails = [t._trail for t in tensors if isinstance(t, Tracked)]
     # Two passes are enough to refuse by; keeping all would grow with a running total.
     passes = tuple(dict.fromkeys(p for trail in trails for p in trail.passes))[-2:]
-    ledger, scalar = passes[-1].ledger, result.ndim == 0
-    constants = [t for t in tensors if t.ndim == 0 and not t.requires_grad]
-    masks = [t for t in tensors if t.dtype == torch.bool]
+    scalar = result.ndim == 0
+    reduces = scalar and any(t.ndim for t in tensors)
+    reduction = (name if name in ("mean", "sum") else kwargs.get("reduction")) if reduces else None
+    masked = name in ("__getitem__", "masked_select") and any(
+        t.dtype == torch.bool for t in tensors
+    )
+    ragged = masked or any(trail.ragged for trail in trails)
+    constant = any(t.ndim == 0 and not t.requires_grad for t in tensors)
+    scaled = scalar and constant and func in _PRODUCTS and not mutates(func)
 
-    if ledger.rows:
-        divisors.check(func, args, kwargs, result, ledger)
-    if not scalar and func in divisors.DIVISIONS and any(t is args[-1] for t in constants):
-        divisors.forbid(
-            result, "the loss's terms are divided by a scalar tensor, which may count data"
-        )
-    ragged = any(trail.ragged for trail in trails)
-    ragged |= name in ("__getitem__", "masked_select") and bool(masks)
-    reduction = None
-    if scalar and any(t.ndim for t in tensors):
-        reduction = name if name in ("mean", "sum") else kwargs.get("reduction")
-        if reduction == "mean" and ragged:
-            divisors.forbid(
-                result, "the loss is a mean over terms that a mask picked from the batch"
-            )
-        ragged = False
-    elif scalar and func in divisors.DIVISIONS and trails[0].reduction == "sum":
-        by_count = isinstance(args[-1], int | float) and ledger.rows and args[-1] % ledger.rows
-        if by_count and passes[-1].loss_reduction == "mean":
-            divisors.forbid(result, f"a sum over {ledger.rows} examples is divided by {args[-1]}")
-    if any(trail.unscaled is not None for trail in trails):
+    divisors.check(func, args, kwargs, result, passes[-1].ledger)
+    if ragged and reduction == "mean":
+        divisors.forbid(result, "the loss is a mean over terms that a mask picked from the batch")
+    rescales = func in _PRODUCTS or (func in divisors.DIVISIONS and not scalar)
+    if (constant and rescales and not scaled) or any(t.unscaled is not None for t in trails):
         divisors.forbid(result, _SCALED)
+    if func in divisors.DIVISIONS and trails[0].reduction == "sum":
+        _check_count(result, args[-1], passes[-1])
 
     unusual = frozenset().union(*(trail.unusual for trail in trails))
     linear = scalar and name in _LINEAR and (len(trails) == 1 or name[:3] in ("add", "sub"))
     if not (linear or name in _SHAPING or name in _LOSSES):
         unusual |= {name}
-    if reduction and unusual & {"mean", "sum", "div", "mul"}:
-        reduction = reduction if reduction == "sum" and not unusual & {"mean", "div"} else None
-    scaled = scalar and func in _PRODUCTS and constants and not name.endswith("l_")
-    return Trail(
-        passes,
-        frozenset().union(*(trail.used for trail in trails)),
-        unusual,
-        ragged,
-        reduction,
-        next(t for t in tensors if t.requires_grad) if scaled else None,
-    )
+    # After an earlier partial reduction, the last one may not be the one over the batch.
+    if unusual & ({"mean", "div"} if reduction == "sum" else {"mean", "div", "sum", "mul"}):
+        reduction = None
+    used = frozenset().union(*(trail.used for trail in trails))
+    unscaled = next(t for t in tensors if t.requires_grad) if scaled else None
+    return Trail(passes, used, unusual, ragged and not reduces, reduction, unscaled)
+
+
+def _check_count(result: Tensor, divisor: Any, forward: Pass) -> None:
+    """A mean written as a sum over a number: that number must be in proportion to the batch."""
+    rows, mean = forward.ledger.rows, forward.loss_reduction == "mean"
+    if mean and rows and isinstance(divisor, int | float) and divisor % rows:
+        divisors.forbid(result, f"a sum over {rows} examples is divided by {divisor}")
 
 
 _SCALED = (
-    "the loss is multiplied by a tensor, which may count the batch's data (if it is a constant, "
+    "the loss is scaled by a tensor, which may count the batch's data (if it is a constant, "
     "make it a Python number; only GradScaler may scale the final loss)"
 )
 
