@@ -52,7 +52,7 @@ class TileWorker {
     // Entries above the diagonal count twice. A few just below it were filled in by their tile.
     for (int64_t r = 0; i == j && r < rows.count; ++r) {
       aa[r * stride + r] /= 2;
-      for (int64_t c = r / 4 * 4; c < r; ++c) aa[r * stride + c] = 0;
+      for (int64_t c = r - r % kTileCols; c < r; ++c) aa[r * stride + c] = 0;
     }
     const double size_of_terms = reduce<T>(size, [=](auto read) {
       const auto term = read(aa) * read(gg);

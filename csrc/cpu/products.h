@@ -1,7 +1,7 @@
 // The one matrix-product kernel: every row of one block against every row of another.
 //
 // It vectorises along the rows' length, so row-major data needs no packing, a row can be any
-// pointer (a convolution's shifted image), and a Gram matrix's triangle is cut in 3 x 4 tiles.
+// pointer (a convolution's shifted image), and a Gram matrix's triangle is cut in small tiles.
 #pragma once
 
 #include "matrix.h"
@@ -9,7 +9,7 @@
 
 namespace pk {
 
-// The row length to use: seven such rows stay in L1, and a tile's final sums cost under 5%.
+// The row length to use: a tile's rows stay in L1, and its final sums cost little.
 template <class T>
 constexpr int64_t kDepth = 2048 / sizeof(T);
 
@@ -91,7 +91,10 @@ class Block {
   int64_t stride_ = 0;
 };
 
-// kRows x 4 accumulators and their operands fill sixteen registers.
+// A tile's accumulators and operands fill the registers: sixteen, or AVX-512's thirty-two. There,
+// four columns would need the left rows from L2 faster than it can deliver them.
+constexpr int kTileCols = PK_VECTOR_BYTES == 64 ? 8 : 4;
+
 struct Multiply {
   static constexpr int kRows = 3;
   template <class V>
@@ -108,30 +111,55 @@ struct SquaredDifference {
   }
 };
 
-template <class Op, int Rows, class T, class Out>
-PK_INLINE void add_tile(const T* const* a, const T* const (&b)[4], int64_t length, Out* out,
+template <class Op, int Rows, int Cols, class T, class Out>
+PK_INLINE void add_tile(const T* const* a, const T* const (&b)[Cols], int64_t length, Out* out,
                         int64_t stride, int64_t cols) {
-  Vec<T> total[Rows][4] = {};
+  Vec<T> total[Rows][Cols] = {};
+  PK_UNROLL for (int i = 0; i < Rows; ++i) __builtin_prefetch(out + i * stride, 1);
   for (int64_t k = 0; k < length; k += kLanes<T>) {
     Vec<T> left[Rows];
     PK_UNROLL for (int i = 0; i < Rows; ++i) left[i] = load(a[i] + k);
-    PK_UNROLL for (int j = 0; j < 4; ++j) {
+    PK_UNROLL for (int j = 0; j < Cols; ++j) {
       Vec<T> right = load(b[j] + k);
-#if defined(__AVX2__) && PK_VECTOR_BYTES == 32
-      asm("" : "+x"(right));  // or GCC reloads it for every row, and loads become the limit
+#if defined(__AVX512F__) || (defined(__AVX2__) && PK_VECTOR_BYTES == 32)
+      asm("" : "+v"(right));  // or GCC reloads it for every row, and loads become the limit
 #endif
       PK_UNROLL for (int i = 0; i < Rows; ++i) total[i][j] += Op::apply(left[i], right);
     }
   }
   PK_UNROLL for (int i = 0; i < Rows; ++i) {
-    const auto sums = sum4(total[i][0], total[i][1], total[i][2], total[i][3]);
-    Out* to = out + i * stride;
-    if (cols == 4) {
-      store(to, load<Out, 4>(to) + __builtin_convertvector(sums, Vec<Out, 4>));
-    } else {
-      for (int j = 0; j < cols; ++j) to[j] += sums[j];
+    PK_UNROLL for (int j = 0; j < Cols; j += 4) {
+      const auto sums = sum4(total[i][j], total[i][j + 1], total[i][j + 2], total[i][j + 3]);
+      Out* to = out + i * stride + j;
+      if (j + 4 <= cols) {
+        store(to, load<Out, 4>(to) + __builtin_convertvector(sums, Vec<Out, 4>));
+      } else {
+        for (int k = 0; j + k < cols; ++k) to[k] += sums[k];
+      }
     }
   }
+}
+
+// Rows [first, end) of a against up to Cols rows of b from j on.
+template <class Op, int Cols, class T, class Out>
+PK_INLINE void add_strip(const Block<T>& a, int64_t first, int64_t end, const Block<T>& b,
+                         int64_t j, Out* out, int64_t stride) {
+  const int64_t cols = std::min<int64_t>(Cols, b.size() - j);
+  const T* right[Cols];
+  for (int k = 0; k < Cols; ++k) right[k] = b.rows[j + std::min<int64_t>(k, cols - 1)];
+  // The next rows of b may be in main memory: each tile asks for a few of their cache lines.
+  const int64_t lines = j + 2 * Cols <= b.size() ? a.length * sizeof(T) / 64 : 0;
+  const int64_t lines_per_tile = ceil_div(lines * Op::kRows, end - first);
+  int64_t i = first, line = 0;
+  for (; i + Op::kRows <= end; i += Op::kRows) {
+    for (const int64_t stop = std::min(lines, line + lines_per_tile); line < stop; ++line) {
+      for (int k = Cols; k < 2 * Cols; ++k)
+        __builtin_prefetch(b.rows[j + k] + line * (64 / sizeof(T)), 0, 2);
+    }
+    add_tile<Op, Op::kRows>(&a.rows[i], right, a.length, out + i * stride + j, stride, cols);
+  }
+  if (end - i == 2) add_tile<Op, 2>(&a.rows[i], right, a.length, out + i * stride + j, stride, cols);
+  if (end - i == 1) add_tile<Op, 1>(&a.rows[i], right, a.length, out + i * stride + j, stride, cols);
 }
 
 // out[i * stride + j] += sum over k of Op(a[i][k], b[j][k]). If a and b are one object, only the
@@ -140,26 +168,13 @@ template <class Op = Multiply, class T, class Out>
 void add_products(const Block<T>& a, const Block<T>& b, Out* out, int64_t stride) {
   constexpr int64_t kPanel = 96;  // rows of a that stay in L2 while b streams past
   for (int64_t first = 0; first < a.size(); first += kPanel) {
-    for (int64_t j = &a == &b ? first : 0; j < b.size(); j += 4) {
-      const int64_t cols = std::min<int64_t>(4, b.size() - j);
-      const T* right[4];
-      for (int k = 0; k < 4; ++k) right[k] = b.rows[j + std::min<int64_t>(k, cols - 1)];
-      const int64_t end = std::min(first + kPanel, &a == &b ? j + cols : a.size());
-      // The next rows of b may be in main memory: each tile asks for a few of their cache lines.
-      const int64_t lines = j + 8 <= b.size() ? a.length * sizeof(T) / 64 : 0;
-      const int64_t lines_per_tile = ceil_div(lines * Op::kRows, end - first);
-      int64_t i = first, line = 0;
-      for (; i + Op::kRows <= end; i += Op::kRows) {
-        for (const int64_t stop = std::min(lines, line + lines_per_tile); line < stop; ++line) {
-          for (int k = 4; k < 8; ++k)
-            __builtin_prefetch(b.rows[j + k] + line * (64 / sizeof(T)), 0, 2);
-        }
-        add_tile<Op, Op::kRows>(&a.rows[i], right, a.length, out + i * stride + j, stride, cols);
+    for (int64_t j = &a == &b ? first : 0; j < b.size(); j += kTileCols) {
+      const int64_t end = std::min({first + kPanel, a.size(), &a == &b ? j + kTileCols : a.size()});
+      if (kTileCols > 4 && b.size() - j > 4) {
+        add_strip<Op, kTileCols>(a, first, end, b, j, out, stride);
+      } else {
+        add_strip<Op, 4>(a, first, end, b, j, out, stride);
       }
-      if (end - i == 2)
-        add_tile<Op, 2>(&a.rows[i], right, a.length, out + i * stride + j, stride, cols);
-      if (end - i == 1)
-        add_tile<Op, 1>(&a.rows[i], right, a.length, out + i * stride + j, stride, cols);
     }
   }
 }
