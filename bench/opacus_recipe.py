@@ -22,7 +22,7 @@ def main(run: str) -> None:
     saved = RunFolder(run).read_config()
     fields = DPSGDConfig.__dataclass_fields__.keys() - {"method"}
     config = DPSGDConfig(**{name: saved[name] for name in fields & saved.keys()})
-    setup = prepare(config, None, None, None)
+    setup = prepare(config)
     task, start = setup.train, time.perf_counter()
     examples = TensorDataset(task.classifier.inputs(task.x), task.y)
     for layer in task.classifier.module.modules():

@@ -1,4 +1,5 @@
 import contextlib
+import json
 import os
 
 import pytest
@@ -31,3 +32,32 @@ def threads():
     before = torch.get_num_threads()
     yield torch.set_num_threads
     torch.set_num_threads(before)
+
+
+@pytest.fixture
+def scratch(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture
+def cli(capsys, scratch):
+    from privkernels.cli import main
+
+    def run(line):
+        capsys.readouterr()
+        main(line.split())
+        output, run.errors = capsys.readouterr()
+        return json.loads(output)
+
+    return run
+
+
+@pytest.fixture
+def refusal(cli, capsys):
+    def run(line):
+        with pytest.raises(SystemExit) as stop:
+            cli(line)
+        assert stop.value.code == 2
+        return capsys.readouterr().err
+
+    return run

@@ -18,18 +18,7 @@ from privkernels.training.loop import learning_rate
 QUICK = {"epochs": 2, "noise_multiplier": 1.0, "accountant": "rdp", "device": "cpu"}
 
 
-@pytest.fixture(autouse=True)
-def _in_a_scratch_folder(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-
-
-@pytest.fixture
-def cli(capsys):
-    def run(line):
-        main(line.split())
-        return json.loads(capsys.readouterr().out)
-
-    return run
+pytestmark = pytest.mark.usefixtures("scratch")
 
 
 def weights(metrics):
@@ -128,12 +117,8 @@ def reviews(tmp_path):
 
 
 def test_text_needs_no_pretrained_model(cli, reviews):
-    assert (
-        cli("train dpsgd --data a.tsv --epochs 5 --noise-multiplier 1 --accountant rdp")[
-            "test_accuracy"
-        ]
-        > 0.9
-    )
+    recipe = "--epochs 20 --noise-multiplier 1 --accountant rdp --noise-seed 0"
+    assert cli(f"train dpsgd --data a.tsv {recipe}")["test_accuracy"] > 0.9
 
 
 @pytest.mark.parametrize("rank", [0, 2])

@@ -10,11 +10,15 @@ from typing import Any
 
 from .. import __version__
 from ..methods import CONFIGS
+from . import audits
 from .commands import Bench, Epsilon, Eval, Info
 
 COMMANDS: dict[str, Any] = {
     **{f"train {name}": config for name, config in CONFIGS.items()},
     "eval": Eval,
+    "audit membership": audits.Membership,
+    "audit deniability": audits.Deniability,
+    "tune pdsgd": audits.TunePDSGD,
     "epsilon": Epsilon,
     "bench": Bench,
     "info": Info,
@@ -23,7 +27,7 @@ COMMANDS: dict[str, Any] = {
 
 def _usage(prefix: str) -> str:
     rows = [
-        f"  {name:13}{kind.__doc__.splitlines()[0]}"
+        f"  {name:20}{kind.__doc__.splitlines()[0]}"
         for name, kind in COMMANDS.items()
         if name.startswith(prefix)
     ]
@@ -33,11 +37,11 @@ def _usage(prefix: str) -> str:
 def _run(args: list[str]) -> tuple[Any, dict[str, Any]]:
     import tyro
 
-    words = 2 if args[:1] == ["train"] else 1
+    words = 2 if args[:1] in (["train"], ["audit"], ["tune"]) else 1
     name = " ".join(args[:words])
     if name not in COMMANDS:
         if args[words - 1 : words] in (["-h"], ["--help"]) or not args:
-            print(_usage("train" if words == 2 else ""))
+            print(_usage(args[0] if words == 2 else ""))
             raise SystemExit(0)
         raise ValueError(f"unknown command {name!r}: choose from {', '.join(COMMANDS)}")
     options = (tyro.conf.FlagCreatePairsOff,)
@@ -45,7 +49,7 @@ def _run(args: list[str]) -> tuple[Any, dict[str, Any]]:
         COMMANDS[name], args=args[words:], prog=f"privkernels {name}", config=options
     )
     with contextlib.redirect_stdout(sys.stderr):  # a user's model may print
-        if words == 1:
+        if args[0] != "train":
             return command, command.run()
         from ..training.loop import train
 
@@ -55,8 +59,15 @@ def _run(args: list[str]) -> tuple[Any, dict[str, Any]]:
 def _for_people(result: Mapping[str, Any]) -> str:
     from ..report.page import readable
 
-    width = max(map(len, result))
-    return "\n".join(f"{name:{width}}  {readable(value)}" for name, value in result.items())
+    width, lines = max(map(len, result)), []
+    for name, value in result.items():
+        parts = [readable(value)]
+        if isinstance(value, Mapping):
+            parts = [f"{key}: {readable(item)}" for key, item in value.items()]
+        elif isinstance(value, list) and value and isinstance(value[0], Mapping):
+            parts = [readable(item) for item in value]
+        lines += [f"{'' if i else name:{width}}  {part}" for i, part in enumerate(parts)]
+    return "\n".join(lines)
 
 
 def main(argv: Sequence[str] | None = None) -> None:
@@ -85,3 +96,5 @@ def main(argv: Sequence[str] | None = None) -> None:
         print(
             json.dumps({key: None if value == math.inf else value for key, value in result.items()})
         )
+    if hasattr(command, "failed") and command.failed(result):
+        raise SystemExit(1)

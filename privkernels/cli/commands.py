@@ -1,4 +1,4 @@
-"""Every command but train. Each imports what it needs only when it runs."""
+"""The small commands. Each imports what it needs only when it runs."""
 
 import math
 import platform
@@ -23,7 +23,7 @@ class Eval:
     device: str | None = None
 
     def run(self) -> dict[str, Any]:
-        from ..training.evaluation import evaluate
+        from ..evaluation import evaluate
 
         return evaluate(self.folder, self.data, model=self.model, device=self.device)
 

@@ -40,14 +40,15 @@ class Examples:
             digest.update(len(record).to_bytes(8, "little") + record)
         return digest.hexdigest()
 
-    def hold_out(self, share: float, purpose: str) -> tuple["Examples", "Examples"]:
-        """(kept, held out). A record's side depends on its own content and the purpose alone.
-
-        Going by position would let one added record move many others across the split.
-        """
+    def hashes(self, purpose: str) -> np.ndarray:
+        """A number in [0, 1] for each record, from its own content and the purpose alone."""
         salt = hashlib.sha256(purpose.encode()).digest()
         hashes = (hashlib.blake2b(r, key=salt, digest_size=8).digest() for r in self._records())
-        held = np.frombuffer(b"".join(hashes), "<u8") / 2.0**64 < share
+        return np.frombuffer(b"".join(hashes), "<u8") / 2.0**64
+
+    def hold_out(self, share: float, purpose: str) -> tuple["Examples", "Examples"]:
+        """(kept, held out). Going by position would let one added record move many others."""
+        held = self.hashes(purpose) < share
         return self[~held], self[held]
 
 

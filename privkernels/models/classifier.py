@@ -34,6 +34,10 @@ class Classifier:
     # The module in the form whose weights are published, such as with LoRA merged.
     plain: Callable[[nn.Module], nn.Module] = lambda module: module
 
+    @property
+    def device(self) -> torch.device:
+        return next(self.module.parameters()).device
+
     def encode(self, x: np.ndarray) -> Tensor:
         if self.tokenise is None:
             return torch.from_numpy(x)

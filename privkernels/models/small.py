@@ -12,7 +12,7 @@ class Squash(nn.Module):
     """Tames features of unknown scale by a fixed rule, where a fitted scaler would leak."""
 
     def forward(self, x: Tensor) -> Tensor:
-        return x.asinh()
+        return x.abs().log1p().copysign(x)
 
 
 def mlp(shape: Shape, classes: int) -> nn.Module:

@@ -3,7 +3,10 @@
 import io
 from collections.abc import Mapping, Sequence
 from html import escape
-from typing import Any
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
 
 STYLE = """
 body { font: 16px/1.5 system-ui, sans-serif; max-width: 52rem; margin: 2rem auto; padding: 0 1rem;
@@ -12,6 +15,7 @@ h2 { font-size: 1.15rem; margin: 1.8rem 0 .5rem }
 table { border-collapse: collapse; width: 100% }
 th, td { text-align: left; padding: .2rem .6rem .2rem 0; border-bottom: 1px solid #e3e6ec }
 th { font-weight: normal; color: #566074; width: 40% }
+.grid { font-size: .9rem } .grid th { width: auto }
 svg { max-width: 100%; height: auto }
 .notice { padding: .8rem 1rem; border-left: 5px solid #b3401f; background: #fbefea }
 .notice.good { border-color: #1f7a4d; background: #eaf6f0 }
@@ -21,7 +25,9 @@ svg { max-width: 100%; height: auto }
 def readable(value: Any) -> str:
     if isinstance(value, bool):
         return "yes" if value else "no"
-    if isinstance(value, list):
+    if isinstance(value, Mapping):
+        return ", ".join(f"{name} {readable(item)}" for name, item in value.items())
+    if isinstance(value, list | tuple):
         return ", ".join(map(readable, value[:30])) + (", …" if len(value) > 30 else "")
     return "none" if value is None else f"{value:.5g}" if isinstance(value, float) else str(value)
 
@@ -49,19 +55,17 @@ class Page:
             + "</table>",
         )
 
-    def lines(
-        self, heading: str, x_name: str, x: Sequence[float], series: Mapping[str, Sequence[float]]
-    ) -> None:
-        from matplotlib.figure import Figure
+    def text(self, text: str) -> None:
+        self._sections.append(f"<p>{escape(text)}</p>")
 
-        figure = Figure(figsize=(4.3 * len(series), 3), layout="constrained")
-        for axes, (name, values) in zip(
-            figure.subplots(1, len(series), squeeze=False)[0], series.items(), strict=True
-        ):
-            axes.plot(x, values, marker="o", markersize=3)
-            axes.set(xlabel=x_name, ylabel=name.replace("_", " "))
-            axes.grid(alpha=0.3)
-            axes.spines[["top", "right"]].set_visible(False)
+    def grid(self, heading: str, rows: Sequence[Mapping[str, Any]]) -> None:
+        """Rows with the same keys."""
+        head = "".join(f"<th>{escape(name.replace('_', ' '))}</th>" for name in rows[0])
+        body = ("".join(f"<td>{escape(readable(v))}</td>" for v in row.values()) for row in rows)
+        lines = "\n".join(f"<tr>{cells}</tr>" for cells in (head, *body))
+        self._add(heading, f'<table class="grid">{lines}</table>')
+
+    def figure(self, heading: str, figure: "Figure") -> None:
         drawing = io.StringIO()
         figure.savefig(
             drawing, format="svg", metadata=dict.fromkeys(["Date", "Creator", "Format", "Type"])

@@ -1,8 +1,8 @@
 """Settings that every method shares. This imports no torch, so that --help is quick."""
 
 import math
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, ClassVar, Literal
+from dataclasses import dataclass, fields
+from typing import TYPE_CHECKING, ClassVar, Literal, get_args, get_origin
 
 if TYPE_CHECKING:
     from .method import Method
@@ -66,13 +66,8 @@ class TrainConfig:
                 raise ValueError(
                     f"{name} must be at least 0 and under 1, not {getattr(self, name)}"
                 )
-        for name in ("lora_rank", "weight_decay", "seed"):
-            if not 0 <= getattr(self, name) < 2**63:
-                raise ValueError(f"{name} must be at least 0, not {getattr(self, name)}")
-        if self.optimizer not in (None, "sgd", "adamw"):
-            raise ValueError(f"optimizer must be sgd or adamw, not {self.optimizer}")
-        if self.schedule not in ("constant", "cosine", "linear"):
-            raise ValueError(f"schedule must be constant, cosine or linear, not {self.schedule}")
+        self._require_non_negative("lora_rank", "weight_decay", "seed")
+        self._check_choices()
         if self.resume and self.out is None:
             raise ValueError("resume needs out, the folder of the run to go on with")
 
@@ -80,6 +75,24 @@ class TrainConfig:
         for name in names:
             if (value := getattr(self, name)) is not None and not 0 < value < math.inf:
                 raise ValueError(f"{name} must be positive and finite, not {value}")
+
+    def _require_non_negative(self, *names: str) -> None:
+        for name in names:
+            if not 0 <= getattr(self, name) < 2**62:
+                raise ValueError(f"{name} must be at least 0, not {getattr(self, name)}")
+
+    def _check_choices(self) -> None:
+        """Holds every setting whose type lists its values to that list."""
+        for field in fields(self):
+            kinds = [field.type, *get_args(field.type)]
+            choices = [c for kind in kinds if get_origin(kind) is Literal for c in get_args(kind)]
+            value = getattr(self, field.name)
+            if choices and value not in (*choices, field.default):
+                raise ValueError(f"{field.name} must be one of {', '.join(choices)}, not {value}")
+
+    def _default_model(self, shape: tuple[int, ...]) -> str | None:
+        """A method's own choice for examples of this shape."""
+        return None
 
     def _method_class(self) -> "type[Method]":
         raise NotImplementedError

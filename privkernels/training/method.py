@@ -1,117 +1,133 @@
-"""What a training method gives the loop, and what the loop gives it."""
+"""What a training method gives the loop."""
 
 import contextlib
 import math
+import sys
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
-from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 from torch import Tensor
+from tqdm import tqdm
 
-from ..data.augment import shift_and_flip
-from ..models.classifier import PADDING, Classifier
 from ..ops.noise import NoiseStream
 from .config import TrainConfig
+from .task import Task
 
-
-@dataclass
-class Task:
-    """A classifier and encoded examples for it."""
-
-    classifier: Classifier
-    x: Tensor
-    y: Tensor
-    bfloat16: bool = False
-
-    def __len__(self) -> int:
-        return len(self.y)
-
-    def pieces(self, rows: np.ndarray, most: int) -> list[np.ndarray]:
-        """Positions in `rows`, in even runs; texts of like length go together, to save padding."""
-        order = np.arange(len(rows))
-        if self.classifier.tokenise:
-            order = (self.x[rows] != PADDING).sum(1).argsort(stable=True).numpy()
-        return np.array_split(order, math.ceil(len(rows) / most)) if len(rows) else []
-
-    def logits(self, rows: np.ndarray, augmentation: np.ndarray | None = None) -> Tensor:
-        x = self.classifier.inputs(self.x[rows])
-        if augmentation is not None:
-            x = shift_and_flip(x, augmentation)
-        with torch.autocast(x.device.type, torch.bfloat16, enabled=self.bfloat16):
-            return self.classifier.call(self.classifier.module, x).float()
-
-    def loss(self, rows: np.ndarray, augmentation: np.ndarray | None = None) -> Tensor:
-        logits = self.logits(rows, augmentation)
-        return F.cross_entropy(logits, self.y[rows].to(logits.device))
-
-    @torch.no_grad()
-    def predictions(self, most: int) -> Tensor:
-        self.classifier.module.eval()
-        found = torch.empty_like(self.y)
-        for rows in self.pieces(np.arange(len(self)), most):
-            found[rows] = self.logits(rows).argmax(1).cpu()
-        return found
-
-    def accuracy(self, most: int) -> float:
-        return (self.predictions(most) == self.y).double().mean().item()
+if TYPE_CHECKING:
+    from ..report import Page
 
 
 class Method(ABC):
     """All randomness comes from children of one stream, named by purpose and step, so that a step
     can be replayed and does not depend on how its batch is cut."""
 
+    quiet = False
+
     def __init__(self, config: Any, task: Task, optimizer: torch.optim.Optimizer) -> None:
         self.config, self.task, self.optimizer = config, task, optimizer
         self.steps = total_steps(config, len(task))
         self.stream = NoiseStream(config.seed)
+        self.companions: dict[str, Any] = {}  # other modules and optimizers to checkpoint
 
     @classmethod
     @abstractmethod
     def complete(cls, config: Any, records: int, pretrained: bool) -> TrainConfig:
         """The config with its batch size, epochs, optimizer and learning rate filled in."""
 
+    @classmethod
+    def members(cls, config: Any, records: int) -> np.ndarray:
+        """The training rows that the model learns from."""
+        return np.arange(records)
+
+    @classmethod
+    def answers(cls, config: Any, task: Task) -> Tensor:
+        """The logits that the deployed model gives out."""
+        return task.outputs(config.micro_batch_size)
+
+    @classmethod
+    def accuracy(cls, config: Any, task: Task) -> float:
+        return (cls.answers(config, task).argmax(1) == task.y).double().mean().item()
+
+    def start_training(self) -> None:
+        """Called before the first step, and again after each evaluation."""
+        self.task.classifier.module.train()
+
     @abstractmethod
     def step(self, index: int) -> Tensor:
         """Updates the weights, and returns the batch's mean loss."""
 
-    def start_training(self) -> None:
-        self.task.classifier.module.train()
+    def loss(self, rows: np.ndarray, augmentation: np.ndarray | None) -> Tensor:
+        return self.task.loss(rows, augmentation)
+
+    def losses(self, index: int, rows: np.ndarray, views: int = 1) -> Iterator[tuple[Tensor, int]]:
+        """Each micro-batch's mean loss and its number of examples."""
+        words = self.stream._child(f"augmentation and dropout {index}")._words(
+            1 + len(rows) * views
+        )
+        seed, words = int(words[0]), words[1:].reshape(-1, views)
+        with seeded(seed):
+            for piece in self.task.pieces(rows, max(1, self.config.micro_batch_size // views)):
+                augmentation = words[piece].ravel() if self.config.augment else None
+                yield self.loss(rows[piece].repeat(views), augmentation), len(piece)
+
+    def state_dict(self) -> dict[str, Any]:
+        """What a resumed run needs beside the model, the optimizer and the stream."""
+        return {name: part.state_dict() for name, part in self.companions.items()}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        for name, part in self.companions.items():
+            part.load_state_dict(state[name])
+
+    def say(self, text: str) -> None:
+        if not self.quiet:
+            tqdm.write(text, file=sys.stderr)
+
+    def notices(self) -> list[str]:
+        """What the user should know before the run starts."""
+        seeded_noise = getattr(self.config, "noise_seed", None) is not None
+        return ["The noise is seeded: this run is NOT private."] if seeded_noise else []
 
     def progress(self, steps: int) -> dict[str, float]:
-        """Figures that may be shown after this many steps."""
+        """Figures that hold up to this many steps, known in advance."""
+        return {}
+
+    def observed(self) -> dict[str, float]:
+        """Figures about the steps so far that may be published."""
         return {}
 
     @abstractmethod
-    def metrics(self) -> dict[str, Any]: ...
+    def metrics(self, test: Task) -> dict[str, Any]: ...
 
-    @abstractmethod
     def guarantee(self) -> str:
         """In plain words."""
+        return "None. This model was trained without privacy, and can reveal its training data."
+
+    def illustrate(self, page: "Page") -> None:  # noqa: B027
+        """Adds the method's own sections to the public report."""
+
+    def private_files(self) -> dict[str, Any]:
+        """Names under private/, and their text or bytes."""
+        return {}
 
     def close(self) -> None:  # noqa: B027
         """Leaves the module as an ordinary one."""
 
-    def losses(self, index: int, rows: np.ndarray, views: int = 1) -> Iterator[tuple[Tensor, int]]:
-        """Each micro-batch's mean loss and its number of examples."""
-        words = (
-            self.stream._child(f"augmentation {index}")._words(len(rows) * views).reshape(-1, views)
-        )
-        seed = int(self.stream._child(f"dropout {index}")._words(1)[0])
-        with seeded(seed):
-            for piece in self.task.pieces(rows, max(1, self.config.micro_batch_size // views)):
-                augmentation = words[piece].ravel() if self.config.augment else None
-                yield self.task.loss(rows[piece].repeat(views), augmentation), len(piece)
-
 
 @contextlib.contextmanager
 def seeded(seed: int) -> Iterator[None]:
-    with torch.random.fork_rng():
-        torch.manual_seed(seed)
+    """As fork_rng with manual_seed, which together cost more than a small model's step."""
+    gpus = torch.cuda.default_generators if torch.cuda.is_initialized() else ()
+    states = [(generator, generator.get_state()) for generator in (torch.default_generator, *gpus)]
+    try:
+        for generator, _ in states:
+            generator.manual_seed(seed)
         yield
+    finally:
+        for generator, state in states:
+            generator.set_state(state)
 
 
 def steps_per_epoch(config: Any, records: int) -> int:

@@ -12,13 +12,22 @@ import safetensors.torch
 from torch import Tensor, nn
 
 from .. import _storage
+from ..report import Page
 
 FORMAT_VERSION = 1
 
 
+def weight_file(module: nn.Module) -> bytes:
+    # Copies, since safetensors refuses tied weights.
+    state: dict[str, Tensor] = {
+        k: v.cpu().contiguous().clone() for k, v in module.state_dict().items()
+    }
+    return safetensors.torch.save(state)
+
+
 class RunFolder:
-    def __init__(self, path: str | Path) -> None:
-        self.path = Path(path).expanduser()
+    def __init__(self, path: str | Path, *, secret: bool = False) -> None:
+        self.path, self._secret = Path(path).expanduser(), secret
         self.private = self.path / "private"
         self.checkpoint = self.private / "checkpoint.safetensors"
 
@@ -58,27 +67,36 @@ class RunFolder:
 
     def write(self, name: str, content: str | bytes) -> None:
         data = content.encode() if isinstance(content, str) else content
-        _storage.write_atomically(
-            self.path / name, data, 0o600 if name.startswith("private/") else 0o644
-        )
+        if self._secret:
+            self.path.mkdir(mode=0o700, parents=True, exist_ok=True)
+        secret = self._secret or name.startswith("private/")
+        _storage.write_atomically(self.path / name, data, 0o600 if secret else 0o644)
 
     def write_json(self, name: str, content: Any) -> None:
         self.write(name, json.dumps(content, indent=2, ensure_ascii=False, allow_nan=False) + "\n")
 
-    def write_weights(self, module: nn.Module) -> None:
-        # Copies, since safetensors refuses tied weights.
-        state: dict[str, Tensor] = {
-            k: v.cpu().contiguous().clone() for k, v in module.state_dict().items()
-        }
-        self.write("model.safetensors", safetensors.torch.save(state))
+    def audit(self, name: str) -> "RunFolder":
+        """Where an audit of this run keeps its files."""
+        self.private.mkdir(mode=0o700, exist_ok=True)
+        return RunFolder(self.private / name, secret=True)
+
+    def write_findings(self, results: dict[str, Any], page: Page) -> dict[str, Any]:
+        self.write("report.html", page.html())
+        self.write_json("results.json", results)
+        return {**results, "report": str(self.path / "report.html")}
+
+    def read_json(self, name: str) -> Any:
+        try:
+            return json.loads((self.path / name).read_text(encoding="utf-8-sig"))
+        except ValueError as error:
+            raise ValueError(f"{self.path / name} is damaged: {error}") from error
 
     def read_config(self) -> dict[str, Any]:
-        path = self.path / "config.json"
         try:
-            config: dict[str, Any] = json.loads(path.read_text(encoding="utf-8-sig"))
+            config: dict[str, Any] = self.read_json("config.json")
             newer = config["format_version"] > FORMAT_VERSION
         except (OSError, ValueError, KeyError, TypeError) as error:
-            raise ValueError(f"{self.path} is not a run folder: cannot read {path.name}") from error
+            raise ValueError(f"{self.path} is not a run folder: cannot read config.json") from error
         if newer:
             raise ValueError(f"{self.path} was written by a newer privkernels: upgrade to read it")
         return config

@@ -1,7 +1,10 @@
 """From settings to data, a model and an optimizer, refusing bad input before any writing."""
 
+import copy
 import dataclasses
+import functools
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -12,10 +15,11 @@ from torch import nn
 
 from .. import data, models
 from ..data.examples import Examples, Label, class_indices, find_classes, from_arrays
-from ..models.classifier import Classifier
+from ..models.classifier import Classifier, Shape
 from ..ops._dispatch import choose_device
 from .config import TrainConfig
-from .method import Task, seeded
+from .method import seeded
+from .task import Task
 
 Arrays = tuple[Any, Any]
 FROM_PYTHON = "(given in Python)"
@@ -27,8 +31,6 @@ class Setup:
     config: Any  # with nothing left to choose
     train: Task
     held_out: dict[str, Task]  # "test", and "validation" if there is one
-    classes: list[Label]
-    input_shape: tuple[int, ...]
     input_dtype: str
     fingerprint: str
 
@@ -43,7 +45,7 @@ def hold_out_test(examples: Examples, seed: int) -> tuple[Examples, Examples]:
     return examples.hold_out(TEST_SHARE, f"test {seed}")
 
 
-def _splits(
+def split(
     config: TrainConfig, arrays: Arrays | None, test_arrays: Arrays | None
 ) -> dict[str, Examples]:
     train, test = (
@@ -76,16 +78,30 @@ def check_like(examples: Examples, shape: tuple[int, ...], dtype: str) -> None:
         )
 
 
+def build_model(config: Any, shape: Shape, classes: int, seed: int) -> Classifier:
+    with seeded(seed):
+        classifier = models.build(
+            config.model, shape, classes, lora_rank=config.lora_rank, max_tokens=config.max_tokens
+        )
+    classifier.module.to(config.device)
+    return classifier
+
+
 def make_task(
-    classifier: Classifier, examples: Examples, classes: list[Label], bfloat16: bool
+    classifier: Classifier,
+    examples: Examples,
+    classes: list[Label],
+    config: Any,
+    fresh: Callable[[int], Classifier],
 ) -> Task:
     labels = torch.from_numpy(class_indices(examples, classes))
-    return Task(classifier, classifier.encode(examples.x), labels, bfloat16)
+    texts = examples.x if examples.kind == "text" else None
+    x = classifier.encode(examples.x)
+    return Task(classifier, x, labels, classes, fresh, texts, config.bfloat16)
 
 
-def _try_out(task: Task, name: str, classes: int) -> None:
-    if not any(p.requires_grad for p in task.classifier.module.parameters()):
-        raise ValueError(f"model {name} has no trainable parameter")
+def try_out(task: Task, name: str) -> None:
+    classes = len(task.classes)
     task.classifier.module.eval()
     try:
         with torch.no_grad():
@@ -108,32 +124,38 @@ def _absolute(source: str | None) -> str | None:
     )
 
 
+def _copier(module: nn.Module) -> Callable[[int], Classifier]:
+    """A user's module has no recipe, so other models of its kind start from its own weights."""
+    initial = {name: value.to("cpu", copy=True) for name, value in module.state_dict().items()}
+
+    def fresh(seed: int) -> Classifier:
+        twin = copy.deepcopy(module)
+        twin.load_state_dict(initial)
+        return Classifier(twin)
+
+    return fresh
+
+
 def prepare(
-    config: TrainConfig, module: nn.Module | None, arrays: Arrays | None, test_arrays: Arrays | None
+    config: TrainConfig,
+    module: nn.Module | None = None,
+    arrays: Arrays | None = None,
+    test_arrays: Arrays | None = None,
+    teacher: nn.Module | None = None,
 ) -> Setup:
     device = choose_device(config.device)
-    splits = _splits(config, arrays, test_arrays)
+    splits = split(config, arrays, test_arrays)
     train, classes = splits["train"], find_classes(*splits.values())
     shape = train.x.shape[1:]
     if config.augment and train.kind != "image":
         raise ValueError("augment applies to images only")
-    name = FROM_PYTHON if module is not None else config.model or models.default_name(shape)
-    with seeded(config.seed):
-        options = {"lora_rank": config.lora_rank, "max_tokens": config.max_tokens}
-        classifier = (
-            Classifier(module)
-            if module is not None
-            else models.build(name, shape, len(classes), **options)
-        )
-        classifier.module.to(device)
-        tasks = {
-            key: make_task(classifier, part, classes, config.bfloat16)
-            for key, part in splits.items()
-        }
-        _try_out(tasks["test"], name, len(classes))
-
+    if teacher is not None and not hasattr(config, "teacher"):
+        raise ValueError(f"the method {config.method} takes no teacher")
+    name = config.model or config._default_model(shape) or models.default_name(shape)
+    name = name if module is None else FROM_PYTHON
     pretrained = models.is_pretrained(name)
     small = name in ("mlp", "cnn", "words") and math.prod(shape) <= 4096
+    given: dict[str, Any] = {} if teacher is None else {"teacher": FROM_PYTHON}
     config = dataclasses.replace(
         config,
         data=FROM_PYTHON if arrays is not None else _absolute(config.data) or "",
@@ -143,11 +165,23 @@ def prepare(
         batch_size=config.batch_size and min(config.batch_size, len(train)),
         micro_batch_size=config.micro_batch_size
         or (512 if small else 16 if pretrained and shape else 64),
+        **given,
     )
+    fresh: Callable[[int], Classifier] = functools.partial(build_model, config, shape, len(classes))
+    classifier = fresh(config.seed) if module is None else Classifier(module.to(device))
+    if not any(p.requires_grad for p in classifier.module.parameters()):
+        raise ValueError(f"model {name} has no trainable parameter")
+    tasks = {
+        key: make_task(classifier, part, classes, config, fresh) for key, part in splits.items()
+    }
+    with seeded(config.seed):  # a lazy module draws its weights here
+        try_out(tasks["test"], name)
+    task = tasks.pop("train")
+    if module is not None:
+        task.fresh = _copier(module)
+    task.teacher = None if teacher is None else Classifier(teacher.to(device))
     config = config._method_class().complete(config, len(train), pretrained)
-    return Setup(
-        config, tasks.pop("train"), tasks, classes, shape, train.x.dtype.name, train.fingerprint()
-    )
+    return Setup(config, task, tasks, train.x.dtype.name, train.fingerprint())
 
 
 def make_optimizer(config: Any, module: nn.Module) -> torch.optim.Optimizer:

@@ -37,8 +37,6 @@ class DPSGDConfig(TrainConfig):
             raise ValueError(f"delta must lie between 0 and 1, not {self.delta}")
         if self.epsilon is not None and self.noise_multiplier is not None:
             raise ValueError("give epsilon or noise_multiplier, not both")
-        if self.clipping not in ("flat", "automatic"):
-            raise ValueError(f"clipping must be flat or automatic, not {self.clipping}")
         if self.augmentation_multiplicity > 1 and not self.augment:
             raise ValueError("augmentation_multiplicity needs augment")
 

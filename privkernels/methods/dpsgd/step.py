@@ -1,6 +1,5 @@
 import dataclasses
 import math
-import sys
 from typing import Any
 
 import numpy as np
@@ -14,7 +13,8 @@ from ...dp.engine import to_standard_module
 from ...dp.optimizer import DPOptimizer
 from ...dp.sampling import Draws, poisson_sample
 from ...ops.noise import NoiseStream
-from ...training.method import Method, Task, total_steps
+from ...training.method import Method, total_steps
+from ...training.task import Task
 from . import DPSGDConfig
 
 # SGD's default rate is the one at which all the run's noise moves a weight by about this much.
@@ -54,13 +54,12 @@ class DPSGD(Method):
             loss_reduction="mean",
             views=config.augmentation_multiplicity,
         )
-        if self.stream.seeded:
-            print("The noise is seeded: this run is NOT private.", file=sys.stderr)
-        if self.config.delta * len(task) >= 1:
-            print(
-                "delta is at least 1 / records: that permits publishing whole records.",
-                file=sys.stderr,
-            )
+
+    def notices(self) -> list[str]:
+        notices = super().notices()
+        if self.config.delta * len(self.task) >= 1:
+            notices.append("delta is at least 1 / records: that permits publishing whole records.")
+        return notices
 
     @classmethod
     def complete(cls, config: DPSGDConfig, records: int, pretrained: bool) -> DPSGDConfig:
@@ -117,7 +116,7 @@ class DPSGD(Method):
     def progress(self, steps: int) -> dict[str, float]:
         return {"epsilon": self._epsilon(steps)}
 
-    def metrics(self) -> dict[str, Any]:
+    def metrics(self, test: Task) -> dict[str, Any]:
         return {
             "private": not self.stream.seeded,
             "epsilon": self._epsilon(self.steps),

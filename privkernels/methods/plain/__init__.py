@@ -13,6 +13,16 @@ class PlainConfig(TrainConfig):
 
     method: ClassVar[str] = "plain"
 
+    label_smoothing: float = 0.0
+    """Share of each label's weight that is spread over all classes."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if not 0 <= self.label_smoothing < 1:
+            raise ValueError(
+                f"label_smoothing must be at least 0 and under 1, not {self.label_smoothing}"
+            )
+
     def _method_class(self) -> "type[Method]":
         from .step import Plain
 

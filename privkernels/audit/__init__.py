@@ -1,0 +1,1 @@
+"""Attacks on finished runs. Their results depend on the training data, so they stay private."""

@@ -1,0 +1,183 @@
+"""Membership inference: can a model's answers tell who was in its training data?"""
+
+import dataclasses
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from ... import __version__
+from ...data.examples import Examples
+from ...methods import CONFIGS, DPSGDConfig
+from ...training.finished import FinishedRun
+from ...training.loop import fit
+from ...training.method import seeded
+from ...training.run_folder import RunFolder
+from . import attacks, findings, roc
+from .canaries import canary_audit
+from .shadows import shadow_outputs
+
+Pair = tuple[Any, Any]
+Model = Callable[[Tensor], Tensor]
+FEWEST = 10
+# What a shadow model does not depend on. The records are named by their fingerprint.
+INCIDENTAL = ("seed", "data", "test_data", "validation", "device", "micro_batch_size", "record")
+
+
+def _check(member: np.ndarray, shadows: int) -> None:
+    if shadows and (shadows < 4 or shadows % 2):
+        raise ValueError(f"shadows must be 0, or an even number of at least 4, not {shadows}")
+    if min(member.sum(), (~member).sum()) < FEWEST:
+        raise ValueError(f"an audit needs at least {FEWEST} members and {FEWEST} non-members")
+
+
+def _attack(
+    target: np.ndarray,
+    labels: np.ndarray,
+    member: np.ndarray,
+    shadows: tuple[np.ndarray, np.ndarray],
+    seed: int,
+) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
+    """The results, and each attack's scores."""
+    fold = np.random.default_rng([seed, 1]).random(len(target)) < 0.5
+    evidence = attacks.Evidence(target, labels, *shadows, fold, ~member)
+    chosen = attacks.ALL if len(shadows[0]) else attacks.WITHOUT_SHADOWS
+    scores = {name: attack(evidence) for name, attack in chosen.items()}
+    table = {name: roc.summary(values, member) for name, values in scores.items()}
+    strongest = max(table, key=lambda name: table[name]["auc"])
+    results = {
+        "auc": table[strongest]["auc"],
+        # Wider than the attack's own, since the best of several was picked.
+        "auc_interval": roc.auc(scores[strongest], member, roc.RISK / len(table))[1],
+        "advantage": max(row["advantage"] for row in table.values()),
+        "strongest_attack": strongest,
+        "members": int(member.sum()),
+        "non_members": int((~member).sum()),
+        "shadow_models": len(shadows[0]),
+        "attacks": table,
+    }
+    return results, scores
+
+
+def audit_membership(
+    run: str | Path,
+    *,
+    shadows: int = 8,
+    canaries: int = 1000,
+    cache: str | Path | None = None,
+    seed: int = 0,
+    model: str | None = None,
+    device: str | None = None,
+) -> dict[str, Any]:
+    """Attacks a finished run, with its training records as members and its test records as not.
+
+    Shadow models follow the run's recipe. Their outputs are kept in `cache`, by default in the
+    run's private folder. A DP-SGD run is also trained once more with `canaries` canaries.
+    """
+    if canaries < 0 or seed < 0:
+        raise ValueError("canaries and seed must be at least 0")
+    finished = FinishedRun(run, model=model, device=device)
+    config, splits = finished.config(CONFIGS[finished.settings.method]), finished.splits()
+    kind, train, test = config._method_class(), splits["train"], splits["test"]
+    pool = Examples(np.concatenate([train.x, test.x]), np.concatenate([train.y, test.y]))
+    # Records that the recipe set aside are neither members nor strangers.
+    rows = np.concatenate([kind.members(config, len(train)), np.arange(len(train), len(pool))])
+    _check(rows < len(train), shadows)
+    # In an order that says nothing of the split, so that runs with other seeds share shadows.
+    order = pool.hashes("membership").argsort(kind="stable")
+    task, places = finished.task(pool[order]), order.argsort()[rows]
+
+    def train_shadow(number: int, half: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        own: Any = dataclasses.replace(
+            config, seed=1 << 32 | number, batch_size=min(config.batch_size or 1, len(half))
+        )
+        if hasattr(own, "noise_seed"):
+            own.noise_seed = number
+        learner = task.with_model(finished.fresh(own.seed))
+        fit(own, learner[half])
+        trained_on = half[kind.members(own, len(half))]
+        return attacks.confidence(kind.answers(own, learner), task.y), trained_on
+
+    folder = finished.folder.audit("membership")
+    recipe = {k: v for k, v in vars(finished.settings).items() if k not in INCIDENTAL}
+    outputs, inside = shadow_outputs(
+        train_shadow,
+        len(pool),
+        shadows,
+        Path(cache).expanduser() if cache else folder.path / "shadows",
+        [__version__, recipe, pool[order].fingerprint()],
+    )
+    target = attacks.confidence(kind.answers(config, task), task.y)
+    member, seen = rows < len(train), (outputs[:, places], inside[:, places])
+    results, scores = _attack(target[places], task.y[places].numpy(), member, seen, seed)
+    if isinstance(config, DPSGDConfig) and canaries:
+        planted = finished.task(train, finished.fresh(config.seed))
+        results |= canary_audit(config, planted, canaries, seed)
+        results["epsilon"] = finished.folder.read_json("metrics.json")["epsilon"]
+    return findings.write(folder, results, scores, member, rows[member], train.y[rows[member]])
+
+
+def audit_model_membership(
+    model: Model,
+    members: Pair,
+    non_members: Pair,
+    *,
+    train: Callable[[Tensor, Tensor], Model] | None = None,
+    shadows: int = 8,
+    out: str | Path | None = None,
+    batch_size: int = 256,
+    seed: int = 0,
+) -> dict[str, Any]:
+    """Attacks any function from inputs to logits. The records are (inputs, class indices).
+
+    `train(x, y)` returns a new model trained like the target; without it only the attacks that
+    need no shadow models run. `out` takes the report and keeps the shadow models' outputs: use
+    another folder when `train` changes.
+    """
+    x, y = (
+        torch.cat([torch.as_tensor(a), torch.as_tensor(b)])
+        for a, b in zip(members, non_members, strict=True)
+    )
+    if any(len(inputs) != len(labels) for inputs, labels in (members, non_members)):
+        raise ValueError("members and non_members must each have one label for each input")
+    member, shadows = np.arange(len(y)) < len(members[1]), shadows if train else 0
+    _check(member, shadows)
+
+    def confidences(function: Model) -> np.ndarray:
+        logits = _logits(function, x, batch_size)
+        if y.ndim != 1 or y.is_floating_point() or y.min() < 0 or y.max() >= logits.shape[1]:
+            raise ValueError(f"labels must be whole numbers from 0 to {logits.shape[1] - 1}")
+        return attacks.confidence(logits, y.long().cpu())
+
+    def train_shadow(number: int, half: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        assert train is not None
+        with seeded(number):
+            return confidences(train(x[half], y[half])), half
+
+    target, folder = confidences(model), RunFolder(out, secret=True) if out else None
+    fingerprint = Examples(x.double().cpu().numpy(), y.cpu().numpy()).fingerprint() if out else ""
+    seen = shadow_outputs(
+        train_shadow, len(y), shadows, folder and folder.path / "shadows", fingerprint
+    )
+    results, scores = _attack(target, y.cpu().numpy(), member, seen, seed)
+    rows = np.flatnonzero(member)
+    return findings.write(folder, results, scores, member, rows, y.cpu().numpy()[rows])
+
+
+@torch.no_grad()
+def _logits(model: Model, x: Tensor, batch_size: int) -> Tensor:
+    modes = {m: m.training for m in model.modules()} if isinstance(model, nn.Module) else {}
+    device = next((p.device for m in modes for p in m.parameters()), x.device)
+    try:
+        for module in modes:
+            module.training = False
+        logits = torch.cat([model(part.to(device)).cpu() for part in x.split(batch_size)])
+    finally:
+        for module, mode in modes.items():
+            module.training = mode
+    if logits.ndim != 2 or logits.shape[1] < 2:
+        raise ValueError(f"model must return logits of shape [B, C], not {list(logits.shape)}")
+    return logits

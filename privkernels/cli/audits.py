@@ -1,0 +1,75 @@
+"""The audit and tune commands."""
+
+import dataclasses
+from dataclasses import dataclass
+from typing import Annotated, Any
+
+from tyro.conf import Positional, arg
+
+from ..methods import PDSGDConfig
+
+
+@dataclass
+class _OnRun:
+    folder: Annotated[Positional[str], arg(metavar="RUN")]
+    """The run folder."""
+    model: str | None = None
+    """MODULE:FUNCTION, for a run whose model was given in Python."""
+
+    def _options(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "folder"}
+
+
+@dataclass
+class Membership(_OnRun):
+    """Whether a model's answers tell who was in its training data."""
+
+    shadows: int = 8
+    """Shadow models to train by the run's recipe. With 0, only two attacks run."""
+    canaries: int = 1000
+    """For a DP-SGD run, canaries to plant in one more training. 0 skips it."""
+    cache: str | None = None
+    """Folder for the shadow models' outputs, which runs on the same records can share."""
+    seed: int = 0
+    device: str | None = None
+
+    def run(self) -> dict[str, Any]:
+        from ..audit.membership import audit_membership
+
+        return audit_membership(self.folder, **self._options())
+
+
+@dataclass
+class Deniability(_OnRun):
+    """Replays a PD-SGD run and checks its record of alternative batches."""
+
+    def run(self) -> dict[str, Any]:
+        from ..methods.pdsgd.replay import audit_deniability
+
+        return audit_deniability(self.folder, **self._options())
+
+    @staticmethod
+    def failed(result: dict[str, Any]) -> bool:
+        return not result["verified"]
+
+
+@dataclass(kw_only=True)
+class TunePDSGD(PDSGDConfig):
+    """Searches PD-SGD's σ, then its γ and threshold, on a validation split."""
+
+    sigmas: tuple[float, ...] = ()
+    """By default from half to four times --sigma."""
+    gammas: tuple[float, ...] = ()
+    """By default fractions of the largest that a trial with a moving γ reaches at each σ."""
+    thresholds: tuple[int, ...] = (2, 4)
+    tolerance: float = 0.03
+    """The validation accuracy that may be given up."""
+    trial_attempts: int = 200
+    """Length of the trial that drops settings which reject everything or nothing."""
+
+    def run(self) -> dict[str, Any]:
+        from ..methods.pdsgd.search import tune_pdsgd
+
+        options = dict(vars(self))
+        shared = {field.name: options.pop(field.name) for field in dataclasses.fields(PDSGDConfig)}
+        return tune_pdsgd(PDSGDConfig(**shared), **options)

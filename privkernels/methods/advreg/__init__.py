@@ -1,0 +1,32 @@
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, ClassVar
+
+from ...training.config import TrainConfig
+
+if TYPE_CHECKING:
+    from ...training.method import Method
+
+
+@dataclass(kw_only=True)
+class AdvRegConfig(TrainConfig):
+    """A baseline against membership inference: training against a learned attacker."""
+
+    method: ClassVar[str] = "advreg"
+
+    adversary_weight: float = 3.0
+    """Weight of the attacker's gain in the loss."""
+    reference_share: float = 0.2
+    """Share of the training records that serve only as the attacker's non-members."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self._require_positive("adversary_weight")
+        if not 0 < self.reference_share < 1:
+            raise ValueError(
+                f"reference_share must lie between 0 and 1, not {self.reference_share}"
+            )
+
+    def _method_class(self) -> "type[Method]":
+        from .step import AdvReg
+
+        return AdvReg

@@ -1,0 +1,61 @@
+from typing import Any
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from ...ops.noise import NoiseStream
+from ...training.method import seeded
+from ...training.shuffled import Shuffled
+from ...training.task import Task
+
+
+class Adversary(nn.Module):
+    """The logit of membership, from the true class's probability and the sorted probabilities."""
+
+    def __init__(self, classes: int) -> None:
+        super().__init__()
+        hidden = nn.Linear(classes + 1, 128), nn.ReLU(), nn.Linear(128, 64), nn.ReLU()
+        self.layers = nn.Sequential(*hidden, nn.Linear(64, 1))
+
+    def forward(self, logits: Tensor, labels: Tensor) -> Tensor:
+        p = logits.softmax(1)
+        return self.layers(torch.cat([p.gather(1, labels[:, None]), p.sort(1).values], 1))[:, 0]
+
+
+class AdvReg(Shuffled):
+    def __init__(self, config: Any, task: Task, optimizer: torch.optim.Optimizer) -> None:
+        super().__init__(config, task, optimizer)
+        self._reference = np.setdiff1d(np.arange(len(task)), self._rows)
+        if not len(self._reference) or not len(self._rows):
+            raise ValueError("reference_share must leave some records on each side")
+        with seeded(config.seed):
+            self._adversary = Adversary(task.width()).to(config.device)
+        self._fitter = torch.optim.Adam(self._adversary.parameters(), 1e-3, fused=True)
+        self.companions = {"adversary": self._adversary, "fitter": self._fitter}
+
+    @classmethod
+    def members(cls, config: Any, records: int) -> np.ndarray:
+        order = NoiseStream(config.seed)._child("reference")._words(records).argsort()
+        return np.sort(order[round(config.reference_share * records) :])
+
+    def step(self, index: int) -> Tensor:
+        self._picks = np.random.default_rng(self.stream._child(f"reference {index}")._words(1))
+        return super().step(index)
+
+    def loss(self, rows: np.ndarray, augmentation: np.ndarray | None) -> Tensor:
+        logits, labels = self.task.logits(rows, augmentation), self.task.labels(rows)
+        others = self._picks.choice(self._reference, len(rows))
+        with torch.no_grad():
+            outside = self.task.logits(others, augmentation)
+        guesses = self._adversary(
+            torch.cat([logits.detach(), outside]), torch.cat([labels, self.task.labels(others)])
+        )
+        inside, beyond = guesses.chunk(2)
+        self._fitter.zero_grad()
+        (F.softplus(-inside) + F.softplus(beyond)).mean().backward()
+        self._fitter.step()
+        # The gain as a probability: its logarithm has no floor, which lets the model run away.
+        gain = self._adversary(logits, labels).sigmoid().mean()
+        return F.cross_entropy(logits, labels) + self.config.adversary_weight * gain

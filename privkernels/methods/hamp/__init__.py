@@ -1,0 +1,30 @@
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, ClassVar
+
+from ...training.config import TrainConfig
+
+if TYPE_CHECKING:
+    from ...training.method import Method
+
+
+@dataclass(kw_only=True)
+class HampConfig(TrainConfig):
+    """A baseline against membership inference: soft labels, and answers that show only ranks."""
+
+    method: ClassVar[str] = "hamp"
+
+    entropy: float = 0.8
+    """The soft labels' entropy, as a share of the most possible."""
+    entropy_bonus: float = 0.01
+    """Weight of the reward for uncertain predictions."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self._require_non_negative("entropy_bonus")
+        if not 0 < self.entropy < 1:
+            raise ValueError(f"entropy must lie between 0 and 1, not {self.entropy}")
+
+    def _method_class(self) -> "type[Method]":
+        from .step import Hamp
+
+        return Hamp

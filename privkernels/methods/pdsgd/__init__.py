@@ -1,0 +1,53 @@
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, ClassVar, Literal
+
+from ...training.config import TrainConfig
+
+if TYPE_CHECKING:
+    from ...training.method import Method
+
+
+@dataclass(kw_only=True)
+class PDSGDConfig(TrainConfig):
+    """Plausibly deniable training: a noised gradient is used only if other batches explain it."""
+
+    method: ClassVar[str] = "pdsgd"
+
+    sigma: float | None = None
+    """The noise's standard deviation on each coordinate of a batch's mean gradient."""
+    gamma: float | None = None
+    """Two batches are similar if the log of their likelihood ratio is at most this in size."""
+    target_rejection: float | None = None
+    """Moves gamma after each attempt, towards this rejection rate. 0.3 unless --gamma is given."""
+    threshold: int = 3
+    """Similar batches that a step needs, the seed included. At 1 nothing is tested."""
+    counting: Literal["simple", "bins", "clique"] = "clique"
+    candidates: int | None = None
+    """Batches that take part in an attempt, the seed included: the most that it costs."""
+    threshold_epsilon: float | None = None
+    """Randomises the threshold with geometric noise of this rate. Needed for an ε."""
+    ceiling: float = 1.0
+    """The most that a step's chance of passing can be. An ε needs it under 1."""
+    delta: float = 1e-5
+    """The whole run's δ, where there is an ε."""
+    group: int | None = None
+    """Batches whose gradients are computed in one pass. 1 streams them, in the least memory."""
+    sketch_rank: int = 0
+    """Tests low-rank sketches of the gradients, to save memory. No ε is then claimed."""
+    record: bool = False
+    """Keeps each accepted step's alternative batches, for `privkernels audit deniability`."""
+    noise_seed: int | None = field(default=None, repr=False)
+    """Fixes the secret key, for tests. The run is then NOT private."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self._require_positive("sigma", "gamma", "threshold", "candidates", "group")
+        if self.gamma is None and (self.threshold_epsilon or self.ceiling < 1):
+            raise ValueError("threshold_epsilon and ceiling need a fixed gamma")
+        if not 0 < self.delta < 1:
+            raise ValueError(f"delta must lie between 0 and 1, not {self.delta}")
+
+    def _method_class(self) -> "type[Method]":
+        from .step import PlausiblyDeniable
+
+        return PlausiblyDeniable

@@ -1,0 +1,256 @@
+"""PD-SGD around any optimizer."""
+
+import dataclasses
+import math
+import warnings
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from numbers import Integral
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.modules.batchnorm import _NormBase
+
+from ...dp.errors import PrivacyError
+from ...ops import add_noise_, plausibility_log_ratios
+from ...ops.noise import NoiseStream
+from .criterion import Criterion
+from .gradients import BatchLoss, Gradients
+from .sketch import Sketch
+
+EARLY = 50  # attempts after which a test that decides nothing is pointed out
+
+
+@dataclass
+class Attempt:
+    """Only `accepted` may be released. The rest depends on the data outside the guarantee."""
+
+    seed_rows: Tensor
+    needed: float
+    offset: float
+    gamma: float
+    accepted: bool = False
+    loss: Tensor | None = None  # the seed batch's
+    tested: int = 0  # other batches whose gradients were computed
+    alternatives: list[tuple[Tensor, float]] = field(default_factory=list)  # rows and log ratio
+
+    def __bool__(self) -> bool:
+        return self.accepted
+
+
+class PDSGD:
+    """Steps `optimizer` with a noised batch gradient, if enough other batches explain it as well.
+
+    `records` is the size of the data set, and `attempts` the number of calls to `step`, fixed in
+    advance. docs/pdsgd.md describes the other settings.
+    """
+
+    def __init__(
+        self,
+        optimizer: torch.optim.Optimizer,
+        model: nn.Module,
+        *,
+        records: int,
+        batch_size: int,
+        attempts: int,
+        sigma: float,
+        gamma: float,
+        threshold: int,
+        target_rejection: float | None = None,
+        counting: str = "clique",
+        candidates: int | None = None,
+        threshold_epsilon: float | None = None,
+        ceiling: float = 1.0,
+        group: int = 1,
+        sketch_rank: int = 0,
+        stream: NoiseStream | None = None,
+    ) -> None:
+        _check_count("records", records, 1)
+        _check_count("batch_size", batch_size, 1, records)
+        _check_count("attempts", attempts, 1)
+        _check_count("group", group, 1)
+        _check_count("sketch_rank", sketch_rank, 0)
+        candidates = records // batch_size if candidates is None else candidates
+        _check_count("candidates", candidates, 1, records // batch_size)
+        if target_rejection is not None and not (0 < target_rejection < 1 and ceiling == 1):
+            raise ValueError("target_rejection must lie between 0 and 1, and needs a ceiling of 1")
+        self._target = target_rejection if threshold != 1 else None
+        self.optimizer, self.attempts = optimizer, attempts
+        self.attempted = self.accepted = 0
+        self._model, self._records, self._batch_size = model, records, batch_size
+        self._criterion = Criterion(
+            sigma, gamma, threshold, candidates, counting, threshold_epsilon, ceiling
+        )
+        self._group, self._stream = group, stream or NoiseStream()
+        self._parameters = [
+            p for part in optimizer.param_groups for p in part["params"] if p.requires_grad
+        ]
+        if not self._parameters or not set(self._parameters) <= set(model.parameters()):
+            raise ValueError("optimizer must hold trainable parameters, all of them the model's")
+        self._sketch = (
+            Sketch(self._parameters, sketch_rank, self._stream._child("sketch"))
+            if sketch_rank
+            else None
+        )
+
+    def step(self, loss: BatchLoss) -> Attempt:
+        """One attempt. `loss` maps a tensor of row numbers to those records' loss.
+
+        The result is true if the step was taken, and `p.grad` is then the noised gradient.
+        Otherwise nothing has changed, and `p.grad` is None.
+        """
+        # A draw, not the attempt's number: two optimizers may share a stream.
+        attempt = self._attempt(loss, self._stream._child(self._stream._words(4).tobytes().hex()))
+        if self.attempted == min(EARLY, self.attempts) and (advice := self._advice()):
+            warnings.warn(advice, stacklevel=2)
+        return attempt
+
+    def _attempt(self, loss: BatchLoss, stream: NoiseStream) -> Attempt:
+        self._check_ready()
+        self.attempted += 1
+        self.optimizer.zero_grad()
+        criterion, words = self._criterion, stream._words(self._records + 5)
+        # Equal batches in a uniform order, so the first is a uniform seed.
+        order = words[5:].argsort()[: criterion.candidates * self._batch_size]
+        batches = torch.from_numpy(order).view(criterion.candidates, -1)
+        attempt = Attempt(batches[0], *criterion.draw(words[:4]), criterion.gamma)
+        if attempt.needed > criterion.candidates:
+            return attempt
+        gradients = Gradients(self._model, self._parameters, loss, int(words[4]))
+        compute = gradients.single if self._group == 1 else gradients.together
+        if (noisy := self._test(attempt, batches, compute, stream)) is not None:
+            for parameter, gradient in zip(self._parameters, noisy, strict=True):
+                parameter.grad = gradient.to(parameter.dtype)
+            self.optimizer.step()
+            attempt.accepted = True
+            self.accepted += 1
+        if self._target:  # from the released outcome alone; quickly at first, to find the scale
+            pace = max(0.1, 3 / self.attempted**0.75)
+            gamma = self.gamma * math.exp(pace * (1 - attempt.accepted - self._target))
+            self._set_gamma(min(max(gamma, 1e-12), 1e12))
+        return attempt
+
+    @property
+    def gamma(self) -> float:
+        return self._criterion.gamma
+
+    def _set_gamma(self, gamma: float) -> None:
+        self._criterion = dataclasses.replace(self._criterion, gamma=gamma)
+
+    def _test(
+        self,
+        attempt: Attempt,
+        batches: Tensor,
+        compute: Callable[[Tensor], tuple[list[Tensor], Tensor]],
+        stream: NoiseStream,
+    ) -> list[Tensor] | None:
+        """The noised seed gradient, if it passes."""
+        criterion, done = self._criterion, self._group if attempt.needed > 1 else 1
+        stacks, losses = compute(batches[:done])
+        attempt.loss = losses[0]
+        noisy, tested, seed, stacks = self._noise(stacks, stream)
+
+        def ratios(others: list[Tensor]) -> list[float]:
+            return plausibility_log_ratios(tested, seed, others, criterion.sigma).tolist()
+
+        found = ratios([stack[1:] for stack in stacks]) if len(losses) > 1 else []
+        # One more batch raises any of the counts by at most one.
+        while (
+            0
+            < attempt.needed - (count := criterion.count(found, attempt.offset))
+            <= len(batches[done:])
+        ):
+            found += ratios(self._sketched(compute(batches[done : done + self._group])[0]))
+            done += self._group
+        attempt.tested = len(found)
+        attempt.alternatives = [
+            (batches[i], ratio) for i, ratio in enumerate(found, 1) if abs(ratio) <= criterion.gamma
+        ]
+        # Any finite ratio shows that the seed is finite; its ratio to itself will do.
+        if count < attempt.needed or not (
+            attempt.alternatives or math.isfinite(ratios([part[None] for part in seed])[0])
+        ):
+            return None
+        return noisy
+
+    def _sketched(self, stacks: list[Tensor]) -> list[Tensor]:
+        return self._sketch.gradients(stacks) if self._sketch else stacks
+
+    def _noise(self, stacks: list[Tensor], stream: NoiseStream) -> tuple[list[Tensor], ...]:
+        """The noised seed gradient; and it, the seed's and the stacks as the test sees them."""
+        sketch, seen = self._sketch, self._sketched(stacks)
+        seed = [stack[0] for stack in seen]
+        noisy = [
+            stack[0].to(torch.promote_types(stack.dtype, torch.float32), copy=not sketch)
+            for stack in stacks
+        ]
+        clean = sketch.unscaled(noisy) if sketch else []
+        tested = add_noise_(noisy, self._criterion.sigma, stream=stream)
+        if sketch:
+            parts = zip(seed, sketch.unscaled(noisy), clean, strict=True)
+            tested = [scaled + (after - before) for scaled, after, before in parts]
+        return noisy, tested, seed, seen
+
+    def _check_ready(self) -> None:
+        if self.attempted >= self.attempts:
+            raise PrivacyError(f"all {self.attempts} attempts have been made")
+        held = sum(p.requires_grad for part in self.optimizer.param_groups for p in part["params"])
+        if held != len(self._parameters):
+            raise ValueError("the trainable parameters have changed: make a new PDSGD for them")
+        for name, layer in self._model.named_modules() if not self.attempted else ():
+            if isinstance(layer, _NormBase) and layer.training and layer.track_running_stats:
+                warnings.warn(
+                    f"the running statistics of {name} would take in data without noise, so they "
+                    "stay as they are: put it in eval mode, or use GroupNorm",
+                    stacklevel=4,
+                )
+                break
+
+    @property
+    def rejection_rate(self) -> float:
+        return 1 - self.accepted / self.attempted if self.attempted else 0.0
+
+    def _advice(self) -> str | None:
+        """Uses only what has been released."""
+        if not self.accepted:
+            return (
+                f"All {self.attempted} attempts were rejected, so nothing is learned: raise sigma "
+                "or gamma, lower threshold, or use larger batches."
+            )
+        if self.accepted == self.attempted and self._criterion.threshold > 1:
+            return (
+                f"None of {self.attempted} attempts was rejected, so this is only noisy SGD: lower "
+                "gamma or sigma, or raise threshold."
+            )
+        return None
+
+    def privacy(self, delta: float) -> dict[str, Any]:
+        """ε over all `attempts`, with one attempt's (ε, δ) and the neighbouring relation.
+
+        Raises PrivacyError, with the reason, where the theorem does not apply.
+        """
+        if self._target:
+            raise PrivacyError("an ε needs a fixed gamma, threshold_epsilon, and a ceiling under 1")
+        if self._sketch:
+            raise PrivacyError("the test saw only sketches of the gradients that were released")
+        return self._criterion.privacy(self.attempts, delta)
+
+    def state_dict(self) -> dict[str, Any]:
+        """Holds no key."""
+        counts = {"attempted": self.attempted, "accepted": self.accepted, "gamma": self.gamma}
+        return {**counts, "optimizer": self.optimizer.state_dict()}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        if state["attempted"] > self.attempts:
+            raise ValueError(f"state has made {state['attempted']} of {self.attempts} attempts")
+        self.optimizer.load_state_dict(state["optimizer"])
+        self.attempted, self.accepted = state["attempted"], state["accepted"]
+        if self._target:
+            self._set_gamma(state["gamma"])
+
+
+def _check_count(name: str, value: Any, least: int, most: float = math.inf) -> None:
+    if not isinstance(value, Integral) or not least <= int(value) <= most:
+        span = f"of at least {least}" if most == math.inf else f"from {least} to {most}"
+        raise ValueError(f"{name} must be a whole number {span}, not {value}")

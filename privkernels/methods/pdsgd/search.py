@@ -1,0 +1,79 @@
+"""The two-phase search for σ, γ and the threshold."""
+
+import dataclasses
+import itertools
+import sys
+from collections.abc import Sequence
+from typing import Any
+
+from ...models import is_pretrained
+from ...training.loop import fit
+from ...training.setup import prepare
+from . import PDSGDConfig
+
+
+def tune_pdsgd(
+    config: PDSGDConfig,
+    *,
+    sigmas: Sequence[float] = (),
+    gammas: Sequence[float] = (),
+    thresholds: Sequence[int] = (2, 4),
+    tolerance: float = 0.03,
+    trial_attempts: int = 200,
+) -> dict[str, Any]:
+    """Keeps each σ that is accurate with no test, then trains every (γ, threshold) whose short
+    trial rejects some attempts but not all. "best" has the most noise, and then the most
+    rejections, within `tolerance` of the best validation accuracy without a test.
+
+    By default the σ are multiples of the usual one, and the γ fractions of the largest that a trial
+    with a moving γ reaches. The search itself is not private.
+    """
+    if not 0 <= tolerance <= 1 or trial_attempts < 1 or not thresholds:
+        raise ValueError("give a tolerance from 0 to 1, a trial of some attempts, and a threshold")
+    config = dataclasses.replace(config, validation=config.validation or 0.2, record=False)
+    setup = prepare(config)
+    records, pretrained = len(setup.train), is_pretrained(setup.config.model)
+    # These follow from the settings that are searched, unless the user fixed them.
+    chosen = {name: getattr(config, name) for name in ("gamma", "candidates", "target_rejection")}
+    config = dataclasses.replace(setup.config, **chosen)
+
+    def completed(**changes: Any) -> Any:
+        changed = dataclasses.replace(config, **changes)
+        return changed._method_class().complete(changed, records, pretrained)
+
+    def trial(settings: Any, attempts: int | None = None) -> dict[str, Any]:
+        task = setup.train.with_model(setup.train.fresh(config.seed))
+        method: Any = fit(settings, task, steps=attempts)
+        row = {name: getattr(settings, name) for name in ("sigma", "gamma", "threshold")}
+        if settings.target_rejection:
+            row["gamma"] = method.largest_gamma or None
+        row["rejection_rate"], row["validation_accuracy"] = method.wrapper.rejection_rate, None
+        if attempts is None:
+            validation = setup.held_out["validation"].with_model(task.classifier)
+            row["validation_accuracy"] = validation.accuracy(settings.micro_batch_size)
+        print(", ".join(f"{k} {v:.4g}" for k, v in row.items() if v is not None), file=sys.stderr)
+        return row
+
+    untested = {"threshold": 1, "threshold_epsilon": None, "ceiling": 1.0}
+    sigmas = sigmas or [setup.config.sigma * factor for factor in (0.5, 1, 2, 4)]
+    first = [trial(completed(sigma=sigma, **untested)) for sigma in sigmas]
+    floor = max(row["validation_accuracy"] for row in first) - tolerance
+    second = []
+    for sigma in [row["sigma"] for row in first if row["validation_accuracy"] >= floor]:
+        usual = 0.0
+        if not gammas:
+            usual = config.gamma or trial(completed(sigma=sigma), trial_attempts)["gamma"] or 1.0
+        for gamma, threshold in itertools.product(
+            gammas or [usual * factor for factor in (0.5, 0.7, 1)], thresholds
+        ):
+            settings = completed(
+                sigma=sigma, gamma=gamma, threshold=threshold, target_rejection=None
+            )
+            row = trial(settings, trial_attempts)
+            second.append(trial(settings) if 0 < row["rejection_rate"] < 1 else row)
+    accurate = [row for row in second if (row["validation_accuracy"] or -1) >= floor]
+    best = max(accurate, key=lambda row: (row["sigma"], row["rejection_rate"]), default=None)
+    note = "The search read the private data many times, outside any guarantee."
+    if best is None:
+        note += " No setting was both selective and accurate: widen the gammas, or the tolerance."
+    return {"private": False, "best": best, "note": note, "noise_only": first, "with_test": second}

@@ -1,0 +1,173 @@
+import dataclasses
+import json
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ... import report
+from ...dp.errors import PrivacyError
+from ...ops.noise import NoiseStream
+from ...training.method import Method
+from ...training.task import Task
+from . import PDSGDConfig
+from .gradients import BatchLoss
+from .optimizer import EARLY, PDSGD, Attempt
+
+RECORD = "deniability.jsonl"
+
+
+class PlausiblyDeniable(Method):
+    def __init__(self, config: PDSGDConfig, task: Task, optimizer: torch.optim.Optimizer) -> None:
+        super().__init__(config, task, optimizer)
+        if config.record and config.sketch_rank:
+            raise ValueError("a sketch shows no deniability: give record or sketch_rank, not both")
+        self.stream = NoiseStream(config.noise_seed)
+        shared = (
+            "batch_size sigma gamma threshold counting candidates threshold_epsilon ceiling group "
+            "sketch_rank target_rejection"
+        )
+        self.wrapper = PDSGD(
+            optimizer,
+            task.classifier.module,
+            records=len(task),
+            attempts=self.steps,
+            stream=NoiseStream(config.seed),  # only the sketch's public columns come from it
+            **{name: getattr(config, name) for name in shared.split()},
+        )
+        self.seeded, self.rejected = np.zeros((2, len(task)), np.int64)  # times, for each record
+        self.record: list[str] = []
+        self.largest_gamma = 0.0  # of an accepted step
+        self._bound: dict[str, Any] = {}
+        try:
+            self._bound = self.wrapper.privacy(config.delta)
+        except PrivacyError as error:
+            self._no_bound = str(error)
+
+    @classmethod
+    def complete(cls, config: PDSGDConfig, records: int, pretrained: bool) -> PDSGDConfig:
+        batch = config.batch_size or max(1, min(32 if pretrained else 128, records // 16))
+        sigma = config.sigma or (0.001 if pretrained else 0.02)
+        optimizer = config.optimizer or ("adamw" if pretrained else "sgd")
+        return dataclasses.replace(
+            config,
+            batch_size=batch,
+            epochs=config.epochs or (3 if pretrained else 10 if records > 10_000 else 30),
+            optimizer=optimizer,
+            lr=config.lr or (0.03 if optimizer == "sgd" else 1e-3),
+            sigma=sigma,
+            gamma=config.gamma or 1 / (batch * sigma**2),
+            target_rejection=config.target_rejection or (None if config.gamma else 0.3),
+            candidates=config.candidates or min(records // batch, 3 * config.threshold - 1),
+            group=config.group or (4 if config.model == "mlp" else 1),  # only there is it faster
+        )
+
+    def start_training(self) -> None:
+        super().start_training()
+        for layer in self.task.classifier.frozen_statistics:
+            layer.eval()
+
+    def notices(self) -> list[str]:
+        notices = super().notices()
+        if not self._bound and (self.config.threshold_epsilon or self.config.ceiling < 1):
+            notices.append(f"This run will have no ε: {self._no_bound}.")
+        return notices
+
+    def batch_loss(self, index: int) -> BatchLoss:
+        config, task, words = self.config, self.task, None
+        if config.augment:
+            words = self.stream._child(f"augmentation {index}")._words(config.batch_size)
+
+        def parts(rows: Any) -> Iterator[Tensor]:
+            for piece in task.pieces(rows, config.micro_batch_size):
+                loss = task.loss(rows[piece], None if words is None else words[piece])
+                yield loss * (len(piece) / len(rows))
+
+        return parts
+
+    def attempt(self, index: int) -> Attempt:
+        return self.wrapper._attempt(self.batch_loss(index), self.stream._child(f"attempt {index}"))
+
+    def step(self, index: int) -> Tensor:
+        attempt = self.attempt(index)
+        if attempt.loss is not None:
+            self.seeded[attempt.seed_rows] += 1
+            self.rejected[attempt.seed_rows] += not attempt.accepted
+        if attempt.accepted:
+            self.largest_gamma = max(self.largest_gamma, attempt.gamma)
+            if self.config.record:
+                self.record.append(json.dumps(entry(index, attempt)))
+        if index + 1 == min(EARLY, self.steps) and (advice := self.wrapper._advice()):
+            self.say(advice)
+        missing = torch.full((), torch.nan, device=self.config.device)
+        return missing if attempt.loss is None else attempt.loss
+
+    def observed(self) -> dict[str, float]:
+        return {"rejection_rate": self.wrapper.rejection_rate, "gamma": self.wrapper.gamma}
+
+    def metrics(self, test: Task) -> dict[str, Any]:
+        advice = self.wrapper._advice()
+        return {
+            "private": bool(self._bound) and not self.stream.seeded,
+            "rejection_rate": self.wrapper.rejection_rate,
+            "accepted_steps": self.wrapper.accepted,
+            "largest_gamma": self.largest_gamma,
+            **self._bound,
+            **({"advice": advice} if advice else {}),
+        }
+
+    def guarantee(self) -> str:
+        config = self.config
+        if self.stream.seeded:
+            return (
+                "None. This run is not private: its noise came from --noise-seed, and whoever "
+                "knows the seed can remove it."
+            )
+        if self._bound:
+            epsilon = math.ceil(self._bound["epsilon"] * 1000) / 1000
+            return (
+                f"Differential privacy with ε = {epsilon}, δ = {config.delta:g} over all "
+                f"{self.steps} attempts, for replacing one training record. "
+                + ("A bound this large protects nothing in practice. " if epsilon > 20 else "")
+                + "The number of records and the set of labels count as public. Held-out data and "
+                "the run's timing are not protected, and trying several settings spends more."
+            )
+        text = f"No differential privacy: {self._no_bound}."
+        if config.threshold == 1 or config.threshold_epsilon or config.sketch_rank:
+            return text
+        return (
+            f"{text} Each update could also have come from {config.threshold - 1} other batches, "
+            f"with likelihoods within a factor of exp({self.largest_gamma:.4g})."
+            + (" A factor this large excuses nothing." if self.largest_gamma > 10 else "")
+            + " Measure what leaks with `privkernels audit membership`."
+        )
+
+    def state_dict(self) -> dict[str, Any]:
+        own = [self.seeded, self.rejected, self.record, self.largest_gamma]
+        return {"wrapper": self.wrapper.state_dict() | {"optimizer": None}, "own": own}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.wrapper.load_state_dict(state["wrapper"] | {"optimizer": self.optimizer.state_dict()})
+        self.seeded, self.rejected, self.record, self.largest_gamma = state["own"]
+
+    def private_files(self) -> dict[str, str]:
+        rows = zip(range(len(self.task)), self.seeded.tolist(), self.rejected.tolist(), strict=True)
+        files = {"rejections.csv": report.csv(["training_row", "in_seed_batch", "rejected"], rows)}
+        if self.config.record:
+            files[RECORD] = "".join(f"{line}\n" for line in self.record)
+        return files
+
+
+def entry(index: int, attempt: Attempt) -> dict[str, Any]:
+    return {
+        "attempt": index,
+        "needed": int(attempt.needed),
+        "gamma": attempt.gamma,
+        "offset": attempt.offset,
+        "seed": attempt.seed_rows.tolist(),
+        "alternatives": [rows.tolist() for rows, _ in attempt.alternatives],
+        "log_ratios": [ratio for _, ratio in attempt.alternatives],
+    }

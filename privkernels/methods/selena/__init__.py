@@ -1,0 +1,28 @@
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, ClassVar
+
+from ...training.config import TrainConfig
+
+if TYPE_CHECKING:
+    from ...training.method import Method
+
+
+@dataclass(kw_only=True)
+class SelenaConfig(TrainConfig):
+    """A baseline against membership inference: labels from models that never saw the record."""
+
+    method: ClassVar[str] = "selena"
+
+    submodels: int = 25
+    left_out: int = 10
+    """Sub-models that each record is withheld from, and then labelled by."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if not 0 < self.left_out < self.submodels:
+            raise ValueError(f"left_out must be from 1 to submodels - 1, not {self.left_out}")
+
+    def _method_class(self) -> "type[Method]":
+        from .step import Selena
+
+        return Selena

@@ -1,0 +1,47 @@
+import dataclasses
+from typing import Any
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from ...training.loop import fit
+from ...training.shuffled import Shuffled
+
+
+class Selena(Shuffled):
+    soft_labels: Tensor | None = None
+
+    def start_training(self) -> None:
+        if self.soft_labels is None:
+            self.soft_labels = self._label()
+        super().start_training()
+
+    def _label(self) -> Tensor:
+        config, task = self.config, self.task
+        words = self.stream._child("left out")._words(len(task) * config.submodels)
+        withheld = words.reshape(len(task), -1).argsort(1) < config.left_out
+        labels = torch.zeros(len(task), task.width(), device="cpu")
+        for number, unseen in enumerate(withheld.T, 1):
+            if unseen.all():
+                raise ValueError(f"{len(task)} records are too few: a sub-model would get none")
+            if not unseen.any():
+                continue
+            self.say(f"sub-model {number} of {config.submodels}")
+            settings = dataclasses.replace(config, seed=config.seed + number)
+            learner = task.with_model(task.fresh(settings.seed))
+            fit(settings, learner[~unseen], kind=Shuffled)
+            labels[unseen] += learner[unseen].outputs(config.micro_batch_size).softmax(1)
+        return labels / config.left_out
+
+    def loss(self, rows: np.ndarray, augmentation: np.ndarray | None) -> Tensor:
+        assert self.soft_labels is not None
+        logits = self.task.logits(rows, augmentation)
+        return F.cross_entropy(logits, self.soft_labels[rows].to(logits.device))
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"soft_labels": self.soft_labels}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.soft_labels = state["soft_labels"]

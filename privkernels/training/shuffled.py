@@ -1,0 +1,59 @@
+"""Ordinary minibatch descent, which every method without secret sampling builds on."""
+
+import dataclasses
+import functools
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ..ops import power_cmi
+from .method import Method, steps_per_epoch
+from .task import Task
+
+
+class Shuffled(Method):
+    """Visits every record once an epoch. Subclasses change `loss`."""
+
+    def __init__(self, config: Any, task: Task, optimizer: torch.optim.Optimizer) -> None:
+        super().__init__(config, task, optimizer)
+        self._rows = self.members(config, len(task))
+        self._batches = functools.lru_cache(maxsize=1)(self._shuffled)
+
+    @classmethod
+    def complete(cls, config: Any, records: int, pretrained: bool) -> Any:
+        optimizer = config.optimizer or "adamw"
+        fine_tuning = 5e-4 if config.lora_rank else 5e-5
+        from_scratch = 3e-3 if config.model in ("mlp", "cnn", "words") else 1e-3
+        return dataclasses.replace(
+            config,
+            epochs=config.epochs or (3 if pretrained else 10 if records > 10_000 else 30),
+            batch_size=config.batch_size
+            or min(records, 128 if records > 10_000 and not pretrained else 32),
+            optimizer=optimizer,
+            lr=config.lr
+            or (fine_tuning if pretrained else from_scratch) * (20 if optimizer == "sgd" else 1),
+        )
+
+    def _shuffled(self, epoch: int) -> list[np.ndarray]:
+        order = self.stream._child(f"order {epoch}")._words(len(self._rows)).argsort()
+        count = steps_per_epoch(self.config, len(self.task))
+        return np.array_split(np.resize(self._rows[order], max(len(order), count)), count)
+
+    def batch(self, index: int) -> np.ndarray:
+        epoch, position = divmod(index, steps_per_epoch(self.config, len(self.task)))
+        return self._batches(epoch)[position]
+
+    def step(self, index: int) -> Tensor:
+        rows, parts = self.batch(index), []
+        self.optimizer.zero_grad()
+        for loss, count in self.losses(index, rows):
+            (share := loss * (count / len(rows))).backward()
+            parts.append(share.detach())
+        self.optimizer.step()
+        return torch.stack(parts).sum()
+
+    def metrics(self, test: Task) -> dict[str, Any]:
+        cmi = power_cmi(test.outputs(self.config.micro_batch_size), test.y, [1.0])
+        return {"private": False, "cmi": cmi.item()}

@@ -1,0 +1,156 @@
+import csv
+import stat
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+from scipy import stats
+from sklearn.metrics import roc_auc_score
+from torch import nn
+
+import privkernels as pk
+from privkernels.audit.membership import attacks, canaries, roc
+
+MEMBER = np.arange(1500) < 900
+
+
+def test_measures_agree_with_counting():
+    scores = (np.random.default_rng(0).normal(size=1500) + MEMBER).round(1)  # with ties
+    result = roc.summary(scores, MEMBER)
+    assert result["auc"] == pytest.approx(roc_auc_score(MEMBER, scores))
+    points = [((scores[~MEMBER] >= t).mean(), (scores[MEMBER] >= t).mean()) for t in [*scores, 99]]
+    assert result["advantage"] == pytest.approx(max(true - false for false, true in points))
+    for name, rate in roc.RATES.items():
+        assert result[name] == pytest.approx(max(true for false, true in points if false <= rate))
+    flat = roc.summary(np.zeros(1500), MEMBER)
+    assert (flat["auc"], flat["advantage"], flat["tpr_at_1%_fpr"]) == (0.5, 0, 0)
+
+
+@pytest.mark.parametrize("shift", [0, 1])
+def test_intervals_cover_the_truth(shift):
+    truth = {"auc": stats.norm.cdf(shift / 2**0.5), "advantage": 2 * stats.norm.cdf(shift / 2) - 1}
+    truth |= {name: stats.norm.sf(stats.norm.isf(rate) - shift) for name, rate in roc.RATES.items()}
+    draws = np.random.default_rng(1)
+    results = [roc.summary(draws.normal(size=1500) + shift * MEMBER, MEMBER) for _ in range(100)]
+    for name, value in truth.items():
+        intervals = [result[f"{name}_interval"] for result in results]
+        assert sum(low <= value <= high for low, high in intervals) >= 90
+
+
+@pytest.mark.parametrize("leak", [0, 1])
+def test_calibrated_attacks_see_through_how_hard_a_record_is(leak):
+    draws = np.random.default_rng(2)
+    labels, inside = draws.integers(3, size=1500), draws.random((4, 1500)) < 0.5
+    inside, ease = np.stack([inside, ~inside], 1).reshape(8, -1), draws.normal(2 * labels - 2, 1.5)
+    target, shadows = (
+        ease + leak * seen + draws.normal(0, 0.4, seen.shape) for seen in (MEMBER, inside)
+    )
+    evidence = attacks.Evidence(target, labels, shadows, inside, draws.random(1500) < 0.5, ~MEMBER)
+    auc = {name: roc_auc_score(MEMBER, attack(evidence)) for name, attack in attacks.ALL.items()}
+    if not leak:
+        assert all(abs(value - 0.5) < 0.04 for value in auc.values())
+        return
+    assert auc["population"] == pytest.approx(auc["loss"], abs=0.01)
+    assert 0.58 < auc["loss"] < auc["shadow"] < auc["rmia"]
+    assert min(auc["reference"], auc["lira"]) > 0.9
+
+
+def test_confidence_survives_saturation():
+    logits = torch.tensor([[200.0, 0, 0], [300, 0, 0], [0, -torch.inf, -torch.inf]])
+    assert attacks.confidence(logits, torch.zeros(3).long()) == pytest.approx(
+        [200 - np.log(2), 300 - np.log(2), 1e6]
+    )
+
+
+def memoriser(x, y):
+    model = nn.Linear(x.shape[1], 4)
+    optimizer = torch.optim.Adam(model.parameters(), 0.05)
+    for _ in range(30):
+        optimizer.zero_grad()
+        F.cross_entropy(model(x), y).backward()
+        optimizer.step()
+    return model
+
+
+def test_any_model_from_python(tmp_path):
+    seen, unseen, other = ((torch.randn(300, 150), torch.randint(4, (300,))) for _ in range(3))
+    model, trainings = memoriser(*seen), []
+
+    def train(x, y):
+        trainings.append(len(x))
+        return memoriser(x, y)
+
+    for _ in range(2):
+        leaky = pk.audit_model_membership(model, seen, unseen, train=train, out=tmp_path)
+    assert trainings == [300] * 8
+    assert leaky["auc"] > 0.85
+    assert leaky["attacks"].keys() == {"loss", "population", "shadow", "reference", "lira", "rmia"}
+    low, high = pk.audit_model_membership(model, other, unseen, train=train)["auc_interval"]
+    assert low < 0.5 < high
+    assert pk.audit_model_membership(model.forward, seen, unseen)["attacks"].keys() == {
+        "loss",
+        "population",
+    }
+    assert model.training
+    with pytest.raises(ValueError, match="labels must"):
+        pk.audit_model_membership(model, seen, (unseen[0], unseen[1] + 1))
+
+
+def test_a_run(cli, refusal, monkeypatch):
+    draws = np.random.default_rng(0)
+    x, y = draws.normal(size=(300, 200)), draws.choice(["=1+1", "<b>", "c"], 300)
+    np.savez("a.npz", x=x, y=y)
+    for seed in (0, 1):
+        cli(f"train plain --data a.npz --epochs 10 --seed {seed} --out r{seed}")
+    public = {path: path.read_bytes() for path in Path("r0").glob("*.*")}
+    result = cli("audit membership r0 --shadows 4 --cache shared")
+    assert result["auc"] == max(row["auc"] for row in result["attacks"].values()) > 0.85
+    assert public == {path: path.read_bytes() for path in Path("r0").glob("*.*")}
+    page = Path(result["report"])
+    assert page.parent.parent == Path("r0/private")
+    assert stat.S_IMODE(page.stat().st_mode) == 0o600
+    assert "<b>" not in page.read_text()
+    rows = list(csv.DictReader(page.with_name("exposed.csv").read_text().splitlines()))
+    assert sorted(int(row["training_row"]) for row in rows) == list(range(result["members"]))
+    assert {row["label"] for row in rows} == {"'=1+1", "<b>", "c"}
+
+    monkeypatch.setattr("privkernels.audit.membership.fit", None)  # the cache must do
+    assert cli("audit membership r0 --shadows 4 --cache shared") == result
+    assert cli("audit membership r1 --shadows 4 --cache shared")["attacks"]["lira"]["auc"] > 0.85
+    assert "even number" in refusal("audit membership r0 --shadows 3")
+    assert "not a run folder" in refusal("audit membership nowhere")
+    np.savez("a.npz", x=x + 1, y=y)
+    assert "has changed" in refusal("audit membership r0")
+
+
+def test_the_canary_bound_matches_its_paper():
+    assert canaries.lower_bound(100, 100, 75, 0, 0.05) == pytest.approx(0.702, abs=1e-3)
+    assert canaries.lower_bound(1000, 100, 75, 1e-4, 0.05) == pytest.approx(0.673, abs=1e-3)
+
+
+def test_the_canary_bound_is_sound_for_randomised_response():
+    draws = np.random.default_rng(0)
+    included = draws.random((60, 500)) < 0.5
+    told = included ^ (draws.random(included.shape) < 1 / (1 + np.e))
+    bounds = [
+        canaries.best_bound(t + draws.random(500) / 9, i, 1e-6)
+        for t, i in zip(told, included, strict=True)
+    ]
+    assert sum(bound > 1 for bound in bounds) <= stats.binom.isf(0.01, 60, canaries.RISK)
+    assert np.median(bounds) > 0.6
+
+
+def test_canaries_catch_a_mechanism_without_noise(cli, monkeypatch):
+    cli("train dpsgd --epsilon 2 --epochs 5 --accountant rdp --out r")
+    sound = cli("audit membership r --shadows 0")
+    assert 0.2 < sound["epsilon_lower_bound"] < sound["epsilon"] <= 2
+    noise = pk.ops.noise.noise_and_scale_
+    monkeypatch.setattr(
+        "privkernels.dp.optimizer.noise_and_scale_",
+        lambda sums, std, *rest: noise(sums, 0.0, *rest),
+    )
+    broken = cli("audit membership r --shadows 0")
+    assert broken["epsilon_lower_bound"] > 4
+    assert "claim is false" in broken["verdict"]

@@ -1,0 +1,73 @@
+"""What holds for each trainer."""
+
+import json
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import privkernels as pk
+from privkernels.methods import CONFIGS
+
+QUICK = {
+    "dpsgd": {"noise_multiplier": 1.0, "accountant": "rdp", "noise_seed": 0},
+    "pdsgd": {"noise_seed": 0, "record": True},
+    "selena": {"submodels": 3, "left_out": 1},
+}
+
+
+@pytest.fixture
+def images(scratch):
+    labels = np.arange(150) % 3
+    pixels = np.random.default_rng(0).integers(0, 100, (150, 8, 8))
+    pixels[np.arange(150), labels * 3] += 150
+    np.savez("a.npz", x=pixels.astype(np.uint8), y=labels)
+
+
+@pytest.mark.parametrize("name", CONFIGS)
+def test_a_resumed_run_ends_like_an_unbroken_one(images, monkeypatch, name):
+    def run(out, **options):
+        shared = {"data": "a.npz", "epochs": 5, "batch_size": 20, "augment": True}
+        return pk.train(CONFIGS[name](**shared, **QUICK.get(name, {}), out=out, **options))
+
+    def files(out):
+        paths = [
+            path
+            for path in Path(out).rglob("*.*")
+            if path.stem not in ("history", "checkpoint", "report")
+        ]
+        return {path.name: path.read_bytes() for path in paths}
+
+    whole, kind = run("whole"), CONFIGS[name]()._method_class()
+    step = kind.step
+    for stop, resume in ((13, False), (25, True)):
+
+        def interrupted(self, index, stop=stop):
+            if index == stop and not self.quiet:
+                raise KeyboardInterrupt
+            return step(self, index)
+
+        with monkeypatch.context() as patch:
+            patch.setattr(kind, "step", interrupted)
+            with pytest.raises(KeyboardInterrupt):
+                run("broken", resume=resume)
+    run("broken", resume=True)
+    assert files("broken") == files("whole")
+    Path("broken/metrics.json").unlink()  # as if it died while writing its results
+    run("broken", resume=True)
+    assert files("broken") == files("whole")
+    assert pk.evaluate("whole")["test_accuracy"] == whole["test_accuracy"]
+    assert json.loads(Path("whole/config.json").read_text())["method"] == name
+
+
+@pytest.mark.parametrize("name", CONFIGS)
+def test_it_learns_under_bfloat16_in_micro_batches(images, name):
+    shared = {
+        "data": "a.npz",
+        "epochs": 6,
+        "batch_size": 20,
+        "micro_batch_size": 10,
+        "model": "mlp",
+    }
+    metrics = pk.train(CONFIGS[name](**shared, **QUICK.get(name, {}), bfloat16=True))
+    assert metrics["test_accuracy"] > 0.8
