@@ -2,6 +2,7 @@
 
 import json
 import statistics
+import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
@@ -12,14 +13,13 @@ import privkernels as pk
 
 
 def trained(config: Any) -> dict[str, Any]:
-    """The metrics of the run in `config.out`, trained now unless it is there, with its seconds."""
-    folder = Path(config.out)
-    if not (folder / "metrics.json").exists():
-        config.resume = True
-        pk.train(config)
-    history = json.loads((folder / "private/history.json").read_text())
-    seconds = sum(point["seconds"] for point in history)
-    return json.loads((folder / "metrics.json").read_text()) | {"seconds": seconds}
+    """The metrics of the run in `config.out`, trained now unless it is there, with its CPU time."""
+
+    def train() -> dict[str, Any]:
+        config.resume, start = True, time.process_time()
+        return pk.train(config) | {"seconds": time.process_time() - start}
+
+    return kept(Path(config.out, "private/experiment.json"), train)
 
 
 def kept(path: Path, compute: Callable[[], Any]) -> Any:

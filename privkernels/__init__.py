@@ -8,15 +8,20 @@ __all__ = [
     "PDSGD",
     "AdvRegConfig",
     "BatchMemoryManager",
+    "CMIMConfig",
+    "CMIMLoss",
     "DPSGDConfig",
     "ExponentialGradClip",
     "ExponentialNoise",
     "HampConfig",
+    "KDConfig",
     "LambdaGradClip",
     "LambdaNoise",
     "ModuleValidator",
+    "NastyConfig",
     "NoiseStream",
     "PDSGDConfig",
+    "PKDConfig",
     "PlainConfig",
     "PrivacyEngine",
     "PrivacyError",
@@ -24,11 +29,14 @@ __all__ = [
     "StepGradClip",
     "StepNoise",
     "audit_deniability",
+    "audit_distillation",
     "audit_membership",
     "audit_model_membership",
+    "compare_layers",
     "evaluate",
     "get_epsilon",
     "get_noise_multiplier",
+    "losses",
     "ops",
     "register_rule",
     "train",
@@ -37,7 +45,8 @@ __all__ = [
 ]
 
 if TYPE_CHECKING:
-    from . import ops
+    from . import losses, ops
+    from .audit.distillation import audit_distillation
     from .audit.membership import audit_membership, audit_model_membership
     from .dp import (
         BatchMemoryManager,
@@ -58,16 +67,22 @@ if TYPE_CHECKING:
     from .evaluation import evaluate
     from .methods import (
         AdvRegConfig,
+        CMIMConfig,
         DPSGDConfig,
         HampConfig,
+        KDConfig,
+        NastyConfig,
         PDSGDConfig,
+        PKDConfig,
         PlainConfig,
         SelenaConfig,
     )
+    from .methods.cmim.loss import CMIMLoss
     from .methods.pdsgd.optimizer import PDSGD
     from .methods.pdsgd.replay import audit_deniability
     from .methods.pdsgd.search import tune_pdsgd
     from .ops.noise import NoiseStream
+    from .similarity import compare_layers
     from .training.loop import train
 
 _HOMES = {
@@ -79,12 +94,15 @@ _HOMES = {
     "tune_pdsgd": ".methods.pdsgd.search",
     "audit_membership": ".audit.membership",
     "audit_model_membership": ".audit.membership",
+    "CMIMLoss": ".methods.cmim.loss",
+    "compare_layers": ".similarity",
+    "audit_distillation": ".audit.distillation",
 }
 
 
 def __getattr__(name: str) -> Any:
     # Loaded on use, so that the command line answers --help without importing torch.
-    if name in ("dp", "ops"):
+    if name in ("dp", "ops", "losses"):
         return importlib.import_module(f".{name}", __name__)
     if name in __all__:
         home = _HOMES.get(name, ".methods" if name.endswith("Config") else ".dp")

@@ -17,6 +17,7 @@ COMMANDS: dict[str, Any] = {
     **{f"train {name}": config for name, config in CONFIGS.items()},
     "eval": Eval,
     "audit membership": audits.Membership,
+    "audit distillation": audits.Distillation,
     "audit deniability": audits.Deniability,
     "tune pdsgd": audits.TunePDSGD,
     "epsilon": Epsilon,

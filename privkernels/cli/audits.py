@@ -2,7 +2,7 @@
 
 import dataclasses
 from dataclasses import dataclass
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 from tyro.conf import Positional, arg
 
@@ -37,6 +37,33 @@ class Membership(_OnRun):
         from ..audit.membership import audit_membership
 
         return audit_membership(self.folder, **self._options())
+
+
+@dataclass
+class Distillation(_OnRun):
+    """Whether a student learns more from a teacher's answers than from labels alone."""
+
+    student: str | None = None
+    """Its model. By default the small one for the data's shape."""
+    queries: str | None = None
+    """The data that the students learn from. By default the run's training data."""
+    unlabelled: bool = False
+    """Ignore the queries' labels, and use the teacher's top answers for them."""
+    defence: Literal["none", "stingy", "reverse-sigmoid"] = "none"
+    """Rewrites the teacher's answers."""
+    attacks: tuple[str, ...] = ()
+    """Of kd_T, dkd, dist, averaging, knockoff, markov and high_temperature. By default all."""
+    temperatures: tuple[float, ...] = (1, 4, 16)
+    """The T of the kd attacks."""
+    seeds: int = 3
+    epochs: int | None = None
+    batch_size: int | None = None
+    device: str | None = None
+
+    def run(self) -> dict[str, Any]:
+        from ..audit.distillation import audit_distillation
+
+        return audit_distillation(self.folder, **self._options())
 
 
 @dataclass

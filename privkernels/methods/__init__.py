@@ -2,9 +2,13 @@
 
 from ..training.config import TrainConfig
 from .advreg import AdvRegConfig
+from .cmim import CMIMConfig
 from .dpsgd import DPSGDConfig
 from .hamp import HampConfig
+from .kd import KDConfig
+from .nasty import NastyConfig
 from .pdsgd import PDSGDConfig
+from .pkd import PKDConfig
 from .plain import PlainConfig
 from .selena import SelenaConfig
 
@@ -14,8 +18,12 @@ CONFIGS: dict[str, type[TrainConfig]] = {
         PlainConfig,
         DPSGDConfig,
         PDSGDConfig,
+        CMIMConfig,
+        PKDConfig,
         AdvRegConfig,
         SelenaConfig,
         HampConfig,
+        KDConfig,
+        NastyConfig,
     )
 }

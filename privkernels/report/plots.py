@@ -1,8 +1,10 @@
 """Figures, drawn without pyplot's global state."""
 
+import itertools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import numpy as np
 from matplotlib.figure import Figure
 
 Numbers = Any  # a sequence or an array
@@ -38,4 +40,63 @@ def roc(curves: Mapping[str, tuple[Numbers, Numbers]], least: float) -> Figure:
     axes.set(xlim=(least, 1), ylim=(least, 1))
     axes.set(xlabel="false-positive rate", ylabel="true-positive rate")
     axes.legend(frameon=False)
+    return figure
+
+
+def heat_map(
+    matrix: Numbers, rows: tuple[str, list[list[str]]], columns: tuple[str, list[list[str]]]
+) -> Figure:
+    """`rows` and `columns` are a title and groups of names, with lines drawn between the groups."""
+    figure, (axes,) = panels(1, 6, 5)
+    image = axes.imshow(
+        matrix.tolist(), vmin=0, vmax=1, cmap="magma", origin="lower", aspect="auto"
+    )
+    figure.colorbar(image, label="CKA")
+    axes.grid(False)
+    for axis, rule, (title, groups) in (
+        (axes.yaxis, axes.axhline, rows),
+        (axes.xaxis, axes.axvline, columns),
+    ):
+        names = [literal(name) for group in groups for name in group]
+        axis.set_ticks(range(len(names)), names, fontsize=8)
+        axis.set_label_text(literal(title))
+        for end in itertools.accumulate(map(len, groups[:-1])):
+            rule(end - 0.5, color="cyan")
+    axes.tick_params("x", labelrotation=90)
+    return figure
+
+
+def boundaries(
+    thresholds: Sequence[float], sweeps: Mapping[str, tuple[list[str], list[list[int]]]]
+) -> Figure:
+    """For each network its blocks, and at each threshold those that end a module."""
+    figure, row = panels(len(sweeps))
+    for axes, (title, (blocks, partitions)) in zip(row, sweeps.items(), strict=True):
+        points = [(x, end) for x, ends in zip(thresholds, partitions, strict=True) for end in ends]
+        axes.scatter(*zip(*points, strict=True), s=14, marker="s")
+        axes.set_yticks(range(len(blocks)), map(literal, blocks), fontsize=8)
+        axes.set(title=title, xlabel="threshold on 1 - CKA", ylabel="block")
+    return figure
+
+
+def reliability(confidence: Numbers, accuracy: Numbers) -> Figure:
+    figure, (axes,) = panels(1, 3.6, 3.4)
+    axes.plot([0, 1], [0, 1], "--", color="grey")
+    axes.plot(confidence, accuracy, marker="o", markersize=3)
+    axes.set(xlabel="confidence", ylabel="accuracy")
+    return figure
+
+
+def simplex(clouds: Mapping[str, Numbers], labels: Numbers, names: Sequence[object]) -> Figure:
+    """Each cloud holds probabilities [n, 3], of examples whose `labels` are 0, 1 or 2."""
+    corners = np.array([[0, 0], [1, 0], [0.5, 0.866]])
+    figure, row = panels(len(clouds), 3.8, 3.6)
+    for axes, (title, probabilities) in zip(row, clouds.items(), strict=True):
+        axes.plot(*corners[[0, 1, 2, 0]].T, color="grey", linewidth=0.8)
+        for label, name in enumerate(names):
+            points = probabilities[labels == label] @ corners
+            axes.scatter(*points.T, s=7, alpha=0.6, label=f"class {literal(name)}")
+        axes.set(title=title, aspect="equal")
+        axes.axis("off")
+    row[0].legend(frameon=False, fontsize=8, loc="upper left")
     return figure

@@ -96,3 +96,16 @@ class TrainConfig:
 
     def _method_class(self) -> "type[Method]":
         raise NotImplementedError
+
+
+@dataclass(kw_only=True)
+class TaughtConfig(TrainConfig):
+    teacher: str | None = None
+    """A run folder, or a model to train first, such as resnet20 or timm:NAME."""
+    teacher_epochs: int | None = None
+    """For a teacher that is trained first. By default as many as the student's."""
+    temperature: float | None = None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self._require_positive("teacher_epochs", "temperature")

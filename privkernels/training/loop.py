@@ -211,8 +211,8 @@ class _Run:
                 f"cannot resume {self.folder.path}: noise_seed must be given both times or neither"
             )
         self.module.load_state_dict(state["model"], strict=False)
+        self.method.load_state_dict(state["method"])  # first, since it may add parameters
         self.method.optimizer.load_state_dict(state["optimizer"])
-        self.method.load_state_dict(state["method"])
         self.step, (self.curve, self.private_curve) = state["step"], state["curves"]
         # The same noise on gradients that were rounded otherwise would not be one release.
         if state["environment"] == environment(self.config) or state["stream"]["seeded"]:

@@ -13,6 +13,9 @@ QUICK = {
     "dpsgd": {"noise_multiplier": 1.0, "accountant": "rdp", "noise_seed": 0},
     "pdsgd": {"noise_seed": 0, "record": True},
     "selena": {"submodels": 3, "left_out": 1},
+    "cmim": {"centroids": "balanced"},
+    "kd": {"loss": "ofa", "teacher": "resnet8"},
+    "pkd": {"guidance": 0.5, "teacher": "resnet8"},
 }
 
 

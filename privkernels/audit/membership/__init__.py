@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from ... import __version__
 from ...data.examples import Examples
 from ...methods import CONFIGS, DPSGDConfig
+from ...models.blocks import evaluating
 from ...training.finished import FinishedRun
 from ...training.loop import fit
 from ...training.method import seeded
@@ -169,15 +170,10 @@ def audit_model_membership(
 
 @torch.no_grad()
 def _logits(model: Model, x: Tensor, batch_size: int) -> Tensor:
-    modes = {m: m.training for m in model.modules()} if isinstance(model, nn.Module) else {}
-    device = next((p.device for m in modes for p in m.parameters()), x.device)
-    try:
-        for module in modes:
-            module.training = False
+    module = model if isinstance(model, nn.Module) else nn.Identity()
+    device = next(module.parameters(), x).device
+    with evaluating(module):
         logits = torch.cat([model(part.to(device)).cpu() for part in x.split(batch_size)])
-    finally:
-        for module, mode in modes.items():
-            module.training = mode
     if logits.ndim != 2 or logits.shape[1] < 2:
         raise ValueError(f"model must return logits of shape [B, C], not {list(logits.shape)}")
     return logits

@@ -1,0 +1,37 @@
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, ClassVar, Literal
+
+from ...training.config import TrainConfig
+
+if TYPE_CHECKING:
+    from ...training.method import Method
+
+
+@dataclass(kw_only=True)
+class CMIMConfig(TrainConfig):
+    """A teacher that resists distillation: each class's outputs are drawn to one point."""
+
+    method: ClassVar[str] = "cmim"
+
+    cmi_weight: float = 0.5
+    """λ, the weight of the conditional mutual information beside cross-entropy."""
+    beta: float = 2.0
+    """β, the largest power (inverse temperature)."""
+    powers: int = 50
+    """N, the number of powers up to β."""
+    omega: float = 25.0
+    """ω, the sharpness of the maximum over the powers."""
+    centroids: Literal["average", "balanced"] = "average"
+    """A moving average of the batches, or a fresh draw from each class at each step."""
+    centroid_momentum: float = 0.9
+    draws_per_class: int = 8
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self._require_positive("beta", "powers", "omega", "draws_per_class")
+        self._require_non_negative("cmi_weight")
+
+    def _method_class(self) -> "type[Method]":
+        from .step import CMIM
+
+        return CMIM

@@ -1,0 +1,26 @@
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, ClassVar, Literal
+
+from ...training.config import TaughtConfig
+
+if TYPE_CHECKING:
+    from ...training.method import Method
+
+
+@dataclass(kw_only=True)
+class NastyConfig(TaughtConfig):
+    """A baseline against distillation: soft outputs that stray from an ordinary model's."""
+
+    method: ClassVar[str] = "nasty"
+
+    divergence_weight: float = 0.005
+    """Reward for the divergence from --teacher, by default this model trained plainly."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self._require_positive("divergence_weight")
+
+    def _method_class(self) -> "type[Method]":
+        from .step import Nasty
+
+        return Nasty

@@ -1,0 +1,273 @@
+"""Warm-up, one stage for each chosen student module, and the final phase. They change over at the
+start of an epoch."""
+
+import contextlib
+import dataclasses
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from ...losses import dkd_loss, kd_loss
+from ...models.blocks import as_map, owners, pooled
+from ...ops import cka_matrix
+from ...report import Page, plots
+from ...similarity import grouped
+from ...similarity.boundaries import THRESHOLDS, partition
+from ...similarity.streaming import informative, similarities, variances
+from ...training.method import steps_per_epoch
+from ...training.task import Task
+from ...training.teaching import Distilled
+from . import plan
+from .mentor import GRID, Mentor
+from .probe import Network, in_batches, probe_rows
+
+KEEP_LEVELS = {"variance": 1e-4, "fraction": 0.25, "share": 0.99}
+
+
+@dataclasses.dataclass
+class Progress:
+    cka: Tensor  # the teacher's blocks and then the student's, after the warm-up
+    student_ends: list[int]
+    pairs: list[tuple[int, int]]  # a student module, and its teacher module
+    waiting: list[list[int]]  # stages as positions in `pairs`, the current one first
+    trace: list[float]  # the current stage's similarity after each epoch
+    log: list[dict[str, Any]]  # finished stages
+
+
+class PKD(Distilled):
+    def __init__(self, config: Any, task: Task, optimizer: torch.optim.Optimizer) -> None:
+        super().__init__(config, task, optimizer)
+        self._warmup = math.ceil(config.warmup_share * config.epochs)
+        if config.epochs < self._warmup + 2:
+            raise ValueError(f"pkd needs at least {self._warmup + 2} epochs, for its three phases")
+        self._teacher = Network.of(self.teacher, config.teacher_blocks)
+        self._student = Network.of(task, config.student_blocks)
+        plan.named_ends(self._teacher.blocks, config.teacher_boundaries, "teacher")
+        plan.named_ends(self._student.blocks, config.student_boundaries, "student")
+        self._words = self.stream._child("probe")._words(len(task))
+        self._probe = probe_rows(task.y.numpy(), config.probe_per_class, self._words)
+        if len(self._probe) < 4:
+            raise ValueError("the probe set needs four examples: raise probe_per_class")
+        self._progress: Progress | None = None
+        self._heads = nn.ModuleList()
+
+    @classmethod
+    def complete(cls, config: Any, records: int, pretrained: bool) -> Any:
+        level, heat = config.keep_level or KEEP_LEVELS[config.keep], config.temperature or 4.0
+        config = dataclasses.replace(config, keep_level=level, temperature=heat)
+        return super().complete(config, records, pretrained)
+
+    def _probe_batches(self) -> Iterator[np.ndarray]:
+        return in_batches(self._probe, self.config.micro_batch_size)
+
+    def meet_teacher(self) -> None:
+        config, teacher = self.config, self._teacher
+        spreads = variances(map(teacher.read, self._probe_batches()))
+        teacher.masks = {
+            name: informative(spread, config.keep, config.keep_level)
+            for name, spread in zip(teacher.blocks, spreads, strict=True)
+        }
+        if config.teacher_boundaries:
+            ends = plan.named_ends(teacher.blocks, config.teacher_boundaries, "teacher")
+        elif config.partition == "resolution":
+            ends = plan.by_resolution([as_map(x).shape[2:] for x in teacher.read(self._probe[:2])])
+        else:
+            names = [f"{name} of the teacher" for name in teacher.blocks]
+            cka = similarities(map(teacher.read, self._probe_batches()), names)
+            ends = plan.by_cka(cka, config.distance_threshold)
+        self._teacher_ends = ends
+        self._mentor = Mentor(
+            teacher, [teacher.blocks[i] for i in ends], config, self._words.argsort()
+        )
+
+    def _compare(self, teacher: list[str], student: list[str]) -> Tensor:
+        batches = (
+            self._teacher.read(rows, teacher) + self._student.read(rows, student)
+            for rows in self._probe_batches()
+        )
+        names = [f"{n} of the teacher" for n in teacher] + [f"{n} of the student" for n in student]
+        return similarities(batches, names)
+
+    def _make_plan(self) -> Progress:
+        config, blocks, n = self.config, self._student.blocks, len(self._teacher.blocks)
+        cka, count = self._compare(self._teacher.blocks, blocks), len(self._teacher_ends)
+        if config.student_boundaries:
+            ends = plan.named_ends(blocks, config.student_boundaries, "student")
+        else:
+            forced = count if config.one_to_one else None
+            ends = plan.by_cka(cka[n:, n:], config.distance_threshold, forced)
+        if config.one_to_one and len(ends) != count:
+            raise ValueError(f"one_to_one needs {count} student modules, not {len(ends)}")
+        own = [n + end for end in ends]
+        chosen = plan.select(cka[own][:, own], count if config.one_to_one else config.min_selected)
+        partners = plan.assign(cka[[own[i] for i in chosen]][:, self._teacher_ends])
+        if config.features == "last":
+            partners = [count - 1] * len(chosen)
+        stages = [[i] for i in range(len(chosen))]
+        orders = {
+            "forward": stages,
+            "reverse": stages[::-1],
+            "simultaneous": [[*range(len(chosen))]],
+        }
+        pairs = list(zip(chosen, partners, strict=True))
+        return Progress(cka, ends, pairs, orders[config.order], [], [])
+
+    def _adopt(self, progress: Progress) -> None:
+        """Gives each chosen module a head of zeros, and finds its parameters."""
+        self._progress, student, rows = progress, self._student, self._probe[:2]
+        ends = [student.blocks[end] for end in progress.student_ends]
+        owned = owners(self.task.classifier.module, ends, lambda: self.task.logits(rows))
+        self._taps = [ends[module] for module, _ in progress.pairs]
+        self._owned = [owned[module] for module, _ in progress.pairs]
+        classes = self.task.width()
+        for output in student.read(rows, self._taps):
+            head = nn.utils.skip_init(
+                nn.Linear, pooled(output, GRID).shape[1], classes, device=output.device
+            )
+            for parameter in head.parameters():
+                nn.init.zeros_(parameter)
+            self._heads.append(head)
+        self.optimizer.add_param_group(
+            {"params": self._heads.parameters(), "lr": self.optimizer.param_groups[0]["lr"]}
+        )
+        self.companions = {"heads": self._heads}
+
+    def _begin_epoch(self, epoch: int) -> None:
+        if epoch == self._warmup:
+            self._adopt(self._make_plan())
+            self.start_training()
+        elif (progress := self._progress) and progress.waiting:
+            progress.trace.append(self._similarity(progress))
+            if reason := self._reason_to_stop(progress, epoch):
+                modules = [progress.pairs[i] for i in progress.waiting.pop(0)]
+                progress.log.append({
+                    "student_modules": [student for student, _ in modules],
+                    "teacher_modules": [teacher for _, teacher in modules],
+                    "epochs": len(progress.trace),
+                    "similarity": progress.trace[-1],
+                    "ended_by": reason,
+                })  # fmt: skip
+                progress.trace = []
+            if epoch == self.config.epochs - 1:  # the last epoch is always the final phase's
+                progress.waiting = []
+
+    def _similarity(self, progress: Progress) -> float:
+        """The least among the current stage's modules."""
+        stage, last = progress.waiting[0], self.config.stop_against == "last"
+        ends = [self._teacher_ends[-1 if last else progress.pairs[i][1]] for i in stage]
+        cka = self._compare(
+            [self._teacher.blocks[end] for end in ends], [self._taps[i] for i in stage]
+        )
+        return cka.diagonal(len(stage)).min().item()
+
+    def _reason_to_stop(self, progress: Progress, epoch: int) -> str | None:
+        config, trace = self.config, progress.trace
+        stages = len(progress.waiting) + len(progress.log)
+        if trace[-1] >= config.stop_similarity:
+            return "similarity"
+        if len(trace) - 1 - int(np.argmax(trace)) >= config.patience:
+            return "no gain"
+        spent = len(trace) + 1 > config.stage_share * config.epochs / stages
+        return "budget" if spent or epoch == config.epochs - 1 else None
+
+    @property
+    def _stage(self) -> list[int]:
+        return self._progress.waiting[0] if self._progress and self._progress.waiting else []
+
+    @contextlib.contextmanager
+    def _only(self, trained: set[Tensor]) -> Iterator[None]:
+        """Freezes the other parameters, and the running statistics beside them."""
+        module = self.task.classifier.module
+        frozen = [p for p in module.parameters() if p.requires_grad and p not in trained]
+        resting = [
+            layer
+            for layer in module.modules()
+            if layer.training and layer._buffers and not trained & set(layer.parameters())
+        ]
+        try:
+            for parameter in frozen:
+                parameter.requires_grad_(False)
+            for layer in resting:
+                layer.training = False
+            yield
+        finally:
+            for parameter in frozen:
+                parameter.requires_grad_(True)
+            for layer in resting:
+                layer.training = True
+
+    def step(self, index: int) -> Tensor:
+        epoch, position = divmod(index, steps_per_epoch(self.config, len(self.task)))
+        if not position:
+            self._begin_epoch(epoch)
+        if not self._stage:
+            return super().step(index)
+        with self._only({p for i in self._stage for p in self._owned[i]}):
+            return super().step(index)
+
+    def _base_loss(self, logits: Tensor, target: Tensor, labels: Tensor) -> Tensor:
+        heat, plain = self.config.temperature, self.config.loss == "kd"
+        term = kd_loss(logits, target, heat) if plain else dkd_loss(logits, target, labels, heat)
+        return F.cross_entropy(logits, labels) + term
+
+    def loss(self, rows: np.ndarray, augmentation: np.ndarray | None) -> Tensor:
+        config, stage, labels = self.config, self._stage, self.task.labels(rows)
+        features, targets = self._mentor(rows, augmentation)
+        guided = stage or (range(len(self._heads)) if config.guidance else [])
+        names = [self._taps[i] for i in guided]
+        outputs, logits = self._student.tap(names, rows, augmentation, stop=bool(stage))
+        terms = []
+        for i, output in zip(guided, outputs, strict=True):
+            assert self._progress is not None
+            partner, summary = self._progress.pairs[i][1], pooled(output, GRID)
+            terms.append(self._base_loss(self._heads[i](summary), targets[partner], labels))
+            if config.cka_weight and len(rows) >= 4:
+                terms.append(config.cka_weight * (1 - cka_matrix(summary, features[partner])[0, 0]))
+        if stage:
+            return torch.stack(terms).sum()
+        return self._base_loss(logits, targets[-1], labels) + config.guidance * sum(terms)
+
+    def _modules(self) -> tuple[list[list[str]], list[list[str]]]:
+        assert self._progress is not None
+        teacher = grouped(self._teacher.blocks, self._teacher_ends)
+        return teacher, grouped(self._student.blocks, self._progress.student_ends)
+
+    def metrics(self, test: Task) -> dict[str, Any]:
+        assert self._progress is not None
+        self.start_training()  # a run resumed after its last step has not met the teacher
+        teacher, student = self._modules()
+        kept = torch.cat(list((self._teacher.masks or {}).values())).float().mean().item()
+        return {
+            **super().metrics(test),
+            "teacher_modules": teacher,
+            "student_modules": student,
+            "features_kept": kept,
+            "stages": self._progress.log,
+        }
+
+    def illustrate(self, page: Page) -> None:
+        assert self._progress is not None
+        cka, n, (teacher, student) = self._progress.cka, len(self._teacher.blocks), self._modules()
+        heat_map = plots.heat_map(cka[:n, n:], ("teacher", teacher), ("student", student))
+        page.figure("Similarity of the blocks after the warm-up", heat_map)
+        sweeps = {
+            name: (blocks, [partition(own, threshold) for threshold in THRESHOLDS])
+            for name, blocks, own in (
+                ("teacher", self._teacher.blocks, cka[:n, :n]),
+                ("student", self._student.blocks, cka[n:, n:]),
+            )
+        }
+        page.figure("Where modules end, by threshold", plots.boundaries(THRESHOLDS, sweeps))
+
+    def state_dict(self) -> dict[str, Any]:
+        return {**super().state_dict(), "progress": self._progress and vars(self._progress)}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        if state["progress"]:
+            self._adopt(Progress(**state["progress"]))
+        super().load_state_dict(state)

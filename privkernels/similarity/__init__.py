@@ -1,0 +1,100 @@
+"""Compares the layers of two networks."""
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor, nn
+
+from ..models.blocks import evaluating, find_blocks, tap
+from ..ops import _checks as check
+from .boundaries import partition, usual_threshold
+from .streaming import similarities
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+
+@dataclass
+class LayerComparison:
+    """`cka` has a row for each of `layers_a` and a column for each of `layers_b`. The modules
+    group each model's layers by their likeness to one another."""
+
+    cka: Tensor
+    layers_a: list[str]
+    layers_b: list[str]
+    modules_a: list[list[str]]
+    modules_b: list[list[str]]
+
+    def figure(self, name_a: str = "model a", name_b: str = "model b") -> "Figure":
+        """The heat map, with the modules' boundaries."""
+        from ..report import plots
+
+        return plots.heat_map(self.cka, (name_a, self.modules_a), (name_b, self.modules_b))
+
+    def save(self, path: str | Path) -> None:
+        """The heat map, in the format that the suffix names."""
+        self.figure().savefig(path)
+
+
+def grouped(names: Sequence[str], ends: Sequence[int]) -> list[list[str]]:
+    return [list(names[start + 1 : end + 1]) for start, end in zip([-1, *ends], ends, strict=False)]
+
+
+def _call(model: nn.Module, batch: Any) -> Any:
+    device = next(model.parameters(), torch.empty(0)).device
+    if isinstance(batch, Mapping):
+        return model(**{k: v.to(device) if torch.is_tensor(v) else v for k, v in batch.items()})
+    return model((batch[0] if isinstance(batch, tuple | list) else batch).to(device))
+
+
+def compare_layers(
+    model_a: nn.Module,
+    model_b: nn.Module,
+    loader: Iterable[Any],
+    *,
+    layers_a: Sequence[str] | None = None,
+    layers_b: Sequence[str] | None = None,
+    threshold: float | None = None,
+    kernel: str = "linear",
+) -> LayerComparison:
+    """Unbiased CKA between two models' blocks, or the named layers, in one pass over `loader`.
+
+    A batch is the input, a sequence that starts with it, or a mapping of keyword arguments. A layer
+    opens a new module when 1 - CKA to the current one exceeds `threshold`, which by default is
+    chosen to give about four.
+    """
+    if threshold is not None:
+        check.positive("threshold", threshold)
+    batches = iter(loader)
+    if (first := next(batches, None)) is None:
+        raise ValueError("loader has no batch")
+
+    def chosen(model: nn.Module, given: Sequence[str] | None) -> list[str]:
+        if given is None:
+            return find_blocks(model, lambda: _call(model, first))
+        if not given:
+            raise ValueError("layers_a and layers_b must each name a layer, or be None")
+        return [given] if isinstance(given, str) else list(given)
+
+    rows, columns = chosen(model_a, layers_a), chosen(model_b, layers_b)
+
+    def read(batch: Any) -> list[Tensor]:
+        a = tap(model_a, rows, lambda: _call(model_a, batch), stop=True)[0]
+        b = tap(model_b, columns, lambda: _call(model_b, batch), stop=True)[0]
+        return [layer.to(a[0].device) for layer in a + b]
+
+    def stream() -> Iterator[list[Tensor]]:
+        yield read(first)
+        yield from map(read, batches)
+
+    names = [f"{name} of model_a" for name in rows] + [f"{name} of model_b" for name in columns]
+    with evaluating(model_a), evaluating(model_b), torch.no_grad():
+        cka, n = similarities(stream(), names, kernel), len(rows)
+    modules = [
+        grouped(layers, partition(own, threshold or usual_threshold(own)))
+        for layers, own in ((rows, cka[:n, :n]), (columns, cka[n:, n:]))
+    ]
+    return LayerComparison(cka[:n, n:], rows, columns, *modules)

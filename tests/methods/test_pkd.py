@@ -1,0 +1,134 @@
+import copy
+import itertools
+from pathlib import Path
+
+import pytest
+import torch
+from oracle import flat
+from torch import nn
+
+import privkernels as pk
+from privkernels.methods.pkd import plan
+from privkernels.methods.pkd.step import PKD
+
+pytestmark = pytest.mark.usefixtures("scratch")
+
+
+def test_the_search_and_the_pairing():
+    depths = torch.tensor([0.0, 0.1, 0.5, 0.9])
+    cka = 1 - (depths[:, None] - depths).abs()
+    assert plan.select(cka, 1) == [0, 3]
+    assert plan.select(cka, 3) == [0, 2, 3]  # a tie, which goes to the deeper
+    assert plan.select(cka[:2, :2], 1) == [1]
+    assert plan.select(cka[:1, :1], 1) == [0]
+    for rows, columns in ((3, 5), (3, 3), (4, 2)):
+        cka = torch.rand(rows, columns)
+        ways = (
+            itertools.combinations if rows <= columns else itertools.combinations_with_replacement
+        )
+        best = max(ways(range(columns), rows), key=lambda way: cka[range(rows), way].sum())
+        assert plan.assign(cka) == list(best)
+
+
+def convnet(*strides):
+    layers = [
+        nn.Sequential(
+            nn.Conv2d(6 if i else 1, 6, 3, s, 1), nn.BatchNorm2d(6), nn.ReLU(inplace=True)
+        )
+        for i, s in enumerate(strides)
+    ]
+    return nn.Sequential(*layers, nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(6, 3))
+
+
+def distil(student=None, teacher=None, **options):
+    y = torch.arange(60) % 3
+    data = torch.randn(60, 1, 8, 8) + y[:, None, None, None], y
+    config = pk.PKDConfig(**{"epochs": 7, "batch_size": 30, "distance_threshold": 1e-6} | options)
+    student, teacher = student or convnet(1, 2, 1), teacher or convnet(1, 1, 2, 1, 2)
+    return pk.train(config, model=student, teacher=teacher, data=data, test_data=data)
+
+
+def order(metrics, side="student"):
+    return [stage[f"{side}_modules"] for stage in metrics["stages"]]
+
+
+def test_a_stage_moves_only_its_own_module(monkeypatch):
+    student, teacher, moved, step = convnet(1, 2, 1), convnet(1, 1, 2), [], PKD.step
+    untouched = copy.deepcopy(teacher.state_dict())
+
+    def watched(self, index):
+        parts = [student[i] for i in (0, 1, 2, 5)]
+        before = [flat(part.state_dict().values()) for part in parts]
+        loss = step(self, index)
+        after = [flat(part.state_dict().values()) for part in parts]
+        moved.append([i for i in range(4) if not torch.equal(before[i], after[i])])
+        return loss
+
+    monkeypatch.setattr(PKD, "step", watched)
+    assert order(distil(student, teacher, one_to_one=True, weight_decay=0.1)) == [[0], [1], [2]]
+    assert moved[::2] == moved[1::2] == [[0, 1, 2, 3], [0], [1], [2], *[[0, 1, 2, 3]] * 3]
+    torch.testing.assert_close(teacher.state_dict(), untouched)
+    assert all(p.requires_grad for p in student.parameters())
+
+
+def test_variants():
+    metrics = distil(partition="resolution", one_to_one=True, order="reverse", loss="dkd")
+    assert metrics["teacher_modules"] == [["0", "1"], ["2", "3"], ["4"]]
+    assert order(metrics) == order(metrics, "teacher") == [[2], [1], [0]]
+    metrics = distil(
+        order="simultaneous", features="last", min_selected=3, cka_weight=1, guidance=1
+    )
+    assert (order(metrics), order(metrics, "teacher")) == ([[0, 1, 2]], [[4, 4, 4]])
+    metrics = distil(student_boundaries=("1",), teacher_blocks=("0.0", "3"), keep="fraction")
+    assert metrics["student_modules"] == [["0", "1"], ["2"]]
+    assert metrics["teacher_modules"] == [["0.0"], ["3"]]
+    assert metrics["features_kept"] == pytest.approx(0.25, abs=0.01)
+
+
+@pytest.mark.parametrize(
+    ("options", "reason", "epochs"),
+    [({"stop_similarity": 1e-3}, "similarity", 1), ({"stop_similarity": 2}, "budget", 3),
+     ({"stop_similarity": 2, "patience": 1, "lr": 1e-30}, "no gain", 2)],
+)  # fmt: skip
+def test_what_ends_a_stage(options, reason, epochs):
+    student = nn.Sequential(nn.Flatten(), nn.Linear(64, 9), nn.Tanh(), nn.Linear(9, 3))
+    (stage,) = distil(student, stage_share=0.5, **options)["stages"]
+    assert (stage["ended_by"], stage["epochs"]) == (reason, epochs)
+
+
+def test_it_trains_its_own_teacher(cli):
+    metrics = cli("train pkd --epochs 8 --out r")
+    assert metrics["test_accuracy"] >= 0.9
+    assert len(metrics["teacher_modules"]) > 1
+    assert len(metrics["student_modules"]) > 1
+    assert "by threshold" in Path("r/report.html").read_text()
+
+
+def test_across_architectures_from_a_run(cli, refusal):
+    teacher = cli("train plain --model cnn --epochs 3 --out t")["test_accuracy"]
+    Path("tiny.py").write_text(
+        "from privkernels.models.vit import ViT\ndef vit(): return ViT((1, 8, 8), 10, 16, 3)"
+    )
+    for method in ("pkd", "kd --loss ofa", "kd --loss dkd", "kd --loss dist"):
+        metrics = cli(f"train {method} --teacher t --model tiny.py:vit --epochs 3 --batch-size 128")
+        assert metrics["teacher_accuracy"] == teacher
+    cli("train kd --teacher t --epochs 1 --seed 1")
+    assert "this run holds out" in cli.errors
+    assert "no layer 'x'" in refusal("train pkd --teacher t --student-blocks x --out bad")
+    assert "the blocks are" in refusal("train pkd --teacher t --student-boundaries 0 --out bad")
+    assert "no run folder" in refusal("train pkd --teacher nowhere --out bad")
+    assert not Path("bad").exists()
+
+
+@pytest.mark.parametrize(("augment", "again"), [(False, False), (True, True)])
+def test_the_teacher_is_cached_unless_inputs_vary(augment, again):
+    def queries(epochs):
+        teacher, sizes = convnet(1), []
+        teacher.register_forward_hook(lambda _, x, out: sizes.append(len(out)))
+        data = torch.randn(40, 1, 8, 8), torch.arange(40) % 3
+        pk.train(
+            pk.KDConfig(epochs=epochs, augment=augment), teacher=teacher, data=data, test_data=data
+        )
+        return sum(sizes)
+
+    assert (queries(3) > queries(1)) == again
