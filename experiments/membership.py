@@ -48,7 +48,10 @@ def main() -> None:
     args = parser.parse_args()
     sets = {
         "Location-30": (str(args.location), 8),
-        "CIFAR-10, 2,500 images": (cifar_subset(args.cifar, args.out / "cifar.npz", 2500), 4),
+        "CIFAR-10, 2,500 images": (
+            cifar_subset(args.cifar, args.out / "cifar.npz", slice(2500)),
+            4,
+        ),
     }
     trained(pk.DPSGDConfig(epochs=1, out=str(args.out / "warm-up")))  # imports are not memory
     figure, panels = plots.panels(2, 4.6, 3.6)

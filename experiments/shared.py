@@ -1,5 +1,6 @@
 """What the experiments share: runs that are kept, so a command can go on, and Markdown tables."""
 
+import argparse
 import json
 import statistics
 import time
@@ -28,15 +29,35 @@ def kept(path: Path, compute: Callable[[], Any]) -> Any:
     return json.loads(path.read_text())
 
 
-def cifar_subset(source: Path, target: Path, count: int, side: int = 32) -> str:
-    """The first `count` images of an .npz file with x and y, averaged down to `side` pixels."""
+def cifar_subset(source: Path, target: Path, rows: slice, side: int = 32) -> str:
+    """Some images of an .npz file with x and y, averaged down to `side` pixels."""
     if not target.exists():
         target.parent.mkdir(parents=True, exist_ok=True)
         with np.load(source) as arrays:
-            x, y, factor = arrays["x"][:count], arrays["y"][:count], 32 // side
+            x, y, factor = arrays["x"][rows], arrays["y"][rows], 32 // side
         small = x.reshape(len(x), side, factor, side, factor, 3).mean((2, 4)).round()
         np.savez(target, x=small.astype(np.uint8), y=y)
     return str(target)
+
+
+def small_cifar(description: str | None, count: int, side: int = 16) -> tuple[Path, dict[str, Any]]:
+    """From the command line: the output folder, and the settings that name the data.
+
+    Settings were chosen on the second half of the test file, and results come from the first.
+    """
+    parser = argparse.ArgumentParser(description=description)
+    for name in ("train", "test", "out"):
+        parser.add_argument(name, type=Path)
+    args = parser.parse_args()
+    return args.out, {
+        "data": cifar_subset(args.train, args.out / f"train-{count}.npz", slice(count), side),
+        "test_data": cifar_subset(args.test, args.out / "test.npz", slice(2500), side),
+        "micro_batch_size": 512,
+    }
+
+
+def network(name: str) -> str:
+    return f"{Path(__file__).resolve().with_name('networks.py')}:{name}"
 
 
 def spread(rows: Sequence[dict[str, Any]], key: str, scale: float = 100, digits: int = 1) -> str:

@@ -14,6 +14,8 @@ __all__ = [
     "ExponentialGradClip",
     "ExponentialNoise",
     "HampConfig",
+    "InfoScissorsConfig",
+    "InfoScissorsLoss",
     "KDConfig",
     "LambdaGradClip",
     "LambdaNoise",
@@ -26,14 +28,18 @@ __all__ = [
     "PrivacyEngine",
     "PrivacyError",
     "SelenaConfig",
+    "SplitConfig",
+    "SplitModel",
     "StepGradClip",
     "StepNoise",
     "audit_deniability",
     "audit_distillation",
+    "audit_inversion",
     "audit_membership",
     "audit_model_membership",
     "compare_layers",
     "evaluate",
+    "export_split",
     "get_epsilon",
     "get_noise_multiplier",
     "losses",
@@ -47,6 +53,7 @@ __all__ = [
 if TYPE_CHECKING:
     from . import losses, ops
     from .audit.distillation import audit_distillation
+    from .audit.inversion import audit_inversion
     from .audit.membership import audit_membership, audit_model_membership
     from .dp import (
         BatchMemoryManager,
@@ -65,22 +72,27 @@ if TYPE_CHECKING:
         verify,
     )
     from .evaluation import evaluate
+    from .export import export_split
     from .methods import (
         AdvRegConfig,
         CMIMConfig,
         DPSGDConfig,
         HampConfig,
+        InfoScissorsConfig,
         KDConfig,
         NastyConfig,
         PDSGDConfig,
         PKDConfig,
         PlainConfig,
         SelenaConfig,
+        SplitConfig,
     )
     from .methods.cmim.loss import CMIMLoss
+    from .methods.infoscissors.loss import InfoScissorsLoss
     from .methods.pdsgd.optimizer import PDSGD
     from .methods.pdsgd.replay import audit_deniability
     from .methods.pdsgd.search import tune_pdsgd
+    from .models.split import SplitModel
     from .ops.noise import NoiseStream
     from .similarity import compare_layers
     from .training.loop import train
@@ -97,6 +109,10 @@ _HOMES = {
     "CMIMLoss": ".methods.cmim.loss",
     "compare_layers": ".similarity",
     "audit_distillation": ".audit.distillation",
+    "InfoScissorsLoss": ".methods.infoscissors.loss",
+    "SplitModel": ".models.split",
+    "audit_inversion": ".audit.inversion",
+    "export_split": ".export",
 }
 
 

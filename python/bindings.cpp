@@ -118,6 +118,9 @@ PYBIND11_MODULE(_cpu, m) {
   PK_KERNEL(gram_products);
   PK_KERNEL(cmi_forward);
   PK_KERNEL(cmi_backward);
+  PK_KERNEL(covariance);
+  PK_KERNEL(centred);
+  PK_KERNEL(label_covariance);
   PK_KERNEL(read_ceiling);
   PK_KERNEL(fma_ceiling);
 }

@@ -99,8 +99,11 @@ def test_streaming_variances_and_masks():
         spread, x.flatten(1).double().var(0, correction=0), rtol=1e-5, atol=0
     )
     for rule, level, kept in (
-        ("variance", 1e-4, [0, 1, 3]), ("variance", 1e9, [3]), ("fraction", 0.5, [1, 3]), ("share", 0.6, [3]),
-    ):  # fmt: skip
+        ("variance", 1e-4, [0, 1, 3]),
+        ("variance", 1e9, [3]),
+        ("fraction", 0.5, [1, 3]),
+        ("share", 0.6, [3]),
+    ):
         assert informative(spread, rule, level).nonzero()[:, 0].tolist() == kept
 
 

@@ -89,6 +89,15 @@ double cmi_forward(const CmiInputs& in, double omega, const Tensor& weights, int
 void cmi_backward(const CmiInputs& in, const Tensor& weights, double scale, const Tensor& grad,
                   int threads);
 
+// a, b: [B, ...]. The sum of their columns' covariances over the batch.
+double covariance(const Tensor& a, const Tensor& b, int threads);
+
+// x, out: [B, ...]; out = (x - its mean over the batch) * scale.
+void centred(const Tensor& x, double scale, const Tensor& out, int threads);
+
+// logits: [B, C]; labels: contiguous int64 [B]. `covariance` of the logits and one-hot labels.
+double label_covariance(const Tensor& logits, const Tensor& labels, int threads);
+
 // What the benchmarks measure the machine by: reads contiguous float32 [rows, n] once, and runs
 // multiply-adds on registers. Each returns the bytes or operations that it got through.
 double read_ceiling(const Tensor& values, int threads);

@@ -158,8 +158,10 @@ PK_INLINE void add_strip(const Block<T>& a, int64_t first, int64_t end, const Bl
     }
     add_tile<Op, Op::kRows>(&a.rows[i], right, a.length, out + i * stride + j, stride, cols);
   }
-  if (end - i == 2) add_tile<Op, 2>(&a.rows[i], right, a.length, out + i * stride + j, stride, cols);
-  if (end - i == 1) add_tile<Op, 1>(&a.rows[i], right, a.length, out + i * stride + j, stride, cols);
+  if (end - i == 2)
+    add_tile<Op, 2>(&a.rows[i], right, a.length, out + i * stride + j, stride, cols);
+  if (end - i == 1)
+    add_tile<Op, 1>(&a.rows[i], right, a.length, out + i * stride + j, stride, cols);
 }
 
 // out[i * stride + j] += sum over k of Op(a[i][k], b[j][k]). If a and b are one object, only the

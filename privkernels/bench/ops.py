@@ -123,6 +123,14 @@ def cmi(batch: int, classes: int, powers: int) -> Case:
     return Case(ops.power_cmi, eager, inputs, flops=60 * batch * classes * powers, backward=True)
 
 
+def club(batch: int, width: int) -> Case:
+    def eager(means: Tensor, x: Tensor) -> Tensor:
+        return means.flatten().dot((x - x.mean(0)).flatten()) / batch
+
+    inputs = torch.randn(batch, width, requires_grad=True), torch.randn(batch, width)
+    return Case(ops.club_gaussian, eager, inputs, 16 * batch * width, backward=True)
+
+
 HEADLINE: dict[str, Callable[[], Case]] = {
     "clip 64x2^20": partial(clip, 64, 2**20),
     "noise 2^24": partial(noise, 2**24),
@@ -131,6 +139,7 @@ HEADLINE: dict[str, Callable[[], Case]] = {
     "cmi 256x100x50": partial(cmi, 256, 100, 50),
     "ghost 8x128x384x1536": partial(ghost, 8, 128, 384, 1536),
     "sqdist 64x64x2^16": partial(sqdist, 64, 64, 2**16),
+    "club 64x150528": partial(club, 64, 3 * 224 * 224),
 }
 
 AWKWARD: dict[str, Callable[[], Case]] = {
@@ -151,6 +160,7 @@ AWKWARD: dict[str, Callable[[], Case]] = {
     "cmi 7x3x1": partial(cmi, 7, 3, 1),
     "cmi 4096x2x50": partial(cmi, 4096, 2, 50),
     "cmi 2048x101x1": partial(cmi, 2048, 101, 1),
+    "club 33x3071": partial(club, 33, 3071),
     "ghost 256x1x600x1024": partial(ghost, 256, 1, 600, 1024),
     "ghost 4096x3x7x5": partial(ghost, 4096, 3, 7, 5),
     "ghost 4x2048x65x33": partial(ghost, 4, 2048, 65, 33),

@@ -11,15 +11,17 @@ from typing import Any
 from .. import __version__
 from ..methods import CONFIGS
 from . import audits
-from .commands import Bench, Epsilon, Eval, Info
+from .commands import Bench, Epsilon, Eval, Export, Info
 
 COMMANDS: dict[str, Any] = {
     **{f"train {name}": config for name, config in CONFIGS.items()},
     "eval": Eval,
     "audit membership": audits.Membership,
     "audit distillation": audits.Distillation,
+    "audit inversion": audits.Inversion,
     "audit deniability": audits.Deniability,
     "tune pdsgd": audits.TunePDSGD,
+    "export": Export,
     "epsilon": Epsilon,
     "bench": Bench,
     "info": Info,

@@ -67,6 +67,30 @@ class Distillation(_OnRun):
 
 
 @dataclass
+class Inversion(_OnRun):
+    """What the server of a split model can learn of inputs and predictions."""
+
+    samples: tuple[int, ...] = ()
+    """Sizes of the attacker's data beside 40. By default up to half the training set."""
+    victims: int = 64
+    """Held-out images to reconstruct."""
+    steps: int = 500
+    """Optimisation steps of each attacker."""
+    passive_only: bool = False
+    """Leave out the active attacker, which needs the run trained once more."""
+    head_end: str | None = None
+    """Where to cut a run that was not trained split."""
+    encoder_end: str | None = None
+    seed: int = 0
+    device: str | None = None
+
+    def run(self) -> dict[str, Any]:
+        from ..audit.inversion import audit_inversion
+
+        return audit_inversion(self.folder, **self._options())
+
+
+@dataclass
 class Deniability(_OnRun):
     """Replays a PD-SGD run and checks its record of alternative batches."""
 

@@ -29,6 +29,27 @@ class Eval:
 
 
 @dataclass
+class Export:
+    """A split run's device and server parts, as separate torch.export files."""
+
+    folder: Annotated[Positional[str], arg(metavar="RUN")]
+    """The run folder."""
+    out: str
+    """The folder for the parts."""
+    device_number: int = 0
+    """Which device's head and classifier, if several were trained."""
+    model: str | None = None
+    """MODULE:FUNCTION, for a run whose model was given in Python."""
+
+    def run(self) -> dict[str, Any]:
+        from ..export import export_split
+
+        return export_split(
+            self.folder, self.out, device_number=self.device_number, model=self.model
+        )
+
+
+@dataclass
 class Epsilon:
     """ε from the noise multiplier, or the noise multiplier from ε."""
 

@@ -5,12 +5,14 @@ from .advreg import AdvRegConfig
 from .cmim import CMIMConfig
 from .dpsgd import DPSGDConfig
 from .hamp import HampConfig
+from .infoscissors import InfoScissorsConfig
 from .kd import KDConfig
 from .nasty import NastyConfig
 from .pdsgd import PDSGDConfig
 from .pkd import PKDConfig
 from .plain import PlainConfig
 from .selena import SelenaConfig
+from .split import SplitConfig
 
 CONFIGS: dict[str, type[TrainConfig]] = {
     config.method: config
@@ -20,10 +22,12 @@ CONFIGS: dict[str, type[TrainConfig]] = {
         PDSGDConfig,
         CMIMConfig,
         PKDConfig,
+        InfoScissorsConfig,
         AdvRegConfig,
         SelenaConfig,
         HampConfig,
         KDConfig,
         NastyConfig,
+        SplitConfig,
     )
 }

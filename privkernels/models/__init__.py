@@ -51,8 +51,8 @@ def build(
         return Classifier(
             BagOfWords(classes), tokenise=lambda texts: hashed_words(texts, max_tokens)
         )
-    if name == "mlp":
-        return Classifier(mlp(shape, classes))
+    if match := re.fullmatch(r"mlp(?:-([1-9]))?", name):
+        return Classifier(mlp(shape, classes, int(match[1] or 1)))
     for pattern, builder in IMAGE_MODELS.items():
         if match := re.fullmatch(pattern, name):
             if len(shape) != 3:

@@ -15,9 +15,10 @@ class Squash(nn.Module):
         return x.abs().log1p().copysign(x)
 
 
-def mlp(shape: Shape, classes: int) -> nn.Module:
-    hidden = nn.Linear(math.prod(shape), 128)
-    return nn.Sequential(nn.Flatten(), Squash(), hidden, nn.Tanh(), nn.Linear(128, classes))
+def mlp(shape: Shape, classes: int, depth: int = 1) -> nn.Module:
+    widths = [math.prod(shape), *[128] * (depth - 1)]
+    hidden = [layer for width in widths for layer in (nn.Linear(width, 128), nn.Tanh())]
+    return nn.Sequential(nn.Flatten(), Squash(), *hidden, nn.Linear(128, classes))
 
 
 class ChannelsLast(nn.Module):

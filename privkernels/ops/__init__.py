@@ -2,6 +2,7 @@
 
 from .cka import MinibatchCKA, cka_matrix
 from .clipping import clip_and_noise
+from .club import club_categorical, club_gaussian
 from .cmi import power_cmi
 from .layers import ghost_sq_norm
 from .noise import add_noise_
@@ -12,6 +13,8 @@ __all__ = [
     "add_noise_",
     "cka_matrix",
     "clip_and_noise",
+    "club_categorical",
+    "club_gaussian",
     "ghost_sq_norm",
     "pairwise_sqdist",
     "plausibility_log_ratios",

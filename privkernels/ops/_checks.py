@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 FLOATS = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
+INTEGERS = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8)
 
 
 def tensor(name: str, value: object) -> Tensor:
@@ -82,6 +83,27 @@ def batch(name: str, values: Sequence[Tensor], shape: str) -> int:
                 f"rows and {name}[{i}] has {value.shape[0]}"
             )
     return values[0].shape[0]
+
+
+def labels(value: Tensor, logits: Tensor) -> None:
+    if value.dtype not in INTEGERS:
+        raise TypeError(f"labels must be integers, not {value.dtype}")
+    if value.shape != logits.shape[:1]:
+        raise ValueError(f"labels must have shape [{logits.shape[0]}], not {list(value.shape)}")
+    if value.device != logits.device:
+        raise ValueError(f"labels is on device {value.device}, but logits on {logits.device}")
+    has_memory("labels", value)
+
+
+def class_indices(value: Tensor, classes: int) -> Tensor:
+    """Labels that are in range, as contiguous int64. It reads their values."""
+    if value.numel():
+        low, high = map(int, value.aminmax())
+        if low < 0 or high >= classes:
+            raise ValueError(
+                f"labels must lie in [0, {classes}), but one is {low if low < 0 else high}"
+            )
+    return value.long().contiguous()
 
 
 def compute_dtype(*values: Tensor) -> torch.dtype:

@@ -100,3 +100,17 @@ def simplex(clouds: Mapping[str, Numbers], labels: Numbers, names: Sequence[obje
         axes.axis("off")
     row[0].legend(frameon=False, fontsize=8, loc="upper left")
     return figure
+
+
+def gallery(rows: Mapping[str, Numbers]) -> Figure:
+    """A strip of images [n, C, H, W] in [0, 1] for each name."""
+    figure = Figure(figsize=(7.5, 0.72 * len(rows)), layout="constrained")
+    strips = figure.subplots(len(rows), squeeze=False)[:, 0]
+    for axes, (name, images) in zip(strips, rows.items(), strict=True):
+        framed = np.pad(images, [(0, 0), (0, 0), (0, 0), (0, 1)], constant_values=1)
+        strip = np.concatenate(framed, 2)
+        pixels = strip[:3].transpose(1, 2, 0) if len(strip) >= 3 else strip[0]
+        axes.imshow(pixels, cmap="gray", vmin=0, vmax=1, interpolation="nearest")
+        axes.set(xticks=[], yticks=[], frame_on=False)
+        axes.set_ylabel(name.replace("_", " "), rotation=0, ha="right", va="center")
+    return figure

@@ -7,7 +7,7 @@ USUAL_COUNT = 4
 
 
 def partition(cka: Tensor, threshold: float) -> list[int]:
-    """A block opens a module when its mean distance 1 - CKA to the current one is over threshold."""
+    """A block opens a module when its mean 1 - CKA to the current one is over threshold."""
     ends, start = [], 0
     for block in range(1, len(cka)):
         if 1 - cka[block, start:block].mean() > threshold:

@@ -28,7 +28,7 @@ def variances(batches: Batches) -> list[Tensor]:
 
 
 def informative(variance: Tensor, rule: str, level: float) -> Tensor:
-    """Which features to keep: those over a variance, a share of them, or a share of the variance."""
+    """Features to keep: those over a variance, a share of them, or a share of the variance."""
     falling = variance.sort(descending=True).values
     if rule == "variance":
         count = int((falling > level).sum())

@@ -109,3 +109,20 @@ class TaughtConfig(TrainConfig):
     def __post_init__(self) -> None:
         super().__post_init__()
         self._require_positive("teacher_epochs", "temperature")
+
+
+@dataclass(kw_only=True)
+class SplitModelConfig(TrainConfig):
+    head_end: str | None = None
+    """The device's last layer before the server. By default the end of the first block."""
+    encoder_end: str | None = None
+    """The server's last layer. By default the device keeps a deep model's last block."""
+    devices: int = 1
+    """Devices that share the records and train one server encoder."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self._require_positive("devices")
+
+    def _default_model(self, shape: tuple[int, ...]) -> str | None:
+        return {1: "mlp-3", 3: "resnet8"}.get(len(shape))

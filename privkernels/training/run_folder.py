@@ -101,8 +101,8 @@ class RunFolder:
             raise ValueError(f"{self.path} was written by a newer privkernels: upgrade to read it")
         return config
 
-    def load_weights(self, module: nn.Module) -> None:
-        path = self.path / "model.safetensors"
+    def load_weights(self, module: nn.Module, name: str = "model.safetensors") -> None:
+        path = self.path / name
         try:
             module.load_state_dict(safetensors.torch.load_file(path))
         except (OSError, RuntimeError, safetensors.SafetensorError) as error:

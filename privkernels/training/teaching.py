@@ -20,7 +20,7 @@ from .task import Task
 
 
 def frozen_outputs(task: Task, config: Any) -> Callable[[np.ndarray, np.ndarray | None], Tensor]:
-    """(rows, augmentation) -> what `task`'s model puts out: computed once if the inputs never vary."""
+    """(rows, augmentation) -> the model's outputs, computed once if the inputs never vary."""
     if not config.augment:
         cached = task.outputs(config.micro_batch_size)
         return lambda rows, _: cached[rows].to(config.device)
@@ -45,6 +45,14 @@ class Taught(Shuffled):
                 f"the teacher has {self.teacher.width()} logits, and the student {task.width()}"
             )
         self._ready = False
+
+    @classmethod
+    def complete(cls, config: Any, records: int, pretrained: bool) -> Any:
+        if _is_folder(config.teacher):
+            config = dataclasses.replace(
+                config, teacher=str(Path(config.teacher).expanduser().resolve())
+            )
+        return super().complete(config, records, pretrained)
 
     def _find_teacher(self) -> Classifier:
         config, task = self.config, self.task
@@ -120,6 +128,8 @@ class Distilled(Taught):
 
     @classmethod
     def complete(cls, config: Any, records: int, pretrained: bool) -> Any:
-        larger = {"resnet8": "resnet14", "cnn": "resnet14"}.get(config.model, config.model)
+        larger = {"resnet8": "resnet14", "cnn": "resnet14", "mlp-2": "mlp-4"}.get(
+            config.model, config.model
+        )
         config = dataclasses.replace(config, teacher=config.teacher or larger)
         return super().complete(config, records, pretrained)

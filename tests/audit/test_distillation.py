@@ -83,7 +83,8 @@ def test_a_teacher_that_knows_more_than_the_labels_is_distillable(cli, refusal):
     assert Path(result["report"]).read_text().count("<svg") == 2
     assert "not trained on" in refusal("audit distillation t --queries foreign.npz")
     result = cli(
-        "audit distillation t --queries foreign.npz --unlabelled --attacks knockoff --defence stingy --seeds 2"
+        "audit distillation t --queries foreign.npz --unlabelled "
+        "--attacks knockoff --defence stingy --seeds 2"
     )
     assert result["students"]["knockoff"]["accuracy"] > 0.8
     assert "attacks must be" in refusal("audit distillation t --attacks x")

@@ -24,6 +24,7 @@ from triton.runtime.jit import create_function_from_signature
 from privkernels.ops._gpu import triton_launch
 from privkernels.ops.cka import triton as cka
 from privkernels.ops.clipping import triton as clipping
+from privkernels.ops.club import triton as club
 from privkernels.ops.cmi import triton as cmi
 from privkernels.ops.layers import ConvGeometry, Weights
 from privkernels.ops.layers import triton as layers
@@ -56,6 +57,9 @@ def sweep(dtype, batch):
     layers.layer_norm_grads(x, x, 1e-5, True)
     layers.layer_norm_grads(x, x, 1e-5, False)
     layers.group_norm_grads(x, x, 16, 1e-5)
+    club.covariance(rows, rows)
+    club.centred(rows, torch.ones(()).double(), rows)
+    club.label_covariance(rows, torch.zeros(batch).long())
     for samples in (32, 128):
         cka.centred_grams([new(samples, 256)], None, True)
     for centroids in (None, new(64, 50, 64)):

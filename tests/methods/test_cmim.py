@@ -9,7 +9,7 @@ POWERS = [0.5, 1, 1.5, 2]
 
 def test_the_first_batch_matches_the_known_vector():
     logits = torch.tensor([[2, 0, -1], [1, 0.5, 0], [0, 3, 1], [-1, 1, 2]], requires_grad=True)
-    loss = pk.CMIMLoss(3, powers=4)(logits, torch.tensor([0, 0, 1, 1]))
+    loss = pk.CMIMLoss(3, weight=0.5, beta=2, powers=4)(logits, torch.tensor([0, 0, 1, 1]))
     loss.backward()
     assert loss.item() == pytest.approx(0.71419038, abs=1e-6)
     assert logits.grad[0].tolist() == pytest.approx([-0.02555188, 0.01845659, 0.00709529], abs=1e-6)
@@ -17,7 +17,7 @@ def test_the_first_batch_matches_the_known_vector():
 
 def test_alternating_updates_match_a_loop_in_float64(monkeypatch):
     monkeypatch.setattr("privkernels.methods.cmim.loss.PIECE", 100)
-    module, centroids, pending = pk.CMIMLoss(5, powers=4, momentum=0.7), {}, []
+    module, centroids, pending = pk.CMIMLoss(5, weight=0.5, beta=2, powers=4, momentum=0.7), {}, []
     for _ in range(5):
         logits, labels = (3 * torch.randn(6, 5)).requires_grad_(), torch.randint(5, (6,))
         expected = F.cross_entropy(logits.double(), labels)
@@ -48,7 +48,7 @@ def test_the_trainer_concentrates_each_class(cli):
     recipe = "--epochs 12 --batch-size 64 --model mlp"
     plain = cli(f"train plain {recipe}")
     for centroids in ("average", "balanced"):
-        metrics = cli(f"train cmim {recipe} --centroids {centroids} --cmi-weight 10")
+        metrics = cli(f"train cmim {recipe} --centroids {centroids}")
         assert metrics["cmi"] < plain["cmi"] / 1.5
         assert metrics["test_accuracy"] > 0.9
 

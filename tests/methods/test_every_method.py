@@ -13,6 +13,8 @@ QUICK = {
     "dpsgd": {"noise_multiplier": 1.0, "accountant": "rdp", "noise_seed": 0},
     "pdsgd": {"noise_seed": 0, "record": True},
     "selena": {"submodels": 3, "left_out": 1},
+    "infoscissors": {"bound": "sampled", "devices": 2},
+    "split": {"defence": "noise", "strength": 0.1},
     "cmim": {"centroids": "balanced"},
     "kd": {"loss": "ofa", "teacher": "resnet8"},
     "pkd": {"guidance": 0.5, "teacher": "resnet8"},
@@ -70,7 +72,7 @@ def test_it_learns_under_bfloat16_in_micro_batches(images, name):
         "epochs": 6,
         "batch_size": 20,
         "micro_batch_size": 10,
-        "model": "mlp",
+        "model": "mlp-2",
     }
     metrics = pk.train(CONFIGS[name](**shared, **QUICK.get(name, {}), bfloat16=True))
     assert metrics["test_accuracy"] > 0.8

@@ -256,7 +256,7 @@ def test_the_record_is_verified_and_forgeries_are_not(cli, tmp_path, options):
         "not in the record": [],
         "overlap": [entry | {"alternatives": [entry["seed"]] * 2}],
         "recorded log ratios": [entry | {"log_ratios": [0.0] * len(entry["log_ratios"])}],
-        "too few": [entry | {"alternatives": entry["alternatives"][:1], "log_ratios": entry["log_ratios"][:1]}],
+        "too few": [entry | {key: entry[key][:1] for key in ("alternatives", "log_ratios")}],
         "another seed": [entry | {"needed": 1}],
         "was not accepted": [entry, entry | {"attempt": 999}],
     }  # fmt: skip

@@ -33,6 +33,8 @@ REGISTERED = {
     "plausibility_log_ratios": GRADIENTS,
     "plausible_count": (*GRADIENTS, 1.0, "bins", 0.5),
     "cka_products": ([trained(6, 3), trained(6, 2, 2)], 1.0, True),
+    "club_gaussian": (trained(4, 3, 2), trained(4, 3, 2)),
+    "club_categorical": (trained(4, 3), LABELS),
     "power_cmi": (trained(4, 3), LABELS, ones(2), None, 25.0),
 }
 
@@ -44,6 +46,10 @@ def test_opcheck(name):
 
 
 MISTAKES = [
+    ("x", lambda: ops.club_gaussian(ones(2, 3), ones(2, 4))),
+    ("means", lambda: ops.club_gaussian(freed(2, 3), ones(2, 3))),
+    ("labels", lambda: ops.club_categorical(ones(4, 1), LABELS)),
+    ("labels", lambda: ops.club_categorical(ones(3, 2), LABELS)),
     ("max_norm", lambda: ops.clip_and_noise(ones(2, 3), 0, 1)),
     ("max_norm", lambda: ops.clip_and_noise(ones(2, 3), math.nan, 1)),
     ("max_norm", lambda: ops.clip_and_noise(ones(2, 3), "1", 1)),

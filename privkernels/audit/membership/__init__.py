@@ -160,9 +160,8 @@ def audit_model_membership(
 
     target, folder = confidences(model), RunFolder(out, secret=True) if out else None
     fingerprint = Examples(x.double().cpu().numpy(), y.cpu().numpy()).fingerprint() if out else ""
-    seen = shadow_outputs(
-        train_shadow, len(y), shadows, folder and folder.path / "shadows", fingerprint
-    )
+    cache = folder.path / "shadows" if folder else None
+    seen = shadow_outputs(train_shadow, len(y), shadows, cache, fingerprint)
     results, scores = _attack(target, y.cpu().numpy(), member, seen, seed)
     rows = np.flatnonzero(member)
     return findings.write(folder, results, scores, member, rows, y.cpu().numpy()[rows])

@@ -53,7 +53,7 @@ class Tracked(Tensor):
                     track(output, trail)
             return result
 
-    def __repr__(self, *, tensor_contents: Any = None) -> Any:
+    def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         with torch._C.DisableTorchFunctionSubclass():
             return repr(self.as_subclass(Tensor))
 

@@ -13,9 +13,9 @@ class CMIMConfig(TrainConfig):
 
     method: ClassVar[str] = "cmim"
 
-    cmi_weight: float = 0.5
+    cmi_weight: float = 3.0
     """λ, the weight of the conditional mutual information beside cross-entropy."""
-    beta: float = 2.0
+    beta: float = 1.0
     """β, the largest power (inverse temperature)."""
     powers: int = 50
     """N, the number of powers up to β."""

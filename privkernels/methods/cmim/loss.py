@@ -42,8 +42,8 @@ class CMIMLoss(nn.Module):
         self,
         classes: int,
         *,
-        weight: float = 0.5,
-        beta: float = 2.0,
+        weight: float = 3.0,
+        beta: float = 1.0,
         powers: int = 50,
         omega: float = 25.0,
         momentum: float = 0.9,
@@ -68,7 +68,7 @@ class CMIMLoss(nn.Module):
         self.register_buffer("seen", torch.zeros(classes, dtype=torch.bool))
 
     def forward(self, logits: Tensor, labels: Tensor) -> Tensor:
-        self._check(logits, labels)
+        labels = self._checked(logits, labels)
         if self.training and (new := ~self.seen[labels]).any():
             self.update(logits[new], labels[new])
 
@@ -85,7 +85,7 @@ class CMIMLoss(nn.Module):
     @torch.no_grad()
     def update(self, logits: Tensor, labels: Tensor, momentum: float = 0.0) -> None:
         """Moves these classes' centroids towards these examples' means; by default all the way."""
-        self._check(logits, labels)
+        labels = self._checked(logits, labels)
         centroids = self.log_centroids
         present, group, sizes = labels.unique(return_inverse=True, return_counts=True)
         shares = (F.one_hot(group, len(present)) / sizes).T.to(centroids.dtype)
@@ -103,13 +103,11 @@ class CMIMLoss(nn.Module):
                 centroids[present, part] = moved.where(sound, old)
         self.seen[present] |= sound
 
-    def _check(self, logits: Tensor, labels: Tensor) -> None:
+    def _checked(self, logits: Tensor, labels: Tensor) -> Tensor:
         classes = len(self.seen)
         if logits.ndim != 2 or logits.shape[1] != classes or not len(logits):
             raise ValueError(f"logits must have shape [B, {classes}], not {list(logits.shape)}")
-        if labels.shape != logits.shape[:1] or labels.dtype != torch.int64:
-            raise ValueError(f"labels must be int64 of shape [{len(logits)}]")
         if logits.device != self.seen.device:
             raise ValueError(f"logits is on {logits.device}: move the loss there with .to()")
-        if labels.min() < 0 or labels.max() >= classes:
-            raise ValueError(f"labels must lie in [0, {classes})")
+        check.labels(labels, logits)
+        return check.class_indices(labels, classes)

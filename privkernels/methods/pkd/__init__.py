@@ -9,7 +9,7 @@ if TYPE_CHECKING:
 
 @dataclass(kw_only=True)
 class PKDConfig(TaughtConfig):
-    """Progressive distillation: the student learns module by module, from matching teacher modules."""
+    """Progressive distillation: a student learns module by module, from the teacher's."""
 
     method: ClassVar[str] = "pkd"
 
@@ -27,7 +27,7 @@ class PKDConfig(TaughtConfig):
     probe_per_class: int = 25
     """Examples of each class that variances and CKA are measured on."""
     keep: Literal["variance", "fraction", "share"] = "variance"
-    """Teacher features that count: over a variance, the top fraction, or a share of the variance."""
+    """Teacher features that count: over a variance, the top fraction, or a share of variance."""
     keep_level: float | None = None
     """1e-4, 0.25 or 0.99 for those three."""
     one_to_one: bool = False
@@ -44,7 +44,7 @@ class PKDConfig(TaughtConfig):
     """Epochs without a gain in similarity that end a stage."""
     warmup_share: float = 0.05
     """Share of the epochs in which the whole student trains before it is partitioned."""
-    stage_share: float = 0.2
+    stage_share: float = 0.1
     """The most that all stages together may take of the epochs."""
     cka_weight: float = 0.0
     """Weight of 1 - CKA between a student module and its teacher module, in the stages."""
@@ -64,7 +64,7 @@ class PKDConfig(TaughtConfig):
             raise ValueError(f"keep_level must be at most 1 for keep={self.keep}")
 
     def _default_model(self, shape: tuple[int, ...]) -> str | None:
-        return "resnet8" if len(shape) == 3 else None
+        return {1: "mlp-2", 3: "resnet8"}.get(len(shape))
 
     def _method_class(self) -> "type[Method]":
         from .step import PKD

@@ -1,4 +1,4 @@
-"""The teacher as the stages see it: for each module, pooled features and a linear probe's logits."""
+"""The teacher as the stages see it: each module's pooled features and linear probe."""
 
 import dataclasses
 from typing import Any

@@ -10,19 +10,11 @@ from torch import Tensor
 from .. import _checks as check
 from .._dispatch import define, kernels, pattern
 
-INTEGERS = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8)
-
 
 def _check_shapes(logits: Tensor, labels: Tensor, powers: Tensor, log_q: Tensor | None) -> None:
     check.floats("logits", logits, logits.device, "[B, C]")
     check.floats("powers", powers, powers.device, "[N]")
-    if labels.dtype not in INTEGERS:
-        raise TypeError(f"labels must be integers, not {labels.dtype}")
-    if labels.shape != logits.shape[:1]:
-        raise ValueError(f"labels must have shape [{logits.shape[0]}], not {list(labels.shape)}")
-    if labels.device != logits.device:
-        raise ValueError(f"labels is on device {labels.device}, but logits on {logits.device}")
-    check.has_memory("labels", labels)
+    check.labels(labels, logits)
     if powers.shape[0] == 0 or logits.shape[1] == 0:
         raise ValueError("powers and the rows of logits must not be empty")
     if log_q is not None:
@@ -41,14 +33,8 @@ def _prepare(
     _check_shapes(logits, labels, powers, log_q)
     if not all(0 <= power < 1e30 for power in powers.tolist()):
         raise ValueError("powers must be finite and at least zero")
-    if labels.numel():
-        low, high = map(int, labels.aminmax())
-        if low < 0 or high >= logits.shape[1]:
-            raise ValueError(
-                f"labels must lie in [0, {logits.shape[1]}), but one is {low if low < 0 else high}"
-            )
     powers = powers.to(logits.device, torch.float64).contiguous()
-    return logits, labels.long().contiguous(), powers, log_q
+    return logits, check.class_indices(labels, logits.shape[1]), powers, log_q
 
 
 def _run(

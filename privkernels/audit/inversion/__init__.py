@@ -1,0 +1,192 @@
+"""What can the server of a split model learn of the device's inputs and predictions?"""
+
+from collections.abc import Sequence
+from pathlib import Path
+from types import SimpleNamespace
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from tqdm import tqdm
+
+from ...data.examples import check_fits
+from ...methods import CONFIGS
+from ...models.blocks import pooled
+from ...models.split import SplitModel
+from ...ops import _checks as check
+from ...report import Page, plots
+from ...training.finished import FinishedRun
+from ...training.loop import fit
+from ...training.method import Method, seeded
+from ...training.splitting import Split, split_of
+from ...training.task import Task
+from . import completion, quality, reconstruction
+
+FEW = 40  # the published attacker's samples
+SHOWN = 8
+
+
+class _Server:
+    """Sees r and z for its own labelled images and for the victims, which are held out."""
+
+    def __init__(self, split: SplitModel, own: Task, victims: Task, most: int) -> None:
+        self.split, self.own, self.victims, self._most = split.eval(), own, victims, most
+
+    @torch.no_grad()
+    def observe(self, task: Task, labels: bool) -> Tensor:
+        def seen(rows: np.ndarray) -> Tensor:
+            r = self.split.head(task.inputs(rows))
+            return pooled(self.split.encoder(r), completion.GRID) if labels else r
+
+        return torch.cat([seen(rows) for rows in task.pieces(np.arange(len(task)), self._most)])
+
+    def steal_labels(self, name: str, sizes: list[int], steps: int) -> list[dict[str, Any]]:
+        known, unknown = self.observe(self.own, True), self.observe(self.victims, True)
+        labels, rows = self.own.y.to(known.device), []
+        for size, kind in tqdm(
+            [(n, k) for n in sizes for k in ("linear", "mlp")], name, disable=None
+        ):
+            classes = len(self.own.classes)
+            guesses = completion.complete(
+                kind, known[:size], labels[:size], unknown, classes, steps
+            )
+            accuracy = (guesses.cpu() == self.victims.y).double().mean().item()
+            rows.append({"attack": f"{name}_{kind}", "samples": size, "accuracy": accuracy})
+        return rows
+
+    def invert(
+        self, sizes: list[int], count: int, steps: int
+    ) -> tuple[Tensor, dict[tuple[str, int], Tensor]]:
+        """The first victims' images in [0, 1], and what each attack makes of them."""
+        victims = self.victims[np.arange(min(count, len(self.victims)))]
+        check_fits(len(self.own) * self.split.costs()["bytes_to_server"] * 3, "the attacker's data")
+        known, unknown = self.observe(self.own, False), self.observe(victims, False)
+        images, originals = (task.inputs(np.arange(len(task))) for task in (self.own, victims))
+        eight_bit = self.own.x.dtype == torch.uint8
+        low, high = (-2, 255 / 64 - 2) if eight_bit else (images.min().item(), images.max().item())
+        span = (high - low) or 1.0
+        images, found = (images - low) / span, {}
+        trials = [(name, size) for name in reconstruction.BLACK_BOX for size in sizes]
+        for name, size in tqdm(trials, "inversion", disable=None):
+            attack = reconstruction.BLACK_BOX[name]
+            found[name, size] = attack(known[:size], images[:size], unknown, steps)
+        for smooth in reconstruction.SMOOTHNESS:
+            found[f"rmle_tv_{smooth:g}", 0] = reconstruction.rmle(
+                lambda x: self.split.head(x * span + low), unknown, images.shape[1:], steps, smooth
+            )
+        return ((originals - low) / span).clamp(0, 1), {k: v.clamp(0, 1) for k, v in found.items()}
+
+
+def _sizes(asked: Sequence[int], records: int) -> list[int]:
+    if asked and not 2 <= min(asked) <= max(asked) <= records:
+        raise ValueError(f"samples must be from 2 to the {records} training records, not {asked}")
+    usual = [n for n in (10 * FEW, 100 * FEW) if 2 * n <= records // 2] + [max(1, records // 2)]
+    return sorted({min(FEW, records), *(asked or usual)})
+
+
+def audit_inversion(
+    run: str | Path,
+    *,
+    samples: Sequence[int] = (),
+    victims: int = 64,
+    steps: int = 500,
+    passive_only: bool = False,
+    head_end: str | None = None,
+    encoder_end: str | None = None,
+    seed: int = 0,
+    model: str | None = None,
+    device: str | None = None,
+) -> dict[str, Any]:
+    """Trains fresh attackers on `samples` of the run's training images, by default from 40 to half
+    of them, and turns them on held-out ones.
+
+    The active attacker takes part in one more training, unless `passive_only`. A run that was not
+    trained split is cut at `head_end` and `encoder_end`.
+    """
+    check.positive("victims", victims)
+    check.positive("steps", steps)
+    check.non_negative("seed", seed)
+    finished = FinishedRun(run, model=model, device=device)
+    if len(finished.shape) != 3:
+        raise ValueError(
+            f"inversion needs images, but the run's examples have shape {finished.shape}"
+        )
+    config, splits = finished.config(CONFIGS[finished.settings.method]), finished.splits()
+    kind, most = config._method_class(), finished.settings.micro_batch_size
+    if issubclass(kind, Split) and (head_end or encoder_end):
+        raise ValueError("the run was trained split: head_end and encoder_end are fixed")
+    train, test = finished.task(splits["train"]), finished.task(splits["test"])
+    sizes, draws = _sizes(samples, len(train)), np.random.default_rng(seed)
+    own, test = (
+        train[draws.permutation(len(train))[: sizes[-1]]],
+        test[draws.permutation(len(test))],
+    )
+
+    def cut(task: Task) -> SplitModel:
+        if issubclass(kind, Split):
+            return kind.deployed(config, task)
+        return split_of(SimpleNamespace(head_end=head_end, encoder_end=encoder_end), task)
+
+    def with_greedy_server(settings: Any, task: Task, optimizer: Any) -> Method:
+        completion.make_greedy(optimizer, cut(task).encoder.parameters())
+        return kind(settings, task, optimizer)
+
+    with seeded(seed):
+        server = _Server(cut(test), own, test, most)
+        originals, found = server.invert(sizes, victims, steps)
+        thefts = server.steal_labels("passive", sizes, steps)
+        if not passive_only:
+            again = train.with_model(finished.fresh(config.seed))
+            fit(config, again, kind=with_greedy_server)
+            thefts += _Server(cut(again), own, test, most).steal_labels("active", sizes, steps)
+    inversions: list[dict[str, Any]] = [
+        {
+            "attack": name,
+            "samples": size,
+            "ssim": quality.ssim(images, originals).mean().item(),
+            "psnr": quality.psnr(images, originals).mean().item(),
+        }
+        for (name, size), images in found.items()
+    ]
+    few = min(FEW, len(train))
+    results = {
+        "ssim": max(row["ssim"] for row in inversions),
+        "psnr": max(row["psnr"] for row in inversions),
+        "ssim_40": quality.ssim(found["decoder", few], originals).mean().item(),
+        "completion_accuracy": max(row["accuracy"] for row in thefts),
+        "completion_accuracy_40": max(row["accuracy"] for row in thefts if row["samples"] == few),
+        "test_accuracy": kind.accuracy(config, test),
+        "chance_accuracy": test.y.bincount().max().item() / len(test),
+        "head_end": server.split.head_end,
+        "encoder_end": server.split.encoder_end,
+        "inversion": inversions,
+        "completion": thefts,
+    }
+    return finished.folder.audit("inversion").write_findings(
+        results, _page(results, originals, found)
+    )
+
+
+def _page(results: dict[str, Any], originals: Tensor, found: dict[tuple[str, int], Tensor]) -> Page:
+    page = Page("Inversion audit")
+    page.notice(
+        "What the server learned",
+        f"The best reconstructions have an SSIM of {results['ssim']:.2f}, where 1 is perfect. It "
+        f"guessed {results['completion_accuracy']:.0%} of the labels, against "
+        f"{results['chance_accuracy']:.0%} by chance and {results['test_accuracy']:.0%} for the "
+        "device itself. Other attacks may do better.",
+        good=results["ssim"] < 0.2
+        and results["completion_accuracy"] < 1.5 * results["chance_accuracy"],
+    )
+    page.table("Results", {k: v for k, v in results.items() if not isinstance(v, list)})
+    rows = {"held-out originals": originals} | {
+        f"{name}, {size} samples" if size else name: images
+        for (name, size), images in found.items()
+    }
+    page.figure(
+        "Reconstructions", plots.gallery({k: v[:SHOWN].cpu().numpy() for k, v in rows.items()})
+    )
+    page.grid("Inversion attacks", results["inversion"])
+    page.grid("Model completion", results["completion"])
+    return page

@@ -1,0 +1,111 @@
+"""InfoScissors' loss, for any training loop."""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from ...models.blocks import evaluating
+from ...models.split import SplitModel
+from ...ops import _checks as check
+from ...ops import club_categorical, club_gaussian
+from .variational import Generator, LabelGuesser
+
+
+def _frozen(module: nn.Module, x: Tensor) -> Tensor:
+    weights = {name: p.detach() for name, p in module.named_parameters()}
+    return torch.func.functional_call(module, weights, x)
+
+
+class InfoScissorsLoss(nn.Module):
+    """Runs `split` on a batch, fits the variational models to it, and returns a loss.
+
+    Its backward gives the classifier the gradient of cross-entropy; the encoder that of
+    (1 - λd - λl) · cross-entropy + λl · label bound; and the head that plus λd · input bound.
+    The variational models have their own optimizer, whose state is in `state_dict()`.
+    """
+
+    def __init__(
+        self,
+        split: SplitModel,
+        *,
+        lambda_d: float,
+        lambda_l: float,
+        reduction: str = "mean",
+        steps: int = 1,
+        lr: float = 3e-3,
+        clamp: bool = True,
+    ) -> None:
+        super().__init__()
+        check.non_negative("lambda_d", lambda_d)
+        check.non_negative("lambda_l", lambda_l)
+        if lambda_d + lambda_l >= 1:
+            raise ValueError(f"lambda_d + lambda_l must be under 1, not {lambda_d + lambda_l:g}")
+        check.one_of("reduction", reduction, ("mean", "sum"))
+        check.positive("steps", steps)
+        self._split = (split,)  # in a tuple, so that its weights are not this module's
+        self.lambda_d, self.lambda_l, self._steps, self._clamp = lambda_d, lambda_l, steps, clamp
+        x, r, z = split._crossing()
+        with evaluating(split), torch.no_grad():
+            classes = split.classifier(z.clone()).shape[1]
+        self._scale = 1 / x[0].numel() if reduction == "mean" else 1.0
+        self.generator, self.guesser = Generator(r, x).to(r), LabelGuesser(z, classes).to(z)
+        self._optimizer = torch.optim.Adam(self.parameters(), lr, fused=True)
+
+    def forward(
+        self, x: Tensor, labels: Tensor, negatives: tuple[Tensor, Tensor] | None = None
+    ) -> Tensor:
+        """`negatives` are inputs and labels drawn apart from the batch, one for each example.
+        Without them, all pairs of the batch serve."""
+        if negatives and (negatives[0].shape, negatives[1].shape) != (x.shape, labels.shape):
+            raise ValueError("negatives must have the shapes of x and labels")
+        (split,) = self._split
+        r = split.head(x.clone())
+        z = split.encoder(r.clone())
+        if self.training and torch.is_grad_enabled():
+            self._fit(x.detach(), r.detach(), z.detach(), labels)
+        passed = z.clone()
+        if passed.requires_grad:  # the classifier keeps the full gradient
+            passed.register_hook(lambda grad: grad * (1 - self.lambda_d - self.lambda_l))
+        loss = F.cross_entropy(split.classifier(passed).to(x.dtype), labels)
+        if self.lambda_d:
+            bound = self._input_bound(_frozen(self.generator, r), x.detach(), negatives)
+            loss = loss + self.lambda_d * self._clamped(self._scale * bound)
+        if self.lambda_l:
+            bound = self._label_bound(_frozen(self.guesser, z), labels, negatives)
+            loss = loss + self.lambda_l * self._clamped(bound)
+        return loss
+
+    def _fit(self, x: Tensor, r: Tensor, z: Tensor, labels: Tensor) -> None:
+        for _ in range(self._steps if self.lambda_d or self.lambda_l else 0):
+            self._optimizer.zero_grad()
+            if self.lambda_d:
+                misfit = (self.generator(r) - x).square().sum() / (2 * len(x))
+                (self._scale * misfit).backward()
+            if self.lambda_l:
+                F.cross_entropy(self.guesser(z), labels).backward()
+            self._optimizer.step()
+            torch.clear_autocast_cache()  # it holds the weights from before the step
+
+    def _clamped(self, bound: Tensor) -> Tensor:
+        """Mutual information is never negative: such an estimate only shows that q is fooled."""
+        return bound.clamp(min=0) if self._clamp else bound
+
+    @staticmethod
+    def _input_bound(means: Tensor, x: Tensor, negatives: tuple[Tensor, Tensor] | None) -> Tensor:
+        if negatives is None:
+            return club_gaussian(means, x)
+        return ((x - negatives[0]) * (means - (x + negatives[0]) / 2)).sum() / len(x)
+
+    @staticmethod
+    def _label_bound(logits: Tensor, y: Tensor, negatives: tuple[Tensor, Tensor] | None) -> Tensor:
+        if negatives is None:
+            return club_categorical(logits, y)
+        return (logits.gather(1, y[:, None]) - logits.gather(1, negatives[1][:, None])).mean()
+
+    def get_extra_state(self) -> Any:
+        return self._optimizer.state_dict()
+
+    def set_extra_state(self, state: Any) -> None:
+        self._optimizer.load_state_dict(state)

@@ -1,0 +1,112 @@
+"""Cuts a model into a head and a classifier for the device, and an encoder for the server."""
+
+import copy
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils.flop_counter import FlopCounterMode
+
+from .blocks import evaluating, find_blocks, layer
+from .cutting import Call, cut
+
+
+def _default_cuts(blocks: list[str]) -> tuple[str, str]:
+    """The device keeps the first block, and of a deep model the last one too."""
+    if len(blocks) < 2:
+        raise ValueError("the model has one block, which is too few to split: name the layers")
+    return blocks[0], blocks[-2] if len(blocks) > 3 else blocks[-1]
+
+
+class SplitModel(nn.Module):
+    """`head`, `encoder` and `classifier`, which share their weights with `model`.
+
+    The head ends with the layer `head_end` and the encoder with `encoder_end`. `example` is a batch
+    of inputs, of which only the shape is kept.
+    """
+
+    def __init__(
+        self,
+        model: nn.Module,
+        example: Tensor,
+        head_end: str | None = None,
+        encoder_end: str | None = None,
+        *,
+        call: Call = lambda model, x: model(x),
+    ) -> None:
+        super().__init__()
+        self._example = example.new_zeros(2, *example.shape[1:])
+        if head_end is None or encoder_end is None:
+            usual = _default_cuts(find_blocks(model, lambda: call(model, self._example)))
+            head_end, encoder_end = head_end or usual[0], encoder_end or usual[1]
+        self.head_end, self.encoder_end = head_end, encoder_end
+        if layer(model, head_end) is layer(model, encoder_end):
+            raise ValueError(f"the head and the encoder both end with {head_end}")
+        self.head, self.encoder, self.classifier = cut(
+            model, call, (head_end, encoder_end), self._example
+        )
+        on_device = {*self.head.parameters(), *self.classifier.parameters()}
+        for name, parameter in self.encoder.named_parameters():
+            if parameter in on_device:
+                raise ValueError(f"the server would hold {name}, which the device uses too")
+        self._crossing()
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.classifier(self.encoder(self.head(x).clone()).clone())
+
+    @torch.no_grad()
+    def _crossing(self) -> list[Tensor]:
+        """The input of each part, for a batch of two."""
+        values = [self._example.to(next(self.parameters()).device)]
+        with evaluating(self):
+            for part, name in ((self.head, self.head_end), (self.encoder, self.encoder_end)):
+                values.append(part(values[-1].clone()))
+                if not isinstance(values[-1], Tensor) or len(values[-1]) != 2:
+                    raise ValueError(f"layer {name} must return one tensor, with the batch first")
+        return values
+
+    def costs(self) -> dict[str, int]:
+        """Each side's parameters and floating-point operations, and the bytes that cross, for
+        one example. Only products are counted, and on a CPU not those of fused attention."""
+        values, sizes, operations = self._crossing(), [], []
+        for part, value in zip((self.head, self.encoder, self.classifier), values, strict=True):
+            with evaluating(self), torch.no_grad(), FlopCounterMode(display=False) as counter:
+                part(value)
+            sizes.append(sum(p.numel() for p in part.parameters()))
+            operations.append(counter.get_total_flops() // 2)
+        return {
+            "device_parameters": sizes[0] + sizes[2],
+            "server_parameters": sizes[1],
+            "device_flops": operations[0] + operations[2],
+            "server_flops": operations[1],
+            "bytes_to_server": values[1].nbytes // 2,
+            "bytes_to_device": values[2].nbytes // 2,
+        }
+
+    def on_device(self) -> nn.Module:
+        return nn.ModuleDict({"head": self.head, "classifier": self.classifier})
+
+    def another_device(self) -> "SplitModel":
+        """A copy of the head and the classifier around the same encoder."""
+        return copy.deepcopy(self, {id(self.encoder): self.encoder})
+
+    def export(self, folder: str | Path) -> dict[str, str]:
+        """Writes device/head.pt2, device/classifier.pt2 and server/encoder.pt2."""
+        sides = {"head": "device", "encoder": "server", "classifier": "device"}
+        paths = {name: Path(folder, side, f"{name}.pt2") for name, side in sides.items()}
+        if taken := [path for path in paths.values() if path.exists()]:
+            raise ValueError(f"{taken[0]} exists, and is never overwritten")
+        any_batch: Any = ({0: torch.export.Dim.DYNAMIC},)
+        with evaluating(self):
+            # The examples are saved too, and the server's would be the head's answer to zeros.
+            programs = [
+                torch.export.export(
+                    getattr(self, name), (torch.zeros_like(x),), dynamic_shapes=any_batch
+                )
+                for name, x in zip(sides, self._crossing(), strict=True)
+            ]
+        for program, path in zip(programs, paths.values(), strict=True):
+            path.parent.mkdir(parents=True, exist_ok=True)
+            torch.export.save(program, path)
+        return {name: str(path) for name, path in paths.items()}

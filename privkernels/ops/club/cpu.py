@@ -1,0 +1,15 @@
+from torch import Tensor
+
+from .._native import run
+
+
+def covariance(a: Tensor, b: Tensor) -> float:
+    return run("covariance", a, b)
+
+
+def centred(x: Tensor, scale: Tensor, out: Tensor) -> None:
+    run("centred", x, scale.item(), out)
+
+
+def label_covariance(logits: Tensor, labels: Tensor) -> float:
+    return run("label_covariance", logits, labels)

@@ -1,0 +1,19 @@
+from torch import Tensor
+
+
+def _deviations(x: Tensor) -> Tensor:
+    return x.double() - x.double().mean(0)
+
+
+def covariance(a: Tensor, b: Tensor) -> Tensor:
+    return (_deviations(a) * _deviations(b)).sum() / len(a)
+
+
+def centred(x: Tensor, scale: Tensor, out: Tensor) -> None:
+    out.copy_(_deviations(x) * scale)
+
+
+def label_covariance(logits: Tensor, labels: Tensor) -> Tensor:
+    present, sizes = labels.unique(return_counts=True)
+    gaps = logits.double().gather(1, labels[:, None]) - logits[:, present]
+    return (gaps @ sizes.double()).sum() / len(labels) ** 2

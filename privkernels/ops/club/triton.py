@@ -1,0 +1,96 @@
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from .._gpu.triton_launch import compute_type, launch, rounded, span, widened
+
+ROWS, COLS = tl.constexpr(16), tl.constexpr(64)
+
+
+@triton.jit
+def _from_first_row(
+    x: tl.tensor, i: tl.tensor, j: tl.tensor, batch: int, width: int, row: int, col: int
+) -> tl.tensor:
+    inside = (i < batch) & (j < width)
+    first = widened(tl.load(x + j * col, j < width, 0), tl.float64)
+    return tl.where(
+        inside, widened(tl.load(x + i * row + j * col, inside, 0), tl.float64) - first, 0
+    )
+
+
+@triton.jit(do_not_specialize=["batch"])
+def _covariances(
+    a: tl.tensor, b: tl.tensor, partial: tl.tensor, batch: int, width: int, a_row: int,
+    a_col: int, b_row: int, b_col: int,
+) -> None:  # fmt: skip
+    j = span(tl.program_id(0), COLS)[None, :]
+    a_sum = tl.zeros((ROWS, COLS), tl.float64)
+    b_sum = tl.zeros((ROWS, COLS), tl.float64)
+    products = tl.zeros((ROWS, COLS), tl.float64)
+    for step in range(tl.cdiv(batch, ROWS)):
+        i = span(step, ROWS)[:, None]
+        u = _from_first_row(a, i, j, batch, width, a_row, a_col)
+        v = _from_first_row(b, i, j, batch, width, b_row, b_col)
+        a_sum += u
+        b_sum += v
+        products += u * v
+    columns = tl.sum(products, 0) - tl.sum(a_sum, 0) * tl.sum(b_sum, 0) / batch
+    tl.store(partial + tl.program_id(0), tl.sum(columns) / batch)
+
+
+@triton.jit(do_not_specialize=["batch"])
+def _centre(
+    x: tl.tensor, scale: tl.tensor, out: tl.tensor, batch: int, width: int, row: int, col: int,
+    TYPE: tl.constexpr,
+) -> None:  # fmt: skip
+    j = span(tl.program_id(0), COLS)[None, :]
+    total = tl.zeros((ROWS, COLS), tl.float64)
+    for step in range(tl.cdiv(batch, ROWS)):
+        total += _from_first_row(x, span(step, ROWS)[:, None], j, batch, width, row, col)
+    mean, factor = tl.sum(total, 0)[None, :] / batch, tl.load(scale)
+    for step in range(tl.cdiv(batch, ROWS)):
+        i = span(step, ROWS)[:, None]
+        values = ((_from_first_row(x, i, j, batch, width, row, col) - mean) * factor).to(TYPE)
+        tl.store(
+            out + i * width + j, rounded(values, out.dtype.element_ty), (i < batch) & (j < width)
+        )
+
+
+@triton.jit(do_not_specialize=["batch"])
+def _label_gaps(
+    logits: tl.tensor, labels: tl.tensor, sizes: tl.tensor, partial: tl.tensor, batch: int,
+    classes: int, row: int, col: int,
+) -> None:  # fmt: skip
+    i = span(tl.program_id(0), ROWS)[:, None]
+    label = tl.load(labels + i, i < batch, 0)
+    own = widened(tl.load(logits + i * row + label * col, i < batch, 0), tl.float64)
+    total = tl.zeros((ROWS, COLS), tl.float64)
+    for step in range(tl.cdiv(classes, COLS)):
+        j = span(step, COLS)[None, :]
+        size = tl.load(sizes + j, j < classes, 0)
+        other = tl.load(logits + i * row + j * col, (i < batch) & (size > 0), 0)
+        total += size.to(tl.float64) * (own - widened(other, tl.float64))
+    tl.store(partial + tl.program_id(0), tl.sum(total))
+
+
+def covariance(a: Tensor, b: Tensor) -> Tensor:
+    a, b = a.reshape(len(a), -1), b.reshape(len(b), -1)
+    partial = a.new_empty(triton.cdiv(a.shape[1], COLS.value), dtype=torch.float64)
+    launch(_covariances, partial.shape, a, b, partial, *a.shape, *a.stride(), *b.stride())
+    return partial.sum()
+
+
+def centred(x: Tensor, scale: Tensor, out: Tensor) -> None:
+    x = x.reshape(len(x), -1)
+    grid = (triton.cdiv(x.shape[1], COLS.value),)
+    launch(_centre, grid, x, scale, out, *x.shape, *x.stride(), TYPE=compute_type(out))
+
+
+def label_covariance(logits: Tensor, labels: Tensor) -> Tensor:
+    sizes = labels.bincount(minlength=logits.shape[1])
+    partial = logits.new_empty(triton.cdiv(len(labels), ROWS.value), dtype=torch.float64)
+    launch(
+        _label_gaps, partial.shape, logits, labels, sizes, partial, *logits.shape, *logits.stride()
+    )
+    return partial.sum() / len(labels) ** 2
