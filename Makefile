@@ -9,8 +9,9 @@ NATIVE := $(wildcard csrc/*/* python/*.cpp tests/gpu/host/*)
 demo: $(VENV)/.built
 	$(BIN)/privkernels train dpsgd --epsilon 3
 
+# Most tests are too small to use two threads, so each core takes its own.
 test: $(VENV)/.dev
-	$(BIN)/python -m pytest -q
+	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -q -n 2 --dist worksteal
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .

@@ -7,12 +7,15 @@ import argparse
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from shared import cifar_subset, kept, print_table, spread, trained
 
 import privkernels as pk
 from privkernels.bench.measure import peak_bytes
 from privkernels.report import plots
+from privkernels.training.loop import fit
+from privkernels.training.setup import prepare
 
 SEEDS = range(3)
 
@@ -41,6 +44,19 @@ def measure(config: Any, shadows: int, cache: Path) -> dict[str, Any]:
     return metrics | audit | rates | {"megabytes": peak / 1e6}
 
 
+def control(data: str, out: Path) -> dict[str, Any]:
+    """A model that saw none of the audited records."""
+    with np.load(data) as arrays:
+        x, y = torch.from_numpy(arrays["x"]).float(), torch.from_numpy(arrays["y"])
+
+    def train(inputs: torch.Tensor, labels: torch.Tensor) -> torch.nn.Module:
+        setup = prepare(pk.PlainConfig(batch_size=128), None, (inputs, labels), (x, y))
+        return fit(setup.config, setup.train).task.classifier.module
+
+    own, some, others = zip(x.chunk(3), y.chunk(3), strict=True)
+    return kept(out, lambda: pk.audit_model_membership(train(*own), some, others, train=train))
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     for name in ("location", "cifar", "out"):
@@ -54,6 +70,8 @@ def main() -> None:
         ),
     }
     trained(pk.DPSGDConfig(epochs=1, out=str(args.out / "warm-up")))  # imports are not memory
+    result = control(str(args.location), args.out / "control.json")
+    print("Control: AUC {:.3f} ({:.3f} to {:.3f})".format(result["auc"], *result["auc_interval"]))
     figure, panels = plots.panels(2, 4.6, 3.6)
     for axes, (title, (data, shadows)) in zip(panels, sets.items(), strict=True):
         table = []

@@ -90,7 +90,8 @@ def rmle(
     head: Callable[[Tensor], Tensor], victims: Tensor, shape: torch.Size, steps: int, smooth: float
 ) -> Tensor:
     """White box: descends on an image until the head's output matches."""
-    guess = victims.new_full((len(victims), *shape), 0.5).requires_grad_()
+    # Not flat grey, on which a head of edge filters and ReLUs has no gradient.
+    guess = victims.new_empty(len(victims), *shape).uniform_(0.3, 0.7).requires_grad_()
     optimizer = torch.optim.Adam([guess], 0.05)
     schedule = torch.optim.lr_scheduler.LinearLR(optimizer, 1, 0.01, steps)
     scale = Standardiser(as_map(victims))

@@ -12,6 +12,8 @@ from ...ops import _checks as check
 from ...ops import club_categorical, club_gaussian
 from .variational import Generator, LabelGuesser
 
+USUAL_FAN_IN = 720
+
 
 def _frozen(module: nn.Module, x: Tensor) -> Tensor:
     weights = {name: p.detach() for name, p in module.named_parameters()}
@@ -51,7 +53,14 @@ class InfoScissorsLoss(nn.Module):
             classes = split.classifier(z.clone()).shape[1]
         self._scale = 1 / x[0].numel() if reduction == "mean" else 1.0
         self.generator, self.guesser = Generator(r, x).to(r), LabelGuesser(z, classes).to(z)
-        self._optimizer = torch.optim.Adam(self.parameters(), lr, fused=True)
+        # A decoder that lags is merely fooled. Adam moves its output in proportion to
+        # its fan-in, so a narrow one needs, and bears, a higher rate.
+        fan_in = next(self.generator.parameters())[0].numel()
+        groups = [
+            {"params": self.generator.parameters(), "lr": lr * USUAL_FAN_IN / fan_in},
+            {"params": self.guesser.parameters()},
+        ]
+        self._optimizer = torch.optim.Adam(groups, lr, fused=True)
 
     def forward(
         self, x: Tensor, labels: Tensor, negatives: tuple[Tensor, Tensor] | None = None
