@@ -25,7 +25,7 @@ def read(path: str) -> list[dict[str, str]]:
         return list(csv.DictReader(file, delimiter="\t", quoting=csv.QUOTE_NONE))
 
 
-def main(train_path: str, test_path: str, attempts: int = 150) -> None:
+def main(train_path: str, test_path: str, attempts: int = 120) -> None:
     torch.manual_seed(0)
     train, test = read(train_path), read(test_path)
     tokenizer = transformers.AutoTokenizer.from_pretrained(MODEL)

@@ -48,7 +48,7 @@ def test_the_trainer_concentrates_each_class(cli):
     recipe = "--epochs 12 --batch-size 64 --model mlp"
     plain = cli(f"train plain {recipe}")
     for centroids in ("average", "balanced"):
-        metrics = cli(f"train cmim {recipe} --centroids {centroids}")
+        metrics = cli(f"train cmim {recipe} --centroids {centroids} --cmi-weight 6 --beta 2")
         assert metrics["cmi"] < plain["cmi"] / 1.5
         assert metrics["test_accuracy"] > 0.9
 

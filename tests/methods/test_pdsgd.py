@@ -272,12 +272,12 @@ def test_the_record_is_verified_and_forgeries_are_not(cli, tmp_path, options):
 
 
 def test_the_search(cli):
-    grid = (
-        "--sigmas 0.02 5 --gammas 1e-9 400 1e9 --thresholds 3 --trial-attempts 30 --tolerance 0.2"
-    )
-    result = cli(f"tune pdsgd --epochs 5 --noise-seed 0 {grid}")
+    recipe = "tune pdsgd --model mlp --epochs 4 --noise-seed 0 --thresholds 3 --trial-attempts 40"
+    result = cli(f"{recipe} --sigmas 0.02 5 --tolerance 0.2")
     assert [row["sigma"] for row in result["noise_only"]] == [0.02, 5]
-    assert [(row["sigma"], row["validation_accuracy"] is None) for row in result["with_test"]] == [
-        (0.02, True), (0.02, False), (0.02, True),
-    ]  # fmt: skip
-    assert result["best"]["gamma"] == 400
+    assert {row["sigma"] for row in result["with_test"]} == {0.02}
+    assert 0 < result["best"]["rejection_rate"] < 1
+    result = cli(f"{recipe} --sigmas 0.02 --gammas 1e-9 1e9")
+    cells = [(row["rejection_rate"], row["validation_accuracy"]) for row in result["with_test"]]
+    assert cells == [(1, None), (0, None)]
+    assert result["best"] is None

@@ -13,9 +13,9 @@ class InfoScissorsConfig(SplitModelConfig):
 
     method: ClassVar[str] = "infoscissors"
 
-    lambda_d: float = 0.3
+    lambda_d: float = 0.1
     """Weight of the bound on what the head's output tells of the input."""
-    lambda_l: float = 0.1
+    lambda_l: float = 0.05
     """Weight of the bound on what the encoder's output tells of the label."""
     bound: Literal["pairs", "sampled"] = "pairs"
     """Negatives are all pairs of the batch, or one draw from the training set for each example."""
