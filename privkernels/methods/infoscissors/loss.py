@@ -56,7 +56,7 @@ class InfoScissorsLoss(nn.Module):
         # A decoder that lags is merely fooled. Adam moves its output in proportion to
         # its fan-in, so a narrow one needs, and bears, a higher rate.
         fan_in = next(self.generator.parameters())[0].numel()
-        groups = [
+        groups: list[dict[str, Any]] = [
             {"params": self.generator.parameters(), "lr": lr * USUAL_FAN_IN / fan_in},
             {"params": self.guesser.parameters()},
         ]
