@@ -28,7 +28,10 @@ def readable(value: Any) -> str:
     if isinstance(value, Mapping):
         return ", ".join(f"{name} {readable(item)}" for name, item in value.items())
     if isinstance(value, list | tuple):
-        return ", ".join(map(readable, value[:30])) + (", …" if len(value) > 30 else "")
+        nested = any(isinstance(item, list | Mapping) for item in value)
+        return (" | " if nested else ", ").join(map(readable, value[:30])) + (
+            ", …" if len(value) > 30 else ""
+        )
     return "none" if value is None else f"{value:.5g}" if isinstance(value, float) else str(value)
 
 
@@ -68,7 +71,10 @@ class Page:
     def figure(self, heading: str, figure: "Figure") -> None:
         drawing = io.StringIO()
         figure.savefig(
-            drawing, format="svg", metadata=dict.fromkeys(["Date", "Creator", "Format", "Type"])
+            drawing,
+            format="svg",
+            bbox_inches="tight",
+            metadata=dict.fromkeys(["Date", "Creator", "Format", "Type"]),
         )
         self._add(heading, drawing.getvalue()[drawing.getvalue().index("<svg") :])
 
