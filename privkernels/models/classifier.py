@@ -38,6 +38,10 @@ class Classifier:
     def device(self) -> torch.device:
         return next(self.module.parameters()).device
 
+    def freeze_statistics(self) -> None:
+        for layer in self.frozen_statistics:
+            layer.eval()
+
     def encode(self, x: np.ndarray) -> Tensor:
         if self.tokenise is None:
             return torch.from_numpy(x)

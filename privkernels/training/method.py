@@ -49,7 +49,7 @@ class Method(ABC):
 
     @classmethod
     def accuracy(cls, config: Any, task: Task) -> float:
-        return (cls.answers(config, task).argmax(1) == task.y).double().mean().item()
+        return task.score(cls.answers(config, task))
 
     def start_training(self) -> None:
         """Called before the first step, and again after each evaluation."""

@@ -75,8 +75,7 @@ class Split(Shuffled):
         metrics = {"private": False, "head_end": first.head_end, "encoder_end": first.encoder_end}
         if len(self.splits) > 1:
             metrics["device_accuracies"] = [
-                (self._through(split, self.config, test).argmax(1) == test.y).double().mean().item()
-                for split in self.splits
+                test.score(self._through(split, self.config, test)) for split in self.splits
             ]
         return metrics | first.costs()
 

@@ -34,8 +34,9 @@ class Task:
         return dataclasses.replace(self, x=self.x[rows], y=self.y[rows], texts=texts)
 
     def with_model(self, classifier: Classifier) -> "Task":
-        same = self.texts is None or classifier.tokenise is self.classifier.tokenise
-        x = self.x if same or self.texts is None else classifier.encode(self.texts)
+        x = self.x
+        if self.texts is not None and classifier.tokenise is not self.classifier.tokenise:
+            x = classifier.encode(self.texts)
         return dataclasses.replace(self, classifier=classifier, x=x)
 
     @property
@@ -79,5 +80,9 @@ class Task:
         """The number of logits, which a user's model may make more than the classes."""
         return self[np.zeros(2, np.int64)].outputs(2).shape[1]
 
+    def score(self, logits: Tensor) -> float:
+        """The accuracy of these logits, one row for each example."""
+        return (logits.argmax(1) == self.y).double().mean().item()
+
     def accuracy(self, most: int) -> float:
-        return (self.outputs(most).argmax(1) == self.y).double().mean().item()
+        return self.score(self.outputs(most))

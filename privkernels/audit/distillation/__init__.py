@@ -105,7 +105,7 @@ def audit_distillation(
         accuracies[key].append(test.with_model(learner).accuracy(recipe.micro_batch_size))
     results = {
         **findings.judge(accuracies),
-        "teacher_accuracy": (on_test.argmax(1) == test.y).double().mean().item(),
+        "teacher_accuracy": test.score(on_test),
         "teacher_cmi": power_cmi(on_test, test.y, torch.ones(1)).item(),
         "teacher_calibration_error": findings.calibration(on_test, test.y)[0],
         "defence": defence,

@@ -87,8 +87,7 @@ class DPSGD(Method):
 
     def start_training(self) -> None:
         super().start_training()
-        for layer in self.task.classifier.frozen_statistics:
-            layer.eval()
+        self.task.classifier.freeze_statistics()
 
     def step(self, index: int) -> Tensor:
         rows: np.ndarray = poisson_sample(

@@ -32,7 +32,6 @@ class Attempt:
     gamma: float
     accepted: bool = False
     loss: Tensor | None = None  # the seed batch's
-    tested: int = 0  # other batches whose gradients were computed
     alternatives: list[tuple[Tensor, float]] = field(default_factory=list)  # rows and log ratio
 
     def __bool__(self) -> bool:
@@ -163,7 +162,6 @@ class PDSGD:
         ):
             found += ratios(self._sketched(compute(batches[done : done + self._group])[0]))
             done += self._group
-        attempt.tested = len(found)
         attempt.alternatives = [
             (batches[i], ratio) for i, ratio in enumerate(found, 1) if abs(ratio) <= criterion.gamma
         ]

@@ -67,8 +67,7 @@ class PlausiblyDeniable(Method):
 
     def start_training(self) -> None:
         super().start_training()
-        for layer in self.task.classifier.frozen_statistics:
-            layer.eval()
+        self.task.classifier.freeze_statistics()
 
     def notices(self) -> list[str]:
         notices = super().notices()
