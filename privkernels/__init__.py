@@ -10,6 +10,7 @@ __all__ = [
     "BatchMemoryManager",
     "CMIMConfig",
     "CMIMLoss",
+    "DPCapConfig",
     "DPSGDConfig",
     "ExponentialGradClip",
     "ExponentialNoise",
@@ -32,20 +33,27 @@ __all__ = [
     "SplitModel",
     "StepGradClip",
     "StepNoise",
+    "SyntheticConfig",
+    "ViPConfig",
     "audit_deniability",
     "audit_distillation",
     "audit_inversion",
     "audit_membership",
     "audit_model_membership",
+    "compare",
     "compare_layers",
     "evaluate",
+    "export_encoder",
     "export_split",
     "get_epsilon",
     "get_noise_multiplier",
     "losses",
     "ops",
+    "predict",
+    "probe",
     "register_rule",
     "train",
+    "tune_dpcap",
     "tune_pdsgd",
     "verify",
 ]
@@ -55,6 +63,7 @@ if TYPE_CHECKING:
     from .audit.distillation import audit_distillation
     from .audit.inversion import audit_inversion
     from .audit.membership import audit_membership, audit_model_membership
+    from .comparison import compare
     from .dp import (
         BatchMemoryManager,
         ExponentialGradClip,
@@ -71,11 +80,12 @@ if TYPE_CHECKING:
         register_rule,
         verify,
     )
-    from .evaluation import evaluate
+    from .evaluation import evaluate, predict
     from .export import export_split
     from .methods import (
         AdvRegConfig,
         CMIMConfig,
+        DPCapConfig,
         DPSGDConfig,
         HampConfig,
         InfoScissorsConfig,
@@ -86,8 +96,13 @@ if TYPE_CHECKING:
         PlainConfig,
         SelenaConfig,
         SplitConfig,
+        SyntheticConfig,
+        ViPConfig,
     )
     from .methods.cmim.loss import CMIMLoss
+    from .methods.dpcap.finished import export_encoder
+    from .methods.dpcap.probes import probe
+    from .methods.dpcap.search import tune_dpcap
     from .methods.infoscissors.loss import InfoScissorsLoss
     from .methods.pdsgd.optimizer import PDSGD
     from .methods.pdsgd.replay import audit_deniability
@@ -95,12 +110,17 @@ if TYPE_CHECKING:
     from .models.split import SplitModel
     from .ops.noise import NoiseStream
     from .similarity import compare_layers
-    from .training.loop import train
+    from .training.run import train
 
 _HOMES = {
     "NoiseStream": ".ops.noise",
     "evaluate": ".evaluation",
-    "train": ".training.loop",
+    "predict": ".evaluation",
+    "compare": ".comparison",
+    "train": ".training.run",
+    "export_encoder": ".methods.dpcap.finished",
+    "probe": ".methods.dpcap.probes",
+    "tune_dpcap": ".methods.dpcap.search",
     "PDSGD": ".methods.pdsgd.optimizer",
     "audit_deniability": ".methods.pdsgd.replay",
     "tune_pdsgd": ".methods.pdsgd.search",

@@ -1,9 +1,11 @@
 """Nested state in one safetensors file, with its structure as JSON: loading runs no code."""
 
+import contextlib
+import itertools
 import json
 import os
-import tempfile
-from collections.abc import Mapping
+import zlib
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import IO, Any
 
@@ -12,20 +14,47 @@ import torch
 
 Target = str | os.PathLike[str] | IO[bytes]
 FORMAT_VERSION = 1
+PARTIAL = ".partial"
+
+
+@contextlib.contextmanager
+def replacing(path: Path, mode: int = 0o644) -> Iterator[IO[bytes]]:
+    """A reader sees the old file or the new one, never a part."""
+    temporary = path.with_name(f".{path.name}.{os.urandom(4).hex()}{PARTIAL}")
+    try:
+        with open(temporary, "xb", opener=lambda name, flags: os.open(name, flags, mode)) as file:
+            yield file
+            file.flush()
+            os.fsync(file.fileno())
+        temporary.replace(path)
+    except OSError as error:
+        raise OSError(f"cannot write {path}: {error.strerror or error}") from error
+    finally:
+        temporary.unlink(missing_ok=True)
+
+
+def new_file(chosen: str | Path | None, usual: str) -> Path:
+    """A place for a result that overwrites nothing."""
+    if chosen is None:
+        numbered = (Path(usual).with_stem(f"{Path(usual).stem}-{n}") for n in itertools.count(2))
+        return next(path for path in itertools.chain([Path(usual)], numbered) if not path.exists())
+    if (path := Path(chosen).expanduser()).exists():
+        raise ValueError(f"{path} exists: choose another --out")
+    if not path.parent.is_dir():
+        raise ValueError(f"{path.parent} is not a folder")
+    return path
 
 
 def write_atomically(path: Path, content: bytes, mode: int = 0o644) -> None:
-    """A reader sees the old file or the new one, never a part."""
-    descriptor, temporary = tempfile.mkstemp(dir=path.parent, prefix=f".{path.name}.")
-    try:
-        with os.fdopen(descriptor, "wb") as file:
-            file.write(content)
-            file.flush()
-            os.fsync(file.fileno())
-        Path(temporary).chmod(mode)
-        Path(temporary).replace(path)
-    finally:
-        Path(temporary).unlink(missing_ok=True)
+    with replacing(path, mode) as file:
+        file.write(content)
+
+
+def _checksum(tensors: Mapping[str, torch.Tensor]) -> int:
+    total = 0
+    for name in sorted(tensors):
+        total = zlib.crc32(tensors[name].reshape(-1).view(torch.uint8).numpy().data, total)
+    return total
 
 
 def save(state: Any, target: Target) -> None:
@@ -53,6 +82,7 @@ def save(state: Any, target: Target) -> None:
 
     layout = json.dumps({"format_version": FORMAT_VERSION, "state": encode(state)})
     tensors["layout"] = torch.frombuffer(bytearray(layout.encode()), dtype=torch.uint8)
+    tensors["checksum"] = torch.tensor([_checksum(tensors)], device="cpu")
     content = safetensors.torch.save(tensors)
     if isinstance(target, str | os.PathLike):
         write_atomically(Path(target), content, mode=0o600)
@@ -77,6 +107,8 @@ def load(source: Target) -> Any:
 
     try:
         tensors = safetensors.torch.load(content)
+        if "checksum" in tensors and tensors.pop("checksum").item() != _checksum(tensors):
+            raise ValueError("wrong checksum")
         layout = json.loads(tensors["layout"].numpy().tobytes())
         if layout["format_version"] <= FORMAT_VERSION:
             return decode(layout["state"])

@@ -64,7 +64,8 @@ void add_noise_at(T* values, int64_t count, int64_t position, DType stored, doub
 template void add_noise_at(float*, int64_t, int64_t, DType, double, double, const Key&);
 template void add_noise_at(double*, int64_t, int64_t, DType, double, double, const Key&);
 
-void add_noise(const Tensors& tensors, double std, double scale, const Key& key, int threads) {
+void add_noise(const Tensors& tensors, double std, double scale, const Key& key, int64_t start,
+               int threads) {
   const Matrices flat = as_matrices(tensors, 0);
   const Pieces pieces(flat);
   parallel_for(pieces.size, 8.0 * pieces.width, threads, [&](int64_t index) {
@@ -74,7 +75,7 @@ void add_noise(const Tensors& tensors, double std, double scale, const Key& key,
       using T = decltype(zero);
       T buffer[Pieces::kMost];
       T* values = const_cast<T*>(m.read(0, piece.col, piece.count, buffer));
-      add_noise_at(values, piece.count, piece.position, m.dtype, std, scale, key);
+      add_noise_at(values, piece.count, start + piece.position, m.dtype, std, scale, key);
       m.write(0, piece.col, piece.count, values);
     };
     m.holds<double>() ? add(double{}) : add(float{});

@@ -16,6 +16,7 @@ from torch.utils.data import DataLoader, TensorDataset
 
 from ..dp import PrivacyEngine
 from ..models.resnet import wide_resnet
+from ..models.vision import SIZES, Captioner, caption_losses
 from ..models.vit import Block, ViT
 
 
@@ -111,6 +112,16 @@ class Workload:
         return criterion(logits.flatten(0, -2), self.y.flatten(), shape=shape)
 
 
+class Captions(Workload):
+    def loss(self, model: nn.Module) -> Tensor:
+        return caption_losses(model(self.x, self.y[:, :-1]), self.y[:, 1:]).mean()
+
+
+def captioner(size: str, batch: int) -> Workload:
+    model, side = Captioner(SIZES[size], 30_522, 40), SIZES[size].side
+    return Captions(model, torch.randn(batch, 3, side, side), torch.randint(30_522, (batch, 40)))
+
+
 def kinds() -> list[str]:
     peers = ["opacus hooks", "opacus ghost"] if importlib.util.find_spec("opacus") else []
     return ["plain", "private", *peers]
@@ -155,5 +166,6 @@ SMALL: dict[str, Callable[[], Workload]] = {
 LARGE: dict[str, Callable[[], Workload]] = {
     "gpt-2 small": partial(gpt, 8, 50257, 128, 768, 12, tied=True),
     "gpt-2 small, lora": partial(gpt, 8, 50257, 128, 768, 12, tied=True, lora=8),
+    "dp-cap tiny": partial(captioner, "tiny", 16),
     "gpt, 2048 tokens": partial(gpt, 2, 8192, 2048, 384, 4),
 }

@@ -1,27 +1,33 @@
 """The command line. Results go to standard output, and progress to standard error."""
 
 import contextlib
+import functools
 import io
 import json
 import math
+import os
 import sys
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 from .. import __version__
 from ..methods import CONFIGS
-from . import audits
-from .commands import Bench, Epsilon, Eval, Export, Info
+from . import audits, runs, tuning
+from .commands import Bench, Epsilon, Info
 
 COMMANDS: dict[str, Any] = {
     **{f"train {name}": config for name, config in CONFIGS.items()},
-    "eval": Eval,
+    "eval": runs.Eval,
+    "predict": runs.Predict,
+    "probe": runs.Probe,
+    "compare": runs.Compare,
     "audit membership": audits.Membership,
     "audit distillation": audits.Distillation,
     "audit inversion": audits.Inversion,
     "audit deniability": audits.Deniability,
-    "tune pdsgd": audits.TunePDSGD,
-    "export": Export,
+    "tune pdsgd": tuning.TunePDSGD,
+    "tune dpcap": tuning.TuneDPCap,
+    "export": runs.Export,
     "epsilon": Epsilon,
     "bench": Bench,
     "info": Info,
@@ -37,6 +43,22 @@ def _usage(prefix: str) -> str:
     return "\n".join(["usage: privkernels COMMAND [--help] [OPTIONS]", "", *rows])
 
 
+def _saved(config: Any) -> Any:
+    """The settings of the run that `config` resumes, so that they need not be given again."""
+    from ..training.finished import saved_config
+    from ..training.run_folder import RunFolder
+
+    folder = RunFolder(config.out)
+    if not (folder.path / "config.json").exists():
+        return None
+    settings = folder.read_config()
+    if settings.get("method") != config.method:
+        raise ValueError(f"{folder.path} holds a {settings.get('method')} run")
+    # These follow the machine. Switches are settled here, as one that is on has no flag.
+    given = {k: v for k, v in vars(config).items() if v is True or k in ("device", "out", "shard")}
+    return saved_config(type(config), settings | given)
+
+
 def _run(args: list[str]) -> tuple[Any, dict[str, Any]]:
     import tyro
 
@@ -48,13 +70,18 @@ def _run(args: list[str]) -> tuple[Any, dict[str, Any]]:
             raise SystemExit(0)
         raise ValueError(f"unknown command {name!r}: choose from {', '.join(COMMANDS)}")
     options = (tyro.conf.FlagCreatePairsOff,)
-    command = tyro.cli(
-        COMMANDS[name], args=args[words:], prog=f"privkernels {name}", config=options
+    parse = functools.partial(
+        tyro.cli, COMMANDS[name], args=args[words:], prog=f"privkernels {name}", config=options
     )
+    command = parse()
+    if args[0] == "train" and command.resume and (saved := _saved(command)):
+        switches = {f"--{k.replace('_', '-')}" for k, v in vars(saved).items() if v is True}
+        rest = [arg for arg in args[words:] if arg.replace("_", "-") not in switches]
+        command = parse(default=saved, args=rest)
     with contextlib.redirect_stdout(sys.stderr):  # a user's model may print
         if args[0] != "train":
             return command, command.run()
-        from ..training.loop import train
+        from ..training.run import train
 
         return command, train(command)
 
@@ -93,6 +120,8 @@ def main(argv: Sequence[str] | None = None) -> None:
             file=sys.stderr,
         )
         raise SystemExit(130) from None
+    if args[0] == "train" and int(os.environ.get("RANK", 0)):  # the first rank speaks for all
+        return
     if sys.stdout.isatty():
         print(getattr(command, "render", _for_people)(result))
     else:  # JSON has no infinity

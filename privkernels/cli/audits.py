@@ -1,27 +1,13 @@
-"""The audit and tune commands."""
+"""The audit commands."""
 
-import dataclasses
 from dataclasses import dataclass
-from typing import Annotated, Any, Literal
+from typing import Any, Literal
 
-from tyro.conf import Positional, arg
-
-from ..methods import PDSGDConfig
+from .runs import OnModel
 
 
 @dataclass
-class _OnRun:
-    folder: Annotated[Positional[str], arg(metavar="RUN")]
-    """The run folder."""
-    model: str | None = None
-    """MODULE:FUNCTION, for a run whose model was given in Python."""
-
-    def _options(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name != "folder"}
-
-
-@dataclass
-class Membership(_OnRun):
+class Membership(OnModel):
     """Whether a model's answers tell who was in its training data."""
 
     shadows: int = 8
@@ -40,7 +26,7 @@ class Membership(_OnRun):
 
 
 @dataclass
-class Distillation(_OnRun):
+class Distillation(OnModel):
     """Whether a student learns more from a teacher's answers than from labels alone."""
 
     student: str | None = None
@@ -67,7 +53,7 @@ class Distillation(_OnRun):
 
 
 @dataclass
-class Inversion(_OnRun):
+class Inversion(OnModel):
     """What the server of a split model can learn of inputs and predictions."""
 
     samples: tuple[int, ...] = ()
@@ -91,7 +77,7 @@ class Inversion(_OnRun):
 
 
 @dataclass
-class Deniability(_OnRun):
+class Deniability(OnModel):
     """Replays a PD-SGD run and checks its record of alternative batches."""
 
     def run(self) -> dict[str, Any]:
@@ -102,25 +88,3 @@ class Deniability(_OnRun):
     @staticmethod
     def failed(result: dict[str, Any]) -> bool:
         return not result["verified"]
-
-
-@dataclass(kw_only=True)
-class TunePDSGD(PDSGDConfig):
-    """Searches PD-SGD's σ, then its γ and threshold, on a validation split."""
-
-    sigmas: tuple[float, ...] = ()
-    """By default from half to four times --sigma."""
-    gammas: tuple[float, ...] = ()
-    """By default fractions of the largest that a trial with a moving γ reaches at each σ."""
-    thresholds: tuple[int, ...] = (2, 4)
-    tolerance: float = 0.03
-    """The validation accuracy that may be given up."""
-    trial_attempts: int = 200
-    """Length of the trial that drops settings which reject everything or nothing."""
-
-    def run(self) -> dict[str, Any]:
-        from ..methods.pdsgd.search import tune_pdsgd
-
-        options = dict(vars(self))
-        shared = {field.name: options.pop(field.name) for field in dataclasses.fields(PDSGDConfig)}
-        return tune_pdsgd(PDSGDConfig(**shared), **options)

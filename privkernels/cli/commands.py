@@ -5,48 +5,9 @@ import platform
 from dataclasses import dataclass
 from typing import Annotated, Any, Literal
 
-from tyro.conf import Positional, arg
+from tyro.conf import arg
 
 from .. import __version__
-
-
-@dataclass
-class Eval:
-    """A finished run's accuracy on labelled data."""
-
-    folder: Annotated[Positional[str], arg(metavar="RUN")]
-    """The run folder."""
-    data: str | None = None
-    """Its test part is used if it has one, otherwise all of it. By default the run's test data."""
-    model: str | None = None
-    """MODULE:FUNCTION, for a run whose model was given in Python."""
-    device: str | None = None
-
-    def run(self) -> dict[str, Any]:
-        from ..evaluation import evaluate
-
-        return evaluate(self.folder, self.data, model=self.model, device=self.device)
-
-
-@dataclass
-class Export:
-    """A split run's device and server parts, as separate torch.export files."""
-
-    folder: Annotated[Positional[str], arg(metavar="RUN")]
-    """The run folder."""
-    out: str
-    """The folder for the parts."""
-    device_number: int = 0
-    """Which device's head and classifier, if several were trained."""
-    model: str | None = None
-    """MODULE:FUNCTION, for a run whose model was given in Python."""
-
-    def run(self) -> dict[str, Any]:
-        from ..export import export_split
-
-        return export_split(
-            self.folder, self.out, device_number=self.device_number, model=self.model
-        )
 
 
 @dataclass

@@ -1,14 +1,14 @@
 """MNIST's IDX files and CIFAR's binary files."""
 
 import gzip
-import math
 import re
 import zlib
 from pathlib import Path
 
 import numpy as np
 
-from .examples import Examples, Splits, check_fits, from_arrays
+from . import spill
+from .examples import Examples, Splits, from_arrays
 
 IDX_TYPES = {8: "u1", 9: "i1", 11: ">i2", 12: ">i4", 13: ">f4", 14: ">f8"}
 IDX_NAME = re.compile(r"(?:^|[-_])(train|t10k|test)[-_](images|labels)[-_.]idx\d[-_]ubyte(\.gz)?$")
@@ -28,15 +28,9 @@ def idx(path: Path) -> np.ndarray:
             if len(magic) < 4 or magic[:2] != b"\0\0" or magic[2] not in IDX_TYPES:
                 raise ValueError(f"{path} is not an IDX file")
             shape = [int.from_bytes(file.read(4)) for _ in range(magic[3])]
-            dtype = np.dtype(IDX_TYPES[magic[2]])
-            size = math.prod(shape) * dtype.itemsize
-            check_fits(size, path)
-            content = file.read(size + 1)
+            return spill.read(file, IDX_TYPES[magic[2]], shape, path)  # type: ignore[arg-type]
     except (EOFError, gzip.BadGzipFile, zlib.error) as error:
         raise ValueError(f"{path} is damaged: {error}") from error
-    if len(content) != size:
-        raise ValueError(f"{path} is damaged: its length does not fit its header's shape {shape}")
-    return np.frombuffer(content, dtype).reshape(shape).copy()
 
 
 def idx_folder(folder: Path) -> Splits | None:
@@ -73,13 +67,14 @@ def cifar(paths: list[Path]) -> Examples:
     parts = []
     for path in paths:
         size = path.stat().st_size
-        check_fits(size, path)
         widths = (1, 2) if "batch" in path.name.lower() else (2, 1)
         width = next((w for w in widths if size and size % (CIFAR_PIXELS + w) == 0), None)
         if width is None:
             raise ValueError(f"{path} is damaged, or not one of CIFAR's binary files")
-        parts.append(np.fromfile(path, np.uint8).reshape(-1, CIFAR_PIXELS + width)[:, width - 1 :])
-    records = np.concatenate(parts)
+        parts.append(
+            np.memmap(path, np.uint8, "r").reshape(-1, CIFAR_PIXELS + width)[:, width - 1 :]
+        )
+    records = spill.concatenate(parts)
     return from_arrays(records[:, 1:].reshape(-1, 3, 32, 32), records[:, 0], paths[0])
 
 

@@ -1,12 +1,14 @@
-"""Labelled examples in memory, and splitting them."""
+"""Labelled examples, and splitting them."""
 
+import dataclasses
 import hashlib
-import os
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
+
+from . import spill
 
 CHANNELS = (1, 3, 4, 2)
 MOST_CLASSES = 100_000
@@ -17,14 +19,17 @@ Label = int | str
 class Examples:
     """x is texts [N], vectors [N, d] or images [N, C, H, W]; y is integers or strings [N]."""
 
-    x: np.ndarray
+    x: Any
     y: np.ndarray
+    names: dict[Label, str] = field(default_factory=dict)  # how the user spells or calls a label
+    columns: dict[str, Any] | None = None  # a table's, each with the rule that encodes it
+    files: list[str] | None = None  # an image folder's
 
     def __len__(self) -> int:
         return len(self.y)
 
     def __getitem__(self, rows: np.ndarray) -> "Examples":
-        return Examples(self.x[rows], self.y[rows])
+        return dataclasses.replace(self, x=spill.take(self.x, rows), y=self.y[rows], files=None)
 
     @property
     def kind(self) -> str:
@@ -32,7 +37,9 @@ class Examples:
 
     def _records(self) -> Iterator[bytes]:
         for x, y in zip(self.x, self.y.tolist(), strict=True):
-            yield f"{y!r}:".encode() + (x.encode() if isinstance(x, str) else x.tobytes())
+            yield f"{y!r}:".encode() + (
+                x.encode(errors="replace") if isinstance(x, str) else x.tobytes()
+            )
 
     def fingerprint(self) -> str:
         digest = hashlib.sha256()
@@ -55,26 +62,39 @@ class Examples:
 Splits = tuple[Examples, Examples | None]
 
 
-def check_fits(size: int, where: object) -> None:
-    if size > os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // 2:
-        raise ValueError(f"{where} claims {size / 1e9:.0f} GB, over half of this machine's memory")
+def as_array(values: Any) -> np.ndarray:
+    if hasattr(values, "detach"):
+        values = values.detach().cpu()
+        values = values.float() if str(values.dtype) == "torch.bfloat16" else values
+    return np.asarray(values)
+
+
+def _converted(x: np.ndarray, dtype: Any) -> np.ndarray:
+    if x.dtype == dtype and x.flags.c_contiguous and x.flags.writeable:
+        return x
+    scale = np.uint8(255 if x.dtype == bool and x.ndim == 4 else 1)
+    with np.errstate(over="ignore"):
+        return spill.gather((x[part] * scale for part in spill.chunks(x)), dtype, x.shape)
 
 
 def from_arrays(x: Any, y: Any, where: object) -> Examples:
     """Checks arrays of any source, and puts images' channels first."""
-    x, y = np.asarray(x), np.asarray(y)
+    if isinstance(x, list | tuple) and x and isinstance(x[0], str):
+        x = np.array(x, object)
+    x = x if isinstance(x, spill.Texts) else as_array(x)
+    y = as_array(y)
     y = y[:, 0] if y.ndim == 2 and y.shape[1] == 1 else y
     if y.ndim != 1 or x.ndim == 0 or len(x) != len(y):
         raise ValueError(
             f"{where}: x {x.shape} and y {y.shape} must have one row and one label per example"
         )
-    if not x.size:
+    if 0 in x.shape:
         raise ValueError(f"{where} holds no examples")
     if y.dtype.kind == "f" and not (np.isfinite(y) & (y == y.round())).all():
         raise ValueError(f"{where}: labels must be whole numbers or text")
     y = y.astype(np.int64 if y.dtype.kind in "biuf" else str)
     if x.ndim == 1 and x.dtype.kind in "UO":
-        return Examples(np.array([str(text) for text in x], dtype=object), y)
+        return Examples(spill.Texts(map(str, x)), y)
     if x.dtype.kind not in "biuf" or x.ndim > 4:
         raise ValueError(
             f"{where}: x must be numbers in at most four dimensions, not {x.dtype} {x.shape}"
@@ -86,12 +106,10 @@ def from_arrays(x: Any, y: Any, where: object) -> Examples:
     if x.ndim == 4 and x.dtype.kind in "biu":
         if x.min() < 0 or x.max() > 255:
             raise ValueError(f"{where}: integer images must lie in 0 to 255; give others as floats")
-        return Examples(
-            np.ascontiguousarray(x * np.uint8(255) if x.dtype == bool else x, np.uint8), y
-        )
-    with np.errstate(over="ignore"):
-        x = np.ascontiguousarray(x, np.float32)
-    bad = np.flatnonzero(~np.isfinite(x).reshape(len(x), -1).all(1))
+        return Examples(_converted(x, np.uint8), y)
+    x = _converted(x, np.float32)
+    finite = [np.isfinite(x[part]).all(tuple(range(1, x.ndim))) for part in spill.chunks(x)]
+    bad = np.flatnonzero(~np.concatenate(finite))
     if len(bad):
         raise ValueError(
             f"{where}: row {bad[0]} of x has a NaN or an infinity ({len(bad)} rows in all)"

@@ -38,9 +38,11 @@ class FlatClipping:
         """The part of a step's noise multiplier that goes on the gradient."""
         return noise_multiplier
 
-    def next_bound(
-        self, bound: float, examples: int, expected: float, stream: NoiseStream
-    ) -> float:
+    def tally(self, examples: int) -> float:
+        """What this rank's examples add to the sum that `next_bound` takes."""
+        return 0.0
+
+    def next_bound(self, bound: float, tally: float, expected: float, stream: NoiseStream) -> float:
         return bound
 
     def reset(self) -> None:
@@ -128,13 +130,38 @@ class AdaptiveClipping(FlatClipping):
             )
         return (noise_multiplier**-2 - (2 * self._count_std) ** -2) ** -0.5
 
-    def next_bound(
-        self, bound: float, examples: int, expected: float, stream: NoiseStream
-    ) -> float:
-        centred = float(self._unclipped) - examples / 2
-        share = (centred + self._count_std * stream._normal()) / expected + 0.5
+    def tally(self, examples: int) -> float:
+        return float(self._unclipped) - examples / 2
+
+    def next_bound(self, bound: float, tally: float, expected: float, stream: NoiseStream) -> float:
+        share = (tally + self._count_std * stream._normal()) / expected + 0.5
         moved = bound * math.exp(min(50, -self._rate * (share - self._target)))
         return min(max(moved, self._limits[0]), self._limits[1])
+
+
+def example_weights(gradients: Gradients, rule: FlatClipping, bound: float) -> list[Weights]:
+    """The clipping factors, for each group of parameters."""
+    entries = gradients.entries
+    dtype = (
+        torch.float64 if all(e.parameter.dtype == torch.float64 for e in entries) else torch.float32
+    )
+    norms = rule.norms(entries) * gradients.scale
+    finite = norms.isfinite().all(0)
+    factors = rule.factors(norms, bound * margin(dtype)).where(finite, 0) * gradients.scale
+    # Looking at a GPU's flags would stall it, so there every example is masked.
+    mask = None if finite.is_cpu and finite.all() else finite
+    return [Weights(row, mask) for row in factors.to(dtype)]
+
+
+def add_term(sums: dict[Tensor, Tensor], entry: Entry, part: Tensor) -> None:
+    parameter, rows, _ = entry
+    part = cast(part, check.compute_dtype(parameter))
+    if rows is None and parameter not in sums:
+        sums[parameter] = part
+        return
+    if parameter not in sums:
+        sums[parameter] = part.new_zeros(parameter.shape)
+    (sums[parameter] if rows is None else sums[parameter][rows.start : rows.stop]).add_(part)
 
 
 @torch.no_grad()
@@ -145,35 +172,16 @@ def add_clipped(
     entries = gradients.entries
     if not entries:
         return
-    dtype = (
-        torch.float64 if all(e.parameter.dtype == torch.float64 for e in entries) else torch.float32
-    )
-    norms = rule.norms(entries) * gradients.scale
-    finite = norms.isfinite().all(0)
-    factors = rule.factors(norms, bound * margin(dtype)).where(finite, 0) * gradients.scale
-    # Looking at a GPU's flags would stall it, so there every example is masked.
-    mask = None if finite.is_cpu and finite.all() else finite
-    weights = [Weights(row, mask) for row in factors.to(dtype)]
-
-    def add(entry: Entry, part: Tensor) -> None:
-        parameter, rows, _ = entry
-        part = cast(part, check.compute_dtype(parameter))
-        if rows is None and parameter not in sums:
-            sums[parameter] = part
-            return
-        if parameter not in sums:
-            sums[parameter] = part.new_zeros(parameter.shape)
-        (sums[parameter] if rows is None else sums[parameter][rows.start : rows.stop]).add_(part)
-
+    weights = example_weights(gradients, rule, bound)
     stored = (
         [entry for entry in entries if isinstance(entry.term, Dense)] if len(weights) == 1 else []
     )
     if stored:  # many and small: one call for them all
         parts = weighted_sums([entry.term.grads for entry in stored], weights[0].factors)  # type: ignore[attr-defined]
         for entry, part in zip(stored, parts, strict=True):
-            add(entry, part)
+            add_term(sums, entry, part)
         entries[:] = [entry for entry in entries if not isinstance(entry.term, Dense)]
         del stored
     while entries:
         entry = entries.pop()
-        add(entry, entry.term.weighted_sum(weights[rule.group(entry.parameter)]))
+        add_term(sums, entry, entry.term.weighted_sum(weights[rule.group(entry.parameter)]))

@@ -12,12 +12,13 @@ from torch.optim import Optimizer
 from torch.utils.data import DataLoader
 
 from .. import _storage
+from .._ranks import Ranks
 from ..ops import _checks as check
 from ..ops.noise import NoiseStream
 from .accounting import Accountant, get_noise_multiplier
 from .clipping import AdaptiveClipping, AutomaticClipping, FlatClipping, PerLayerClipping
 from .errors import PrivacyError
-from .optimizer import DPOptimizer
+from .optimizer import DPOptimizer, is_sharded
 from .per_example.private_model import PrivateModel
 from .sampling import private_loader
 from .validator import ModuleValidator
@@ -56,6 +57,7 @@ class PrivacyEngine:
 
         The module is the one given, changed in place. After `optimizer.step()`, each `p.grad` is
         the private gradient. With grad_sample_mode="ghost" the criterion comes third, as in Opacus.
+        In a process group, all ranks call this together, each with a loader of the whole dataset.
 
         Args:
             max_grad_norm: the bound on one example's gradient; a list for "per_layer".
@@ -74,27 +76,33 @@ class PrivacyEngine:
         optimizer = getattr(optimizer, "original_optimizer", optimizer)
         _check_supported(module, optimizer)
         rule, bound = _clipping(clipping, max_grad_norm, optimizer, clipping_options)
-        root = self._root_stream(noise_generator)
+        ranks, root = Ranks.current(), self._root_stream(noise_generator)
+        root.load_state_dict(ranks.broadcast(root.state_dict()))
         loader = private_loader(
             data_loader,
             root._child("sampling"),
             poisson=poisson_sampling,
             views=augmentation_multiplicity,
+            ranks=ranks,
         )
         expected = len(loader.dataset) / len(loader)  # type: ignore[arg-type]
-        inner = to_standard_module(getattr(module, "_orig_mod", module))
+        if not poisson_sampling:  # every rank brings a batch of its own
+            expected = (loader.source.batch_size or expected) * ranks.size
+        inner = to_standard_module(_unwrapped(module))
+        ranks.require_same({"dataset size": len(loader.dataset), "batch size": expected})  # type: ignore[arg-type]
+        if not is_sharded(inner):
+            ranks.copy_first_([*inner.parameters(), *inner.buffers()])
         private = DPOptimizer(
             optimizer,
             inner,
             noise_multiplier=noise_multiplier,
             max_grad_norm=bound,
-            expected_batch_size=expected
-            if poisson_sampling
-            else loader.source.batch_size or expected,
+            expected_batch_size=expected,
             clipping=rule,
             accountant=self.accountant,
             stream=root._child("noise"),
             draws=loader._draws,
+            ranks=ranks,
             loss_reduction=loss_reduction,
             batch_first=batch_first,
             views=augmentation_multiplicity,
@@ -133,7 +141,8 @@ class PrivacyEngine:
         )
         return self.make_private(
             data_loader=data_loader,
-            noise_multiplier=noise_multiplier if poisson_sampling else 2 * noise_multiplier,
+            noise_multiplier=noise_multiplier
+            * (1 if poisson_sampling else 2 * Ranks.current().size),
             poisson_sampling=poisson_sampling,
             **arguments,
         )
@@ -219,13 +228,22 @@ class PrivacyEngine:
 
 def to_standard_module(module: nn.Module) -> nn.Module:
     """Undoes make_private."""
-    forward = vars(module).get("forward")
-    if isinstance(forward, PrivateModel):
-        forward.release()
+    for stand_in in [value for value in vars(module).values() if isinstance(value, PrivateModel)]:
+        stand_in.release()
     if vars(module).get("_module") is module:
         for name in ("_module", "to_standard_module", "remove_hooks"):
             del vars(module)[name]
     return module
+
+
+def _unwrapped(module: nn.Module) -> nn.Module:
+    module = getattr(module, "_orig_mod", module)
+    if not isinstance(module, nn.parallel.DistributedDataParallel):
+        return module
+    # The optimizer exchanges the clipped sums, so the wrapper has nothing left to do.
+    module.require_backward_grad_sync = module.require_forward_param_sync = False
+    module.broadcast_buffers = module.find_unused_parameters = False
+    return _unwrapped(module.module)
 
 
 def _check_supported(module: nn.Module, optimizer: Optimizer) -> None:
@@ -238,9 +256,10 @@ def _check_supported(module: nn.Module, optimizer: Optimizer) -> None:
             f"{type(optimizer).__name__} cannot step on one dense noised gradient: use SGD or Adam"
         )
     parallel = nn.DataParallel | nn.parallel.DistributedDataParallel
-    if any(isinstance(part, parallel) for part in module.modules()):
+    if any(isinstance(part, parallel) for part in _unwrapped(module).modules()):
         raise PrivacyError(
-            "DataParallel and DistributedDataParallel are not supported: use one process"
+            "DataParallel is not supported, nor DistributedDataParallel around a submodule: "
+            "pass the plain module, and start one process for each device with torchrun"
         )
     ModuleValidator.validate(module, strict=True)
 

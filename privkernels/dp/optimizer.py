@@ -3,21 +3,28 @@
 import warnings
 from collections import deque
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from .._ranks import ALONE, Ranks
 from ..ops import _checks as check
 from ..ops.noise import NoiseStream, noise_and_scale_
 from .accounting import Accountant
-from .clipping import FlatClipping, add_clipped
+from .clipping import AutomaticClipping, FlatClipping, add_clipped
 from .errors import PrivacyError
 from .per_example.divisors import settle
 from .per_example.passes import Gradients
 from .per_example.private_model import PrivateModel
 from .sampling import Draws
+
+
+def is_sharded(module: nn.Module) -> bool:
+    """Asked without importing FSDP, which takes a second."""
+    return any(type(part).__name__.startswith("FSDP") for part in module.modules())
 
 
 class _Batch:
@@ -50,6 +57,7 @@ class DPOptimizer(Optimizer):
         accountant: Accountant,
         stream: NoiseStream,
         draws: Draws | None,
+        ranks: Ranks = ALONE,
         **model_options: Any,
     ) -> None:
         self.original_optimizer = optimizer
@@ -65,8 +73,15 @@ class DPOptimizer(Optimizer):
         self._skips: deque[bool] = deque()
         self._mid_batch = False
         self._check_settings()
+        self._ranks, self._sharded = ranks, None
+        if is_sharded(module):
+            from .sharded import ShardedModel
+
+            if type(clipping) not in (FlatClipping, AutomaticClipping):
+                raise PrivacyError("a sharded model takes flat or automatic clipping only")
+            self._sharded = ShardedModel(module, self._accumulate, ranks, **model_options)
         self._check_parameters(list(module.parameters()))
-        self._model = PrivateModel(module, self._accumulate, **model_options)
+        self._model = self._sharded or PrivateModel(module, self._accumulate, **model_options)
 
     def __getattr__(self, name: str) -> Any:
         """param_groups, state, defaults and the hook tables are the wrapped optimizer's."""
@@ -133,7 +148,8 @@ class DPOptimizer(Optimizer):
         batch.doubts += [doubt for doubt in gradients.doubts if not doubt[0].is_cpu]
         batch.examples += gradients.examples
         batch.bound = max(batch.bound, self.max_grad_norm)
-        add_clipped(batch.sums, gradients, self._clipping, self.max_grad_norm)
+        add = self._sharded.add_clipped if self._sharded else add_clipped
+        add(batch.sums, gradients, self._clipping, self.max_grad_norm)
         if gradients.scaling_doubt:
             batch.scaling_doubt = gradients.scaling_doubt
             # GradScaler insists on having seen some gradient.
@@ -162,15 +178,13 @@ class DPOptimizer(Optimizer):
             "one row (see BatchMemoryManager, batch_first and augmentation_multiplicity)."
         )
 
-    def _charge(self) -> None:
+    def _was_drawn(self) -> bool:
+        """Whether the examples are a Poisson batch that no step has used yet."""
         examples, draws = self._batch.examples, self._draws
         if draws and (examples in draws.sizes or not examples):
             if examples in draws.sizes:
                 draws.sizes.remove(examples)
-            self._accountant.step(
-                noise_multiplier=self.noise_multiplier, sample_rate=draws.sample_rate
-            )
-            return
+            return True
         if draws and draws.sizes:
             raise self._wrong_size(examples)
         if draws:
@@ -179,8 +193,16 @@ class DPOptimizer(Optimizer):
                 "charged without amplification by sampling",
                 stacklevel=3,
             )
-        # In a batch of fixed size one record replaces another, which doubles the sensitivity.
-        self._accountant.step(noise_multiplier=self.noise_multiplier / 2, sample_rate=1.0)
+        return False
+
+    def _charge(self, drawn: bool) -> None:
+        if drawn and self._draws:
+            sigma, rate = self.noise_multiplier, self._draws.sample_rate
+        else:
+            # In a batch of fixed size one record replaces another, which doubles the sensitivity,
+            # and nothing keeps a record from being in every rank's batch.
+            sigma, rate = self.noise_multiplier / (2 * self._ranks.size), 1.0
+        self._accountant.step(noise_multiplier=sigma, sample_rate=rate)
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:  # type: ignore[override]
         loss = None
@@ -207,25 +229,49 @@ class DPOptimizer(Optimizer):
         settle(batch.doubts)
         self._check_settings()
         self._check_parameters(everything)
-        self._charge()
         trainable = [p for p in everything if p.requires_grad]
-        for p in trainable:
-            if p not in batch.sums:  # unused parameters get noise too
-                batch.sums[p] = torch.zeros_like(p, dtype=check.compute_dtype(p))
-        sums = [batch.sums[p] for p in trainable]
-        std = self._clipping.gradient_noise(self.noise_multiplier) * (
-            batch.bound or self.max_grad_norm
+        votes = self._ranks.table(
+            self._was_drawn(),
+            batch.bound,
+            self._clipping.tally(batch.examples),
+            self.noise_multiplier,
+            self.max_grad_norm,
+            len(trainable),
+            self._draws.count if self._draws else 0,
         )
-        divisor = self.expected_batch_size if self._model.loss_reduction == "mean" else 1
-        noise_and_scale_(sums, std, 1 / divisor, self._stream)
+        if (votes[:, 3:] != votes[0, 3:]).any():
+            raise PrivacyError(
+                "the ranks differ in noise_multiplier, max_grad_norm, trainable parameters or "
+                "the number of batches drawn: every rank must run the same loop"
+            )
+        self._charge(bool(votes[:, 0].all()))
+        bound = float(votes[:, 1].max()) or self.max_grad_norm
+        std = self._clipping.gradient_noise(self.noise_multiplier) * bound
+        scale = 1 / self.expected_batch_size if self._model.loss_reduction == "mean" else 1.0
+        noised = self._sharded.noised if self._sharded else partial(self._noised, trainable)
+        grads = noised(batch.sums, std, scale, self._stream)
         for p in everything:
             p.grad = None
-        for p, total in zip(trainable, sums, strict=True):
-            p.grad = (
-                total
-                if (total.dtype, total.stride()) == (p.dtype, p.stride())
-                else torch.empty_like(p).copy_(total)
-            )
+        for p, grad in zip(trainable, grads, strict=True):
+            fits = (grad.dtype, grad.stride()) == (p.dtype, p.stride())
+            p.grad = grad if fits else torch.empty_like(p).copy_(grad)
         self.max_grad_norm = self._clipping.next_bound(
-            self.max_grad_norm, batch.examples, self.expected_batch_size, self._stream
+            self.max_grad_norm, float(votes[:, 2].sum()), self.expected_batch_size, self._stream
         )
+
+    def _noised(
+        self,
+        trainable: list[Tensor],
+        sums: dict[Tensor, Tensor],
+        std: float,
+        scale: float,
+        stream: NoiseStream,
+    ) -> list[Tensor]:
+        totals = [  # unused parameters get noise too
+            sums[p] if p in sums else torch.zeros_like(p, dtype=check.compute_dtype(p))
+            for p in trainable
+        ]
+        self._ranks.sum_(totals)
+        # The ranks share the key, so each adds the one draw of noise to its copy of the one sum.
+        noise_and_scale_(totals, std, scale, stream)
+        return totals

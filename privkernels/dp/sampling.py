@@ -15,6 +15,7 @@ from torch.utils.data import (
     SequentialSampler,
 )
 
+from .._ranks import ALONE, Ranks
 from ..ops.noise import NoiseStream
 from .errors import PrivacyError
 from .per_example.trees import leaves, map_leaves
@@ -40,8 +41,10 @@ def poisson_sample(records: int, rate: float, stream: NoiseStream) -> np.ndarray
 
 
 class PoissonBatches:
-    def __init__(self, records: int, steps: int, stream: NoiseStream) -> None:
-        self.records, self.steps, self.stream = records, steps, stream
+    """Every rank draws the same batch, and `_Pieces` takes this rank's share of it."""
+
+    def __init__(self, records: int, steps: int, stream: NoiseStream, ranks: Ranks) -> None:
+        self.records, self.steps, self.stream, self.ranks = records, steps, stream, ranks
 
     def __len__(self) -> int:
         return self.steps
@@ -75,6 +78,7 @@ class _Pieces:
 
     def __init__(self, batches: Any, views: int, most: int | None) -> None:
         self.batches, self.views, self.most = batches, views, most
+        self.ranks: Ranks = getattr(batches, "ranks", ALONE)
         self.pending: deque[_Piece] = deque()
 
     def __iter__(self) -> Iterator[list[int]]:
@@ -83,10 +87,10 @@ class _Pieces:
 
     def _cut(self, batches: Iterable[list[int]], pending: deque[_Piece]) -> Iterator[list[int]]:
         for batch in batches:
-            count = max(1, math.ceil(len(batch) / self.most)) if self.most else 1
-            for i in range(count):
-                pending.append(_Piece(len(batch), i == 0, i == count - 1))
-                piece = batch[len(batch) * i // count : len(batch) * (i + 1) // count]
+            pieces = self.ranks.cut(batch, self.most)
+            share = sum(map(len, pieces))
+            for i, piece in enumerate(pieces):
+                pending.append(_Piece(share, i == 0, i == len(pieces) - 1))
                 yield [index for index in piece for _ in range(self.views)]
 
 
@@ -148,7 +152,7 @@ class PrivateLoader(DataLoader):
 
     def __len__(self) -> int:
         """With micro-batches, an estimate."""
-        steps, most = len(self._pieces.batches), self._pieces.most
+        steps, most = len(self._pieces.batches), (self._pieces.most or 0) * self._pieces.ranks.size
         return steps * math.ceil(len(self.dataset) / steps / most) if most else steps  # type: ignore[arg-type]
 
     def __iter__(self) -> Any:
@@ -172,6 +176,7 @@ def private_loader(
     *,
     poisson: bool,
     views: int,
+    ranks: Ranks = ALONE,
 ) -> PrivateLoader:
     loader = getattr(loader, "source", loader)
     if not isinstance(loader, DataLoader):
@@ -196,9 +201,10 @@ def private_loader(
     if type(loader.batch_sampler) is not BatchSampler or not uniform or len(sampler) != records:  # type: ignore[arg-type]
         raise PrivacyError(
             "data_loader has a custom sampler, which Poisson sampling would replace: use a Subset "
-            "of the dataset with a plain batch_size, or pass poisson_sampling=False"
+            "of the dataset with a plain batch_size, or pass poisson_sampling=False. Every rank "
+            "passes the whole dataset, without a DistributedSampler."
         )
-    batches = PoissonBatches(records, len(loader), stream)
+    batches = PoissonBatches(records, len(loader), stream, ranks)
     return PrivateLoader(loader, batches, Draws(1 / len(loader)), views)
 
 

@@ -1,8 +1,9 @@
 """Training methods: each is a config, which imports no torch, and a step."""
 
-from ..training.config import TrainConfig
+from ..training.config import RunConfig
 from .advreg import AdvRegConfig
 from .cmim import CMIMConfig
+from .dpcap import DPCapConfig, SyntheticConfig, ViPConfig
 from .dpsgd import DPSGDConfig
 from .hamp import HampConfig
 from .infoscissors import InfoScissorsConfig
@@ -14,11 +15,12 @@ from .plain import PlainConfig
 from .selena import SelenaConfig
 from .split import SplitConfig
 
-CONFIGS: dict[str, type[TrainConfig]] = {
+CONFIGS: dict[str, type[RunConfig]] = {
     config.method: config
     for config in (
         PlainConfig,
         DPSGDConfig,
+        DPCapConfig,
         PDSGDConfig,
         CMIMConfig,
         PKDConfig,
@@ -29,5 +31,7 @@ CONFIGS: dict[str, type[TrainConfig]] = {
         KDConfig,
         NastyConfig,
         SplitConfig,
+        ViPConfig,
+        SyntheticConfig,
     )
 }

@@ -1,5 +1,6 @@
 """A module together with the fixed rules that turn stored examples into its logits."""
 
+import itertools
 import re
 import zlib
 from collections.abc import Callable, Sequence
@@ -8,6 +9,8 @@ from dataclasses import dataclass, field
 import numpy as np
 import torch
 from torch import Tensor, nn
+
+from ..data import spill
 
 Shape = tuple[int, ...]
 PADDING = -1
@@ -45,11 +48,19 @@ class Classifier:
     def encode(self, x: np.ndarray) -> Tensor:
         if self.tokenise is None:
             return torch.from_numpy(x)
-        rows = self.tokenise(x.tolist())
-        ids = np.full((len(rows), max(map(len, rows)) + 8), PADDING, np.int32)
-        for target, row in zip(ids, rows, strict=True):
-            target[: len(row)] = row
-        return torch.from_numpy(ids)
+        flat = spill.Appender(np.int32)
+        lengths: list[int] = []
+        for start in range(0, len(x), 4096):
+            rows = self.tokenise(list(x[start : start + 4096]))
+            flat.add(np.fromiter(itertools.chain.from_iterable(rows), np.int32))
+            lengths += map(len, rows)
+        ids, padding = flat.finish(), np.full(max(lengths) + 8, PADDING)
+        parts = (
+            part
+            for length, end in zip(lengths, itertools.accumulate(lengths), strict=True)
+            for part in (ids[end - length : end], padding[length:])
+        )
+        return torch.from_numpy(spill.gather(parts, np.int32, (len(x), len(padding))))
 
     def inputs(self, x: Tensor) -> Tensor:
         """Encoded rows -> the model's input, on its device."""

@@ -14,7 +14,7 @@ from torch.nn.modules.batchnorm import _BatchNorm
 from .classifier import PADDING, Classifier, Shape
 
 
-def _require(package: str, extra: str) -> Any:
+def require(package: str, extra: str) -> Any:
     try:
         return importlib.import_module(package)
     except ImportError as error:
@@ -45,7 +45,7 @@ def load(name: str, shape: Shape, classes: int, lora_rank: int, max_tokens: int)
 
 
 def _hf_model(kind: str, model_id: str, classes: int) -> Any:
-    transformers = _require("transformers", "hf")
+    transformers = require("transformers", "hf")
     transformers.logging.set_verbosity_error()  # a new head is expected, not worth a warning
     transformers.logging.disable_progress_bar()
     return (
@@ -59,7 +59,7 @@ def _hf_model(kind: str, model_id: str, classes: int) -> Any:
 
 def _hf_text(model_id: str, classes: int, max_tokens: int) -> Classifier:
     module = _hf_model("AutoModelForSequenceClassification", model_id, classes)
-    tokenizer = _require("transformers", "hf").AutoTokenizer.from_pretrained(model_id)
+    tokenizer = require("transformers", "hf").AutoTokenizer.from_pretrained(model_id)
     pad = tokenizer.eos_token_id if tokenizer.pad_token_id is None else tokenizer.pad_token_id
     module.config.pad_token_id = pad
     limit = min(max_tokens, tokenizer.model_max_length)
@@ -90,7 +90,7 @@ def _image_adapter(
 
 def _hf_image(model_id: str, classes: int) -> Classifier:
     module = _hf_model("AutoModelForImageClassification", model_id, classes)
-    found = _require("transformers", "hf").utils.cached_file(model_id, "preprocessor_config.json")
+    found = require("transformers", "hf").utils.cached_file(model_id, "preprocessor_config.json")
     statistics = json.loads(Path(found).read_text())
     side = getattr(module.config, "image_size", 224)
     adapt = _image_adapter((side, side), statistics["image_mean"], statistics["image_std"])
@@ -98,7 +98,7 @@ def _hf_image(model_id: str, classes: int) -> Classifier:
 
 
 def _timm(model_id: str, classes: int) -> Classifier:
-    module = _require("timm", "timm").create_model(model_id, pretrained=True, num_classes=classes)
+    module = require("timm", "timm").create_model(model_id, pretrained=True, num_classes=classes)
     settings = module.pretrained_cfg
     adapt = _image_adapter(settings["input_size"][1:], settings["mean"], settings["std"])
     return Classifier(module, lambda model, x: model(adapt(x)))
@@ -106,7 +106,7 @@ def _timm(model_id: str, classes: int) -> Classifier:
 
 def _add_lora(classifier: Classifier, rank: int, extra: str) -> None:
     """Adapts the body's linear layers (or its convolutions, if it has none) and trains the head."""
-    peft, module = _require("peft", extra), classifier.module
+    peft, module = require("peft", extra), classifier.module
     parts: Any = module
     body = (
         set(parts.base_model.modules())

@@ -1,7 +1,8 @@
 """The one report builder. Everything that it is given is escaped."""
 
+import base64
 import io
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from html import escape
 from typing import TYPE_CHECKING, Any
 
@@ -17,6 +18,9 @@ th, td { text-align: left; padding: .2rem .6rem .2rem 0; border-bottom: 1px soli
 th { font-weight: normal; color: #566074; width: 40% }
 .grid { font-size: .9rem } .grid th { width: auto }
 svg { max-width: 100%; height: auto }
+.cards { display: grid; grid-template-columns: repeat(auto-fill, minmax(20rem, 1fr)); gap: .8rem }
+figure { display: flex; gap: .7rem; margin: 0; font-size: .85rem }
+img { width: 6rem; height: 6rem; flex: none }
 .notice { padding: .8rem 1rem; border-left: 5px solid #b3401f; background: #fbefea }
 .notice.good { border-color: #1f7a4d; background: #eaf6f0 }
 """
@@ -46,17 +50,27 @@ class Page:
     def notice(self, heading: str, text: str, *, good: bool) -> None:
         self._add(heading, f'<p class="notice{" good" if good else ""}">{escape(text)}</p>')
 
-    def table(self, heading: str, rows: Mapping[str, Any]) -> None:
-        cells = (
-            (escape(name.replace("_", " ")), escape(readable(value)))
+    def table(self, heading: str, rows: Mapping[str, Any], *, folded: bool = False) -> None:
+        lines = "\n".join(
+            f"<tr><th>{escape(name.replace('_', ' '))}</th><td>{escape(readable(value))}</td></tr>"
             for name, value in rows.items()
         )
+        table = f"<table>{lines}</table>"
         self._add(
-            heading,
-            "<table>"
-            + "\n".join(f"<tr><th>{k}</th><td>{v}</td></tr>" for k, v in cells)
-            + "</table>",
+            heading, f"<details><summary>Show</summary>{table}</details>" if folded else table
         )
+
+    def pictures(self, heading: str, pictures: Iterable[tuple[Any, Mapping[str, str]]]) -> None:
+        """Each is uint8 pixels [3, H, W], and the lines beside it."""
+        from PIL import Image
+
+        cards = []
+        for pixels, lines in pictures:
+            Image.fromarray(pixels.transpose(1, 2, 0)).save(png := io.BytesIO(), "PNG")
+            source = f"data:image/png;base64,{base64.b64encode(png.getvalue()).decode()}"
+            words = "<br>".join(f"<b>{escape(k)}:</b> {escape(v)}" for k, v in lines.items())
+            cards.append(f'<figure><img alt="" src="{source}"><div>{words}</div></figure>')
+        self._add(heading, f'<div class="cards">{"".join(cards)}</div>')
 
     def text(self, text: str) -> None:
         self._sections.append(f"<p>{escape(text)}</p>")

@@ -24,11 +24,36 @@ def panels(count: int, width: float = 4.3, height: float = 3) -> tuple[Figure, l
     return figure, row
 
 
-def lines(x_name: str, x: Numbers, series: Mapping[str, Sequence[float]]) -> Figure:
+def lines(x_name: str, x: Numbers, series: Mapping[str, Numbers]) -> Figure:
     figure, row = panels(len(series))
     for axes, (name, values) in zip(row, series.items(), strict=True):
         axes.plot(x, values, marker="o", markersize=3)
         axes.set(xlabel=x_name, ylabel=name.replace("_", " "))
+    return figure
+
+
+def histogram(values: Numbers, name: str) -> Figure:
+    figure, (axes,) = panels(1)
+    axes.hist(values, bins=30)
+    axes.set(xlabel=name, ylabel="records")
+    return figure
+
+
+def trade_off(x_name: str, y_name: str, series: Mapping[str, list[tuple[float, float]]]) -> Figure:
+    """A line of points for each name. One whose x is infinite is drawn as a level."""
+    figure, (axes,) = panels(1, 7, 4)
+    finite = sorted({x for points in series.values() for x, _ in points if np.isfinite(x)})
+    for number, (name, points) in enumerate(series.items()):
+        colour, label = f"C{number % 10}", literal(name)
+        if bounded := sorted(point for point in points if np.isfinite(point[0])):
+            axes.plot(*zip(*bounded, strict=True), marker="o", color=colour, label=label)
+        for index, y in enumerate(y for x, y in points if not np.isfinite(x)):
+            named = None if index else f"{label}, no guarantee"
+            axes.axhline(y, linestyle="--", color=colour, label=named)
+    if finite and finite[-1] > 10 * finite[0] > 0:
+        axes.set_xscale("log")
+    axes.set(xlabel=x_name, ylabel=y_name.replace("_", " "), **({} if finite else {"xticks": []}))
+    figure.legend(frameon=False, loc="outside right upper")
     return figure
 
 

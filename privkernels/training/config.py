@@ -1,28 +1,32 @@
 """Settings that every method shares. This imports no torch, so that --help is quick."""
 
 import math
-from dataclasses import dataclass, fields
-from typing import TYPE_CHECKING, ClassVar, Literal, get_args, get_origin
+from dataclasses import dataclass, field, fields
+from typing import TYPE_CHECKING, Any, ClassVar, Literal, get_args, get_origin
 
 if TYPE_CHECKING:
+    from .._ranks import Ranks
     from .method import Method
+    from .setup import Setup
+
+FROM_PYTHON = "(given in Python)"
 
 
 @dataclass(kw_only=True)
-class TrainConfig:
+class RunConfig:
     method: ClassVar[str]
+    beta2: ClassVar[float] = 0.999  # AdamW's
 
     data: str = "digits"
-    """digits, an .npz file, CSV or TSV texts, or a folder of images, IDX or CIFAR files."""
+    """digits, an .npz file, a CSV, TSV or Parquet table, or a folder of images, IDX or CIFAR
+    files."""
     test_data: str | None = None
-    """Held-out data. Without it, the data's own test part, or else a fifth of its records."""
+    """Held-out data. Without it, the data's own test part, or else a share of its records."""
     validation: float = 0.0
     """Share of the training records to hold out as well, for tuning."""
     model: str | None = None
     """mlp, cnn, resnet18, resnet20, wrn-16-4, vit, words, hf:NAME, timm:NAME or MODULE:FUNCTION.
     This and every other setting left at None is chosen to suit the data's shape."""
-    lora_rank: int = 0
-    """Train low-rank adapters and the head of an hf: or timm: model, not all its weights."""
     epochs: int | None = None
     batch_size: int | None = None
     """Examples per step; under Poisson sampling, their expected number."""
@@ -38,14 +42,6 @@ class TrainConfig:
     """Share of the steps over which the learning rate rises from zero."""
     augment: bool = False
     """Shift and mirror images at random."""
-    image_size: int = 32
-    """Side that the images of a folder are resized to."""
-    label: str = "label"
-    """Column of labels in a CSV or TSV file."""
-    text_column: str | None = None
-    """Column of texts, if that is not obvious."""
-    max_tokens: int = 128
-    """Texts are cut to this length."""
     seed: int = 0
     """Public randomness only: initial weights and the held-out split."""
     device: str | None = None
@@ -56,17 +52,19 @@ class TrainConfig:
     """The run folder. By default a new one under runs/."""
     resume: bool = False
     """Go on with the unfinished run in --out."""
+    checkpoint_minutes: float = 10.0
+    """The longest time between checkpoints, if a step is shorter."""
+    tensorboard: bool = False
+    """Log the curves to RUN/private/tensorboard."""
 
     def __post_init__(self) -> None:
-        self._require_positive(
-            "epochs", "batch_size", "micro_batch_size", "lr", "image_size", "max_tokens"
-        )
+        self._require_positive("epochs", "batch_size", "micro_batch_size", "lr")
         for name in ("validation", "momentum", "warmup"):
             if not 0 <= getattr(self, name) < 1:
                 raise ValueError(
                     f"{name} must be at least 0 and under 1, not {getattr(self, name)}"
                 )
-        self._require_non_negative("lora_rank", "weight_decay", "seed")
+        self._require_non_negative("weight_decay", "seed", "checkpoint_minutes")
         self._check_choices()
         if self.resume and self.out is None:
             raise ValueError("resume needs out, the folder of the run to go on with")
@@ -81,21 +79,93 @@ class TrainConfig:
             if not 0 <= getattr(self, name) < 2**62:
                 raise ValueError(f"{name} must be at least 0, not {getattr(self, name)}")
 
+    def _require_probability(self, name: str) -> None:
+        if (value := getattr(self, name)) is not None and not 0 < value < 1:
+            raise ValueError(f"{name} must lie between 0 and 1, not {value}")
+
     def _check_choices(self) -> None:
         """Holds every setting whose type lists its values to that list."""
-        for field in fields(self):
-            kinds = [field.type, *get_args(field.type)]
+        for entry in fields(self):
+            kinds = [entry.type, *get_args(entry.type)]
             choices = [c for kind in kinds if get_origin(kind) is Literal for c in get_args(kind)]
-            value = getattr(self, field.name)
-            if choices and value not in (*choices, field.default):
-                raise ValueError(f"{field.name} must be one of {', '.join(choices)}, not {value}")
+            value = getattr(self, entry.name)
+            if choices and value not in (*choices, entry.default):
+                raise ValueError(f"{entry.name} must be one of {', '.join(choices)}, not {value}")
+
+    def _method_class(self) -> "type[Method]":
+        raise NotImplementedError
+
+    def _prepare(self, ranks: "Ranks", *given: Any) -> "Setup":
+        """`given` is what `train` takes from Python: model, data, test_data and teacher."""
+        raise NotImplementedError
+
+
+@dataclass(kw_only=True)
+class TrainConfig(RunConfig):
+    """For the methods that train a classifier."""
+
+    lora_rank: int = 0
+    """Train low-rank adapters and the head of an hf: or timm: model, not all its weights."""
+    image_size: int = 32
+    """Side that the images of a folder are resized to."""
+    label: str = "label"
+    """A table's column of labels."""
+    text_column: str | None = None
+    """Read only this column of a table, as texts."""
+    schema: str | None = None
+    """A JSON file that declares columns' ranges or categories, or leaves columns out."""
+    decimal: Literal["point", "comma"] | None = None
+    """A table's decimal mark, where its numbers leave a doubt."""
+    max_tokens: int = 128
+    """Texts are cut to this length."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self._require_positive("image_size", "max_tokens")
+        self._require_non_negative("lora_rank")
 
     def _default_model(self, shape: tuple[int, ...]) -> str | None:
         """A method's own choice for examples of this shape."""
         return None
 
-    def _method_class(self) -> "type[Method]":
-        raise NotImplementedError
+    def _prepare(self, ranks: "Ranks", *given: Any) -> "Setup":
+        from .setup import prepare
+
+        return prepare(self, *given, ranks=ranks)
+
+
+@dataclass(kw_only=True)
+class PrivateConfig(RunConfig):
+    """For the methods that take DP-SGD's step."""
+
+    epsilon: float | None = None
+    """The privacy budget, which sets the noise. Unless --noise-multiplier is given, 3 for a
+    classifier and 8 otherwise."""
+    delta: float | None = None
+    """1e-5, or 1 / (2 records) for 100,000 records and more."""
+    noise_multiplier: float | None = None
+    """The noise's standard deviation over the clip norm, in place of --epsilon."""
+    max_grad_norm: float = 0.1
+    """The bound on one example's gradient."""
+    clipping: Literal["flat", "automatic"] = "flat"
+    accountant: Literal["pld", "rdp"] = "pld"
+    augmentation_multiplicity: int = 1
+    """Views of each image whose gradients are averaged before clipping. Needs --augment."""
+    shard: bool = False
+    """Under torchrun, spread the weights and the optimizer's state over the ranks with FSDP2."""
+    noise_seed: int | None = field(default=None, repr=False)
+    """Fixes the secret key, for tests. The run is then NOT private."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self._require_positive(
+            "epsilon", "noise_multiplier", "max_grad_norm", "augmentation_multiplicity"
+        )
+        self._require_probability("delta")
+        if self.epsilon is not None and self.noise_multiplier is not None:
+            raise ValueError("give epsilon or noise_multiplier, not both")
+        if self.augmentation_multiplicity > 1 and not self.augment:
+            raise ValueError("augmentation_multiplicity needs augment")
 
 
 @dataclass(kw_only=True)

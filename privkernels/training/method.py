@@ -4,7 +4,7 @@ import contextlib
 import math
 import sys
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -13,11 +13,13 @@ from torch import Tensor
 from tqdm import tqdm
 
 from ..ops.noise import NoiseStream
-from .config import TrainConfig
+from .config import RunConfig
 from .task import Task
 
 if TYPE_CHECKING:
     from ..report import Page
+
+Job = tuple[np.ndarray, np.ndarray | None]  # rows, and a random word for each
 
 
 class Method(ABC):
@@ -25,16 +27,19 @@ class Method(ABC):
     can be replayed and does not depend on how its batch is cut."""
 
     quiet = False
+    always_random = False  # its loss takes random words even without augmentation
 
     def __init__(self, config: Any, task: Task, optimizer: torch.optim.Optimizer) -> None:
         self.config, self.task, self.optimizer = config, task, optimizer
+        self.ranks = task.ranks
         self.steps = total_steps(config, len(task))
         self.stream = NoiseStream(config.seed)
         self.companions: dict[str, Any] = {}  # other modules and optimizers to checkpoint
+        self.findings: list[str] = []  # about the steps so far, so shown only after a checkpoint
 
     @classmethod
     @abstractmethod
-    def complete(cls, config: Any, records: int, pretrained: bool) -> TrainConfig:
+    def complete(cls, config: Any, records: int, pretrained: bool) -> RunConfig:
         """The config with its batch size, epochs, optimizer and learning rate filled in."""
 
     @classmethod
@@ -51,27 +56,46 @@ class Method(ABC):
     def accuracy(cls, config: Any, task: Task) -> float:
         return task.score(cls.answers(config, task))
 
+    def scores(self, name: str, task: Task) -> dict[str, float]:
+        """How good the model is on the held-out part of this name."""
+        return {f"{name}_accuracy": self.accuracy(self.config, task)}
+
     def start_training(self) -> None:
         """Called before the first step, and again after each evaluation."""
-        self.task.classifier.module.train()
+        self.task.module.train()
 
     @abstractmethod
     def step(self, index: int) -> Tensor:
-        """Updates the weights, and returns the batch's mean loss."""
+        """Updates the weights, and returns the mean loss of this rank's examples."""
 
     def loss(self, rows: np.ndarray, augmentation: np.ndarray | None) -> Tensor:
         return self.task.loss(rows, augmentation)
 
+    def pieces(self, rows: np.ndarray, most: int) -> list[np.ndarray]:
+        """Positions in the batch, for each of this rank's micro-batches."""
+        return self.task.pieces(rows, most, self.ranks)
+
+    def job_losses(self, jobs: Iterable[Job]) -> Iterator[Tensor]:
+        return (self.loss(*job) for job in jobs)
+
     def losses(self, index: int, rows: np.ndarray, views: int = 1) -> Iterator[tuple[Tensor, int]]:
-        """Each micro-batch's mean loss and its number of examples."""
+        """Each of this rank's micro-batches' mean loss and its number of examples."""
         words = self.stream._child(f"augmentation and dropout {index}")._words(
             1 + len(rows) * views
         )
         seed, words = int(words[0]), words[1:].reshape(-1, views)
-        with seeded(seed):
-            for piece in self.task.pieces(rows, max(1, self.config.micro_batch_size // views)):
-                augmentation = words[piece].ravel() if self.config.augment else None
-                yield self.loss(rows[piece].repeat(views), augmentation), len(piece)
+        pieces = self.pieces(rows, max(1, self.config.micro_batch_size // views))
+        random = self.config.augment or self.always_random
+        jobs = ((rows[p].repeat(views), words[p].ravel() if random else None) for p in pieces)
+        with seeded((seed + self.ranks.rank) % 2**64):
+            yield from zip(self.job_losses(jobs), map(len, pieces), strict=True)
+
+    def keep_in_step(self, helper: torch.optim.Optimizer) -> None:
+        """For an optimizer that steps inside `loss`: all ranks take its mean gradient."""
+        if self.ranks.size > 1:
+            helper.register_step_pre_hook(
+                lambda *_: self.ranks.sum_gradients(helper, 1 / self.ranks.size)
+            )
 
     def state_dict(self) -> dict[str, Any]:
         """What a resumed run needs beside the model, the optimizer and the stream."""
@@ -82,7 +106,7 @@ class Method(ABC):
             part.load_state_dict(state[name])
 
     def say(self, text: str) -> None:
-        if not self.quiet:
+        if not self.quiet and self.ranks.first:
             tqdm.write(text, file=sys.stderr)
 
     def notices(self) -> list[str]:
@@ -107,6 +131,9 @@ class Method(ABC):
 
     def illustrate(self, page: "Page") -> None:  # noqa: B027
         """Adds the method's own sections to the public report."""
+
+    def illustrate_privately(self, page: "Page") -> None:  # noqa: B027
+        """Adds what lies outside the guarantee to the report under private/."""
 
     def private_files(self) -> dict[str, Any]:
         """Names under private/, and their text or bytes."""
@@ -135,4 +162,4 @@ def steps_per_epoch(config: Any, records: int) -> int:
 
 
 def total_steps(config: Any, records: int) -> int:
-    return config.epochs * steps_per_epoch(config, records)
+    return getattr(config, "steps", None) or config.epochs * steps_per_epoch(config, records)

@@ -17,12 +17,9 @@ from ..report import Page
 FORMAT_VERSION = 1
 
 
-def weight_file(module: nn.Module) -> bytes:
+def weight_file(weights: dict[str, Tensor]) -> bytes:
     # Copies, since safetensors refuses tied weights.
-    state: dict[str, Tensor] = {
-        k: v.cpu().contiguous().clone() for k, v in module.state_dict().items()
-    }
-    return safetensors.torch.save(state)
+    return safetensors.torch.save({k: v.cpu().contiguous().clone() for k, v in weights.items()})
 
 
 class RunFolder:
@@ -45,6 +42,9 @@ class RunFolder:
             raise ValueError(f"{self.path} holds a finished run, which is never overwritten")
         if self.path.exists() and not self.path.is_dir():
             raise ValueError(f"{self.path} is a file, not a folder")
+        if (self.private / "lock").exists():
+            with self._locked():
+                pass
         if self.private.is_dir() and not resume:
             raise ValueError(
                 f"{self.path} holds an unfinished run: pass --resume, or another --out"
@@ -53,16 +53,28 @@ class RunFolder:
             raise ValueError(f"{self.path} is not empty: choose another --out")
 
     @contextlib.contextmanager
-    def claimed(self, resume: bool) -> Iterator[None]:
-        self.check_available(resume)
-        self.path.mkdir(parents=True, exist_ok=True)
-        self.private.mkdir(mode=0o700, exist_ok=resume)
-        self.private.chmod(0o700)
+    def _locked(self) -> Iterator[None]:
         with (self.private / "lock").open("w") as lock:
             try:
                 fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
             except BlockingIOError:
                 raise ValueError(f"another process is training in {self.path}") from None
+            yield
+
+    @contextlib.contextmanager
+    def claimed(self, resume: bool) -> Iterator[None]:
+        self.check_available(resume)
+        self.path.mkdir(parents=True, exist_ok=True)
+        try:
+            self.private.mkdir(mode=0o700, exist_ok=resume)
+        except FileExistsError:
+            raise ValueError(f"another process is training in {self.path}") from None
+        self.private.chmod(0o700)
+        with self._locked():
+            if self.finished:
+                self.check_available(resume)
+            for leftover in self.path.rglob(f".*{_storage.PARTIAL}"):  # of a killed process
+                leftover.unlink()
             yield
 
     def write(self, name: str, content: str | bytes) -> None:
@@ -101,9 +113,14 @@ class RunFolder:
             raise ValueError(f"{self.path} was written by a newer privkernels: upgrade to read it")
         return config
 
-    def load_weights(self, module: nn.Module, name: str = "model.safetensors") -> None:
-        path = self.path / name
+    def read_weights(self, name: str = "model.safetensors") -> dict[str, Tensor]:
         try:
-            module.load_state_dict(safetensors.torch.load_file(path))
-        except (OSError, RuntimeError, safetensors.SafetensorError) as error:
-            raise ValueError(f"cannot load {path}: {error}") from error
+            return safetensors.torch.load_file(self.path / name)
+        except (OSError, safetensors.SafetensorError) as error:
+            raise ValueError(f"cannot load {self.path / name}: {error}") from error
+
+    def load_weights(self, module: nn.Module, name: str = "model.safetensors") -> None:
+        try:
+            module.load_state_dict(self.read_weights(name))
+        except RuntimeError as error:
+            raise ValueError(f"cannot load {self.path / name}: {error}") from error

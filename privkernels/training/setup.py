@@ -6,7 +6,6 @@ import functools
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -14,31 +13,26 @@ import torch
 from torch import nn
 
 from .. import data, models
-from ..data.examples import Examples, Label, class_indices, find_classes, from_arrays
+from .._ranks import ALONE, Ranks
+from ..data.datasets import given
+from ..data.examples import Examples, Label, class_indices, find_classes
 from ..models.classifier import Classifier, Shape
 from ..ops._dispatch import choose_device
-from .config import TrainConfig
+from . import sharding
+from .config import FROM_PYTHON, TrainConfig
 from .method import seeded
-from .task import Task
+from .task import BaseTask, Task
 
-Arrays = tuple[Any, Any]
-FROM_PYTHON = "(given in Python)"
 TEST_SHARE = 0.2
 
 
 @dataclass
 class Setup:
     config: Any  # with nothing left to choose
-    train: Task
-    held_out: dict[str, Task]  # "test", and "validation" if there is one
-    input_dtype: str
+    train: Any
+    held_out: dict[str, Any]  # "test", and "validation" if there is one
+    facts: dict[str, Any]  # about the data, all of them public
     fingerprint: str
-
-
-def read(source: str, config: Any) -> data.Splits:
-    return data.read(
-        source, image_size=config.image_size, label=config.label, text_column=config.text_column
-    )
 
 
 def hold_out_test(examples: Examples, seed: int) -> tuple[Examples, Examples]:
@@ -46,15 +40,15 @@ def hold_out_test(examples: Examples, seed: int) -> tuple[Examples, Examples]:
 
 
 def split(
-    config: TrainConfig, arrays: Arrays | None, test_arrays: Arrays | None
+    config: TrainConfig, own_data: Any = None, own_test_data: Any = None
 ) -> dict[str, Examples]:
     train, test = (
-        (from_arrays(*arrays, "data"), None) if arrays is not None else read(config.data, config)
+        data.read(config.data, config) if own_data is None else (given(own_data, "data"), None)
     )
-    if test_arrays is not None:
-        test = from_arrays(*test_arrays, "test_data")
+    if own_test_data is not None:
+        test = given(own_test_data, "test_data")
     elif config.test_data:
-        whole, own_test = read(config.test_data, config)
+        whole, own_test = data.read(config.test_data, config, columns=train.columns)
         test = own_test or whole
     elif test is None:
         train, test = hold_out_test(train, config.seed)
@@ -97,7 +91,7 @@ def make_task(
     labels = torch.from_numpy(class_indices(examples, classes))
     texts = examples.x if examples.kind == "text" else None
     x = classifier.encode(examples.x)
-    return Task(classifier, x, labels, classes, fresh, texts, config.bfloat16)
+    return Task(classifier, x, labels, classes, fresh, texts, bfloat16=config.bfloat16)
 
 
 def try_out(task: Task, name: str) -> None:
@@ -116,12 +110,16 @@ def try_out(task: Task, name: str) -> None:
         )
 
 
-def _absolute(source: str | None) -> str | None:
-    return (
-        source
-        if source is None or source in data.BUILT_IN
-        else str(Path(source).expanduser().resolve())
-    )
+def _facts(splits: dict[str, Examples], classes: list[Label]) -> dict[str, Any]:
+    train = splits["train"]
+    names = splits["test"].names | train.names
+    return {
+        "classes": classes,
+        "input_shape": list(train.x.shape[1:]),
+        "input_dtype": train.x.dtype.name,
+        **({"class_names": [names.get(c, str(c)) for c in classes]} if names else {}),
+        **({"columns": train.columns} if train.columns else {}),
+    }
 
 
 def _copier(module: nn.Module) -> Callable[[int], Classifier]:
@@ -137,14 +135,16 @@ def _copier(module: nn.Module) -> Callable[[int], Classifier]:
 
 
 def prepare(
-    config: TrainConfig,
+    config: Any,
     module: nn.Module | None = None,
-    arrays: Arrays | None = None,
-    test_arrays: Arrays | None = None,
+    own_data: Any = None,
+    own_test_data: Any = None,
     teacher: nn.Module | None = None,
+    *,
+    ranks: Ranks = ALONE,
 ) -> Setup:
     device = choose_device(config.device)
-    splits = split(config, arrays, test_arrays)
+    splits = split(config, own_data, own_test_data)
     train, classes = splits["train"], find_classes(*splits.values())
     shape = train.x.shape[1:]
     if config.augment and train.kind != "image":
@@ -155,17 +155,20 @@ def prepare(
     name = name if module is None else FROM_PYTHON
     pretrained = models.is_pretrained(name)
     small = name in ("mlp", "cnn", "words") and math.prod(shape) <= 4096
-    given: dict[str, Any] = {} if teacher is None else {"teacher": FROM_PYTHON}
+    if config.schema and not train.columns:
+        raise ValueError("schema applies to tables only")
+    taught: dict[str, Any] = {} if teacher is None else {"teacher": FROM_PYTHON}
     config = dataclasses.replace(
         config,
-        data=FROM_PYTHON if arrays is not None else _absolute(config.data) or "",
-        test_data=FROM_PYTHON if test_arrays is not None else _absolute(config.test_data),
+        data=FROM_PYTHON if own_data is not None else data.absolute(config.data) or "",
+        test_data=FROM_PYTHON if own_test_data is not None else data.absolute(config.test_data),
+        schema=data.absolute(config.schema),
         model=name,
         device=str(device),
         batch_size=config.batch_size and min(config.batch_size, len(train)),
         micro_batch_size=config.micro_batch_size
         or (512 if small else 16 if pretrained and shape else 64),
-        **given,
+        **taught,
     )
     fresh: Callable[[int], Classifier] = functools.partial(build_model, config, shape, len(classes))
     classifier = fresh(config.seed) if module is None else Classifier(module.to(device))
@@ -181,7 +184,17 @@ def prepare(
         task.fresh = _copier(module)
     task.teacher = None if teacher is None else Classifier(teacher.to(device))
     config = config._method_class().complete(config, len(train), pretrained)
-    return Setup(config, task, tasks, train.x.dtype.name, train.fingerprint())
+    spread(task, config, ranks)
+    return Setup(config, task, tasks, _facts(splits, classes), train.fingerprint())
+
+
+def spread(task: BaseTask, config: Any, ranks: Ranks) -> None:
+    """Has the ranks train on `task` together, from the first one's weights."""
+    task.ranks = ranks
+    ranks.require_same({"model": [p.shape for p in task.module.parameters()]})
+    ranks.copy_first_([*task.module.parameters(), *task.module.buffers()])
+    if getattr(config, "shard", False):
+        sharding.shard(task.module, torch.device(config.device), ranks)
 
 
 def make_optimizer(config: Any, module: nn.Module) -> torch.optim.Optimizer:
@@ -193,7 +206,7 @@ def make_optimizer(config: Any, module: nn.Module) -> torch.optim.Optimizer:
     return torch.optim.AdamW(
         parameters,
         config.lr,
-        (config.momentum, 0.999),
+        (config.momentum, config.beta2),
         weight_decay=config.weight_decay,
         fused=True,
     )

@@ -45,14 +45,21 @@ class Shuffled(Method):
         epoch, position = divmod(index, steps_per_epoch(self.config, len(self.task)))
         return self._batches(epoch)[position]
 
+    def pieces(self, rows: np.ndarray, most: int) -> list[np.ndarray]:
+        """A rank with nothing to do repeats the first example, which `step` gives no weight, so
+        that a loss may communicate."""
+        self._share = super().pieces(rows, most)
+        return [piece if len(piece) else np.zeros(1, np.int64) for piece in self._share]
+
     def step(self, index: int) -> Tensor:
         rows, parts = self.batch(index), []
         self.optimizer.zero_grad()
-        for loss, count in self.losses(index, rows):
-            (share := loss * (count / len(rows))).backward()
+        for number, (loss, _) in enumerate(self.losses(index, rows)):
+            (share := loss * (len(self._share[number]) / len(rows))).backward()
             parts.append(share.detach())
+        self.ranks.sum_gradients(self.optimizer)
         self.optimizer.step()
-        return torch.stack(parts).sum()
+        return torch.stack(parts).sum() * len(rows) / sum(map(len, self._share))
 
     def metrics(self, test: Task) -> dict[str, Any]:
         cmi = power_cmi(test.outputs(self.config.micro_batch_size), test.y, [1.0])

@@ -88,5 +88,6 @@ class Split(Shuffled):
 
     def private_files(self) -> dict[str, Any]:
         return {
-            f"device-{i}.safetensors": weight_file(own) for i, own in enumerate(self._others, 1)
+            f"device-{i}.safetensors": weight_file(own.state_dict())
+            for i, own in enumerate(self._others, 1)
         }

@@ -1,37 +1,84 @@
-"""A classifier together with encoded examples for it."""
+"""A model together with examples for it."""
 
 import dataclasses
-import math
+from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 
+from .._ranks import ALONE, Ranks
+from ..data import spill
 from ..data.augment import shift_and_flip
 from ..data.examples import Label
 from ..models.classifier import PADDING, Classifier, Shape
 
 
+@dataclass(kw_only=True)
+class BaseTask(ABC):
+    """What the loop needs."""
+
+    bfloat16: bool = False
+    ranks: Ranks = ALONE  # those that train on it together
+
+    @abstractmethod
+    def __len__(self) -> int: ...
+
+    @property
+    @abstractmethod
+    def module(self) -> nn.Module: ...
+
+    def published(self) -> nn.Module:
+        return self.module
+
+    def freeze_statistics(self) -> None:  # noqa: B027
+        """Keeps the layers with running statistics from taking in private data."""
+
+    def _order(self, rows: np.ndarray, most: int) -> np.ndarray:
+        return np.arange(len(rows))
+
+    def pieces(self, rows: np.ndarray, most: int, ranks: Ranks = ALONE) -> list[np.ndarray]:
+        """This rank's positions in `rows`, in even runs. Only with several ranks are any empty."""
+        return ranks.cut(self._order(rows, most), most) if len(rows) else []
+
+    def autocast(self) -> torch.autocast:
+        device = next(self.module.parameters()).device
+        return torch.autocast(device.type, torch.bfloat16, enabled=self.bfloat16)
+
+
 @dataclass
-class Task:
+class Task(BaseTask):
+    """Classification."""
+
     classifier: Classifier
     x: Tensor
     y: Tensor
     classes: list[Label]
     fresh: Callable[[int], Classifier]  # seed -> an untrained model of the same kind
-    texts: np.ndarray | None = None  # kept, since another model may cut them into other tokens
-    bfloat16: bool = False
+    texts: Any = None  # kept, since another model may cut them into other tokens
     teacher: Classifier | None = None  # one that was given in Python
 
     def __len__(self) -> int:
         return len(self.y)
 
+    @property
+    def module(self) -> nn.Module:
+        return self.classifier.module
+
+    def published(self) -> nn.Module:
+        return self.classifier.plain(self.module)
+
+    def freeze_statistics(self) -> None:
+        self.classifier.freeze_statistics()
+
     def __getitem__(self, rows: np.ndarray) -> "Task":
         texts = None if self.texts is None else self.texts[rows]
-        return dataclasses.replace(self, x=self.x[rows], y=self.y[rows], texts=texts)
+        x = torch.from_numpy(spill.take(self.x.numpy(), np.asarray(rows)))
+        return dataclasses.replace(self, x=x, y=self.y[rows], texts=texts)
 
     def with_model(self, classifier: Classifier) -> "Task":
         x = self.x
@@ -43,12 +90,12 @@ class Task:
     def shape(self) -> Shape:
         return tuple(self.x.shape[1:]) if self.texts is None else ()
 
-    def pieces(self, rows: np.ndarray, most: int) -> list[np.ndarray]:
-        """Positions in `rows`, in even runs; texts of like length go together, to save padding."""
-        order = np.arange(len(rows))
-        if self.classifier.tokenise and len(rows) > most:
-            order = (self.x[rows] != PADDING).sum(1).argsort(stable=True).numpy()
-        return np.array_split(order, math.ceil(len(rows) / most)) if len(rows) else []
+    def _order(self, rows: np.ndarray, most: int) -> np.ndarray:
+        """Texts of like length go together, to save padding."""
+        if not self.classifier.tokenise or len(rows) <= most:
+            return np.arange(len(rows))
+        lengths = [(self.x[part] != PADDING).sum(1) for part in ALONE.cut(rows, 2**16)]
+        return torch.cat(lengths).argsort(stable=True).numpy()
 
     def inputs(self, rows: np.ndarray, augmentation: np.ndarray | None = None) -> Tensor:
         x = self.classifier.inputs(self.x[rows])
@@ -56,9 +103,6 @@ class Task:
 
     def labels(self, rows: np.ndarray) -> Tensor:
         return self.y[rows].to(self.classifier.device)
-
-    def autocast(self) -> torch.autocast:
-        return torch.autocast(self.classifier.device.type, torch.bfloat16, enabled=self.bfloat16)
 
     def logits(self, rows: np.ndarray, augmentation: np.ndarray | None = None) -> Tensor:
         x = self.inputs(rows, augmentation)

@@ -20,7 +20,7 @@ from ...ops import power_cmi
 from ...training.finished import FinishedRun
 from ...training.loop import fit
 from ...training.method import seeded
-from ...training.setup import build_model, read
+from ...training.setup import build_model
 from ...training.shuffled import Shuffled
 from ...training.task import Task
 from . import findings
@@ -75,7 +75,7 @@ def audit_distillation(
     check.positive("seeds", seeds)
     chosen, finished = _chosen(attacks, temperatures), FinishedRun(run, model=model, device=device)
     config, splits = finished.config(CONFIGS[finished.settings.method]), finished.splits()
-    asked = read(queries, config)[0] if queries else splits["train"]
+    asked = finished.read(queries, labelled=not unlabelled)[0] if queries else splits["train"]
     if unlabelled:
         asked = Examples(asked.x, np.full(len(asked), finished.settings.classes[0]))
     task, test = finished.task(asked), finished.task(splits["test"])

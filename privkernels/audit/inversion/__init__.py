@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from tqdm import tqdm
 
-from ...data.examples import check_fits
+from ...data.spill import check_fits
 from ...methods import CONFIGS
 from ...models.blocks import pooled
 from ...models.split import SplitModel

@@ -10,9 +10,11 @@ import torch
 from torch import Tensor, nn
 
 from ... import __version__
+from ...data import spill
 from ...data.examples import Examples
 from ...methods import CONFIGS, DPSGDConfig
 from ...models.blocks import evaluating
+from ...training.checkpoints import FREE_ON_RESUME
 from ...training.finished import FinishedRun
 from ...training.loop import fit
 from ...training.method import seeded
@@ -25,7 +27,7 @@ Pair = tuple[Any, Any]
 Model = Callable[[Tensor], Tensor]
 FEWEST = 10
 # What a shadow model does not depend on. The records are named by their fingerprint.
-INCIDENTAL = ("seed", "data", "test_data", "validation", "device", "micro_batch_size", "record")
+INCIDENTAL = {"seed", "validation", "record", *FREE_ON_RESUME}
 
 
 def _check(member: np.ndarray, shadows: int) -> None:
@@ -83,7 +85,7 @@ def audit_membership(
     finished = FinishedRun(run, model=model, device=device)
     config, splits = finished.config(CONFIGS[finished.settings.method]), finished.splits()
     kind, train, test = config._method_class(), splits["train"], splits["test"]
-    pool = Examples(np.concatenate([train.x, test.x]), np.concatenate([train.y, test.y]))
+    pool = Examples(spill.concatenate([train.x, test.x]), np.concatenate([train.y, test.y]))
     # Records that the recipe set aside are neither members nor strangers.
     rows = np.concatenate([kind.members(config, len(train)), np.arange(len(train), len(pool))])
     _check(rows < len(train), shadows)

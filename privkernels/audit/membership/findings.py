@@ -6,6 +6,7 @@ import numpy as np
 
 from ... import report
 from ...report import plots
+from ...report.runs import NOT_FOR_PUBLISHING
 from ...training.run_folder import RunFolder
 from . import roc
 
@@ -50,7 +51,7 @@ def write(
     ]
     page = report.Page("Membership audit")
     page.notice("Verdict", verdict, good=good)
-    page.text("This page depends on the training data outside any guarantee. Do not publish it.")
+    page.text(NOT_FOR_PUBLISHING)
     page.table("Results", {k: v for k, v in results.items() if k not in ("attacks", "verdict")})
     page.grid(
         "Attacks, with 95% intervals",

@@ -4,11 +4,13 @@ import itertools
 import weakref
 from collections import defaultdict
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from ...ops._dispatch import full_precision
 from ..errors import PrivacyError
 from .terms import Dense, Outer, Term, combine
 
@@ -33,6 +35,10 @@ class Ledger:
         # Makes a recorded result require grad although its weights were detached.
         self.anchor = torch.empty(0, requires_grad=True)
         self.doubts: list[tuple[Tensor, str]] = []  # refusals, each with the flag that decides it
+        self.void = False  # the rows only stand in for an empty batch
+        # Where weights are freed after their layer's backward, the context to pull back in at once.
+        self.prompt: Callable[[], AbstractContextManager[None]] | None = None
+        self._pulled: list[tuple[int, range | None, Term]] = []
         self._seen: set[tuple[int, ...]] = set()
         self._terms: list[tuple[Source, Term]] = []
 
@@ -56,7 +62,11 @@ class Ledger:
         if isinstance(term, Outer) and source.roots not in self._seen:
             term.sq_norms()  # now, while the gradient is in the cache; wasted only if it is shared
         self._seen.add(source.roots)
-        self._terms.append((source, term))
+        if self.prompt:
+            with self.prompt(), full_precision():
+                self._pulled += self._pull_back(source, term)
+        else:
+            self._terms.append((source, term))
 
     def tap(self, output: Tensor, on_grad: Callable[..., None], *saved: Tensor | None) -> Tensor:
         """`output`, such that backward calls on_grad(its gradient, *saved)."""
@@ -73,8 +83,10 @@ class Ledger:
         parts: defaultdict[int, defaultdict[range | None, list[Term]]]
         parts = defaultdict(lambda: defaultdict(list))
         while self._terms:
-            for root, rows, term in self._pull_back(*self._terms.pop()):
-                parts[root][rows].append(term)
+            self._pulled += self._pull_back(*self._terms.pop())
+        for root, rows, term in self._pulled:
+            parts[root][rows].append(term)
+        self._pulled = []
         entries = []
         for root in sorted(parts):
             parameter, regions = self.parameters[root], parts.pop(root)

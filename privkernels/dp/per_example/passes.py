@@ -124,7 +124,7 @@ class BatchedPass(Pass):
             self.ledger.open = False
         with self.model.ordinary_gradients(), torch.no_grad(), full_precision():
             entries = self.ledger.entries()
-        yield entries, self.ledger.rows // self.ledger.views
+        yield ([], 0) if self.ledger.void else (entries, self.ledger.rows // self.ledger.views)
 
 
 def run_alone(forward: Callable[..., Any], call: Any, slots: list[Slot], rows: int) -> list[Any]:

@@ -25,6 +25,8 @@ from .trees import leaves, reachable_tensors, tensors, with_tensors
 class PrivateModel:
     """After each backward pass, `sink` receives the per-example gradients."""
 
+    ENTRY = "forward"  # the module's method that this stands in for
+
     def __init__(
         self,
         module: nn.Module,
@@ -38,19 +40,20 @@ class PrivateModel:
         self.loss_reduction, self.batch_first, self.views = loss_reduction, batch_first, views
         self.checked_losses: set[frozenset[str]] = set()
         self._plans: dict[Any, list[Plan]] = {}
+        self.parameters: list[Tensor] = []
         self._hooks = WeakIdKeyDictionary()
         self._ordinary = self._running = False
         self._refusal: PrivacyError | None = None
-        self._own_forward = vars(module).get("forward")
-        self.inner = module.forward
+        self._own_forward = vars(module).get(self.ENTRY)
+        self.inner = getattr(module, self.ENTRY)
         functools.update_wrapper(self, self.inner, updated=())  # libraries inspect the signature
-        module.forward = self  # type: ignore[method-assign]
+        setattr(module, self.ENTRY, self)
         self.survey()
 
     def release(self) -> None:
-        del self.module.forward
+        delattr(self.module, self.ENTRY)
         if self._own_forward:
-            self.module.forward = self._own_forward  # type: ignore[method-assign]
+            setattr(self.module, self.ENTRY, self._own_forward)
         for handle in self._hooks.values():
             handle.remove()
 
@@ -73,14 +76,21 @@ class PrivateModel:
                 pending += [m for m in reversed(module._modules.values()) if m is not None]
         self._modes = tuple(modes)
         parameters = [p for p in found.values() if p.requires_grad]
-        if [*map(id, parameters)] != [*map(id, getattr(self, "parameters", ()))]:
-            self.parameters, self._plans = parameters, {}
+        if [*map(id, parameters)] != [*map(id, self.parameters)]:
             for name, p in self.module.named_parameters():
                 if p.is_complex() or nn.parameter.is_lazy(p):
                     raise PrivacyError(f"parameter {name} must be real and initialised")
-                if p.requires_grad and p not in self._hooks:
-                    self._hooks[p] = p.register_hook(_Guard(self, name))
+            self._watch([(k, p) for k, p in self.module.named_parameters() if p.requires_grad])
         return list(found.values())
+
+    def _watch(self, trainable: list[tuple[str, Tensor]]) -> None:
+        self.parameters, self._plans = [p for _, p in trainable], {}
+        for name, p in trainable:
+            if p not in self._hooks:
+                self._hooks[p] = p.register_hook(_Guard(self, name))
+
+    def stored_weights(self) -> dict[str, Tensor]:
+        return dict(self.module.named_parameters())
 
     @contextlib.contextmanager
     def ordinary_gradients(self) -> Iterator[None]:
@@ -125,11 +135,7 @@ class PrivateModel:
             except Unplanned as reason:
                 lost = str(reason)
         if lost:
-            warnings.warn(
-                f"{type(self.module).__name__} runs one example at a time, which is exact but "
-                f"slow: {lost}",
-                stacklevel=2,
-            )
+            self._run_slowly(lost)
             forward = LoopPass(self, self._ledger(rows), plan)
             result = forward.forward(*call)
         outputs = reachable_tensors(result)
@@ -146,12 +152,32 @@ class PrivateModel:
                 track(output, Trail((forward,), frozenset({index})))
         return result
 
+    def _run_slowly(self, reason: str) -> None:
+        warnings.warn(
+            f"{type(self.module).__name__} runs one example at a time, which is exact but slow: "
+            f"{reason}",
+            stacklevel=3,
+        )
+
     def _ledger(self, rows: int) -> Ledger:
         ledger = Ledger(self.parameters, rows, self.views)
         ledger.refuse_unseen_backward()
         return ledger
 
     def _plan(self, call: Any, inputs: list[Tensor]) -> tuple[Plan, int]:
+        if known := self._known_plan(call, inputs):
+            return known
+        plans = self._plans_for(call, inputs)
+        plans.append(Probe(self, self.parameters, call).plan(plans))
+        return plans[-1], plans[-1].rows(inputs) or 0
+
+    def _known_plan(self, call: Any, inputs: list[Tensor]) -> tuple[Plan, int] | None:
+        for plan in self._plans_for(call, inputs):
+            if (rows := plan.rows(inputs)) is not None:
+                return plan, rows
+        return None
+
+    def _plans_for(self, call: Any, inputs: list[Tensor]) -> list[Plan]:
         key = (
             self._modes,
             tuple(call[1]),
@@ -159,12 +185,7 @@ class PrivateModel:
             tuple((t.ndim, t.dtype, t.device, t.requires_grad) for t in inputs),
             tuple(torch.is_autocast_enabled(device) for device in ("cpu", "cuda")),
         )
-        plans = self._plans.setdefault(key, [])
-        for plan in plans:
-            if (rows := plan.rows(inputs)) is not None:
-                return plan, rows
-        plans.append(Probe(self, self.parameters, call).plan(plans))
-        return plans[-1], plans[-1].rows(inputs) or 0
+        return self._plans.setdefault(key, [])
 
     def _forward_empty(self, call: Any) -> Any:
         """Many models fail on no rows, so the shapes come from rows of zeros if need be."""

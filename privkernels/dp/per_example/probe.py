@@ -57,7 +57,7 @@ class Probe:
         return plan
 
     def _checksums(self) -> dict[str, Tensor]:
-        return {name: p.detach().sum() for name, p in self._model.module.named_parameters()}
+        return {name: p.detach().sum() for name, p in self._model.stored_weights().items()}
 
     def _run(self, rows: tuple[int, ...]) -> list[Tensor]:
         args, kwargs = self._pool.call(rows)

@@ -33,6 +33,7 @@ class AdvReg(Shuffled):
         with seeded(config.seed):
             self._adversary = Adversary(task.width()).to(config.device)
         self._fitter = torch.optim.Adam(self._adversary.parameters(), 1e-3, fused=True)
+        self.keep_in_step(self._fitter)
         self.companions = {"adversary": self._adversary, "fitter": self._fitter}
 
     @classmethod

@@ -30,6 +30,8 @@ class CMIMConfig(TrainConfig):
         super().__post_init__()
         self._require_positive("beta", "powers", "omega", "draws_per_class")
         self._require_non_negative("cmi_weight")
+        if not 0 <= self.centroid_momentum <= 1:
+            raise ValueError(f"centroid_momentum must be from 0 to 1, not {self.centroid_momentum}")
 
     def _method_class(self) -> "type[Method]":
         from .step import CMIM

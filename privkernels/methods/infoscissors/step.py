@@ -26,6 +26,8 @@ class InfoScissors(Split):
                 )
                 for split in self.splits
             )
+        for loss in self._losses:
+            self.keep_in_step(loss._optimizer)  # type: ignore[arg-type]
         if config.max_grad_norm:
             optimizer.register_step_pre_hook(self._clip)
 

@@ -44,8 +44,7 @@ class PDSGDConfig(TrainConfig):
         self._require_positive("sigma", "gamma", "threshold", "candidates", "group")
         if self.gamma is None and (self.threshold_epsilon or self.ceiling < 1):
             raise ValueError("threshold_epsilon and ceiling need a fixed gamma")
-        if not 0 < self.delta < 1:
-            raise ValueError(f"delta must lie between 0 and 1, not {self.delta}")
+        self._require_probability("delta")
 
     def _method_class(self) -> "type[Method]":
         from .step import PlausiblyDeniable

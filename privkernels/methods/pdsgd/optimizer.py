@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _NormBase
 
+from ..._ranks import ALONE
 from ...dp.errors import PrivacyError
 from ...ops import add_noise_, plausibility_log_ratios
 from ...ops.noise import NoiseStream
@@ -82,6 +83,7 @@ class PDSGD:
             sigma, gamma, threshold, candidates, counting, threshold_epsilon, ceiling
         )
         self._group, self._stream = group, stream or NoiseStream()
+        self._ranks = ALONE  # the trainer's, which share the key and take the batches in turn
         self._parameters = [
             p for part in optimizer.param_groups for p in part["params"] if p.requires_grad
         ]
@@ -145,23 +147,39 @@ class PDSGD:
         stream: NoiseStream,
     ) -> list[Tensor] | None:
         """The noised seed gradient, if it passes."""
-        criterion, done = self._criterion, self._group if attempt.needed > 1 else 1
-        stacks, losses = compute(batches[:done])
-        attempt.loss = losses[0]
+        criterion, ranks, testing = self._criterion, self._ranks, attempt.needed > 1
+        batches = batches if testing else batches[:1]
+        done = self._group * ranks.size
+
+        def own(start: int) -> Tensor:
+            return batches[start + ranks.rank * self._group :][: self._group]
+
+        stacks, losses = compute(own(0)) if len(own(0)) else ([], None)
+        if ranks.first:
+            attempt.loss = losses[0]  # type: ignore[index]
+        else:  # room for the seed's gradient, ahead of this rank's alternatives
+            blanks = [p.new_empty(1, *p.shape) for p in self._parameters]
+            stacks = [torch.cat(pair) for pair in zip(blanks, stacks, strict=False)] or blanks
+        ranks.copy_first_([stack[0] for stack in stacks])
         noisy, tested, seed, stacks = self._noise(stacks, stream)
 
         def ratios(others: list[Tensor]) -> list[float]:
+            if not others or not len(others[0]):
+                return []
             return plausibility_log_ratios(tested, seed, others, criterion.sigma).tolist()
 
-        found = ratios([stack[1:] for stack in stacks]) if len(losses) > 1 else []
+        def from_all(others: list[Tensor]) -> list[float]:
+            return [ratio for part in ranks.gather(ratios(others)) for ratio in part]
+
+        found = from_all([stack[1:] for stack in stacks])
         # One more batch raises any of the counts by at most one.
         while (
             0
             < attempt.needed - (count := criterion.count(found, attempt.offset))
             <= len(batches[done:])
         ):
-            found += ratios(self._sketched(compute(batches[done : done + self._group])[0]))
-            done += self._group
+            found += from_all(self._sketched(compute(own(done))[0]) if len(own(done)) else [])
+            done += self._group * ranks.size
         attempt.alternatives = [
             (batches[i], ratio) for i, ratio in enumerate(found, 1) if abs(ratio) <= criterion.gamma
         ]

@@ -8,8 +8,9 @@ import torch
 from torch import Tensor
 
 from ...ops.plausibility.reference import count_similar
+from ...training.checkpoints import environment
 from ...training.finished import FinishedRun
-from ...training.loop import environment, set_learning_rate
+from ...training.loop import set_learning_rate
 from ...training.setup import make_optimizer
 from . import PDSGDConfig
 from .gradients import Gradients

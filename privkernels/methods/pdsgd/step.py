@@ -38,6 +38,7 @@ class PlausiblyDeniable(Method):
             stream=NoiseStream(config.seed),  # only the sketch's public columns come from it
             **{name: getattr(config, name) for name in shared.split()},
         )
+        self.wrapper._ranks = self.ranks
         self.seeded, self.rejected = np.zeros((2, len(task)), np.int64)  # times, for each record
         self.record: list[str] = []
         self.largest_gamma = 0.0  # of an accepted step
@@ -67,7 +68,7 @@ class PlausiblyDeniable(Method):
 
     def start_training(self) -> None:
         super().start_training()
-        self.task.classifier.freeze_statistics()
+        self.task.freeze_statistics()
 
     def notices(self) -> list[str]:
         notices = super().notices()
@@ -100,7 +101,7 @@ class PlausiblyDeniable(Method):
             if self.config.record:
                 self.record.append(json.dumps(entry(index, attempt)))
         if index + 1 == min(EARLY, self.steps) and (advice := self.wrapper._advice()):
-            self.say(advice)
+            self.findings.append(advice)
         missing = torch.full((), torch.nan, device=self.config.device)
         return missing if attempt.loss is None else attempt.loss
 
@@ -151,6 +152,15 @@ class PlausiblyDeniable(Method):
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.wrapper.load_state_dict(state["wrapper"] | {"optimizer": self.optimizer.state_dict()})
         self.seeded, self.rejected, self.record, self.largest_gamma = state["own"]
+
+    def illustrate_privately(self, page: report.Page) -> None:
+        from ...report import plots
+
+        rates = self.rejected[self.seeded > 0] / self.seeded[self.seeded > 0]
+        page.figure(
+            "How often each record's batch was rejected",
+            plots.histogram(rates, "share of attempts"),
+        )
 
     def private_files(self) -> dict[str, str]:
         rows = zip(range(len(self.task)), self.seeded.tolist(), self.rejected.tolist(), strict=True)

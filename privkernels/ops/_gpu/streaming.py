@@ -44,10 +44,11 @@ class Streaming:
             if written is not out:
                 out.copy_(written)
 
-    def add_noise(self, tensors: list[Tensor], std: float, scale: float, key: Tensor) -> None:
-        self._sum_into(
-            [tensor[None] for tensor in tensors], None, tensors, key=key, std=std, scale=scale
-        )
+    def add_noise(
+        self, tensors: list[Tensor], std: float, scale: float, key: Tensor, start: int = 0
+    ) -> None:
+        rows = [tensor[None] for tensor in tensors]
+        self._sum_into(rows, None, tensors, key=key, std=std, scale=scale, position=start)
 
     def sq_norms(self, grads: list[Tensor]) -> Tensor:
         return self._sum_rows([[grad] for grad in grads])

@@ -53,6 +53,7 @@ def tables(
     key: Tensor | None = None,
     std: float = 0.0,
     scale: float = 1.0,
+    position: int = 0,
 ) -> Iterator[Table]:
     """One table for each mix of dtypes. A group is up to three [rows, ...] tensors of one width.
 
@@ -60,7 +61,6 @@ def tables(
     """
     entries: defaultdict[tuple[torch.dtype, ...], list[int]] = defaultdict(list)
     blocks: defaultdict[tuple[torch.dtype, ...], int] = defaultdict(int)
-    position = 0
     for group in groups:
         if width := group[0].shape[1:].numel():
             dtypes = tuple(tensor.dtype for tensor in group)

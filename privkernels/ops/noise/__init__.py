@@ -185,3 +185,13 @@ def noise_and_scale_(sums: list[Tensor], std: float, scale: float, stream: Noise
     for device in dict.fromkeys(tensor.device for tensor in sums):
         here = [tensor for tensor in sums if tensor.device == device]
         kernels(__name__, device).add_noise(here, std, scale, stream._draw())
+
+
+def noise_and_scale_parts_(
+    parts: list[Tensor], starts: list[int], std: float, scale: float, stream: NoiseStream
+) -> None:
+    """The same for pieces of the sums, which get the noise from their own positions on."""
+    key = stream._draw()
+    for part, start in zip(parts, starts, strict=True):
+        if part.numel():
+            kernels(__name__, part.device).add_noise([part], std, scale, key, start)

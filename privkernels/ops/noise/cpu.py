@@ -10,5 +10,5 @@ def keystream(key: Tensor, first_block: int, blocks: int) -> Tensor:
     return words
 
 
-def add_noise(tensors: list[Tensor], std: float, scale: float, key: Tensor) -> None:
-    run("add_noise", tensors, std, scale, key)
+def add_noise(tensors: list[Tensor], std: float, scale: float, key: Tensor, start: int = 0) -> None:
+    run("add_noise", tensors, std, scale, key, start)

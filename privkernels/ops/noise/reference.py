@@ -59,8 +59,8 @@ def noise_like(tensor: Tensor, key: Tensor, position: int) -> Tensor:
     return torch.stack(parts).sum(0).view(tensor.shape)
 
 
-def add_noise(tensors: list[Tensor], std: float, scale: float, key: Tensor) -> None:
-    position = 0
+def add_noise(tensors: list[Tensor], std: float, scale: float, key: Tensor, start: int = 0) -> None:
+    position = start
     for tensor in tensors:
         total = tensor.to(compute_dtype(tensor))
         if std and tensor.numel():

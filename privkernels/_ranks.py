@@ -1,0 +1,142 @@
+"""The processes of a torch.distributed job. With one process, nothing here communicates."""
+
+import atexit
+import contextlib
+import os
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import numpy as np
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+T = TypeVar("T")
+Rows = TypeVar("Rows", list[int], np.ndarray)
+
+
+@dataclass(frozen=True)
+class Ranks:
+    """Every rank must make the same calls in the same order."""
+
+    rank: int = 0
+    size: int = 1
+
+    @classmethod
+    def current(cls) -> "Ranks":
+        joined = dist.is_available() and dist.is_initialized()
+        return cls(dist.get_rank(), dist.get_world_size()) if joined else cls()
+
+    @classmethod
+    def join(cls, device: torch.device) -> "Ranks":
+        """Starts the process group that torchrun has announced, unless the caller already has."""
+        if int(os.environ.get("WORLD_SIZE", 1)) > 1 and not dist.is_initialized():
+            if device.type == "cuda":
+                torch.cuda.set_device(int(os.environ.get("LOCAL_RANK", 0)))
+            dist.init_process_group("cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo")
+            atexit.register(lambda: dist.destroy_process_group() if dist.is_initialized() else None)
+        return cls.current()
+
+    @property
+    def first(self) -> bool:
+        return self.rank == 0
+
+    def cut(self, rows: Rows, most: int | None) -> list[Rows]:
+        """This rank's part of `rows`, in pieces of at most `most`. All ranks get equally many."""
+        count = self.size * (max(1, -(-len(rows) // (most * self.size))) if most else 1)
+        bounds = [-(-len(rows) * i // count) for i in range(count + 1)]
+        return [rows[bounds[i] : bounds[i + 1]] for i in range(self.rank, count, self.size)]
+
+    @contextlib.contextmanager
+    def contact(self) -> Iterator[None]:
+        """Names the cause when a collective fails. Gloo raises a bare RuntimeError."""
+        try:
+            yield
+        except RuntimeError as error:
+            if not isinstance(error, dist.DistError) and "gloo" not in str(error).lower():
+                raise
+            raise ConnectionError(
+                f"rank {self.rank} lost contact with another rank, which has failed or was killed. "
+                "A run goes on from its last checkpoint with --resume."
+            ) from error
+
+    def table(self, *numbers: float) -> np.ndarray:
+        """Every rank's numbers, as float64 [ranks, numbers]."""
+        table = np.zeros((self.size, len(numbers)))
+        table[self.rank] = numbers
+        if self.size == 1:
+            return table
+        shared = torch.from_numpy(table).to("cuda" if dist.get_backend() == "nccl" else "cpu")
+        with self.contact():
+            dist.all_reduce(shared)
+        return shared.cpu().numpy()
+
+    def gather(self, value: T) -> list[T]:
+        values = [value] * self.size
+        if self.size > 1:
+            with self.contact():
+                dist.all_gather_object(values, value)
+        return values
+
+    def broadcast(self, value: T, source: int = 0) -> T:
+        box = [value]
+        if self.size > 1:
+            with self.contact():
+                dist.broadcast_object_list(box, source)
+        return box[0]
+
+    def on_first(self, action: Callable[[], T]) -> T:
+        """Only the first rank acts, as on files. All get its result, or its error."""
+        if self.size == 1:
+            return action()
+        result: Any = None
+        try:
+            result = action() if self.first else None
+        except (ValueError, OSError) as error:
+            result = error
+        if isinstance(result := self.broadcast(result), Exception):
+            raise result
+        return result
+
+    def require_same(self, facts: Mapping[str, Any]) -> None:
+        for other in self.gather(facts):
+            for name, value in facts.items():
+                if other.get(name) != value:
+                    raise ValueError(
+                        f"the ranks must have the same {name}, not {value} and {other.get(name)}"
+                    )
+
+    def sum_(self, tensors: Sequence[Tensor]) -> None:
+        """Adds the tensors up over the ranks, in one exchange."""
+        self._exchange(tensors, dist.all_reduce)
+
+    def copy_first_(self, tensors: Sequence[Tensor]) -> None:
+        self._exchange(tensors, lambda flat: dist.broadcast(flat, 0))
+
+    @torch.no_grad()
+    def _exchange(self, tensors: Sequence[Tensor], collective: Callable[[Tensor], Any]) -> None:
+        if self.size == 1:
+            return
+        for kind in dict.fromkeys((t.dtype, t.device) for t in tensors):
+            alike = [t for t in tensors if (t.dtype, t.device) == kind]
+            flat = torch.cat([t.reshape(-1) for t in alike])
+            with self.contact():
+                collective(flat)
+            for tensor, part in zip(alike, flat.split([t.numel() for t in alike]), strict=True):
+                tensor.copy_(part.view(tensor.shape))
+
+    def sum_gradients(self, optimizer: torch.optim.Optimizer, scale: float = 1.0) -> None:
+        """A parameter that no rank has used keeps None, so that it does not move."""
+        if self.size == 1:
+            return
+        held = [p for group in optimizer.param_groups for p in group["params"] if p.requires_grad]
+        grads = [torch.zeros_like(p) if p.grad is None else p.grad.to_dense() for p in held]
+        used = grads[0].new_tensor([p.grad is not None for p in held])
+        self.sum_([*grads, used])
+        for index, (p, grad) in enumerate(zip(held, grads, strict=True)):
+            if p.grad is not None or used[index]:
+                p.grad = grad if scale == 1 else grad.mul_(scale)
+
+
+ALONE = Ranks()

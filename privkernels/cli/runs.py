@@ -1,0 +1,113 @@
+"""The commands that use finished runs."""
+
+from dataclasses import dataclass
+from typing import Annotated, Any
+
+from tyro.conf import Positional, arg
+
+
+@dataclass(kw_only=True)
+class OnRun:
+    folder: Annotated[Positional[str], arg(metavar="RUN")]
+    """The run folder."""
+
+    def _options(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "folder"}
+
+
+@dataclass(kw_only=True)
+class OnModel(OnRun):
+    model: str | None = None
+    """MODULE:FUNCTION, for a run whose model was given in Python."""
+
+
+@dataclass(kw_only=True)
+class Eval(OnModel):
+    """A finished run's accuracy, or its caption loss."""
+
+    data: str | None = None
+    """Its test part is used if it has one, otherwise all of it. By default the run's test data."""
+    images: str | None = None
+    """The folder of the images that a file of captions lists, if it is not beside that file."""
+    device: str | None = None
+
+    def run(self) -> dict[str, Any]:
+        from ..evaluation import evaluate
+
+        return evaluate(self.folder, **self._options())
+
+
+@dataclass(kw_only=True)
+class Predict(OnModel):
+    """Writes a class or a caption for each example to a CSV file."""
+
+    data: str
+    """It needs no labels. Its test part is used if it has one, otherwise all of it."""
+    out: str | None = None
+    """The file. By default a new predictions.csv."""
+    images: str | None = None
+    """The folder of the images that a file lists, if it is not beside that file."""
+    device: str | None = None
+
+    def run(self) -> dict[str, Any]:
+        from ..evaluation import predict
+
+        return predict(self.folder, **self._options())
+
+
+@dataclass(kw_only=True)
+class Probe(OnRun):
+    """A dpcap or vip encoder's linear, few-shot, fine-tuned and zero-shot accuracy."""
+
+    data: str = "scenes"
+    """Labelled images, as for a classifier."""
+    test_data: str | None = None
+    shots: tuple[int, ...] = (1, 2, 5, 10)
+    """Images of each class for the few-shot probes."""
+    fine_tune: tuple[int, ...] = (10,)
+    """Images of each class to fine-tune on."""
+    prompt: str | None = None
+    """The words before a class's name. By default "this is a photo of a"."""
+    seed: int = 0
+    device: str | None = None
+
+    def run(self) -> dict[str, Any]:
+        from ..methods.dpcap.probes import probe
+
+        return probe(self.folder, **self._options())
+
+
+@dataclass(kw_only=True)
+class Export(OnModel):
+    """A split run's parts for torch.export, or a dpcap or vip run's encoder for timm."""
+
+    out: str
+    """The folder to write."""
+    device_number: int = 0
+    """Which device's head and classifier, if a split run trained several."""
+
+    def run(self) -> dict[str, Any]:
+        from ..export import export_split
+        from ..methods.dpcap import finished
+        from ..training.run_folder import RunFolder
+
+        if RunFolder(self.folder).read_config().get("method") in finished.CONFIGS:
+            return finished.export_encoder(self.folder, self.out)
+        return export_split(self.folder, **self._options())
+
+
+@dataclass
+class Compare:
+    """Draws privacy against accuracy across runs."""
+
+    folders: Annotated[Positional[list[str]], arg(metavar="RUN...")]
+    """The run folders."""
+    out: str | None = None
+    """The page. By default a new comparison.html."""
+    audits: bool = False
+    """Draw on the runs' membership audits too. The page is then not for publishing."""
+
+    def run(self) -> dict[str, Any]:
+        from ..comparison import compare
+
+        return compare(self.folders, self.out, audits=self.audits)

@@ -1,0 +1,51 @@
+"""The tune commands: a method's settings, and the ranges to search."""
+
+import dataclasses
+from dataclasses import dataclass
+from typing import Any
+
+from ..methods import DPCapConfig, PDSGDConfig
+
+
+def _arguments(command: Any, kind: Any) -> dict[str, Any]:
+    options = dict(vars(command))
+    shared = {field.name: options.pop(field.name) for field in dataclasses.fields(kind)}
+    return {"config": kind(**shared), **options}
+
+
+@dataclass(kw_only=True)
+class TunePDSGD(PDSGDConfig):
+    """Searches PD-SGD's σ, then its γ and threshold, on a validation split."""
+
+    sigmas: tuple[float, ...] = ()
+    """By default from half to four times --sigma."""
+    gammas: tuple[float, ...] = ()
+    """By default fractions of the largest that a trial with a moving γ reaches at each σ."""
+    thresholds: tuple[int, ...] = (2, 4)
+    tolerance: float = 0.03
+    """The validation accuracy that may be given up."""
+    trial_attempts: int = 200
+    """Length of the trial that drops settings which reject everything or nothing."""
+
+    def run(self) -> dict[str, Any]:
+        from ..methods.pdsgd.search import tune_pdsgd
+
+        return tune_pdsgd(**_arguments(self, PDSGDConfig))
+
+
+@dataclass(kw_only=True)
+class TuneDPCap(DPCapConfig):
+    """Searches DP-Cap's settings by TAN simulation, which is not private."""
+
+    simulate: float = 8.0
+    """Each trial's batch and noise are those of the private run, divided by this."""
+    lrs: tuple[float, ...] = ()
+    """By default half, once and twice --lr."""
+    step_counts: tuple[int, ...] = ()
+    batch_sizes: tuple[int, ...] = ()
+    """Of the private run."""
+
+    def run(self) -> dict[str, Any]:
+        from ..methods.dpcap.search import tune_dpcap
+
+        return tune_dpcap(**_arguments(self, DPCapConfig))

@@ -1,0 +1,110 @@
+"""Reads images with captions."""
+
+import glob
+import re
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from PIL import Image
+
+from .. import folders, pictures, rows
+from ..datasets import pair
+from ..examples import as_array
+from . import listings, shards
+from .base import Pair, Pairs
+from .generated import Scenes, Textures
+from .indexed import Entry, Indexed, cleaned, summarise
+
+GENERATED = {"scenes": (Scenes, 20_000), "textures": (Textures, 1_000_000)}
+MOST_GENERATED = 10**10
+
+
+def _shard_paths(source: str) -> list[Path]:
+    """Takes shell patterns, and WebDataset's {000..123}."""
+    if match := re.search(r"\{(\d{1,7})\.\.(\d{1,7})\}", source):
+        numbers = range(int(match[1]), int(match[2]) + 1)
+        return [Path(source.replace(match[0], f"{n:0{len(match[1])}}")) for n in numbers]
+    return sorted(map(Path, glob.glob(source)))  # noqa: PTH207
+
+
+def _folder(path: Path, images: Path | None, workers: int, captioned: bool) -> Pairs:
+    files = sorted(file for file in path.iterdir() if file.is_file() and file.name[0] != ".")
+    if archives := [file for file in files if file.name.lower().endswith(shards.SUFFIXES)]:
+        return shards.read(archives, workers)
+    named = [file for file in files if re.match("metadata|captions|annotations", file.name.lower())]
+    if len(named := [file for file in named if file.suffix.lower() in listings.SUFFIXES]) > 1:
+        raise ValueError(
+            f"{path} has both {named[0].name} and {named[1].name}: name the one to read"
+        )
+    if named:
+        return listings.read(named[0], images, workers, captioned)
+
+    def beside(name: Path) -> list[str]:
+        text = (path / name).with_suffix(".txt")
+        return cleaned([*rows.lines(text)]) if text.is_file() else []
+
+    listed = ((str(name), beside(name)) for name in folders.image_files(path))
+    return listings.from_list(listed, path, path, workers)
+
+
+def read(
+    source: str, images: str | None = None, workers: int = 0, *, captioned: bool = True
+) -> Pairs:
+    """`images` is the folder of the images that a listing names."""
+    path, folder = Path(source).expanduser(), Path(images).expanduser() if images else None
+    if match := re.fullmatch(r"(scenes|textures)(?::(\d+))?", source):
+        kind, usual = GENERATED[match[1]]
+        if not 2 <= (count := int(match[2] or usual)) <= MOST_GENERATED:
+            raise ValueError(f"{source}: the count must lie between 2 and {MOST_GENERATED}")
+        if captioned and kind is Textures:
+            raise ValueError("textures have no captions")
+        return kind(count)
+    if path.is_dir():
+        return _folder(path, folder, workers, captioned)
+    if path.name.lower().endswith(shards.SUFFIXES):
+        if paths := [path] if path.exists() else _shard_paths(str(path)):
+            return shards.read(paths, workers)
+    elif path.exists() and path.suffix.lower() in listings.SUFFIXES:
+        return listings.read(path, folder, workers, captioned)
+    elif path.exists() and path.suffix.lower() in pictures.SUFFIXES and not captioned:
+        return listings.from_list([(path.name, [])], path, path.parent, workers)
+    raise ValueError(
+        f"{source} {'holds no captioned images' if path.exists() else 'does not exist'}: give "
+        "WebDataset shards, COCO JSON, a CSV, TSV or JSON Lines file beside its images, or scenes"
+    )
+
+
+def _picture(image: Any) -> Image.Image:
+    if not isinstance(image, Image.Image):
+        pixels = as_array(image)
+        if pixels.ndim == 3 and pixels.shape[0] in (1, 3, 4):
+            pixels = pixels.transpose(1, 2, 0)
+        scaled = pixels * 255.0 if pixels.dtype.kind == "f" else pixels
+        if pixels.ndim not in (2, 3) or not 0 <= scaled.min() <= scaled.max() <= 255:
+            raise ValueError("an image must be a PIL image, or pixels from 0 to 255 or 0.0 to 1.0")
+        pixels = np.rint(scaled).astype(np.uint8)
+        image = Image.fromarray(pixels[..., 0] if pixels.shape[2:] == (1,) else pixels)
+    return pictures.rgb(image)
+
+
+def given(dataset: Any, where: str, workers: int) -> Pairs:
+    """A Dataset of (image, caption or captions), or the two as sequences. It is read on demand."""
+    if isinstance(dataset, tuple) and len(dataset) == 2:
+        dataset = list(zip(*dataset, strict=True))
+    if not hasattr(dataset, "__len__") or not hasattr(dataset, "__getitem__"):
+        raise ValueError(
+            f"{where} must be a Dataset that can be indexed, so that it can be sampled"
+        )
+
+    def entry(number: int) -> Entry:
+        try:
+            image, captions = pair(dataset[number], where)
+            return Entry(f"item {number}", _picture(image), cleaned(captions))
+        except OSError as error:
+            return Entry(f"item {number}", error, [])
+
+    return Indexed.of(entry, summarise(entry, len(dataset), workers), where)
+
+
+__all__ = ["Pair", "Pairs", "given", "read"]

@@ -1,0 +1,34 @@
+"""Images with captions, by record. One record is one image, however many captions it has."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from PIL.Image import Image as Picture
+
+
+class Pair(NamedTuple):
+    image: Picture | None  # None if it cannot be read
+    captions: Sequence[str]
+    name: str
+
+
+class Pairs(ABC):
+    generated = False
+
+    @abstractmethod
+    def __len__(self) -> int: ...
+
+    @abstractmethod
+    def get(self, row: int, side: int) -> Pair:
+        """Safe in threads. The image is as good as the original down to `side` pixels."""
+
+    @abstractmethod
+    def fingerprint(self) -> str: ...
+
+    @abstractmethod
+    def hold_out(self, share: float, purpose: str) -> tuple["Pairs", "Pairs"]: ...
+
+    def problems(self, captioned: bool) -> list[tuple[str, str]]:
+        """The name of each image that nothing can be learned from, and why."""
+        return []

@@ -1,0 +1,142 @@
+"""Arrays that move to an unnamed temporary file when they are large, so that data streams."""
+
+import math
+import os
+import shutil
+import tempfile
+from collections.abc import Iterable, Iterator, Sequence
+from typing import IO, Any
+
+import numpy as np
+
+IN_MEMORY = 2**28  # bytes of one array
+CHUNK = 2**24
+LIMIT = 10**12
+
+
+def check_size(size: int, where: object) -> None:
+    if size > LIMIT:
+        raise ValueError(f"{where} claims {size / 1e12:.3g} TB, over the limit of 1 TB")
+    folder = tempfile.gettempdir()
+    if size > IN_MEMORY and size > (free := shutil.disk_usage(folder).free):
+        raise ValueError(
+            f"{where} claims {size / 1e9:.1f} GB, but {folder} has {free / 1e9:.1f} GB free: "
+            "set TMPDIR to a folder with more room"
+        )
+
+
+def check_fits(size: int, where: object) -> None:
+    """For what has to stay in memory."""
+    if size > os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // 2:
+        raise ValueError(f"{where} claims {size / 1e9:.0f} GB, over half of this machine's memory")
+
+
+def chunks(array: Any) -> Iterator[slice]:
+    rows = max(1, CHUNK // max(1, math.prod(array.shape[1:]) * array.dtype.itemsize))
+    return (slice(start, start + rows) for start in range(0, len(array), rows))
+
+
+class Appender:
+    def __init__(self, dtype: Any, in_memory: int | None = None) -> None:
+        self._most = IN_MEMORY if in_memory is None else in_memory
+        self.dtype, self.size = np.dtype(dtype), 0
+        self._pending = bytearray()
+        self._file: IO[bytes] | None = None
+
+    def add(self, values: np.ndarray | bytes) -> None:
+        content = values if isinstance(values, bytes) else np.asarray(values, self.dtype).tobytes()
+        self._pending += content
+        self.size += len(content)
+        if self.size > self._most and len(self._pending) >= min(CHUNK, self._most):
+            self._flush()
+
+    def _flush(self) -> None:
+        try:
+            self._file = self._file or tempfile.TemporaryFile()  # noqa: SIM115
+            self._file.write(self._pending)
+            self._file.flush()
+        except OSError as error:
+            raise OSError(
+                f"cannot hold the data in {tempfile.gettempdir()}: {error.strerror}; set TMPDIR to "
+                "a folder with more room"
+            ) from error
+        self._pending = bytearray()
+
+    def finish(self, shape: Sequence[int] = (-1,)) -> np.ndarray:
+        if self._file is None:
+            return np.frombuffer(self._pending, self.dtype).reshape(shape)
+        self._flush()
+        with self._file:
+            return np.asarray(np.memmap(self._file, self.dtype)).reshape(shape)
+
+
+def gather(
+    parts: Iterable[Any], dtype: Any, shape: Sequence[int], where: object = "the data"
+) -> np.ndarray:
+    """Arrays or bytes end to end."""
+    appender = Appender(dtype)
+    check_size(math.prod(shape) * appender.dtype.itemsize, where)
+    for part in parts:
+        appender.add(part)
+    return appender.finish(shape)
+
+
+def read(file: IO[bytes], dtype: Any, shape: Sequence[int], where: object) -> np.ndarray:
+    """The rest of the file, which must be just this array."""
+    appender = Appender(dtype)
+    check_size(size := math.prod(shape) * appender.dtype.itemsize, where)
+    while appender.size <= size and (content := file.read(CHUNK)):
+        appender.add(content)
+    if appender.size != size:
+        raise ValueError(f"{where} is damaged: its header claims shape {shape}, unlike its length")
+    return appender.finish(shape)
+
+
+def take(array: Any, rows: np.ndarray) -> Any:
+    if isinstance(array, Texts):
+        return array[rows]
+    rows = np.flatnonzero(rows) if rows.dtype == bool else rows
+    if len(rows) * array[:1].nbytes <= IN_MEMORY:
+        return array[rows]
+    selection = np.broadcast_to(array[0], (len(rows), *array.shape[1:]))
+    return gather((array[rows[part]] for part in chunks(selection)), array.dtype, selection.shape)
+
+
+def concatenate(arrays: Sequence[Any]) -> Any:
+    if isinstance(arrays[0], Texts):
+        return Texts(text for texts in arrays for text in texts)
+    shape = sum(map(len, arrays)), *arrays[0].shape[1:]
+    return gather((a[part] for a in arrays for part in chunks(a)), arrays[0].dtype, shape)
+
+
+class Texts:
+    """Strings that act like a one-dimensional array."""
+
+    dtype, ndim = np.dtype(object), 1
+
+    def __init__(self, texts: Iterable[str]) -> None:
+        content, ends = Appender(np.uint8), Appender(np.int64)
+        ends.add(np.zeros(1))
+        for text in texts:
+            content.add(text.encode(errors="surrogatepass"))
+            ends.add(np.array([content.size]))
+        self._content, bounds = content.finish(), ends.finish()
+        self._starts, self._ends = bounds[:-1], bounds[1:]
+
+    @property
+    def shape(self) -> tuple[int]:
+        return (len(self),)
+
+    def __len__(self) -> int:
+        return len(self._ends)
+
+    def __getitem__(self, rows: Any) -> Any:
+        starts, ends = self._starts[rows], self._ends[rows]
+        if not np.ndim(starts):
+            return self._content[starts:ends].tobytes().decode(errors="surrogatepass")
+        chosen = Texts(())
+        chosen._content, chosen._starts, chosen._ends = self._content, starts, ends
+        return chosen
+
+    def __iter__(self) -> Iterator[str]:
+        return (self[row] for row in range(len(self)))

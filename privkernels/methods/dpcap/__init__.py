@@ -1,0 +1,128 @@
+"""DP-Cap, its synthetic pre-training, and the ViP baseline, which share models and data."""
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, ClassVar, Literal
+
+from ...training.config import PrivateConfig, RunConfig
+
+if TYPE_CHECKING:
+    from ..._ranks import Ranks
+    from ...training.method import Method
+    from ...training.setup import Setup
+
+
+@dataclass(kw_only=True)
+class VisionConfig(RunConfig):
+    beta2: ClassVar[float] = 0.95
+
+    data: str = "scenes"
+    """WebDataset shards (a file, a folder or a pattern), COCO JSON, a CSV, TSV or JSON Lines file
+    beside its images, or the generated scenes or textures; scenes:N has N of them."""
+    images: str | None = None
+    """The folder of the images that a file lists, if it is not beside that file."""
+    test_share: float = 0.1
+    """Share of the images to hold out, without --test-data."""
+    model: Literal["micro", "mini", "tiny", "small", "base", "large"] | None = None
+    """micro and mini suit two cores; the others are the published sizes."""
+    steps: int | None = None
+    """In place of --epochs."""
+    weight_decay: float = 0.05
+    warmup: float = 0.1
+    """Share of the steps over which the learning rate rises from zero."""
+    horizon: float = 1.0
+    """The learning rate would reach zero after this many times the steps."""
+    augment: bool = False
+    """Crop, resize and mirror images at random."""
+    workers: int | None = None
+    """Threads that decode images. By default the cores that the model leaves free."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self._require_positive("steps")
+        self._require_probability("test_share")
+        if self.steps and self.epochs:
+            raise ValueError("give steps or epochs, not both")
+        if not 1 <= self.horizon < 1e6:
+            raise ValueError(f"horizon must be at least 1, not {self.horizon}")
+        if not 0 <= (self.workers or 0) <= 1024:
+            raise ValueError(f"workers must lie between 0 and 1024, not {self.workers}")
+
+    def _prepare(self, ranks: "Ranks", *given: Any) -> "Setup":
+        from .setup import prepare
+
+        return prepare(self, *given, ranks=ranks)
+
+
+@dataclass(kw_only=True)
+class SyntheticConfig(VisionConfig):
+    """Masked-image pre-training on generated textures: a start for dpcap or vip."""
+
+    method: ClassVar[str] = "synthetic"
+
+    data: str = "textures"
+    """textures:N has N images. Public images in any of dpcap's formats do as well."""
+    decoder: Literal["dpcap", "vip"] = "dpcap"
+    """The method whose decoder is trained with the encoder."""
+
+    def _method_class(self) -> "type[Method]":
+        from .step import PlainVision
+
+        return PlainVision
+
+
+@dataclass(kw_only=True)
+class PrivateVisionConfig(VisionConfig, PrivateConfig):
+    init: str = "synthetic"
+    """The public start: synthetic (a short pre-training, done first), random, a run folder, or a
+    ViT of the encoder's shape as timm:NAME or hf:NAME."""
+    init_steps: int = 300
+    """Steps of that synthetic pre-training. For a long one, use `train synthetic`."""
+    simulate: float = 1.0
+    """TAN: divide the batch and the noise by this, to try settings cheaply. NOT private."""
+    no_privacy: bool = False
+    """Ordinary training of the same model, as a baseline."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self._require_positive("init_steps")
+        if not 1 <= self.simulate < 1e9:
+            raise ValueError(f"simulate must be at least 1, not {self.simulate}")
+        private = ("epsilon", "delta", "noise_multiplier", "noise_seed", "shard")
+        given = [k for k in private if getattr(self, k) is not getattr(PrivateConfig, k)]
+        given += [k for k in ("simulate", "augmentation_multiplicity") if getattr(self, k) > 1]
+        if self.no_privacy and given:
+            raise ValueError(f"give no_privacy or {given[0]}, not both")
+
+    def _method_class(self) -> "type[Method]":
+        from .step import PlainVision, PrivateVision
+
+        return PlainVision if self.no_privacy else PrivateVision
+
+
+@dataclass(kw_only=True)
+class DPCapConfig(PrivateVisionConfig):
+    """DP-Cap: learns image representations by captioning, with differential privacy."""
+
+    method: ClassVar[str] = "dpcap"
+
+    max_grad_norm: float = 1.0
+    """The bound on one example's gradient."""
+    tokenizer: str | None = None
+    """bert, bytes, or any Hugging Face tokenizer's name or folder. By default bert for the
+    published sizes, and for the others bytes, which needs no download."""
+    max_tokens: int | None = None
+    """Captions are cut to this length, with their start and end: 40, or 65 bytes."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.max_tokens is not None and not 3 <= self.max_tokens <= 4096:
+            raise ValueError(f"max_tokens must lie between 3 and 4096, not {self.max_tokens}")
+
+
+@dataclass(kw_only=True)
+class ViPConfig(PrivateVisionConfig):
+    """ViP: a differentially private masked autoencoder, the baseline for dpcap."""
+
+    method: ClassVar[str] = "vip"
+
+    weight_decay: float = 0.005

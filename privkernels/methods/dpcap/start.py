@@ -1,0 +1,127 @@
+"""The public weights that private training starts from."""
+
+import json
+import re
+from pathlib import Path
+from typing import Any
+
+import safetensors.torch
+import torch
+from torch import Tensor
+
+from ..._ranks import Ranks
+from ...models.pretrained import require
+from ...models.vision import MEAN, STD
+from ...training.config import FROM_PYTHON
+from ...training.finished import OpenedRun
+from ...training.loop import fit
+from . import SyntheticConfig
+from .setup import prepare
+
+Weights = dict[str, Tensor]
+HF_NAMES = {
+    r"embeddings\.cls_token": "cls_token",
+    r"embeddings\.position_embeddings": "pos_embed",
+    r"embeddings\.patch_embeddings\.projection": "patch_embed.proj",
+    r"encoder\.layer": "blocks",
+    r"attention\.output\.dense": "attn.proj",
+    r"attention\.attention": "attn",
+    r"intermediate\.dense": "mlp.fc1",
+    r"output\.dense": "mlp.fc2",
+    "layernorm_before": "norm1",
+    "layernorm_after": "norm2",
+    "^layernorm": "norm",
+}
+
+
+def synthetic(config: Any, ranks: Ranks) -> Weights:
+    """A short pre-training, in memory."""
+    shared = {
+        name: getattr(config, name) for name in ("model", "seed", "device", "bfloat16", "workers")
+    }
+    recipe = SyntheticConfig(**shared, decoder=config.method, steps=config.init_steps)
+    setup = prepare(recipe)
+    # By one rank, so that the start does not depend on their number.
+    if ranks.first:
+        fit(setup.config, setup.train)
+    weights = setup.train.model.state_dict()
+    ranks.copy_first_(list(weights.values()))
+    return weights
+
+
+def _timm(name: str) -> tuple[Weights, Any, Any, int]:
+    model = require("timm", "timm").create_model(name, pretrained=True, num_classes=0)
+    heads = model.blocks[0].attn.num_heads if hasattr(model, "cls_token") else 0
+    return model.state_dict(), model.pretrained_cfg["mean"], model.pretrained_cfg["std"], heads
+
+
+def _hugging_face(name: str) -> tuple[Weights, Any, Any, int]:
+    find = require("transformers", "hf").utils.cached_file
+    settings, pixels = (
+        json.loads(Path(find(name, file)).read_bytes())
+        for file in ("config.json", "preprocessor_config.json")
+    )
+    weights = {}
+    for key, value in safetensors.torch.load_file(find(name, "model.safetensors")).items():
+        key = key.removeprefix("vit.")
+        for pattern, replacement in HF_NAMES.items():
+            key = re.sub(pattern, replacement, key)
+        if not key.startswith(("classifier.", "pooler.", "decoder.")):
+            weights[key] = value
+    for key in [key for key in weights if ".query." in key]:
+        parts = [weights.pop(key.replace("query", part)) for part in ("query", "key", "value")]
+        weights[key.replace("query", "qkv")] = torch.cat(parts)
+    return weights, pixels["image_mean"], pixels["image_std"], settings.get("num_attention_heads")
+
+
+def _pretrained(name: str, model: Any) -> Weights:
+    source, _, model_id = name.partition(":")
+    try:
+        weights, mean, std, heads = (_timm if source == "timm" else _hugging_face)(model_id)
+    except (OSError, RuntimeError, KeyError, AttributeError) as error:
+        raise ValueError(f"cannot load {name}: {error}") from error
+    own = model.encoder.state_dict()
+    weights = {k: torch.zeros(v.shape) for k, v in own.items() if "qkv.bias" in k} | weights
+    shapes = [{key: value.shape for key, value in part.items()} for part in (own, weights)]
+    if shapes[0] != shapes[1] or heads != model.size.encoder.heads:
+        size, stack = model.size, model.size.encoder
+        raise ValueError(
+            f"{name} is not a plain ViT of this encoder's shape: depth {stack.depth}, width "
+            f"{stack.width}, {stack.heads} heads, and patches of {size.patch} in {size.side} pixels"
+        )
+    # The first layer takes up the difference between its pixel statistics and ours.
+    ours, theirs = torch.tensor([MEAN, STD]), torch.tensor([mean, std])
+    kernel = weights["patch_embed.proj.weight"].float()
+    weights["patch_embed.proj.bias"] = weights["patch_embed.proj.bias"] + kernel.sum((2, 3)) @ (
+        (ours[0] - theirs[0]) / theirs[1]
+    )
+    weights["patch_embed.proj.weight"] = kernel * (ours[1] / theirs[1])[:, None, None]
+    return {f"encoder.{key}": value for key, value in weights.items()}
+
+
+def stored(config: Any, model: Any) -> Weights:
+    """From a run folder or a model hub. What `model` lacks is left out, such as a pixel head."""
+    if config.init.startswith(("timm:", "hf:")):
+        return _pretrained(config.init, model)
+    if not Path(config.init).is_dir():
+        raise ValueError(
+            f"init must be synthetic, random, a run folder, timm:NAME or hf:NAME, not {config.init}"
+        )
+    run = OpenedRun(config.init, device="cpu")
+    earlier = run.settings
+    if earlier.method not in ("synthetic", "dpcap", "vip") or earlier.model != config.model:
+        raise ValueError(
+            f"init must be a synthetic, dpcap or vip run of the model {config.model}, but "
+            f"{config.init} is a {earlier.method} run of {earlier.model}"
+        )
+    if earlier.data == config.data != FROM_PYTHON and not config.no_privacy:
+        raise ValueError(
+            f"{config.init} was trained on this same data, so its weights are not a public start"
+        )
+    weights = run.folder.read_weights()
+    if getattr(earlier, "decoder", earlier.method) != config.method:
+        return {key: value for key, value in weights.items() if key.startswith("encoder.")}
+    if hasattr(earlier, "tokenizer") and earlier.tokenizer != config.tokenizer:
+        raise ValueError(f"{config.init} has the tokenizer {earlier.tokenizer}: give the same")
+    weights.pop("text_table", None)  # its length follows max_tokens
+    return weights

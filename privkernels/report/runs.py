@@ -1,0 +1,72 @@
+"""A run's two pages: the one that may be published, and the one under private/."""
+
+import math
+from collections.abc import Callable
+from pathlib import PurePath
+from typing import Any
+
+from . import plots
+from .page import Page
+
+Curve = list[dict[str, Any]]
+NOT_FOR_PUBLISHING = (
+    "This page depends on the training data outside any guarantee. Do not publish it."
+)
+
+
+def _curves(page: Page, curve: Curve) -> None:
+    if curve:
+        names = [name for name in curve[0] if name != "epoch"]
+        series = {name: [point.get(name) for point in curve] for name in names}
+        page.figure("During training", plots.lines("epoch", [p["epoch"] for p in curve], series))
+
+
+def _meaning(epsilon: float, delta: float) -> str:
+    if epsilon > 20:
+        return "At an ε this large, the bound rules out next to nothing."
+    right = (math.exp(epsilon) + delta) / (1 + math.exp(epsilon))
+    return (
+        "In plain words: someone who holds the model, knows every other record, and must guess "
+        "whether one given record was used, at even odds, is right at most "
+        f"{math.ceil(right * 10_000) / 100:g}% of the time. That is a worst case; a smaller ε "
+        "brings it nearer to 50%. A person with several records is protected less."
+    )
+
+
+def public(
+    settings: dict[str, Any],
+    summary: str,
+    metrics: dict[str, Any],
+    curve: Curve,
+    illustrate: Callable[[Page], None],
+) -> str:
+    """Takes only what may be published: nothing measured on the training data, and no timing."""
+    page = Page(f"{settings['method']} run: {settings['model']}")
+    page.notice("Privacy guarantee", metrics["guarantee"], good=metrics["private"])
+    if metrics["private"]:
+        page.text(_meaning(metrics["epsilon"], metrics["delta"]))
+    page.table(
+        "What was trained",
+        {
+            "method": summary,
+            "model": settings["model"],
+            "data": f"{PurePath(settings['data']).name}, {metrics['train_examples']:,} records",
+            "training": f"{metrics['steps']:,} steps, on batches of {settings['batch_size']:,}",
+            "to publish": "Every file of the run folder, but nothing under private/. The settings "
+            "below, with their paths and the names of labels and columns, are among them.",
+        },
+    )
+    page.table("Results", {k: v for k, v in metrics.items() if k not in ("guarantee", "method")})
+    page.text("The scores come from held-out data, which no guarantee covers.")
+    _curves(page, curve)
+    illustrate(page)
+    page.table("Settings", {k: v for k, v in settings.items() if v is not None}, folded=True)
+    return page.html()
+
+
+def private(settings: dict[str, Any], curve: Curve, illustrate: Callable[[Page], None]) -> str:
+    page = Page(f"Private notes on the {settings['method']} run")
+    page.notice("Not for release", NOT_FOR_PUBLISHING, good=False)
+    _curves(page, curve)
+    illustrate(page)
+    return page.html()
