@@ -193,6 +193,15 @@ class _CrossAttending(_Bridged):
         return self.norm(x)
 
 
+def quietened(weights: dict[str, Tensor]) -> dict[str, Tensor]:
+    """With the decoder's branches at a quarter. A post-norm decoder that has learned to paint
+    drowns its input, and then stays at the words' frequencies (loss 2.6, not 0.55, on scenes)."""
+    ends = ("proj.weight", "mix.weight", "fc2.weight")
+    return {
+        k: v / 4 if k.startswith("decoder.") and k.endswith(ends) else v for k, v in weights.items()
+    }
+
+
 class Captioner(_CrossAttending):
     text_table: Tensor
 
@@ -201,6 +210,7 @@ class Captioner(_CrossAttending):
         width = size.decoder.width
         self.words, self.head = nn.Embedding(vocabulary, width), _linear(width, vocabulary)
         self.register_buffer("text_table", _line_table(tokens, width) + 0.02 * torch.randn(width))
+        self.load_state_dict(quietened(self.state_dict()))
 
     def forward(self, images: Tensor, ids: Tensor | None = None, *, memory: bool = False) -> Tensor:
         """The next token's logits at each place. Without `ids`, the images' tokens, which can be

@@ -25,6 +25,7 @@ from .setup import Setup, make_optimizer
 from .signals import Signals
 
 MOST_EVALUATIONS = 20
+FEWEST_STEPS = 10  # between two evaluations of a run that goes by steps
 UNSAVED = ("noise_seed", "out", "resume")  # the first is the key
 
 
@@ -160,7 +161,9 @@ class _Run:
         method, steps = self.method, self.method.steps
         per_epoch = steps_per_epoch(self.config, len(self.setup.train))
         stride = math.ceil(steps / MOST_EVALUATIONS)
-        if not hasattr(self.config, "steps"):  # classifiers' epochs are short, and PKD goes by them
+        if hasattr(self.config, "steps"):
+            stride = max(stride, FEWEST_STEPS)
+        else:  # classifiers' epochs are short, and PKD goes by them
             stride = per_epoch * math.ceil(stride / per_epoch)
         method.start_training()  # may train a teacher, which a signal need not wait for
         self._saved_at = time.monotonic()

@@ -1,4 +1,4 @@
-"""What holds for each trainer."""
+"""What holds for each trainer of classifiers."""
 
 import json
 from pathlib import Path
@@ -7,8 +7,10 @@ import numpy as np
 import pytest
 
 import privkernels as pk
-from privkernels.methods import CONFIGS
+from privkernels import methods
+from privkernels.training.config import TrainConfig
 
+CONFIGS = {name: kind for name, kind in methods.CONFIGS.items() if issubclass(kind, TrainConfig)}
 QUICK = {
     "dpsgd": {"noise_multiplier": 1.0, "accountant": "rdp", "noise_seed": 0},
     "pdsgd": {"noise_seed": 0, "record": True},

@@ -4,6 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from typing import NamedTuple
 
+import numpy as np
 from PIL.Image import Image as Picture
 
 
@@ -28,6 +29,10 @@ class Pairs(ABC):
 
     @abstractmethod
     def hold_out(self, share: float, purpose: str) -> tuple["Pairs", "Pairs"]: ...
+
+    def lengths(self, rows: np.ndarray) -> np.ndarray:
+        """Numbers that grow with the records' captions."""
+        return np.zeros(len(rows))
 
     def problems(self, captioned: bool) -> list[tuple[str, str]]:
         """The name of each image that nothing can be learned from, and why."""

@@ -50,10 +50,13 @@ def _draw(pen: ImageDraw.ImageDraw, shape: str, x: float, y: float, r: float, fi
 class Scenes(_Generated):
     """One coloured shape, or two, on a dark ground."""
 
+    def lengths(self, rows: np.ndarray) -> np.ndarray:
+        return rows % 3 == 0
+
     def get(self, row: int, side: int, *, objects: int = 0) -> Pair:
         chance, canvas = random.Random(f"{self._name} {row}"), 2 * side
         image = Image.new("RGB", (canvas, canvas), tuple(chance.randrange(90) for _ in range(3)))
-        names = chance.sample(CLASSES, objects or chance.choice((1, 1, 2)))
+        names = chance.sample(CLASSES, objects or 1 + (row % 3 == 0))
         relation = chance.choice(("above", "left of"))
         for place, name in zip((0.5,) if len(names) == 1 else (0.26, 0.74), names, strict=False):
             colour, shape = name.split()

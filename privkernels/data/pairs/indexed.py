@@ -15,7 +15,7 @@ from .. import pictures, spill
 from .base import Pair, Pairs
 
 # What is known of an entry without reading it.
-SUMMARY = np.dtype([("image", "<u8"), ("captions", "<u8"), ("readable", "?"), ("captioned", "?")])
+SUMMARY = np.dtype([("image", "<u8"), ("captions", "<u8"), ("readable", "?"), ("length", "<u4")])
 
 
 @dataclass
@@ -33,7 +33,7 @@ class Entry:
             return pictures.decode(self.content, side)
         return self.content
 
-    def summary(self) -> tuple[int, int, bool, bool]:
+    def summary(self) -> tuple[int, int, bool, int]:
         try:
             self.image(1)
             readable = True
@@ -49,7 +49,7 @@ class Entry:
             _digest(image),
             sum(_digest(ascii(c).encode()) for c in self.captions) % 2**64,
             readable,
-            bool(self.captions),
+            max(map(len, self.captions), default=0),
         )
 
 
@@ -132,6 +132,9 @@ class Indexed(Pairs):
                 print(f"{first.name} can no longer be read: {error}", file=sys.stderr)
         return Pair(image, captions, first.name)
 
+    def lengths(self, rows: np.ndarray) -> np.ndarray:
+        return self.summaries["length"][self.order[self.spans[rows, 0]]]
+
     def fingerprint(self) -> str:
         images, captions = self.summaries["image"][self._first()], self._totals("captions")
         return hashlib.sha256(images.tobytes() + captions.tobytes()).hexdigest()
@@ -144,7 +147,7 @@ class Indexed(Pairs):
     def problems(self, captioned: bool) -> list[tuple[str, str]]:
         usable = self.summaries["readable"][self._first()]
         if captioned:
-            usable &= self._totals("captioned") > 0
+            usable &= self._totals("length") > 0
         found = []
         for entry in map(self.entry, self._first()[~usable].tolist()):
             try:

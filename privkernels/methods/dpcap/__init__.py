@@ -75,7 +75,7 @@ class PrivateVisionConfig(VisionConfig, PrivateConfig):
     init: str = "synthetic"
     """The public start: synthetic (a short pre-training, done first), random, a run folder, or a
     ViT of the encoder's shape as timm:NAME or hf:NAME."""
-    init_steps: int = 300
+    init_steps: int = 150
     """Steps of that synthetic pre-training. For a long one, use `train synthetic`."""
     simulate: float = 1.0
     """TAN: divide the batch and the noise by this, to try settings cheaply. NOT private."""

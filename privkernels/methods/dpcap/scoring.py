@@ -126,6 +126,11 @@ def _candidates(names: Sequence[str], prompt: str) -> tuple[list[str], list[int]
     ]
 
 
+def fits(task: Captioning, names: Sequence[str], prompt: str) -> bool:
+    tokens = task.tokenizer.encode(_candidates(names, prompt)[0])
+    return max(map(len, tokens)) + 2 <= task.tokenizer.limit
+
+
 def _by_loss(task: Captioning, memory: Tensor, texts: list[str]) -> Tensor:
     return torch.stack([_scored(task, memory, [text] * len(memory)) for text in texts]).argmin(0)
 
@@ -166,7 +171,7 @@ def zero_shot(
 ) -> dict[str, float]:
     """`pixels` are micro-batches, and `labels` index `names`."""
     texts, classes = _candidates(names, prompt)
-    if max(map(len, task.tokenizer.encode(texts))) + 2 > task.tokenizer.limit:
+    if not fits(task, names, prompt):
         raise ValueError(f"the prompt and a label exceed the model's {task.tokenizer.limit} tokens")
     task.model.eval()
     memories = (task.logits(task.images(part)) for part in pixels)

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from ..._ranks import Ranks
 from ...models.pretrained import require
-from ...models.vision import MEAN, STD
+from ...models.vision import MEAN, STD, quietened
 from ...training.config import FROM_PYTHON
 from ...training.finished import OpenedRun
 from ...training.loop import fit
@@ -39,14 +39,17 @@ def synthetic(config: Any, ranks: Ranks) -> Weights:
     shared = {
         name: getattr(config, name) for name in ("model", "seed", "device", "bfloat16", "workers")
     }
-    recipe = SyntheticConfig(**shared, decoder=config.method, steps=config.init_steps)
+    textures = f"textures:{16 * config.init_steps}"  # each is seen four times
+    recipe = SyntheticConfig(
+        **shared, data=textures, decoder=config.method, steps=config.init_steps
+    )
     setup = prepare(recipe)
     # By one rank, so that the start does not depend on their number.
     if ranks.first:
         fit(setup.config, setup.train)
     weights = setup.train.model.state_dict()
     ranks.copy_first_(list(weights.values()))
-    return weights
+    return quietened(weights)
 
 
 def _timm(name: str) -> tuple[Weights, Any, Any, int]:
@@ -124,4 +127,4 @@ def stored(config: Any, model: Any) -> Weights:
     if hasattr(earlier, "tokenizer") and earlier.tokenizer != config.tokenizer:
         raise ValueError(f"{config.init} has the tokenizer {earlier.tokenizer}: give the same")
     weights.pop("text_table", None)  # its length follows max_tokens
-    return weights
+    return quietened(weights) if earlier.method == "synthetic" else weights

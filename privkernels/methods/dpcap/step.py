@@ -95,7 +95,7 @@ class _OnImages(Method):
         ]
         # A share that was cut from the private data is as private as the rest.
         self._may_show = bool(self.config.test_data) or test.loader.pairs.generated
-        if isinstance(test.loader.pairs, Scenes):
+        if isinstance(test.loader.pairs, Scenes) and scoring.fits(test, CLASSES, "a"):
             scenes = labelled_scenes(min(480, len(test)), test.model.size.side, "test")
             labels = np.array([CLASSES.index(name) for name in scenes.y])
             pixels = np.array_split(scenes.x, math.ceil(len(labels) / most))
@@ -124,7 +124,7 @@ class PlainVision(_OnImages, Shuffled):
     @classmethod
     def complete(cls, config: Any, records: int, pretrained: bool) -> Any:
         small = config.model in SMALL
-        return _with_recipe(config, min(records, 64), 1500, 3e-3 if small else 3e-4)
+        return _with_recipe(config, min(records, 64), 600, 3e-3 if small else 3e-4)
 
     def metrics(self, test: Any) -> dict[str, Any]:
         return {"private": False, **self._findings(test)}
@@ -149,8 +149,8 @@ class PrivateVision(_OnImages, Private):
     def complete(cls, config: Any, records: int, pretrained: bool) -> Any:
         small = config.model in SMALL
         # The published run took 5,708 steps on 0.56% of its data.
-        batch = min(records, 512 if small else max(512, round(records * 0.0056)))
-        recipe = _with_recipe(config, batch, 150 if small else 5708, 5e-3 if small else 5.12e-4)
+        batch = min(records, 256 if small else max(512, round(records * 0.0056)))
+        recipe = _with_recipe(config, batch, 150 if small else 5708, 1e-2 if small else 5.12e-4)
         if config.simulate > recipe.batch_size:
             raise ValueError(f"simulate must be at most the batch size, {recipe.batch_size}")
         return with_budget(recipe, records, epsilon=8.0)

@@ -61,6 +61,10 @@ class Captioning(VisionTask):
 
     tokenizer: Tokenizer
 
+    def _order(self, rows: np.ndarray, most: int) -> np.ndarray:
+        """Captions of like length go together, to save padding."""
+        return self.loader.pairs.lengths(rows).argsort(kind="stable")
+
     def usable(self, batch: Batch) -> np.ndarray:
         return batch.readable & np.array([*map(bool, batch.captions)], bool)
 

@@ -1,5 +1,6 @@
 import gzip
 import io
+import tracemalloc
 import zipfile
 
 import numpy as np
@@ -7,7 +8,9 @@ import pytest
 import torch
 from PIL import Image
 
-from privkernels import data
+from privkernels import PlainConfig, data
+from privkernels.data import spill
+from privkernels.data.datasets import given
 from privkernels.data.augment import shift_and_flip
 from privkernels.data.examples import class_indices, find_classes, from_arrays
 
@@ -16,8 +19,8 @@ IMAGES = RANDOM.integers(256, size=(6, 3, 32, 32), dtype=np.uint8)
 LABELS = np.arange(6) % 3
 
 
-def read(path, label="label"):
-    return data.read(str(path), image_size=8, label=label, text_column=None)
+def read(path):
+    return data.read(str(path), PlainConfig(image_size=8))
 
 
 @pytest.mark.parametrize("x", [IMAGES, IMAGES.transpose(0, 2, 3, 1), IMAGES.astype(np.int64)])
@@ -119,40 +122,36 @@ def test_image_folder(tmp_path):
         read(tmp_path)
 
 
-@pytest.mark.parametrize(
-    "content",
-    [
-        'sentence\tlabel\n"so" good, café\t1\nbad\t0\n'.encode(),
-        'sentence\tlabel\n"""so"" good, café"\t1\nbad\t0\n'.encode("utf-16"),
-        'id,Text,Label\r\n1,"""so"" good, café",1\r\n\r\n,,\r\n2,bad,0\r\n'.encode("utf-8-sig"),
-        'My export\n\n label ;remark;\n1,0;"""so"" good, café";\n0,0; bad ;'.encode(),
-    ],
-)
-def test_text_files(tmp_path, content):
-    (tmp_path / "a.csv").write_bytes(content)
-    train, _ = read(tmp_path / "a.csv")
-    assert (train.x.tolist(), train.y.tolist()) == (['"so" good, café', "bad"], [1, 0])
+def test_large_data_streams_through_a_file(tmp_path, monkeypatch):
+    x = RANDOM.integers(256, size=(2000, 32, 32, 3), dtype=np.uint8)
+    np.savez_compressed(tmp_path / "a.npz", x=x, y=np.arange(2000) % 2)
+    expected = read(tmp_path / "a.npz")[0].hold_out(0.2, "a")[0]
+    monkeypatch.setattr(spill, "IN_MEMORY", 2**16)
+    monkeypatch.setattr(spill, "CHUNK", 2**16)
+    tracemalloc.start()
+    streamed = read(tmp_path / "a.npz")[0].hold_out(0.2, "a")[0]
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    np.testing.assert_array_equal(streamed.x, expected.x, strict=True)
+    assert peak < x.nbytes / 4
 
 
-@pytest.mark.parametrize(
-    ("content", "cause"),
-    [
-        (b"text,stars\na,1\n", "--label"),
-        (b"a,b,label\nx,y,1\n", "--text-column"),
-        (b"text,label\na,1\nb,c,0\n", "line 3"),
-        (b"text,label\na,\n", "line 2: the label is missing"),
-        (b"text,label\ncaf\xe9,1\n", "UTF-8"),
-        (b"age,label\n31,1\n", "numbers"),
-        (b"text,label\n,1\n", "the text is missing"),
-        (b"text,label\na,NaN\n", "the label is missing"),
-        (b"text,label\na,1\nb,1\nTotal,2\n", "totals"),
-        (b"", "no column"),
-    ],
-)
-def test_bad_text_files(tmp_path, content, cause):
-    (tmp_path / "a.csv").write_bytes(content)
-    with pytest.raises(ValueError, match=cause):
-        read(tmp_path / "a.csv")
+def test_any_dataset():
+    class Stream(torch.utils.data.IterableDataset):
+        def __iter__(self):
+            for x, y in zip(IMAGES, LABELS, strict=True):
+                yield {"label": y, "image": Image.fromarray(x.transpose(1, 2, 0))}
+
+    tensors = torch.utils.data.TensorDataset(torch.tensor(IMAGES), torch.tensor(LABELS))
+    for dataset in (tensors, Stream(), (IMAGES, LABELS)):
+        examples = given(dataset, "data")
+        np.testing.assert_array_equal(examples.x, IMAGES, strict=True)
+        assert examples.y.tolist() == LABELS.tolist()
+    assert list(given([("é", "x"), ("", "y"), ("c", "x")], "data").x) == ["é", "", "c"]
+    with pytest.raises(ValueError, match="item 2"):
+        given([([1.0], 0), ([2.0], 1), ([1.0, 2.0], 0)], "data")
+    with pytest.raises(ValueError, match="pass its dataset"):
+        given(torch.utils.data.DataLoader(tensors), "data")
 
 
 def test_a_records_side_of_the_split_ignores_the_others():

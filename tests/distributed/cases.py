@@ -1,0 +1,124 @@
+"""Each case runs the same way alone and under torchrun, where this file is the script."""
+
+import os
+import sys
+import warnings
+from pathlib import Path
+from unittest import mock
+
+import numpy as np
+import safetensors.torch
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+from torch import nn
+from torch.utils.data import DataLoader, TensorDataset
+
+import privkernels as pk
+from privkernels.methods import CONFIGS
+from privkernels.training import sharding
+
+DP = {"noise_multiplier": 1.0, "accountant": "rdp", "noise_seed": 0}
+VISION = {"data": "scenes:24", "steps": 2, "batch_size": 6, "optimizer": "sgd", "lr": 0.1}
+CAPTIONS = {**VISION, **DP, "init": "random", "max_tokens": 9, "test_data": "scenes:2"}
+TRAINERS = {
+    "plain": {"batch_size": 1, "epochs": 1},
+    "dpsgd": {**DP, "augment": True, "augmentation_multiplicity": 2, "micro_batch_size": 6},
+    "dpsgd empty": {**DP, "batch_size": 1, "epochs": 1},
+    "dpsgd sharded": {**DP, "batch_size": 2, "epochs": 1, "shard": True, "model": "mlp-2"},
+    "pdsgd": {"noise_seed": 0, "batch_size": 4, "record": True, "epochs": 1},
+    "cmim": {},
+    "kd": {"teacher": "mlp"},
+    "split": {"model": "mlp-3"},
+    "hamp": {},
+    "dpcap": {**CAPTIONS, "init": "synthetic", "init_steps": 1},
+    "dpcap sharded": {**CAPTIONS, "shard": True, "max_tokens": 25, "micro_batch_size": 2},
+    "vip": {**VISION, **DP, "init": "random"},
+    "synthetic": {**VISION, "data": "textures:12"},
+}
+# Their losses couple the examples of a micro-batch, or draw from torch's generator.
+INEXACT = {
+    "pkd": {"teacher": "mlp-4", "model": "mlp-2", "epochs": 4},
+    "infoscissors": {"batch_size": 3, "epochs": 1, "model": "mlp-3"},
+    "advreg": {},
+    "selena": {"submodels": 2, "left_out": 1},
+    "nasty": {},
+}
+ENGINES = ["plain", "ddp", "fsdp", "adaptive"]
+
+
+def train(name, out, **changes):
+    labels = np.arange(40) % 2
+    data = np.random.default_rng(0).normal(size=(40, 1, 8, 8)) + labels[:, None, None, None], labels
+    settings = {**(TRAINERS | INEXACT)[name], **changes}
+    if "steps" not in settings:
+        settings = {"model": "mlp", "epochs": 2, "batch_size": 8, "optimizer": "sgd"} | settings
+    if "shard" in settings and "RANK" not in os.environ:
+        settings["shard"] = False
+    config = CONFIGS[name.split()[0]](**settings, out=str(out))
+    return pk.train(config, data=None if "steps" in settings else data)
+
+
+def interrupted(out, **changes):
+    """Secret noise, stopped after the first of its two checkpoints."""
+    kind = pk.DPSGDConfig()._method_class()
+    step = kind.step
+    with mock.patch.object(kind, "step", lambda self, i: step(self, i) if i < 6 else 1 / 0):
+        try:
+            train("dpsgd", out, noise_seed=None, **changes)
+        except ZeroDivisionError:
+            return
+    raise AssertionError("it was not interrupted")
+
+
+def engine(kind):
+    joined = dist.is_initialized()
+    torch.manual_seed(0)
+    data = TensorDataset(torch.randint(7, (12, 3)), torch.randint(3, (12,)))
+    torch.manual_seed(dist.get_rank() if joined and kind != "fsdp" else 0)
+    model = nn.Sequential(
+        nn.Embedding(7, 5), nn.Linear(5, 5), nn.LayerNorm(5), nn.Flatten(), nn.Linear(15, 3)
+    )
+    if joined and kind == "fsdp":
+        from torch.distributed.fsdp import fully_shard
+
+        fully_shard(model[1])
+        fully_shard(model)
+    module = nn.parallel.DistributedDataParallel(model) if joined and kind == "ddp" else model
+    adaptive = {"clipping": "adaptive", "unclipped_num_std": 2.0} if kind == "adaptive" else {}
+    with warnings.catch_warnings(action="ignore"):
+        module, optimizer, loader = pk.PrivacyEngine().make_private(
+            module=module,
+            optimizer=torch.optim.SGD(model.parameters(), 0.1),
+            data_loader=DataLoader(data, 2),
+            noise_multiplier=1.0,
+            max_grad_norm=0.5,
+            noise_generator=pk.NoiseStream(3),
+            **adaptive,
+        )
+    sizes = []
+    with (
+        mock.patch.object(dist, "all_reduce", wraps=dist.all_reduce) as reduce,
+        pk.BatchMemoryManager(
+            data_loader=loader, max_physical_batch_size=1, optimizer=optimizer
+        ) as pieces,
+    ):
+        for x, y in pieces:
+            optimizer.zero_grad()
+            F.cross_entropy(module(x), y).backward()
+            optimizer.step()
+            sizes.append(len(x))
+    exchanges = sum(call.args[0].numel() > 100 for call in reduce.call_args_list)
+    return sharding.whole(model.state_dict()), torch.tensor(sizes), torch.tensor(exchanges)
+
+
+if __name__ == "__main__":
+    folder = Path(sys.argv[1])
+    for trainer in TRAINERS | INEXACT:
+        train(trainer, folder / trainer)
+    interrupted(folder / "from two")
+    train("dpsgd", folder / "from one", noise_seed=None, resume=True)
+    for variant in ENGINES:
+        weights, counts, exchanged = engine(variant)
+        found = {**weights, "sizes": counts, "exchanges": exchanged}
+        safetensors.torch.save_file(found, folder / f"{variant}-{dist.get_rank()}.safetensors")

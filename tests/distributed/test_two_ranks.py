@@ -1,0 +1,100 @@
+"""One job of two ranks runs every case, since starting it costs more than the cases do."""
+
+import json
+import os
+import signal
+import socket
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import torch
+from distributed import cases
+from oracle import flat, relative_error
+from safetensors.torch import load_file
+
+from privkernels import _storage
+
+CHECKPOINT = "private/checkpoint.safetensors"
+
+
+def test_two_ranks_train_as_one_process_does(tmp_path, subtests):
+    two, one = tmp_path / "two", tmp_path / "one"
+    cases.interrupted(two / "from one")
+    first_key = _storage.load(two / "from one" / CHECKPOINT)["stream"]["key"]
+    torchrun = [
+        sys.executable,
+        "-m",
+        "torch.distributed.run",
+        "--standalone",
+        "--local-addr=127.0.0.1",
+    ]
+    job = subprocess.run(
+        [*torchrun, "--nproc-per-node=2", cases.__file__, two],
+        capture_output=True,
+        text=True,
+        timeout=500,
+    )
+    assert job.returncode == 0, job.stderr[-6000:]
+
+    def metrics(run):
+        return json.loads((run / "metrics.json").read_text())
+
+    def weights(run):
+        return flat(load_file(run / "model.safetensors").values())
+
+    for name in cases.TRAINERS:
+        with subtests.test(name):
+            alone = cases.train(name, one / name)
+            assert relative_error(weights(two / name), weights(one / name)) < 1e-5
+            assert metrics(two / name).get("epsilon") == alone.get("epsilon")
+    for name in cases.INEXACT:
+        with subtests.test(name):
+            assert metrics(two / name)["test_accuracy"] > 0.7
+
+    for kind in cases.ENGINES:
+        with subtests.test(f"engine {kind}"):
+            expected, sizes, _ = cases.engine(kind)
+            ranks = [load_file(two / f"{kind}-{rank}.safetensors") for rank in range(2)]
+            for found in ranks:
+                torch.testing.assert_close({key: found[key] for key in expected}, expected)
+                assert found["exchanges"] == (0 if kind == "fsdp" else 6)
+            assert sum(found["sizes"].sum() for found in ranks) == sizes.sum()
+            assert 0 in ranks[1]["sizes"]
+
+    with subtests.test("resuming on other ranks"):
+        second_key = _storage.load(two / "from two" / CHECKPOINT)["stream"]["key"]
+        cases.train("dpsgd", two / "from two", noise_seed=None, resume=True)
+        for run, key in ((two / "from one", first_key), (two / "from two", second_key)):
+            assert _storage.load(run / CHECKPOINT)["stream"]["key"] != key
+            assert metrics(run)["private"]
+            assert metrics(run)["epsilon"] == metrics(one / "dpsgd")["epsilon"]
+
+
+def test_a_killed_rank_ends_the_job(tmp_path):
+    with socket.create_server(("127.0.0.1", 0)) as spare:
+        port = spare.getsockname()[1]
+    shared = {**os.environ, "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port), "WORLD_SIZE": "2"}
+    line = "-m privkernels train plain --epochs 100000 --checkpoint-minutes 0 --out".split()
+    ranks = [
+        subprocess.Popen(
+            [sys.executable, *line, tmp_path],
+            env=shared | {"RANK": rank},
+            stderr=subprocess.PIPE,
+            text=True,
+        )
+        for rank in "01"
+    ]
+    try:
+        while not Path(tmp_path, CHECKPOINT).exists() and all(r.poll() is None for r in ranks):
+            time.sleep(0.1)
+        ranks[1].send_signal(signal.SIGKILL)
+        errors = ranks[0].communicate(timeout=100)[1]
+    finally:
+        for rank in ranks:
+            rank.kill()
+            rank.communicate()
+    assert ranks[0].returncode == 2
+    assert "lost contact with another rank" in errors
+    assert "Traceback" not in errors
