@@ -1,12 +1,12 @@
 """LoRA fine-tuning of a small language model with streaming PD-SGD, and its peak memory.
 
-    python examples/pdsgd_lora.py sst2-train.tsv sst2-dev.tsv [ATTEMPTS]
+    python examples/pdsgd_lora.py sst2-train.tsv sst2-dev.tsv
 
 The files have the columns sentence and label. It needs privkernels[hf].
 """
 
+import argparse
 import csv
-import sys
 from pathlib import Path
 
 import peft
@@ -17,7 +17,7 @@ from torch import Tensor
 import privkernels as pk
 from privkernels.bench.measure import peak_bytes
 
-MODEL, BATCH = "sentence-transformers/all-MiniLM-L6-v2", 32
+BATCH = 32
 
 
 def read(path: str) -> list[dict[str, str]]:
@@ -25,12 +25,12 @@ def read(path: str) -> list[dict[str, str]]:
         return list(csv.DictReader(file, delimiter="\t", quoting=csv.QUOTE_NONE))
 
 
-def main(train_path: str, test_path: str, attempts: int = 120) -> None:
+def main(train_path: str, test_path: str, model_name: str, attempts: int) -> None:
     torch.manual_seed(0)
     train, test = read(train_path), read(test_path)
-    tokenizer = transformers.AutoTokenizer.from_pretrained(MODEL)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(model_name)
     base = transformers.AutoModelForSequenceClassification.from_pretrained(
-        MODEL, use_safetensors=True
+        model_name, use_safetensors=True
     )
     model = peft.get_peft_model(base, peft.LoraConfig(task_type="SEQ_CLS", r=8, lora_alpha=32))
 
@@ -74,4 +74,9 @@ def main(train_path: str, test_path: str, attempts: int = 120) -> None:
 
 
 if __name__ == "__main__":
-    main(sys.argv[1], sys.argv[2], *map(int, sys.argv[3:]))
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("files", nargs=2)
+    parser.add_argument("--model", default="sentence-transformers/all-MiniLM-L6-v2")
+    parser.add_argument("--attempts", type=int, default=120)
+    args = parser.parse_args()
+    main(*args.files, args.model, args.attempts)

@@ -1,10 +1,14 @@
-"""The README's snippets run, and the benchmarks' rivals compute what the ops do."""
+"""The manual's snippets and the examples run, and the benchmarks' rivals compute what the ops do."""
 
 import re
+import runpy
+import shlex
+import sys
 from pathlib import Path
 
 import pytest
 import torch
+from PIL import Image
 
 import privkernels as pk
 from privkernels.bench import ops
@@ -18,6 +22,62 @@ def test_readme(tmp_path, monkeypatch):
     for snippet in re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL):
         exec(snippet, scope)
     assert 2.9 < scope["engine"].get_epsilon(1e-5) <= 3
+
+
+def test_readme_commands(cli):
+    for folder, count in (("my-images", 30), ("new-images", 2)):
+        for number in range(count):
+            path = Path(folder, "ab"[number % 2], f"{number}.png")
+            path.parent.mkdir(parents=True, exist_ok=True)
+            Image.new("L", (8, 8), number + 200 * (number % 2)).save(path)
+    shorter = {
+        "train dpsgd": "--epochs 1 --image-size 8 --accountant rdp",
+        "audit membership": "--shadows 0",
+        "bench --suite": "--only mlp --seconds 0.01",
+    }
+    lines = re.findall(r"^privkernels (.*)", (ROOT / "README.md").read_text(), re.MULTILINE)
+    assert len(lines) > 3
+    for words in (shlex.split(line, comments=True) for line in lines):
+        assert cli(" ".join([*words, shorter.get(" ".join(words[:2]), "")]))
+
+
+@pytest.fixture
+def example(scratch, monkeypatch, capsys):
+    def run(line):
+        monkeypatch.setattr(sys, "argv", line.split())
+        runpy.run_path(str(ROOT / "examples" / sys.argv[0]), run_name="__main__")
+        return [float(number) for number in re.findall(r"\d+\.\d+", capsys.readouterr().out)]
+
+    return run
+
+
+@pytest.fixture
+def transformers(scratch):
+    """With a table of sentences, and their tokenizer in the folder tiny."""
+    library = pytest.importorskip("transformers")
+    words = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", "good", "bad", "film"]
+    vocabulary = {word: number for number, word in enumerate(words)}
+    library.BertTokenizer(vocabulary, bos_token="[CLS]", eos_token="[PAD]").save_pretrained("tiny")
+    Path("a.tsv").write_text("sentence\tlabel\n" + "bad film\t0\ngood film\t1\n" * 300)
+    return library
+
+
+def test_the_language_model_example(example, transformers):
+    config = transformers.GPT2Config(vocab_size=8, n_embd=16, n_layer=1, n_head=2)
+    transformers.GPT2LMHeadModel(config).save_pretrained("tiny")
+    before, after, epsilon = example("finetune_distilgpt2.py a.tsv --model tiny")
+    assert after < before
+    assert 7.9 < epsilon <= 8
+
+
+def test_the_lora_example(example, transformers):
+    pytest.importorskip("peft")
+    shape = {"hidden_size": 16, "num_attention_heads": 2, "intermediate_size": 16}
+    config = transformers.BertConfig(
+        vocab_size=8, num_hidden_layers=1, initializer_range=0.3, **shape
+    )
+    transformers.BertModel(config).save_pretrained("tiny")
+    assert example("pdsgd_lora.py a.tsv a.tsv --model tiny --attempts 60")[0] > 90
 
 
 @pytest.mark.parametrize("page", ["pdsgd", "membership", "cmim", "pkd", "infoscissors"])

@@ -3,6 +3,7 @@
 import math
 import numbers
 import re
+import unicodedata
 from decimal import Decimal
 from typing import Any
 
@@ -15,6 +16,12 @@ NUMBER = re.compile(r"([-+]?)[$€£¥]? ?(-?)([.,]?\d[\d.,]*)(e[-+]?\d+)? ?([$�
 SPACED = re.compile(r"(?<=\d)[ '\u2019](?=\d{3}(?!\d))")
 GROUPED = {mark: re.compile(rf"[1-9]\d{{0,2}}(\{mark}\d{{2,3}})*\{mark}\d{{3}}") for mark in ".,"}
 OTHER = {".": ",", ",": "."}
+NARROW = {code + 0xFEE0: code for code in range(0x21, 0x7F)}  # full-width forms of ASCII
+
+
+def spelling(cell: Any) -> str:
+    """Without the differences that nobody sees: spaces, and the encoding of accents."""
+    return "" if cell is None else " ".join(unicodedata.normalize("NFC", str(cell)).split())
 
 
 class Cells:
@@ -30,7 +37,7 @@ class Cells:
         """A number, text in lower case, or None for a missing cell."""
         if isinstance(cell, numbers.Real | Decimal):
             return float(cell) if math.isfinite(cell) else None
-        text = "" if cell is None else " ".join(str(cell).casefold().split())
+        text = spelling(cell).casefold().translate(NARROW)
         if text in MISSING:
             return None
         number = TRUTH[text] if text in TRUTH else self._number(text, where)
@@ -40,6 +47,8 @@ class Cells:
         plain = SPACED.sub("", text).replace("\u2212", "-")
         if plain[0] == "(" and plain[-1] == ")":  # an accountant's minus
             plain = f"-{plain[1:-1]}"
+        elif plain[-1] == "-":
+            plain = f"-{plain[:-1]}"
         if not (match := NUMBER.fullmatch(plain)):
             return None
         sign, late_sign, digits, exponent, unit = match.groups("")

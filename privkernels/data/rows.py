@@ -6,6 +6,8 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import IO, Any
 
+from .cells import spelling
+
 Row = tuple[str, Sequence[Any]]  # where it is, and its cells
 DELIMITED, PARQUET = (".csv", ".tsv", ".txt"), (".parquet", ".pq")
 LONGEST_CELL = 2**24
@@ -14,7 +16,7 @@ MOST_TITLE_LINES = 20
 
 
 def normal(name: Any) -> str:
-    return " ".join(str(name).strip().strip('"').casefold().split())
+    return spelling(name).strip('" ').casefold()
 
 
 def _open(path: Path) -> IO[str]:

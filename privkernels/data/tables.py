@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from . import features, rows, spill
-from .cells import MISSING, Cells
+from .cells import MISSING, Cells, spelling
 from .examples import Examples, Label
 
 TEXT_NAMES = ("text", "sentence", "review", "content")
@@ -52,13 +52,12 @@ class _Labels:
         self.spellings: dict[Label, str] = {}
 
     def add(self, cell: Any, where: str) -> None:
-        spelling = "" if cell is None else " ".join(str(cell).split())
-        value = spelling.casefold()
+        value = (spelled := spelling(cell)).casefold()
         if value in MISSING - {"none", "-", "na"}:  # these may well be classes
             raise ValueError(f"{where}: the label is missing")
         value = str(int(whole[1])) if (whole := WHOLE.fullmatch(value)) else value
         self.values.append(sys.intern(value))
-        self.spellings[value] = min(spelling, self.spellings.get(value, spelling))
+        self.spellings[value] = min(spelled, self.spellings.get(value, spelled))
 
     def array(self, path: Path) -> np.ndarray:
         counts = Counter(self.values)

@@ -87,7 +87,7 @@ def test_the_index_is_kept_until_the_shard_changes(monkeypatch):
 
 
 def test_unusable_images_stay_records(listed):
-    Path("images/0.png").write_bytes(png(0)[:50])
+    Path("images/0.png").write_bytes(png(0)[:43])
     Path("images/1.png").unlink()
     Path("a.csv").write_text("image,caption\n0.png,a\n1.png,b\n2.png,\n3.png,d\n")
     found = pairs.read("a.csv")

@@ -65,6 +65,7 @@ def test_no_record_changes_how_another_is_read(cells):
         ("1,234", "point", 1234), ("1,234", "comma", 1.234), ("1.234", "comma", 1234),
         ("0,125", None, 0.125), ("1,234,567", None, 1234567), ("1 234,5", None, 1234.5),
         ("$-3", None, -3), ("(4.5)", None, -4.5), ("12%", None, 0.12), ("1,5E-2", None, 0.015),
+        ("73.5-", None, -73.5), ("\uff11\uff0e\uff15", None, 1.5), ("Cafe\u0301", None, "café"),
         ("TRUE", None, 1), ("01.02.2024", None, "01.02.2024"), ("1e999", None, None),
     ],
 )  # fmt: skip

@@ -125,7 +125,7 @@ def test_a_simulation_has_the_noise_of_its_run_and_no_guarantee():
 @pytest.fixture(scope="module")
 def learned(tmp_path_factory):
     out = tmp_path_factory.mktemp("dpcap") / "run"
-    recipe = {**QUICK, "noise_multiplier": 0.1, "steps": 130, "batch_size": 24, "max_tokens": 17}
+    recipe = {**QUICK, "noise_multiplier": 0.1, "steps": 130, "batch_size": 24, "max_tokens": 25}
     return pk.train(pk.DPCapConfig(**recipe, test_data="scenes:96", out=str(out)))
 
 
