@@ -30,7 +30,7 @@ def flickr(args: argparse.Namespace) -> None:
                 data="textures:16000", decoder=decoder, steps=1000, out=start[decoder]
             )
         )
-    private = {**data, "epsilon": 8, "batch_size": 256, "epochs": 6}
+    private = {**data, "epsilon": 8, "batch_size": 256, "steps": 150}
     search = kept(
         out / "search.json",
         lambda: pk.tune_dpcap(
@@ -39,14 +39,23 @@ def flickr(args: argparse.Namespace) -> None:
     )
     print(json.dumps(search["trials"]))
     private["lr"] = search["best"]["lr"]
+
+    def vip_trial(lr: float) -> float:
+        trial = {"lr": lr, "init": start["vip"], "simulate": 8, "validation": 0.1}
+        metrics = trained(pk.ViPConfig(**private | trial, out=str(out / f"vip-trial-{lr}")))
+        return metrics["validation_reconstruction_loss"]
+
+    vip_lr = min((1e-4, 3e-4, 1e-3, 3e-3, 1e-2), key=vip_trial)
+    print(f"Learning rates: DP-Cap {private['lr']}, ViP {vip_lr}")
     recipes = {
-        "DP-Cap": (pk.DPCapConfig, {**private, "init": start["dpcap"]}),
+        "DP-Cap, defaults": (pk.DPCapConfig, {**data, "epsilon": 8}),
+        "DP-Cap, longer pre-training": (pk.DPCapConfig, {**private, "init": start["dpcap"]}),
         "DP-Cap, random start": (pk.DPCapConfig, {**private, "init": "random"}),
         "not private": (
             pk.DPCapConfig,
-            {**data, "no_privacy": True, "epochs": 6, "init": start["dpcap"]},
+            {**data, "no_privacy": True, "init": start["dpcap"]},
         ),
-        "ViP": (pk.ViPConfig, {**private, "lr": 1e-3, "init": start["vip"]}),
+        "ViP": (pk.ViPConfig, {**private, "lr": vip_lr, "init": start["vip"]}),
     }
 
     def probed(run: str) -> dict[str, float]:
@@ -111,5 +120,5 @@ if __name__ == "__main__":
     for argument in ("train", "test", "cifar_train", "cifar_test", "out"):
         parser.add_argument(argument, type=Path)
     arguments = parser.parse_args()
-    scenes(arguments.out)
     flickr(arguments)
+    scenes(arguments.out)

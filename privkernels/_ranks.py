@@ -126,17 +126,44 @@ class Ranks:
             for tensor, part in zip(alike, flat.split([t.numel() for t in alike]), strict=True):
                 tensor.copy_(part.view(tensor.shape))
 
-    def sum_gradients(self, optimizer: torch.optim.Optimizer, scale: float = 1.0) -> None:
-        """A parameter that no rank has used keeps None, so that it does not move."""
+    def summed(self, tensor: Tensor) -> Tensor:
+        """Differentiably. The backward pass communicates too."""
+        return _Summed.apply(tensor, self)
+
+    def stacked(self, tensors: Sequence[Tensor]) -> list[Tensor]:
+        """For each tensor, all ranks' rows in their order. They carry no gradient."""
+        if self.size == 1:
+            return [t.detach() for t in tensors]
+        counts = self.table(len(tensors[0]))[:, 0].astype(int)
+        wholes = [t.new_zeros(counts.sum(), *t.shape[1:]) for t in tensors]
+        for whole, own in zip(wholes, tensors, strict=True):
+            whole.split(counts.tolist())[self.rank].copy_(own.detach())
+        self.sum_(wholes)
+        return wholes
+
+    def sum_gradients(self, optimizer: torch.optim.Optimizer, weight: float = 1.0) -> None:
+        """With this rank's `weight`. A parameter that no rank has used keeps None, and stays."""
         if self.size == 1:
             return
         held = [p for group in optimizer.param_groups for p in group["params"] if p.requires_grad]
         grads = [torch.zeros_like(p) if p.grad is None else p.grad.to_dense() for p in held]
         used = grads[0].new_tensor([p.grad is not None for p in held])
-        self.sum_([*grads, used])
+        self.sum_([*(grad if weight == 1 else grad.mul_(weight) for grad in grads), used])
         for index, (p, grad) in enumerate(zip(held, grads, strict=True)):
             if p.grad is not None or used[index]:
-                p.grad = grad if scale == 1 else grad.mul_(scale)
+                p.grad = grad
+
+
+class _Summed(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, tensor: Tensor, ranks: Ranks) -> Tensor:
+        ctx.ranks = ranks
+        ranks.sum_([total := tensor.clone()])
+        return total
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+        return ctx.ranks.summed(grad), None
 
 
 ALONE = Ranks()

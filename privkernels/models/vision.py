@@ -193,12 +193,14 @@ class _CrossAttending(_Bridged):
         return self.norm(x)
 
 
-def quietened(weights: dict[str, Tensor]) -> dict[str, Tensor]:
-    """With the decoder's branches at a quarter. A post-norm decoder that has learned to paint
-    drowns its input, and then stays at the words' frequencies (loss 2.6, not 0.55, on scenes)."""
+def quietened(weights: dict[str, Tensor], divisor: int = 16) -> dict[str, Tensor]:
+    """With the decoder's branches scaled down. Otherwise a post-norm decoder, above all one that has
+    learned to paint, drowns its input and stays at the tokens' frequencies (on Flickr8k, at a loss
+    of 2.9 with a divisor of 4, against 2.2 with 16)."""
     ends = ("proj.weight", "mix.weight", "fc2.weight")
     return {
-        k: v / 4 if k.startswith("decoder.") and k.endswith(ends) else v for k, v in weights.items()
+        k: v / divisor if k.startswith("decoder.") and k.endswith(ends) else v
+        for k, v in weights.items()
     }
 
 
@@ -210,7 +212,7 @@ class Captioner(_CrossAttending):
         width = size.decoder.width
         self.words, self.head = nn.Embedding(vocabulary, width), _linear(width, vocabulary)
         self.register_buffer("text_table", _line_table(tokens, width) + 0.02 * torch.randn(width))
-        self.load_state_dict(quietened(self.state_dict()))
+        self.load_state_dict(quietened(self.state_dict(), 4))
 
     def forward(self, images: Tensor, ids: Tensor | None = None, *, memory: bool = False) -> Tensor:
         """The next token's logits at each place. Without `ids`, the images' tokens, which can be

@@ -31,7 +31,8 @@ class RunConfig:
     batch_size: int | None = None
     """Examples per step; under Poisson sampling, their expected number."""
     micro_batch_size: int | None = None
-    """Most examples in memory at once. It does not change the result."""
+    """Most examples in memory at once, on each rank. It changes the result only of a loss that
+    compares examples, as those of cmim, pkd and infoscissors do."""
     optimizer: Literal["sgd", "adamw"] | None = None
     lr: float | None = None
     """The learning rate at its peak."""

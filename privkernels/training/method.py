@@ -90,13 +90,6 @@ class Method(ABC):
         with seeded((seed + self.ranks.rank) % 2**64):
             yield from zip(self.job_losses(jobs), map(len, pieces), strict=True)
 
-    def keep_in_step(self, helper: torch.optim.Optimizer) -> None:
-        """For an optimizer that steps inside `loss`: all ranks take its mean gradient."""
-        if self.ranks.size > 1:
-            helper.register_step_pre_hook(
-                lambda *_: self.ranks.sum_gradients(helper, 1 / self.ranks.size)
-            )
-
     def state_dict(self) -> dict[str, Any]:
         """What a resumed run needs beside the model, the optimizer and the stream."""
         return {name: part.state_dict() for name, part in self.companions.items()}

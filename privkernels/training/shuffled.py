@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import numpy as np
@@ -9,12 +10,14 @@ import torch
 from torch import Tensor
 
 from ..ops import power_cmi
-from .method import Method, steps_per_epoch
+from .method import Job, Method, steps_per_epoch
 from .task import Task
 
 
 class Shuffled(Method):
     """Visits every record once an epoch. Subclasses change `loss`."""
+
+    piece: np.ndarray  # while `loss` runs, its examples' positions in the batch
 
     def __init__(self, config: Any, task: Task, optimizer: torch.optim.Optimizer) -> None:
         super().__init__(config, task, optimizer)
@@ -50,6 +53,37 @@ class Shuffled(Method):
         that a loss may communicate."""
         self._share = super().pieces(rows, most)
         return [piece if len(piece) else np.zeros(1, np.int64) for piece in self._share]
+
+    def job_losses(self, jobs: Iterable[Job]) -> Iterator[Tensor]:
+        for piece, job in zip(self._share, jobs, strict=True):
+            self.piece = piece
+            yield self.loss(*job)
+
+    def counts(self) -> np.ndarray:
+        """Each rank's examples in the micro-batch in hand."""
+        return self.ranks.table(len(self.piece))[:, 0].astype(int)
+
+    def together(self, *tensors: Tensor) -> list[Tensor]:
+        """All ranks' rows of the micro-batch in hand, for a loss that compares examples. This
+        rank's rows get the gradient that one process would give them."""
+        if self.ranks.size == 1:
+            return list(tensors)
+        counts, own = self.counts(), [t[: len(self.piece)] for t in tensors]
+        scale = counts.sum() / max(1, len(self.piece))  # `step` weights by this rank's rows alone
+        joined = []
+        for whole, rows in zip(self.ranks.stacked(own), own, strict=True):
+            parts = list(whole.split(counts.tolist()))
+            if rows.requires_grad:
+                parts[self.ranks.rank] = rows.detach() + (rows - rows.detach()) * scale
+            joined.append(torch.cat(parts))
+        return joined
+
+    def keep_in_step(self, helper: torch.optim.Optimizer) -> None:
+        """For an optimizer that steps inside `loss`: it takes the mean gradient of all ranks."""
+        if self.ranks.size > 1:
+            helper.register_step_pre_hook(
+                lambda *_: self.ranks.sum_gradients(helper, len(self.piece) / self.counts().sum())
+            )
 
     def step(self, index: int) -> Tensor:
         rows, parts = self.batch(index), []

@@ -28,6 +28,7 @@ TRAINERS = {
     "dpsgd sharded": {**DP, "batch_size": 2, "epochs": 1, "shard": True, "model": "mlp-2"},
     "pdsgd": {"noise_seed": 0, "batch_size": 4, "record": True, "epochs": 1},
     "cmim": {},
+    "cmim empty": {"batch_size": 1, "epochs": 1, "centroids": "balanced", "lr": 0.01},
     "kd": {"teacher": "mlp"},
     "split": {"model": "mlp-3"},
     "hamp": {},
@@ -35,22 +36,24 @@ TRAINERS = {
     "dpcap sharded": {**CAPTIONS, "shard": True, "max_tokens": 25, "micro_batch_size": 2},
     "vip": {**VISION, **DP, "init": "random"},
     "synthetic": {**VISION, "data": "textures:12"},
-}
-# Their losses couple the examples of a micro-batch, or draw from torch's generator.
-INEXACT = {
     "pkd": {"teacher": "mlp-4", "model": "mlp-2", "epochs": 4},
     "infoscissors": {"batch_size": 3, "epochs": 1, "model": "mlp-3"},
+    "infoscissors sampled": {"batch_size": 7, "bound": "sampled", "devices": 2, "model": "mlp-3"},
     "advreg": {},
     "selena": {"submodels": 2, "left_out": 1},
     "nasty": {},
 }
+ADAPTIVE = {
+    "clipping": "adaptive", "unclipped_num_std": 2.0, "target_unclipped_quantile": 0.5,
+    "clipbound_learning_rate": 0.2, "min_clipbound": 0.01, "max_clipbound": 10,
+}  # fmt: skip
 ENGINES = ["plain", "ddp", "fsdp", "adaptive"]
 
 
 def train(name, out, **changes):
     labels = np.arange(40) % 2
     data = np.random.default_rng(0).normal(size=(40, 1, 8, 8)) + labels[:, None, None, None], labels
-    settings = {**(TRAINERS | INEXACT)[name], **changes}
+    settings = {**TRAINERS[name], **changes}
     if "steps" not in settings:
         settings = {"model": "mlp", "epochs": 2, "batch_size": 8, "optimizer": "sgd"} | settings
     if "shard" in settings and "RANK" not in os.environ:
@@ -85,7 +88,6 @@ def engine(kind):
         fully_shard(model[1])
         fully_shard(model)
     module = nn.parallel.DistributedDataParallel(model) if joined and kind == "ddp" else model
-    adaptive = {"clipping": "adaptive", "unclipped_num_std": 2.0} if kind == "adaptive" else {}
     with warnings.catch_warnings(action="ignore"):
         module, optimizer, loader = pk.PrivacyEngine().make_private(
             module=module,
@@ -94,7 +96,7 @@ def engine(kind):
             noise_multiplier=1.0,
             max_grad_norm=0.5,
             noise_generator=pk.NoiseStream(3),
-            **adaptive,
+            **(ADAPTIVE if kind == "adaptive" else {}),
         )
     sizes = []
     with (
@@ -114,7 +116,7 @@ def engine(kind):
 
 if __name__ == "__main__":
     folder = Path(sys.argv[1])
-    for trainer in TRAINERS | INEXACT:
+    for trainer in TRAINERS:
         train(trainer, folder / trainer)
     interrupted(folder / "from two")
     train("dpsgd", folder / "from one", noise_seed=None, resume=True)

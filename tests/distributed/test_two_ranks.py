@@ -49,9 +49,6 @@ def test_two_ranks_train_as_one_process_does(tmp_path, subtests):
             alone = cases.train(name, one / name)
             assert relative_error(weights(two / name), weights(one / name)) < 1e-5
             assert metrics(two / name).get("epsilon") == alone.get("epsilon")
-    for name in cases.INEXACT:
-        with subtests.test(name):
-            assert metrics(two / name)["test_accuracy"] > 0.7
 
     for kind in cases.ENGINES:
         with subtests.test(f"engine {kind}"):

@@ -42,12 +42,13 @@ class AdvReg(Shuffled):
         return np.sort(order[round(config.reference_share * records) :])
 
     def step(self, index: int) -> Tensor:
-        self._picks = np.random.default_rng(self.stream._child(f"reference {index}")._words(1))
+        picks = np.random.default_rng(self.stream._child(f"reference {index}")._words(1))
+        self._others = picks.choice(self._reference, len(self.batch(index)))
         return super().step(index)
 
     def loss(self, rows: np.ndarray, augmentation: np.ndarray | None) -> Tensor:
         logits, labels = self.task.logits(rows, augmentation), self.task.labels(rows)
-        others = self._picks.choice(self._reference, len(rows))
+        others = self._others[self.piece if len(self.piece) else [0]]
         with torch.no_grad():
             outside = self.task.logits(others, augmentation)
         guesses = self._adversary(

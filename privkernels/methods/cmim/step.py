@@ -37,8 +37,8 @@ class CMIM(Shuffled):
         self._answers: list[tuple[Tensor, Tensor]] = []
         loss = super().step(index)
         if not self._balanced and self.config.centroid_momentum < 1:
-            own = [pair for pair, part in zip(self._answers, self._share, strict=True) if len(part)]
-            self._move(own, self.config.centroid_momentum)
+            logits, labels = map(torch.cat, zip(*self._answers, strict=True))
+            self._loss.update(logits, labels, self.config.centroid_momentum)
         return loss
 
     def _draw(self, rows: np.ndarray, index: int) -> np.ndarray:
@@ -53,25 +53,15 @@ class CMIM(Shuffled):
         """Puts these examples' classes' centroids at their means."""
         task, config = self.task, self.config
         words = self.stream._child(f"centroid views {index}")._words(len(rows))
+        logits, labels = [self._loss.log_centroids[:0, 0]], [task.labels(rows[:0])]
         with seeded(int(words[0])):
-            answers = [
-                (task.logits(rows[p], words[p] if config.augment else None), task.labels(rows[p]))
-                for p in task.pieces(rows, config.micro_batch_size, self.ranks)
-                if len(p)
-            ]
-        self._move(answers, 0.0)
-
-    def _move(self, answers: list[tuple[Tensor, Tensor]], momentum: float) -> None:
-        """From all ranks' logits and labels, which are far smaller than the centroids."""
-        if self.ranks.size > 1:
-            gathered = self.ranks.gather([(z.cpu(), y.cpu()) for z, y in answers])
-            answers = [pair for own in gathered for pair in own]
-        logits, labels = (
-            torch.cat(part).to(self.config.device) for part in zip(*answers, strict=True)
-        )
-        self._loss.update(logits, labels, momentum)
+            for p in filter(len, task.pieces(rows, config.micro_batch_size, self.ranks)):
+                logits.append(task.logits(rows[p], words[p] if config.augment else None))
+                labels.append(task.labels(rows[p]))
+        # The ranks exchange logits, which are far smaller than the centroids.
+        self._loss.update(*self.ranks.stacked([torch.cat(logits), torch.cat(labels)]))  # type: ignore[arg-type]
 
     def loss(self, rows: np.ndarray, augmentation: np.ndarray | None) -> Tensor:
-        logits, labels = self.task.logits(rows, augmentation), self.task.labels(rows)
+        logits, labels = self.together(self.task.logits(rows, augmentation), self.task.labels(rows))
         self._answers.append((logits.detach(), labels))
         return self._loss(logits, labels)

@@ -12,44 +12,11 @@ from .tasks import Captioning
 
 PROMPT = "this is a photo of a"
 # Among a caption's words, these carry its grammar. A fixed list stands in for a tagger.
-FUNCTION_WORDS = frozenset(
-    [
-        "a",
-        "an",
-        "the",
-        "of",
-        "in",
-        "on",
-        "at",
-        "to",
-        "with",
-        "and",
-        "or",
-        "is",
-        "are",
-        "by",
-        "for",
-        "from",
-        "as",
-        "into",
-        "over",
-        "under",
-        "above",
-        "below",
-        "left",
-        "right",
-        "near",
-        "behind",
-        "through",
-        "while",
-        "his",
-        "her",
-        "its",
-        "their",
-        "up",
-        "down",
-    ]
-)
+FUNCTION_WORDS = {
+    "a", "an", "the", "of", "in", "on", "at", "to", "with", "and", "or", "is", "are", "by", "for",
+    "from", "as", "into", "over", "under", "above", "below", "left", "right", "near", "behind",
+    "through", "while", "his", "her", "its", "their", "up", "down",
+}  # fmt: skip
 
 
 def _trigrams(words: list[str]) -> list[list[str]]:

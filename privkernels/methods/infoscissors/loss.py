@@ -13,6 +13,7 @@ from ...ops import club_categorical, club_gaussian
 from .variational import Generator, LabelGuesser
 
 USUAL_FAN_IN = 720
+Negatives = tuple[Tensor, Tensor] | None
 
 
 def _frozen(module: nn.Module, x: Tensor) -> Tensor:
@@ -48,6 +49,7 @@ class InfoScissorsLoss(nn.Module):
         check.positive("steps", steps)
         self._split = (split,)  # in a tuple, so that its weights are not this module's
         self.lambda_d, self.lambda_l, self._steps, self._clamp = lambda_d, lambda_l, steps, clamp
+        self._together: Any = lambda *rows: rows  # a trainer's adds the other ranks' rows
         x, r, z = split._crossing()
         with evaluating(split), torch.no_grad():
             classes = split.classifier(z.clone()).shape[1]
@@ -62,9 +64,7 @@ class InfoScissorsLoss(nn.Module):
         ]
         self._optimizer = torch.optim.Adam(groups, lr, fused=True)
 
-    def forward(
-        self, x: Tensor, labels: Tensor, negatives: tuple[Tensor, Tensor] | None = None
-    ) -> Tensor:
+    def forward(self, x: Tensor, labels: Tensor, negatives: Negatives = None) -> Tensor:
         """`negatives` are inputs and labels drawn apart from the batch, one for each example.
         Without them, all pairs of the batch serve."""
         if negatives and (negatives[0].shape, negatives[1].shape) != (x.shape, labels.shape):
@@ -101,17 +101,17 @@ class InfoScissorsLoss(nn.Module):
         """Mutual information is never negative: such an estimate only shows that q is fooled."""
         return bound.clamp(min=0) if self._clamp else bound
 
-    @staticmethod
-    def _input_bound(means: Tensor, x: Tensor, negatives: tuple[Tensor, Tensor] | None) -> Tensor:
+    def _input_bound(self, means: Tensor, x: Tensor, negatives: Negatives) -> Tensor:
         if negatives is None:
-            return club_gaussian(means, x)
-        return ((x - negatives[0]) * (means - (x + negatives[0]) / 2)).sum() / len(x)
+            return club_gaussian(*self._together(means, x))
+        terms = (x - negatives[0]) * (means - (x + negatives[0]) / 2)
+        return self._together(terms.flatten(1).sum(1))[0].mean()
 
-    @staticmethod
-    def _label_bound(logits: Tensor, y: Tensor, negatives: tuple[Tensor, Tensor] | None) -> Tensor:
+    def _label_bound(self, logits: Tensor, y: Tensor, negatives: Negatives) -> Tensor:
         if negatives is None:
-            return club_categorical(logits, y)
-        return (logits.gather(1, y[:, None]) - logits.gather(1, negatives[1][:, None])).mean()
+            return club_categorical(*self._together(logits, y))
+        terms = logits.gather(1, y[:, None]) - logits.gather(1, negatives[1][:, None])
+        return self._together(terms)[0].mean()
 
     def get_extra_state(self) -> Any:
         return self._optimizer.state_dict()

@@ -26,19 +26,38 @@ class InfoScissors(Split):
                 )
                 for split in self.splits
             )
-        for loss in self._losses:
+        for loss in self._losses if self.ranks.size > 1 else ():
             self.keep_in_step(loss._optimizer)  # type: ignore[arg-type]
+            loss._together = self.together  # type: ignore[assignment]
+            loss.generator.standardised = loss.guesser.standardised = self._standardised  # type: ignore[union-attr,assignment]
         if config.max_grad_norm:
             optimizer.register_step_pre_hook(self._clip)
 
     def _clip(self, *_: Any) -> None:
         nn.utils.clip_grad_norm_(self.splits[self.turn].parameters(), self.config.max_grad_norm)
 
+    def _standardised(self, features: Tensor) -> Tensor:
+        """By the statistics of all ranks' rows."""
+        count = int(self.counts().sum()) * features[0, 0].numel()
+
+        def mean(values: Tensor) -> Tensor:
+            own = values[: len(self.piece)].sum([0, *range(2, values.ndim)], keepdim=True)
+            return self.ranks.summed(own) / count
+
+        centred = features.float() - mean(features.float())
+        return (centred * (mean(centred.square()) + 1e-5).rsqrt()).to(features.dtype)
+
+    def step(self, index: int) -> Tensor:
+        words = self.stream._child(f"negatives {index}")._words(2 * self.config.batch_size)
+        self._picks = words.reshape(2, -1)
+        return super().step(index)
+
     def loss(self, rows: np.ndarray, augmentation: np.ndarray | None) -> Tensor:
         task, negatives = self.task, None
         if self.config.bound == "sampled":
             own = self.shares[self.turn]
-            for_x, for_y = own[torch.randint(len(own), (2, len(rows)), device="cpu").numpy()]
+            picks = self._picks[:, self.piece if len(self.piece) else [0]]
+            for_x, for_y = own[picks % np.uint64(len(own))]
             negatives = task.inputs(for_x, augmentation), task.labels(for_y)
         x = task.inputs(rows, augmentation)
         with task.autocast():

@@ -20,7 +20,11 @@ def _standardised(features: Tensor) -> Tensor:
     return F.batch_norm(features, None, None, training=True)
 
 
-class Generator(nn.Module):
+class _Attacker(nn.Module):
+    standardised = staticmethod(_standardised)  # several ranks replace it
+
+
+class Generator(_Attacker):
     """One linear layer: a convolution, if both sides have a grid."""
 
     def __init__(self, r: Tensor, x: Tensor) -> None:
@@ -35,17 +39,17 @@ class Generator(nn.Module):
             self.layer = nn.Sequential(nn.Flatten(), nn.Linear(r[0].numel(), x[0].numel()))
 
     def forward(self, r: Tensor) -> Tensor:
-        means = self.layer(_standardised(as_map(r)))
+        means = self.layer(self.standardised(as_map(r)))
         if self._on_grid and means.shape[2:] != self._shape[1:]:
             means = F.interpolate(means, self._shape[1:], mode="bilinear")
         return means.reshape(-1, *self._shape)
 
 
-class LabelGuesser(nn.Module):
+class LabelGuesser(_Attacker):
     def __init__(self, z: Tensor, classes: int) -> None:
         super().__init__()
         hidden = nn.Linear(pooled(z, GRID).shape[1], 256), nn.ReLU(), nn.Linear(256, 128), nn.ReLU()
         self.layers = nn.Sequential(*hidden, nn.Linear(128, classes))
 
     def forward(self, z: Tensor) -> Tensor:
-        return self.layers(_standardised(pooled(z, GRID).to(self.layers[0].weight.dtype)))  # type: ignore[arg-type]
+        return self.layers(self.standardised(pooled(z, GRID).to(self.layers[0].weight.dtype)))  # type: ignore[arg-type]

@@ -226,8 +226,9 @@ class PKD(Distilled):
             assert self._progress is not None
             partner, summary = self._progress.pairs[i][1], pooled(output, GRID)
             terms.append(self._base_loss(self._heads[i](summary), targets[partner], labels))
-            if config.cka_weight and len(rows) >= 4:
-                terms.append(config.cka_weight * (1 - cka_matrix(summary, features[partner])[0, 0]))
+            compared = self.together(summary, features[partner]) if config.cka_weight else None
+            if compared and len(compared[0]) >= 4:
+                terms.append(config.cka_weight * (1 - cka_matrix(compared[0], compared[1])[0, 0]))
         if stage:
             return torch.stack(terms).sum()
         return self._base_loss(logits, targets[-1], labels) + config.guidance * sum(terms)
