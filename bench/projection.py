@@ -66,7 +66,7 @@ def row(size: str) -> list[str]:
 
 
 if __name__ == "__main__":
-    header = ["size", "GFLOP an example: passes + norms", "TFLOP", "GB moved", "GB sent"]
+    header = ["size", "GFLOP an example: passes + norms", "TFLOP a step", "GB moved", "GB sent"]
     header += ["seconds a step", "hours in all", "images a second"]
     for cells in (header, ["---"] * len(header), *map(row, ("tiny", "small", "base", "large"))):
         print(f"| {' | '.join(cells)} |")

@@ -66,7 +66,7 @@ def flickr(args: argparse.Namespace) -> None:
 
     columns = {
         "caption_loss": (1, 3), "mismatched_caption_loss": (1, 3), "untrained_caption_loss": (1, 2),
-        "order_accuracy": (), "linear_probe": (), "ten": (), "zero_shot_by_tree": (),
+        "order_accuracy": (), "linear_probe": (), "ten": (),
     }  # fmt: skip
     runs = {"synthetic start alone": [probed(start["dpcap"])]}
     for seed in SEEDS:

@@ -1,4 +1,4 @@
-"""The manual's snippets and the examples run, and the benchmarks' rivals compute what the ops do."""
+"""The manual's snippets and the examples run, and the benchmarks' rivals agree with the ops."""
 
 import re
 import runpy

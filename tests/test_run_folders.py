@@ -36,9 +36,10 @@ def table(scratch):
 def break_at(cli, monkeypatch):
     def run(stop, line, action=lambda: 1 / 0, outcome=ZeroDivisionError):
         step = DPSGD.step
-        with monkeypatch.context() as patch, pytest.raises(outcome) as raised:
+        with monkeypatch.context() as patch:
             patch.setattr(DPSGD, "step", lambda self, i: (i == stop and action(), step(self, i))[1])
-            cli(f"{line} --out r")
+            with pytest.raises(outcome) as raised:
+                cli(f"{line} --out r")
         return raised.value
 
     return run
@@ -71,11 +72,12 @@ def test_dying_at_any_rename_loses_nothing(cli, monkeypatch):
     cli(f"{line} --out whole")
     for fatal in range(9):  # the settings, and every move of two checkpoints
         calls = iter(range(99))
-        with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
+        with monkeypatch.context() as patch:
             patch.setattr(
                 Path, "replace", lambda *a, c=calls, f=fatal: 1 / (next(c) - f) and replace(*a)
             )
-            cli(f"{line} --out r{fatal}")
+            with pytest.raises(ZeroDivisionError):
+                cli(f"{line} --out r{fatal}")
         with monkeypatch.context() as patch:
             patch.setattr("privkernels.report.runs._curves", lambda *_: None)
             cli(f"{line} --out r{fatal} --resume")

@@ -1,5 +1,7 @@
 import json
 import stat
+import subprocess
+import sys
 
 import numpy as np
 import pytest
@@ -219,6 +221,12 @@ def test_a_mistake_exits_2_with_its_cause(line, cause, capsys, tmp_path):
     assert (exit_info.value.code, printed.out) == (2, "")
     assert cause in printed.err
     assert not list(tmp_path.iterdir())
+
+
+def test_help_loads_no_torch():
+    script = "from privkernels.cli import main; import sys; sys.modules['torch'] = None; main()"
+    usage = subprocess.check_output([sys.executable, "-c", script, "train", "dpcap", "--help"])
+    assert b"--epsilon" in usage
 
 
 def test_info_and_bench(cli):

@@ -18,7 +18,6 @@ BUCKETS = 1024  # shared by the categories and words of all columns
 # A number's scale is unknown, so it is shown at several resolutions of its logarithm.
 FREQUENCIES = np.array([1.0, 2.5, 6.0, 15.0])
 AMPLITUDES = np.array([0.6, 0.6, 0.4, 0.15])
-NUMBER_WIDTH = 2 + 2 * len(FREQUENCIES)
 RULES = '"auto", "category", "text", "ignore", {"range": [LOW, HIGH]} or {"categories": [...]}'
 
 

@@ -15,6 +15,7 @@ from .. import _storage
 from .._ranks import Ranks
 from ..ops import _checks as check
 from ..ops.noise import NoiseStream
+from . import sharding
 from .accounting import Accountant, get_noise_multiplier
 from .clipping import AdaptiveClipping, AutomaticClipping, FlatClipping, PerLayerClipping
 from .errors import PrivacyError
@@ -24,7 +25,7 @@ from .sampling import private_loader
 from .validator import ModuleValidator
 
 _MODES = ("hooks", "functorch", "ew", "ghost")  # Opacus's; all are the same engine here
-_SCHEDULERS = ("noise_scheduler", "grad_clip_scheduler")
+_SAVED = ("optimizer", "noise_scheduler", "grad_clip_scheduler")
 
 
 class PrivacyEngine:
@@ -162,23 +163,20 @@ class PrivacyEngine:
         checkpoint_dict: dict[str, Any] | None = None,
         module_state_dict_kwargs: dict[str, Any] | None = None,
     ) -> None:
-        """Saves weights, optimizer, schedulers and the accounting, but never the noise key."""
+        """Saves weights, optimizer, schedulers and the accounting, but never the noise key.
+
+        Every rank of a sharded model must call this. The file holds whole tensors.
+        """
         state = {
             **(checkpoint_dict or {}),
             "module_state_dict": module.state_dict(**(module_state_dict_kwargs or {})),
             "privacy_accountant_state_dict": self.accountant.state_dict(),
         }
-        parts = zip(
-            ("optimizer", *_SCHEDULERS),
-            (optimizer, noise_scheduler, grad_clip_scheduler),
-            strict=True,
-        )
-        state |= {
-            f"{name}_state_dict": part.state_dict() for name, part in parts if part is not None
-        }
+        parts = _given(optimizer, noise_scheduler, grad_clip_scheduler)
+        state |= {name: part.state_dict() for name, part in parts.items()}
         if isinstance(getattr(optimizer, "_clipping", None), AdaptiveClipping):
             state["adapted_max_grad_norm"] = optimizer and optimizer.max_grad_norm
-        _storage.save(state, path)
+        _storage.save(sharding.whole(state) if is_sharded(module) else state, path)
 
     def load_checkpoint(
         self,
@@ -192,18 +190,17 @@ class PrivacyEngine:
     ) -> dict[str, Any]:
         """Restores what `save_checkpoint` wrote, and returns it, `checkpoint_dict` included."""
         state: dict[str, Any] = _storage.load(path)
-        parts = zip(
-            ("optimizer", *_SCHEDULERS),
-            (optimizer, noise_scheduler, grad_clip_scheduler),
-            strict=True,
-        )
-        wanted = {f"{name}_state_dict": part for name, part in parts if part is not None}
+        wanted = _given(optimizer, noise_scheduler, grad_clip_scheduler)
         wanted["privacy_accountant_state_dict"] = self.accountant
         if missing := {"module_state_dict", *wanted} - state.keys():
             raise ValueError(f"{path} was saved without {', '.join(sorted(missing))}")
-        module.load_state_dict(state["module_state_dict"], **(module_load_dict_kwargs or {}))
+        weights = sharding.fitted(state["module_state_dict"], module)
+        module.load_state_dict(weights, **(module_load_dict_kwargs or {}))
         for name, part in wanted.items():
-            part.load_state_dict(state[name])
+            if isinstance(part, DPOptimizer):
+                sharding.load_optimizer(part, state[name])
+            else:
+                part.load_state_dict(state[name])
         if isinstance(optimizer, DPOptimizer) and "adapted_max_grad_norm" in state:
             optimizer.max_grad_norm = state["adapted_max_grad_norm"]
         for private in self._optimizers:  # even a seeded run must not replay its first steps' noise
@@ -224,6 +221,11 @@ class PrivacyEngine:
             warnings.warn("noise_generator is seeded: this run is not private", stacklevel=3)
         # A draw of its own, so that one stream can serve several calls.
         return stream._child(f"engine {int(stream._draw()[4])} {len(self.accountant)}")
+
+
+def _given(*parts: Any) -> dict[str, Any]:
+    named = zip(_SAVED, parts, strict=True)
+    return {f"{name}_state_dict": part for name, part in named if part is not None}
 
 
 def to_standard_module(module: nn.Module) -> nn.Module:

@@ -194,9 +194,9 @@ class _CrossAttending(_Bridged):
 
 
 def quietened(weights: dict[str, Tensor], divisor: int = 16) -> dict[str, Tensor]:
-    """With the decoder's branches scaled down. Otherwise a post-norm decoder, above all one that has
-    learned to paint, drowns its input and stays at the tokens' frequencies (on Flickr8k, at a loss
-    of 2.9 with a divisor of 4, against 2.2 with 16)."""
+    """With the decoder's branches scaled down. Otherwise a post-norm decoder, above all one that
+    has learned to paint, drowns its input and stays at the tokens' frequencies (on Flickr8k, at a
+    loss of 2.9 with a divisor of 4, against 2.2 with 16)."""
     ends = ("proj.weight", "mix.weight", "fc2.weight")
     return {
         k: v / divisor if k.startswith("decoder.") and k.endswith(ends) else v

@@ -16,7 +16,8 @@ h2 { font-size: 1.15rem; margin: 1.8rem 0 .5rem }
 table { border-collapse: collapse; width: 100% }
 th, td { text-align: left; padding: .2rem .6rem .2rem 0; border-bottom: 1px solid #e3e6ec }
 th { font-weight: normal; color: #566074; width: 40% }
-.grid { font-size: .9rem } .grid th { width: auto }
+.grid { font-size: .9rem } .grid th { width: auto; overflow-wrap: normal }
+.grid td:first-child { min-width: 6rem }
 svg { max-width: 100%; height: auto }
 .cards { display: grid; grid-template-columns: repeat(auto-fill, minmax(20rem, 1fr)); gap: .8rem }
 figure { display: flex; gap: .7rem; margin: 0; font-size: .85rem }

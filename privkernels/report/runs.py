@@ -33,6 +33,16 @@ def _meaning(epsilon: float, delta: float) -> str:
     )
 
 
+def _data(settings: dict[str, Any], metrics: dict[str, Any]) -> str:
+    return f"{PurePath(settings['data']).name}, {metrics['train_examples']:,} records"
+
+
+def audited(page: Page, settings: dict[str, Any], metrics: dict[str, Any]) -> None:
+    rows = {name: settings[name] for name in ("method", "model")}
+    rows |= {"data": _data(settings, metrics), "guarantee": metrics["guarantee"]}
+    page.table("What was audited", rows)
+
+
 def public(
     settings: dict[str, Any],
     summary: str,
@@ -50,7 +60,7 @@ def public(
         {
             "method": summary,
             "model": settings["model"],
-            "data": f"{PurePath(settings['data']).name}, {metrics['train_examples']:,} records",
+            "data": _data(settings, metrics),
             "training": f"{metrics['steps']:,} steps, on batches of {settings['batch_size']:,}",
             "to publish": "Every file of the run folder, but nothing under private/. The settings "
             "below, with their paths and the names of labels and columns, are among them.",

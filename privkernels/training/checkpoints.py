@@ -6,9 +6,9 @@ from typing import Any
 import torch
 
 from .. import __version__, _storage
+from ..dp import sharding
 from ..ops import _dispatch
 from ..ops.noise import NoiseStream
-from . import sharding
 from .method import Method
 from .run_folder import RunFolder
 

@@ -6,9 +6,9 @@ from typing import Any
 
 from torch import Tensor
 
+from ..dp.sharding import local
 from .method import Method
 from .setup import make_optimizer
-from .sharding import local
 
 
 def fit(

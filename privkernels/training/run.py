@@ -14,8 +14,8 @@ from tqdm import tqdm
 
 from .. import __version__
 from .._ranks import Ranks
+from ..dp import sharding
 from ..ops._dispatch import choose_device
-from . import sharding
 from .checkpoints import FREE_ON_RESUME, Checkpoints
 from .config import RunConfig
 from .loop import advance

@@ -25,6 +25,7 @@ def weight_file(weights: dict[str, Tensor]) -> bytes:
 class RunFolder:
     def __init__(self, path: str | Path, *, secret: bool = False) -> None:
         self.path, self._secret = Path(path).expanduser(), secret
+        self._audited: RunFolder | None = None
         self.private = self.path / "private"
         self.checkpoint = self.private / "checkpoint.safetensors"
 
@@ -90,7 +91,19 @@ class RunFolder:
     def audit(self, name: str) -> "RunFolder":
         """Where an audit of this run keeps its files."""
         self.private.mkdir(mode=0o700, exist_ok=True)
-        return RunFolder(self.private / name, secret=True)
+        folder = RunFolder(self.private / name, secret=True)
+        folder._audited = self
+        return folder
+
+    def page(self, title: str) -> Page:
+        """For an audit's findings."""
+        from ..report import runs
+
+        page = Page(title)
+        page.text(runs.NOT_FOR_PUBLISHING)
+        if run := self._audited:
+            runs.audited(page, run.read_config(), run.read_json("metrics.json"))
+        return page
 
     def write_findings(self, results: dict[str, Any], page: Page) -> dict[str, Any]:
         self.write("report.html", page.html())

@@ -16,9 +16,9 @@ from .. import data, models
 from .._ranks import ALONE, Ranks
 from ..data.datasets import given
 from ..data.examples import Examples, Label, class_indices, find_classes
+from ..dp import sharding
 from ..models.classifier import Classifier, Shape
 from ..ops._dispatch import choose_device
-from . import sharding
 from .config import FROM_PYTHON, TrainConfig
 from .method import seeded
 from .task import BaseTask, Task
@@ -39,6 +39,18 @@ def hold_out_test(examples: Examples, seed: int) -> tuple[Examples, Examples]:
     return examples.hold_out(TEST_SHARE, f"test {seed}")
 
 
+def all_splits(config: Any, train: Any, test: Any) -> dict[str, Any]:
+    splits = {"train": train, "test": test}
+    if config.validation:
+        splits["train"], splits["validation"] = train.hold_out(
+            config.validation, f"validation {config.seed}"
+        )
+    for name, part in splits.items():
+        if not len(part):
+            raise ValueError(f"the data has too few distinct records: the {name} split is empty")
+    return splits
+
+
 def split(
     config: TrainConfig, own_data: Any = None, own_test_data: Any = None
 ) -> dict[str, Examples]:
@@ -52,14 +64,8 @@ def split(
         test = own_test or whole
     elif test is None:
         train, test = hold_out_test(train, config.seed)
-    splits = {"train": train, "test": test}
-    if config.validation:
-        splits["train"], splits["validation"] = train.hold_out(
-            config.validation, f"validation {config.seed}"
-        )
-    for name, examples in splits.items():
-        if not len(examples):
-            raise ValueError(f"the data has too few distinct records: the {name} split is empty")
+    splits = all_splits(config, train, test)
+    for examples in splits.values():
         check_like(examples, train.x.shape[1:], train.x.dtype.name)
     return splits
 

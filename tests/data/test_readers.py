@@ -10,8 +10,8 @@ from PIL import Image
 
 from privkernels import PlainConfig, data
 from privkernels.data import spill
-from privkernels.data.datasets import given
 from privkernels.data.augment import shift_and_flip
+from privkernels.data.datasets import given
 from privkernels.data.examples import class_indices, find_classes, from_arrays
 
 RANDOM = np.random.default_rng(0)

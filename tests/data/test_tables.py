@@ -33,7 +33,8 @@ def read(content, name="a.csv", **settings):
         CLEAN.replace("\n", "\r\n\r\n").encode("utf-8-sig"),
         CLEAN.encode("utf-16"),
         f"Export of label data, 2026\nlabel\n,,,\n{CLEAN},,,\n",
-        ",Label,note,city,ID,age\n0,Yes,all is well,oslo,7,31.5\n1,no,,Lima,8,\n2,No,not so,?,9,-1200.125",
+        ",Label,note,city,ID,age\n0,Yes,all is well,oslo,7,31.5\n"
+        "1,no,,Lima,8,\n2,No,not so,?,9,-1200.125",
     ],
 )
 def test_a_file_as_people_save_it_reads_like_the_clean_one(content):

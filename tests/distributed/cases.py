@@ -1,5 +1,6 @@
 """Each case runs the same way alone and under torchrun, where this file is the script."""
 
+import io
 import os
 import sys
 import warnings
@@ -15,8 +16,8 @@ from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 import privkernels as pk
+from privkernels.dp import sharding
 from privkernels.methods import CONFIGS
-from privkernels.training import sharding
 
 DP = {"noise_multiplier": 1.0, "accountant": "rdp", "noise_seed": 0}
 VISION = {"data": "scenes:24", "steps": 2, "batch_size": 6, "optimizer": "sgd", "lr": 0.1}
@@ -89,9 +90,9 @@ def engine(kind):
         fully_shard(model)
     module = nn.parallel.DistributedDataParallel(model) if joined and kind == "ddp" else model
     with warnings.catch_warnings(action="ignore"):
-        module, optimizer, loader = pk.PrivacyEngine().make_private(
+        module, optimizer, loader = (privacy := pk.PrivacyEngine()).make_private(
             module=module,
-            optimizer=torch.optim.SGD(model.parameters(), 0.1),
+            optimizer=torch.optim.SGD(model.parameters(), 0.1, 0.5),
             data_loader=DataLoader(data, 2),
             noise_multiplier=1.0,
             max_grad_norm=0.5,
@@ -110,6 +111,11 @@ def engine(kind):
             F.cross_entropy(module(x), y).backward()
             optimizer.step()
             sizes.append(len(x))
+    privacy.save_checkpoint(path=(file := io.BytesIO()), module=model, optimizer=optimizer)
+    for parameter in model.parameters():
+        parameter.detach().zero_()
+    privacy.load_checkpoint(path=io.BytesIO(file.getvalue()), module=model, optimizer=optimizer)
+    optimizer.original_optimizer.step()  # with the momentum that was loaded
     exchanges = sum(call.args[0].numel() > 100 for call in reduce.call_args_list)
     return sharding.whole(model.state_dict()), torch.tensor(sizes), torch.tensor(exchanges)
 

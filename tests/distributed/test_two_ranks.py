@@ -73,7 +73,17 @@ def test_a_killed_rank_ends_the_job(tmp_path):
     with socket.create_server(("127.0.0.1", 0)) as spare:
         port = spare.getsockname()[1]
     shared = {**os.environ, "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port), "WORLD_SIZE": "2"}
-    line = "-m privkernels train plain --epochs 100000 --checkpoint-minutes 0 --out".split()
+    line = [
+        "-m",
+        "privkernels",
+        "train",
+        "plain",
+        "--epochs",
+        "100000",
+        "--checkpoint-minutes",
+        "0",
+        "--out",
+    ]
     ranks = [
         subprocess.Popen(
             [sys.executable, *line, tmp_path],

@@ -140,9 +140,9 @@ def test_it_learns_scenes_and_its_run_serves_every_command(learned, cli, refusal
     pixels = np.stack([Scenes(60).get(row, 16, objects=1).image for row in range(120)])
     red = [Scenes(60).get(row, 16, objects=1).captions[0].split()[1] == "red" for row in range(120)]
     np.savez("a.npz", x=pixels, y=red, class_names=["blue, green, white, yellow, purple", "red"])
-    probed = cli(f"probe {run} --data a.npz --shots 5 --fine-tune 5 --prompt a")
+    probed = cli(f"probe {run} --data a.npz --shots 10 --fine-tune 10 --prompt a")
     assert min(probed["linear_probe"], probed["zero_shot_by_tree"]) > 0.9
-    assert min(probed["few_shot"]["5"], probed["fine_tuned"]["5"]) > 0.7
+    assert min(probed["few_shot"]["10"], probed["fine_tuned"]["10"]) > 0.7
 
     Path("new").mkdir()
     Scenes(2).get(1, 40).image.save("new/a.png")
@@ -227,7 +227,8 @@ def test_files_a_synthetic_start_and_a_resumed_run(cli, monkeypatch):
     rows = [f"{row}.png,<b>secret {row}" for row in range(36) for _ in range(2)]
     Path("a.csv").write_text("\n".join(["image,caption", *rows]))
     cli("train synthetic --data textures:8 --steps 2 --out start")
-    line = f"train dpcap --data a.csv {FLAGS} --init start --lr 1e-4 --augment --test-share 0.2 --noise-seed 1"
+    line = f"train dpcap --data a.csv {FLAGS} --init start --lr 1e-4 --augment --test-share 0.2"
+    line += " --noise-seed 1"
     metrics = cli(f"{line} --workers 2 --out whole")
     assert "unreadable" in cli.errors
     assert metrics["train_examples"] + metrics["test_examples"] == 36

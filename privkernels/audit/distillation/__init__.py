@@ -121,4 +121,6 @@ def audit_distillation(
         },
     }
     folder = finished.folder.audit("distillation" + ("" if defence == "none" else f"-{defence}"))
-    return folder.write_findings(results, findings.page(results, on_test, test.y, task.classes))
+    page = folder.page("Distillation audit")
+    findings.describe(page, results, on_test, test.y, task.classes)
+    return folder.write_findings(results, page)

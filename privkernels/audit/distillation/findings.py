@@ -59,8 +59,10 @@ MEANINGS = {
 }
 
 
-def page(results: dict[str, Any], answers: Tensor, labels: Tensor, classes: Sequence[Any]) -> Page:
-    verdict, report = results["verdict"], Page("Distillation audit")
+def describe(
+    report: Page, results: dict[str, Any], answers: Tensor, labels: Tensor, classes: Sequence[Any]
+) -> None:
+    verdict = results["verdict"]
     text = f"{verdict.capitalize()}: {MEANINGS[verdict]}. Other attacks or students may do better."
     report.notice("Verdict", text, good=verdict == "resisted")
     report.table("Results", {k: v for k, v in results.items() if k not in ("students", "verdict")})
@@ -75,4 +77,3 @@ def page(results: dict[str, Any], answers: Tensor, labels: Tensor, classes: Sequ
     places = (labels[rows, None] == shown).int().argmax(1).numpy()
     figure = plots.simplex(clouds, places, [classes[i] for i in shown])
     report.figure("The teacher's answers among three classes, on held-out examples", figure)
-    return report

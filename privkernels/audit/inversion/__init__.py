@@ -163,13 +163,14 @@ def audit_inversion(
         "inversion": inversions,
         "completion": thefts,
     }
-    return finished.folder.audit("inversion").write_findings(
-        results, _page(results, originals, found)
-    )
+    folder = finished.folder.audit("inversion")
+    _describe(page := folder.page("Inversion audit"), results, originals, found)
+    return folder.write_findings(results, page)
 
 
-def _page(results: dict[str, Any], originals: Tensor, found: dict[tuple[str, int], Tensor]) -> Page:
-    page = Page("Inversion audit")
+def _describe(
+    page: Page, results: dict[str, Any], originals: Tensor, found: dict[tuple[str, int], Tensor]
+) -> None:
     page.notice(
         "What the server learned",
         f"The best reconstructions have an SSIM of {results['ssim']:.2f}, where 1 is perfect. It "
@@ -189,4 +190,3 @@ def _page(results: dict[str, Any], originals: Tensor, found: dict[tuple[str, int
     )
     page.grid("Inversion attacks", results["inversion"])
     page.grid("Model completion", results["completion"])
-    return page

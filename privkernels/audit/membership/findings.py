@@ -6,7 +6,6 @@ import numpy as np
 
 from ... import report
 from ...report import plots
-from ...report.runs import NOT_FOR_PUBLISHING
 from ...training.run_folder import RunFolder
 from . import roc
 
@@ -49,9 +48,8 @@ def write(
         [column[i].item() for column in (rows, labels, exposure, matched)]
         for i in np.argsort(-exposure, kind="stable")
     ]
-    page = report.Page("Membership audit")
+    page = folder.page("Membership audit")
     page.notice("Verdict", verdict, good=good)
-    page.text(NOT_FOR_PUBLISHING)
     page.table("Results", {k: v for k, v in results.items() if k not in ("attacks", "verdict")})
     page.grid(
         "Attacks, with 95% intervals",

@@ -16,7 +16,7 @@ from ...models.vision import SIZES, Captioner, CrossAutoencoder, MaskedAutoencod
 from ...ops._dispatch import choose_device
 from ...training.config import FROM_PYTHON
 from ...training.method import seeded
-from ...training.setup import Setup, spread
+from ...training.setup import Setup, all_splits, spread
 from . import DPCapConfig
 from .tasks import Captioning, Reconstruction, VisionTask
 
@@ -40,14 +40,8 @@ def split(config: Any, own_data: Any = None, own_test_data: Any = None) -> dict[
         test = type(test)(len(test), "test") if test.generated else test  # type: ignore[call-arg]
     else:
         train, test = train.hold_out(config.test_share, f"test {config.seed}")
-    splits = {"train": train, "test": test}
-    if config.validation:
-        splits["train"], splits["validation"] = train.hold_out(
-            config.validation, f"validation {config.seed}"
-        )
+    splits = all_splits(config, train, test)
     for name, part in splits.items():
-        if not len(part):
-            raise ValueError(f"the data has too few distinct images: the {name} split is empty")
         problems = part.problems(isinstance(config, DPCapConfig))
         if len(problems) == len(part):
             raise ValueError(f"no {name} image can be used; {': '.join(problems[0])}")

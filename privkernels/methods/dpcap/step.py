@@ -11,7 +11,7 @@ from torch import Tensor
 
 from ... import report
 from ...data.pairs.generated import CLASSES, Scenes, labelled_scenes
-from ...training import sharding
+from ...dp import sharding
 from ...training.method import Job, Method
 from ...training.private import Private, with_budget
 from ...training.shuffled import Shuffled

@@ -1,4 +1,4 @@
-"""A trainer's model under FSDP2. Its files hold whole tensors, for any number of ranks."""
+"""A model's state under FSDP2. Files hold whole tensors, for any number of ranks."""
 
 from collections import Counter
 from typing import Any
@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from .._ranks import Ranks
-from ..dp.per_example.trees import map_leaves
+from .per_example.trees import map_leaves
 
 
 def shard(module: nn.Module, device: torch.device, ranks: Ranks) -> None:
@@ -59,16 +59,20 @@ def like(value: Any, template: Any) -> Any:
     return distribute_tensor(value, template.device_mesh, template.placements, src_data_rank=None)
 
 
+def fitted(weights: dict[str, Tensor], module: nn.Module) -> dict[str, Tensor]:
+    own = module.state_dict()
+    return {k: like(v, own.get(k)) for k, v in weights.items()}
+
+
 def load_weights(module: nn.Module, weights: dict[str, Tensor]) -> None:
     """Some or all of a module's weights, whether it is sharded or not."""
-    own = module.state_dict()
-    module.load_state_dict({k: like(v, own.get(k)) for k, v in weights.items()}, strict=False)
+    module.load_state_dict(fitted(weights, module), strict=False)
 
 
 def load_optimizer(optimizer: torch.optim.Optimizer, state: dict[str, Any]) -> None:
-    held = [p for group in optimizer.param_groups for p in group["params"]]
+    held = dict(enumerate(p for group in optimizer.param_groups for p in group["params"]))
     parts = {
-        index: {name: like(value, held[index]) for name, value in own.items()}
+        index: {name: like(value, held.get(index)) for name, value in own.items()}
         for index, own in state["state"].items()
     }
     optimizer.load_state_dict({**state, "state": parts})
