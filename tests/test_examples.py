@@ -25,11 +25,11 @@ def test_readme(tmp_path, monkeypatch):
 
 
 def test_readme_commands(cli):
-    for folder, count in (("my-images", 30), ("new-images", 2)):
+    for folder, count in (("my-images", 100), ("new-images", 2)):
         for number in range(count):
             path = Path(folder, "ab"[number % 2], f"{number}.png")
             path.parent.mkdir(parents=True, exist_ok=True)
-            Image.new("L", (8, 8), number + 200 * (number % 2)).save(path)
+            Image.new("L", (8, 8), number + 150 * (number % 2)).save(path)
     shorter = {
         "train dpsgd": "--epochs 1 --image-size 8 --accountant rdp",
         "audit membership": "--shadows 0",

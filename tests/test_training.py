@@ -224,9 +224,10 @@ def test_a_mistake_exits_2_with_its_cause(line, cause, capsys, tmp_path):
 
 
 def test_help_loads_no_torch():
-    script = "from privkernels.cli import main; import sys; sys.modules['torch'] = None; main()"
-    usage = subprocess.check_output([sys.executable, "-c", script, "train", "dpcap", "--help"])
-    assert b"--epsilon" in usage
+    command = [sys.executable, "-X", "importtime", "-m", "privkernels", "train", "dpcap", "--help"]
+    shown = subprocess.run(command, capture_output=True, text=True)
+    assert "--epsilon" in shown.stdout
+    assert not {"torch", "numpy"} & set(shown.stderr.split())
 
 
 def test_info_and_bench(cli):
