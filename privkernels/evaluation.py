@@ -65,11 +65,11 @@ def _classified(run: FinishedRun, data: str) -> tuple[list[str], Iterable[Sequen
     listed = names if len(names) <= LISTED_CLASSES else []
 
     def rows() -> Iterator[list[Any]]:
-        for number, scores in enumerate(logits):
-            chances = [round(p, 6) for p in scores[: len(names)].double().softmax(0).tolist()]
-            best = int(scores[: len(names)].argmax())
-            name = examples.files[number] if examples.files else number
-            yield [name, names[best], chances[best], *chances[: len(listed)]]
+        parts = (part[:, : len(names)].double().softmax(1).numpy() for part in logits.split(1024))
+        for number, chances in enumerate(itertools.chain.from_iterable(parts)):
+            name, best = examples.files[number] if examples.files else number, chances.argmax()
+            shown = [chances[best], *chances[: len(listed)]]
+            yield [name, names[best], *(round(float(p), 6) for p in shown)]
 
     first = "file" if examples.files else "row"
     return [first, "prediction", "confidence", *(f"p({name})" for name in listed)], rows()

@@ -116,9 +116,13 @@ class Task(BaseTask):
     def outputs(self, most: int) -> Tensor:
         """Every example's logits, on the CPU. Leaves the module in eval mode."""
         self.classifier.module.eval()
-        pieces = self.pieces(np.arange(len(self)), most)
-        found = torch.cat([self.logits(rows).cpu() for rows in pieces])
-        return found[np.concatenate(pieces).argsort()]
+        found = torch.empty(0)
+        # Filled in place: small results between large inputs would keep the heap from shrinking.
+        for rows in self.pieces(np.arange(len(self)), most):
+            logits = self.logits(rows).cpu()
+            found = found if len(found) else logits.new_empty(len(self), *logits.shape[1:])
+            found[rows] = logits
+        return found
 
     def width(self) -> int:
         """The number of logits, which a user's model may make more than the classes."""
