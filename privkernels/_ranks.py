@@ -86,18 +86,23 @@ class Ranks:
                 dist.broadcast_object_list(box, source)
         return box[0]
 
-    def on_first(self, action: Callable[[], T]) -> T:
-        """Only the first rank acts, as on files. All get its result, or its error."""
+    def share(self, actions: Sequence[Callable[[], T]]) -> list[T]:
+        """The ranks take the actions in turn. All get every result, or the first error."""
         if self.size == 1:
-            return action()
-        result: Any = None
+            return [action() for action in actions]
+        own: Any
         try:
-            result = action() if self.first else None
+            own = [action() for action in actions[self.rank :: self.size]]
         except (ValueError, OSError) as error:
-            result = error
-        if isinstance(result := self.broadcast(result), Exception):
-            raise result
-        return result
+            own = error
+        parts = [self.broadcast(own, rank) for rank in range(min(self.size, len(actions)))]
+        if errors := [part for part in parts if isinstance(part, Exception)]:
+            raise errors[0]
+        return [parts[i % self.size][i // self.size] for i in range(len(actions))]
+
+    def on_first(self, action: Callable[[], T]) -> T:
+        """Only the first rank acts, as on files."""
+        return self.share([action])[0]
 
     def require_same(self, facts: Mapping[str, Any]) -> None:
         for other in self.gather(facts):

@@ -35,7 +35,7 @@ TRAINERS = {
     "hamp": {},
     "dpcap": {**CAPTIONS, "init": "synthetic", "init_steps": 1},
     "dpcap sharded": {**CAPTIONS, "shard": True, "max_tokens": 25, "micro_batch_size": 2},
-    "vip": {**VISION, **DP, "init": "random"},
+    "vip": {**VISION, **DP, "init": "random", "data": "part-*.tar", "test_data": "scenes:2"},
     "synthetic": {**VISION, "data": "textures:12"},
     "pkd": {"teacher": "mlp-4", "model": "mlp-2", "epochs": 4},
     "infoscissors": {"batch_size": 3, "epochs": 1, "model": "mlp-3"},

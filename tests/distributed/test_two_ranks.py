@@ -6,6 +6,7 @@ import signal
 import socket
 import subprocess
 import sys
+import tarfile
 import time
 from pathlib import Path
 
@@ -15,11 +16,17 @@ from oracle import flat, relative_error
 from safetensors.torch import load_file
 
 from privkernels import _storage
+from privkernels.data.pairs.generated import Scenes
 
 CHECKPOINT = "private/checkpoint.safetensors"
 
 
-def test_two_ranks_train_as_one_process_does(tmp_path, subtests):
+def test_two_ranks_train_as_one_process_does(tmp_path, scratch, subtests):
+    for part in range(3):
+        with tarfile.open(f"part-{part}.tar", "w") as archive:
+            for row in range(part, 20, 3):
+                Scenes(20).get(row, 8).image.save(f"{row}.png")
+                archive.add(f"{row}.png")
     two, one = tmp_path / "two", tmp_path / "one"
     cases.interrupted(two / "from one")
     first_key = _storage.load(two / "from one" / CHECKPOINT)["stream"]["key"]

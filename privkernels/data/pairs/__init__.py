@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
+from ..._ranks import ALONE, Ranks
 from .. import folders, pictures, rows
 from ..datasets import pair
 from ..examples import as_array
@@ -28,10 +29,10 @@ def _shard_paths(source: str) -> list[Path]:
     return sorted(map(Path, glob.glob(source)))  # noqa: PTH207
 
 
-def _folder(path: Path, images: Path | None, workers: int, captioned: bool) -> Pairs:
+def _folder(path: Path, images: Path | None, workers: int, captioned: bool, ranks: Ranks) -> Pairs:
     files = sorted(file for file in path.iterdir() if file.is_file() and file.name[0] != ".")
     if archives := [file for file in files if file.name.lower().endswith(shards.SUFFIXES)]:
-        return shards.read(archives, workers)
+        return shards.read(archives, workers, ranks)
     named = [file for file in files if re.match("metadata|captions|annotations", file.name.lower())]
     if len(named := [file for file in named if file.suffix.lower() in listings.SUFFIXES]) > 1:
         raise ValueError(
@@ -49,9 +50,14 @@ def _folder(path: Path, images: Path | None, workers: int, captioned: bool) -> P
 
 
 def read(
-    source: str, images: str | None = None, workers: int = 0, *, captioned: bool = True
+    source: str,
+    images: str | None = None,
+    workers: int = 0,
+    *,
+    captioned: bool = True,
+    ranks: Ranks = ALONE,
 ) -> Pairs:
-    """`images` is the folder of the images that a listing names."""
+    """`images` is the folder of the images that a listing names. `ranks` index shards together."""
     path, folder = Path(source).expanduser(), Path(images).expanduser() if images else None
     if match := re.fullmatch(r"(scenes|textures)(?::(\d+))?", source):
         kind, usual = GENERATED[match[1]]
@@ -61,10 +67,10 @@ def read(
             raise ValueError("textures have no captions")
         return kind(count)
     if path.is_dir():
-        return _folder(path, folder, workers, captioned)
+        return _folder(path, folder, workers, captioned, ranks)
     if path.name.lower().endswith(shards.SUFFIXES):
         if paths := [path] if path.exists() else _shard_paths(str(path)):
-            return shards.read(paths, workers)
+            return shards.read(paths, workers, ranks)
     elif path.exists() and path.suffix.lower() in listings.SUFFIXES:
         return listings.read(path, folder, workers, captioned)
     elif path.exists() and path.suffix.lower() in pictures.SUFFIXES and not captioned:

@@ -1,6 +1,8 @@
 """WebDataset shards: tar files in which KEY.jpg lies beside KEY.txt or KEY.json."""
 
 import bisect
+import contextlib
+import functools
 import gzip
 import hashlib
 import itertools
@@ -9,11 +11,13 @@ import os
 import sys
 import tarfile
 import zlib
+from collections.abc import Iterator
 from pathlib import Path, PurePosixPath
 
 import numpy as np
 
 from ... import _storage
+from ..._ranks import Ranks
 from .. import pictures, spill
 from .indexed import SUMMARY, Entry, Indexed, cleaned, summarise
 
@@ -31,23 +35,29 @@ def _cache(path: Path) -> Path:
     return home / "privkernels" / f"{hashlib.sha256(identity.encode()).hexdigest()[:32]}.index"
 
 
+@contextlib.contextmanager
+def _intact(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except (tarfile.TarError, EOFError, gzip.BadGzipFile, zlib.error) as error:
+        raise ValueError(f"{path} is damaged, or not a tar file: {error}") from error
+
+
 class _Shard:
-    def __init__(self, path: Path, workers: int) -> None:
+    index: np.ndarray
+
+    def __init__(self, path: Path) -> None:
         self._path, self._inflated = path, None
         with path.open("rb") as file:
             zipped = file.read(2) == b"\x1f\x8b"
-        try:
-            if zipped:  # gzip has no random access
-                with gzip.open(path) as stream:
-                    inflated = spill.Appender(np.uint8, in_memory=0)
-                    while content := stream.read(spill.CHUNK):
-                        inflated.add(content)
-                self._inflated = inflated.finish()
-            self.index = self._cached(workers)
-        except (tarfile.TarError, EOFError, gzip.BadGzipFile, zlib.error) as error:
-            raise ValueError(f"{path} is damaged, or not a tar file: {error}") from error
+        if zipped:  # gzip has no random access
+            with _intact(path), gzip.open(path) as stream:
+                inflated = spill.Appender(np.uint8, in_memory=0)
+                while content := stream.read(spill.CHUNK):
+                    inflated.add(content)
+            self._inflated = inflated.finish()
 
-    def _cached(self, workers: int) -> np.ndarray:
+    def find_index(self, workers: int) -> np.ndarray:
         cache = _cache(self._path)
         if cache.exists():
             return _storage.load(cache).view(INDEX)
@@ -64,7 +74,7 @@ class _Shard:
 
     def _scan(self) -> np.ndarray:
         samples: dict[str, np.ndarray] = {}
-        with tarfile.open(self._path) as archive:
+        with _intact(self._path), tarfile.open(self._path) as archive:
             for member in archive:
                 name = PurePosixPath(member.name)
                 kinds = {".txt": TEXT, ".json": JSON} | dict.fromkeys(pictures.SUFFIXES, IMAGE)
@@ -104,8 +114,12 @@ class _Shard:
         return Entry(name, header[512:], captions)
 
 
-def read(paths: list[Path], workers: int) -> Indexed:
-    shards = [_Shard(path, workers) for path in paths]
+def read(paths: list[Path], workers: int, ranks: Ranks) -> Indexed:
+    shards = [_Shard(path) for path in paths]
+    ranks.require_same({"shards": [(path.name, path.stat().st_size) for path in paths]})
+    indices = ranks.share([functools.partial(shard.find_index, workers) for shard in shards])
+    for shard, index in zip(shards, indices, strict=True):
+        shard.index = index
     firsts = list(itertools.accumulate((len(shard.index) for shard in shards), initial=0))
 
     def entry(number: int) -> Entry:

@@ -23,20 +23,26 @@ from .tasks import Captioning, Reconstruction, VisionTask
 SMALL = ("micro", "mini")
 
 
-def read(source: str, config: Any, *, captioned: bool | None = None) -> pairs.Pairs:
+def read(
+    source: str, config: Any, *, captioned: bool | None = None, ranks: Ranks = ALONE
+) -> pairs.Pairs:
     captioned = isinstance(config, DPCapConfig) if captioned is None else captioned
-    return pairs.read(source, config.images, config.workers or 0, captioned=captioned)
+    return pairs.read(source, config.images, config.workers or 0, captioned=captioned, ranks=ranks)
 
 
-def split(config: Any, own_data: Any = None, own_test_data: Any = None) -> dict[str, pairs.Pairs]:
+def split(
+    config: Any, own_data: Any = None, own_test_data: Any = None, ranks: Ranks = ALONE
+) -> dict[str, pairs.Pairs]:
     workers = config.workers or 0
     train = (
-        read(config.data, config) if own_data is None else pairs.given(own_data, "data", workers)
+        read(config.data, config, ranks=ranks)
+        if own_data is None
+        else pairs.given(own_data, "data", workers)
     )
     if own_test_data is not None:
         test = pairs.given(own_test_data, "test_data", workers)
     elif config.test_data:
-        test = read(config.test_data, config)
+        test = read(config.test_data, config, ranks=ranks)
         test = type(test)(len(test), "test") if test.generated else test  # type: ignore[call-arg]
     else:
         train, test = train.hold_out(config.test_share, f"test {config.seed}")
@@ -108,7 +114,7 @@ def prepare(
     cores = (os.cpu_count() or 1) // int(os.environ.get("LOCAL_WORLD_SIZE", 1))
     free = min(8, max(0, cores - (torch.get_num_threads() if device.type == "cpu" else 1)))
     config = dataclasses.replace(config, workers=free if config.workers is None else config.workers)
-    splits = split(config, own_data, own_test_data)
+    splits = split(config, own_data, own_test_data, ranks)
     train = splits.pop("train")
     config = dataclasses.replace(
         _filled(config, len(train), train.generated),
