@@ -63,7 +63,7 @@ def _op(
 
 def _step(workload: steps.Workload, seconds: float, device: torch.device) -> dict[str, Any]:
     row: dict[str, Any] = {}
-    own, peers = steps.kinds()[:2], steps.kinds()[2:]
+    own, peers = steps.kinds()[:2], steps.kinds()[2:] if workload.suits_opacus else []
     functions = {kind: workload.step(kind) for kind in own}
     functions |= _rivals({kind: (lambda kind=kind: workload.step(kind)) for kind in peers}, row)  # type: ignore[misc]
     times = measure.interleaved(functions, seconds, device)

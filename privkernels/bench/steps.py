@@ -7,7 +7,7 @@ import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 import torch.nn.functional as F
@@ -67,6 +67,7 @@ class Workload:
     model: nn.Module
     x: Tensor
     y: Tensor
+    suits_opacus: ClassVar[bool] = True
 
     def loss(self, model: nn.Module) -> Tensor:
         return F.cross_entropy(model(self.x).flatten(0, -2), self.y.flatten())
@@ -113,6 +114,8 @@ class Workload:
 
 
 class Captions(Workload):
+    suits_opacus = False  # which refuses a trained layer that has buffers
+
     def loss(self, model: nn.Module) -> Tensor:
         return caption_losses(model(self.x, self.y[:, :-1]), self.y[:, 1:]).mean()
 

@@ -16,6 +16,7 @@ from ..ops.noise import NoiseStream, noise_and_scale_
 from .accounting import Accountant
 from .clipping import AutomaticClipping, FlatClipping, add_clipped
 from .errors import PrivacyError
+from .heap import keep_freed_memory
 from .per_example.divisors import settle
 from .per_example.passes import Gradients
 from .per_example.private_model import PrivateModel
@@ -73,6 +74,8 @@ class DPOptimizer(Optimizer):
         self._skips: deque[bool] = deque()
         self._mid_batch = False
         self._check_settings()
+        if any(p.is_cpu for p in module.parameters()):
+            keep_freed_memory()
         self._ranks, self._sharded = ranks, None
         if is_sharded(module):
             from .sharded import ShardedModel
