@@ -33,6 +33,15 @@ class InfoScissors(Split):
         if config.max_grad_norm:
             optimizer.register_step_pre_hook(self._clip)
 
+    def notices(self) -> list[str]:
+        # An exact guesser's bound is at least I(Y; Z), and cross-entropy at least H(Y) - I(Y; Z).
+        task_weight = 1 - self.config.lambda_d - self.config.lambda_l
+        warning = (
+            f"lambda_l is no less than the task's weight, {task_weight:g}, so the encoder does "
+            "best by dropping the label: accuracy may fall as training goes on."
+        )
+        return super().notices() + ([warning] if self.config.lambda_l >= task_weight else [])
+
     def _clip(self, *_: Any) -> None:
         nn.utils.clip_grad_norm_(self.splits[self.turn].parameters(), self.config.max_grad_norm)
 
