@@ -3,8 +3,8 @@
 from .accounting import get_epsilon, get_noise_multiplier
 from .engine import PrivacyEngine
 from .errors import PrivacyError
+from .loader import BatchMemoryManager
 from .per_example.rules import register_rule
-from .sampling import BatchMemoryManager
 from .schedulers import (
     ExponentialGradClip,
     ExponentialNoise,

@@ -4,11 +4,13 @@ import contextlib
 import functools
 import logging
 import math
+import os
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 from ..ops import _checks as check
+from .errors import PrivacyError
 
 Entry = tuple[float, float, int]  # noise multiplier, sample rate, steps
 ACCOUNTANTS = ("pld", "rdp")
@@ -22,15 +24,25 @@ def accountant_name(name: str) -> str:
 
 
 class Accountant:
+    """The ledger of what was spent. `history` lists (noise multiplier, sample rate, steps)."""
+
     def __init__(self, mechanism: str = "pld") -> None:
         self._mechanism = accountant_name(mechanism)
         self.history: list[Entry] = []
+        self.unit: str | None = None  # "row" or "person"
+        self.caveats: set[str] = set()
+        # Each ledger signs its own steps, so that a state loaded twice is not charged twice, and
+        # two runs from one checkpoint are both charged.
+        self.name = os.urandom(8).hex()
+        self._inherited: dict[str, Counter[tuple[float, float]]] = {}
 
     def step(self, *, noise_multiplier: float, sample_rate: float) -> None:
-        same = bool(self.history) and self.history[-1][:2] == (noise_multiplier, sample_rate)
-        self.history.append(
-            (noise_multiplier, sample_rate, self.history.pop()[2] + 1 if same else 1)
-        )
+        self._append(float(noise_multiplier), float(sample_rate), 1)
+
+    def _append(self, sigma: float, rate: float, steps: int) -> None:
+        if self.history and tuple(self.history[-1][:2]) == (sigma, rate):
+            steps += self.history.pop()[2]
+        self.history.append((sigma, rate, steps))
 
     def __len__(self) -> int:
         return sum(steps for *_, steps in self.history)
@@ -38,17 +50,92 @@ class Accountant:
     def mechanism(self) -> str:
         return self._mechanism
 
+    def protect(self, unit: str | None) -> None:
+        """An ε for rows says nothing of people, nor the reverse, so the two do not add up."""
+        if unit and self.history and self.unit not in (None, unit):
+            raise _other_unit(self.unit, unit)
+        self.unit = unit or self.unit
+
     def get_epsilon(self, delta: float) -> float:
-        return _epsilon(tuple(self.history), _probability("delta", delta), self._mechanism)
+        return _epsilon(self._entries(), _delta("delta", delta), self._mechanism)
+
+    def attack_success(self) -> float:
+        """The most often that anyone can tell, at even odds, whether a given unit was used."""
+        return _attack_success(self._entries())
+
+    def _entries(self) -> tuple[Entry, ...]:
+        return tuple((sigma, rate, steps) for sigma, rate, steps in self.history)
+
+    def _signed(self) -> dict[str, Counter[tuple[float, float]]]:
+        own = _totals(self.history)
+        for steps in self._inherited.values():
+            own -= steps
+        return {**self._inherited, self.name: own} if own else dict(self._inherited)
 
     def state_dict(self) -> dict[str, Any]:
-        return {"history": list(self.history), "mechanism": self._mechanism}
+        signed = {
+            name: [(*setting, count) for setting, count in steps.items()]
+            for name, steps in self._signed().items()
+        }
+        return {
+            "history": list(self.history),
+            "mechanism": self._mechanism,
+            "signed": signed,
+            "unit": self.unit,
+            "caveats": sorted(self.caveats),
+        }
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
-        """Never refunds: steps that this accountant has seen beyond the saved ones stay charged."""
-        saved = [(float(s), float(q), int(n)) for s, q, n in state_dict["history"]]
-        if not _extends(self.history, saved):
+        """Never refunds: it adds the saved steps that this accountant has not yet counted."""
+        saved = _checked(state_dict["history"])
+        unit = state_dict.get("unit") or "row"
+        if saved and self.unit not in (None, unit):
+            raise _other_unit(unit, self.unit)
+        if "signed" in state_dict and _totals(saved) == _totals(
+            entry for steps in state_dict["signed"].values() for entry in _checked(steps)
+        ):
+            known = self._signed()
+            for name, steps in state_dict["signed"].items():
+                counted = known.get(name, Counter())
+                for setting, count in (new := _totals(_checked(steps)) - counted).items():
+                    self._append(*setting, count)
+                if name != self.name:
+                    self._inherited[name] = counted + new
+        elif not _extends(self.history, saved):  # Opacus's, or one from before they were signed
             self.history = saved if _extends(saved, self.history) else saved + self.history
+        self.unit = unit if saved else self.unit
+        self.caveats |= set(state_dict.get("caveats", ()))
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy signs its own steps."""
+        own = {"history": list(self.history), "caveats": set(self.caveats)}
+        return {**vars(self), **own, "_inherited": self._signed(), "name": os.urandom(8).hex()}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(vars(Accountant()) | state)
+
+
+def _other_unit(before: str | None, now: str | None) -> PrivacyError:
+    return PrivacyError(
+        f"the steps so far protect a {before}, and the coming ones a {now}, so no one ε covers "
+        "both: pass the same units. If the earlier steps were on other data, give a new engine a "
+        "copy.deepcopy of the model and a new optimizer."
+    )
+
+
+def _checked(history: Iterable[Any]) -> list[Entry]:
+    entries = [(float(sigma), float(rate), _steps(steps)) for sigma, rate, steps in history]
+    for sigma, rate, _ in entries:
+        check.non_negative("noise_multiplier", sigma)
+        _probability("sample_rate", rate, allow_one=True)
+    return entries
+
+
+def _totals(history: Iterable[Entry]) -> Counter[tuple[float, float]]:
+    totals: Counter[tuple[float, float]] = Counter()
+    for sigma, rate, steps in history:
+        totals[sigma, rate] += steps
+    return +totals
 
 
 def _extends(history: list[Entry], start: list[Entry]) -> bool:
@@ -65,6 +152,10 @@ def _probability(name: str, value: float, *, allow_one: bool = False) -> float:
     return float(value)
 
 
+def _delta(name: str, value: float) -> float:
+    return _probability(name, value)
+
+
 def _steps(steps: int) -> int:
     if not 0 <= steps < math.inf or steps != int(steps):
         raise ValueError(f"steps must be a whole number, at least zero, not {steps}")
@@ -76,9 +167,7 @@ def _coarsened(history: tuple[Entry, ...]) -> list[Entry]:
     levels = sorted({sigma for sigma, _, _ in history})
     size = -(-len(levels) // MOST_NOISE_LEVELS)
     floor = {sigma: levels[i - i % size] for i, sigma in enumerate(levels)}
-    totals: Counter[tuple[float, float]] = Counter()
-    for sigma, rate, steps in history:
-        totals[floor[sigma], rate] += steps
+    totals = _totals((floor[sigma], rate, steps) for sigma, rate, steps in history)
     return [(sigma, rate, steps) for (sigma, rate), steps in totals.items()]
 
 
@@ -94,15 +183,8 @@ def _quiet() -> Iterator[None]:
         logger.setLevel(level)
 
 
-@functools.lru_cache(maxsize=256)
-def _epsilon(history: tuple[Entry, ...], delta: float, mechanism: str) -> float:
+def _events(history: tuple[Entry, ...]) -> Any:
     import dp_accounting as dp
-
-    if not any(steps for *_, steps in history):
-        return 0.0
-    least_noise = min(sigma for sigma, _, _ in history)
-    if least_noise < 1e-6:
-        return math.inf
 
     def event(sigma: float, rate: float, steps: int) -> Any:
         step = dp.GaussianDpEvent(sigma)
@@ -110,19 +192,47 @@ def _epsilon(history: tuple[Entry, ...], delta: float, mechanism: str) -> float:
             step if rate == 1 else dp.PoissonSampledDpEvent(rate, step), steps
         )
 
-    events = dp.ComposedDpEvent([event(*entry) for entry in _coarsened(history)])
-    with _quiet():
-        renyi = float(dp.rdp.RdpAccountant().compose(events).get_epsilon(delta))
-    # Far beyond any useful guarantee, the losses overflow PLD's exponentials.
-    if mechanism == "rdp" or not 0 < renyi < 5000 or least_noise < 0.04:
-        return renyi
+    return dp.ComposedDpEvent([event(*entry) for entry in _coarsened(history)])
+
+
+def _loss_distribution(history: tuple[Entry, ...], renyi: float) -> Any:
+    """A PLD accountant, given RDP's ε. None far beyond any useful guarantee, where the losses
+    overflow its exponentials."""
+    import dp_accounting as dp
+
+    least_noise = min(sigma for sigma, _, _ in history)
+    if not 0 < renyi < 5000 or least_noise < 0.04:
+        return None
     # The grid follows ε and one step's range of losses, which bounds time and memory at any ε.
     # Any grid gives an upper bound.
     one_step = 0.5 / least_noise**2 + 10 / least_noise
     steps = sum(steps for *_, steps in history)
     interval = max(renyi * min(1e-4, 4e-3 / math.sqrt(steps)), one_step / 200_000)
-    accountant = dp.pld.PLDAccountant(value_discretization_interval=interval)
-    return min(renyi, float(accountant.compose(events).get_epsilon(delta)))
+    return dp.pld.PLDAccountant(value_discretization_interval=interval).compose(_events(history))
+
+
+@functools.lru_cache(maxsize=256)
+def _epsilon(history: tuple[Entry, ...], delta: float, mechanism: str) -> float:
+    import dp_accounting as dp
+
+    if not any(steps for *_, steps in history):
+        return 0.0
+    if min(sigma for sigma, _, _ in history) < 1e-6:
+        return math.inf
+    with _quiet():
+        renyi = float(dp.rdp.RdpAccountant().compose(_events(history)).get_epsilon(delta))
+    losses = _loss_distribution(history, renyi) if mechanism == "pld" else None
+    return min(renyi, float(losses.get_epsilon(delta))) if losses else renyi
+
+
+@functools.lru_cache(maxsize=16)
+def _attack_success(history: tuple[Entry, ...]) -> float:
+    """δ at ε = 0 is the total variation between the two worlds: the best test's advantage."""
+    renyi = _epsilon(history, 1e-5, "rdp")
+    if not renyi:
+        return (1 + 1e-5 * bool(history)) / 2
+    losses = _loss_distribution(history, renyi)
+    return min(1.0, (1 + float(losses.get_delta(0))) / 2) if losses else 1.0
 
 
 def get_epsilon(
@@ -140,7 +250,7 @@ def get_epsilon(
         _probability("sample_rate", sample_rate, allow_one=True),
         _steps(steps),
     )
-    return _epsilon((entry,), _probability("delta", delta), accountant_name(accountant))
+    return _epsilon((entry,), _delta("delta", delta), accountant_name(accountant))
 
 
 def get_noise_multiplier(
@@ -151,15 +261,24 @@ def get_noise_multiplier(
     epochs: float | None = None,
     steps: int | None = None,
     accountant: str = "pld",
+    epsilon_tolerance: float | None = None,
 ) -> float:
-    """The noise multiplier whose ε is at most the target, and within 0.1% of it."""
+    """The noise multiplier whose ε is at most the target, and within 0.1% of it.
+
+    `epsilon_tolerance` asks for an ε that is closer still, by this much at most.
+    """
     check.positive("target_epsilon", target_epsilon)
-    _probability("target_delta", target_delta)
+    _delta("target_delta", target_delta)
     _probability("sample_rate", sample_rate, allow_one=True)
     if (epochs is None) == (steps is None):
         raise ValueError("give either epochs or steps")
     count = math.ceil(epochs / sample_rate - 1e-9) if epochs is not None else steps or 0
     check.positive("steps" if epochs is None else "epochs", count)
+
+    slack = 1e-3
+    if epsilon_tolerance is not None:
+        check.positive("epsilon_tolerance", epsilon_tolerance)
+        slack = min(slack, epsilon_tolerance / target_epsilon)
 
     def excess(log_sigma: float) -> float:
         spent = get_epsilon(
@@ -172,12 +291,12 @@ def get_noise_multiplier(
         return math.log(min(max(spent, 1e-12), 1e30) / target_epsilon)
 
     # ln ε is nearly linear in ln σ, so secant steps need few of PLD's slow evaluations.
-    low, high, aim = -math.inf, math.inf, -4e-4
+    low, high, aim = -math.inf, math.inf, -0.4 * slack
     here, slope = 0.0, -1.5
     gap = excess(here)
     for _ in range(60):
         low, high = (here, high) if gap > 0 else (low, here)
-        if -1e-3 <= gap <= 0 or high - low < 1e-4 or low > math.log(1e7):
+        if -slack <= gap <= 0 or high - low < slack / 10 or low > math.log(1e7):
             break
         there = here + max(-1.5, min(1.5, (aim - gap) / slope))
         if not low < there < high:

@@ -13,8 +13,8 @@ from ..ops.layers.weights import Weights, cast
 from ..ops.noise import NoiseStream
 from .errors import PrivacyError
 from .per_example.ledger import Entry
-from .per_example.passes import Gradients
 from .per_example.terms import Dense
+from .per_example.units import Gradients
 
 
 class FlatClipping:

@@ -1,8 +1,8 @@
-"""PrivacyEngine: binds the sampler, the clipping, the noise and the accountant together."""
+"""PrivacyEngine: builds a mechanism, and fits the user's model, optimizer and loader to it."""
 
-import functools
 import math
 import warnings
+import weakref
 from collections.abc import Sequence
 from typing import Any
 
@@ -19,9 +19,10 @@ from . import sharding
 from .accounting import Accountant, get_noise_multiplier
 from .clipping import AdaptiveClipping, AutomaticClipping, FlatClipping, PerLayerClipping
 from .errors import PrivacyError
+from .loader import PrivateLoader, make_sampler
+from .mechanism import Mechanism, unsampled_sensitivity
 from .optimizer import DPOptimizer, is_sharded
-from .per_example.private_model import PrivateModel
-from .sampling import private_loader
+from .statement import statement
 from .validator import ModuleValidator
 
 _MODES = ("hooks", "functorch", "ew", "ghost")  # Opacus's; all are the same engine here
@@ -34,7 +35,15 @@ class PrivacyEngine:
     def __init__(self, *, accountant: str = "pld", secure_mode: bool = False) -> None:
         self.accountant = Accountant(accountant)
         self.secure_mode = secure_mode
-        self._optimizers: list[DPOptimizer] = []
+        self._delta = 1e-5
+        self._optimizers: weakref.WeakSet[DPOptimizer] = weakref.WeakSet()
+
+    def __getstate__(self) -> dict[str, Any]:
+        """What was spent, without the models or any key."""
+        return {name: value for name, value in vars(self).items() if name != "_optimizers"}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(vars(PrivacyEngine()) | state, _optimizers=weakref.WeakSet())
 
     def make_private(
         self,
@@ -52,6 +61,8 @@ class PrivacyEngine:
         noise_generator: NoiseStream | torch.Generator | None = None,
         grad_sample_mode: str = "hooks",
         augmentation_multiplicity: int = 1,
+        units: Any = None,
+        rows_per_unit: int = 1,
         **clipping_options: float,
     ) -> tuple[Any, ...]:
         """Returns (module, optimizer, data_loader), to be used in an unchanged training loop.
@@ -61,7 +72,7 @@ class PrivacyEngine:
         In a process group, all ranks call this together, each with a loader of the whole dataset.
 
         Args:
-            max_grad_norm: the bound on one example's gradient; a list for "per_layer".
+            max_grad_norm: the bound on one unit's gradient; a list for "per_layer".
             batch_first: False if the batch is the second dimension of the model's first input.
             loss_reduction: whether the loss is the "mean" or the "sum" over the batch's examples.
             poisson_sampling: if False, steps take any batch and ε claims no amplification.
@@ -69,48 +80,49 @@ class PrivacyEngine:
             noise_generator: for tests; a seeded one protects nothing.
             augmentation_multiplicity: the loader fetches each record this many times in a row, and
                 the gradients of those rows are averaged before clipping.
+            units: one id for each row of the data set, to protect all of a person's rows together.
+                The loader's batch_size then counts units.
+            rows_per_unit: each sampled unit gives up to this many of its rows, drawn secretly.
+                Their gradients are averaged, and clipped once.
         """
         check.one_of("loss_reduction", loss_reduction, ("mean", "sum"))
         check.one_of("grad_sample_mode", grad_sample_mode, _MODES)
-        if not isinstance(augmentation_multiplicity, int) or augmentation_multiplicity < 1:
-            raise ValueError("augmentation_multiplicity must be a positive integer")
-        optimizer = getattr(optimizer, "original_optimizer", optimizer)
+        optimizer = _plain(optimizer)
         _check_supported(module, optimizer)
         rule, bound = _clipping(clipping, max_grad_norm, optimizer, clipping_options)
-        ranks, root = Ranks.current(), self._root_stream(noise_generator)
-        root.load_state_dict(ranks.broadcast(root.state_dict()))
-        loader = private_loader(
-            data_loader,
-            root._child("sampling"),
+        ranks, inner = Ranks.current(), _unwrapped(module)
+        source = getattr(data_loader, "source", data_loader)
+        sampler = make_sampler(
+            source,
             poisson=poisson_sampling,
+            units=units,
+            rows_per_unit=rows_per_unit,
             views=augmentation_multiplicity,
             ranks=ranks,
         )
-        expected = len(loader.dataset) / len(loader)  # type: ignore[arg-type]
-        if not poisson_sampling:  # every rank brings a batch of its own
-            expected = (loader.source.batch_size or expected) * ranks.size
-        inner = to_standard_module(_unwrapped(module))
-        ranks.require_same({"dataset size": len(loader.dataset), "batch size": expected})  # type: ignore[arg-type]
-        if not is_sharded(inner):
-            ranks.copy_first_([*inner.parameters(), *inner.buffers()])
-        private = DPOptimizer(
-            optimizer,
-            inner,
+        root = self._root_stream(noise_generator)
+        key, self.accountant.name = ranks.broadcast((root.state_dict(), self.accountant.name))
+        root.load_state_dict(key)
+        people = sampler.units and (sampler.units.fingerprint(), rows_per_unit)
+        ranks.require_same(
+            {"dataset size": len(source.dataset), "batch size": sampler.expected, "units": people}  # type: ignore[arg-type]
+        )
+        mechanism = Mechanism(
+            sampler,
             noise_multiplier=noise_multiplier,
             max_grad_norm=bound,
-            expected_batch_size=expected,
             clipping=rule,
             accountant=self.accountant,
             stream=root._child("noise"),
-            draws=loader._draws,
-            ranks=ranks,
-            loss_reduction=loss_reduction,
-            batch_first=batch_first,
-            views=augmentation_multiplicity,
         )
-        self._optimizers.append(private)
-        release = functools.partial(to_standard_module, inner)
-        vars(inner).update(_module=inner, to_standard_module=release, remove_hooks=release)
+        if not is_sharded(inner):
+            ranks.copy_first_([*inner.parameters(), *inner.buffers()])
+        private = DPOptimizer(
+            optimizer, inner, mechanism, loss_reduction=loss_reduction, batch_first=batch_first
+        )
+        self._optimizers.add(private)
+        streams = root._child("sampling"), root._child(f"augmentation {ranks.rank}")
+        loader = PrivateLoader(source, sampler, *streams)
         if grad_sample_mode == "ghost":
             criterion = criterion or nn.CrossEntropyLoss(reduction=loss_reduction)
             return module, private, _Criterion(criterion), loader
@@ -124,33 +136,81 @@ class PrivacyEngine:
         target_delta: float,
         epochs: int,
         poisson_sampling: bool = True,
+        units: Any = None,
+        rows_per_unit: int = 1,
+        epsilon_tolerance: float | None = None,
         **arguments: Any,
     ) -> tuple[Any, ...]:
-        """`make_private`, with the least noise that keeps `epochs` within the target."""
+        """`make_private`, with the least noise that keeps `epochs` within the target.
+
+        With `units`, an epoch is as many steps as draw each unit once, on average.
+        """
         check.positive("epochs", epochs)
-        steps = len(private_loader(data_loader, NoiseStream(), poisson=poisson_sampling, views=1))
+        source = getattr(data_loader, "source", data_loader)
+        people = {"units": units, "rows_per_unit": rows_per_unit}
+        sampler = make_sampler(source, poisson=poisson_sampling, ranks=Ranks.current(), **people)
+        steps = round(1 / sampler.rate) if poisson_sampling else len(source)
+        noise_multiplier = get_noise_multiplier(
+            target_epsilon=target_epsilon,
+            target_delta=target_delta,
+            sample_rate=sampler.rate,
+            steps=math.ceil(epochs * steps),
+            accountant=self.accountant.mechanism(),
+            epsilon_tolerance=epsilon_tolerance,
+        )
+        made = self.make_private(
+            data_loader=data_loader,
+            noise_multiplier=noise_multiplier
+            * (1 if poisson_sampling else unsampled_sensitivity(sampler)),
+            poisson_sampling=poisson_sampling,
+            **people,
+            **arguments,
+        )
+        self._delta = target_delta
         if len(self.accountant):
             warnings.warn(
                 "the target covers the coming epochs, not the steps already taken", stacklevel=2
             )
-        noise_multiplier = get_noise_multiplier(
-            target_epsilon=target_epsilon,
-            target_delta=target_delta,
-            sample_rate=1 / steps if poisson_sampling else 1,
-            steps=math.ceil(epochs * steps),
-            accountant=self.accountant.mechanism(),
-        )
-        return self.make_private(
-            data_loader=data_loader,
-            noise_multiplier=noise_multiplier
-            * (1 if poisson_sampling else 2 * Ranks.current().size),
-            poisson_sampling=poisson_sampling,
-            **arguments,
-        )
+        return made
 
     def get_epsilon(self, delta: float) -> float:
         """ε spent so far. It can take a second, so ask once an epoch."""
+        self._check_models()
         return self.accountant.get_epsilon(delta)
+
+    def statement(self, delta: float | None = None) -> str:
+        """The guarantee so far in plain words: the unit, ε, δ, what an attacker can achieve, and
+        the assumptions. `delta` defaults to the last `target_delta`, or else to 1e-5."""
+        self._check_models()
+        return statement(self.accountant, self._delta if delta is None else delta)
+
+    def _check_models(self) -> None:
+        for private in self._optimizers:
+            private._mechanism.sampler.warn_of_unused()
+            if not private._model.released:
+                private._model.survey()
+            private._model.check_state()
+
+    def is_compatible(
+        self, *, module: nn.Module, optimizer: Optimizer | None, data_loader: DataLoader | None
+    ) -> bool:
+        """Whether `validate` passes. What needs running is checked on the first step."""
+        try:
+            self.validate(module=module, optimizer=optimizer, data_loader=data_loader)
+        except PrivacyError:
+            return False
+        return True
+
+    def validate(
+        self, *, module: nn.Module, optimizer: Optimizer | None, data_loader: DataLoader | None
+    ) -> None:
+        """Raises PrivacyError for what can be seen to be unsound without running it."""
+        _check_supported(module, _plain(optimizer) or torch.optim.SGD([torch.zeros(())]))
+
+    @classmethod
+    def get_compatible_module(cls, module: nn.Module) -> nn.Module:
+        """A copy with the unsound layers replaced. Build the optimizer from the copy."""
+        return ModuleValidator.fix_and_validate(module)
 
     def save_checkpoint(
         self,
@@ -167,6 +227,7 @@ class PrivacyEngine:
 
         Every rank of a sharded model must call this. The file holds whole tensors.
         """
+        self._check_models()
         state = {
             **(checkpoint_dict or {}),
             "module_state_dict": module.state_dict(**(module_state_dict_kwargs or {})),
@@ -174,8 +235,10 @@ class PrivacyEngine:
         }
         parts = _given(optimizer, noise_scheduler, grad_clip_scheduler)
         state |= {name: part.state_dict() for name, part in parts.items()}
-        if isinstance(getattr(optimizer, "_clipping", None), AdaptiveClipping):
-            state["adapted_max_grad_norm"] = optimizer and optimizer.max_grad_norm
+        if isinstance(optimizer, DPOptimizer) and isinstance(
+            optimizer._mechanism.clipping, AdaptiveClipping
+        ):
+            state["adapted_max_grad_norm"] = optimizer.max_grad_norm
         _storage.save(sharding.whole(state) if is_sharded(module) else state, path)
 
     def load_checkpoint(
@@ -203,8 +266,8 @@ class PrivacyEngine:
                 part.load_state_dict(state[name])
         if isinstance(optimizer, DPOptimizer) and "adapted_max_grad_norm" in state:
             optimizer.max_grad_norm = state["adapted_max_grad_norm"]
-        for private in self._optimizers:  # even a seeded run must not replay its first steps' noise
-            private._stream = private._stream._child(f"resumed at {len(self.accountant)}")
+        for private in self._optimizers:
+            private._resumed()
         return state
 
     def _root_stream(self, generator: NoiseStream | torch.Generator | None) -> NoiseStream:
@@ -228,14 +291,8 @@ def _given(*parts: Any) -> dict[str, Any]:
     return {f"{name}_state_dict": part for name, part in named if part is not None}
 
 
-def to_standard_module(module: nn.Module) -> nn.Module:
-    """Undoes make_private."""
-    for stand_in in [value for value in vars(module).values() if isinstance(value, PrivateModel)]:
-        stand_in.release()
-    if vars(module).get("_module") is module:
-        for name in ("_module", "to_standard_module", "remove_hooks"):
-            del vars(module)[name]
-    return module
+def _plain(optimizer: Any) -> Any:
+    return getattr(optimizer, "original_optimizer", optimizer)
 
 
 def _unwrapped(module: nn.Module) -> nn.Module:

@@ -1,6 +1,7 @@
-"""Wraps an optimizer so that it steps on the noised sum of clipped gradients."""
+"""Wraps an optimizer so that it steps on what the mechanism releases."""
 
-import warnings
+import json
+import weakref
 from collections import deque
 from collections.abc import Callable
 from functools import partial
@@ -9,18 +10,20 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
+from torch.optim.optimizer import register_optimizer_step_pre_hook
 
-from .._ranks import ALONE, Ranks
-from ..ops import _checks as check
-from ..ops.noise import NoiseStream, noise_and_scale_
 from .accounting import Accountant
-from .clipping import AutomaticClipping, FlatClipping, add_clipped
+from .clipping import AutomaticClipping, FlatClipping
 from .errors import PrivacyError
 from .heap import keep_freed_memory
-from .per_example.divisors import settle
-from .per_example.passes import Gradients
-from .per_example.private_model import PrivateModel
-from .sampling import Draws
+from .mechanism import Mechanism
+from .private_model import PrivateModel, to_standard_module
+
+# Among the first group's settings, since every way of saving an optimizer keeps those.
+SPENT = "privacy_spent"
+
+# The ledger under which each trained module and each wrapped optimizer last took a step.
+_LEDGERS: "weakref.WeakKeyDictionary[Any, Accountant]" = weakref.WeakKeyDictionary()
 
 
 def is_sharded(module: nn.Module) -> bool:
@@ -28,69 +31,117 @@ def is_sharded(module: nn.Module) -> bool:
     return any(type(part).__name__.startswith("FSDP") for part in module.modules())
 
 
-class _Batch:
-    """What has been gathered since the last step."""
+def _inherit_spending(accountant: Accountant, module: nn.Module, optimizer: Optimizer) -> None:
+    """Charges `accountant` with the private steps that these two have behind them."""
+    earlier = (_LEDGERS.get(part) for part in (optimizer, *module.modules()))
+    for ledger in {id(each): each for each in earlier if each is not None}.values():
+        accountant.load_state_dict(ledger.state_dict())
+    _load_spending(accountant, optimizer.param_groups)
 
-    def __init__(self) -> None:
-        self.sums: dict[Tensor, Tensor] = {}
-        self.examples = 0
-        self.bound = 0.0  # the largest that any of its examples was clipped to
-        self.draw: int | None = None
-        self.doubts: list[tuple[Tensor, str]] = []
-        self.scaling_doubt: str | None = None
-        self.refusal: PrivacyError | None = None
+
+def _load_spending(accountant: Accountant, groups: list[dict[str, Any]]) -> None:
+    for group in groups:
+        if SPENT in group:
+            accountant.load_state_dict(json.loads(group[SPENT]))
+
+
+def _save_spending(optimizer: Optimizer, state: dict[str, Any]) -> None:
+    state["param_groups"][0][SPENT] = json.dumps(_LEDGERS[optimizer].state_dict())
+
+
+def _resume(private: "weakref.ref[DPOptimizer]", optimizer: Optimizer, state: Any) -> None:
+    """Before any load, through the wrapper or not."""
+    _load_spending(_LEDGERS[optimizer], state["param_groups"])
+    if (wrapper := private()) is not None:
+        wrapper._resumed()
+
+
+def _refuse_other_optimizer(private: "weakref.ref[DPOptimizer]", other: Any, *_: Any) -> None:
+    if (wrapper := private()) is None:
+        return
+    own = set(map(id, wrapper._model.parameters))
+    if any(id(p) in own for group in other.param_groups for p in group["params"]):
+        wrapper._stop_watching()
+        raise PrivacyError(
+            f"this {type(other).__name__} is not the model's private optimizer, so it has no "
+            "gradient to step on: use the optimizer that make_private returned"
+        )
 
 
 class DPOptimizer(Optimizer):
-    """`noise_multiplier` and `max_grad_norm` may be changed between steps."""
+    """`noise_multiplier` and `max_grad_norm` may be changed between steps.
+
+    Its `state_dict()` holds the budget that was spent, and no key.
+    """
 
     _step_supports_amp_scaling = True  # GradScaler must neither unscale nor skip
 
     def __init__(
-        self,
-        optimizer: Optimizer,
-        module: nn.Module,
-        *,
-        noise_multiplier: float,
-        max_grad_norm: float,
-        expected_batch_size: float,
-        clipping: FlatClipping,
-        accountant: Accountant,
-        stream: NoiseStream,
-        draws: Draws | None,
-        ranks: Ranks = ALONE,
-        **model_options: Any,
+        self, optimizer: Optimizer, module: nn.Module, mechanism: Mechanism, **model_options: Any
     ) -> None:
-        self.original_optimizer = optimizer
-        self.noise_multiplier, self.max_grad_norm = noise_multiplier, max_grad_norm
-        self.expected_batch_size = expected_batch_size
-        self._clipping, self._accountant, self._stream, self._draws = (
-            clipping,
-            accountant,
-            stream,
-            draws,
-        )
-        self._batch = _Batch()
+        self.original_optimizer, self._mechanism = optimizer, mechanism
         self._skips: deque[bool] = deque()
-        self._mid_batch = False
-        self._check_settings()
+        self._step_hooks: list[Callable[[DPOptimizer], Any]] = []
+        self._watch: Callable[[], Any] | None = None
+        _inherit_spending(mechanism.accountant, module, optimizer)
         if any(p.is_cpu for p in module.parameters()):
             keep_freed_memory()
-        self._ranks, self._sharded = ranks, None
+        kind = PrivateModel
         if is_sharded(module):
-            from .sharded import ShardedModel
+            from .sharded import ShardedModel as kind  # type: ignore[assignment]
 
-            if type(clipping) not in (FlatClipping, AutomaticClipping):
+            if type(mechanism.clipping) not in (FlatClipping, AutomaticClipping):
                 raise PrivacyError("a sharded model takes flat or automatic clipping only")
-            self._sharded = ShardedModel(module, self._accumulate, ranks, **model_options)
-        self._check_parameters(list(module.parameters()))
-        self._model = self._sharded or PrivateModel(module, self._accumulate, **model_options)
+        else:
+            self._check_parameters(list(module.parameters()))
+        self._model = kind(to_standard_module(module), mechanism, **model_options)
+        self._check_parameters(self._model.survey())
+        mechanism.on_backward = self._after_backward
+        if optimizer not in _LEDGERS:
+            optimizer.register_state_dict_post_hook(_save_spending)
+        optimizer.register_load_state_dict_pre_hook(partial(_resume, weakref.ref(self)))
+        trained = [m for m in module.modules() if any(p.requires_grad for p in m.parameters(False))]
+        _LEDGERS.update(dict.fromkeys([optimizer, *trained], mechanism.accountant))
 
     def __getattr__(self, name: str) -> Any:
-        """param_groups, state, defaults and the hook tables are the wrapped optimizer's."""
+        """defaults and the hook tables are the wrapped optimizer's."""
         if name == "original_optimizer":
             raise AttributeError(name)
         return getattr(self.original_optimizer, name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in ("param_groups", "state", "defaults"):
+            setattr(self.original_optimizer, name, value)
+        else:
+            super().__setattr__(name, value)
+
+    @property
+    def noise_multiplier(self) -> float:
+        return self._mechanism.noise_multiplier
+
+    @noise_multiplier.setter
+    def noise_multiplier(self, value: float) -> None:
+        self._mechanism.noise_multiplier = value
+
+    @property
+    def max_grad_norm(self) -> float:
+        return self._mechanism.max_grad_norm
+
+    @max_grad_norm.setter
+    def max_grad_norm(self, value: float) -> None:
+        self._mechanism.max_grad_norm = value
+
+    @property
+    def expected_batch_size(self) -> float:
+        return self._mechanism.sampler.expected
+
+    @expected_batch_size.setter
+    def expected_batch_size(self, value: float) -> None:
+        self._mechanism.sampler.expected = value
+
+    @property
+    def _stream(self) -> Any:
+        return self._mechanism.stream
 
     def __repr__(self) -> str:
         return f"Private{self.original_optimizer!r}"
@@ -104,32 +155,31 @@ class DPOptimizer(Optimizer):
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         self.original_optimizer.load_state_dict(state_dict)
 
+    def _resumed(self) -> None:
+        """Even a seeded run must not replay its first steps' noise."""
+        mechanism = self._mechanism
+        if steps := len(mechanism.accountant):
+            mechanism.use(mechanism.stream._child(f"resumed at {steps}"))
+
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         self.original_optimizer.add_param_group(param_group)
+
+    def attach_step_hook(self, fn: Callable[["DPOptimizer"], Any]) -> None:
+        """`fn(optimizer)` runs after each step's noise, before the weights move."""
+        self._step_hooks = [fn]
 
     def signal_skip_step(self, do_skip: bool = True) -> None:
         """Makes a coming step() only end a micro-batch."""
         self._skips.append(do_skip)
 
     def zero_grad(self, set_to_none: bool = True) -> None:
-        if not self._mid_batch:
-            self._reset()
+        self._mechanism.zero_grad()
+        self._stop_watching()
         self.original_optimizer.zero_grad(set_to_none)
-
-    def _reset(self) -> None:
-        self._batch, self._mid_batch = _Batch(), False
-        self._clipping.reset()
 
     def _abandon_batch(self) -> None:
         self._skips.clear()
-        self._reset()
-
-    def _check_settings(self) -> None:
-        check.positive("max_grad_norm", check.number("max_grad_norm", self.max_grad_norm))
-        check.non_negative(
-            "noise_multiplier", check.number("noise_multiplier", self.noise_multiplier)
-        )
-        self._clipping.gradient_noise(self.noise_multiplier)
+        self._mechanism.reset()
 
     def _check_parameters(self, in_module: list[Any]) -> None:
         known = set(map(id, in_module))
@@ -139,142 +189,54 @@ class DPOptimizer(Optimizer):
                 "replacing layers (as ModuleValidator.fix does), from module.parameters()"
             )
 
-    def _accumulate(self, gradients: Gradients) -> None:
-        batch = self._batch
-        try:
-            self._check_settings()
-            self._check_draw(gradients.examples)
-            settle([doubt for doubt in gradients.doubts if doubt[0].is_cpu])
-        except PrivacyError as refusal:
-            batch.refusal = refusal  # catching it must not let the step through
-            raise
-        batch.doubts += [doubt for doubt in gradients.doubts if not doubt[0].is_cpu]
-        batch.examples += gradients.examples
-        batch.bound = max(batch.bound, self.max_grad_norm)
-        add = self._sharded.add_clipped if self._sharded else add_clipped
-        add(batch.sums, gradients, self._clipping, self.max_grad_norm)
-        if gradients.scaling_doubt:
-            batch.scaling_doubt = gradients.scaling_doubt
-            # GradScaler insists on having seen some gradient.
+    def _after_backward(self, scaled: bool) -> None:
+        if self._watch is None:  # only until our own step, since this hook is the whole process's
+            hook = partial(_refuse_other_optimizer, weakref.ref(self))
+            self._watch = weakref.finalize(self, register_optimizer_step_pre_hook(hook).remove)
+        if scaled:  # GradScaler insists on having seen some gradient
             held = (p for group in self.param_groups for p in group["params"] if p.requires_grad)
             smallest = min(held, key=Tensor.numel)
             smallest.grad = torch.zeros_like(smallest)
 
-    def _check_draw(self, examples: int) -> None:
-        if self._draws is None:
-            return
-        batch = self._batch
-        if batch.draw not in (None, self._draws.count) and not self._mid_batch:
-            raise PrivacyError(
-                "two Poisson batches were accumulated before one step(), which the accounting does "
-                "not cover: raise batch_size and use BatchMemoryManager"
-            )
-        batch.draw = self._draws.count
-        if self._draws.sizes and batch.examples + examples > max(self._draws.sizes):
-            raise self._wrong_size(batch.examples + examples)
-
-    def _wrong_size(self, examples: int) -> PrivacyError:
-        assert self._draws is not None
-        return PrivacyError(
-            f"the model saw {examples} examples in this step, but the Poisson batch had "
-            f"{self._draws.sizes[-1]}. Pass each drawn example through the model exactly once, as "
-            "one row (see BatchMemoryManager, batch_first and augmentation_multiplicity)."
-        )
-
-    def _was_drawn(self) -> bool:
-        """Whether the examples are a Poisson batch that no step has used yet."""
-        examples, draws = self._batch.examples, self._draws
-        if draws and (examples in draws.sizes or not examples):
-            if examples in draws.sizes:
-                draws.sizes.remove(examples)
-            return True
-        if draws and draws.sizes:
-            raise self._wrong_size(examples)
-        if draws:
-            warnings.warn(
-                "this step's batch was not freshly drawn from the private data loader, so it is "
-                "charged without amplification by sampling",
-                stacklevel=3,
-            )
-        return False
-
-    def _charge(self, drawn: bool) -> None:
-        if drawn and self._draws:
-            sigma, rate = self.noise_multiplier, self._draws.sample_rate
-        else:
-            # In a batch of fixed size one record replaces another, which doubles the sensitivity,
-            # and nothing keeps a record from being in every rank's batch.
-            sigma, rate = self.noise_multiplier / (2 * self._ranks.size), 1.0
-        self._accountant.step(noise_multiplier=sigma, sample_rate=rate)
+    def _stop_watching(self) -> None:
+        if self._watch is not None:
+            self._watch()
+            self._watch = None
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:  # type: ignore[override]
+        if self._model.released:
+            raise PrivacyError(
+                "this optimizer's model has since been made private again, or standard, so it "
+                "would step on noise alone: use the optimizer that make_private returned last"
+            )
         loss = None
         if closure is not None:
             with torch.enable_grad():
                 loss = closure()
-        if self._batch.scaling_doubt and "found_inf" not in vars(self):
-            self._batch.refusal = PrivacyError(self._batch.scaling_doubt)
+        self._stop_watching()
         if self._skips and self._skips.popleft():
-            self._mid_batch = True
+            self._mechanism.check_sound()
+            self._mechanism.mid_batch = True
             return loss
         try:
             self._privatise()
         finally:
-            self._reset()
+            self._mechanism.reset()
+        for hook in self._step_hooks:
+            hook(self)
         self.original_optimizer.step()
         return loss
 
     @torch.no_grad()
     def _privatise(self) -> None:
-        batch, everything = self._batch, self._model.survey()
-        if batch.refusal:
-            raise batch.refusal
-        settle(batch.doubts)
-        self._check_settings()
+        everything = self._model.survey()
+        self._mechanism.check_sound()
+        self._model.check_state()
         self._check_parameters(everything)
         trainable = [p for p in everything if p.requires_grad]
-        votes = self._ranks.table(
-            self._was_drawn(),
-            batch.bound,
-            self._clipping.tally(batch.examples),
-            self.noise_multiplier,
-            self.max_grad_norm,
-            len(trainable),
-            self._draws.count if self._draws else 0,
-        )
-        if (votes[:, 3:] != votes[0, 3:]).any():
-            raise PrivacyError(
-                "the ranks differ in noise_multiplier, max_grad_norm, trainable parameters or "
-                "the number of batches drawn: every rank must run the same loop"
-            )
-        self._charge(bool(votes[:, 0].all()))
-        bound = float(votes[:, 1].max()) or self.max_grad_norm
-        std = self._clipping.gradient_noise(self.noise_multiplier) * bound
-        scale = 1 / self.expected_batch_size if self._model.loss_reduction == "mean" else 1.0
-        noised = self._sharded.noised if self._sharded else partial(self._noised, trainable)
-        grads = noised(batch.sums, std, scale, self._stream)
+        grads = self._mechanism.release(trainable, mean=self._model.loss_reduction == "mean")
         for p in everything:
             p.grad = None
         for p, grad in zip(trainable, grads, strict=True):
             fits = (grad.dtype, grad.stride()) == (p.dtype, p.stride())
             p.grad = grad if fits else torch.empty_like(p).copy_(grad)
-        self.max_grad_norm = self._clipping.next_bound(
-            self.max_grad_norm, float(votes[:, 2].sum()), self.expected_batch_size, self._stream
-        )
-
-    def _noised(
-        self,
-        trainable: list[Tensor],
-        sums: dict[Tensor, Tensor],
-        std: float,
-        scale: float,
-        stream: NoiseStream,
-    ) -> list[Tensor]:
-        totals = [  # unused parameters get noise too
-            sums[p] if p in sums else torch.zeros_like(p, dtype=check.compute_dtype(p))
-            for p in trainable
-        ]
-        self._ranks.sum_(totals)
-        # The ranks share the key, so each adds the one draw of noise to its copy of the one sum.
-        noise_and_scale_(totals, std, scale, stream)
-        return totals

@@ -1,27 +1,21 @@
-"""Poisson batches from the secret stream, cut into micro-batches on request."""
+"""Which units a step sees: Poisson draws from the secret stream, and the record of their use."""
 
+import contextlib
+import itertools
 import math
-from collections import deque
-from collections.abc import Callable, Iterable, Iterator
-from typing import TYPE_CHECKING, Any, NamedTuple
+import warnings
+import zlib
+from collections import Counter, deque
+from collections.abc import Callable, Hashable, Mapping, Sequence, Set
+from dataclasses import dataclass
+from typing import Any, Protocol
 
 import numpy as np
 from torch import Tensor
-from torch.utils.data import (
-    BatchSampler,
-    DataLoader,
-    IterableDataset,
-    RandomSampler,
-    SequentialSampler,
-)
 
 from .._ranks import ALONE, Ranks
 from ..ops.noise import NoiseStream
 from .errors import PrivacyError
-from .per_example.trees import leaves, map_leaves
-
-if TYPE_CHECKING:
-    from .optimizer import DPOptimizer
 
 
 def poisson_sample(records: int, rate: float, stream: NoiseStream) -> np.ndarray:
@@ -40,203 +34,276 @@ def poisson_sample(records: int, rate: float, stream: NoiseStream) -> np.ndarray
     return indices[indices < records]
 
 
-class PoissonBatches:
-    """Every rank draws the same batch, and `_Pieces` takes this rank's share of it."""
-
-    def __init__(self, records: int, steps: int, stream: NoiseStream, ranks: Ranks) -> None:
-        self.records, self.steps, self.stream, self.ranks = records, steps, stream, ranks
-
-    def __len__(self) -> int:
-        return self.steps
-
-    def __iter__(self) -> Iterator[list[int]]:
-        for _ in range(self.steps):
-            yield poisson_sample(self.records, 1 / self.steps, self.stream).tolist()
+def ranges(starts: np.ndarray, counts: np.ndarray) -> np.ndarray:
+    """The concatenation of range(start, start + count)."""
+    return np.repeat(starts - (counts.cumsum() - counts), counts) + np.arange(counts.sum())
 
 
-class Draws:
-    """The Poisson batches that were handed out and have not yet been stepped on."""
+class Units:
+    """The rows of each person. `ids` has one id for each row of the data set."""
 
-    def __init__(self, sample_rate: float) -> None:
-        self.sample_rate = sample_rate
-        self.count = 0
-        self.sizes: deque[int] = deque(maxlen=math.ceil(2 / sample_rate) + 1024)
-
-    def note(self, size: int) -> None:
-        self.count += 1
-        self.sizes.append(size)
-
-
-class _Piece(NamedTuple):
-    batch_size: int
-    first: bool
-    last: bool
-
-
-class _Pieces:
-    """Workers run ahead of the loop, so what each piece is waits in a queue until it is yielded."""
-
-    def __init__(self, batches: Any, views: int, most: int | None) -> None:
-        self.batches, self.views, self.most = batches, views, most
-        self.ranks: Ranks = getattr(batches, "ranks", ALONE)
-        self.pending: deque[_Piece] = deque()
-
-    def __iter__(self) -> Iterator[list[int]]:
-        self.pending = deque()
-        return self._cut(self.batches, self.pending)
-
-    def _cut(self, batches: Iterable[list[int]], pending: deque[_Piece]) -> Iterator[list[int]]:
-        for batch in batches:
-            pieces = self.ranks.cut(batch, self.most)
-            share = sum(map(len, pieces))
-            for i, piece in enumerate(pieces):
-                pending.append(_Piece(share, i == 0, i == len(pieces) - 1))
-                yield [index for index in piece for _ in range(self.views)]
-
-
-class _CollateOrEmpty:
-    def __init__(self, collate: Callable[..., Any], dataset: Any) -> None:
-        self.collate, self.dataset = collate, dataset
-
-    def __call__(self, rows: Any) -> Any:
-        if len(rows):
-            return self.collate(rows)
-        # Two sizes show which dimension of each tensor, and which list, runs over the batch.
-        return _emptied(*(self.collate([self.dataset[0]] * count) for count in (2, 3)))
-
-
-def _emptied(two: Any, three: Any) -> Any:
-    if isinstance(two, Tensor | np.ndarray):
-        return two[
-            tuple(slice(None if a == b else 0) for a, b in zip(two.shape, three.shape, strict=True))
-        ]
-    if isinstance(two, list | tuple):
-        if len(two) != len(three):
-            return two[:0]
-        return getattr(type(two), "_make", type(two))(list(map(_emptied, two, three)))
-    if hasattr(two, "keys"):
-        for key in list(two.keys()):
-            two[key] = _emptied(two[key], three[key])
-        return two
-    others = iter(list(leaves(three)))
-    return (
-        two
-        if next(leaves(two), two) is two
-        else map_leaves(lambda leaf: _emptied(leaf, next(others)), two)
-    )
-
-
-class PrivateLoader(DataLoader):
-    def __init__(
-        self,
-        source: DataLoader,
-        batches: Any,
-        draws: Draws | None,
-        views: int = 1,
-        most: int | None = None,
-        optimizer: "DPOptimizer | None" = None,
-    ) -> None:
-        self._pieces, self._draws, self._optimizer = _Pieces(batches, views, most), draws, optimizer
-        self.source: DataLoader = getattr(source, "source", source)
-        self.sample_rate = 1 / len(batches)
-        options = (
-            "num_workers", "pin_memory", "timeout", "worker_init_fn", "multiprocessing_context",
-            "prefetch_factor", "persistent_workers",
-        )  # fmt: skip
-        super().__init__(
-            source.dataset,
-            batch_sampler=self._pieces,
-            collate_fn=_CollateOrEmpty(self.source.collate_fn, source.dataset),
-            **{name: getattr(source, name) for name in options},
-        )
+    def __init__(self, ids: Any, rows: int, rows_per_unit: int) -> None:
+        self.codes = _codes(ids)
+        if len(self.codes) != rows:
+            raise ValueError(f"units has {len(self.codes)} ids for the data set's {rows} rows")
+        self.rows_per_unit = rows_per_unit
+        self.sizes = np.bincount(self.codes)
+        self._rows, self._starts = self.codes.argsort(kind="stable"), self.sizes.cumsum()
+        self._starts -= self.sizes
 
     def __len__(self) -> int:
-        """With micro-batches, an estimate."""
-        steps, most = len(self._pieces.batches), (self._pieces.most or 0) * self._pieces.ranks.size
-        return steps * math.ceil(len(self.dataset) / steps / most) if most else steps  # type: ignore[arg-type]
+        return len(self.sizes)
 
-    def __iter__(self) -> Any:
-        return self._announce(super().__iter__(), self._pieces.pending)
+    def fingerprint(self) -> int:
+        return zlib.crc32(self.codes.tobytes())
 
-    def _announce(self, batches: Iterator[Any], pending: deque[_Piece]) -> Iterator[Any]:
-        if self._optimizer:
-            self._optimizer._abandon_batch()
-        for batch in batches:
-            piece = pending.popleft()
-            if piece.first and self._draws:
-                self._draws.note(piece.batch_size)
-            if self._optimizer:
-                self._optimizer.signal_skip_step(not piece.last)
-            yield batch
+    def choose(self, units: np.ndarray, stream: NoiseStream) -> tuple[np.ndarray, np.ndarray]:
+        """Up to `rows_per_unit` rows of each unit, without replacement, and their counts."""
+        counts = np.minimum(self.sizes[units], self.rows_per_unit)
+        order = counts.argsort(kind="stable")  # equal counts in a run are clipped together
+        units, counts = units[order], counts[order]
+        sizes = self.sizes[units]
+        rows = self._rows[ranges(self._starts[units], sizes)]
+        keys = stream._words(len(rows) + 1)[1:]
+        shuffled = rows[np.lexsort((keys, np.repeat(np.arange(len(units)), sizes)))]
+        return shuffled[ranges(sizes.cumsum() - sizes, counts)], counts
 
 
-def private_loader(
-    loader: DataLoader,
-    stream: NoiseStream,
-    *,
-    poisson: bool,
-    views: int,
-    ranks: Ranks = ALONE,
-) -> PrivateLoader:
-    loader = getattr(loader, "source", loader)
-    if not isinstance(loader, DataLoader):
-        raise TypeError(f"data_loader must be a DataLoader, not {type(loader).__name__}")
-    if isinstance(loader.dataset, IterableDataset) or loader.batch_sampler is None:
-        raise PrivacyError(
-            "data_loader must batch a dataset that can be indexed, so that it can be sampled"
-        )
-    records = len(loader.dataset)  # type: ignore[arg-type]
-    if not len(loader):
-        raise ValueError("data_loader yields no batch")
-    sampler = getattr(loader.batch_sampler, "sampler", None)
-    uniform = type(sampler) is SequentialSampler or (
-        type(sampler) is RandomSampler and not sampler.replacement
-    )
-    if not poisson:
-        if getattr(sampler, "replacement", False):
-            raise PrivacyError(
-                "data_loader's sampler can repeat a record in a batch: draw without replacement"
-            )
-        return PrivateLoader(loader, loader.batch_sampler, None, views)
-    if type(loader.batch_sampler) is not BatchSampler or not uniform or len(sampler) != records:  # type: ignore[arg-type]
-        raise PrivacyError(
-            "data_loader has a custom sampler, which Poisson sampling would replace: use a Subset "
-            "of the dataset with a plain batch_size, or pass poisson_sampling=False. Every rank "
-            "passes the whole dataset, without a DistributedSampler."
-        )
-    batches = PoissonBatches(records, len(loader), stream, ranks)
-    return PrivateLoader(loader, batches, Draws(1 / len(loader)), views)
+def _codes(ids: Any) -> np.ndarray:
+    """Numbers the ids from 0. Equal ids must meet: a person split in two is protected less."""
+    if isinstance(ids, str | bytes | Mapping | Set) or not hasattr(ids, "__len__"):
+        raise TypeError(f"units must be a sequence of one id for each row, not {ids!r:.40}")
+    ids = ids.cpu().numpy() if isinstance(ids, Tensor) else ids
+    if getattr(ids, "ndim", 1) != 1:
+        raise ValueError(f"units must hold one id for each row, not an array of shape {ids.shape}")
+    if isinstance(ids, np.ndarray) and ids.dtype.kind in "iuUS":
+        return np.unique(ids, return_inverse=True)[1]
+    numbers: dict[Any, int] = {}
+    codes = np.empty(len(ids), np.int64)
+    for row, unit in enumerate(ids):
+        unit = unit.item() if isinstance(unit, Tensor) else unit  # tensors hash by identity
+        if unit is None or not isinstance(unit, Hashable) or str(unit == unit) != "True":  # NaN, NA
+            raise ValueError(f"units has no usable id for row {row}: {unit!r:.40}")
+        codes[row] = numbers.setdefault(unit, len(numbers))
+    spellings = Counter(map(str, numbers))
+    if len(spellings) < len(numbers):
+        twice = spellings.most_common(1)[0][0]
+        raise ValueError(f"units has the id {twice} both as text and as a number: use one type")
+    return codes
 
 
-class BatchMemoryManager:
-    """Yields each batch in pieces of at most `max_physical_batch_size` examples.
+@dataclass(eq=False)
+class Draw:
+    """One step's batch, or this rank's share of it."""
 
-    The loop calls `optimizer.step()` after every piece; only the last one of a batch updates.
+    size: int  # in rows
+    number: int = 0  # counted as the loop receives them
+    stepped: bool = False
+
+
+class Records(Protocol):
+    """Where a piece's rows came from."""
+
+    collates_by_row: bool  # known to neither pad nor mix
+
+    def fetch(self, rows: np.ndarray) -> list[Any]: ...
+
+    def collate(self, records: Sequence[Any]) -> Any: ...
+
+
+@dataclass(eq=False)
+class Piece:
+    """A draw, or a micro-batch of it. It holds whole units, each one's rows side by side."""
+
+    draw: Draw
+    rows: np.ndarray  # of the data set
+    counts: np.ndarray  # of each unit's rows
+    first: bool = True
+    last: bool = True
+    records: Records | None = None
+    # Where we own the loss: that of these positions in the piece.
+    again: Callable[[np.ndarray], Tensor] | None = None
+
+    @property
+    def owners(self) -> np.ndarray:
+        """The unit at each position, counted from 0."""
+        return np.repeat(np.arange(len(self.counts)), self.counts)
+
+
+class Sampler:
+    """Takes the batches that it is given, which earn no amplification.
+
+    `views` is how often each row stands in a batch, and `expected` the units in a step.
     """
 
-    def __init__(
-        self,
-        *,
-        data_loader: DataLoader,
-        max_physical_batch_size: int,
-        optimizer: "DPOptimizer",
-    ) -> None:
-        if not isinstance(data_loader, PrivateLoader) or not hasattr(optimizer, "signal_skip_step"):
-            raise TypeError("data_loader and optimizer must be those that make_private returned")
-        if not isinstance(max_physical_batch_size, int) or max_physical_batch_size < 1:
-            raise ValueError("max_physical_batch_size must be a positive integer")
-        pieces, self._optimizer = data_loader._pieces, optimizer
-        self._loader = PrivateLoader(
-            data_loader,
-            pieces.batches,
-            data_loader._draws,
-            pieces.views,
-            max_physical_batch_size,
-            optimizer,
+    amplifies = False
+    rate = 1.0
+    units: Units | None = None
+
+    def __init__(self, expected: float = 1.0, *, views: int = 1, ranks: Ranks = ALONE) -> None:
+        self.expected, self.views, self.ranks = expected, views, ranks
+        self.announced: Piece | None = None  # the next loss's, from a loop that knows
+        self.drawn = 0
+        self.settled = 0  # the number of the last step's draw, if its identity was known
+
+    def whole(self, rows: np.ndarray, counts: np.ndarray, most: int | None) -> list[Piece]:
+        """A batch that is this rank's own, in pieces of at most `most` rows."""
+        return self._pieces(rows, counts, most, ALONE)
+
+    def _pieces(
+        self, rows: np.ndarray, counts: np.ndarray, most: int | None, ranks: Ranks
+    ) -> list[Piece]:
+        ends = np.concatenate([[0], counts.cumsum()])
+        widest = self.units.rows_per_unit if self.units else 1
+        parts = ranks.cut(np.arange(len(counts)), most and max(1, most // widest))
+        return self.pieces(
+            [(rows[ranges(ends[part], counts[part])], counts[part]) for part in parts]
         )
 
-    def __enter__(self) -> DataLoader:
-        return self._loader
+    def pieces(self, parts: Sequence[tuple[np.ndarray, np.ndarray]]) -> list[Piece]:
+        """One draw, from each micro-batch's rows and their counts by unit."""
+        draw = Draw(self.views * sum(len(rows) for rows, _ in parts))
+        return [
+            Piece(draw, rows.repeat(self.views), counts * self.views, i == 0, i == len(parts) - 1)
+            for i, (rows, counts) in enumerate(parts)
+        ]
 
-    def __exit__(self, *_: object) -> None:
-        self._optimizer._abandon_batch()
+    def hand_out(self, piece: Piece) -> None:
+        """Called as the loop receives a piece."""
+
+    def identify(self, rows: int) -> Piece | None:
+        """The piece of a batch that carries no identity, where its rows' owners depend on it."""
+        return self.announced
+
+    def settle(self, draw: Draw | None, rows: int) -> bool:
+        """Ends a step on `rows` rows, of `draw` if that is known. True if it was a fresh sample."""
+        return False
+
+    def check_size(self, draw: Draw | None, rows: int) -> None:
+        """Refuses a step that has already seen too many rows."""
+
+    def warn_of_unused(self) -> None:
+        """Called when ε is asked for."""
+
+
+class PoissonSampler(Sampler):
+    """Takes each of `count` units independently with probability `rate`."""
+
+    amplifies = True
+
+    def __init__(
+        self,
+        count: int,
+        rate: float,
+        *,
+        units: Units | None = None,
+        views: int = 1,
+        ranks: Ranks = ALONE,
+    ) -> None:
+        super().__init__(count * rate, views=views, ranks=ranks)
+        self.count, self.rate, self.units = count, rate, units
+        # Handed out and not yet stepped on.
+        self._waiting: deque[Draw] = deque(maxlen=math.ceil(2 / rate) + 1024)
+        self._unidentified: deque[Piece] = deque(maxlen=1024)
+        self._warned_up_to = 0
+
+    def sample(self, stream: NoiseStream) -> tuple[np.ndarray, np.ndarray]:
+        """The rows of one draw, and their counts by unit. Every rank gets the same."""
+        drawn = poisson_sample(self.count, self.rate, stream)
+        return self.units.choose(drawn, stream) if self.units else (drawn, np.ones_like(drawn))
+
+    def draw(self, stream: NoiseStream, most: int | None) -> list[Piece]:
+        """This rank's share of one draw, in pieces of at most `most` rows or of one unit."""
+        return self._pieces(*self.sample(stream), most, self.ranks)
+
+    def hand_out(self, piece: Piece) -> None:
+        if piece.first:
+            self.drawn += 1
+            piece.draw.number = self.drawn
+            self._waiting.append(piece.draw)
+        if self.units and self.units.rows_per_unit > 1:
+            self._unidentified.append(piece)
+
+    def identify(self, rows: int) -> Piece | None:
+        if not self.units or self.announced:
+            return self.announced
+        if self.units.rows_per_unit == 1:
+            return None
+        fitting = [p for p in self._unidentified if len(p.rows) == rows and not p.draw.stepped]
+        # Micro-batches of one draw come in order. Draws may have been skipped or fetched ahead.
+        firsts = list({piece.draw: piece for piece in reversed(fitting)}.values())
+        if not firsts or any(not np.array_equal(p.counts, firsts[0].counts) for p in firsts):
+            raise PrivacyError(
+                f"cannot tell which unit each of these {rows} rows belongs to. Pass the model the "
+                "whole batch from the private loader, and use one of that batch's tensors, such "
+                "as its labels, in the model or the loss."
+            )
+        self._unidentified.remove(firsts[-1])
+        return firsts[-1]
+
+    def check_size(self, draw: Draw | None, rows: int) -> None:
+        possible = [draw] if draw else self._waiting
+        if possible and rows > max(each.size for each in possible):
+            raise _wrong_size(rows, possible[-1])
+
+    def settle(self, draw: Draw | None, rows: int) -> bool:
+        self.settled = draw.number if draw else 0
+        if draw is None:
+            draw = next((each for each in reversed(self._waiting) if each.size == rows), None)
+        if draw is None and not rows:
+            if self._waiting:
+                draw = self._waiting[-1]
+                warnings.warn(
+                    "this step saw none of its batch, so it is noise alone. It is charged, but "
+                    "leaving out backward() because of the data is outside the guarantee.",
+                    stacklevel=5,
+                )
+        elif draw is None and self._waiting:
+            raise _wrong_size(rows, self._waiting[-1])
+        elif draw is None or draw.stepped:
+            if self.units:
+                raise PrivacyError(
+                    "with units, every step needs a fresh batch from the private data loader: "
+                    "any other could hold many rows of one person"
+                )
+            warnings.warn(
+                "this step's batch was not freshly drawn from the private data loader, so it is "
+                "charged without amplification by sampling",
+                stacklevel=5,
+            )
+            return False
+        elif rows != draw.size:
+            raise _wrong_size(rows, draw)
+        if draw:
+            draw.stepped = True
+            with contextlib.suppress(ValueError):
+                self._waiting.remove(draw)
+            self._warn_of_unused(draw.number)
+            while self._unidentified and self._unidentified[0].draw.number <= draw.number:
+                self._unidentified.popleft()
+        return True
+
+    def warn_of_unused(self) -> None:
+        self._warn_of_unused(self.drawn - 1)  # the last two may be in use, or fetched ahead
+
+    def _warn_of_unused(self, before: int) -> None:
+        later = itertools.takewhile(
+            lambda d: d.number > self._warned_up_to, reversed(self._waiting)
+        )
+        if any(draw.number < before for draw in later):
+            warnings.warn(
+                "batches were drawn from the private data loader and never stepped on. If they "
+                "were left out for their content or for being empty, or anything computed from "
+                "them is shown, ε does not hold: step on every batch, and evaluate with another "
+                "loader.",
+                stacklevel=6,
+            )
+        self._warned_up_to = max(self._warned_up_to, before - 1)
+
+
+def _wrong_size(rows: int, draw: Draw) -> PrivacyError:
+    return PrivacyError(
+        f"the model saw {rows} rows in this step, but the Poisson batch had {draw.size}. Pass each "
+        "drawn row through the model exactly once, in one loss (see BatchMemoryManager, "
+        "batch_first and augmentation_multiplicity)."
+    )

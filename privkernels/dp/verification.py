@@ -12,10 +12,12 @@ from torch import Tensor, nn
 from ..ops.layers.weights import Weights
 from .clipping import FlatClipping, add_clipped
 from .per_example.divisors import settle
-from .per_example.passes import Gradients, parameter_gradients
-from .per_example.private_model import PrivateModel
+from .per_example.passes import parameter_gradients
 from .per_example.terms import Term
 from .per_example.trees import map_leaves, tensors
+from .per_example.units import Gradients
+from .private_model import PrivateModel
+from .sink import Sink
 from .validator import ModuleValidator
 
 
@@ -63,7 +65,7 @@ def _held_bytes(term: Any) -> int:
 
 def _without_randomness(model: nn.Module, run: Callable[[nn.Module], Any]) -> nn.Module:
     """Dropout would draw other masks in the loop, so a model with any is checked in eval mode."""
-    with torch.random.fork_rng(), torch.no_grad():
+    with torch.random.fork_rng():
         first, second = run(copy.deepcopy(model)), run(copy.deepcopy(model))
     return model if torch.equal(first, second) else model.eval()
 
@@ -125,16 +127,17 @@ def verify(
     sums: dict[Tensor, Tensor] = {}
     reports = {name: ParameterReport() for name in names.values()}
 
-    def sink(gradients: Gradients) -> None:
-        settle(gradients.doubts)
-        for parameter, _, term in gradients.entries:
-            report, start = reports[names[parameter]], time.perf_counter()
-            term.weighted_sum(Weights(term.sq_norms().clamp(0, 1), None)).sum().item()
-            report.seconds += time.perf_counter() - start
-            report.path, report.bytes = term.path, max(report.bytes, _held_bytes(term))
-        add_clipped(sums, gradients, FlatClipping(), bound)
+    class Reporter(Sink):
+        def add(self, gradients: Gradients) -> None:
+            settle(gradients.doubts)
+            for parameter, _, term in gradients.entries:
+                report, start = reports[names[parameter]], time.perf_counter()
+                term.weighted_sum(Weights(term.sq_norms().clamp(0, 1), None)).sum().item()
+                report.seconds += time.perf_counter() - start
+                report.path, report.bytes = term.path, max(report.bytes, _held_bytes(term))
+            add_clipped(sums, gradients, FlatClipping(), bound)
 
-    PrivateModel(model, sink, loss_reduction=loss_reduction, batch_first=batch_first)
+    PrivateModel(model, Reporter(), loss_reduction=loss_reduction, batch_first=batch_first)
     loss_fn(model, batch).backward()
     size = nn.utils.get_total_norm(expected).item() or 1.0
     for (parameter, name), truth in zip(names.items(), expected, strict=True):

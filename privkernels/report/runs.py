@@ -5,6 +5,7 @@ from collections.abc import Callable
 from pathlib import PurePath
 from typing import Any
 
+from ..dp.statement import attack
 from . import plots
 from .page import Page
 
@@ -21,15 +22,16 @@ def _curves(page: Page, curve: Curve) -> None:
         page.figure("During training", plots.lines("epoch", [p["epoch"] for p in curve], series))
 
 
-def _meaning(epsilon: float, delta: float) -> str:
+def _meaning(metrics: dict[str, Any]) -> str:
+    epsilon = metrics["epsilon"]
     if epsilon > 20:
         return "At an ε this large, the bound rules out next to nothing."
-    right = (math.exp(epsilon) + delta) / (1 + math.exp(epsilon))
+    # Without the privacy loss distribution, as for PD-SGD, (ε, δ) gives a looser bound.
+    loose = (math.exp(epsilon) + metrics["delta"]) / (1 + math.exp(epsilon))
     return (
-        "In plain words: someone who holds the model, knows every other record, and must guess "
-        "whether one given record was used, at even odds, is right at most "
-        f"{math.ceil(right * 10_000) / 100:g}% of the time. That is a worst case; a smaller ε "
-        "brings it nearer to 50%. A person with several records is protected less."
+        f"In plain words: {attack(metrics.get('attack_success', loose), 'record')} That is a worst "
+        "case; a smaller ε brings it nearer to 50%. A person with several records is protected "
+        "less."
     )
 
 
@@ -54,7 +56,7 @@ def public(
     page = Page(f"{settings['method']} run: {settings['model']}")
     page.notice("Privacy guarantee", metrics["guarantee"], good=metrics["private"])
     if metrics["private"]:
-        page.text(_meaning(metrics["epsilon"], metrics["delta"]))
+        page.text(_meaning(metrics))
     page.table(
         "What was trained",
         {

@@ -78,17 +78,22 @@ class Method(ABC):
     def job_losses(self, jobs: Iterable[Job]) -> Iterator[Tensor]:
         return (self.loss(*job) for job in jobs)
 
-    def losses(self, index: int, rows: np.ndarray, views: int = 1) -> Iterator[tuple[Tensor, int]]:
-        """Each of this rank's micro-batches' mean loss and its number of examples."""
+    @contextlib.contextmanager
+    def jobs(self, index: int, rows: np.ndarray, views: int = 1) -> Iterator[list[Job]]:
+        """This rank's micro-batches, to be run within the context, which seeds their dropout."""
         words = self.stream._child(f"augmentation and dropout {index}")._words(
             1 + len(rows) * views
         )
         seed, words = int(words[0]), words[1:].reshape(-1, views)
         pieces = self.pieces(rows, max(1, self.config.micro_batch_size // views))
         random = self.config.augment or self.always_random
-        jobs = ((rows[p].repeat(views), words[p].ravel() if random else None) for p in pieces)
         with seeded((seed + self.ranks.rank) % 2**64):
-            yield from zip(self.job_losses(jobs), map(len, pieces), strict=True)
+            yield [(rows[p].repeat(views), words[p].ravel() if random else None) for p in pieces]
+
+    def losses(self, index: int, rows: np.ndarray) -> Iterator[tuple[Tensor, int]]:
+        """Each of this rank's micro-batches' mean loss and its number of examples."""
+        with self.jobs(index, rows) as jobs:
+            yield from zip(self.job_losses(jobs), (len(own) for own, _ in jobs), strict=True)
 
     def state_dict(self) -> dict[str, Any]:
         """What a resumed run needs beside the model, the optimizer and the stream."""

@@ -1,21 +1,23 @@
 """DP-SGD's step, which every differentially private method builds on."""
 
 import dataclasses
-import math
+from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from ..dp import ModuleValidator, get_epsilon, get_noise_multiplier
+from ..dp import ModuleValidator, get_noise_multiplier
 from ..dp.accounting import Accountant
 from ..dp.clipping import AutomaticClipping, FlatClipping
-from ..dp.engine import to_standard_module
-from ..dp.optimizer import DPOptimizer
-from ..dp.sampling import Draws, poisson_sample
+from ..dp.mechanism import Mechanism
+from ..dp.optimizer import DPOptimizer, is_sharded
+from ..dp.private_model import to_standard_module
+from ..dp.sampling import PoissonSampler
+from ..dp.statement import rounded_up
 from ..ops.noise import NoiseStream
-from .method import Method, total_steps
+from .method import Job, Method, total_steps
 from .task import Task
 
 
@@ -46,27 +48,24 @@ class Private(Method):
     ) -> None:
         """`shrink` divides the batch and the noise, which voids the guarantee."""
         super().__init__(config, task, optimizer)
-        self.stream = NoiseStream(config.noise_seed)
+        self.stream, self._shrink = NoiseStream(config.noise_seed), shrink
         self.rate = config.batch_size / len(task)
         self.noise_multiplier = self.ranks.on_first(lambda: noise_multiplier(config, len(task)))
         Private.start_training(self)
         module = to_standard_module(task.module)
         ModuleValidator.validate(module, strict=True)
-        self._draws = Draws(self.rate / shrink)
-        self._private = DPOptimizer(
-            optimizer,
-            module,
+        views = config.augmentation_multiplicity
+        self._sampler = PoissonSampler(len(task), self.rate / shrink, views=views, ranks=self.ranks)
+        self._mechanism = Mechanism(
+            self._sampler,
             noise_multiplier=self.noise_multiplier / shrink,
             max_grad_norm=config.max_grad_norm,
-            expected_batch_size=config.batch_size / shrink,
             clipping=FlatClipping() if config.clipping == "flat" else AutomaticClipping(),
-            accountant=Accountant(),
+            accountant=Accountant(config.accountant),
             stream=self.stream,
-            draws=self._draws,
-            ranks=self.ranks,
-            loss_reduction="mean",
-            views=config.augmentation_multiplicity,
         )
+        self._private = DPOptimizer(optimizer, module, self._mechanism, loss_reduction="mean")
+        self._sharded = is_sharded(module)
 
     def notices(self) -> list[str]:
         notices = super().notices()
@@ -80,30 +79,37 @@ class Private(Method):
 
     def pieces(self, rows: np.ndarray, most: int) -> list[np.ndarray]:
         """A sharded model communicates in every pass, so there no rank may skip an empty piece."""
-        pieces = self.task.pieces(rows, most, self.ranks)
-        self._draws.note(sum(map(len, pieces)))
-        return [piece for piece in pieces if len(piece) or self._private._sharded]
+        parts = [p for p in self.task.pieces(rows, most, self.ranks) if len(p) or self._sharded]
+        ones = [(rows[part], np.ones(len(part), np.int64)) for part in parts]
+        self._pieces = self._sampler.pieces(ones or [(rows[:0], np.ones(0, np.int64))])
+        self._sampler.hand_out(self._pieces[0])
+        return parts
+
+    def _loss_of(self, job: Job, positions: np.ndarray) -> Tensor:
+        rows, words = job
+        return next(
+            self.job_losses([(rows[positions], None if words is None else words[positions])])
+        )
 
     def step(self, index: int) -> Tensor:
-        stream = self.stream._child(f"sampling {index}")
-        rows = poisson_sample(len(self.task), self._draws.sample_rate, stream)
-        self._private._stream = self.stream._child(f"noise {index}")
+        rows, _ = self._sampler.sample(self.stream._child(f"sampling {index}"))
+        self._mechanism.use(self.stream._child(f"noise {index}"))
         self._private.zero_grad()
         total, seen = torch.zeros((), device=self.config.device), 0
-        for loss, count in self.losses(index, rows, self.config.augmentation_multiplicity):
-            loss.backward()
-            total, seen = total + loss.detach() * count, seen + count
+        with self.jobs(index, rows, self.config.augmentation_multiplicity) as jobs:
+            for piece, job, loss in zip(self._pieces, jobs, self.job_losses(jobs), strict=False):
+                piece.again, self._sampler.announced = partial(self._loss_of, job), piece
+                loss.backward()
+                total, seen = total + loss.detach() * len(piece.counts), seen + len(piece.counts)
         self._private.step()
         return total / seen
 
+    def _planned(self, steps: int) -> Accountant:
+        """Steps that were lost with a checkpoint stay charged, so ε goes by the step's number."""
+        return self._mechanism.planned(steps, self._shrink)
+
     def epsilon(self, steps: int) -> float:
-        return get_epsilon(
-            noise_multiplier=self.noise_multiplier,
-            sample_rate=self.rate,
-            steps=steps,
-            delta=self.config.delta,
-            accountant=self.config.accountant,
-        )
+        return self._planned(steps).get_epsilon(self.config.delta)
 
     def progress(self, steps: int) -> dict[str, float]:
         return {"epsilon": self.epsilon(steps)}
@@ -113,6 +119,7 @@ class Private(Method):
             "private": not self.stream.seeded,
             "epsilon": self.epsilon(self.steps),
             "delta": self.config.delta,
+            "attack_success": self._planned(self.steps).attack_success(),
             "noise_multiplier": self.noise_multiplier,
             "sample_rate": self.rate,
             "max_grad_norm": self.config.max_grad_norm,
@@ -120,8 +127,7 @@ class Private(Method):
         }
 
     def guarantee(self) -> str:
-        epsilon = math.ceil(self.epsilon(self.steps) * 1000) / 1000
-        budget = f"ε = {epsilon:g}, δ = {self.config.delta:g}"
+        budget = f"ε = {rounded_up(self.epsilon(self.steps), 3)}, δ = {self.config.delta:g}"
         if self.stream.seeded:
             return (
                 "None. This run is not private: its noise came from --noise-seed, and whoever "

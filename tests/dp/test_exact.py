@@ -1,9 +1,11 @@
 """Small models that have broken DP libraries. B = T = d = 4, so sizes give no axis away."""
 
+import copy
+
 import pytest
 import torch
 import torch.nn.functional as F
-from oracle import Net, assert_exact, loop_sum, private, relative_error, step, wavy
+from oracle import Net, assert_exact, flat, loop_sum, private, relative_error, step, wavy
 from torch import nn, randn
 from torch.nn.utils import parametrizations, rnn
 from torch.utils.checkpoint import checkpoint
@@ -405,14 +407,17 @@ def test_equal_inputs_with_different_targets():
     assert_exact(model, lambda model, x, y: F.mse_loss(model(x), y), batch)
 
 
-def test_dropout_keeps_its_masks_and_the_generator_its_place():
+def test_dropout_keeps_its_masks_and_leaves_the_generator_alone():
     model = nn.Sequential(linear(), nn.Dropout(), linear()).double()
-    batch = (randn(SEQUENCE).double(),)
-    torch.manual_seed(1)
-    expected = torch.autograd.grad(N * wavy(model, *batch), list(model.parameters()))
-    torch.manual_seed(1)
-    got = step(model, private(model, 1e9), wavy, batch)
-    assert relative_error(got, torch.cat([grad.flatten() for grad in expected])) < 1e-11
+    masks, twin, x = [], copy.deepcopy(model), randn(SEQUENCE).double()
+    model[1].register_forward_hook(lambda _, given, out: masks.append((out / given[0]).detach()))
+    before = torch.get_rng_state()
+    got = step(model, private(model, 1e9), wavy, (x,))
+    assert torch.equal(torch.get_rng_state(), before)
+    (mask,) = masks
+    assert mask.unique().tolist() == [0, 2]
+    loss = N * wavy(lambda x: twin[2](twin[0](x) * mask), x)
+    assert relative_error(got, flat(torch.autograd.grad(loss, list(twin.parameters())))) < 1e-11
 
 
 def test_bfloat16_autocast():

@@ -174,8 +174,8 @@ def test_a_sum_declared_as_a_mean_is_flagged():
             lambda model, x: wavy(model, x) + model[0].weight.square().sum(),
             r"0\.weight.*weight_decay",
         ),
-        (lambda model, x: wavy(model[0], x), "outside the model"),
-        (lambda model, x: wavy(model, x) + wavy(model, x.sin()), "two forward passes"),
+        (lambda model, x: wavy(model, x) + (x @ model[0].weight).mean(), "outside the model"),
+        (lambda model, x: wavy(model, x) + wavy(model, x[:4]), "not clear which belong"),
     ],
 )
 def test_gradients_by_other_routes(loss, cause):

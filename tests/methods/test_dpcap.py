@@ -117,7 +117,7 @@ def test_a_simulation_has_the_noise_of_its_run_and_no_guarantee():
 
     (_, full, _), (method, simulated, test) = noise(1), noise(8)
     assert relative_error(simulated, full) < 1e-4
-    assert method._draws.sample_rate == 2 / 40
+    assert method._sampler.rate == 2 / 40
     assert "epsilon" not in method.metrics(test)
     assert "TAN simulation" in method.guarantee()
 

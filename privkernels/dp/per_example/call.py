@@ -4,6 +4,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from .layout import Layout
@@ -61,6 +62,33 @@ class Call:
         return self.func(
             *map(substitute, self.args), **{k: substitute(v) for k, v in self.kwargs.items()}
         )
+
+    def tap(self, on_grad: Callable[..., None], data: Tensor, saved: Tensor | None) -> Tensor:
+        """Runs a call that has the form of `has_form(data, ...)`, and taps its result."""
+        if saved is None:  # only a bias is trained, and the data's gradient does not depend on it
+            return self.ledger.tap(self.run(), on_grad, None)
+        func, ledger, layout, sources = self.func, self.ledger, self.output_layout, self._sources
+        given = [*self.args, *self.kwargs.values()]
+        places = [i for i, value in enumerate(given) if value is data or id(value) in sources]
+        kinds = [sources.get(id(given[i])) for i in places]
+        others = [None if i in places else value for i, value in enumerate(given)]
+        count, names = len(self.args), list(self.kwargs)
+
+        def one_row(*own: Tensor) -> Tensor:
+            values = others.copy()
+            for place, tensor in zip(places, own, strict=True):
+                values[place] = tensor
+            return func(*values[:count], **dict(zip(names, values[count:], strict=True)))
+
+        def again(data: Tensor) -> Tensor:
+            dtype = next(source.tensor.dtype for source in kinds if source)
+            rows = layout.split(data.to(dtype), ledger.rows)
+            own = [
+                ledger.copies(source, "gradient penalty") if source else rows for source in kinds
+            ]
+            return layout.join(torch.vmap(one_row)(*own))
+
+        return ledger.tap(self.run(), on_grad, saved, again=(data, again))
 
     def spread(self, source: Source) -> Tensor:
         """The source with a batch axis, ready to broadcast against the output."""

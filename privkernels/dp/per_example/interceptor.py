@@ -16,7 +16,9 @@ from .plan import Func, Key, name_of
 from .trees import operands
 
 # These take only a dtype or a shape from their other tensor.
-_FIRST_ONLY = {Tensor.to, Tensor.type_as, Tensor.view_as, Tensor.reshape_as, Tensor.expand_as}
+FIRST_ONLY = {Tensor.to, Tensor.type_as, Tensor.view_as, Tensor.reshape_as, Tensor.expand_as}
+_OPERATORS = ("add", "sub", "mul", "truediv", "div", "floordiv", "mod", "pow", "and", "or", "xor")
+_IN_PLACE = {"__setitem__", *(f"__i{name}__" for name in _OPERATORS)}
 _METADATA = {Tensor.size, Tensor.dim, Tensor.numel, Tensor.__len__, Tensor.is_floating_point} | {
     getattr(Tensor, name).__get__ for name in ("shape", "dtype", "device", "ndim", "requires_grad")
 }
@@ -33,8 +35,7 @@ def undispatched(func: Any) -> Func:
 
 def mutates(func: Func) -> bool:
     name = name_of(func)
-    in_place = ("__setitem__", "__iadd__", "__isub__", "__imul__", "__itruediv__", "__idiv__")
-    return name in in_place or (name.endswith("_") and not name.endswith("__"))
+    return name in _IN_PLACE or (name.endswith("_") and not name.endswith("__"))
 
 
 def results(func: Func, args: tuple[Any, ...], result: Any) -> list[Tensor]:
@@ -57,7 +58,7 @@ class Interceptor(TorchFunctionMode):
                 return undispatched(func)(*args, **kwargs)
         if func in _REFUSALS:
             _REFUSALS[func](*args, **kwargs)
-        tensors = operands(*(args[:1] if func in _FIRST_ONLY else (*args, *kwargs.values())))
+        tensors = operands(*(args[:1] if func in FIRST_ONLY else (*args, *kwargs.values())))
         roots = [
             root for t in tensors if id(t) in self.sources for root in self.sources[id(t)].roots
         ]
@@ -95,7 +96,8 @@ def _refuse_batch_statistics(
     input: Any, running_mean: Any, running_var: Any, weight: Any = None, bias: Any = None,
     training: bool = False, *_: Any, **__: Any,
 ) -> None:  # fmt: skip
-    if training:
+    """Without running statistics it may be standardising a weight, which the probe can tell."""
+    if training and running_mean is not None:
         raise PrivacyError(
             "BatchNorm in training mode mixes the examples of a batch: use GroupNorm "
             "(ModuleValidator.fix does that), or keep the layer in eval mode"

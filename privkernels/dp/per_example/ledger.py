@@ -28,17 +28,23 @@ class Entry(NamedTuple):
     term: Term
 
 
+Use = tuple[int, range | None, Term]  # a parameter's index, the part of it, and a term by row
+
+
 class Ledger:
-    def __init__(self, parameters: list[Tensor], rows: int, views: int) -> None:
-        self.parameters, self.rows, self.views = parameters, rows, views
+    """Of one call of the model."""
+
+    def __init__(self, parameters: list[Tensor], rows: int) -> None:
+        self.parameters, self.rows = parameters, rows
         self.open = False  # torch.autograd.grad may pass through without being recorded
         # Makes a recorded result require grad although its weights were detached.
         self.anchor = torch.empty(0, requires_grad=True)
         self.doubts: list[tuple[Tensor, str]] = []  # refusals, each with the flag that decides it
         self.void = False  # the rows only stand in for an empty batch
+        self.final = False  # its rows are the units, and no other call adds to them
         # Where weights are freed after their layer's backward, the context to pull back in at once.
         self.prompt: Callable[[], AbstractContextManager[None]] | None = None
-        self._pulled: list[tuple[int, range | None, Term]] = []
+        self._pulled: list[Use] = []
         self._seen: set[tuple[int, ...]] = set()
         self._terms: list[tuple[Source, Term]] = []
 
@@ -49,8 +55,9 @@ class Ledger:
         def check(_: Tensor | None) -> None:
             if not getattr(ledger(), "open", False):
                 raise PrivacyError(
-                    "backward() started from a loss that left PyTorch's own operations (through "
-                    "NumPy, say), or from several forward passes, so it could not be checked"
+                    "backward() reached the model by a way that could not be checked: from a loss "
+                    "that left PyTorch's own operations (through NumPy, say), or from the output "
+                    "of an earlier step, which should be detached"
                 )
 
         self.anchor.register_hook(check)
@@ -58,8 +65,7 @@ class Ledger:
     def add(self, source: Source | None, term: Term) -> None:
         if source is None:
             return
-        term = term if self.views == 1 else term.grouped(self.views)
-        if isinstance(term, Outer) and source.roots not in self._seen:
+        if self.final and isinstance(term, Outer) and source.roots not in self._seen:
             term.sq_norms()  # now, while the gradient is in the cache; wasted only if it is shared
         self._seen.add(source.roots)
         if self.prompt:
@@ -68,9 +74,20 @@ class Ledger:
         else:
             self._terms.append((source, term))
 
-    def tap(self, output: Tensor, on_grad: Callable[..., None], *saved: Tensor | None) -> Tensor:
-        """`output`, such that backward calls on_grad(its gradient, *saved)."""
-        return _Tap.apply(output, self.anchor, self, on_grad, *saved)
+    def tap(
+        self,
+        output: Tensor,
+        on_grad: Callable[..., None],
+        *saved: Tensor | None,
+        again: tuple[Tensor, Callable[[Tensor], Tensor]] | None = None,
+    ) -> Tensor:
+        """`output`, such that backward calls on_grad(its gradient, *saved).
+
+        `again` is an input, and how to compute the output from it with a gradient for the weights.
+        A gradient penalty needs that, since the input's gradient depends on the weights too.
+        """
+        data, function = again if again and again[0].requires_grad else (None, None)
+        return _Tap.apply(output, self.anchor, self, on_grad, function, data, *saved)
 
     def copies(self, source: Source, path: str) -> Tensor:
         """[rows, *shape]: a view of the source for each row, with a gradient of its own."""
@@ -78,29 +95,17 @@ class Ledger:
         expanded = tensor.expand(self.rows, *tensor.shape)
         return self.tap(expanded, lambda grad: self.add(source, Dense(grad, path)))
 
-    def entries(self) -> list[Entry]:
-        """Terms whose norms add up: no two cover the same part of a parameter."""
-        parts: defaultdict[int, defaultdict[range | None, list[Term]]]
-        parts = defaultdict(lambda: defaultdict(list))
+    def forget(self) -> None:
+        self._terms, self._pulled = [], []
+
+    def uses(self) -> list[Use]:
+        """Hands over the terms, as terms of the parameters themselves."""
         while self._terms:
             self._pulled += self._pull_back(*self._terms.pop())
-        for root, rows, term in self._pulled:
-            parts[root][rows].append(term)
-        self._pulled = []
-        entries = []
-        for root in sorted(parts):
-            parameter, regions = self.parameters[root], parts.pop(root)
-            pairs = itertools.combinations(regions, 2)
-            if len(regions) > 1 and any(
-                not a or not b or (a[0] <= b[-1] and b[0] <= a[-1]) for a, b in pairs
-            ):
-                whole = [_padded(t, rows, parameter) for rows, ts in regions.items() for t in ts]
-                entries.append(Entry(parameter, None, combine(whole)))
-            else:
-                entries += [Entry(parameter, rows, combine(ts)) for rows, ts in regions.items()]
-        return entries
+        uses, self._pulled = self._pulled, []
+        return uses
 
-    def _pull_back(self, source: Source, term: Term) -> list[tuple[int, range | None, Term]]:
+    def _pull_back(self, source: Source, term: Term) -> list[Use]:
         tensor, roots = source
         first = self.parameters[roots[0]]
         if tensor is first or _is_cast_of(tensor, first):
@@ -121,6 +126,27 @@ class Ledger:
         ]
 
 
+def merged(parameters: list[Tensor], uses: list[Use]) -> list[Entry]:
+    """Terms whose norms add up: no two cover the same part of a parameter. Empties `uses`."""
+    parts: defaultdict[int, defaultdict[range | None, list[Term]]]
+    parts = defaultdict(lambda: defaultdict(list))
+    for root, rows, term in uses:
+        parts[root][rows].append(term)
+    uses.clear()
+    entries = []
+    for root in sorted(parts):
+        parameter, regions = parameters[root], parts.pop(root)
+        pairs = itertools.combinations(regions, 2)
+        if len(regions) > 1 and any(
+            not a or not b or (a[0] <= b[-1] and b[0] <= a[-1]) for a, b in pairs
+        ):
+            whole = [_padded(t, rows, parameter) for rows, ts in regions.items() for t in ts]
+            entries.append(Entry(parameter, None, combine(whole)))
+        else:
+            entries += [Entry(parameter, rows, combine(ts)) for rows, ts in regions.items()]
+    return entries
+
+
 class _Tap(torch.autograd.Function):
     @staticmethod
     def forward(
@@ -129,20 +155,32 @@ class _Tap(torch.autograd.Function):
         _: Tensor,
         ledger: Ledger,
         on_grad: Callable[..., None],
+        again: Callable[[Tensor], Tensor] | None,
         *saved: Any,
     ) -> Tensor:
-        ctx.ledger, ctx.on_grad = ledger, on_grad
+        ctx.ledger, ctx.on_grad, ctx.again = ledger, on_grad, again
         ctx.save_for_backward(*saved)
         ctx.set_materialize_grads(False)
         return output.detach()  # not a view in autograd's eyes, so in-place ops may follow
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor | None) -> tuple[Tensor | None, ...]:
-        if grad is not None and ctx.ledger.open:
-            saved = ctx.saved_tensors  # may rerun a checkpoint, which the recorder has to see
+        grads = [grad, *[None] * (len(ctx.needs_input_grad) - 1)]
+        differentiable = ctx.again and torch.is_grad_enabled()  # under create_graph
+        if grad is not None and (ctx.ledger.open or differentiable):
+            # This may rerun a checkpoint, which the recorder has to see.
+            data, *saved = ctx.saved_tensors
             with torch._C.DisableTorchFunction(), torch._C._DisableAutocast():
-                ctx.on_grad(grad, *[None if t is None else t.detach() for t in saved])
-        return grad, *[None] * (len(ctx.needs_input_grad) - 1)
+                if differentiable:
+                    output = ctx.again(data)
+                    seed = grad.to(output.dtype)
+                    grads[0], (grads[5],) = (
+                        None,
+                        torch.autograd.grad(output, data, seed, True, True),
+                    )
+                else:
+                    ctx.on_grad(grad, *[None if t is None else t.detach() for t in saved])
+        return tuple(grads)
 
 
 def _is_cast_of(tensor: Tensor, parameter: Tensor) -> bool:

@@ -1,140 +1,75 @@
-"""One forward pass of a private model, and the backward pass that belongs to it."""
+"""One call of a private model: the whole batch at once, or one row at a time."""
 
-import contextlib
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+import itertools
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.graph import GradientEdge, get_gradient_edge
 
-from ...ops._dispatch import full_precision
+from ...ops.layers.weights import wide
 from ..errors import PrivacyError
-from .interceptor import undispatched
-from .layout import Layout, Slot
-from .ledger import Entry, Ledger
-from .plan import Plan, Unplanned
+from .layout import Slot
+from .ledger import Ledger, Use
+from .plan import Plan, name_of
+from .ragged import unboxed
 from .recorder import Recorder
 from .terms import Dense
 from .trees import leaves, map_leaves, tensors, with_tensors
 
-if TYPE_CHECKING:
-    from .private_model import PrivateModel
-
-
-@dataclass
-class Gradients:
-    """Some examples' gradients: each is its part of the entries, times `scale`."""
-
-    entries: list[Entry]
-    examples: int
-    scale: float
-    doubts: list[tuple[Tensor, str]] = field(default_factory=list)
-    scaling_doubt: str | None = None  # a refusal, unless a GradScaler takes the step
+Forward = Callable[..., Any]
+LOOP_PATH = "whole model, example by example"
 
 
 class Pass:
-    """Used as it is for an empty batch, which has no gradients."""
+    """Used as it is for an empty batch, which has no gradients. `call` is boxed."""
 
-    def __init__(self, model: "PrivateModel", ledger: Ledger) -> None:
-        self.model, self.ledger, self.loss_reduction = model, ledger, model.loss_reduction
-        self.scaling_doubt: str | None = None
-        self._edges: dict[int, tuple[GradientEdge, Layout]] = {}
-        self._spent = False
+    recorder: Recorder | None = None
 
-    def note_output(self, index: int, output: Tensor, slot: Slot | None) -> None:
-        if slot and slot.layout:
-            self._edges[index] = get_gradient_edge(output), slot.layout
+    def __init__(self, ledger: Ledger, call: Any, slots: list[Slot]) -> None:
+        self.ledger, self.call, self.slots = ledger, call, slots
 
-    def backward(self, losses: list[Tensor], seeds: Any, loss_scale: float) -> None:
-        if self._spent:
-            raise PrivacyError(
-                "backward() ran twice on one forward pass, which would count each example twice: "
-                "add the losses and call it once"
-            )
-        self._spent, self._edges = True, {}
-        views = self.ledger.views
-        per_row = self.ledger.rows if self.loss_reduction == "mean" else 1
-        scale = per_row / views / loss_scale
-        for entries, examples in self._run_backward(losses, seeds):
-            with full_precision():
-                self.model.sink(
-                    Gradients(entries, examples, scale, self.ledger.doubts, self.scaling_doubt)
-                )
+    def operations(self) -> set[tuple[str, str]]:
+        """Which operation followed which. Unlike their sequence, this ignores a loop's length."""
+        return set()
 
-    def _run_backward(self, losses: list[Tensor], seeds: Any) -> Iterator[tuple[list[Entry], int]]:
-        yield [], 0
+    def uses(self) -> list[Use]:
+        return self.ledger.uses()
 
-    def check_separable(
-        self, loss: Tensor, used: frozenset[int], signature: frozenset[str]
-    ) -> None:
-        """Once per kind of loss: its second derivative must not link one example to another."""
-        found = [self._edges[index] for index in used if index in self._edges]
-        rows, views = self.ledger.rows, self.ledger.views
-        if signature in self.model.checked_losses or not found or rows <= views:
-            return
-        edges, layouts = zip(*found, strict=True)
-        generator = torch.Generator(loss.device).manual_seed(0)
-        # A loss that has no second derivative cannot be checked this way.
-        with contextlib.suppress(RuntimeError), torch.enable_grad():
-            grads = torch.autograd.grad(loss, edges, create_graph=True, materialize_grads=False)
-            firsts = [layout.split(g, rows)[0] for g, layout in zip(grads, layouts, strict=True)]
-            nudges = [torch.empty_like(first).normal_(generator=generator) for first in firsts]
-            responses = torch.autograd.grad(
-                firsts, edges, nudges, retain_graph=True, allow_unused=True
-            )
-            for response, layout in zip(responses, layouts, strict=True):
-                if (
-                    response is not None
-                    and layout.split(response, rows)[views:].nan_to_num(0, 0, 0).any()
-                ):
-                    raise PrivacyError(
-                        "the loss mixes examples (as a contrastive loss or a function of its "
-                        "mean does), so clipping cannot bound one example's effect: use a mean or "
-                        "a sum of per-example losses"
-                    )
-        self.model.checked_losses.add(signature)
+    def taking(self, rows: list[int]) -> Any:
+        """The call with these rows of its inputs."""
+        inputs = tensors(self.call)
+        for i, (tensor, slot) in enumerate(zip(inputs, self.slots, strict=True)):
+            if slot.layout:
+                index = torch.tensor(rows, device=tensor.device)
+                picked = tensor.detach().index_select(slot.layout.axis, index)
+                inputs[i] = picked.requires_grad_(tensor.requires_grad)
+        return unboxed(with_tensors(self.call, inputs))
 
 
 class BatchedPass(Pass):
-    """The whole batch at once, under the recorder."""
+    recorder: Recorder
 
-    def __init__(self, model: "PrivateModel", ledger: Ledger, plan: Plan) -> None:
-        super().__init__(model, ledger)
-        self._recorder: Recorder | None = Recorder(plan, ledger)
+    def __init__(self, ledger: Ledger, call: Any, plan: Plan) -> None:
+        super().__init__(ledger, call, plan.inputs)
+        self.recorder = Recorder(plan, ledger)
 
-    def forward(self, args: Any, kwargs: Any) -> Any:
-        assert self._recorder is not None
-        with self._recorder:
-            return self.model.inner(*args, **kwargs)
+    def forward(self, forward: Forward, call: Any) -> Any:
+        with self.recorder:
+            return forward(*call[0], **call[1])
 
-    def _run_backward(self, losses: list[Tensor], seeds: Any) -> Iterator[tuple[list[Entry], int]]:
-        recorder, self._recorder = self._recorder, None
-        assert recorder is not None
-        self.ledger.open = True
-        try:
-            with recorder:  # checkpointed blocks run again in here
-                undispatched(torch.autograd.backward)(losses, seeds)
-        except Unplanned as reason:
-            raise PrivacyError(
-                f"a reentrant checkpoint cannot be recorded ({reason}): use_reentrant=False can"
-            ) from None
-        finally:
-            self.ledger.open = False
-        with self.model.ordinary_gradients(), torch.no_grad(), full_precision():
-            entries = self.ledger.entries()
-        yield ([], 0) if self.ledger.void else (entries, self.ledger.rows // self.ledger.views)
+    def operations(self) -> set[tuple[str, str]]:
+        return {(name_of(a), name_of(b)) for a, b in set(itertools.pairwise(self.recorder.funcs))}
 
 
-def run_alone(forward: Callable[..., Any], call: Any, slots: list[Slot], rows: int) -> list[Any]:
-    """The model's result for each row by itself."""
+def row_calls(call: Any, slots: list[Slot], rows: int) -> list[Any]:
+    """The boxed call for each row by itself."""
     columns = [
         slot.layout.split(tensor, rows).unbind() if slot.layout else [tensor] * rows
         for tensor, slot in zip(tensors(call), slots, strict=True)
     ]
-    calls = [with_tensors(call, list(row)) for row in zip(*columns, strict=True)]
-    return [forward(*args, **kwargs) for args, kwargs in calls]
+    return [with_tensors(call, list(row)) for row in zip(*columns, strict=True)]
 
 
 def assemble(parts: list[Tensor], slot: Slot | None, reduction: str) -> Tensor:
@@ -148,24 +83,54 @@ def assemble(parts: list[Tensor], slot: Slot | None, reduction: str) -> Tensor:
     if slot.layout:
         # A model that squeezes its output loses the batch axis at one example.
         return slot.layout.join(stacked.reshape(len(parts), *slot.shape))
-    return getattr(stacked, reduction)(0) if stacked.is_floating_point() else parts[0]
+    return getattr(wide(stacked), reduction)(0) if stacked.is_floating_point() else parts[0]
+
+
+class RowLedger(Ledger):
+    """Takes whole gradients, row by row."""
+
+    def __init__(
+        self, parameters: list[Tensor], rows: int, ordinary: Callable[[], AbstractContextManager]
+    ) -> None:
+        super().__init__(parameters, rows)
+        self.ordinary = ordinary
+        self.twice = False  # a gradient penalty will come through each row a second time
+        self.on_row: Callable[[int, list[Tensor | None]], None] = self._keep
+        self._stacks: dict[int, Tensor] = {}
+
+    def _keep(self, row: int, grads: list[Tensor | None]) -> None:
+        for root, grad in enumerate(grads):
+            if grad is not None:
+                if root not in self._stacks:
+                    self._stacks[root] = grad.new_zeros(self.rows, *grad.shape)
+                self._stacks[root][row] += grad
+
+    def uses(self) -> list[Use]:
+        stacks, self._stacks = self._stacks, {}
+        return [(root, None, Dense(stack, LOOP_PATH)) for root, stack in stacks.items()]
 
 
 class LoopPass(Pass):
     """One example at a time with ordinary autograd: slow, and exact for any model."""
 
-    def __init__(self, model: "PrivateModel", ledger: Ledger, plan: Plan) -> None:
-        super().__init__(model, ledger)
-        self._plan = plan
+    ledger: RowLedger
 
-    def forward(self, args: Any, kwargs: Any) -> Any:
-        results = run_alone(self.model.inner, (args, kwargs), self._plan.inputs, self.ledger.rows)
-        self._outputs = [tensors(result) for result in results]
-        self._cuts = [
-            [t.detach().requires_grad_(t.requires_grad) for t in row] for row in self._outputs
-        ]
-        columns = zip(zip(*self._cuts, strict=True), self._plan.outputs, strict=True)
-        joined = [assemble(list(parts), slot, self.loss_reduction) for parts, slot in columns]
+    def __init__(self, ledger: RowLedger, call: Any, plan: Plan, reduction: str) -> None:
+        super().__init__(ledger, call, plan.inputs)
+        self._outputs, self._reduction = plan.outputs, reduction
+
+    def forward(self, forward: Forward, _: Any) -> Any:
+        results, columns = [], []
+        for row, call in enumerate(row_calls(self.call, self.slots, self.ledger.rows)):
+            call = unboxed(call)
+            inputs = tensors(call)
+            cuts = [t.detach().requires_grad_() if t.requires_grad else t for t in inputs]
+            # Copies, which the model may change in place.
+            args, kwargs = with_tensors(call, [t.clone() if t.requires_grad else t for t in cuts])
+            results.append(forward(*args, **kwargs))
+            columns.append(_row(self.ledger, row, inputs, cuts, tensors(results[-1])))
+        pairs = zip(zip(*columns, strict=True), self._outputs, strict=True)
+        joined = [assemble(list(parts), slot, self._reduction) for parts, slot in pairs]
         # Objects such as key-value caches cannot be joined, and one example's would mislead.
         plain = (Tensor, int, float, str, type(None))
         template = results[0]
@@ -173,25 +138,55 @@ class LoopPass(Pass):
             template = map_leaves(lambda leaf: leaf if isinstance(leaf, plain) else None, template)
         return with_tensors(template, joined)
 
-    def _run_backward(self, losses: list[Tensor], seeds: Any) -> Iterator[tuple[list[Entry], int]]:
-        outputs, cuts, views = self._outputs, self._cuts, self.ledger.views
-        self._outputs = self._cuts = []
-        torch.autograd.backward(losses, seeds)
-        for first in range(0, len(outputs), views):
-            pairs = [
-                (output, cut.grad)
-                for row in range(first, first + views)
-                for output, cut in zip(outputs[row], cuts[row], strict=True)
-                if cut.grad is not None
-            ]
-            with self.model.ordinary_gradients():
-                grads = parameter_gradients(self.ledger.parameters, pairs)
-            found = zip(self.ledger.parameters, grads, strict=True)
-            path = "whole model, example by example"
-            yield [Entry(p, None, Dense(g[None], path)) for p, g in found if g is not None], 1
+
+def _row(
+    ledger: RowLedger, row: int, inputs: list[Any], cuts: list[Any], outputs: list[Any]
+) -> list[Any]:
+    """`outputs`, which were computed from `cuts`, as a function of `inputs`."""
+    live = [t for t in outputs if t is not None and t.requires_grad]
+    pairs = [pair for pair in zip(inputs, cuts, strict=True) if pair[1].requires_grad]
+    graph = [cut for _, cut in pairs], live
+    joined = iter(_Row.apply(ledger, row, graph, ledger.anchor, *(given for given, _ in pairs)))
+    return [next(joined) if t is not None and t.requires_grad else t for t in outputs]
 
 
-def parameter_gradients(parameters: list[Tensor], seeded: list[Any]) -> list[Tensor | None]:
+class _Row(torch.autograd.Function):
+    """Holds one row's own graph, so that the parameters' gradients can be taken row by row."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, ledger: RowLedger, row: int, graph: Any, _: Tensor, *inputs: Tensor
+    ) -> tuple[Tensor, ...]:
+        ctx.ledger, ctx.row, ctx.graph, ctx.inputs = ledger, row, graph, inputs
+        ctx.set_materialize_grads(False)
+        return tuple(output.detach() for output in graph[1])
+
+    @staticmethod
+    def backward(ctx: Any, *seeds: Tensor | None) -> tuple[Tensor | None, ...]:
+        ledger, (cuts, outputs) = ctx.ledger, ctx.graph
+        seeded = [pair for pair in zip(outputs, seeds, strict=True) if pair[1] is not None]
+        grads: Any = [None] * len(cuts)
+        with torch._C.DisableTorchFunction():
+            if ledger.open:
+                with ledger.ordinary():
+                    grads = parameter_gradients([*cuts, *ledger.parameters], seeded, ledger.twice)
+                ledger.on_row(ctx.row, grads[len(cuts) :])
+                if not ledger.twice:
+                    ctx.graph = ctx.inputs = None
+            elif seeded and cuts:
+                again = torch.is_grad_enabled()  # under create_graph
+                ledger.twice |= again
+                roots, given = zip(*seeded, strict=True)
+                own = [seed.detach().requires_grad_(again) for seed in given]
+                grads = torch.autograd.grad(roots, cuts, own, True, again, allow_unused=True)
+                if again:
+                    grads = _row(ledger, ctx.row, [*ctx.inputs, *given], [*cuts, *own], [*grads])
+        return None, None, None, None, *grads[: len(cuts)]
+
+
+def parameter_gradients(
+    parameters: list[Tensor], seeded: list[Any], retain: bool = False
+) -> list[Tensor | None]:
     """Like torch.autograd.grad, which reentrant checkpoints refuse, from (output, seed) pairs."""
     before = [p.grad for p in parameters]
     try:
@@ -199,7 +194,7 @@ def parameter_gradients(parameters: list[Tensor], seeded: list[Any]) -> list[Ten
             p.grad = None
         if seeded:
             outputs, seeds = zip(*seeded, strict=True)
-            torch.autograd.backward(outputs, seeds)
+            torch.autograd.backward(outputs, seeds, retain)
         return [None if p.grad is None else p.grad.to_dense() for p in parameters]
     finally:
         for p, grad in zip(parameters, before, strict=True):

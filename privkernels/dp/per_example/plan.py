@@ -34,6 +34,7 @@ class Plan:
     steps: dict[Key, list[Step]] = field(default_factory=dict)
     coupled_totals: bool = False  # outputs without a batch axis must not be differentiated
     lost: str | None = None  # why the model must run one example at a time
+    numbers: tuple[int, ...] = ()  # among the inputs, which may choose a branch
 
     def rows(self, tensors: Sequence[Tensor]) -> int | None:
         """The batch size, if the plan is for these model inputs."""
@@ -49,4 +50,4 @@ class Plan:
 
 
 def name_of(func: Func) -> str:
-    return getattr(func, "__name__", str(func))
+    return getattr(func, "__name__", None) or str(func)

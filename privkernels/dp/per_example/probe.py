@@ -10,14 +10,15 @@ from ..errors import PrivacyError
 from .evidence import ROWS, RUNS, Digest, Watcher, possible_layouts, settle_steps, with_outer
 from .interceptor import undispatched
 from .layout import Slot, slot_from_growth
-from .passes import assemble, run_alone
+from .passes import Forward, assemble, row_calls
 from .plan import Plan, Step, Unplanned
+from .ragged import unboxed
 from .sandbox import RowPool, Sandbox, input_layouts, same
 from .tracing import Tracer
 from .trees import reachable_tensors, tensors
 
 if TYPE_CHECKING:
-    from .private_model import PrivateModel
+    from ..private_model import PrivateModel
 
 
 class StrayGradient(PrivacyError):
@@ -27,14 +28,16 @@ class StrayGradient(PrivacyError):
 def _mixing(how: str) -> PrivacyError:
     return PrivacyError(
         f"the model mixes the examples of a batch: {how}. Clipping cannot bound one example's "
-        "effect then. Remove whatever is computed across the batch; if the batch is the second "
-        "dimension of the inputs, pass batch_first=False."
+        "effect then. Remove whatever is computed across the batch, as BatchNorm is; if the batch "
+        "is the second dimension of the inputs, pass batch_first=False."
     )
 
 
 class Probe:
-    def __init__(self, model: "PrivateModel", parameters: list[Tensor], call: Any) -> None:
-        self._model, self._parameters, self._call = model, parameters, call
+    def __init__(self, model: "PrivateModel", forward: Forward, call: Any) -> None:
+        """`call` is boxed."""
+        self._model, self._parameters, self._call = model, model.parameters, call
+        self._inner = forward
         self._sandbox = Sandbox(model.module)
 
     def plan(self, earlier: list[Plan]) -> Plan:
@@ -44,6 +47,8 @@ class Probe:
         if not any(_inherit(plan, other) for other in earlier[:4]):
             self._check_size_independence(plan)
             self._follow_changes(plan)
+            if self._sandbox.changed_attributes:
+                self._check_memory()
             if plan.lost:
                 self.check_alone(plan)
         for (name, before), after in zip(
@@ -59,9 +64,12 @@ class Probe:
     def _checksums(self) -> dict[str, Tensor]:
         return {name: p.detach().sum() for name, p in self._model.stored_weights().items()}
 
+    def _forward(self, call: Any) -> Any:
+        args, kwargs = unboxed(call)
+        return self._inner(*args, **kwargs)
+
     def _run(self, rows: tuple[int, ...]) -> list[Tensor]:
-        args, kwargs = self._pool.call(rows)
-        return reachable_tensors(self._model.inner(*args, **kwargs))
+        return reachable_tensors(self._forward(self._pool.call(rows)))
 
     def _trace(self) -> Plan:
         failure = None
@@ -83,9 +91,8 @@ class Probe:
             self._equal_rows = two, three
             outputs = [slot_from_growth(a.shape, b.shape) for a, b in zip(two, three, strict=True)]
             return Plan(slots, outputs, second.steps, lost=second.lost)
-        args, kwargs = self._call
-        with self._sandbox.run(), torch.no_grad():
-            self._model.inner(*args, **kwargs)  # a mistake of the user's should read as their own
+        with self._sandbox.run():
+            self._forward(self._call)  # a mistake of the user's should read as their own
         raise PrivacyError(
             "cannot find the batch in the model's inputs: it must run on any number of rows of "
             "tensors with one row per example (pad ragged inputs; see also batch_first)"
@@ -95,8 +102,8 @@ class Probe:
         """Equal rows must give equal outputs, whatever their number and place."""
         two, three = self._equal_rows
         if self._sandbox.was_random:
-            with self._sandbox.run(evaluating=True), torch.no_grad():
-                two, three = self._run((2, 2)), self._run((2, 2, 2))
+            with self._sandbox.run(evaluating=True):
+                two, three = ([t.detach() for t in self._run((2,) * n)] for n in (2, 3))
             if self._sandbox.was_random or len(two) != len(three):
                 return
         for a, b in zip(two, three, strict=True):
@@ -151,6 +158,19 @@ class Probe:
                     plan.lost = "a parameter is used out of sight, as in a custom autograd.Function"
         return watcher.observations, digests, self._sandbox.changed_buffers
 
+    def _check_memory(self) -> None:
+        """An attribute may keep an activation, as long as no later call reads it."""
+        names, after = sorted(self._sandbox.changed_attributes), []
+        for rows in (RUNS[0], RUNS[2]):
+            with self._sandbox.run():
+                self._run(rows)
+                after.append([Digest.of(output, None) for output in self._run(RUNS[1])])
+        if any(a.changed(b).any() for a, b in zip(*after, strict=True)):
+            raise PrivacyError(
+                f"the model's output depends on the batch before, through {' or '.join(names)}, "
+                "which keeps data without noise: start afresh in every call"
+            )
+
     @staticmethod
     def _check_buffers(runs: tuple[dict[str, Tensor], ...]) -> None:
         for name in {name for run in runs for name in run}:
@@ -177,9 +197,11 @@ class Probe:
     def check_alone(self, plan: Plan) -> None:
         """Running the examples one at a time must not change what the model computes."""
         call = self._pool.call(RUNS[0])
-        with self._sandbox.run(evaluating=True), torch.no_grad():
-            together = tensors(self._model.inner(*call[0], **call[1]))
-            alone = [tensors(r) for r in run_alone(self._model.inner, call, plan.inputs, ROWS)]
+        with self._sandbox.run(evaluating=True):
+            together, *alone = (
+                [t.detach() for t in tensors(self._forward(each))]
+                for each in (call, *row_calls(call, plan.inputs, ROWS))
+            )
         if self._sandbox.was_random or len(together) != len(plan.outputs):
             return
         for whole, parts, slot in zip(

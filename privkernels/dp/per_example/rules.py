@@ -65,6 +65,13 @@ def example_by_example(call: Call) -> Any:
     return with_tensors(result, [tensor.contiguous() for tensor in joined])
 
 
+def _no_second_derivative(_: Tensor) -> Tensor:
+    raise PrivacyError(
+        "a gradient penalty cannot pass through a registered rule, nor through embedding_bag's "
+        "per_sample_weights: remove the rule, or use F.embedding and a weighted sum"
+    )
+
+
 def _product(call: Call, x: Tensor, weight: Tensor, bias: Tensor | None, transposed: bool) -> Any:
     if not call.has_form(x, weight, bias, axes=x.ndim - 1) or weight.ndim != 2:
         return NotImplemented
@@ -82,7 +89,7 @@ def _product(call: Call, x: Tensor, weight: Tensor, bias: Tensor | None, transpo
             sums = grad[:, 0] if grad.shape[1] == 1 else wide(grad).sum(1)
             ledger.add(bias_source, Dense(sums))
 
-    return ledger.tap(call.run(), on_grad, x if weight_source else None)
+    return call.tap(on_grad, x, x if weight_source else None)
 
 
 @rule(F.linear)
@@ -124,7 +131,8 @@ def _convolve(
         if bias_source:
             ledger.add(bias_source, Dense(wide(grad).sum([1, *range(3, grad.ndim)])))
 
-    return ledger.tap(call.run(), on_grad, x if weight_source else None)
+    data = next(tensor for tensor in call.tensors if call.layout(tensor))  # x, before any padding
+    return call.tap(on_grad, data, x if weight_source else None)
 
 
 def _geometry(weight: Tensor, groups: int, *sizes: Any) -> ConvGeometry:
@@ -195,6 +203,7 @@ def embedding_bag(call: Call, input: Tensor, weight: Tensor, **options: Any) -> 
         raise Unplanned("it calls embedding_bag with offsets")
     if not call.has_form(input, weight) or call.source(scales):
         return NotImplemented
+    again = None if scales is None else (scales, _no_second_derivative)
     if options["mode"] == "max" or options["scale_grad_by_freq"]:
         return NotImplemented
     ledger, split, source, size = call.ledger, call.splitter(), call.source(weight), len(weight)
@@ -208,7 +217,7 @@ def embedding_bag(call: Call, input: Tensor, weight: Tensor, **options: Any) -> 
         values = values if scales is None else values * scales[..., None]
         ledger.add(source, Rows(split(ids).flatten(1), split(values).flatten(1, 2), size))
 
-    return ledger.tap(call.run(), on_grad, input, scales)
+    return ledger.tap(call.run(), on_grad, input, scales, again=again)
 
 
 def _normalise(
@@ -223,7 +232,7 @@ def _normalise(
                 shape = source.tensor.shape
                 ledger.add(source, Dense(rows if len(shape) == 1 else rows.view(-1, *shape)))
 
-    return ledger.tap(call.run(), on_grad, x)
+    return call.tap(on_grad, x, x)
 
 
 @rule(F.layer_norm, torch.layer_norm)
@@ -284,9 +293,9 @@ def instance_norm(call: Call, input: Tensor, **options: Any) -> Any:
 def batch_norm(
     call: Call, input: Tensor, running_mean: Tensor, running_var: Tensor, **options: Any
 ) -> Any:
-    """With fixed statistics; training mode was refused before."""
+    """With fixed statistics."""
     weight, bias, eps = options["weight"], options["bias"], options["eps"]
-    if not call.has_form(input, weight, bias):
+    if options.get("training") or not call.has_form(input, weight, bias):
         return NotImplemented
 
     def grads(x: Tensor, grad: Tensor) -> Tensor:
@@ -359,7 +368,9 @@ def _user_rule(
         t.detach() if source else t for t, source in zip(call.tensors, sources, strict=True)
     ]
     args, kwargs = with_tensors(template, detached)
-    return ledger.tap(call.func(*args, **kwargs), on_grad, *call.tensors)
+    data = next((t for t in detached if t.requires_grad), None)
+    again = None if data is None else (data, _no_second_derivative)
+    return ledger.tap(call.func(*args, **kwargs), on_grad, *call.tensors, again=again)
 
 
 def register_rule(func: Func) -> Callable[[Rule], Rule]:

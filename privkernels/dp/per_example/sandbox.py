@@ -1,7 +1,9 @@
 """Runs a model on a few made-up rows without leaving a trace on it."""
 
 import contextlib
+import inspect
 import itertools
+import operator
 import random
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -57,9 +59,14 @@ class RowPool:
         picks = [distinct[i * len(distinct) // POOL] for i in range(POOL)]
         self._batched = [_tamed(tensor[picks]) for tensor in self._batched]
         generator = torch.Generator().manual_seed(0)
+        first = self._batched[0]
+        # Boxed inputs that belong together have equal row numbers.
+        alike = [t for t in self._batched if t is first or (t.ndim == 1 and _equal(t, first))]
         for i in range(1, POOL):
             if picks[i] == picks[i - 1]:
-                self._batched[0][i] = _varied(self._batched[0][i], lead, generator)
+                made_up = _varied(first[i], lead, generator)
+                for tensor in alike:
+                    tensor[i] = made_up
 
     def call(self, rows: Sequence[int]) -> Any:
         picked = (tensor[list(rows)] for tensor in self._batched)
@@ -70,6 +77,10 @@ class RowPool:
         for new, old in zip(inputs, tensors(self._call), strict=True):
             new.requires_grad_(old.requires_grad)
         return with_tensors(self._call, inputs)
+
+
+def _equal(a: Tensor, b: Tensor) -> bool:
+    return (a.dtype, a.device) == (b.dtype, b.device) and torch.equal(a, b)
 
 
 def _tamed(rows: Tensor) -> Tensor:
@@ -85,15 +96,47 @@ def _varied(row: Tensor, batch: Tensor, generator: torch.Generator) -> Tensor:
     return (min(low, high - 1 if high else 0) + share * max(2, high - low + 1)).to(row.dtype)
 
 
+Container = dict[Any, Any] | list[Any] | set[Any]
+
+
+def _containers(module: nn.Module) -> Iterator[Container]:
+    """What a forward pass may add to: attributes, hook tables, and what the hooks collect in."""
+    # FSDP swaps the parameters, and its hooks keep its state.
+    found = [value for name, value in vars(module).items() if name != "_parameters"]
+    for hook in (*module._forward_hooks.values(), *module._forward_pre_hooks.values()):
+        if str(getattr(hook, "__module__", "")).startswith("torch."):
+            continue
+        found += [*getattr(hook, "args", ()), *getattr(hook, "keywords", {}).values()]
+        hook = getattr(hook, "func", hook)
+        found.append(getattr(getattr(hook, "__self__", hook), "__dict__", None))
+        found += found[-1].values() if found[-1] else ()
+        if inspect.isfunction(hook):
+            with contextlib.suppress(ValueError):  # a variable that is not yet bound
+                outside = inspect.getclosurevars(hook)
+                found += [*outside.nonlocals.values(), *outside.globals.values()]
+    yield vars(module)
+    for value in found:
+        if isinstance(value, dict | list | set):
+            yield value
+            if isinstance(value, dict) and len(value) < 1000:
+                yield from (inner for inner in value.values() if isinstance(inner, list))
+
+
+def _contents(container: Container) -> list[Any]:
+    return [*container, *container.values()] if isinstance(container, dict) else [*container]
+
+
 class Sandbox:
     def __init__(self, module: nn.Module) -> None:
         self._module = module
-        self._attributes = [(m, dict(vars(m)), dict(m._buffers)) for m in module.modules()]
+        self._attributes = [(name, m, dict(vars(m))) for name, m in module.named_modules()]
+        found = {id(c): c for _, m, _ in self._attributes for c in _containers(m)}
+        self._containers = [(c, _contents(c)) for c in found.values()]
         self._buffers = [(buffer, buffer.clone()) for buffer in module.buffers()]
         self._devices = list({p.device for p in module.parameters() if p.is_cuda})
-        self._start = self._random_state()
         self.was_random = False
         self.changed_buffers: dict[str, Tensor] = {}
+        self.changed_attributes: set[str] = set()  # that now hold a tensor, in any run so far
 
     def _random_state(self) -> list[Tensor]:
         return [torch.get_rng_state(), *map(torch.cuda.get_rng_state, self._devices)]
@@ -102,16 +145,18 @@ class Sandbox:
     def run(self, *, evaluating: bool = False) -> Iterator[None]:
         """Every run starts from the same generators, so dropout draws the same masks."""
         python_state, numpy_state = random.getstate(), np.random.get_state()
+        start = self._random_state()
         try:
             with torch.random.fork_rng(self._devices):
-                for module, *_ in self._attributes if evaluating else ():
+                for _, module, _ in self._attributes if evaluating else ():
                     module.training = False
                 yield
-                self.was_random = not all(map(torch.equal, self._start, self._random_state()))
+                self.was_random = not all(map(torch.equal, start, self._random_state()))
         finally:
             random.setstate(python_state)
             np.random.set_state(numpy_state)
-            self._restore()
+            with torch.no_grad(), torch._C.DisableTorchFunction():
+                self._restore()
 
     def _restore(self) -> None:
         before = {id(buffer): saved for buffer, saved in self._buffers}
@@ -120,14 +165,29 @@ class Sandbox:
             for name, buffer in self._module.named_buffers()
             if id(buffer) not in before or not same(buffer, before[id(buffer)])
         }
-        with torch.no_grad():
-            for buffer, saved in self._buffers if self.changed_buffers else ():
-                if not same(buffer, saved):
-                    buffer.copy_(saved)
-        for module, attributes, buffers in self._attributes:
-            for current, saved_entries in ((vars(module), attributes), (module._buffers, buffers)):
-                current.clear()
-                current.update(saved_entries)
+        for buffer, saved in self._buffers if self.changed_buffers else ():
+            if not same(buffer, saved):
+                buffer.copy_(saved)
+        for path, module, attributes in self._attributes:
+            for name, value in vars(module).items():
+                if value is not attributes.get(name) and tensors(value):
+                    self.changed_attributes.add(f"{path}.{name}".lstrip("."))
+        for container, contents in self._containers:
+            now = _contents(container) if container else ()
+            if len(now) != len(contents) or any(map(operator.is_not, now, contents)):
+                _refill(container, contents)
+
+
+def _refill(container: Container, contents: list[Any]) -> None:
+    container.clear()
+    if isinstance(container, dict):
+        half = len(contents) // 2
+        for key, value in zip(contents[:half], contents[half:], strict=True):
+            container[key] = value
+    elif isinstance(container, list):
+        container.extend(contents)
+    else:
+        container.update(contents)
 
 
 def same(a: Tensor, b: Tensor) -> bool:

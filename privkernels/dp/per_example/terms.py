@@ -6,7 +6,9 @@ or wider: a sum rounded to half precision would move by more than one example's 
 
 import math
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -15,7 +17,7 @@ from torch.nn import grad as nn_grad
 from ...ops import layers
 from ...ops.clipping import sq_norms, weighted_sums
 from ...ops.layers import ConvGeometry
-from ...ops.layers.weights import Weights, wide
+from ...ops.layers.weights import Weights, cast, wide
 
 
 class Term(ABC):
@@ -34,6 +36,21 @@ class Term(ABC):
     def grouped(self, views: int) -> "Term":
         """With each run of `views` rows added up as one example."""
         return Dense(self.dense().unflatten(0, (-1, views)).sum(1))
+
+    def sketch(self, left: Tensor, right: Tensor) -> Tensor:
+        """[B, K]: left[:, k] G right[:, k], with each gradient G as a matrix. It is linear."""
+        grads = self.dense().to(left.dtype)
+        return (grads.reshape(len(grads), len(left), -1) @ right * left).sum(1)
+
+    def mapped(self, function: Callable[[Tensor], Tensor]) -> "Term":
+        """With `function` applied to all its tensors, which have a row for each example."""
+        parts: dict[str, Any] = {}
+        for name, value in vars(self).items():
+            if isinstance(value, Tensor | Term):
+                parts[name] = (
+                    function(value) if isinstance(value, Tensor) else value.mapped(function)
+                )
+        return replace(self, **parts)  # type: ignore[type-var]
 
 
 @dataclass
@@ -80,8 +97,14 @@ class Outer(Term):
     def dense(self) -> Tensor:
         return wide(self.left).mT @ wide(self.right)
 
+    def merged(self, views: int) -> "Outer":
+        return Outer(_merge_rows(self.left, views), _merge_rows(self.right, views))
+
     def grouped(self, views: int) -> Term:
-        return Outer(_merge_rows(self.left, views), _merge_rows(self.right, views)).cheapest()
+        return self.merged(views).cheapest()
+
+    def sketch(self, left: Tensor, right: Tensor) -> Tensor:
+        return (cast(self.left, left.dtype) @ left * (cast(self.right, left.dtype) @ right)).sum(1)
 
 
 @dataclass
@@ -112,10 +135,13 @@ class Rows(Term):
         tables = values.new_zeros(values.shape[0], self.table_rows, values.shape[2])
         return tables.scatter_add_(1, self.ids.clamp(min=0)[..., None].expand_as(values), values)
 
-    def grouped(self, views: int) -> Term:
+    def grouped(self, views: int) -> "Rows":
         return replace(
             self, ids=_merge_rows(self.ids, views), values=_merge_rows(self.values, views)
         )
+
+    def sketch(self, left: Tensor, right: Tensor) -> Tensor:
+        return (left[self.ids.clamp(min=0)] * (cast(self.kept(), left.dtype) @ right)).sum(1)
 
 
 @dataclass
@@ -142,6 +168,12 @@ class Tied(Term):
 
     def dense(self) -> Tensor:
         return self.outer.dense() + self.rows.dense()
+
+    def grouped(self, views: int) -> Term:
+        return Tied(self.outer.merged(views), self.rows.grouped(views))
+
+    def sketch(self, left: Tensor, right: Tensor) -> Tensor:
+        return self.outer.sketch(left, right) + self.rows.sketch(left, right)
 
 
 @dataclass
@@ -176,6 +208,14 @@ class Patches(Term):
 
     def dense(self) -> Tensor:
         return layers.backend(self.inputs).conv_grads(self.inputs, self.grads, self.geometry)
+
+    def sketch(self, left: Tensor, right: Tensor) -> Tensor:
+        groups, convolve = self.geometry.groups, getattr(torch, f"conv{self.inputs.ndim - 2}d")
+        filters = right.T.repeat(groups, 1).view(-1, *self.shape[1:])
+        responses = convolve(cast(self.inputs, left.dtype), filters, None, *self.geometry[1:])
+        grads = cast(self.grads, left.dtype).flatten(2).unflatten(1, (groups, -1))
+        mixed = left.unflatten(0, (groups, -1)).mT @ grads
+        return (mixed * responses.reshape(mixed.shape)).sum((1, 3))
 
 
 def _cat(parts: list[Tensor]) -> Tensor:

@@ -42,11 +42,14 @@ def tensors(tree: Any) -> list[Tensor]:
     return [leaf for leaf in leaves(tree) if isinstance(leaf, Tensor)]
 
 
-def map_leaves(function: Callable[[Any], Any], tree: Any) -> Any:
-    children = None if isinstance(tree, Tensor) else _children(tree)
+def map_leaves(
+    function: Callable[[Any], Any], tree: Any, is_leaf: Callable[[Any], bool] | None = None
+) -> Any:
+    whole = isinstance(tree, Tensor) or (is_leaf and is_leaf(tree))
+    children = None if whole else _children(tree)
     if children is None:
         return function(tree)
-    mapped = {key: map_leaves(function, child) for key, child in children.items()}
+    mapped = {key: map_leaves(function, child, is_leaf) for key, child in children.items()}
     if all(mapped[key] is child for key, child in children.items()):
         return tree
     if isinstance(tree, (list, tuple)):

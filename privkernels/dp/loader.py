@@ -1,0 +1,333 @@
+"""The private data loader: it draws the batches, and gives each one its identity."""
+
+import copy
+import math
+import threading
+import weakref
+from collections import deque
+from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.utils.data import (
+    BatchSampler,
+    ConcatDataset,
+    DataLoader,
+    IterableDataset,
+    RandomSampler,
+    SequentialSampler,
+    Subset,
+    default_collate,
+    get_worker_info,
+)
+
+from .._ranks import ALONE, Ranks
+from ..ops.noise import NoiseStream
+from .errors import PrivacyError
+from .loop.tape import identified
+from .per_example.trees import leaves, map_leaves, tensors
+from .randomness import secret_generator, secret_generators
+from .sampling import Piece, PoissonSampler, Sampler, Units
+
+if TYPE_CHECKING:
+    from .optimizer import DPOptimizer
+
+_OPTIONS = (
+    "num_workers", "pin_memory", "timeout", "worker_init_fn", "multiprocessing_context",
+    "prefetch_factor", "persistent_workers",
+)  # fmt: skip
+
+
+class _Records:
+    """The user's data set and collator, for the loader and for the check's replays."""
+
+    def __init__(self, loader: DataLoader) -> None:
+        self.dataset: Any = loader.dataset
+        self._collate = loader.collate_fn
+        self.collates_by_row = loader.collate_fn is default_collate
+
+    def __call__(self, records: Any) -> Any:
+        if len(records):
+            return self._collate(records)
+        # Two sizes show which dimension of each tensor, and which list, runs over the batch.
+        return _emptied(*(self._collate(self.fetch(np.zeros(n, np.int64))) for n in (2, 3)))
+
+    def fetch(self, rows: np.ndarray) -> Any:
+        together = getattr(self.dataset, "__getitems__", None)
+        return together(rows.tolist()) if together else [self.dataset[i] for i in rows.tolist()]
+
+    def collate(self, records: Sequence[Any]) -> Any:
+        """On copies, since a collator may change its records."""
+        if self.collates_by_row:
+            return self._collate(list(records))
+        # A deep copy of a tensor would copy all the data set that it is a view of.
+        copies = [copy.deepcopy(r, {id(t): t.clone() for t in tensors(r)}) for r in records]
+        return self._collate(copies)
+
+
+def _emptied(two: Any, three: Any) -> Any:
+    if isinstance(two, Tensor | np.ndarray):
+        return two[
+            tuple(slice(None if a == b else 0) for a, b in zip(two.shape, three.shape, strict=True))
+        ]
+    if isinstance(two, list | tuple):
+        if len(two) != len(three):
+            return two[:0]
+        return getattr(type(two), "_make", type(two))(list(map(_emptied, two, three)))
+    if hasattr(two, "keys"):
+        for key in list(two.keys()):
+            two[key] = _emptied(two[key], three[key])
+        return two
+    others = iter(list(leaves(three)))
+    return (
+        two
+        if next(leaves(two), two) is two
+        else map_leaves(lambda leaf: _emptied(leaf, next(others)), two)
+    )
+
+
+class _Pieces:
+    """A batch sampler. Workers run ahead of the loop, so its pieces wait until they are yielded."""
+
+    def __init__(self, loader: "PrivateLoader") -> None:
+        self._loader = loader
+        self.waiting: deque[tuple[int, Piece]] = deque()
+
+    def __len__(self) -> int:
+        return len(self._loader)
+
+    def __iter__(self) -> Iterator[list[int]]:
+        self.waiting = deque()
+        self._loader._begin()
+        return self._rows(self.waiting)
+
+    def _rows(self, waiting: deque[tuple[int, Piece]]) -> Iterator[list[int]]:
+        for place, piece in enumerate(self._loader._epoch()):
+            waiting.append((place, piece))
+            yield piece.rows.tolist()
+
+
+_LOADERS: "weakref.WeakValueDictionary[int, PrivateLoader]" = weakref.WeakValueDictionary()
+
+
+class _Identifying:
+    """The collator for those who build a loader of their own from ours, as Accelerate does."""
+
+    def __init__(self, loader: "PrivateLoader") -> None:
+        self._records, self._key = loader._records, id(loader)
+        _LOADERS[self._key] = loader
+
+    def __call__(self, records: Any) -> Any:
+        info = get_worker_info()
+        worker = (info.id, info.num_workers) if info else (0, 1)
+        arguments = self._records(records), self._key, len(records), *worker
+        return _Parcel(arguments) if info else _deliver(*arguments)
+
+
+class _Parcel:
+    """Becomes a batch with its identity when the main process unpickles it."""
+
+    def __init__(self, arguments: tuple[Any, ...]) -> None:
+        self._arguments = arguments
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _deliver, self._arguments
+
+
+def _deliver(batch: Any, key: int, rows: int, worker: int, workers: int) -> Any:
+    """Workers take the pieces in turn, and each returns its own in order."""
+    loader = _LOADERS[key]
+    waiting = loader.batch_sampler.waiting  # type: ignore[union-attr]
+    own = next((pair for pair in list(waiting) if pair[0] % workers == worker), None)
+    if own is None or len(own[1].rows) != rows:
+        return batch
+    waiting.remove(own)
+    return loader._hand_out(own[1], batch)
+
+
+class PrivateLoader(DataLoader):
+    """`most` cuts the draws into micro-batches, of which it tells `optimizer`."""
+
+    def __init__(
+        self,
+        source: DataLoader,
+        sampler: Sampler,
+        stream: NoiseStream,
+        augmentation: NoiseStream,
+        most: int | None = None,
+        optimizer: "DPOptimizer | None" = None,
+    ) -> None:
+        self.source, self._sampler, self._stream = source, sampler, stream
+        self._most, self._optimizer, self._records = most, optimizer, _Records(source)
+        poisson = isinstance(sampler, PoissonSampler)
+        self._steps = round(1 / sampler.rate) if poisson else len(source)
+        self.sample_rate = 1 / self._steps
+        self._augmentation = augmentation
+        options = {name: getattr(source, name) for name in _OPTIONS}
+        options["generator"] = secret_generator(self._augmentation)  # the workers' seeds
+        self._own = DataLoader(
+            source.dataset, batch_sampler=_Pieces(self), collate_fn=self._records, **options
+        )
+        super().__init__(
+            source.dataset, batch_sampler=_Pieces(self), collate_fn=_Identifying(self), **options
+        )
+
+    def __len__(self) -> int:
+        """With micro-batches, an estimate."""
+        if not self._most:
+            return self._steps
+        units, ranks = self._sampler.units, self._sampler.ranks
+        most = max(1, self._most // (units.rows_per_unit if units else 1))
+        return self._steps * math.ceil(self._sampler.expected / ranks.size / most)
+
+    def __iter__(self) -> Any:
+        batches = iter(self._own)
+        return self._yield(batches, self._own.batch_sampler.waiting)  # type: ignore[union-attr]
+
+    def _yield(self, batches: Iterator[Any], waiting: deque[tuple[int, Piece]]) -> Iterator[Any]:
+        # Workers have their own generators, and another thread would race the loop for these.
+        here = not self.num_workers and threading.current_thread() is threading.main_thread()
+        while True:
+            with secret_generators(self._augmentation if here else None, everywhere=True):
+                batch = next(batches, waiting)
+            if batch is waiting:
+                return
+            yield self._hand_out(waiting.popleft()[1], batch)
+
+    def _begin(self) -> None:
+        if self._optimizer:
+            self._optimizer._abandon_batch()
+
+    def _epoch(self) -> Iterator[Piece]:
+        sampler = self._sampler
+        if isinstance(sampler, PoissonSampler):
+            for _ in range(self._steps):
+                yield from sampler.draw(self._stream, self._most)
+            return
+        for batch in self.source.batch_sampler or ():
+            rows = np.array(list(batch))
+            if len(np.unique(rows)) < len(rows):
+                raise PrivacyError(_REPEATS)
+            yield from sampler.whole(rows, np.ones(len(rows), np.int64), self._most)
+
+    def _hand_out(self, piece: Piece, batch: Any) -> Any:
+        piece.records = self._records
+        self._sampler.hand_out(piece)
+        if self._optimizer:
+            self._optimizer.signal_skip_step(not piece.last)
+        return identified(batch, piece, self._augmentation)
+
+
+_REPEATS = "data_loader's sampler can repeat a record in a batch: draw without replacement"
+
+
+def make_sampler(
+    loader: DataLoader,
+    *,
+    poisson: bool,
+    units: Any = None,
+    rows_per_unit: int = 1,
+    views: int = 1,
+    ranks: Ranks = ALONE,
+) -> Sampler:
+    """The sampler that takes the place of the loader's own."""
+    if not isinstance(loader, DataLoader):
+        raise TypeError(f"data_loader must be a DataLoader, not {type(loader).__name__}")
+    if isinstance(loader.dataset, IterableDataset) or loader.batch_sampler is None:
+        raise PrivacyError(
+            "data_loader must batch a dataset that can be indexed, so that it can be sampled"
+        )
+    for name, count in (("rows_per_unit", rows_per_unit), ("augmentation_multiplicity", views)):
+        if not isinstance(count, int | np.integer) or count < 1:
+            raise ValueError(f"{name} must be a positive integer")
+    if units is None and rows_per_unit != 1:
+        raise ValueError("rows_per_unit needs units: one id for each row of the data set")
+    if units is not None and not poisson:
+        raise ValueError("units need poisson_sampling=True, which draws whole people")
+    records = len(loader.dataset)  # type: ignore[arg-type]
+    if not len(loader):
+        raise ValueError("data_loader yields no batch")
+    people = None if units is None else Units(units, records, int(rows_per_unit))
+    _refuse_repeats(loader.dataset, people)
+    own: Any = getattr(loader.batch_sampler, "sampler", None)
+    if not poisson:
+        if getattr(own, "replacement", False):
+            raise PrivacyError(_REPEATS)
+        expected = loader.batch_size or records / len(loader)
+        return Sampler(expected * ranks.size, views=views, ranks=ranks)  # a batch on every rank
+    uniform = type(own) is SequentialSampler or (type(own) is RandomSampler and not own.replacement)
+    if type(loader.batch_sampler) is not BatchSampler or not uniform or len(own) != records:
+        raise PrivacyError(
+            "data_loader has a custom sampler, which Poisson sampling would replace: use a Subset "
+            "of the dataset with a plain batch_size, or pass poisson_sampling=False. Every rank "
+            "passes the whole dataset, without a DistributedSampler."
+        )
+    count, batches = len(people) if people else records, loader.batch_sampler
+    steps = max(1, len(BatchSampler(range(count), batches.batch_size, batches.drop_last)))
+    return PoissonSampler(count, 1 / steps, units=people, views=views, ranks=ranks)
+
+
+def _refuse_repeats(dataset: Any, units: Units | None) -> None:
+    """A record that stands twice in the data set is sampled, and counts, twice."""
+    if not isinstance(dataset, Subset | ConcatDataset):
+        return
+    starts: dict[int, int] = {}
+    total = 0
+
+    def records(part: Any) -> np.ndarray:
+        nonlocal total
+        if isinstance(part, Subset):
+            return records(part.dataset)[torch.as_tensor(part.indices).long().cpu().numpy()]
+        if isinstance(part, ConcatDataset):
+            return np.concatenate([records(each) for each in part.datasets])
+        if id(part) not in starts:
+            starts[id(part)], total = total, total + len(part)
+        return starts[id(part)] + np.arange(len(part))
+
+    found = records(dataset)
+    order = found.argsort(kind="stable")
+    repeated = np.diff(found[order]) == 0
+    if units:
+        repeated &= np.diff(units.codes[order]) != 0
+    if repeated.any():
+        first, second = order[repeated.argmax() :][:2]
+        raise PrivacyError(
+            f"rows {first} and {second} of the data set are the same record, which would count "
+            "twice. List each index once, and weight its loss to oversample; or give all copies of "
+            "a record one id in units."
+        )
+
+
+class BatchMemoryManager:
+    """Yields each batch in pieces of at most `max_physical_batch_size` examples.
+
+    The loop calls `optimizer.step()` after every piece; only the last one of a batch updates.
+    A unit's rows stay together, so the size must be at least `rows_per_unit`.
+    """
+
+    def __init__(
+        self,
+        *,
+        data_loader: DataLoader,
+        max_physical_batch_size: int,
+        optimizer: "DPOptimizer",
+    ) -> None:
+        if not isinstance(data_loader, PrivateLoader) or not hasattr(optimizer, "signal_skip_step"):
+            raise TypeError("data_loader and optimizer must be those that make_private returned")
+        if not isinstance(max_physical_batch_size, int) or max_physical_batch_size < 1:
+            raise ValueError("max_physical_batch_size must be a positive integer")
+        sampler, self._optimizer = data_loader._sampler, optimizer
+        if sampler.units and max_physical_batch_size < sampler.units.rows_per_unit:
+            raise ValueError("max_physical_batch_size must be at least rows_per_unit")
+        streams = data_loader._stream, data_loader._augmentation
+        self._loader = PrivateLoader(
+            data_loader.source, sampler, *streams, max_physical_batch_size, optimizer
+        )
+
+    def __enter__(self) -> DataLoader:
+        return self._loader
+
+    def __exit__(self, *_: object) -> None:
+        self._optimizer._abandon_batch()

@@ -1,0 +1,272 @@
+"""Joins a private model to the user's loop: records its calls, and runs the backward pass."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from ...ops._dispatch import full_precision
+from ...ops.layers.weights import wide
+from ..errors import PrivacyError
+from ..per_example.interceptor import undispatched
+from ..per_example.ledger import Entry, Ledger
+from ..per_example.passes import LOOP_PATH, LoopPass, Pass
+from ..per_example.plan import Func, Unplanned
+from ..per_example.precision import HALVES
+from ..per_example.recorder import Recorders
+from ..per_example.terms import Dense
+from ..per_example.trees import operands, tensors
+from ..per_example.units import Gradients, by_unit
+from . import shared
+from .check import Check
+from .nodes import Node, Ref, Tape, ancestors
+from .state import mark_data
+from .tape import Tracked, new_node, track
+from .trace import Origin, Trace, constants
+
+if TYPE_CHECKING:
+    from ..private_model import PrivateModel
+
+# Stands in for GradScaler's scale. That one changes when a gradient overflows, which would leak.
+FIXED_SCALE = 128.0
+
+
+class Loop:
+    def __init__(self, model: "PrivateModel") -> None:
+        self.model, self.reduction = model, model.loss_reduction
+        self.check = Check(self)
+        self.latest = Ledger([], 0)
+        self.unknown: Tape | None = None  # for batches that carry no identity
+        self.results: dict[Any, Tensor] | None = None  # of the latest call, during a replay
+
+    def begin(self, func: Func, name: str, call: Any) -> Node:
+        if self.unknown is None or not self.model.module.training:
+            self.unknown = Tape()
+        args, kwargs = call
+        with torch._C.DisableTorchFunctionSubclass():
+            return new_node(
+                func, f"model {name}", args, kwargs, tensors(call), unknown=self.unknown
+            )
+
+    def end(self, node: Node, forward: Pass, inputs: list[Tensor], outputs: list[Tensor]) -> None:
+        """Tracks the outputs, and the activations that something has kept."""
+        rows, self.latest = forward.ledger.rows, forward.ledger
+        own = [t._ref for t in inputs if isinstance(t, Tracked)]
+        if node.tape.piece is None and not any(ref.node.loop for ref in own):
+            node.tape.rows = rows
+        node.anchored |= any(ref.node.data and not ref.node.spent for ref in own)
+        picked = (ref.rows for ref in own if ref.rows is not None and len(ref.rows) == rows)
+        node.rows = next(picked, None) if self.model.batch_first or node.filtered else None
+        node.loop, node.modes = self, self.model.modes
+        if not node.spent:
+            node.call = forward
+            node.tape.hold(node)
+        recorder = forward.recorder
+        results: dict[Any, Tensor] = {**recorder.activations()} if recorder else {}
+        state = {*map(id, inputs), *map(id, self.model.state.values())}
+        results |= {i: t for i, t in enumerate(outputs) if id(t) not in state}
+        for place, tensor in results.items():
+            fits = node.rows is not None and tensor.shape[:1] == (rows,)
+            track(tensor, Ref(node, place, node.rows if fits else None))
+            if isinstance(place, int):
+                if recorder and (source := recorder.sources.get(id(tensor))):
+                    shared.share(tensor, forward.ledger, source.roots)
+                elif node.data and tensor._base is None:
+                    mark_data(tensor)
+        node.shapes = {i: t.shape for i, t in enumerate(outputs)}
+        if self.results is not None:
+            self.results = results
+
+    def grad(self, node: Node, args: Any, kwargs: Any) -> Any:
+        """torch.autograd.grad, which records nothing by itself."""
+        with self._recording([each.call for each in ancestors([node]) if each.call]):
+            return undispatched(torch.autograd.grad)(*args, **kwargs)
+
+    def backward(self, losses: list[Tensor], *args: Any, **kwargs: Any) -> None:
+        """Takes the arguments of Tensor.backward or torch.autograd.backward."""
+        seeds = args[0] if args else kwargs.get("gradient", kwargs.get("grad_tensors"))
+        if kwargs.get("create_graph") or kwargs.get("inputs"):
+            raise PrivacyError(
+                "backward() of a private loss takes neither create_graph nor inputs: for a "
+                "gradient penalty use torch.autograd.grad"
+            )
+        unscaled = getattr(losses[0], "_unscaled", None)
+        scaled = None
+        if unscaled is not None and len(losses) == 1 and seeds is None:
+            scaled, losses = losses[0], [unscaled]
+        self.unknown, trace, sink = None, None, self.model.sink
+        try:
+            trace = Trace(losses, seeds)
+            self._backward(trace, scaled)
+        except PrivacyError as refusal:
+            sink.refuse(refusal)  # catching it must not let the step through
+            raise
+        finally:
+            if trace:
+                trace.spend()
+
+    def _backward(self, trace: Trace, scaled: Tensor | None) -> None:
+        sink, signature = self.model.sink, trace.signature()
+        if not self.check.knows(signature) or any(node.takes_trainable for node in trace.nodes):
+            outside, reached = self._leaves(trace)
+            if outside and trace.data:
+                raise _outside(outside[0])
+            if outside or not reached:  # as a generator's step, which takes no private data
+                self.discard(
+                    trace.passes, [scaled] if scaled is not None else trace.losses, trace.seeds
+                )
+                return sink.distrust(_outside(outside[0])) if reached else None
+        origin = trace.origin(sink.sampler.identify, sink.sampler.views)
+        sink.admit(origin)
+        reduction = self.check.reduction(trace, origin, signature)
+        self.gradients(trace, origin, reduction, sink.add, 1.0 if scaled is None else FIXED_SCALE)
+        sink.finish(scaled is not None)
+        self.check.independence(trace, origin, signature)
+
+    def _leaves(self, trace: Trace) -> tuple[list[Tensor], bool]:
+        """The trainable tensors that are not the model's, and whether the model is reached."""
+        rows = {call.ledger.rows for call in trace.passes}
+        given = {id(t) for node in trace.nodes for t in constants(node)}
+        found = {id(t): t for t in _graph_leaves(trace.losses)}
+        own = [*self.model.parameters, *(call.ledger.anchor for call in trace.passes)]
+        reached = [found.pop(id(t)) for t in own if id(t) in found]
+        outside = [
+            t
+            for key, t in found.items()  # an input that asks for its gradient has the batch's rows
+            if isinstance(t, nn.Parameter) or (key in given and not rows & {*t.shape[:2]})
+        ]
+        return outside, bool(reached)
+
+    def discard(self, passes: list[Pass], losses: list[Tensor], seeds: Any) -> None:
+        """A backward pass from which the private parameters learn nothing."""
+        for call in passes:
+            if isinstance(call, LoopPass):
+                call.ledger.on_row = lambda row, grads: None
+        self._run(passes, losses, seeds)
+        for call in passes:
+            call.ledger.forget()
+
+    def gradients(
+        self,
+        trace: Trace,
+        origin: Origin,
+        reduction: str,
+        add: Callable[[Gradients], None],
+        gain: float = 1.0,
+    ) -> None:
+        """Runs the backward pass, and gives `add` every unit's gradient."""
+        model, passes, seeds = self.model, trace.passes, trace.seeds
+        rows, mean = len(origin.rows), reduction == "mean"
+        halves = any(p.dtype in HALVES for p in model.parameters) or any(
+            node.autocast for node in trace.calls
+        )
+        if seeds is None and all(loss.numel() == 1 for loss in trace.losses):
+            gain *= rows if halves and mean and rows else 1  # see per_example/precision.py
+            seeds = [torch.full_like(loss, gain) for loss in trace.losses] if gain != 1 else None
+        in_order = len(passes) == 1 and trace.calls[0].rows is None
+        passes[0].ledger.final = in_order and len(origin.counts) == rows
+        if in_order and isinstance(passes[0], LoopPass) and not passes[0].ledger.twice:
+            stream = _UnitByUnit(model.parameters, origin, (rows if mean else 1) / gain, add)
+            passes[0].ledger.on_row = stream.add
+            self._run(passes, trace.losses, seeds)
+            stream.flush()
+        else:
+            self._run(passes, trace.losses, seeds)
+        doubts = [doubt for call in passes for doubt in call.ledger.doubts]
+        with model.ordinary_gradients(), torch.no_grad(), full_precision():
+            pairs = zip(origin.places, passes, strict=True)
+            calls = [(own, uses) for own, call in pairs if (uses := call.uses()) and len(own)]
+            gradients = Gradients([], np.zeros(0, np.int64), 1.0, doubts)
+            if calls:
+                used = np.unique(np.concatenate([own for own, _ in calls]))
+                units, counts = np.unique(origin.owners[used], return_counts=True)
+                calls = [(units.searchsorted(origin.owners[own]), uses) for own, uses in calls]
+                entries = by_unit(model.parameters, calls, len(units))
+                scales = (len(used) if mean else 1) / gain / counts
+                scale: Any = float(scales[0])
+                if (counts != counts[0]).any():
+                    scale = torch.from_numpy(scales).to(entries[0].parameter.device)
+                gradients = Gradients(entries, units, scale, doubts)
+                del entries
+            add(gradients)
+
+    def _run(self, passes: list[Pass], losses: list[Tensor], seeds: Any) -> None:
+        for call in passes:
+            call.ledger.open = True
+        try:
+            with self._recording(passes):
+                undispatched(torch.autograd.backward)(losses, seeds)
+        finally:
+            for call in passes:
+                call.ledger.open = False
+
+    @contextlib.contextmanager
+    def _recording(self, passes: list[Pass]) -> Iterator[None]:
+        """Checkpointed blocks run again during a backward pass."""
+        recorders = [call.recorder for call in passes if call.recorder]
+        mode: Any = contextlib.nullcontext()
+        if recorders:
+            mode = recorders[0] if len(recorders) == 1 else Recorders(recorders)
+        try:
+            with self.model.inside(), mode:
+                yield
+        except Unplanned as reason:
+            raise PrivacyError(
+                f"a reentrant checkpoint cannot be recorded ({reason}): use_reentrant=False can"
+            ) from None
+
+
+class _UnitByUnit:
+    """Hands on each unit's gradient once its rows are in, so that only one is held at a time."""
+
+    def __init__(
+        self,
+        parameters: list[Tensor],
+        origin: Origin,
+        scale: float,
+        add: Callable[[Gradients], None],
+    ) -> None:
+        self._parameters, self._origin, self._scale, self._add = parameters, origin, scale, add
+        self._missing = origin.counts.copy()
+        self._sums: dict[int, dict[Tensor, Tensor]] = {}
+
+    def add(self, row: int, grads: list[Tensor | None]) -> None:
+        unit = self._origin.owners[row]
+        sums = self._sums.setdefault(unit, {})
+        for p, grad in zip(self._parameters, grads, strict=True):
+            if grad is not None:
+                sums[p] = wide(sums[p]) + grad if p in sums else grad
+        self._missing[unit] -= 1
+        if not self._missing[unit]:
+            self._hand_on(unit)
+
+    def flush(self) -> None:
+        for unit in list(self._sums):
+            self._hand_on(unit)
+
+    def _hand_on(self, unit: int) -> None:
+        sums = self._sums.pop(unit)
+        entries = [Entry(p, None, Dense(grad[None], LOOP_PATH)) for p, grad in sums.items()]
+        with torch.no_grad(), full_precision():
+            self._add(Gradients(entries, np.array([unit]), self._scale / self._origin.counts[unit]))
+
+
+def _graph_leaves(losses: list[Tensor]) -> list[Tensor]:
+    seen, pending = set(), [loss.grad_fn for loss in operands(losses)]
+    while pending:
+        if (function := pending.pop()) is not None and function not in seen:
+            seen.add(function)
+            pending += [following for following, _ in function.next_functions]
+    return [function.variable for function in seen if hasattr(function, "variable")]
+
+
+def _outside(parameter: Tensor) -> PrivacyError:
+    return PrivacyError(
+        f"the loss trains a parameter of shape {list(parameter.shape)} outside the private module, "
+        "without clipping or noise. Make one module of all that is trained (an nn.ModuleDict will "
+        "do), and freeze or detach the rest. After a generator's own step, call zero_grad() on "
+        "the private optimizer."
+    )

@@ -1,0 +1,123 @@
+"""The record of a user's loop: a graph of calls from the loader's batch to the loss."""
+
+import itertools
+import weakref
+from collections import deque
+from collections.abc import Hashable, Iterable
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from ...ops.noise import NoiseStream
+from ..per_example.passes import Pass
+from ..per_example.plan import Func
+from ..sampling import Piece
+
+if TYPE_CHECKING:
+    from .backward import Loop
+
+HEAVY = 64  # nodes, from which a tape holds enough memory to be worth closing
+OPEN_TAPES = 16
+
+_order = itertools.count()
+_heavy: "deque[weakref.ref[Tape]]" = deque()
+
+
+class Tape:
+    """What one batch went through. Without a piece, it is a batch of unknown origin."""
+
+    def __init__(
+        self, piece: Piece | None = None, rows: int = 0, randomness: NoiseStream | None = None
+    ) -> None:
+        self.piece, self.rows, self.randomness = piece, rows, randomness
+        self.measured = piece is None  # Python may have read a size
+        self.escaped = False  # Python has read values
+        self.exported = False  # whole rows of them, as a list or an array
+        self.numbers: dict[Hashable, Ref] = {}  # values that are known again when they come back
+        self._nodes: weakref.WeakSet[Node] = weakref.WeakSet()
+        self._weight = 0
+
+    def hold(self, node: "Node") -> None:
+        """A loop that collects its predictions must not keep every batch through their nodes."""
+        self._nodes.add(node)
+        before, self._weight = self._weight, self._weight + (HEAVY if node.call else 1)
+        if before < HEAVY <= self._weight:
+            _heavy.append(weakref.ref(self))
+            if len(_heavy) > OPEN_TAPES and (oldest := _heavy.popleft()()):
+                oldest.close()
+
+    def close(self) -> None:
+        for node in list(self._nodes):
+            node.spend()
+        self._nodes.clear()
+        self.numbers, self._weight = {}, 0
+
+
+class Ref(NamedTuple):
+    """One result of a node."""
+
+    node: "Node"
+    place: Any
+    rows: Tensor | None = None  # the batch's rows along its first dimension, if not all in order
+
+
+class Operand:
+    """Stands for a recorded value among a node's arguments."""
+
+    __slots__ = ("ref", "value")
+
+    def __init__(self, ref: Ref, value: Any = None) -> None:
+        self.ref, self.value = ref, value  # the value is kept for a replay that starts at the model
+
+
+class Node:
+    """A torch call or a call of the private model. One without `func` is a loader's batch."""
+
+    func: Func | None = None
+    args: Any = ()
+    kwargs: Any = None
+    parents: tuple["Node", ...] = ()
+    key: Hashable = None  # what kind of call it is, at any batch size
+    shapes: Any = ()  # of its results
+    grad_enabled = True
+    autocast: tuple[tuple[str, torch.dtype], ...] = ()
+    statistics: tuple[Tensor, ...] = ()  # scalars from the data that it takes
+    writes = False
+    takes_trainable = False  # a tensor from outside the record that requires grad
+    spent = False
+    heard = False  # a gradient came through, where the last check saw none
+
+    # Of the private model's calls:
+    call: Pass | None = None
+    modes: tuple[bool, ...] = ()
+    rows: Tensor | None = None
+
+    # Handed down to the nodes that follow:
+    loop: "Loop | None" = None  # a call of that model lies upstream
+    data = False  # it depends on the values in a loader's batch
+    anchored = False  # that call took its rows from the loader's own tensors
+    filtered = False  # rows were picked by a mask from the data
+    averaged = False
+    ragged = False  # terms were picked by a mask that a replay cannot vary
+    total = False  # a plain sum over everything
+
+    def __init__(self, tape: Tape, name: str) -> None:
+        self.tape, self.name, self.order = tape, name, next(_order)
+
+    def spend(self) -> None:
+        self.spent, self.call = True, None
+        self.args, self.kwargs, self.parents, self.statistics = (), None, (), ()
+
+
+def ancestors(roots: Iterable[Node]) -> list[Node]:
+    """In the order in which they ran."""
+    found, pending = set(), list(roots)
+    while pending:
+        if (node := pending.pop()) not in found:
+            found.add(node)
+            pending += node.parents
+    return sorted(found, key=lambda node: node.order)
+
+
+MIXED = Tape()  # of whatever was computed from several batches

@@ -1,0 +1,298 @@
+"""Runs a loss again on other rows of its batch."""
+
+import contextlib
+import random
+from collections import Counter
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from ...ops.noise import NoiseStream
+from ..per_example.interceptor import results
+from ..per_example.ragged import Boxed, is_row_list
+from ..per_example.trees import leaves, map_leaves, tensors
+from ..randomness import secret_generators
+from ..sampling import Piece
+from .nodes import Node, Operand
+from .resizing import Resizer
+from .tape import batch_leaves, identified
+from .trace import Origin, Trace, constants, recorded
+
+if TYPE_CHECKING:
+    from .backward import Loop
+
+_LOOKUPS = {"__getitem__", "__setitem__", "embedding", "index_select"}
+SEEDS = 24  # tried on a random collator, which may mix only now and then
+
+
+class Collation:
+    """A piece's records, fetched once, and collated afresh for any positions in it."""
+
+    def __init__(self, piece: Piece) -> None:
+        assert piece.records is not None
+        self._source, self._rows, self.seed = piece.records, piece.rows, 0
+        self._records: dict[int, Any] = {}
+        self.random = self.unrepeatable = False
+        self.by_row = self._source.collates_by_row
+        if self.by_row:
+            return
+        few = np.arange(min(8, len(piece.rows)))
+        with secret_generators(NoiseStream(0), everywhere=True):
+            self._fetch(few)
+            before = _generator_states()
+            self._source.collate([self._records[i] for i in few.tolist()])
+            self.random = before != _generator_states()
+        self.unrepeatable = not self._agree(few, few, len(few))
+        half = len(few) // 2
+        for self.seed in range(SEEDS if self.random else 0):  # noqa: B020
+            if half and not self._agree(few, few % half, half):
+                break
+
+    def _fetch(self, positions: np.ndarray) -> None:
+        missing = np.array(sorted({*positions.tolist()} - self._records.keys()), np.int64)
+        if len(missing):
+            self._records |= zip(
+                missing.tolist(), self._source.fetch(self._rows[missing]), strict=True
+            )
+
+    def batch(self, positions: np.ndarray) -> Any:
+        self._fetch(positions)
+        with secret_generators(NoiseStream(self.seed) if self.random else None, everywhere=True):
+            return self._source.collate([self._records[i] for i in positions.tolist()])
+
+    def leaves(self, positions: np.ndarray) -> list[Any]:
+        return _leaves(self.batch(positions), len(positions))
+
+    def _agree(self, a: np.ndarray, b: np.ndarray, rows: int) -> bool:
+        return not self.moved(a, b, np.arange(rows))
+
+    def moved(self, a: np.ndarray, b: np.ndarray, spared: np.ndarray) -> bool:
+        """Whether the spared rows differ between two collations, where their shapes agree."""
+        for one, other in zip(self.leaves(a), self.leaves(b), strict=False):
+            if not isinstance(one, Tensor):
+                if any(one[i] != other[i] and one[i] == one[i] for i in spared):
+                    return True
+            elif one.shape == other.shape and one.shape[:1] == (len(a),):
+                rows = (tensor[spared].nan_to_num() for tensor in (one, other))
+                if not torch.equal(*rows):
+                    return True
+        return False
+
+    def sizes(self, units: list[np.ndarray]) -> np.ndarray:
+        """[units, tensors]: how many values each would have in a batch of its own like."""
+        found = [
+            [t.numel() / len(own) for t in tensors(self.leaves(np.tile(own, 2)))] for own in units
+        ]
+        return np.array(found) if len(set(map(len, found))) == 1 else np.zeros((len(units), 0))
+
+
+def _generator_states() -> tuple[Any, ...]:
+    numpy: Any = np.random.get_state()
+    return random.getstate(), numpy[1].tobytes(), numpy[2], torch.get_rng_state().numpy().tobytes()
+
+
+def _leaves(batch: Any, rows: int) -> list[Any]:
+    found: list[Any] = []
+    batch_leaves(lambda leaf: found.append(leaf) or leaf, batch, rows)  # type: ignore[func-returns-value]
+    return found
+
+
+class Program:
+    """The way from rows to the loss. Where the model's inputs lost their identity, it starts there.
+
+    What the loop took from outside the record is a constant. One that has a row for each of the
+    batch's is rearranged with them.
+    """
+
+    def __init__(self, loop: "Loop", trace: Trace, origin: Origin) -> None:
+        self._loop, self._trace, self._rows = loop, trace, len(origin.owners)
+        piece, tape = origin.piece if origin.whole else None, trace.tape
+        self.again = piece.again if piece else None
+        self.collation = Collation(piece) if piece and piece.records else None
+        looped = self._rows > 1 and max(Counter(n.key for n in trace.nodes).values()) >= self._rows
+        # A loop over the rows, with numbers that were read from them, fits no other batch.
+        self.from_loader = bool(
+            origin.carried
+            and self.collation
+            and not self.collation.unrepeatable
+            and not (looped and tape.escaped and not all(n.loop for n in trace.nodes if n.func))
+        )
+        self._nodes = [node for node in trace.nodes if self.from_loader or node.loop]
+        self._axes: dict[int, int | None] = {}  # of constants' rows, where that is known
+        self._twofold = False  # the number of rows is also some other size
+        # Whether a copy of a row must get that row's gradient.
+        self.faithful = not looped and (origin.filtered or len(origin.rows) == self._rows)
+        if not self.again:
+            self._find_rows()
+        self.resizer = Resizer(False)
+        self.differentiable: list[tuple[Node, Tensor]] = []  # results of the latest run
+
+    def _outside(self, node: Node) -> list[Tensor]:
+        cut = [] if self.from_loader else [o.value for o in recorded(node) if not o.ref.node.loop]
+        return constants(node) + tensors(cut)
+
+    def _find_rows(self) -> None:
+        rows, tape = self._rows, self._trace.tape
+        others = tensors(self._trace.seeds)
+        self._axes |= {id(seed): 0 for seed in others if seed.shape[:1] == (rows,)}
+        for node in self._nodes:
+            outside = [t for t in self._outside(node) if not isinstance(t, nn.Parameter)]
+            shapes = [t.shape for t in outside] + [_shape(o) for o in recorded(node)]
+            shapes += node.shapes.values() if node.call else node.shapes
+            clear = not any(rows in shape[1:] for shape in shapes)
+            self._twofold |= not clear
+            if node.call:  # the probe has found its inputs' rows
+                for tensor, slot in zip(tensors(node.call.call), node.call.slots, strict=False):
+                    if not slot.layout or node.call.ledger.rows == rows:
+                        self._axes[id(tensor)] = slot.layout and slot.layout.axis
+            for tensor in outside:
+                lookup = node.name in _LOOKUPS and tensor.dtype != torch.bool
+                fits = tensor.shape[:1] == (rows,) and not node.call
+                if (
+                    fits
+                    and (lookup or (self.from_loader and not tape.escaped))
+                    and _is_ramp(tensor)
+                ):
+                    continue  # it names the places, which must not matter
+                if fits and clear and not lookup:
+                    self._axes[id(tensor)] = 0
+                others.append(tensor)
+        self.faithful &= all(id(t) in self._axes or t.numel() < rows for t in others)
+
+    def run(self, positions: np.ndarray, piece: Piece) -> tuple[list[Tensor], Any]:
+        """The losses and their seeds for a batch of these positions, which `piece` describes."""
+        if self.again:
+            return [self.again(positions)], None
+        self.resizer = Resizer(self._trace.tape.measured or not self.from_loader)
+        self.resizer.see([self._rows], [len(positions)])
+        if self._twofold:
+            self.resizer.see([self._rows], [self._rows])
+        self._positions, self._fitted = positions, dict[int, Tensor]()
+        self._values: dict[Node, Any] = {}
+        try:
+            for node in self._nodes:
+                values = self._call(node) if node.func else self._collate(piece)
+                self._values[node] = values
+                places = node.shapes if node.call else dict(enumerate(node.shapes))
+                for place, shape in places.items():
+                    self.resizer.see(shape, getattr(values[place], "shape", ()))
+                for value in [values[place] for place in places] if node.loop else ():
+                    if isinstance(value, Tensor) and value.requires_grad:
+                        self.differentiable.append((node, value))
+            refs = filter(None, self._trace.refs)
+            losses = [self._values[ref.node][ref.place] for ref in refs]
+            return losses, map_leaves(self._resolve, self._trace.seeds)
+        finally:
+            self._values, self._fitted = {}, {}
+
+    def _collate(self, piece: Piece) -> list[Any]:
+        assert self.collation is not None
+        batch = identified(self.collation.batch(self._positions), piece)
+        return _leaves(batch, len(self._positions))
+
+    def _resolve(self, value: Any) -> Any:
+        if isinstance(value, Operand):
+            if value.ref.node in self._values:
+                return self._values[value.ref.node][value.ref.place]
+            value = value.value
+        if isinstance(value, slice):
+            return slice(self._resolve(value.start), self._resolve(value.stop), value.step)
+        if not isinstance(value, Tensor):
+            return value
+        if id(value) not in self._fitted:
+            with torch._C.DisableTorchFunctionSubclass():
+                fitted, axis = value.detach(), self._axes.get(id(value))
+                if axis is not None:
+                    index = torch.from_numpy(self._positions).to(fitted.device)
+                    fitted = fitted.index_select(axis, index)
+                if not isinstance(value, nn.Parameter):
+                    fitted = self._cropped(fitted, known=id(value) in self._axes)
+                self._fitted[id(value)] = fitted.requires_grad_(value.requires_grad)
+        return self._fitted[id(value)]
+
+    def _cropped(self, tensor: Tensor, *, known: bool) -> Tensor:
+        rows, now = self._rows, len(self._positions)
+        if now < rows and known:
+            return self.resizer.crop(tensor, but=rows).clone()
+        if now < rows and tensor.ndim == 1 and not len(tensor) % rows:
+            if len(tensor) == rows and not tensor.is_floating_point() and _is_order(tensor):
+                raise IndexError("an order of the rows fits no other batch size")
+            if not tensor.is_floating_point():  # labels that were flattened
+                self.resizer.see([len(tensor)], [len(tensor) // rows * now])
+        return self.resizer.crop(tensor).clone()  # the call may change it
+
+    def _call(self, node: Node) -> Any:
+        func, call = node.func, self._arguments(node)
+        assert func is not None
+        first = next(iter(recorded(node)), None)
+        shapes = (_shape(first), getattr(self._resolve(first), "shape", ())) if first else None
+        failure: Exception = RuntimeError()
+        for args, kwargs in self.resizer.attempts(node, call, shapes):
+            try:
+                with self._context(node):
+                    result = func(*args, **kwargs)
+            except (RuntimeError, IndexError, ValueError) as error:
+                failure = error
+                continue
+            if node.call:
+                return self._loop.results
+            target = kwargs.get("out", args[0] if args else None)
+            return [target] if node.writes else results(func, args, result) or [result]
+        raise failure
+
+    def _arguments(self, node: Node) -> Any:
+        call = node.args, node.kwargs
+        if not node.call:
+            return map_leaves(self._resolve, call)
+        boxes = leaves(map_leaves(_flag_box, node.call.call, lambda v: isinstance(v, Boxed)))
+        if any(leaf is Boxed for leaf in boxes) and not any(
+            operand.ref.node in self._values for operand in recorded(node)
+        ):
+            with torch._C.DisableTorchFunctionSubclass():
+                return node.call.taking(self._positions.tolist())
+
+        def is_list(value: Any) -> bool:
+            return is_row_list(value, self._rows) and value is not call[0]
+
+        def resolve(value: Any) -> Any:
+            if is_list(value := self._resolve(value)) and value is not self._positions:
+                return type(value)(value[i] for i in self._positions)
+            return value
+
+        return map_leaves(lambda v: resolve(v) if is_list(v) else self._resolve(v), call, is_list)
+
+    @contextlib.contextmanager
+    def _context(self, node: Node) -> Iterator[None]:
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(torch.set_grad_enabled(node.grad_enabled))
+            if node.autocast or torch._C._is_any_autocast_enabled():
+                stack.enter_context(torch._C._DisableAutocast())
+                for device, dtype in node.autocast:
+                    stack.enter_context(torch.autocast(device, dtype))
+            for module, mode in zip(self._loop.model.modules, node.modes, strict=False):
+                module.training = mode  # the sandbox puts it back
+            yield
+
+
+def _flag_box(value: Any) -> Any:
+    return Boxed if isinstance(value, Boxed) else None
+
+
+def _shape(operand: Operand) -> Any:
+    shapes, place = operand.ref.node.shapes, operand.ref.place
+    return shapes.get(place, ()) if isinstance(shapes, dict) else shapes[place] if shapes else ()
+
+
+def _is_ramp(tensor: Tensor) -> bool:
+    """Whether it rises or falls from each row to the next, as random values would not."""
+    if tensor.numel() != len(tensor) or tensor.dtype == torch.bool or tensor.is_complex():
+        return False
+    steps = tensor.detach().flatten().double().diff()
+    return bool((steps == 1).all() or (len(steps) > 8 and ((steps > 0).all() or (steps < 0).all())))
+
+
+def _is_order(tensor: Tensor) -> bool:
+    return not _is_ramp(tensor) and int(tensor.max()) == len(tensor) - 1

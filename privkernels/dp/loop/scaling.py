@@ -1,0 +1,67 @@
+"""Refuses a factor in the loss that may count the batch's data, where no replay can vary it."""
+
+import sys
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..per_example import divisors
+from .nodes import Node
+from .state import holds_data
+
+PRODUCTS = {torch.mul, Tensor.mul, Tensor.mul_, Tensor.__mul__, Tensor.__rmul__, Tensor.__imul__}
+
+_SCALED = (
+    "the loss is scaled by a tensor, which may count the batch's data (if it is a constant, "
+    "make it a Python number; GradScaler's factor must come last)"
+)
+
+
+def check(node: Node, args: Any, kwargs: Any, given: list[Tensor], result: Any) -> None:
+    """For a differentiable result that follows from the private model's output."""
+    func, name, scalar = node.func, node.name, result.ndim == 0
+    assert node.loop is not None
+    ledger = node.loop.latest
+    reduces = scalar and any(t.ndim for t in given)
+    reduction = (name if name in ("mean", "sum") else kwargs.get("reduction")) if reduces else None
+    if func in divisors.CLASS_LOSSES and scalar:
+        ref = getattr(args[0], "_ref", None)
+        rows = len(ref.rows) if ref and ref.rows is not None else ledger.rows
+        divisors.check_targets(args[1], kwargs, result, ledger, rows)
+    if name in ("__getitem__", "masked_select"):
+        node.ragged |= any(t.dtype == torch.bool and _unseen(node, t) for t in given)
+    if node.ragged and reduction == "mean":
+        divisors.forbid(result, "the loss is a mean over terms that a mask picked from the batch")
+    if any(getattr(t, "_unscaled", None) is not None for t in given):
+        divisors.forbid(result, _SCALED)
+    elif func in PRODUCTS or func in divisors.DIVISIONS:
+        factors = [t for t in given if not t.ndim and not t.requires_grad]
+        if factors and scalar and _in_grad_scaler():
+            result._unscaled = given[0]
+        elif any(_unseen(node, factor) for factor in factors):
+            divisors.forbid(result, _SCALED)
+    if func in divisors.DIVISIONS and node.parents[0].total and node.loop.reduction == "mean":
+        divisor, rows = args[-1], ledger.rows
+        sizes = [size for size in (rows, node.tape.rows) if size]
+        if isinstance(divisor, int | float) and rows and all(divisor % size for size in sizes):
+            divisors.forbid(result, f"a sum over {rows} examples is divided by {divisor}")
+    node.total = reduction == "sum" and not node.averaged
+    node.ragged &= not reduces
+    node.averaged |= name == "mean" or func in divisors.DIVISIONS
+
+
+def _unseen(node: Node, tensor: Tensor) -> bool:
+    """Whether it may come from the batch by a way that was not recorded."""
+    if hasattr(tensor, "_ref") and not tensor._ref.node.spent:
+        return not (node.anchored or tensor._ref.node.loop)
+    return not node.anchored or node.tape.escaped or holds_data(tensor)
+
+
+def _in_grad_scaler() -> bool:
+    frame: Any = sys._getframe()
+    while frame and frame.f_globals.get("__name__", "").startswith(("privkernels.", "torch.")):
+        if frame.f_code.co_name == "scale":
+            return isinstance(frame.f_locals.get("self"), torch.amp.GradScaler)
+        frame = frame.f_back
+    return False

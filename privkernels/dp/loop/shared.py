@@ -1,0 +1,79 @@
+"""Per-example gradients of a parameter that the model returns, such as a learnt variance."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..errors import PrivacyError
+from ..per_example.call import Call
+from ..per_example.interceptor import mutates
+from ..per_example.layout import Layout, Slot
+from ..per_example.ledger import Ledger, Source
+from ..per_example.plan import Func, Step, Unplanned, name_of
+from ..per_example.rules import RULES, example_by_example
+from ..per_example.trees import map_leaves, operands
+
+
+def share(tensor: Any, ledger: Ledger, roots: tuple[int, ...]) -> None:
+    tensor._shared = ledger, roots
+
+
+def meet(func: Func, args: Any, kwargs: Any, given: list[Tensor]) -> Any:
+    """Runs a call of the loop that takes such a tensor, giving each row a copy of its own."""
+    shared: dict[int, Any] = {id(t): t._shared for t in given if getattr(t, "_shared", None)}  # type: ignore[attr-defined]
+    ledger = next(iter(shared.values()))[0]
+    sources = {id(t): Source(t, shared[id(t)][1]) for t in given if id(t) in shared}
+    others = [t for t in given if id(t) not in shared]
+    batched = [t for t in others if t.shape[:1] == (ledger.rows,)]
+    if not (torch.is_grad_enabled() and (batched or any(t.requires_grad for t in others))):
+        result = func(*args, **kwargs)
+        roots = tuple(sorted({root for source in sources.values() for root in source.roots}))
+        for output in operands(result):
+            if output.requires_grad:
+                share(output, ledger, roots)
+        return result
+
+    def run(replace: Any) -> Any:
+        swapped = map_leaves(lambda t: replace(t) if id(t) in sources else t, (args, kwargs))
+        return func(*swapped[0], **swapped[1])
+
+    def copies(tensor: Tensor) -> Tensor:
+        return ledger.copies(sources[id(tensor)], "returned by the model")
+
+    if not batched or not ledger.rows:  # it joins the batch's mean, as a term of every example
+        return run(lambda tensor: copies(tensor).mean(0) if ledger.rows else tensor.detach())
+    if mutates(func):
+        raise _unsupported(func)
+    with torch.no_grad():
+        plain = operands(func(*args, **kwargs))
+    if all(output.shape[:1] == (ledger.rows,) for output in plain):
+
+        def slot(tensor: Tensor) -> Slot:
+            if id(tensor) in sources or tensor.shape[:1] != (ledger.rows,):
+                return Slot(tuple(tensor.shape), None)
+            return Slot((1, *tensor.shape[1:]), Layout(0))
+
+        step = Step(tuple(map(slot, given)), tuple(map(slot, plain)))
+        call = Call(func, args, kwargs, given, step, sources, ledger)
+        try:
+            result = RULES[func](call, *args, **kwargs) if func in RULES else NotImplemented
+            return example_by_example(call) if result is NotImplemented else result
+        except Unplanned:
+            raise _unsupported(func) from None
+    like = batched[0]  # a loss function, which broadcasts its arguments and then reduces
+
+    def spread(tensor: Tensor) -> Tensor:
+        shape = [1] * (like.ndim - tensor.ndim) + list(tensor.shape)
+        if len(shape) > like.ndim or shape[0] != 1:
+            raise _unsupported(func)
+        return copies(tensor).view(ledger.rows, *shape[1:]).expand_as(like)
+
+    return run(spread)
+
+
+def _unsupported(func: Func) -> PrivacyError:
+    return PrivacyError(
+        f"the loop's call of {name_of(func)} takes a parameter that the model returned, and the "
+        "examples cannot be told apart in it: move that call into forward()"
+    )

@@ -1,0 +1,239 @@
+"""The Gaussian mechanism on sampled units. Nothing else adds noise to a gradient or spends ε."""
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ..ops import _checks as check
+from ..ops.noise import NoiseStream, noise_and_scale_
+from .accounting import Accountant
+from .clipping import FlatClipping, add_clipped
+from .errors import PrivacyError
+from .per_example.divisors import settle
+from .per_example.units import Gradients
+from .sampling import Draw, Piece, Sampler
+from .sink import Sink
+
+if TYPE_CHECKING:
+    from .loop.trace import Origin
+
+
+class Sums:
+    """Where the clipped gradients are added up: here, whole on every rank."""
+
+    def __init__(self, sampler: Sampler) -> None:
+        self._ranks = sampler.ranks
+
+    add_clipped = staticmethod(add_clipped)
+
+    def noised(
+        self,
+        trainable: list[Tensor],
+        sums: dict[Tensor, Tensor],
+        std: float,
+        scale: float,
+        stream: NoiseStream,
+    ) -> list[Tensor]:
+        totals = [  # unused parameters get noise too
+            sums[p] if p in sums else torch.zeros_like(p, dtype=check.compute_dtype(p))
+            for p in trainable
+        ]
+        self._ranks.sum_(totals)
+        # The ranks share the key, so each adds the one draw of noise to its copy of the one sum.
+        noise_and_scale_(totals, std, scale, stream)
+        return totals
+
+
+class _Step:
+    """What has been gathered since the last release."""
+
+    def __init__(self) -> None:
+        self.sums: dict[Tensor, Tensor] = {}
+        self.draw: Draw | None = None
+        self.drawn_before: int | None = None  # the sampler's count at a batch with no identity
+        self.used: dict[Piece, np.ndarray] = {}  # which of its units
+        self.rows: dict[Piece | None, int] = {}
+        self.excused: set[Piece] = set()
+        self.units = 0
+        self.bound = 0.0  # the largest that any of its units was clipped to
+        self.doubts: list[tuple[Tensor, str]] = []
+        self.refusal: PrivacyError | None = None
+
+    @property
+    def seen(self) -> int:
+        return sum(len(p.rows) if p and p in self.excused else n for p, n in self.rows.items())
+
+
+class Mechanism(Sink):
+    """Binds the sampler, the bound on a unit, the noise and the ledger of what was spent.
+
+    Its guarantee rests on each unit's gradient depending on that unit's rows alone, which the
+    private model checks. `noise_multiplier` and `max_grad_norm` may be changed between steps.
+    """
+
+    def __init__(
+        self,
+        sampler: Sampler,
+        *,
+        noise_multiplier: float,
+        max_grad_norm: float,
+        clipping: FlatClipping,
+        accountant: Accountant,
+        stream: NoiseStream,
+    ) -> None:
+        self.sampler, self.clipping, self.accountant = sampler, clipping, accountant
+        self.noise_multiplier, self.max_grad_norm = noise_multiplier, max_grad_norm
+        self.sums = Sums(sampler)
+        self.mid_batch = False  # a micro-batch has ended, and more of its draw will come
+        self.on_backward: Callable[[bool], None] = lambda scaled: None
+        self._step, self._stray = _Step(), list[PrivacyError]()
+        self._check_settings()
+        accountant.protect("row" if sampler.units is None else "person")
+        self.use(stream)
+
+    def use(self, stream: NoiseStream) -> None:
+        """Takes the coming noise and dropout from this stream."""
+        self.stream = stream
+        self.randomness = stream._child(f"dropout {self.sampler.ranks.rank}")
+
+    def _check_settings(self) -> None:
+        check.positive("max_grad_norm", check.number("max_grad_norm", self.max_grad_norm))
+        check.non_negative(
+            "noise_multiplier", check.number("noise_multiplier", self.noise_multiplier)
+        )
+        self.clipping.gradient_noise(self.noise_multiplier)
+
+    def admit(self, origin: "Origin") -> None:
+        step, piece, sampler = self._step, origin.piece, self.sampler
+        self._check_settings()
+        if piece and sampler.amplifies and step.draw not in (None, piece.draw):
+            raise _two_batches()
+        if piece:
+            step.draw = piece.draw
+        elif sampler.amplifies and len(origin.rows):
+            if step.drawn_before not in (None, sampler.drawn) and not self.mid_batch:
+                raise _two_batches()
+            step.drawn_before = sampler.drawn
+        if piece and origin.whole:
+            used = step.used.setdefault(piece, np.zeros(len(piece.counts), bool))
+            if used[units := origin.owners[origin.rows]].any():
+                raise PrivacyError(
+                    "backward() ran twice on the same rows, which would count them twice. Pass "
+                    "each through the model exactly once, or add its losses and call backward() once."
+                )
+            used[units] = True
+            if origin.filtered:
+                step.excused.add(piece)
+        elif piece and sampler.units and sampler.units.rows_per_unit > 1:
+            raise PrivacyError(
+                f"the model saw {len(origin.rows)} rows of a batch of {len(piece.rows)}, and "
+                "cannot tell whose they are. Pass each row exactly once, or use BatchMemoryManager."
+            )
+        step.rows[piece] = step.rows.get(piece, 0) + len(origin.rows)
+        sampler.check_size(step.draw, sum(step.rows.values()))
+
+    def add(self, gradients: Gradients) -> None:
+        step = self._step
+        settle([doubt for doubt in gradients.doubts if doubt[0].is_cpu])
+        step.doubts += [doubt for doubt in gradients.doubts if not doubt[0].is_cpu]
+        step.units += len(gradients.units)
+        step.bound = max(step.bound, self.max_grad_norm)
+        self.sums.add_clipped(step.sums, gradients, self.clipping, self.max_grad_norm)
+
+    def finish(self, scaled: bool) -> None:
+        self.on_backward(scaled)
+
+    def refuse(self, refusal: PrivacyError) -> None:
+        self._step.refusal = refusal
+
+    def distrust(self, refusal: PrivacyError) -> None:
+        self._stray = [refusal]
+
+    def note(self, caveat: str) -> None:
+        self.accountant.caveats.add(caveat)
+
+    def zero_grad(self) -> None:
+        self._stray = []
+        if not self.mid_batch:
+            self.reset()
+
+    def reset(self) -> None:
+        self._step, self.mid_batch = _Step(), False
+        self.clipping.reset()
+
+    def check_sound(self) -> None:
+        """Raises what has been held against this step."""
+        if self._stray:
+            self._step.refusal = self._stray.pop()
+        if self._step.refusal:
+            raise self._step.refusal
+
+    @torch.no_grad()
+    def release(self, trainable: list[Tensor], *, mean: bool) -> list[Tensor]:
+        """Charges the step, and returns its noised sum; with `mean`, over the expected units."""
+        step, sampler = self._step, self.sampler
+        self.check_sound()
+        settle(step.doubts)
+        self._check_settings()
+        votes = sampler.ranks.table(
+            sampler.settle(step.draw, step.seen),
+            step.bound,
+            self.clipping.tally(step.units),
+            self.noise_multiplier,
+            self.max_grad_norm,
+            len(trainable),
+            sampler.drawn,
+            sampler.settled,
+        )
+        if (votes[:, 3:7] != votes[0, 3:7]).any() or _differ(votes[:, 7]):
+            raise PrivacyError(
+                "the ranks differ in noise_multiplier, max_grad_norm, trainable parameters or "
+                "the batches drawn: every rank must run the same loop, on the private loader"
+            )
+        self._charge(sampled=bool(votes[:, 0].all()))
+        bound = float(votes[:, 1].max()) or self.max_grad_norm
+        std = self.clipping.gradient_noise(self.noise_multiplier) * bound
+        scale = 1 / sampler.expected if mean else 1.0
+        noised = self.sums.noised(trainable, step.sums, std, scale, self.stream)
+        self.max_grad_norm = self.clipping.next_bound(
+            self.max_grad_norm, float(votes[:, 2].sum()), sampler.expected, self.stream
+        )
+        return noised
+
+    def planned(self, steps: int, growth: float = 1.0) -> Accountant:
+        """The ledger after so many sampled steps, with the batch and the noise times `growth`."""
+        ledger = Accountant(self.accountant.mechanism())
+        ledger.history = [
+            (self.noise_multiplier * growth, min(1, self.sampler.rate * growth), steps)
+        ]
+        return ledger
+
+    def _charge(self, *, sampled: bool) -> None:
+        sigma, rate = self.noise_multiplier, self.sampler.rate
+        if not sampled:
+            sigma, rate = sigma / unsampled_sensitivity(self.sampler), 1.0
+            self.note("unsampled")
+        if self.stream.seeded:
+            self.note("seeded")
+        self.accountant.step(noise_multiplier=sigma, sample_rate=rate)
+
+
+def unsampled_sensitivity(sampler: Sampler) -> int:
+    """In a batch of fixed size one record replaces another, which doubles the sensitivity, and
+    nothing keeps a record from being in every rank's batch."""
+    return 2 * sampler.ranks.size
+
+
+def _differ(draws: np.ndarray) -> bool:
+    """Zero stands for a draw that is known by its size alone."""
+    return len(set(draws) - {0}) > 1
+
+
+def _two_batches() -> PrivacyError:
+    return PrivacyError(
+        "two Poisson batches were accumulated before one step(), which the accounting does "
+        "not cover: raise batch_size and use BatchMemoryManager"
+    )

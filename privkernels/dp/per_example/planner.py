@@ -1,0 +1,81 @@
+"""Keeps the plans of one forward method, and probes it when none fits."""
+
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from .passes import Forward, Pass
+from .plan import Plan
+from .probe import Probe
+from .ragged import BagFinder, Bags, boxed
+from .sandbox import Sandbox
+from .trees import leaves, reachable_tensors, tensors
+
+if TYPE_CHECKING:
+    from ..private_model import PrivateModel
+
+MOST_BRANCHES = 64  # plans for one kind of input that differ in its integers
+
+
+class Planner:
+    """Its calls are boxed."""
+
+    def __init__(self, model: "PrivateModel", forward: Forward) -> None:
+        self._model, self._forward = model, forward
+        self.forget()
+
+    def forget(self) -> None:
+        self._plans: dict[Any, list[Plan]] = {}
+        self._bags: dict[Any, list[Bags]] = {}
+
+    def box(self, call: Any) -> Any:
+        inputs = tensors(call)
+        vectors = [t.ndim == 1 and t.dtype in (torch.int32, torch.int64) for t in inputs]
+        key = tuple(call[1]), tuple(vectors)
+        if sum(vectors) > 1 and key not in self._bags and self._may_look(inputs):
+            with Sandbox(self._model.module).run(), BagFinder(inputs) as finder:
+                self._forward(*call[0], **call[1])
+            self._bags[key] = list(finder.found.values())
+        return boxed(call, self._bags.get(key, ()), self._model.batch_first)
+
+    def _may_look(self, inputs: list[torch.Tensor]) -> bool:
+        return self._model.may_run_alone and all(t.numel() for t in inputs)
+
+    def known(self, call: Any) -> tuple[Plan, int] | None:
+        """A plan that fits, and the batch size."""
+        inputs, numbers = tensors(call), _numbers(call)
+        fitting = ((plan, plan.rows(inputs)) for plan in self._plans_for(call))
+        found = [(plan, rows) for plan, rows in fitting if rows is not None]
+        return (
+            next((pair for pair in found if pair[0].numbers == numbers), found and found[0]) or None
+        )
+
+    def probe(self, call: Any) -> tuple[Plan, int]:
+        plans = self._plans_for(call)
+        plan = Probe(self._model, self._forward, call).plan(plans)
+        plan.numbers = _numbers(call)
+        plans.append(plan)
+        return plan, plan.rows(tensors(call)) or 0
+
+    def may_differ(self, plan: Plan, call: Any) -> bool:
+        """Whether an integer among the inputs may have chosen another branch than the plan's."""
+        branches = {each.numbers for each in self._plans_for(call)}
+        return plan.numbers != _numbers(call) and len(branches) < MOST_BRANCHES
+
+    def describes(self, plan: Plan, forward: Pass, result: Any) -> bool:
+        outputs = reachable_tensors(result)
+        return len(outputs) == len(plan.outputs) or not self.may_differ(plan, forward.call)
+
+    def _plans_for(self, call: Any) -> list[Plan]:
+        key = (
+            self._model.modes,
+            tuple(call[1]),
+            tuple(leaf for leaf in leaves(call) if leaf is None or isinstance(leaf, bool | str)),
+            tuple((t.ndim, t.dtype, t.device, t.requires_grad) for t in tensors(call)),
+            tuple(torch.is_autocast_enabled(device) for device in ("cpu", "cuda")),
+        )
+        return self._plans.setdefault(key, [])
+
+
+def _numbers(call: Any) -> tuple[int, ...]:
+    return tuple(leaf for leaf in leaves(call) if type(leaf) is int)

@@ -1,0 +1,376 @@
+"""Stands in for a module's forward, so that its names, class and state_dict stay as they are."""
+
+import contextlib
+import functools
+import types
+import warnings
+import weakref
+from collections.abc import Callable, Iterator
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor, nn
+from torch.utils.weak import WeakIdKeyDictionary
+
+from .errors import PrivacyError
+from .loop.backward import Loop
+from .loop.state import holds_data
+from .loop.tape import Tracked
+from .loop.trace import Trace
+from .per_example import divisors
+from .per_example.layout import slot_from_growth
+from .per_example.ledger import Ledger
+from .per_example.passes import BatchedPass, LoopPass, Pass, RowLedger
+from .per_example.plan import Plan, Unplanned
+from .per_example.planner import Planner
+from .per_example.probe import StrayGradient
+from .per_example.ragged import batch_size, unboxed
+from .per_example.trees import map_leaves, reachable_tensors, tensors, with_tensors
+from .randomness import secret_generators
+from .sink import Sink
+
+T = TypeVar("T")
+
+
+class StandIn:
+    """For the forward of the private module, or of a part that the loop may call by itself."""
+
+    def __init__(self, model: "PrivateModel", module: nn.Module, path: str, method: str) -> None:
+        self.model, self.module, self.path, self._method = model, module, path, method
+        self._own = vars(module).get(method)
+        self.inner = getattr(module, method)
+        self.planner = Planner(model, self.inner)
+        functools.update_wrapper(self, self.inner, updated=())  # libraries inspect the signature
+        vars(module).update({method: self, "__getstate__": functools.partial(_plain_state, module)})
+
+    def remove(self, attributes: dict[str, Any]) -> None:
+        for name in ("__getstate__", *(() if self.path else ("zero_grad", *OPACUS_NAMES))):
+            attributes.pop(name, None)
+        if attributes.get(self._method) is self:
+            del attributes[self._method]
+            if self._own:
+                attributes[self._method] = self._own
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copied or pickled model is a plain one."""
+        return _plain_forward, (self.module, self._own)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        model = self.model
+        passive = model.running or model.paused or not torch.is_grad_enabled()
+        if passive or torch.compiler.is_exporting() or torch.jit.is_tracing():
+            return self.inner(*args, **kwargs)
+        return model.call(self, (args, kwargs))
+
+
+OPACUS_NAMES = (
+    "_module", "to_standard_module", "remove_hooks", "cleanup", "disable_hooks", "enable_hooks"
+)  # fmt: skip
+
+
+def private_models(module: nn.Module) -> list["PrivateModel"]:
+    """Those that stand in for the module or any part of it."""
+    found = (_STAND_INS.get(part, lambda: None)() for part in module.modules())
+    return list(dict.fromkeys(stand_in.model for stand_in in found if stand_in))
+
+
+_STAND_INS: "weakref.WeakKeyDictionary[nn.Module, weakref.ref[StandIn]]"
+_STAND_INS = weakref.WeakKeyDictionary()
+
+
+def to_standard_module(module: nn.Module) -> nn.Module:
+    """Undoes make_private."""
+    for model in private_models(module):
+        model.release()
+    return module
+
+
+def _pause(module: nn.Module, paused: bool) -> None:
+    for model in private_models(module):
+        model.paused = paused
+
+
+def _zero_grad(module: nn.Module, set_to_none: bool = True) -> None:
+    if (stand_in := _STAND_INS.get(module, lambda: None)()) is not None:
+        stand_in.model.sink.zero_grad()
+    type(module).zero_grad(module, set_to_none)
+
+
+def _plain_state(module: nn.Module) -> Any:
+    state = dict(type(module).__getstate__(module))  # type: ignore[call-overload]
+    if (stand_in := _STAND_INS.get(module, lambda: None)()) is not None:
+        stand_in.remove(state)
+    return state
+
+
+class PrivateModel:
+    """After each backward pass, `sink` receives every unit's gradient."""
+
+    ENTRY = "forward"  # the module's method that this stands in for
+    may_run_alone = True  # without the other ranks
+
+    def __init__(
+        self, module: nn.Module, sink: Sink, *, loss_reduction: str, batch_first: bool = True
+    ) -> None:
+        self.module, self.sink = module, sink
+        self.loss_reduction, self.batch_first = loss_reduction, batch_first
+        self.parameters: list[Tensor] = []
+        self.state: dict[int, Tensor] = {}  # all parameters and buffers
+        self.running = self.paused = self.released = self._ordinary = False
+        self.loop = Loop(self)
+        self._hooks = WeakIdKeyDictionary()
+        self._refusal: PrivacyError | None = None
+        self._stand_ins: dict[nn.Module, StandIn] = {}
+        self._stand_in(module, "")
+        release = functools.partial(to_standard_module, module)
+        pause, resume = (functools.partial(_pause, module, paused) for paused in (True, False))
+        given = zip(OPACUS_NAMES, (module, release, release, release, pause, resume), strict=True)
+        vars(module).update(given, zero_grad=functools.partial(_zero_grad, module))
+        self.survey()
+
+    def _stand_in(self, module: nn.Module, path: str) -> None:
+        if module not in self._stand_ins:
+            self._stand_ins[module] = StandIn(self, module, path, self.ENTRY)
+            _STAND_INS[module] = weakref.ref(self._stand_ins[module])
+
+    def release(self) -> None:
+        self.released = self.paused = True  # another wrapper may have taken a stand-in's place
+        for module, stand_in in self._stand_ins.items():
+            stand_in.remove(vars(module))
+            _STAND_INS.pop(module, None)
+        for handle in self._hooks.values():
+            handle.remove()
+
+    def survey(self) -> list[Tensor]:
+        """Notes today's trainable parameters and modes, and returns all parameters. It runs twice a
+        step, and takes a third of the time of Module.parameters()."""
+        found: dict[int, Tensor] = {}
+        buffers: dict[int, Tensor] = {}
+        self.modules, pending = [], [self.module]
+        while pending:
+            self.modules.append(module := pending.pop())
+            for own, into in ((module._parameters, found), (module._buffers, buffers)):
+                for tensor in own.values() if own else ():
+                    if tensor is not None:
+                        into[id(tensor)] = tensor
+            if module._modules:
+                pending += [m for m in reversed(module._modules.values()) if m is not None]
+        self.modes, self.state = tuple([m.training for m in self.modules]), found | buffers
+        self._follow([p for p in found.values() if p.requires_grad])
+        return list(found.values())
+
+    def _follow(self, parameters: list[Tensor]) -> None:
+        if [*map(id, parameters)] == [*map(id, self.parameters)]:
+            return
+        for name, p in self.module.named_parameters():
+            if p.is_complex() or nn.parameter.is_lazy(p):
+                raise PrivacyError(f"parameter {name} must be real and initialised")
+        self._watch([(k, p) for k, p in self.module.named_parameters() if p.requires_grad])
+        for path, part in self.module.named_modules():
+            trained = any(p.requires_grad for p in part.parameters())
+            callable_ = type(part).forward is not nn.Module.forward
+            if trained and callable_ and not isinstance(part, torch.jit.ScriptModule):
+                self._stand_in(part, path)
+
+    def _watch(self, trainable: list[tuple[str, Tensor]]) -> None:
+        self.parameters = [p for _, p in trainable]
+        for stand_in in self._stand_ins.values():
+            stand_in.planner.forget()
+        for name, p in trainable:
+            if p not in self._hooks:
+                self._hooks[p] = p.register_hook(_Guard(self, name))
+
+    def check_state(self) -> None:
+        """Refuses a model into which the loop has written from a batch."""
+        with torch._C.DisableTorchFunctionSubclass():
+            written = next((t for t in self.state.values() if holds_data(t)), None)
+        if written is not None:
+            named = [*self.module.named_parameters(), *self.module.named_buffers()]
+            raise PrivacyError(
+                f"{next(name for name, t in named if t is written)} was written from the data, "
+                "without noise, so this model must not be released. Start again, and take such "
+                "values from public data."
+            )
+
+    def stored_weights(self) -> dict[str, Tensor]:
+        return dict(self.module.named_parameters())
+
+    def jointly(self, wish: int, action: Callable[[], T]) -> T | None:
+        """Runs a check's `action` if `wish`, its number of units, is not zero."""
+        return action() if wish else None
+
+    def before_replayed_backward(self, trace: Trace) -> None:
+        """A sharded model tells the other ranks."""
+
+    @contextlib.contextmanager
+    def ordinary_gradients(self) -> Iterator[None]:
+        before, self._ordinary = self._ordinary, True
+        try:
+            yield
+        finally:
+            self._ordinary = before
+
+    @contextlib.contextmanager
+    def inside(self) -> Iterator[None]:
+        """The model's parts are plain modules, and its operations are not the loop's."""
+        before, self.running = self.running, True
+        try:
+            # Compiled graphs hide their operations, so compiled parts run eagerly.
+            with torch.compiler.set_stance("force_eager"), torch._C.DisableTorchFunctionSubclass():
+                yield
+        finally:
+            self.running = before
+
+    @torch._disable_dynamo
+    def call(self, stand_in: StandIn, call: Any) -> Any:
+        self._refusal = None
+        randomness = None if self.loop.check.replaying else self.sink.randomness
+        try:
+            with self.inside(), secret_generators(randomness):
+                self.survey()
+                node = self.loop.begin(stand_in, stand_in.path, call)
+                forward, result = self._forward(stand_in, call)
+                self.loop.end(node, forward, tensors(call), reachable_tensors(result))
+                return result
+        except PrivacyError as refusal:
+            if self.module.training and not stand_in.path:
+                raise
+            self._refusal = refusal  # evaluation without no_grad is fine until it calls backward
+        self.running = True
+        try:
+            return stand_in.inner(*call[0], **call[1])
+        finally:
+            self.running = False
+
+    def _forward(self, stand_in: StandIn, call: Any) -> tuple[Pass, Any]:
+        boxed = stand_in.planner.box(call)
+        if batch_size(boxed, self.batch_first) == 0:
+            return self._forward_empty(stand_in, boxed)
+        plan, rows = self._plan(stand_in.planner, boxed)
+        forward: BatchedPass | LoopPass
+        lost = plan.lost
+        while not lost:
+            forward = BatchedPass(self._ledger(rows), boxed, plan)
+            try:
+                result = self._record(forward, stand_in, call)
+                break
+            except Unplanned as reason:
+                if not stand_in.planner.may_differ(plan, boxed):
+                    lost = str(reason)
+                    break
+            plan, rows = self._plan(stand_in.planner, boxed, anew=True)
+            lost = plan.lost
+        if lost:
+            self._run_slowly(lost)
+            ledger = RowLedger(self.parameters, rows, self.ordinary_gradients)
+            ledger.refuse_unseen_backward()
+            forward = LoopPass(ledger, boxed, plan, self.loss_reduction)
+            result = forward.forward(stand_in.inner, call)
+        outputs = reachable_tensors(result)
+        slots = plan.outputs if len(outputs) == len(plan.outputs) else [None] * len(outputs)
+        sources = forward.recorder.sources if forward.recorder else {}
+        for output, slot in zip(outputs, slots, strict=True):
+            summary = slot is None or (plan.coupled_totals and not slot.layout)
+            if summary and output.grad_fn is not None and id(output) not in sources:
+                divisors.forbid(
+                    output,
+                    "the model returns a loss or a summary that mixes examples, such as a mean "
+                    "over the batch's unmasked tokens; build the loss from its logits instead",
+                )
+        return forward, result
+
+    def _record(self, forward: BatchedPass, stand_in: StandIn, call: Any) -> Any:
+        recorder, inputs = forward.recorder, {*map(id, tensors(call))}
+
+        def screen(given: list[Tensor]) -> None:
+            for tensor in given:
+                if type(tensor) is Tracked and id(tensor) not in inputs and tensor._ref.node.data:
+                    self.check_state()
+                    raise PrivacyError(
+                        "the model reads a tensor from a batch that is not among its arguments, "
+                        "so it cannot be checked: pass it to forward(), and keep none for later"
+                    )
+
+        def alias(leaf: Any) -> Any:
+            """The loop cannot be followed from a parameter itself."""
+            if id(leaf) not in recorder.sources or not isinstance(leaf, nn.Parameter):
+                return leaf
+            view = leaf.view_as(leaf)
+            recorder.sources[id(view)] = recorder.sources[id(leaf)]._replace(tensor=view)
+            return view
+
+        default, recorder.screen = recorder.screen, screen
+        self.loop.check.prepare(recorder)
+        result = forward.forward(stand_in.inner, call)
+        recorder.screen = default
+        if not stand_in.planner.describes(recorder.plan, forward, result):
+            raise Unplanned("its outputs change from batch to batch")
+        returns_weights = any(isinstance(t, nn.Parameter) for t in tensors(result))
+        return map_leaves(alias, result) if returns_weights else result
+
+    def _run_slowly(self, reason: str) -> None:
+        if not self.loop.check.replaying:
+            warnings.warn(
+                f"{type(self.module).__name__} runs one example at a time, which is exact but "
+                f"slow: {reason}",
+                stacklevel=3,
+            )
+
+    def _ledger(self, rows: int) -> Ledger:
+        ledger = Ledger(self.parameters, rows)
+        ledger.refuse_unseen_backward()
+        return ledger
+
+    def _plan(self, planner: Planner, call: Any, *, anew: bool = False) -> tuple[Plan, int]:
+        return (None if anew else planner.known(call)) or planner.probe(call)
+
+    def _forward_empty(self, stand_in: StandIn, call: Any) -> tuple[Pass, Any]:
+        """Many models fail on no rows, so the shapes come from rows of zeros if need be."""
+
+        def run(rows: int) -> Any:
+            filled = [t.new_zeros([size or rows for size in t.shape]) for t in tensors(call)]
+            args, kwargs = unboxed(with_tensors(call, filled) if rows else call)
+            if rows:  # lists of lengths
+                fill = lambda x: [1] * rows if _is_empty_list(x) else x  # noqa: E731
+                args, kwargs = map_leaves(fill, (args, kwargs), _is_empty_list)
+            return stand_in.inner(*args, **kwargs)
+
+        try:
+            result = run(0)
+            outputs = [t.detach() for t in tensors(result)]
+        except (RuntimeError, IndexError, ValueError):
+            result, outputs = run(2), []
+            for two, three in zip(tensors(result), tensors(run(3)), strict=True):
+                slot = slot_from_growth(two.shape, three.shape)
+                outputs.append(two.new_zeros(slot.shape_at(0) if slot else two.shape))
+        forward = Pass(self._ledger(0), call, [])
+        links = [t.sum() for t in tensors(call) if t.requires_grad]  # for a gradient penalty
+        for index, output in enumerate(outputs):
+            if output.is_floating_point():
+                outputs[index] = forward.ledger.tap(output, lambda _: None) + 0 * sum(links)
+        return forward, with_tensors(result, outputs)
+
+
+def _is_empty_list(value: Any) -> bool:
+    return type(value) is list and not value
+
+
+class _Guard:
+    """Recorded operations use detached weights, so any gradient that arrives here is a leak."""
+
+    __torch_unserializable__ = True
+
+    def __init__(self, model: PrivateModel, name: str) -> None:
+        self._model, self._name = model, name
+
+    def __call__(self, grad: Tensor | None) -> None:
+        if grad is not None and not (self._model._ordinary or self._model.paused):
+            raise self._model._refusal or StrayGradient(
+                f"a gradient reached parameter {self._name} from outside the model's forward pass, "
+                "so it cannot be clipped. For an L2 penalty use the optimizer's weight_decay; "
+                "otherwise move that use of the parameter into forward()."
+            )
+
+
+def _plain_forward(module: nn.Module, own: Callable[..., Any] | None) -> Callable[..., Any]:
+    return own or types.MethodType(type(module).forward, module)

@@ -1,0 +1,41 @@
+"""What a private model hands its gradients to."""
+
+from typing import TYPE_CHECKING
+
+from ..ops.noise import NoiseStream
+from .errors import PrivacyError
+from .per_example.units import Gradients
+from .sampling import Sampler
+
+if TYPE_CHECKING:
+    from .loop.trace import Origin
+
+
+class Sink:
+    """`Mechanism` is the one that gives a guarantee. Others only look at the gradients."""
+
+    sampler = Sampler()
+    max_grad_norm = 1.0  # the scale on which the check measures a change
+    randomness: NoiseStream | None = None  # for dropout
+
+    def admit(self, origin: "Origin") -> None:
+        """Before each backward pass."""
+
+    def add(self, gradients: Gradients) -> None:
+        """During it, once or for each unit."""
+        raise NotImplementedError
+
+    def finish(self, scaled: bool) -> None:
+        """After it. `scaled` says that a GradScaler will take the step."""
+
+    def refuse(self, refusal: PrivacyError) -> None:
+        """The step must not be taken."""
+
+    def distrust(self, refusal: PrivacyError) -> None:
+        """The step must not be taken before the next zero_grad()."""
+
+    def note(self, caveat: str) -> None:
+        """Something could not be checked; statement.py words the caveats."""
+
+    def zero_grad(self) -> None:
+        pass

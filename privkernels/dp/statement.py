@@ -1,0 +1,71 @@
+"""The guarantee in plain words."""
+
+import math
+
+from .accounting import Accountant
+
+UNITS = {"row": "one row of the data set", "person": "one unit, with all its rows"}
+CAVEATS = {
+    "identity": (
+        "Some batches reached the model without their identity (they were tokenised in the loop, "
+        "went through NumPy, or came from elsewhere). They were matched to the draws by size, and "
+        "checked from the model's inputs on: mixing or padding before that was not checked."
+    ),
+    "exported": (
+        "The loop copied rows of its batches into lists or arrays. What it computed from those "
+        "was not checked."
+    ),
+    "replay": (
+        "The loop could not be replayed in full, so only the model is known to keep rows apart."
+    ),
+    "size": "It could not be confirmed that the loss is the mean or the sum that was declared.",
+    "unsampled": (
+        "Some steps took batches that the private loader had not freshly drawn. They are charged "
+        "without amplification, and assume that no record stands twice in a step."
+    ),
+}
+
+
+def rounded_up(value: float, digits: int) -> str:
+    return f"{math.ceil(round(value * 10**digits, 6)) / 10**digits:g}" if value < math.inf else "∞"
+
+
+def attack(success: float, unit: str) -> str:
+    return (
+        f"someone who holds the model, knows all the other data, and must guess at even odds "
+        f"whether a given {unit} was used, is right at most {rounded_up(100 * success, 1)}% of the "
+        "time."
+    )
+
+
+def statement(accountant: Accountant, delta: float) -> str:
+    epsilon, unit, steps = accountant.get_epsilon(delta), accountant.unit or "row", len(accountant)
+    budget = f"ε = {rounded_up(epsilon, 3)}, δ = {delta:g}"
+    guarantee = (
+        f"After {steps:,} step{'s' * (steps != 1)}, the weights and the optimizer's state are "
+        f"differentially private with {budget}, for adding or removing {UNITS[unit]}."
+    )
+    if unit == "row":
+        guarantee += " A person with several rows is protected less."
+    else:
+        guarantee += " A unit is a person, or whatever else shares an id in `units`."
+    guarantee += " In plain words: " + attack(
+        accountant.attack_success(), "row" if unit == "row" else "unit"
+    )
+    if epsilon == math.inf:
+        guarantee = f"No guarantee: a step was taken with no noise, or next to none ({budget})."
+    if "seeded" in accountant.caveats:
+        guarantee = (
+            "No guarantee: this run is not private, since its noise came from a seed, and whoever "
+            f"knows the seed can remove it. With secret noise it would be as follows. {guarantee}"
+        )
+    assumptions = [
+        f"The number{' of rows is' if unit == 'row' else 's of rows and units are'} public, as are "
+        "the initial weights, the settings and any preprocessing.",
+        "Nothing else that the loop computes from the data is shown or acted on: no loss, no batch "
+        "size, no refusal. Other runs on the same data, as for tuning, spend their own ε.",
+        "Each unit's gradient depends on its own rows alone. That was checked on some steps; the "
+        "check cannot see a Python number computed from a batch.",
+        *(text for name, text in CAVEATS.items() if name in accountant.caveats),
+    ]
+    return "\n- ".join([f"{guarantee}\n\nAssumptions:", *assumptions])
