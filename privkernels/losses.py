@@ -55,9 +55,9 @@ def dkd_loss(
     """Decoupled KD: one divergence on (true class, the rest), and one among the rest."""
     pair = _softened(student, teacher, temperature)
     true = _is_label(labels, student)
-    others = [logits[~true].view(len(true), -1) for logits in pair]
+    others = [logits.masked_fill(true, _FLOOR) for logits in pair]
     two_way = [
-        torch.stack([logits[true], rest.logsumexp(1)], 1)
+        torch.stack([logits.where(true, 0).sum(1), rest.logsumexp(1)], 1)
         for logits, rest in zip(pair, others, strict=True)
     ]
     parts = target_weight * _divergence(*two_way) + others_weight * _divergence(*others)

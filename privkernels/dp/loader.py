@@ -94,12 +94,13 @@ class _Pieces:
     def __init__(self, loader: "PrivateLoader") -> None:
         self._loader = loader
         self.waiting: deque[tuple[int, Piece]] = deque()
+        self.announced = 0
 
     def __len__(self) -> int:
         return len(self._loader)
 
     def __iter__(self) -> Iterator[list[int]]:
-        self.waiting = deque()
+        self.waiting, self.announced = deque(), 0
         self._loader._begin()
         return self._rows(self.waiting)
 
@@ -139,12 +140,17 @@ class _Parcel:
 def _deliver(batch: Any, key: int, rows: int, worker: int, workers: int) -> Any:
     """Workers take the pieces in turn, and each returns its own in order."""
     loader = _LOADERS[key]
-    waiting = loader.batch_sampler.waiting  # type: ignore[union-attr]
+    pieces: Any = loader.batch_sampler
+    waiting = pieces.waiting
     own = next((pair for pair in list(waiting) if pair[0] % workers == worker), None)
     if own is None or len(own[1].rows) != rows:
         return batch
+    for place, piece in list(waiting):  # in their order, though a later one may arrive first
+        if pieces.announced <= place <= own[0]:
+            loader._announce(piece)
+    pieces.announced = max(pieces.announced, own[0] + 1)
     waiting.remove(own)
-    return loader._hand_out(own[1], batch)
+    return identified(batch, own[1], loader._augmentation)
 
 
 class PrivateLoader(DataLoader):
@@ -194,7 +200,8 @@ class PrivateLoader(DataLoader):
                 batch = next(batches, waiting)
             if batch is waiting:
                 return
-            yield self._hand_out(waiting.popleft()[1], batch)
+            self._announce(piece := waiting.popleft()[1])
+            yield identified(batch, piece, self._augmentation)
 
     def _begin(self) -> None:
         if self._optimizer:
@@ -212,12 +219,11 @@ class PrivateLoader(DataLoader):
                 raise PrivacyError(_REPEATS)
             yield from sampler.whole(rows, np.ones(len(rows), np.int64), self._most)
 
-    def _hand_out(self, piece: Piece, batch: Any) -> Any:
+    def _announce(self, piece: Piece) -> None:
         piece.records = self._records
         self._sampler.hand_out(piece)
         if self._optimizer:
             self._optimizer.signal_skip_step(not piece.last)
-        return identified(batch, piece, self._augmentation)
 
 
 _REPEATS = "data_loader's sampler can repeat a record in a batch: draw without replacement"

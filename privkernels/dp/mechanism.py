@@ -122,7 +122,7 @@ class Mechanism(Sink):
             if used[units := origin.owners[origin.rows]].any():
                 raise PrivacyError(
                     "backward() ran twice on the same rows, which would count them twice. Pass "
-                    "each through the model exactly once, or add its losses and call backward() once."
+                    "each through the model exactly once, or add its losses and call it once."
                 )
             used[units] = True
             if origin.filtered:

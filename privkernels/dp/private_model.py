@@ -51,6 +51,10 @@ class StandIn:
             if self._own:
                 attributes[self._method] = self._own
 
+    @property
+    def __code__(self) -> types.CodeType:
+        return self.inner.__code__  # torch.export names its graph from this
+
     def __reduce__(self) -> tuple[Any, ...]:
         """A copied or pickled model is a plain one."""
         return _plain_forward, (self.module, self._own)

@@ -18,6 +18,10 @@ CAVEATS = {
     "replay": (
         "The loop could not be replayed in full, so only the model is known to keep rows apart."
     ),
+    "padding": (
+        "The collator draws random numbers that depend on the batch's shape, so it could not be "
+        "confirmed that padding is masked."
+    ),
     "size": "It could not be confirmed that the loss is the mean or the sum that was declared.",
     "unsampled": (
         "Some steps took batches that the private loader had not freshly drawn. They are charged "

@@ -3,6 +3,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
+from loops import Case, padded
 from oracle import assert_exact, private, step
 
 import privkernels as pk
@@ -114,6 +115,71 @@ def test_t5_shares_its_table_three_ways_and_its_position_bias_across_layers():
     assert_exact(model, lambda model, ids, mask: model(ids, mask, labels=ids).loss, text())
 
 
+def segformer():
+    config = transformers.SegformerConfig(
+        depths=[1] * 4,
+        hidden_sizes=[8, 8, 16, 16],
+        num_attention_heads=[1, 1, 2, 2],
+        decoder_hidden_size=8,
+        num_labels=3,
+        drop_path_rate=0,
+        classifier_dropout_prob=0,
+    )
+    return pk.ModuleValidator.fix(
+        transformers.SegformerForSemanticSegmentation(config), num_groups=2
+    )
+
+
+def test_segformer():
+    batch = torch.randn(3, 3, 32, 32).double(), torch.randint(3, (3, 32, 32))
+    assert_exact(segformer().double(), lambda model, x, y: model(x, labels=y).loss, batch)
+
+
+def sentences():
+    return [(torch.randint(1, 50, (5 + i * 5 % 7,)), torch.tensor(0)) for i in range(10)]
+
+
+def masked(records):
+    ids, _ = padded(records)
+    return ids, (ids > 0).long()
+
+
+def hidden_states(model, ids, mask):
+    states = model(ids, mask, output_hidden_states=True).hidden_states
+    assert len(states) == 3
+    return states[-2][:, 0].sin().mean()
+
+
+def preference(reference):
+    def loss(model, ids, mask):
+        def log_ratio(ids):
+            with torch.no_grad():
+                before = F.cross_entropy(
+                    reference(ids, attention_mask=mask).logits.mT, ids, reduction="none"
+                )
+            now = F.cross_entropy(model(ids, attention_mask=mask).logits.mT, ids, reduction="none")
+            return ((before - now) * mask).sum(1)
+
+        return F.softplus(log_ratio(ids // 2) - log_ratio(ids)).mean()
+
+    return loss
+
+
+@pytest.mark.parametrize("name", ["gpt2 padded", "bert", "llama", "hidden states", "preference"])
+def test_padded_batches_from_the_loader(name):
+    make, loss, _ = MODELS.get(name) or MODELS["bert" if name == "hidden states" else "llama"]
+    loss = {"hidden states": hidden_states, "preference": preference(make())}.get(name, loss)
+    assert not Case(loss, make, sentences, masked).assert_exact().accountant.caveats
+
+
+def test_a_transformer_without_its_mask_is_refused():
+    case = Case(
+        lambda m, ids, _: m(ids, labels=ids[:, 0] % 2).loss, MODELS["bert"][0], sentences, masked
+    )
+    with pytest.raises(pk.PrivacyError, match="mask the padding"):
+        case.run()
+
+
 def test_gpt2_with_dropout_autocast_and_an_empty_batch():
     model = gpt2(dropout=0.1)
     optimizer = private(model, 1e-3)
@@ -143,6 +209,7 @@ def test_the_built_in_loss_over_padded_labels_is_refused():
             {"img_size": 16, "patch_size": 8, "depth": 2, "embed_dim": 24, "init_values": 0.1},
         ),
         ("resnet10t", {"norm_layer": "groupnorm", "channels": (32, 32, 64, 64), "stem_width": 128}),
+        ("test_nfnet", {}),
         ("convnext_atto", {"depths": (1, 1, 1, 1), "dims": (8, 8, 16, 16), "patch_size": 1}),
         (
             "swin_tiny_patch4_window7_224",
@@ -162,3 +229,12 @@ def test_timm(name, options):
     model = pytest.importorskip("timm").create_model(name, num_classes=2, **options).double()
     x, y = images()
     assert_exact(model, lambda model, x, y: F.cross_entropy(model(x), y), (x.double(), y))
+
+
+def test_bit_standardises_its_weights_with_batch_norm():
+    timm = pytest.importorskip("timm")
+    model = timm.models.resnetv2.ResNetV2(
+        (1, 1), (256, 256), num_classes=2, stem_type="fixed", conv_layer=timm.layers.StdConv2d
+    )
+    x, y = images()
+    assert_exact(model.double(), lambda m, x, y: F.cross_entropy(m(x), y), (x.double(), y))

@@ -200,12 +200,14 @@ class _Experiment:
             return
         # By what each gradient must be multiplied if the loss reduces the other way.
         ratio = (more.rows / fewer.rows) ** (1 if verdict.reduction == "mean" else -1)
-        if not self._moved(more, fewer, copies=False):
+        if not self._moved(more, fewer, copies=False, may_reorder=True):
             verdict.sized = verdict.resizable = True
         elif self._scale(more, fewer).repeats(more, fewer.sketches * ratio):
             self._reduces_otherwise()
         elif not (more.guessed or fewer.guessed or self._scaled_by_python()):
-            verdict.size_matters = True  # the other replays may find a plainer cause first
+            verdict.size_matters = (
+                not self._in_turn
+            )  # the other replays may find a plainer cause first
         if verdict.size_tries == MOST_CHECKS and not verdict.sized:
             self.caveats.append("size")
 
@@ -272,17 +274,19 @@ class _Experiment:
             self._check_order(halves)
         base = self._run(units, listening=True)
         runs = [self._run(sources) for sources in halves]
-        faithful = program.faithful and not base.random and len(runs) == 2
-        if any(self._moved_in_place(base, run, faithful) for run in runs):
-            scale, reorders = self._scale(base, *runs), not self._grouped and len(runs) == 2
-            if not reorders or scale.unbalanced(base, runs):
-                self._refuse(base, *runs)
-        if sizes.size or program.again or any(run.reshaped for run in runs) or self._has_counts():
-            runs.append(self._run(self._shortest(count, sizes)))
-            if program.collation and program.collation.random:
-                runs[-1].guessed |= runs[-1].reshaped  # it drew other numbers
-            if self._moved(base, runs[-1], copies=False):
-                self._refuse(base, runs[-1])
+        faithful = program.faithful and not (base.random or self._in_turn)
+        reordered = any(self._scale(base, run).moved(base, run, copies=faithful) for run in runs)
+        if reordered and (
+            self._grouped or self._in_turn or self._scale(base, *runs).unbalanced(base, runs)
+        ):
+            self._refuse(base, *runs)
+        if not verdict.units or sizes.size or any(run.reshaped for run in runs):
+            runs.append(last := self._run(sources := self._shortest(count, sizes)))
+            may_reorder = reordered or count < 2 * FEW
+            if self._in_turn and self._draws_otherwise(sources):
+                self.caveats.append("padding")
+            elif self._moved(base, last, copies=faithful, may_reorder=may_reorder):
+                self._refuse(base, last)
         if not base.sketches.any() or all(run.sketches.equal(base.sketches) for run in runs):
             verdict.blanks += 1  # no gradient, or no unit that differs from another
             return
@@ -297,8 +301,17 @@ class _Experiment:
             ):
                 verdict.varied.add(part)
 
-    def _has_counts(self) -> bool:
-        return any(node.statistics for node in self._trace.nodes)
+    @property
+    def _in_turn(self) -> bool:
+        """With a random collator, only the rows before the first change get the same numbers."""
+        program = self._program
+        return bool(program.from_loader and program.collation and program.collation.random)
+
+    def _draws_otherwise(self, sources: np.ndarray) -> bool:
+        assert self._program.collation is not None
+        before, now = (self._positions(each)[0] for each in (np.arange(len(sources)), sources))
+        with self._attempt():
+            return self._program.collation.moved(before, now, np.arange(self._counts[0]))
 
     def _sizes(self, count: int) -> np.ndarray:
         """[units, tensors] for those of the batch's tensors that the collator pads or joins."""
@@ -314,8 +327,7 @@ class _Experiment:
         batch's shape."""
         free = np.setdiff1d(np.arange(count), sizes.argmax(0) if count > 2 else [])
         program, half = self._program, len(free) // 2
-        in_turn = bool(program.collation and program.collation.random and program.from_loader)
-        if in_turn:  # later rows cannot change the random numbers of earlier ones
+        if self._in_turn:
             pairs = free[: 2 * half].reshape(2, half).T
         elif program.from_loader:
             pairs = self._random.permutation(free)[: 2 * half].reshape(half, 2)
@@ -323,12 +335,14 @@ class _Experiment:
             pairs = self._random.permuted(free[: 2 * half].reshape(half, 2), axis=1)
         halves = [np.arange(count), np.arange(count)]
         halves[0][pairs[:, 1]], halves[1][pairs[:, 0]] = pairs[:, 0], pairs[:, 1]
-        return halves[:1] if in_turn else halves
+        return halves[:1] if self._in_turn else halves
 
     def _shortest(self, count: int, sizes: np.ndarray) -> np.ndarray:
         """A few units keep their places and take all the others, which need the least padding."""
         totals = sizes.sum(1)
-        order = totals.argsort(kind="stable")[: min(4, count // 2)]
+        order = totals.argsort(kind="stable")[: min(3, count // 2)]
+        if self._in_turn:
+            return np.r_[0, order[:1].repeat(count - 1)]
         kept = order[totals[order] < totals.max()] if sizes.size else order
         kept = np.sort(kept if len(kept) else order)
         return kept[kept.searchsorted(np.arange(count)).clip(max=len(kept) - 1)]
@@ -384,6 +398,8 @@ class _Experiment:
         random = self._sandbox.was_random
         guessed = program.resizer.guessed or (reshaped and random)
         sources = np.where(self._counts[sources] == counts, sources, -1)
+        if self._in_turn:
+            sources[(sources != np.arange(len(sources))).cumsum() > 0] = -1
         return Run(sources, sketches, len(origin.rows), extent, reshaped, guessed, random)
 
     def _scale(self, *runs: Run) -> Scale:
@@ -393,14 +409,13 @@ class _Experiment:
         if autocast or any(p.dtype in HALVES for p in model.module.parameters()):
             return Scale(0.1 if reshaped else 0.02, 0.5, floor)
         tf32 = reshaped and model.parameters[0].is_cuda
-        return Scale(1e-2 if tf32 else 2e-4, 0.1, floor)
+        return Scale(1e-2 if tf32 else 2e-4, 0.1, floor, gain=30)
 
-    def _moved_in_place(self, base: Run, run: Run, copies: bool) -> bool:
-        return self._scale(base, run).moved(base, run, copies=copies)
-
-    def _moved(self, base: Run, run: Run, *, copies: bool) -> bool:
-        return self._moved_in_place(base, run, copies) and (
-            self._grouped or self._scale(base, run).unexplained(base, run)
+    def _moved(self, base: Run, run: Run, *, copies: bool, may_reorder: bool) -> bool:
+        scale = self._scale(base, run)
+        excused = may_reorder and not self._grouped
+        return scale.moved(base, run, copies=copies) and (
+            not excused or scale.unexplained(base, run)
         )
 
     def _refuse(self, *runs: Run) -> None:

@@ -70,8 +70,15 @@ class Scale:
     fine: float  # for most units at once
     coarse: float  # for a few, whose ReLU or maximum may have tipped over
     floor: float  # a gradient this small is noise
+    gain: float = 1.0  # at most, for parameters whose gradients are small now and may grow
 
     def _shares(self, before: Tensor, after: Tensor, typical: Tensor) -> Tensor:
+        before, after = (s.unflatten(1, (-1, DIRECTIONS)) for s in (before, after))
+        if self.gain > 1 and (sizes := before.square().sum((0, 2)).sqrt()).any():
+            weights = 1 / sizes.clamp(min=sizes.norm() / self.gain)
+            weights *= sizes.norm() / (weights * sizes).norm()
+            before, after = before * weights[:, None], after * weights[:, None]
+        before, after = before.flatten(1), after.flatten(1)
         size = torch.maximum(before.norm(dim=1), after.norm(dim=1))
         shares = (before - after).norm(dim=1) / size.clamp(min=max(float(typical), self.floor))
         return shares[size > 0]

@@ -99,6 +99,7 @@ class Node:
     anchored = False  # that call took its rows from the loader's own tensors
     filtered = False  # rows were picked by a mask from the data
     averaged = False
+    single = False  # of one row, in a loop over them
     ragged = False  # terms were picked by a mask that a replay cannot vary
     total = False  # a plain sum over everything
 

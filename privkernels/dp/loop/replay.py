@@ -70,14 +70,14 @@ class Collation:
         return not self.moved(a, b, np.arange(rows))
 
     def moved(self, a: np.ndarray, b: np.ndarray, spared: np.ndarray) -> bool:
-        """Whether the spared rows differ between two collations, where their shapes agree."""
+        """Whether the spared rows differ between two collations, as far as both reach."""
         for one, other in zip(self.leaves(a), self.leaves(b), strict=False):
             if not isinstance(one, Tensor):
                 if any(one[i] != other[i] and one[i] == one[i] for i in spared):
                     return True
-            elif one.shape == other.shape and one.shape[:1] == (len(a),):
-                rows = (tensor[spared].nan_to_num() for tensor in (one, other))
-                if not torch.equal(*rows):
+            elif one.ndim == other.ndim and one.shape[:1] == other.shape[:1] == (len(a),):
+                common = tuple(slice(size) for size in map(min, one.shape, other.shape))
+                if not torch.equal(*(t[common][spared].nan_to_num() for t in (one, other))):
                     return True
         return False
 
@@ -166,8 +166,8 @@ class Program:
         """The losses and their seeds for a batch of these positions, which `piece` describes."""
         if self.again:
             return [self.again(positions)], None
-        self.resizer = Resizer(self._trace.tape.measured or not self.from_loader)
-        self.resizer.see([self._rows], [len(positions)])
+        measured = self._trace.tape.measured or not self.from_loader
+        self.resizer = Resizer(measured, self._rows, len(positions))
         if self._twofold:
             self.resizer.see([self._rows], [self._rows])
         self._positions, self._fitted = positions, dict[int, Tensor]()

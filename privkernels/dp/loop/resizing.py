@@ -21,11 +21,14 @@ MOST_DIMENSIONS = 4  # a smaller integer is as likely to name a dimension
 class Resizer:
     """A size is known by its value alone, so a fit is a guess where that value has other uses."""
 
-    def __init__(self, measured: bool) -> None:
+    def __init__(self, measured: bool, rows: int = 0, rows_now: int = 0) -> None:
         self._measured = measured  # otherwise every number is the user's own
         self.changed: dict[int, int] = {}
+        self._products: dict[int, int] = {}
         self._kept: set[int] = set()
         self._fitted: set[int] = set()
+        self._same_rows = rows if rows == rows_now else None
+        self.see([rows], [rows_now])
 
     @property
     def guessed(self) -> bool:
@@ -35,6 +38,8 @@ class Resizer:
         for old, new in zip(before, now, strict=False):
             if old == new or self.changed.setdefault(old, new) != new:
                 self._kept.add(old)
+        if self.changed:
+            self._products |= _products(before, now)
 
     def crop(self, tensor: Tensor, but: int = 0) -> Tensor:
         """A constant such as arange(length), cut to the shorter length."""
@@ -55,7 +60,7 @@ class Resizer:
         if not (self._measured and self.changed):
             yield call
             return
-        products = _products(*first) if first else {}
+        products = self._products | (_products(*first) if first else {})
         sizes = node.name in _SHAPING or node.func in DIVISIONS or node.call is not None
         found: list[Any] = []
 
@@ -93,10 +98,13 @@ class Resizer:
 
     def _size(self, size: int, products: dict[int, int], *, divisor: bool = False) -> int:
         known = self.changed | products
+        if divisor and size == self._same_rows:
+            return size
         if size in known:
             return known[size]
         for old, new in self.changed.items():
-            if abs(size - old) == 1 and not divisor and old > MOST_DIMENSIONS:  # as shifted labels
+            shifted = abs(size - old) == 1 and old > MOST_DIMENSIONS  # as next-token labels are
+            if shifted and not divisor and size not in self._kept:
                 self._kept |= {size} if old in self._kept else set()
                 return size - old + new
         for old, new in self.changed.items():

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from ..per_example import divisors
+from ..per_example.trees import leaves
 from .nodes import Node
 from .state import holds_data
 
@@ -25,7 +26,10 @@ def check(node: Node, args: Any, kwargs: Any, given: list[Tensor], result: Any) 
     ledger = node.loop.latest
     reduces = scalar and any(t.ndim for t in given)
     reduction = (name if name in ("mean", "sum") else kwargs.get("reduction")) if reduces else None
-    if func in divisors.CLASS_LOSSES and scalar:
+    if name == "unbind" or (name == "__getitem__" and type(next(leaves(args[1]), None)) is int):
+        node.single |= node.anchored and len(args[0]) == ledger.rows
+    node.single &= name not in ("stack", "cat")
+    if func in divisors.CLASS_LOSSES and scalar and not node.single:
         ref = getattr(args[0], "_ref", None)
         rows = len(ref.rows) if ref and ref.rows is not None else ledger.rows
         divisors.check_targets(args[1], kwargs, result, ledger, rows)
@@ -46,7 +50,7 @@ def check(node: Node, args: Any, kwargs: Any, given: list[Tensor], result: Any) 
         sizes = [size for size in (rows, node.tape.rows) if size]
         if isinstance(divisor, int | float) and rows and all(divisor % size for size in sizes):
             divisors.forbid(result, f"a sum over {rows} examples is divided by {divisor}")
-    node.total = reduction == "sum" and not node.averaged
+    node.total = reduction == "sum" and not (node.averaged or node.single)
     node.ragged &= not reduces
     node.averaged |= name == "mean" or func in divisors.DIVISIONS
 

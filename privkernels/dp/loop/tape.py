@@ -239,6 +239,7 @@ def new_node(
         node.filtered |= origin.filtered
         node.averaged |= origin.averaged
         node.ragged |= origin.ragged
+        node.single |= origin.single
     modelled = node.loop is not None or unknown is not None
     parents: list[Node] = []
     marks: set[Hashable] = set()

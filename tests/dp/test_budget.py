@@ -1,0 +1,168 @@
+"""What was spent is never forgotten, and is put in plain words."""
+
+import copy
+import gc
+import io
+import math
+import pickle
+import weakref
+
+import pytest
+import torch
+from loops import Case, classify, epoch, make_private, mlp, table
+from scipy import stats
+from torch.utils.data import DataLoader
+
+import privkernels as pk
+from privkernels.dp.accounting import Accountant
+
+
+def start(model=None, sigma=1.0):
+    engine = pk.PrivacyEngine(accountant="rdp")
+    return engine, make_private(model or mlp(), table(), 8, engine=engine, noise_multiplier=sigma)
+
+
+def saved(optimizer):
+    torch.save(optimizer.state_dict(), file := io.BytesIO())
+    return torch.load(io.BytesIO(file.getvalue()), weights_only=True)
+
+
+@pytest.mark.parametrize("route", ["wrapper", "inner", "before wrapping"])
+def test_the_optimizers_state_carries_the_budget(route):
+    first, made = start()
+    epoch(*made)
+    state = saved(made[1] if route == "wrapper" else made[1].original_optimizer)
+    assert made[1]._stream.state_dict()["key"] not in str(state)
+    second, model = pk.PrivacyEngine(accountant="rdp"), mlp()
+    plain = torch.optim.SGD(model.parameters(), lr=0)
+    if route == "before wrapping":
+        plain.load_state_dict(state)
+    again = second.make_private(
+        module=model, optimizer=plain, data_loader=DataLoader(table(), 8),
+        noise_multiplier=2, max_grad_norm=1,
+    )  # fmt: skip
+    if route != "before wrapping":
+        (again[1] if route == "wrapper" else plain).load_state_dict(state)
+    assert second.get_epsilon(1e-5) == first.get_epsilon(1e-5)
+    epoch(*again)
+    assert second.accountant.history == [(1, 1 / 3, 3), (2, 1 / 3, 3)]
+
+
+def test_loading_neither_refunds_nor_charges_twice():
+    engine, made = start()
+    epoch(*made)
+    early = saved(made[1])
+    epoch(*made)
+    branches = []
+    for _ in range(2):
+        branch, other = start()
+        other[1].load_state_dict(early)
+        epoch(*other)
+        branches.append(saved(other[1]))
+    for state, steps in zip(
+        [early, saved(made[1]), *branches, *branches], [6, 6, 9, 12, 12, 12], strict=True
+    ):
+        made[1].load_state_dict(state)
+        assert len(engine.accountant) == steps
+    branch.accountant.load_state_dict(engine.accountant.state_dict())
+    assert len(branch.accountant) == 12
+
+
+def test_a_state_that_names_no_run_still_loads():
+    engine, made = start()
+    epoch(*made)
+    made[1].load_state_dict(torch.optim.SGD(made[0].parameters(), lr=0).state_dict())
+    engine.accountant.load_state_dict({"history": [(1.0, 1 / 3, 2)], "mechanism": "rdp"})
+    assert len(engine.accountant) == 3
+    engine.accountant.load_state_dict({"history": [(1.0, 1 / 3, 7)], "mechanism": "rdp"})
+    assert len(engine.accountant) == 7
+    with pytest.raises(ValueError, match="steps"):
+        engine.accountant.load_state_dict({"history": [(1.0, 0.5, -7)]})
+
+
+@pytest.mark.parametrize(
+    "wrap", [lambda m: m, lambda m: m.to_standard_module(), torch.nn.Sequential]
+)
+def test_the_budget_survives_wrapping_the_model_again(wrap):
+    _, made = start()
+    epoch(*made)
+    engine, again = start(wrap(made[0]))
+    epoch(*again)
+    assert len(engine.accountant) == 6
+    epoch(*make_private(again[0], table(), 8, engine=engine, noise_multiplier=1))
+    assert len(engine.accountant) == 9
+
+
+def test_an_engine_is_pickled_with_its_budget_and_lets_models_go():
+    engine, models = pk.PrivacyEngine(), []
+    for _ in range(4):
+        made = make_private(mlp(), table(), engine=engine, noise_multiplier=1)
+        epoch(*made)
+        models.append(weakref.ref(made[0]))
+    key = made[1]._stream.state_dict()["key"]
+    gc.collect()
+    assert [model() is None for model in models] == [True] * 3 + [False]
+    assert key.encode() not in pickle.dumps(engine)
+    twin = pickle.loads(pickle.dumps(engine))
+    epoch(*make_private(mlp(), table(), engine=twin, noise_multiplier=1))
+    epoch(*made)
+    twin.accountant.load_state_dict(engine.accountant.state_dict())
+    assert (len(engine.accountant), len(twin.accountant)) == (5, 6)
+
+
+def test_zero_gradients_are_noised_and_charged():
+    engine, made = start()
+    assert epoch(*made, lambda m, x, y: 0 * classify(m, x, y)).all()
+    assert engine.accountant.history == [(1, 1 / 3, 3)]
+
+
+def test_draws_that_are_never_stepped_on():
+    engine, (model, optimizer, loader) = start()
+    with pytest.warns(UserWarning, match="never stepped on"):
+        epoch(model, optimizer, list(loader)[1:])
+    list(loader)
+    with pytest.warns(UserWarning, match="never stepped on"):
+        engine.get_epsilon(1e-5)
+    model, optimizer, loader = make_private(model, table())
+    next(iter(loader))
+    with pytest.warns(UserWarning, match="noise alone"):
+        optimizer.step()
+
+
+def test_an_old_batch_does_not_pass_for_a_fresh_one_of_its_size():
+    engine = pk.PrivacyEngine()
+    model, optimizer, loader = make_private(mlp(), table(), engine=engine, noise_multiplier=1)
+    old = next(iter(loader))
+    epoch(model, optimizer, [old])
+    next(iter(loader))
+    with pytest.warns(UserWarning, match="without amplification"):
+        epoch(model, optimizer, [old])
+    assert engine.accountant.history == [(1, 1, 1), (0.5, 1, 1)]
+    assert "had not freshly drawn" in engine.statement()
+
+
+@pytest.mark.parametrize(("sigma", "steps"), [(5, 1), (20, 30), (0.5, 1)])
+def test_the_attackers_success_is_that_of_the_best_test(sigma, steps):
+    accountant = Accountant("rdp")
+    accountant.history = [(sigma, 1.0, steps)]
+    best = stats.norm.cdf(math.sqrt(steps) / sigma / 2)
+    assert best - 1e-12 <= accountant.attack_success() < best + 1e-4
+
+
+def test_the_statement():
+    engine = pk.PrivacyEngine()
+    assert "ε = 0, δ = 1e-05" in engine.statement()
+    sigma = pk.get_noise_multiplier(
+        target_epsilon=3, target_delta=1e-5, sample_rate=1 / 30, steps=600
+    )
+    engine.accountant.history = [(sigma, 1 / 30, 600)]
+    text = engine.statement()
+    for words in ("600 steps", "ε = 3,", "one row", "at most 63.", "Assumptions"):
+        assert words in text
+    assert "without their identity" not in text
+    assert Case().run().statement().startswith("No guarantee")
+    with pytest.warns(UserWarning, match="seeded"):
+        seeded = Case().run(noise_multiplier=1, noise_generator=pk.NoiseStream(0))
+    assert "not private" in copy.deepcopy(seeded).statement()
+    lost = Case(lambda m, x, y: classify(m, torch.tensor(x.tolist()), y)).run(noise_multiplier=1)
+    assert "without their identity" in lost.statement(1e-6)
