@@ -2,7 +2,7 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
-NATIVE := $(wildcard csrc/*/* python/*.cpp tests/gpu/host/*)
+NATIVE := $(wildcard csrc/*/* python/*.cpp tests/gpu/host/* tests/ops/*.cpp)
 
 .PHONY: demo test lint format sanitize triton-compile install-check gpu-check bench clean
 

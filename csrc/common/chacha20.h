@@ -5,8 +5,10 @@
 
 #ifdef __CUDACC__
 #define PK_INLINE __host__ __device__ __forceinline__
+#define PK_RARE inline __host__ __device__ __noinline__
 #else
 #define PK_INLINE inline __attribute__((always_inline))
+#define PK_RARE inline __attribute__((noinline))
 #endif
 
 namespace pk {

@@ -195,7 +195,7 @@ class Clipper {
 
   void finish(const Piece& piece, T* total) const {
     const Matrix& out = sums_[piece.matrix];
-    add_noise_at(total, piece.count, piece.position, out.dtype, std_, 1, key_);
+    add_noise_at(total, piece.count, piece.position, std_, 1, key_);
     out.write(0, piece.col, piece.count, total);
   }
 

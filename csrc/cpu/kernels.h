@@ -12,8 +12,8 @@ namespace pk {
 // out: int64 [8 * blocks], the key stream from `first_block` on.
 void keystream(const Key& key, uint64_t first_block, const Tensor& out, int threads);
 
-// tensor = (tensor + std * noise) * scale, with the tensors laid end to end in the stream from
-// position `start`.
+// tensor = (tensor + std * noise, rounded to std's grid) * scale, with the tensors laid end to end
+// in the stream from position `start`.
 void add_noise(const Tensors& tensors, double std, double scale, const Key& key, int64_t start,
                int threads);
 

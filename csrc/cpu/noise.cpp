@@ -17,19 +17,32 @@ PK_INLINE void blocks(const Key& key, uint64_t first, Word (&words)[16]) {
   chacha20<SimdLanes>(key, counter, uint32_t(first >> 32), words);
 }
 
-void gaussian_group(const Key& key, uint64_t first_block, float* out) {
+// Value i's noise is radii[i] * directions[i].
+void gaussian_group(const Key& key, uint64_t first_block, float std, float* radii,
+                    float* directions) {
   for (int lane = 0; lane < kGroupBlocks; lane += W) {
     Word words[16];
     blocks(key, first_block + lane, words);
     // Short loops, since the processor can overlap only what fits its scheduling window.
     Vec<float> exponents[8];
-    for (int w = 0; w < 16; w += 2)
-      exponents[w / 2] = gaussian_exponent<SimdLanes>(words[w], words[w + 1]);
+    Word least = words[0];
     for (int w = 0; w < 16; w += 2) {
-      Vec<float> first, second;
-      gaussian_pair<SimdLanes>(exponents[w / 2], words[w + 1], first, second);
-      store(out + w * kGroupBlocks + lane, first);
-      store(out + (w + 1) * kGroupBlocks + lane, second);
+      exponents[w / 2] = gaussian_exponent<SimdLanes>(words[w], words[w + 1]);
+      least = words[w] < least ? words[w] : least;
+    }
+    if (__builtin_expect(sum(least >> (32 - kTailBits) == 0), 0)) {
+      for (int pair = 0; pair < 8 * W; ++pair) {
+        const int w = pair / W * 2, i = pair % W;
+        if (in_tail(words[w][i]))
+          exponents[w / 2][i] = tail_exponent(key, first_block + lane + i, w);
+      }
+    }
+    for (int w = 0; w < 16; w += 2) {
+      Vec<float> radius, first, second;
+      gaussian_pair<SimdLanes>(exponents[w / 2], words[w + 1], std, radius, first, second);
+      const int at = w * kGroupBlocks + lane;
+      store(radii + at, radius), store(radii + at + kGroupBlocks, radius);
+      store(directions + at, first), store(directions + at + kGroupBlocks, second);
     }
   }
 }
@@ -37,32 +50,29 @@ void gaussian_group(const Key& key, uint64_t first_block, float* out) {
 }  // namespace
 
 template <class T>
-void add_noise_at(T* values, int64_t count, int64_t position, DType stored, double std,
-                  double scale, const Key& key) {
+void add_noise_at(T* values, int64_t count, int64_t position, double std, double scale,
+                  const Key& key) {
   if (std == 0) {
     for (int64_t i = 0; i < count; ++i) values[i] *= T(scale);
     return;
   }
-  const int layers = stored == DType::kFloat64 ? kFloat64Layers : 1;
-  alignas(64) float noise[kGroupValues];
+  const Grid<T> grid(std);
+  alignas(64) float radii[kGroupValues], directions[kGroupValues];
   for (int64_t done = 0; done < count;) {
     const uint64_t group = (position + done) / kGroupValues;
     const int64_t skip = (position + done) % kGroupValues;
     const int64_t n = std::min(kGroupValues - skip, count - done);
     T* to = values + done;
     for (int64_t i = 0; i < n; i += 64 / sizeof(T)) __builtin_prefetch(to + i, 1);
-    T size = std;
-    for (int layer = 0; layer < layers; ++layer, size *= T(kLayerScale)) {
-      gaussian_group(key, group * kGroupBlocks | uint64_t(layer) << kLayerShift, noise);
-      const T factor = layer + 1 == layers ? scale : 1;
-      for (int64_t i = 0; i < n; ++i) to[i] = (to[i] + size * noise[skip + i]) * factor;
-    }
+    gaussian_group(key, group * kGroupBlocks, std, radii, directions);
+    for (int64_t i = 0; i < n; ++i)
+      to[i] = grid.noised(to[i], radii[skip + i], directions[skip + i]) * T(scale);
     done += n;
   }
 }
 
-template void add_noise_at(float*, int64_t, int64_t, DType, double, double, const Key&);
-template void add_noise_at(double*, int64_t, int64_t, DType, double, double, const Key&);
+template void add_noise_at(float*, int64_t, int64_t, double, double, const Key&);
+template void add_noise_at(double*, int64_t, int64_t, double, double, const Key&);
 
 void add_noise(const Tensors& tensors, double std, double scale, const Key& key, int64_t start,
                int threads) {
@@ -75,7 +85,7 @@ void add_noise(const Tensors& tensors, double std, double scale, const Key& key,
       using T = decltype(zero);
       T buffer[Pieces::kMost];
       T* values = const_cast<T*>(m.read(0, piece.col, piece.count, buffer));
-      add_noise_at(values, piece.count, start + piece.position, m.dtype, std, scale, key);
+      add_noise_at(values, piece.count, start + piece.position, std, scale, key);
       m.write(0, piece.col, piece.count, values);
     };
     m.holds<double>() ? add(double{}) : add(float{});

@@ -4,10 +4,10 @@
 
 namespace pk {
 
-// values = (values + std * noise) * scale, with the noise found at `position` in the key's stream.
-// `stored` is the type that the values will be kept in.
+// values = (values + std * noise, rounded to std's grid) * scale, with the noise found at
+// `position` in the key's stream.
 template <class T>
-void add_noise_at(T* values, int64_t count, int64_t position, DType stored, double std,
-                  double scale, const Key& key);
+void add_noise_at(T* values, int64_t count, int64_t position, double std, double scale,
+                  const Key& key);
 
 }  // namespace pk

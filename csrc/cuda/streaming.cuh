@@ -11,17 +11,6 @@ namespace pk {
 template <class S>
 using ComputeType = std::conditional_t<std::is_same_v<S, double>, double, float>;
 
-struct ScalarLanes {
-  template <int Bits>
-  static PK_INLINE uint32_t rotate_left(uint32_t x) {
-    return (x << Bits) | (x >> (32 - Bits));
-  }
-  static PK_INLINE float to_float(uint32_t x) { return float(int32_t(x)); }
-  static PK_INLINE float as_float(uint32_t x) { return bit_cast<float>(x); }
-  static PK_INLINE uint32_t as_word(float x) { return bit_cast<uint32_t>(x); }
-  static PK_INLINE float sqrt(float x) { return sqrtf(x); }
-};
-
 // The result is thread 0's.
 inline __device__ double block_sum(double value) {
   __shared__ double warps[kThreads / 32];
@@ -67,32 +56,37 @@ __global__ void __launch_bounds__(kThreads, 2)
   }
 }
 
-// total += std * the stream's noise from `position` on. Each thread makes one ChaCha20 block, whose
-// values are spread over its group, so they change hands in shared memory.
+// Adds the stream's noise from `position` on, and rounds to the grid. Each thread makes one
+// ChaCha20 block, whose values are spread over its group, so they change hands in shared memory.
 template <int Run, class T>
-__device__ void add_noise(T (&total)[kPerThread], const Key& key, int64_t position, int layer,
-                          T std) {
-  __shared__ float noise[kBlockValues + kGroupValues];
+__device__ void add_noise(T (&total)[kPerThread], const Key& key, int64_t position, double std) {
+  __shared__ float radii[kBlockValues + kGroupValues], directions[kBlockValues + kGroupValues];
   const int skip = position % kGroupValues;
-  const uint64_t first = position / kGroupValues * kGroupBlocks | uint64_t(layer) << kLayerShift;
+  const uint64_t first = position / kGroupValues * kGroupBlocks;
   for (int i = threadIdx.x; i < kThreads + (skip ? kGroupBlocks : 0); i += kThreads) {
     uint32_t words[16];
     chacha20<ScalarLanes>(key, uint32_t(first + i), uint32_t((first + i) >> 32), words);
-    float* to = noise + i / kGroupBlocks * kGroupValues + i % kGroupBlocks;
 #pragma unroll
     for (int w = 0; w < 16; w += 2) {
-      const float exponent = gaussian_exponent<ScalarLanes>(words[w], words[w + 1]);
-      gaussian_pair<ScalarLanes>(exponent, words[w + 1], to[w * kGroupBlocks],
-                                 to[(w + 1) * kGroupBlocks]);
+      float exponent = gaussian_exponent<ScalarLanes>(words[w], words[w + 1]);
+      if (in_tail(words[w])) exponent = tail_exponent(key, first + i, w);
+      const int at = i / kGroupBlocks * kGroupValues + w * kGroupBlocks + i % kGroupBlocks;
+      gaussian_pair<ScalarLanes>(exponent, words[w + 1], std, radii[at], directions[at],
+                                 directions[at + kGroupBlocks]);
+      radii[at + kGroupBlocks] = radii[at];
     }
   }
   __syncthreads();
+  const Grid<T> grid(std);
 #pragma unroll
-  for (int i = 0; i < kPerThread; ++i) total[i] += std * noise[skip + column_in_block<Run>(i)];
-  __syncthreads();
+  for (int i = 0; i < kPerThread; ++i) {
+    const int at = skip + column_in_block<Run>(i);
+    total[i] = grid.noised(total[i], radii[at], directions[at]);
+  }
 }
 
-// view 1 = (the sum of factors[row] * view 0's row + noise) * scale. No factors means ones.
+// view 1 = (the sum of factors[row] * view 0's row + noise, rounded to the grid) * scale. No
+// factors means ones.
 template <class S, class Out>
 __global__ void __launch_bounds__(kThreads, 2)
     noised_sums(const Header* table, int64_t rows, const double* factors) {
@@ -108,11 +102,7 @@ __global__ void __launch_bounds__(kThreads, 2)
 #pragma unroll
     for (int i = 0; i < kPerThread; ++i) total[i] += factor * x[i];
   }
-  const int layers = table->std == 0 ? 0 : std::is_same_v<T, double> ? kFloat64Layers : 1;
-  T std = table->std;
-  for (int layer = 0; layer < layers; ++layer, std *= T(kLayerScale)) {
-    add_noise<kRun>(total, table->key, entry.position + first, layer, std);
-  }
+  if (table->std != 0) add_noise<kRun>(total, table->key, entry.position + first, table->std);
 #pragma unroll
   for (int i = 0; i < kPerThread; ++i) total[i] *= T(table->scale);
   Slice<Out, kRun>(entry.views[1], 0, first, entry.width).store(total);

@@ -3,6 +3,7 @@ import math
 import pytest
 import torch
 from helpers import DTYPES, LAYOUTS, accuracy, assert_near, given, relaid, rounding, st
+from noise_oracle import assert_released, stream_words
 
 from privkernels import NoiseStream, ops
 from privkernels.ops.clipping import sq_norms, weighted_sums
@@ -55,8 +56,15 @@ def test_rows_taken_in_several_groups(dtype, threads):
 def test_noise_is_the_streams_scaled_by_both_factors(backend, batch):
     grads = gradients(batch, [(301,), (301,)])
     got = ops.clip_and_noise(grads, 0.5, 3.0, stream=NoiseStream(1))
-    expected = ops.add_noise_(oracle(grads, 0.5), 1.5, stream=NoiseStream(1))
-    assert_near(torch.cat(got), torch.cat(expected), 4e-6)
+    expected, words = torch.cat(oracle(grads, 0.5)), stream_words(NoiseStream(1)._draw())
+    assert_released(torch.cat(got), expected, 1.5, words, slack=4e-6 * expected.abs().max().item())
+
+
+@pytest.mark.parametrize("bound", [1e-35, 1e35])
+def test_noise_beyond_the_kernels_range(backend, bound):
+    grads = torch.randn(1, 300) * bound / 100
+    got = ops.clip_and_noise(grads, bound, 1.0, stream=NoiseStream(1))
+    assert_released(got, grads, bound, stream_words(NoiseStream(1)._draw()))
 
 
 @given(

@@ -1,8 +1,10 @@
 """What holds for every op: registration, argument checks and the choice of back end."""
 
+import contextlib
 import math
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -54,6 +56,8 @@ MISTAKES = [
     ("max_norm", lambda: ops.clip_and_noise(ones(2, 3), math.nan, 1)),
     ("max_norm", lambda: ops.clip_and_noise(ones(2, 3), "1", 1)),
     ("noise_multiplier", lambda: ops.clip_and_noise(ones(2, 3), 1, -1)),
+    ("noise_multiplier", lambda: ops.clip_and_noise(ones(2, 3), 1e-200, 1e-200)),
+    ("noise_multiplier", lambda: ops.clip_and_noise(ones(2, 3), 1e200, 1e200)),
     ("grads", lambda: ops.clip_and_noise([], 1, 1)),
     ("grads", lambda: ops.clip_and_noise(None, 1, 1)),
     ("grads", lambda: ops.clip_and_noise(ones(()), 1, 1)),
@@ -116,6 +120,23 @@ def test_first_use_catches_a_wrong_build(monkeypatch):
     monkeypatch.setattr(_native._load(_native.instruction_set()), "add_noise", lambda *_: None)
     with pytest.raises(RuntimeError, match="PRIVKERNELS_ISA=baseline"):
         ops.add_noise_(ones(3), 1)
+
+
+@pytest.mark.parametrize("family", [ops.noise, ops.clipping])
+@pytest.mark.parametrize(("steps", "passes"), [(1, True), (0.25, False), (8, False)])
+def test_first_use_allows_noise_one_step_of_the_grid(family, steps, passes):
+    right = _dispatch.kernels(family.__name__, torch.device("cpu"), "reference")
+    wrong = SimpleNamespace(**vars(right))
+    name, written = ("add_noise", 0) if family is ops.noise else ("clip_and_noise", 4)
+
+    def shifted(*args):
+        getattr(right, name)(*args)
+        scale = args[2] if family is ops.noise else 1
+        args[written][0][7] += steps * scale * ops.noise.grid_step(ops.noise.EXAMPLE_STD)
+
+    setattr(wrong, name, shifted)
+    with contextlib.nullcontext() if passes else pytest.raises(RuntimeError, match="wrong result"):
+        _dispatch._verify(family.__name__, wrong, "triton", torch.device("cpu"))
 
 
 def test_more_than_two_billion_elements():

@@ -6,14 +6,20 @@ import pickle
 import numpy as np
 import pytest
 import torch
-from helpers import DTYPES, LAYOUTS, assert_near, relaid
+from helpers import DTYPES, LAYOUTS, relaid
+from noise_oracle import FAR, assert_released, gaussian, grid, stream_words
 
 from privkernels import NoiseStream, ops
-from privkernels.ops._dispatch import host_kernels
+from privkernels.ops._dispatch import host_kernels, kernels
+from privkernels.ops.noise import example_key, grid_step, noise_and_scale_, noise_and_scale_parts_
 
 
 def noise(count, seed=0, dtype=torch.float32):
     return ops.add_noise_(torch.zeros(count, dtype=dtype), 1.0, stream=NoiseStream(seed))
+
+
+def seeded(seed):
+    return stream_words(NoiseStream(seed)._draw())
 
 
 def block(key, counter, nonce):
@@ -34,21 +40,69 @@ def test_rfc_8439_vectors(backend):
     )
 
 
-def test_noise_is_box_muller_on_the_key_stream(backend):
-    key = bytes.fromhex(NoiseStream(3).state_dict()["key"])
-    expected = np.empty((2, 16, 16))
-    for number in range(32):
-        words = np.frombuffer(block(key, number, bytes(12)), "<u4").tolist()
-        for w in range(0, 16, 2):
-            a, b = words[w : w + 2]
-            uniform = np.float32((((a << 8) | (b & 255)) + 0.5) / 2**40)
-            radius = math.sqrt(-2 * math.log(uniform))
-            angle = (((b >> 8) % 2**22) + 0.5) / 2**22 * math.pi / 2
-            expected[number // 16, w, number % 16] = radius * math.cos(angle) * (-1) ** (b >> 31)
-            expected[number // 16, w + 1, number % 16] = (
-                radius * math.sin(angle) * (-1) ** (b >> 30)
-            )
-    assert_near(noise(500, seed=3), expected.flatten()[:500], 3e-7)
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("std", [1.0, 0.728, 2 - 2.0**-30])
+def test_a_release_is_box_muller_rounded_to_the_grid(backend, dtype, std):
+    values = torch.randn(500).to(dtype)
+    got = ops.add_noise_(values.clone(), std, stream=NoiseStream(3))
+    assert_released(got, values, std, seeded(3))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+@pytest.mark.parametrize("level", FAR)
+def test_the_tail_comes_from_deeper_levels(backend, dtype, level):
+    start, got = FAR[level] - 100, torch.zeros(300, dtype=dtype)
+    kernels("privkernels.ops.noise", got.device).add_noise([got], 1.0, 1.0, example_key(), start)
+    assert_released(got, torch.zeros(300), 1.0, stream_words(example_key()), start=start)
+    assert got[[100, 116]].square().sum() > 2 * 16 * level * math.log(2)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.bfloat16])
+@pytest.mark.parametrize(
+    "std", [1e-320, 1e-60, 1e-40, 2.0**-100, 1e-12, 1e12, 2.0**100, 1e37, 1e60, 1e300]
+)
+def test_any_std_with_values_of_any_size(backend, dtype, std):
+    limits = torch.finfo(dtype)
+    sizes = torch.logspace(-12, 60, 292, 2, dtype=torch.float64) * std
+    values = (sizes * torch.randn(292)).clamp(-limits.max / 2, limits.max / 2)
+    values = torch.cat([values, values.new_tensor([0, limits.tiny, 1, -limits.max / 2])]).to(dtype)
+    got = ops.add_noise_(values.clone(), std, stream=NoiseStream(0))
+    assert grid_step(std) == grid(std)
+    assert_released(got, values, std, seeded(0))
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_zero_has_one_sign_and_non_finite_values_stay(backend, dtype):
+    values = -noise(256, dtype=torch.float64).to(dtype)
+    values[:3] = torch.tensor([math.nan, math.inf, -math.inf])
+    got = ops.add_noise_(values.clone(), 1.0, stream=NoiseStream(0))
+    torch.testing.assert_close(got[:3], values[:3], equal_nan=True)
+    assert (got == 0).sum() > 64
+    assert not got[got == 0].signbit().any()
+
+
+@pytest.mark.parametrize("std", [0.3, 1e-35])
+def test_sums_are_rounded_before_they_are_scaled_and_shards_agree(backend, std):
+    values = torch.randn(700) * std
+    plain = ops.add_noise_(values.clone(), std, stream=NoiseStream(0))
+    whole, parts = values.clone(), list(values.clone().split([3, 0, 397, 300]))
+    noise_and_scale_([whole], std, 1 / 3, NoiseStream(0))
+    noise_and_scale_parts_(parts[::-1], [400, 3, 3, 0], std, 1 / 3, NoiseStream(0))
+    assert torch.equal(whole, torch.cat(parts))
+    torch.testing.assert_close(whole.double(), plain.double() / 3, rtol=2.0**-23, atol=2.0**-149)
+
+
+def test_no_noise_rounds_nothing(backend):
+    values = torch.randn(300)
+    noise_and_scale_([got := values.clone()], 0.0, 0.5, NoiseStream(0))
+    assert torch.equal(got, values / 2)
+
+
+@pytest.mark.parametrize("std", [2.5, 1e-200])
+def test_single_numbers(backend, std):
+    got = torch.tensor(NoiseStream(0)._noised(0.1 * std, std), dtype=torch.float64)
+    assert_released(got, torch.tensor(0.1 * std, dtype=torch.float64), std, seeded(0))
+    assert NoiseStream(0)._normal() == pytest.approx(gaussian(seeded(0), 0, 1)[0, 0], rel=1e-14)
 
 
 def test_distribution_and_tails():
@@ -86,10 +140,9 @@ def test_lists_and_strides_take_one_run_of_noise(backend, dtype, layout):
     values = [torch.randn(shape).to(dtype) for shape in [(3, 5, 7), (), (0, 2), (2, 4100)]]
     targets = [relaid(value, layout) for value in values]
     assert ops.add_noise_(targets, 0.25, stream=NoiseStream(0)) is targets
-    flat = torch.cat([value.flatten() for value in values]).double()
-    expected = flat + 0.25 * noise(len(flat))
-    got = torch.cat([target.flatten() for target in targets])
-    torch.testing.assert_close(got.double(), expected, rtol=torch.finfo(dtype).eps / 2, atol=1e-6)
+    flat, got = (torch.cat([t.flatten() for t in tensors]) for tensors in (values, targets))
+    assert_released(got, flat, 0.25, seeded(0))
+    assert torch.equal(got, ops.add_noise_(flat, 0.25, stream=NoiseStream(0)))
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
@@ -98,13 +151,6 @@ def test_every_half_precision_value_survives(backend, dtype):
     torch.testing.assert_close(
         ops.add_noise_(values.clone(), 0), values, rtol=0, atol=0, equal_nan=True
     )
-
-
-def test_float64_noise_masks_the_low_bits(backend):
-    low_bits = noise(4096, dtype=torch.float64).view(torch.int64) % 16
-    assert (
-        (low_bits.bincount(minlength=16) - 256) ** 2 / 256
-    ).sum() < 37.7  # chi-squared, p = 0.001
 
 
 def test_noise_never_repeats():
@@ -121,7 +167,8 @@ def test_noise_never_repeats():
     for source in [*streams, copy.copy(stream), stream._child("a"), stream._child("b")]:
         torch.manual_seed(0)
         draws += ops.add_noise_([torch.zeros(64), torch.zeros(64)], 1.0, stream=source)
-    assert len(torch.cat(draws).unique()) == 64 * len(draws)
+    runs = torch.cat(draws).unfold(0, 6, 1)  # single values on the grid do recur
+    assert len(runs.unique(dim=0)) == len(runs)
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")

@@ -4,16 +4,21 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from ..noise import reference as noise
 from . import table as layout
 from .streaming import Streaming
 from .table import Table
-from .triton_launch import TYPES, launch, rounded, widened
+from .triton_launch import INTERPRETED, TYPES, launch, rounded, widened
 
 HEADER, ENTRY, VIEW = (
     tl.constexpr(layout.HEADER),
     tl.constexpr(layout.ENTRY),
     tl.constexpr(layout.VIEW),
 )
+TAIL_BITS, LEVELS, LEVEL_SHIFT, GRID_BITS = map(
+    tl.constexpr, (noise.TAIL_BITS, noise.LEVELS, noise.LEVEL_SHIFT, noise.GRID_BITS)
+)
+LN2 = tl.constexpr(0.69314718)
 BLOCK = tl.constexpr(2048)  # 128 ChaCha20 blocks: one for each thread of four warps
 
 
@@ -101,30 +106,13 @@ def _halves(words: tl.tensor) -> tuple[tl.tensor, ...]:
 
 
 @triton.jit
-def _gaussian_pair(a: tl.tensor, b: tl.tensor) -> tl.tensor:
-    """Spelled out as on the CPU: the hardware's own log and sine are too coarse to match it."""
-    fine = (((a & 0xFF) << 8) | (b & 0xFF)).to(tl.float32) + 0.5
-    uniform = (a >> 8).to(tl.float32) * 2.0**-24 + fine * 2.0**-40
-    bits = uniform.to(tl.int32, bitcast=True) + (0x3F800000 - 0x3F3504F3)
-    m = ((bits & 0x007FFFFF) + 0x3F3504F3).to(tl.float32, bitcast=True)
-    s = tl.div_rn(m - 1, m + 1)
-    q = s * s
-    series = 2 + q * (2 / 3 + q * (2 / 5 + q * (2 / 7 + q * (2 / 9))))
-    radius = tl.sqrt_rn(0 - (((bits >> 23) - 127).to(tl.float32) * 0.69314718 + s * series))
-    t = (((b >> 8) & 0x3FFFFF).to(tl.float32) - (2.0**21 - 0.5)) * (1.5707963 / 2.0**22)
-    q = t * t
-    sin = t + t * q * (-1 / 6 + q * (1 / 120 + q * (-1 / 5040 + q * (1 / 362880))))
-    cos = 1 + q * (-1 / 2 + q * (1 / 24 + q * (-1 / 720 + q * (1 / 40320))))
-    first, second = radius * (cos - sin), radius * (cos + sin)
-    return tl.join(
-        tl.where(b >> 31 != 0, -first, first), tl.where((b >> 30) & 1 != 0, -second, second)
-    )
+def _joined(w0: tl.tensor, w1: tl.tensor, w2: tl.tensor, w3: tl.tensor) -> tl.tensor:
+    return tl.join(tl.join(w0, w1), tl.join(w2, w3))
 
 
 @triton.jit
-def _noise(table: tl.tensor, position: tl.tensor, layer: tl.tensor) -> tl.tensor:
-    """BLOCK values from `position`, a multiple of 256."""
-    blocks = (position // 16 + tl.arange(0, BLOCK // 16)) | (tl.cast(layer, tl.int64) << 62)
+def _chacha20(table: tl.tensor, blocks: tl.tensor) -> tuple[tl.tensor, ...]:
+    """Each pair's first and second word, as [block, the pair's three bits from the lowest]."""
     zero, none = tl.zeros(blocks.shape, tl.uint32), tl.zeros_like(blocks)
     s0, s1, s2, s3 = zero + 0x61707865, zero + 0x3320646E, zero + 0x79622D32, zero + 0x6B206574
     s4, s5 = _halves(none + tl.load(table))
@@ -144,17 +132,79 @@ def _noise(table: tl.tensor, position: tl.tensor, layer: tl.tensor) -> tl.tensor
         x1, x6, x11, x12 = _quarter_round(x1, x6, x11, x12)
         x2, x7, x8, x13 = _quarter_round(x2, x7, x8, x13)
         x3, x4, x9, x14 = _quarter_round(x3, x4, x9, x14)
-    low = tl.join(
-        tl.join(_gaussian_pair(x0 + s0, x1 + s1), _gaussian_pair(x2 + s2, x3 + s3)),
-        tl.join(_gaussian_pair(x4 + s4, x5 + s5), _gaussian_pair(x6 + s6, x7 + s7)),
+    return (
+        tl.join(
+            _joined(x0 + s0, x2 + s2, x4 + s4, x6 + s6),
+            _joined(x8 + s8, x10 + s10, x12 + s12, x14 + s14),
+        ),
+        tl.join(
+            _joined(x1 + s1, x3 + s3, x5 + s5, x7 + s7),
+            _joined(x9 + s9, x11 + s11, x13 + s13, x15 + s15),
+        ),
     )
-    high = tl.join(
-        tl.join(_gaussian_pair(x8 + s8, x9 + s9), _gaussian_pair(x10 + s10, x11 + s11)),
-        tl.join(_gaussian_pair(x12 + s12, x13 + s13), _gaussian_pair(x14 + s14, x15 + s15)),
-    )
-    # [group, block, the word's bits from the lowest] -> [group, word, block]
-    values = tl.reshape(tl.join(low, high), (BLOCK // 256, 16, 2, 2, 2, 2))
-    return tl.reshape(tl.permute(values, (0, 5, 4, 3, 2, 1)), (BLOCK,))
+
+
+@triton.jit
+def _exponent(a: tl.tensor, b: tl.tensor) -> tl.tensor:
+    """Spelled out as on the CPU, like the sine: the hardware's own are too coarse to match it."""
+    high = (a >> 8).to(tl.float32)
+    low = (((a & 0xFF) << 8) | (b & 0xFF)).to(tl.float32) * 2.0**-16 + 2.0**-17
+    biased = ((high + low).to(tl.int32, bitcast=True) + (0x3F800000 - 0x3F3504F3)) >> 23
+    unit = ((254 - biased) << 23).to(tl.float32, bitcast=True)
+    excess = (high * unit - 1) + low * unit
+    s = tl.div_rn(excess, -2 - excess)
+    q = s * s
+    series = 2 + q * (2 / 3 + q * (2 / 5 + q * (2 / 7 + q * (2 / 9))))
+    return (127 + 24 - biased).to(tl.float32) * LN2 + s * series
+
+
+@triton.jit
+def _directions(b: tl.tensor) -> tuple[tl.tensor, ...]:
+    t = (((b >> 8) & 0x3FFFFF).to(tl.float32) - (2.0**21 - 0.5)) * (1.57079633 / 2.0**22)
+    q = t * t
+    sin = t + t * q * (-1 / 6 + q * (1 / 120 + q * (-1 / 5040 + q * (1 / 362880))))
+    cos = 1 + q * (-1 / 2 + q * (1 / 24 + q * (-1 / 720 + q * (1 / 40320))))
+    first, second = cos - sin, cos + sin
+    return tl.where(b >> 31 != 0, -first, first), tl.where((b >> 30) & 1 != 0, -second, second)
+
+
+@triton.jit
+def _in_stream_order(first: tl.tensor, second: tl.tensor) -> tl.tensor:
+    # [group, block, the pair's bits from the lowest, its half] -> [group, word, block]
+    values = tl.reshape(tl.join(first, second), (BLOCK // 256, 16, 2, 2, 2, 2))
+    return tl.reshape(tl.permute(values, (0, 4, 3, 2, 5, 1)), (BLOCK,))
+
+
+@triton.jit
+def _noise(table: tl.tensor, position: tl.tensor, std: tl.tensor) -> tuple[tl.tensor, ...]:
+    """The two factors of BLOCK values' noise from `position`, a multiple of 256."""
+    blocks = position // 16 + tl.arange(0, BLOCK // 16)
+    exponent = tl.zeros((BLOCK // 16, 2, 2, 2), tl.float32)
+    angle, pending = tl.zeros(exponent.shape, tl.uint32), tl.full(exponent.shape, 1, tl.int32)
+    level = tl.full((), 0, tl.int64)
+    while level < LEVELS:  # one program in 64 has a pair in the tail, and goes round again
+        a, b = _chacha20(table, blocks | (level << LEVEL_SHIFT))
+        deeper = (level * TAIL_BITS).to(tl.float32) * LN2 + _exponent(a, b)
+        exponent, angle = tl.where(pending != 0, deeper, exponent), tl.where(level == 0, b, angle)
+        pending = tl.where(a >> (32 - TAIL_BITS) == 0, pending, 0)
+        level = tl.where(tl.max(pending) != 0, level + 1, LEVELS)
+    radius = tl.sqrt_rn(exponent) * std.to(tl.float32)
+    first, second = _directions(angle)
+    return _in_stream_order(radius, radius), _in_stream_order(first, second)
+
+
+@triton.jit
+def _noised(total: tl.tensor, radius: tl.tensor, direction: tl.tensor, std: tl.tensor) -> tl.tensor:
+    """csrc/common/gaussian.h's Grid."""
+    if INTERPRETED or total.dtype == tl.float64:  # the interpreter's fma rounds its product
+        exact = radius.to(tl.float64) * direction.to(tl.float64)
+        total = (total.to(tl.float64) + exact).to(total.dtype)
+    else:
+        total = tl.fma(radius, direction, total)
+    power = (std.to(tl.int64, bitcast=True) >> 52 << 52).to(tl.float64, bitcast=True)
+    whole = (power * 2.0 ** (total.dtype.fp_mantissa_width - GRID_BITS)).to(total.dtype)
+    shift = tl.where(tl.abs(total) < whole, tl.where(total < 0, -whole, whole), 0)
+    return (total + shift) - shift
 
 
 @triton.jit(do_not_specialize=["rows"])
@@ -176,11 +226,10 @@ def _noised_sums(
             factor = tl.load(factors + row).to(WIDE)
         if factor != 0:  # 0 * NaN would poison the sum
             total += factor * widened(tl.load(source + row * row_stride, inside, 0), WIDE)
-    std = _header_float(table, 5).to(WIDE)
+    std = _header_float(table, 5)
     if std != 0:
-        for layer in range(3 if tl.float64 == TYPE else 1):
-            total += std * _noise(table, position + first, layer).to(WIDE)
-            std *= 2.0**-22
+        radius, direction = _noise(table, position + first, std)
+        total = _noised(total, radius, direction, std)
     total *= _header_float(table, 6).to(WIDE)
     tl.store(_pointers(entry, 1, cols, OUT), rounded(total, OUT), inside)
 

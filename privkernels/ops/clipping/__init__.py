@@ -9,21 +9,31 @@ from torch import Tensor
 
 from .. import _checks as check
 from .._dispatch import define, kernels, pattern
-from ..noise import NoiseStream, check_key, draw_key, example_key
+from ..noise import (
+    EXAMPLE_STD,
+    NoiseStream,
+    check_key,
+    draw_key,
+    example_key,
+    noise_findings,
+    noise_kernels,
+)
 
 
 def _sums(grads: list[Tensor], max_norm: float, multiplier: float, key: Tensor) -> list[Tensor]:
     check.batch("grads", grads, "[B, ...]")
     check.positive("max_norm", max_norm)
     check.non_negative("noise_multiplier", multiplier)
+    if multiplier:  # a product that underflowed would add no noise
+        check.positive("noise_multiplier · max_norm", multiplier * max_norm)
     check_key(key)
     return [grad.new_empty(grad.shape[1:]) for grad in grads]
 
 
 def _run(grads: list[Tensor], max_norm: float, multiplier: float, key: Tensor) -> list[Tensor]:
     sums = _sums(grads, max_norm, multiplier, key)
-    backend = kernels(__name__, grads[0].device)
-    backend.clip_and_noise(grads, max_norm, multiplier * max_norm, key, sums)
+    std = multiplier * max_norm
+    noise_kernels(__name__, grads[0].device, std).clip_and_noise(grads, max_norm, std, key, sums)
     return sums
 
 
@@ -57,7 +67,8 @@ def clip_and_noise(
     """Clips each example to `max_norm`, sums, and adds N(0, (noise_multiplier · max_norm)²).
 
     `grads` is [B, ...], or a list of such tensors whose norm is taken jointly. An example with a
-    NaN or an infinity contributes zero. Each sum has its input's dtype, rounded after the noise.
+    NaN or an infinity contributes zero. Each noised sum is rounded to the grid of `add_noise_`, and
+    then to its input's dtype.
     """
     sums = _op(
         check.tensors("grads", grads),
@@ -83,7 +94,7 @@ def weighted_sums(grads: list[Tensor], factors: Tensor) -> list[Tensor]:
 def exercise(backend: ModuleType, device: torch.device) -> list[Tensor]:
     grads = [pattern(3, 1100, device=device), pattern(3, 5, device=device)]
     sums = [torch.empty_like(grad[0]) for grad in grads]
-    backend.clip_and_noise(grads, 2.0, 0.1, example_key(), sums)
+    backend.clip_and_noise(grads, 2.0, EXAMPLE_STD, example_key(), sums)
     weighted = [torch.empty_like(total) for total in sums]
     backend.weighted_sums(grads, grads[1][:, 0].double(), weighted)
-    return [*sums, *weighted, backend.sq_norms(grads)]
+    return [*noise_findings(sums), *weighted, backend.sq_norms(grads)]

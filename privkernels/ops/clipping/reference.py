@@ -2,7 +2,7 @@ import torch
 from torch import Tensor
 
 from .._checks import compute_dtype
-from ..noise.reference import noise_like
+from ..noise.reference import noised
 
 
 def margin(dtype: torch.dtype) -> float:
@@ -30,8 +30,7 @@ def clip_and_noise(
     total = (max_norm * margin(compute_dtype(*grads)) / norms).clamp(max=1) @ rows
     position = 0
     for out, part in zip(sums, total.split([out.numel() for out in sums]), strict=True):
-        noise = std * noise_like(out, key, position) if std and out.numel() else 0
-        out.copy_(part.view(out.shape) + noise)
+        out.copy_(noised(part, std, key, position).view(out.shape))
         position += out.numel()
 
 

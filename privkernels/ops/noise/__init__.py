@@ -1,6 +1,7 @@
-"""Gaussian noise from ChaCha20."""
+"""Gaussian noise from ChaCha20, rounded to a public grid. docs/noise.md has the mathematics."""
 
 import hashlib
+import math
 import os
 import threading
 import weakref
@@ -15,9 +16,16 @@ from torch import Tensor
 
 from .. import _checks as check
 from .._dispatch import define, host_kernels, kernels, pattern
+from .reference import LEVELS, TAIL_BITS, gaussian, grid_step
 
 Tensors = TypeVar("Tensors", bound=Tensor | Iterable[Tensor])
 CPU = torch.device("cpu")
+
+TAIL_MASS = 2.0 ** -(
+    TAIL_BITS * LEVELS
+)  # a Gaussian pair's chance to lie beyond the sampler, 26.6σ
+SMALLEST_DELTA = 1e-30  # `tail_delta` is under 10⁻¹³ of it, up to ε = 200 and 10²⁴ values
+EXAMPLE_STD = 0.1
 
 _lock = threading.Lock()
 _secret_streams: "weakref.WeakSet[NoiseStream]" = weakref.WeakSet()
@@ -80,10 +88,18 @@ class NoiseStream:
         words = host_kernels(__name__).keystream(self._draw(), 0, -(-count // 8))
         return words.numpy().view(np.uint64)[:count]
 
+    def _noised(self, value: float, std: float) -> float:
+        """One draw that releases a number: value + N(0, std²), on the grid."""
+        total = torch.tensor(value, dtype=torch.float64, device=CPU)
+        backend = (
+            host_kernels(__name__) if _fits_kernels(std) else kernels(__name__, CPU, "reference")
+        )
+        backend.add_noise([total], std, 1.0, self._draw())
+        return total.item()
+
     def _normal(self) -> float:
-        value = torch.zeros((), dtype=torch.float64, device=CPU)
-        host_kernels(__name__).add_noise([value], 1.0, 1.0, self._draw())
-        return value.item()
+        """N(0, 1) off the grid, which would show through a sum. To hide a number, use `_noised`."""
+        return gaussian(self._draw(), 0, 1, CPU).item()
 
     def __reduce__(self) -> tuple[Any, ...]:
         return NoiseStream, (), self.state_dict() if self.seeded else None
@@ -92,6 +108,20 @@ class NoiseStream:
 
     def __repr__(self) -> str:
         return f"NoiseStream({'seeded' if self.seeded else 'secret'})"
+
+
+def tail_delta(epsilon: float, values: float) -> float:
+    """What the end of the sampler's tail adds to δ, at this ε, over this many noised values."""
+    return min(1.0, (1 + math.exp(min(epsilon, 700))) * values * TAIL_MASS)
+
+
+def _fits_kernels(std: float) -> bool:
+    """They form the noise and the grid in float32."""
+    return std == 0 or 2.0**-100 <= std <= 2.0**100
+
+
+def noise_kernels(family: str, device: torch.device, std: float) -> ModuleType:
+    return kernels(family, device, None if _fits_kernels(std) else "reference")
 
 
 def _rekey_after_fork() -> None:
@@ -145,7 +175,7 @@ def _add_noise(tensors: list[Tensor], std: float, key: Tensor) -> None:
     if len(set(addresses)) < len(addresses):
         raise ValueError("tensors holds the same memory twice")
     if addresses:
-        kernels(__name__, tensors[0].device).add_noise(tensors, std, 1.0, key)
+        noise_kernels(__name__, tensors[0].device, std).add_noise(tensors, std, 1.0, key)
         torch.autograd.graph.increment_version(tensors)
 
 
@@ -160,8 +190,10 @@ os.register_at_fork(after_in_child=_rekey_after_fork)
 def add_noise_(tensors: Tensors, std: float, *, stream: NoiseStream | None = None) -> Tensors:
     """Adds N(0, std²) to every element of a tensor or a list of them, in place, and returns it.
 
-    The sum is formed in float32 or wider and rounded once. The noise depends on the stream and on
-    each element's row-major position in the list, not on strides, threads or the back end.
+    Unless `std` is zero, each sum is rounded to a multiple of the greatest power of two within
+    std / 1024, which hides the low bits of the input and the sampler. The noise depends on the
+    stream and on each element's row-major position in the list, not on strides or threads. Back
+    ends differ by one such step in rare elements.
     """
     targets = check.tensors("tensors", tensors)
     if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in targets):
@@ -171,20 +203,28 @@ def add_noise_(tensors: Tensors, std: float, *, stream: NoiseStream | None = Non
 
 
 def example_key() -> Tensor:
-    return torch.tensor([-3, 1 << 40, 5, -7 << 50, 11], device=CPU)
+    """Its first group has a pair in the tail."""
+    return torch.tensor([-3, 1 << 40, 5, -7 << 50, 976], device=CPU)
+
+
+def noise_findings(sums: list[Tensor]) -> list[Tensor]:
+    """For the first-use check, of sums with EXAMPLE_STD. Right kernels may differ by a step, which
+    the offset keeps within the check's tolerance. The remainders must be zero."""
+    flat = torch.cat([total.flatten() for total in sums])
+    return [flat + 1, flat % grid_step(EXAMPLE_STD)]
 
 
 def exercise(backend: ModuleType, device: torch.device) -> list[Tensor]:
     values = [pattern(301, device=device), pattern(3, 90, device=device)]
-    backend.add_noise(values, 2.0, 0.5, example_key())
-    return values
+    backend.add_noise(values, EXAMPLE_STD, 0.5, example_key())
+    return noise_findings([2 * value for value in values])
 
 
 def noise_and_scale_(sums: list[Tensor], std: float, scale: float, stream: NoiseStream) -> None:
-    """sum = (sum + noise) · scale in one pass, for tensors that the caller made itself."""
+    """sum = (sum + noise, on the grid) · scale in one pass, for tensors of the caller's own."""
     for device in dict.fromkeys(tensor.device for tensor in sums):
         here = [tensor for tensor in sums if tensor.device == device]
-        kernels(__name__, device).add_noise(here, std, scale, stream._draw())
+        noise_kernels(__name__, device, std).add_noise(here, std, scale, stream._draw())
 
 
 def noise_and_scale_parts_(
@@ -194,4 +234,4 @@ def noise_and_scale_parts_(
     key = stream._draw()
     for part, start in zip(parts, starts, strict=True):
         if part.numel():
-            kernels(__name__, part.device).add_noise([part], std, scale, key, start)
+            noise_kernels(__name__, part.device, std).add_noise([part], std, scale, key, start)

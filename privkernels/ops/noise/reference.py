@@ -5,10 +5,9 @@ import math
 import torch
 from torch import Tensor
 
-from .._checks import compute_dtype
-
 MASK = 0xFFFFFFFF
 CONSTANTS = [0x61707865, 0x3320646E, 0x79622D32, 0x6B206574]
+TAIL_BITS, LEVELS, LEVEL_SHIFT, GRID_BITS = 16, 32, 59, 10  # as in csrc/common/gaussian.h
 
 
 def chacha20(key: Tensor, blocks: Tensor) -> Tensor:
@@ -37,33 +36,50 @@ def keystream(key: Tensor, first_block: int, blocks: int) -> Tensor:
     return words.T.flatten().to(torch.int32).view(torch.int64)
 
 
-def gaussian(key: Tensor, position: int, count: int, layer: int, device: torch.device) -> Tensor:
+def exponents(key: Tensor, blocks: Tensor, words: Tensor, level: int = 0) -> Tensor:
+    """The words [16, n] of these blocks at one level -> each pair's -ln u, [8, n]."""
+    a, b = words[0::2], words[1::2]
+    result = -(((a << 8 | b & 0xFF).double() + 0.5) * 2.0**-40).log()
+    in_tail = a >> (32 - TAIL_BITS) == 0
+    if level + 1 < LEVELS and (some := in_tail.any(0)).any():
+        name = torch.full_like(blocks[some], level + 1) << LEVEL_SHIFT
+        deeper = exponents(key, blocks[some], chacha20(key, blocks[some] | name), level + 1)
+        result[:, some] = (deeper + TAIL_BITS * math.log(2)).where(
+            in_tail[:, some], result[:, some]
+        )
+    return result
+
+
+def gaussian(key: Tensor, position: int, count: int, device: torch.device) -> Tensor:
     first, last = position // 256, (position + count + 255) // 256
     blocks = torch.arange(16 * first, 16 * last, device=device)
-    words = chacha20(key, blocks | torch.full_like(blocks, layer) << 62)
-    a, b = words[0::2], words[1::2]
-    bits = (a >> 8) << 16 | (a & 0xFF) << 8 | b & 0xFF
-    uniform = ((2 * bits + 1).float() * 2.0**-41).double()
-    radius = (-2 * uniform.log()).sqrt()
+    words = chacha20(key, blocks)
+    radius, b = (2 * exponents(key, blocks, words)).sqrt(), words[1::2]
     angle = ((b >> 8 & 0x3FFFFF).double() + 0.5) * (math.pi / 2**23)
     pairs = [angle.cos() * (1 - 2 * (b >> 31)), angle.sin() * (1 - 2 * (b >> 30 & 1))]
     values = (radius[:, None] * torch.stack(pairs, 1)).view(16, -1, 16).transpose(0, 1)
     return values.flatten()[position % 256 :][:count]
 
 
-def noise_like(tensor: Tensor, key: Tensor, position: int) -> Tensor:
-    layers = range(3 if tensor.dtype == torch.float64 else 1)
-    parts = [
-        gaussian(key, position, tensor.numel(), k, tensor.device) / 2 ** (22 * k) for k in layers
-    ]
-    return torch.stack(parts).sum(0).view(tensor.shape)
+def grid_step(std: float) -> float:
+    """What noised values are multiples of: the greatest power of two within std / 1024."""
+    return max(math.ldexp(0.5, math.frexp(std)[1] - GRID_BITS), math.ulp(0))
+
+
+def noised(values: Tensor, std: float, key: Tensor, position: int) -> Tensor:
+    """values + noise on the grid, in float64."""
+    if not std or not values.numel():
+        return values.double()
+    noise = gaussian(key, position, values.numel(), values.device).view(values.shape)
+    total = values.double() + std * noise
+    step = total.new_tensor(grid_step(std))  # a GPU inverts a plain number, which may overflow
+    steps = total / step
+    # Adding zero removes -0, which would tell the halves of a cell apart.
+    return (steps.round() * step + 0.0).where(steps.isfinite(), total)
 
 
 def add_noise(tensors: list[Tensor], std: float, scale: float, key: Tensor, start: int = 0) -> None:
     position = start
     for tensor in tensors:
-        total = tensor.to(compute_dtype(tensor))
-        if std and tensor.numel():
-            total = total + std * noise_like(tensor, key, position).to(total.dtype)
-        tensor.copy_(total * scale)
+        tensor.copy_(noised(tensor, std, key, position) * scale)
         position += tensor.numel()
