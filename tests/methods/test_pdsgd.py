@@ -195,7 +195,7 @@ def test_noise_is_secret_and_never_repeats():
     assert torch.cat(draws).std().item() == pytest.approx(0.3, rel=0.15)
     first, second = wrap(model), wrap(model)
     released(first)
-    assert first.state_dict().keys() == {"attempted", "accepted", "gamma", "optimizer"}
+    assert first.state_dict().keys() == {"attempted", "accepted", "gamma", "tallies", "optimizer"}
     second.load_state_dict(first.state_dict())
     assert second.attempted == 1
 

@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+import os
 import warnings
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
@@ -16,6 +17,7 @@ from ..._ranks import ALONE
 from ...dp.errors import PrivacyError
 from ...ops import add_noise_, plausibility_log_ratios
 from ...ops.noise import NoiseStream
+from . import tallies
 from .criterion import Criterion
 from .gradients import BatchLoss, Gradients
 from .sketch import Sketch
@@ -77,7 +79,9 @@ class PDSGD:
             raise ValueError("target_rejection must lie between 0 and 1, and needs a ceiling of 1")
         self._target = target_rejection if threshold != 1 else None
         self.optimizer, self.attempts = optimizer, attempts
-        self.attempted = self.accepted = 0
+        self.attempted = self.accepted = 0  # loaded states' attempts included
+        self._loaded: tallies.Tallies = {}
+        self._token = os.urandom(8).hex()
         self._model, self._records, self._batch_size = model, records, batch_size
         self._criterion = Criterion(
             sigma, gamma, threshold, candidates, counting, threshold_epsilon, ceiling
@@ -244,24 +248,86 @@ class PDSGD:
     def privacy(self, delta: float) -> dict[str, Any]:
         """ε over all `attempts`, with one attempt's (ε, δ) and the neighbouring relation.
 
-        Raises PrivacyError, with the reason, where the theorem does not apply.
+        If loaded states bring more attempts than that, it covers them all. Raises PrivacyError,
+        with the reason, where the theorem does not apply.
         """
         if self._target:
             raise PrivacyError("an ε needs a fixed gamma, threshold_epsilon, and a ceiling under 1")
         if self._sketch:
             raise PrivacyError("the test saw only sketches of the gradients that were released")
-        return self._criterion.privacy(self.attempts, delta)
+        if difference := self._other_settings():
+            raise PrivacyError(difference)
+        return self._criterion.privacy(max(self.attempts, self.attempted), delta)
+
+    def _settings(self) -> dict[str, Any]:
+        """What an attempt's bound depends on. σ and the batches' size are not among them."""
+        criterion = self._criterion
+        return {
+            "gamma": None if self._target else float(criterion.gamma),
+            "threshold": int(criterion.threshold),
+            "candidates": int(criterion.candidates),
+            "counting": criterion.counting,
+            "threshold_epsilon": float(criterion.threshold_epsilon or 0),
+            "ceiling": float(criterion.ceiling),
+            "sketch": self._sketch is not None,
+        }
+
+    def _other_settings(self) -> str | None:
+        for name, value in self._settings().items():
+            if any(tally["settings"].get(name) != value for tally in self._loaded.values()):
+                return f"a loaded state made attempts with another {name} setting"
+        return None
+
+    def _tallies(self) -> tallies.Tallies:
+        name = f"{self._token}-{os.getpid()}"  # a forked process makes attempts of its own
+        return tallies.completed(
+            self._loaded, name, self.attempted, self.accepted, self._settings()
+        )
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """A copy makes attempts of its own."""
+        vars(self).update({"_loaded": {}, "_token": tallies.UNNAMED} | state)
+        self._loaded, self._token = self._tallies(), os.urandom(8).hex()
 
     def state_dict(self) -> dict[str, Any]:
         """Holds no key."""
-        counts = {"attempted": self.attempted, "accepted": self.accepted, "gamma": self.gamma}
-        return {**counts, "optimizer": self.optimizer.state_dict()}
+        return {**self._spent(), "optimizer": self.optimizer.state_dict()}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        if state["attempted"] > self.attempts:
+        """Restores the inner optimizer, and adds the state's attempts that are not yet counted.
+
+        No attempt is ever taken back: not by an older state, nor by another optimizer's.
+        """
+        if state["attempted"] > max(self.attempts, self.attempted):
             raise ValueError(f"state has made {state['attempted']} of {self.attempts} attempts")
         self.optimizer.load_state_dict(state["optimizer"])
-        self.attempted, self.accepted = state["attempted"], state["accepted"]
+        self._add_spent(state)
+        if self._criterion.threshold_epsilon and self._criterion.ceiling < 1:  # an ε is wanted
+            if difference := self._other_settings():
+                warnings.warn(f"privacy() will raise: {difference}", stacklevel=2)
+            elif state["attempted"] and "tallies" not in state:
+                warnings.warn(
+                    "the state does not record its settings: privacy() holds only if they were "
+                    "this optimizer's",
+                    stacklevel=2,
+                )
+
+    def _spent(self) -> dict[str, Any]:
+        counts = {"attempted": self.attempted, "accepted": self.accepted, "gamma": self.gamma}
+        return {**counts, "tallies": self._tallies()}
+
+    def _add_spent(self, state: Mapping[str, Any]) -> None:
+        # Of the settings behind attempts without a tally, a state shows only gamma.
+        assumed = self._settings() | ({} if self._target else {"gamma": float(state["gamma"])})
+        theirs = tallies.completed(
+            state.get("tallies", {}),
+            tallies.UNNAMED,
+            state["attempted"],
+            state["accepted"],
+            assumed,
+        )
+        self._loaded = tallies.merged(self._tallies(), theirs)
+        self.attempted, self.accepted = tallies.totals(self._loaded)
         if self._target:
             self._set_gamma(state["gamma"])
 

@@ -147,10 +147,10 @@ class PlausiblyDeniable(Method):
 
     def state_dict(self) -> dict[str, Any]:
         own = [self.seeded, self.rejected, self.record, self.largest_gamma]
-        return {"wrapper": self.wrapper.state_dict() | {"optimizer": None}, "own": own}
+        return {"wrapper": self.wrapper._spent(), "own": own}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.wrapper.load_state_dict(state["wrapper"] | {"optimizer": self.optimizer.state_dict()})
+        self.wrapper._add_spent(state["wrapper"])  # the run has checked that the settings agree
         self.seeded, self.rejected, self.record, self.largest_gamma = state["own"]
 
     def illustrate_privately(self, page: report.Page) -> None:
