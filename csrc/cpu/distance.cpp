@@ -83,10 +83,14 @@ void ratio_sums(const Matrices& noisy, const Matrices& seed, const Matrices& oth
             rows[r] = others[piece.matrix].read(band.begin + first + r, piece.col, piece.count,
                                                 buffers + r * most);
           }
-          reduce_rows<T, size>(piece.count, totals + first, [&](auto read, int r) {
-            const auto d = read(s) - read(rows[r]);
-            return d * (d + read(twice_noise));
+          // Squares apart from products. Among larger terms, squares of values on a grid would
+          // round one way more often than the other.
+          double sums[2 * size] = {};
+          reduce_rows<T, 2 * size>(piece.count, sums, [&](auto read, int r) {
+            const auto d = read(s) - read(rows[r % size]);
+            return d * (r < size ? d : read(twice_noise));
           });
+          for (int r = 0; r < size; ++r) totals[first + r] += sums[r] + sums[size + r];
         });
       }
       std::copy_n(totals, band.count, &partial[span * m + band.begin]);

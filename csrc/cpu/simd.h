@@ -137,8 +137,10 @@ PK_INLINE Vec<Element<V>, 4> sum4(V a, V b, V c, V d) {
 
 template <class T, class V, int N>
 PK_INLINE void store_sums(T* to, const V (&vectors)[N]) {
-  if constexpr (N == 4) {
-    store(to, sum4(vectors[0], vectors[1], vectors[2], vectors[3]));
+  if constexpr (N % 4 == 0) {
+    PK_UNROLL for (int i = 0; i < N; i += 4) {
+      store(to + i, sum4(vectors[i], vectors[i + 1], vectors[i + 2], vectors[i + 3]));
+    }
   } else {
     for (int i = 0; i < N; ++i) to[i] = sum(vectors[i]);
   }
