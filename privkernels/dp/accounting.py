@@ -10,11 +10,13 @@ from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 from ..ops import _checks as check
+from ..ops.noise import SMALLEST_DELTA
 from .errors import PrivacyError
 
 Entry = tuple[float, float, int]  # noise multiplier, sample rate, steps
 ACCOUNTANTS = ("pld", "rdp")
 MOST_NOISE_LEVELS = 24
+FINEST_PLD = 1e-12  # a smaller δ would drown in the rounding of its Fourier transforms
 
 
 def accountant_name(name: str) -> str:
@@ -153,7 +155,9 @@ def _probability(name: str, value: float, *, allow_one: bool = False) -> float:
 
 
 def _delta(name: str, value: float) -> float:
-    return _probability(name, value)
+    if _probability(name, value) < SMALLEST_DELTA:
+        raise ValueError(f"{name} must be at least {SMALLEST_DELTA}, which the noise's tail covers")
+    return float(value)
 
 
 def _steps(steps: int) -> int:
@@ -221,7 +225,9 @@ def _epsilon(history: tuple[Entry, ...], delta: float, mechanism: str) -> float:
         return math.inf
     with _quiet():
         renyi = float(dp.rdp.RdpAccountant().compose(_events(history)).get_epsilon(delta))
-    losses = _loss_distribution(history, renyi) if mechanism == "pld" else None
+    losses = (
+        _loss_distribution(history, renyi) if mechanism == "pld" and delta >= FINEST_PLD else None
+    )
     return min(renyi, float(losses.get_epsilon(delta))) if losses else renyi
 
 

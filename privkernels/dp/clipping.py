@@ -134,7 +134,7 @@ class AdaptiveClipping(FlatClipping):
         return float(self._unclipped) - examples / 2
 
     def next_bound(self, bound: float, tally: float, expected: float, stream: NoiseStream) -> float:
-        share = (tally + self._count_std * stream._normal()) / expected + 0.5
+        share = stream._noised(tally, self._count_std) / expected + 0.5
         moved = bound * math.exp(min(50, -self._rate * (share - self._target)))
         return min(max(moved, self._limits[0]), self._limits[1])
 

@@ -48,7 +48,7 @@ ADAPTIVE = {
     "clipping": "adaptive", "unclipped_num_std": 2.0, "target_unclipped_quantile": 0.5,
     "clipbound_learning_rate": 0.2, "min_clipbound": 0.01, "max_clipbound": 10,
 }  # fmt: skip
-ENGINES = ["plain", "ddp", "fsdp", "adaptive"]
+ENGINES = ["plain", "ddp", "fsdp", "adaptive", "ddp units", "fsdp units"]
 
 
 def train(name, out, **changes):
@@ -75,7 +75,8 @@ def interrupted(out, **changes):
     raise AssertionError("it was not interrupted")
 
 
-def engine(kind):
+def engine(name):
+    kind, people = name.split()[0], "units" in name
     joined = dist.is_initialized()
     torch.manual_seed(0)
     data = TensorDataset(torch.randint(7, (12, 3)), torch.randint(3, (12,)))
@@ -93,22 +94,24 @@ def engine(kind):
         module, optimizer, loader = (privacy := pk.PrivacyEngine()).make_private(
             module=module,
             optimizer=torch.optim.SGD(model.parameters(), 0.1, 0.5),
-            data_loader=DataLoader(data, 2),
+            data_loader=DataLoader(data, 3 if people else 2),
             noise_multiplier=1.0,
             max_grad_norm=0.5,
             noise_generator=pk.NoiseStream(3),
             **(ADAPTIVE if kind == "adaptive" else {}),
+            **({"units": list("abacbbdeeeff"), "rows_per_unit": 2} if people else {}),
         )
     sizes = []
     with (
         mock.patch.object(dist, "all_reduce", wraps=dist.all_reduce) as reduce,
         pk.BatchMemoryManager(
-            data_loader=loader, max_physical_batch_size=1, optimizer=optimizer
+            data_loader=loader, max_physical_batch_size=4 if people else 1, optimizer=optimizer
         ) as pieces,
     ):
-        for x, y in pieces:
+        for x, y in (batch for _ in range(3 if people else 1) for batch in pieces):
             optimizer.zero_grad()
-            F.cross_entropy(module(x), y).backward()
+            second = module(6 - x).square().mean() if people else 0
+            (F.cross_entropy(module(x), y) + second).backward()
             optimizer.step()
             sizes.append(len(x))
     privacy.save_checkpoint(path=(file := io.BytesIO()), module=model, optimizer=optimizer)
@@ -118,6 +121,26 @@ def engine(kind):
     optimizer.original_optimizer.step()  # with the momentum that was loaded
     exchanges = sum(call.args[0].numel() > 100 for call in reduce.call_args_list)
     return sharding.whole(model.state_dict()), torch.tensor(sizes), torch.tensor(exchanges)
+
+
+def sharded_refusal():
+    """One rank leads the check, and all must hear its verdict."""
+    from torch.distributed.fsdp import fully_shard
+
+    model = fully_shard(nn.Sequential(fully_shard(nn.Linear(4, 4)), nn.Linear(4, 2)))
+    model, _, loader = pk.PrivacyEngine().make_private(
+        module=model,
+        optimizer=torch.optim.SGD(model.parameters(), 0.1),
+        data_loader=DataLoader(torch.randn(15, 4), 15),
+        noise_multiplier=1.0,
+        max_grad_norm=1.0,
+    )
+    x = next(iter(loader))
+    try:
+        model(x - x.mean(0)).square().mean().backward()
+    except pk.PrivacyError as refusal:
+        return str(refusal)
+    return "accepted"
 
 
 if __name__ == "__main__":
@@ -130,3 +153,4 @@ if __name__ == "__main__":
         weights, counts, exchanged = engine(variant)
         found = {**weights, "sizes": counts, "exchanges": exchanged}
         safetensors.torch.save_file(found, folder / f"{variant}-{dist.get_rank()}.safetensors")
+    (folder / f"refusal-{dist.get_rank()}.txt").write_text(sharded_refusal())

@@ -63,9 +63,13 @@ def test_two_ranks_train_as_one_process_does(tmp_path, scratch, subtests):
             ranks = [load_file(two / f"{kind}-{rank}.safetensors") for rank in range(2)]
             for found in ranks:
                 torch.testing.assert_close({key: found[key] for key in expected}, expected)
-                assert found["exchanges"] == (0 if kind == "fsdp" else 6)
+                assert found["exchanges"] == (0 if "fsdp" in kind else 6)
             assert sum(found["sizes"].sum() for found in ranks) == sizes.sum()
-            assert 0 in ranks[1]["sizes"]
+            assert "units" in kind or 0 in ranks[1]["sizes"]
+
+    with subtests.test("a sharded model's check"):
+        for rank in range(2):
+            assert "another's gradient" in (two / f"refusal-{rank}.txt").read_text()
 
     with subtests.test("resuming on other ranks"):
         second_key = _storage.load(two / "from two" / CHECKPOINT)["stream"]["key"]

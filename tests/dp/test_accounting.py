@@ -7,6 +7,7 @@ from torch.utils.data import DataLoader
 
 import privkernels as pk
 from privkernels.dp.accounting import Accountant
+from privkernels.ops.noise import tail_delta
 
 # DP-Cap's and TAN's published runs: records, batch, noise, steps, delta, RDP and PLD epsilon.
 PUBLISHED = [
@@ -87,3 +88,15 @@ def test_no_noise_and_bad_arguments():
     for name, value in {"sample_rate": 2, "steps": 1.5, "delta": 0, "accountant": "gdp"}.items():
         with pytest.raises(ValueError, match=name):
             pk.get_epsilon(**{**run, name: value})
+
+
+@pytest.mark.parametrize("delta", [1e-12, 1e-16, 1e-30])
+def test_tiny_deltas_are_bounded_by_the_closed_form(delta):
+    spent = pk.get_epsilon(noise_multiplier=10, sample_rate=1, steps=100, delta=delta)
+    assert 1 <= spent / exact_gaussian_epsilon(1, delta) < 1.1
+    assert tail_delta(spent, 1e24) < 1e-9 * delta
+
+
+def test_a_delta_beyond_the_noises_tail_is_refused():
+    with pytest.raises(ValueError, match="at least 1e-30"):
+        pk.get_epsilon(noise_multiplier=10, sample_rate=1, steps=100, delta=1e-31)

@@ -56,9 +56,15 @@ def penalised(model, real, fake):
 
 def convolutional_critic():
     return nn.Sequential(
-        nn.Conv2d(2, 4, 2, padding="same"), nn.GroupNorm(2, 4), nn.Tanh(), nn.ConvTranspose2d(4, 2, 2),
-        nn.LayerNorm(5), nn.PReLU(), nn.Flatten(), nn.Linear(50, 1),
-    )  # fmt: skip
+        nn.Conv2d(2, 4, 2, padding="same"),
+        nn.GroupNorm(2, 4),
+        nn.Tanh(),
+        nn.ConvTranspose2d(4, 2, 2),
+        nn.LayerNorm(5),
+        nn.PReLU(),
+        nn.Flatten(),
+        nn.Linear(50, 1),
+    )
 
 
 class Scale(torch.autograd.Function):
@@ -239,7 +245,9 @@ CASES = {
     "gradient penalty, checkpointed": Case(penalised, checkpointed(False), pairs()),
     "gradient penalty, convolutions": Case(penalised, convolutional_critic, pairs((2, 4, 4))),
     "gradient penalty in forward": Case(
-        lambda m, a, b: m(a, b).mean(), lambda: Net(lambda m, a, b: penalty(m.d, a, b), d=mlp(1)), pairs()
+        lambda m, a, b: m(a, b).mean(),
+        lambda: Net(lambda m, a, b: penalty(m.d, a, b), d=mlp(1)),
+        pairs(),
     ),
     "adversarial examples": Case(adversarial),
     "submodules": Case(lambda m, x, y: F.cross_entropy(m["a"](m["body"](x).relu()), y), parts),
@@ -250,14 +258,16 @@ CASES = {
     "kept activation": Case(lambda m, x, y: classify(m, x, y) + m.hidden.abs().mean(), keeping),
     "hooked activation": Case(hooked),
     "returned scale": Case(
-        with_returned(lambda mean, s, x: (((x - mean) / s) ** 2 + s.log()).mean()), returning(lambda s: s)
+        with_returned(lambda mean, s, x: (((x - mean) / s) ** 2 + s.log()).mean()),
+        returning(lambda s: s),
     ),
     "returned scale in a distribution": Case(
         with_returned(lambda mean, s, x: -torch.distributions.Normal(mean, s).log_prob(x).mean()),
         returning(torch.exp),
     ),
     "returned task weight": Case(
-        with_returned(lambda mean, s, x: ((mean - x) ** 2 * (-s[0]).exp()).mean() + s[0]), returning(lambda s: s)
+        with_returned(lambda mean, s, x: ((mean - x) ** 2 * (-s[0]).exp()).mean() + s[0]),
+        returning(lambda s: s),
     ),
     "returned matrix": Case(
         with_returned(lambda mean, s, x: F.mse_loss(mean @ s, x)), returning(torch.diag)
@@ -268,11 +278,14 @@ CASES = {
     "a loss over each row's tokens": Case(next_token, language, texts, padded),
     "a mask made in the loop": Case(
         lambda m, x, y, n: F.cross_entropy(m(x, torch.arange(x.size(1)) < n[:, None]), y),
-        given_mask, texts, with_lengths(torch.tensor),
+        given_mask,
+        texts,
+        with_lengths(torch.tensor),
     ),
     "trimmed in the loop": Case(
         lambda m, x, y: classify(m, x[:, : (x > 0).sum(1).max()], y),
-        pooling, lambda: [(F.pad(ids, (0, 20 - len(ids))), y) for ids, y in texts()],
+        pooling,
+        lambda: [(F.pad(ids, (0, 20 - len(ids))), y) for ids, y in texts()],
     ),
     "lengths as a list": Case(by_length, masking, texts, with_lengths(list)),
     "lengths as a tuple": Case(by_length, masking, texts, with_lengths(tuple)),
@@ -280,18 +293,24 @@ CASES = {
     "sorted in the loop": Case(sorting, masking, texts, with_lengths(torch.tensor)),
     "in place": Case(in_place),
     "figures for a log": Case(logging),
-    "a constant tensor": Case(lambda m, x, y: torch.tensor(0.5) * F.cross_entropy(m(x) / torch.tensor(2.0), y)),
+    "a constant tensor": Case(
+        lambda m, x, y: torch.tensor(0.5) * F.cross_entropy(m(x) / torch.tensor(2.0), y)
+    ),
     "a sum over the batch's size": Case(
         lambda m, x, y: F.cross_entropy(m(x), y, reduction="sum") / len(x)
     ),
-    "picked by position": Case(lambda m, x, y: -m(x).log_softmax(1)[torch.arange(len(y)), y].mean()),
+    "picked by position": Case(
+        lambda m, x, y: -m(x).log_softmax(1)[torch.arange(len(y)), y].mean()
+    ),
     "a loop over the rows": Case(
-        lambda m, x, y: torch.stack([F.cross_entropy(o, t) for o, t in zip(m(x), y, strict=True)]).mean()
+        lambda m, x, y: torch.stack(
+            [F.cross_entropy(o, t) for o, t in zip(m(x), y, strict=True)]
+        ).mean()
     ),
     "kd_loss": distilling(lambda s, t, y: pk.losses.kd_loss(s, t)),
     "dkd_loss": distilling(pk.losses.dkd_loss),
     "ofa_loss": distilling(pk.losses.ofa_loss),
-}  # fmt: skip
+}
 ONE_AT_A_TIME = {
     "two calls": Case(ranking, opaque, pairs()),
     "a call on a call": Case(lambda m, x, y: F.mse_loss(m(m(x)), x), lambda: opaque(6)),

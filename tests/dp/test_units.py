@@ -200,7 +200,7 @@ def test_a_unit_cut_in_two_by_the_loop():
 @pytest.mark.parametrize("rows_per_unit", [1, 4])
 def test_a_batch_from_elsewhere_could_hold_all_of_one_person(rows_per_unit):
     model, optimizer, _ = make_private(mlp(), table(), units=UNITS, rows_per_unit=rows_per_unit)
-    with pytest.raises(pk.PrivacyError, match="private (data )?loader"):
+    with pytest.raises(pk.PrivacyError, match=r"private (data )?loader"):
         epoch(model, optimizer, DataLoader(table(), 8))
 
 

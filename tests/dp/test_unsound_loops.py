@@ -107,7 +107,9 @@ MIXING = {
     "standardised by the collator": collating(lambda x, y: (x - x.mean(0), y)),
     "mixup in the collator": collating(lambda x, y: (mixup(x, np.random.permutation(len(x))), y)),
     "mixup now and then": collating(lambda x, y: (x + x.flip(0) * (random.random() < 0.3), y)),
-    "labels ranked by the collator": collating(lambda x, y: (x, (x[:, 0] > x[:, 0].median()).long())),
+    "labels ranked by the collator": collating(
+        lambda x, y: (x, (x[:, 0] > x[:, 0].median()).long())
+    ),
     "rebalanced by the collator": collating(rebalanced),
     "rebalanced": Case(lambda m, x, y: classify(m, *rebalanced(x, y))),
     "a graph": Case(graph),
@@ -116,7 +118,9 @@ MIXING = {
     "the hardest half": after(lambda losses, y: losses.topk(len(y) // 2).values.mean()),
     "those over the median": after(lambda losses, y: (losses * (losses > losses.median())).mean()),
     "softmax weights": after(lambda losses, y: (losses * losses.detach().softmax(0)).sum()),
-    "class frequencies": after(lambda losses, y: (losses / (y[:, None] == y).float().mean(1)).mean()),
+    "class frequencies": after(
+        lambda losses, y: (losses / (y[:, None] == y).float().mean(1)).mean()
+    ),
     "the mean of one class": after(lambda losses, y: losses[y == 0].mean()),
     "the first rows": after(lambda losses, y: losses[:10].sum() / len(y)),
     "weights by position": after(lambda losses, y: (losses * torch.linspace(0, 1, len(y))).mean()),
@@ -126,7 +130,7 @@ MIXING = {
     "a kept activation": Case(lambda m, x, y: classify(m, x, y) + m.hidden.norm() / 10, keeping),
     "a hooked activation": Case(hooked),
     "the batch's tokens": over_tokens(lambda losses, x: losses.sum() / (x > 0).sum()),
-}  # fmt: skip
+}
 PADDING = {
     "pooled": Case(classify, unmasked, texts, padded),
     "pooled, one long row": Case(classify, unmasked, one_long_text, padded),
@@ -143,18 +147,22 @@ PADDING = {
 }
 
 
+def epochs_of(made, count, loss=classify):
+    for _ in range(count):
+        epoch(*made, loss)
+
+
 def assert_refused(case, cause, epochs=1, **options):
     model, engine = case.model(), pk.PrivacyEngine()
     made = make_private(model, case.records(), None, case.collate, engine, **options)
     with pytest.raises(pk.PrivacyError, match=cause):
-        for _ in range(epochs):
-            epoch(*made, case.loss)
+        epochs_of(made, epochs, case.loss)
     return engine, made
 
 
 @pytest.mark.parametrize("name", MIXING)
 def test_mixing_is_refused_before_any_step(name):
-    engine, (model, optimizer, _) = assert_refused(MIXING[name], r"per.example|exactly once")
+    engine, (model, _, _) = assert_refused(MIXING[name], r"per.example|exactly once")
     assert not len(engine.accountant)
     assert all(p.grad is None for p in model.parameters())
 
@@ -216,15 +224,16 @@ def test_mixing_that_starts_later_is_refused_at_once(where):
 
 def test_a_secret_check_finds_what_leaves_no_trace():
     share = [0.0]
-    collate = lambda records: (lambda x, y: (x - share[0] * x.mean(0), y))(
-        *default_collate(records)
-    )
+
+    def collate(records):
+        x, y = default_collate(records)
+        return x - share[0] * x.mean(0), y
+
     made = make_private(mlp(), table(), collate=collate)
     epoch(*made)
     share[0] = 1.0
     with pytest.raises(pk.PrivacyError, match="another's gradient"):
-        for _ in range(21):
-            epoch(*made)
+        epochs_of(made, 21)
 
 
 @pytest.mark.parametrize("case", [PADDING["pooled"], MIXING["the batch's tokens"]])
@@ -322,7 +331,7 @@ def test_two_private_models_in_one_loss():
 
 
 def test_the_same_rows_in_two_backward_passes():
-    model, optimizer, loader = make_private(mlp(), table())
+    model, _, loader = make_private(mlp(), table())
     x, y = next(iter(loader))
     classify(model, x[:12], y[:12]).backward()
     with pytest.raises(pk.PrivacyError, match="exactly once"):

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import torch
 from helpers import DTYPES, LAYOUTS, relaid
-from noise_oracle import FAR, assert_released, gaussian, grid, stream_words
+from noise_oracle import FAR, assert_released, grid, stream_words
 
 from privkernels import NoiseStream, ops
 from privkernels.ops._dispatch import host_kernels, kernels
@@ -102,7 +102,6 @@ def test_no_noise_rounds_nothing(backend):
 def test_single_numbers(backend, std):
     got = torch.tensor(NoiseStream(0)._noised(0.1 * std, std), dtype=torch.float64)
     assert_released(got, torch.tensor(0.1 * std, dtype=torch.float64), std, seeded(0))
-    assert NoiseStream(0)._normal() == pytest.approx(gaussian(seeded(0), 0, 1)[0, 0], rel=1e-14)
 
 
 def test_distribution_and_tails():

@@ -97,10 +97,6 @@ class NoiseStream:
         backend.add_noise([total], std, 1.0, self._draw())
         return total.item()
 
-    def _normal(self) -> float:
-        """N(0, 1) off the grid, which would show through a sum. To hide a number, use `_noised`."""
-        return gaussian(self._draw(), 0, 1, CPU).item()
-
     def __reduce__(self) -> tuple[Any, ...]:
         return NoiseStream, (), self.state_dict() if self.seeded else None
 

@@ -1,0 +1,179 @@
+"""The invariant itself: through the whole loop, one unit adds at most one clip norm."""
+
+import contextlib
+import copy
+import math
+import random
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+from loops import STRICT, epoch, make_private, masked_mean
+from oracle import Net
+from torch import nn, randn
+from torch.nn.utils.rnn import pad_sequence
+from torch.utils.data import DataLoader
+
+import privkernels as pk
+from privkernels.audit.membership.canaries import best_bound
+
+pytestmark = [STRICT, pytest.mark.filterwarnings("ignore:noise_generator is seeded")]
+D, BOUND = 4, 0.3
+
+
+def pad(records, length=0):
+    x = pad_sequence([x for x, _ in records], batch_first=True)
+    mask = (
+        torch.arange(max(length, x.shape[1])) < torch.tensor([len(x) for x, _ in records])[:, None]
+    )
+    return (
+        F.pad(x, (0, 0, 0, mask.shape[1] - x.shape[1])),
+        mask,
+        torch.stack([y for _, y in records]),
+    )
+
+
+def changed(change):
+    return lambda records: (lambda x, mask, y: (change(x), mask, y))(*pad(records))
+
+
+def each(out, y):
+    return F.cross_entropy(out, y, reduction="none")
+
+
+# Each stage has its sound choices first, and then its unsound ones.
+COLLATORS = (
+    [pad, lambda r: pad(r, 30), changed(torch.tanh), changed(lambda x: F.normalize(x, dim=2))],
+    [
+        changed(lambda x: x / x.abs().max()),
+        changed(lambda x: x - x.mean((0, 1))),
+        changed(lambda x: x + x.roll(1, 0)),
+    ],
+)
+STEPS = (
+    [
+        lambda x: x,
+        lambda x: x.clamp(-2, 2),
+        lambda x: x.view(len(x), -1).sin().view(x.shape),
+        lambda x: x.mul_(0.5),
+    ],
+    [lambda x: x / x.std(0).mean(), lambda x: x + x.flip(0), lambda x: x / x.norm().item()],
+)
+LAYERS = (
+    [
+        lambda: nn.Linear(D, D),
+        lambda: nn.LayerNorm(D),
+        lambda: nn.Sequential(nn.Linear(D, D), nn.Tanh()),
+        nn.PReLU,
+    ],
+    [
+        lambda: Net(lambda m, x: x - m.a(x).mean(0), a=nn.Linear(D, D)),
+        lambda: Net(lambda m, x: m.a(x).softmax(1), a=nn.Linear(D, D)),
+    ],
+)
+POOLS = (
+    [
+        masked_mean,
+        lambda h, mask: h[:, 0],
+        lambda h, mask: h.masked_fill(~mask[..., None], -9).amax(1),
+    ],
+    [lambda h, mask: h.mean(1), lambda h, mask: h[:, -1]],
+)
+LOSSES = (
+    [
+        lambda m, x, k, y: F.cross_entropy(m(x, k), y),
+        lambda m, x, k, y: (each(m(x, k), y) * (1 + y)).sum() / len(y),
+        lambda m, x, k, y: F.softplus(m(x, k) - m(-x, k)).mean(),
+        lambda m, x, k, y: each(m(x, k), y).mean() + m.pooled.square().mean(),
+    ],
+    [
+        lambda m, x, k, y: each(m(x, k), y).square().mean().sqrt(),
+        lambda m, x, k, y: (each(m(x, k), y) * k.sum(1)).sum() / k.sum(),
+        lambda m, x, k, y: F.cross_entropy(m(x, k) @ m(-x, k).T, torch.arange(len(y))),
+        lambda m, x, k, y: each(m(x, k), y).mean() + m.pooled.norm(),
+        lambda m, x, k, y: each(m(x, k), y).logsumexp(0),
+    ],
+)
+
+
+@pytest.mark.parametrize("seed", range(120))
+def test_one_hostile_unit_is_refused_or_moves_the_sum_by_one_clip_norm(seed):
+    dice, sound = random.Random(seed), []
+    torch.manual_seed(seed)
+
+    def pick(stage):
+        sound.append(dice.random() > 0.14)
+        return dice.choice(stage[not sound[-1]])
+
+    collate, change, pool, reduce = map(pick, (COLLATORS, STEPS, POOLS, LOSSES))
+
+    def run(m, x, mask):
+        m.pooled = pool(m.layers(x), mask)
+        return m.head(m.pooled)
+
+    layers = nn.Sequential(*(pick(LAYERS)() for _ in range(dice.randint(1, 2))))
+    model, most = Net(run, layers=layers, head=nn.Linear(D, 3)), dice.choice([1, 1, 3])
+    shortest = dice.randint(1, 6)
+    lengths = range(shortest, shortest + dice.choice([1, 6]))
+    units = [u for u in range(dice.randint(5, 40)) for _ in range(dice.randint(1, most))]
+    records = [(randn(dice.choice(lengths), D), torch.tensor(dice.randrange(3))) for _ in units]
+    size, length = dice.choice([1, 30, 1e4, math.nan]), dice.choice([shortest, 25])
+    hostile = [(size * randn(length, D), torch.tensor(0)) for _ in range(most)]
+    place = dice.randint(0, len(records))
+
+    def total(records, units):
+        people = {"units": units, "rows_per_unit": most} if most > 1 else {}
+        made = make_private(
+            copy.deepcopy(model), records, 999, collate,
+            max_grad_norm=BOUND, noise_generator=pk.NoiseStream(seed), **people,
+        )  # fmt: skip
+        return epoch(*made, lambda m, x, mask, y: reduce(m, change(x), mask, y))
+
+    with contextlib.nullcontext() if all(sound) else contextlib.suppress(pk.PrivacyError):
+        larger = total(
+            [*records[:place], *hostile, *records[place:]],
+            [*units[:place], *[-1] * most, *units[place:]],
+        )
+        assert (larger - total(records, units)).norm() <= BOUND * 1.001
+
+
+def audit(rows_per_unit, protect_people=True):
+    """Each canary is a person whose rows all push one weight of their own."""
+    count, steps = 1500, 8
+    included = np.random.default_rng(0).random(count) < 0.5
+    rows = torch.from_numpy(np.flatnonzero(included).repeat(rows_per_unit))
+    model, engine = nn.Embedding(count, 1), pk.PrivacyEngine()
+    nn.init.zeros_(model.weight)
+    people = {"units": rows, "rows_per_unit": rows_per_unit} if protect_people else {}
+    units = len(rows) // (rows_per_unit if protect_people else 1)
+    model, optimizer, loader = engine.make_private(
+        module=model,
+        optimizer=torch.optim.SGD(model.parameters(), lr=1),
+        data_loader=DataLoader(rows, -(-units // 2)),
+        noise_multiplier=3,
+        max_grad_norm=1,
+        noise_generator=pk.NoiseStream(0),
+        **people,
+    )
+    for batch in (batch for _ in range(steps // 2) for batch in loader):
+        optimizer.zero_grad()
+        (-100 * model(batch)).mean().backward()
+        optimizer.step()
+    return best_bound(model.weight.detach()[:, 0].numpy(), included, 1e-5), engine.get_epsilon(1e-5)
+
+
+@pytest.mark.parametrize("rows_per_unit", [1, 8])
+def test_canaries_stay_under_the_reported_epsilon(rows_per_unit):
+    found, reported = audit(rows_per_unit, protect_people=rows_per_unit > 1)
+    assert 0.3 < found < reported
+
+
+@pytest.mark.parametrize("fault", ["a tenth of the noise", "no clipping", "rows for people"])
+def test_canaries_catch_a_broken_mechanism(fault, monkeypatch):
+    if fault == "a tenth of the noise":
+        monkeypatch.setattr(pk.dp.clipping.FlatClipping, "gradient_noise", lambda _, s: s / 10)
+    if fault == "no clipping":
+        monkeypatch.setattr(pk.dp.clipping.FlatClipping, "factors", lambda _, n, c: n * 0 + 1)
+    found, reported = audit(8, protect_people=fault != "rows for people")
+    assert found > reported
