@@ -80,6 +80,9 @@ def _emptied(two: Any, three: Any) -> Any:
         for key in list(two.keys()):
             two[key] = _emptied(two[key], three[key])
         return two
+    if hasattr(two, "__dict__") and tensors(vars(two)):  # a collator's own class
+        _emptied(vars(two), vars(three))
+        return two
     others = iter(list(leaves(three)))
     return (
         two

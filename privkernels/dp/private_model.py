@@ -25,6 +25,7 @@ from .per_example.plan import Plan, Unplanned
 from .per_example.planner import Planner
 from .per_example.probe import StrayGradient
 from .per_example.ragged import batch_size, unboxed
+from .per_example.recorder import Idle
 from .per_example.trees import map_leaves, reachable_tensors, tensors, with_tensors
 from .randomness import secret_generators
 from .sink import Sink
@@ -120,7 +121,7 @@ class PrivateModel:
         self.loss_reduction, self.batch_first = loss_reduction, batch_first
         self.parameters: list[Tensor] = []
         self.state: dict[int, Tensor] = {}  # all parameters and buffers
-        self.running = self.paused = self.released = self._ordinary = False
+        self.running = self.probing = self.paused = self.released = self._ordinary = False
         self.loop = Loop(self)
         self._hooks = WeakIdKeyDictionary()
         self._refusal: PrivacyError | None = None
@@ -337,8 +338,10 @@ class PrivateModel:
             if rows:  # lists of lengths
                 fill = lambda x: [1] * rows if _is_empty_list(x) else x  # noqa: E731
                 args, kwargs = map_leaves(fill, (args, kwargs), _is_empty_list)
-            return stand_in.inner(*args, **kwargs)
+            with Idle(forward.ledger):
+                return stand_in.inner(*args, **kwargs)
 
+        forward = Pass(self._ledger(0), call, [])
         try:
             result = run(0)
             outputs = [t.detach() for t in tensors(result)]
@@ -347,7 +350,6 @@ class PrivateModel:
             for two, three in zip(tensors(result), tensors(run(3)), strict=True):
                 slot = slot_from_growth(two.shape, three.shape)
                 outputs.append(two.new_zeros(slot.shape_at(0) if slot else two.shape))
-        forward = Pass(self._ledger(0), call, [])
         links = [t.sum() for t in tensors(call) if t.requires_grad]  # for a gradient penalty
         for index, output in enumerate(outputs):
             if output.is_floating_point():

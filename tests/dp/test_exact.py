@@ -11,6 +11,7 @@ from torch.nn.utils import parametrizations, rnn
 from torch.utils.checkpoint import checkpoint
 
 import privkernels as pk
+from privkernels.dp.loop.evidence import Sketcher
 
 N = 4
 IDS, SEQUENCE, WIDE, IMAGE = "ids", (N, N, N), (N, N, 16), (N, 4, 7, 6)
@@ -481,3 +482,24 @@ def test_verify_reports_paths_and_leaves_the_model_alone():
     assert report.parameters["5.weight"].bytes == N * (4 * (120 + 3) + 8)  # factors, and norms
     assert model.training
     assert "forward" not in vars(model)
+
+
+@pytest.mark.parametrize("name", [*SOME, "groups", "transposed convolution", "overlapping slices"])
+def test_the_checks_projections_are_those_of_the_gradients(name, monkeypatch):
+    add, errors = Sketcher.add, []
+
+    def checked(self, sketches, gradients):
+        entries = list(gradients.entries)
+        add(self, sketches, gradients)
+        for parameter, rows, term in entries:
+            left, right = self._for(parameter)
+            left = left if rows is None else left[rows.start : rows.stop]
+            assert len(left.unique()) == left.numel()
+            grads = term.dense().reshape(len(gradients.units), len(left), -1)
+            expected = torch.einsum("bpd,pk,dk->bk", grads, left, right)
+            errors.append((term.sketch(left, right) - expected).abs().max())
+
+    monkeypatch.setattr(Sketcher, "add", checked)
+    model, batch = build(name, torch.float64)
+    step(model, private(model), wavy, batch)
+    assert max(errors) < 1e-12

@@ -218,7 +218,7 @@ def in_place(model, x, y):
 def logging(model, x, y):
     out = model(x)
     loss = F.cross_entropy(out, y)
-    assert (out.argmax(1) == y).float().mean().item() + loss.item() + x.std().item() > 0
+    assert (out.argmax(1) == y).float().mean().item() + loss.item() + x.std().item() != 0
     return loss
 
 

@@ -132,6 +132,13 @@ class Loop:
         given = {id(t) for node in trace.nodes for t in constants(node)}
         found = {id(t): t for t in _graph_leaves(trace.losses)}
         own = [*self.model.parameters, *(call.ledger.anchor for call in trace.passes)]
+        alone = all(isinstance(call, LoopPass) for call in trace.passes)
+        if alone and any(id(p) in found for p in self.model.parameters):
+            raise PrivacyError(
+                "the loss takes a parameter or an activation from outside the model's outputs, but "
+                "this model runs one example at a time: return that term from forward(). For an L2 "
+                "penalty use the optimizer's weight_decay."
+            )
         reached = [found.pop(id(t)) for t in own if id(t) in found]
         outside = [
             t

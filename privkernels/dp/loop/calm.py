@@ -1,5 +1,6 @@
 """Takes the randomness out of a replay, so that a row fares alike at any place and length."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -24,10 +25,16 @@ def _pattern(like: Tensor) -> Tensor:
 
 
 class Calm(TorchFunctionMode):
+    def __init__(self, suspended: Callable[[], bool]) -> None:
+        super().__init__()
+        self._suspended = suspended
+
     def __torch_function__(
         self, func: Func, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
     ) -> Any:
         name, kwargs = name_of(func), kwargs or {}
+        if self._suspended():
+            return func(*args, **kwargs)
         if name in _DROPOUTS:
             args, kwargs = _without_rate(args, kwargs, 1, "p")
         elif name == "scaled_dot_product_attention":

@@ -17,6 +17,7 @@ from ...ops.noise import NoiseStream
 from ..errors import PrivacyError
 from ..per_example.divisors import DIVISIONS
 from ..per_example.precision import HALVES
+from ..per_example.probe import Mixing
 from ..per_example.recorder import Recorder
 from ..per_example.sandbox import Sandbox
 from ..per_example.trees import leaves
@@ -252,7 +253,9 @@ class _Experiment:
             self._replace_among(count, secret)
         except _Unreplayable as failure:
             verdict.failures += 1
-            if verdict.failures == MOST_FAILURES or (failure.__cause__ and not verdict.units):
+            if verdict.failures == MOST_FAILURES or (
+                failure.__cause__ and not verdict.units and not self._guessed()
+            ):
                 self.caveats.append("replay")
                 warnings.warn(
                     "the loop could not be replayed in full, so check for yourself that no row's "
@@ -265,6 +268,9 @@ class _Experiment:
                 "would move them all. Make every term of the loss a mean, or every term a sum, of "
                 "per-example losses, and say which in loss_reduction."
             )
+
+    def _guessed(self) -> bool:
+        return hasattr(self, "_program") and self._program.resizer.guessed
 
     def _replace_among(self, count: int, secret: bool) -> None:
         verdict, program, units = self._verdict, self._program, np.arange(count)
@@ -367,6 +373,8 @@ class _Experiment:
         try:
             with self._sandbox.run(), warnings.catch_warnings(action="ignore"):
                 yield
+        except Mixing:
+            raise
         except Exception as error:  # the user's code, on rows that it was not written for
             raise _Unreplayable from error
 
@@ -376,7 +384,7 @@ class _Experiment:
         piece = Piece(Draw(len(positions)), positions, counts)
         sketches, trace, loop.unknown = self._sketcher.blank(len(counts)), None, None
         try:
-            with self._attempt(), Calm():
+            with self._attempt(), Calm(lambda: loop.model.probing):
                 with torch.enable_grad(), torch._C._EnableTorchFunction():
                     trace = Trace(*program.run(positions, piece))
                 for node, tensor in program.differentiable if listening else ():

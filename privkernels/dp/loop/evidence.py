@@ -29,7 +29,8 @@ class Sketcher:
         scale = torch.as_tensor(gradients.scale, dtype=torch.float64, device="cpu").view(-1, 1)
         while gradients.entries:
             parameter, rows, term = gradients.entries.pop()
-            left, right = self._for(parameter)
+            with torch._C.DisableTorchFunction():  # a replay has no true randomness
+                left, right = self._for(parameter)
             part = term.sketch(left if rows is None else left[rows.start : rows.stop], right)
             sketches[gradients.units, self._places[id(parameter)]] += part.cpu() * scale
 

@@ -93,7 +93,7 @@ class Resizer:
             set(c) for n in range(len(places) + 1) for c in itertools.combinations(places, n)
         ]
         likely = sizes or any(type(value) is float for value in found)
-        for chosen in reversed(subsets) if likely else subsets:
+        for chosen in sorted(subsets, key=len, reverse=likely):  # leading sizes change first
             yield fitted(chosen)
 
     def _size(self, size: int, products: dict[int, int], *, divisor: bool = False) -> int:

@@ -52,7 +52,11 @@ class Planner:
 
     def probe(self, call: Any) -> tuple[Plan, int]:
         plans = self._plans_for(call)
-        plan = Probe(self._model, self._forward, call).plan(plans)
+        self._model.probing = True
+        try:
+            plan = Probe(self._model, self._forward, call).plan(plans)
+        finally:
+            self._model.probing = False
         plan.numbers = _numbers(call)
         plans.append(plan)
         return plan, plan.rows(tensors(call)) or 0

@@ -25,8 +25,12 @@ class StrayGradient(PrivacyError):
     """A gradient reached a parameter without being recorded."""
 
 
+class Mixing(PrivacyError):
+    pass
+
+
 def _mixing(how: str) -> PrivacyError:
-    return PrivacyError(
+    return Mixing(
         f"the model mixes the examples of a batch: {how}. Clipping cannot bound one example's "
         "effect then. Remove whatever is computed across the batch, as BatchNorm is; if the batch "
         "is the second dimension of the inputs, pass batch_first=False."

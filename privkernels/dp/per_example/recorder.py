@@ -18,6 +18,7 @@ from .ledger import Ledger
 from .plan import Func, Key, Plan, Unplanned, name_of
 from .precision import widened
 from .rules import RULES, example_by_example
+from .trees import map_leaves
 
 
 class Recorder(Interceptor):
@@ -75,6 +76,23 @@ class Recorder(Interceptor):
                 found[func, counts[func]] = tensor
         self._made = []
         return found
+
+
+class Idle(Interceptor):
+    """For an empty batch: whatever the model computes leads to the ledger, and adds nothing."""
+
+    def __init__(self, ledger: Ledger) -> None:
+        super().__init__(ledger.parameters)
+        self._ledger = ledger
+
+    def consume(self, key: Key, args: Any, kwargs: Any, tensors: list[Tensor]) -> Any:
+        def idle(leaf: Any) -> Any:
+            if id(leaf) not in self.sources:
+                return leaf
+            return self._ledger.tap(leaf.detach(), lambda _: None)
+
+        args, kwargs = map_leaves(idle, (args, kwargs))
+        return key[0](*args, **kwargs)
 
 
 class Recorders(TorchFunctionMode):

@@ -16,7 +16,7 @@ from torch import Tensor
 
 from .. import _checks as check
 from .._dispatch import define, host_kernels, kernels, pattern
-from .reference import LEVELS, TAIL_BITS, gaussian, grid_step
+from .reference import LEVELS, TAIL_BITS, grid_step
 
 Tensors = TypeVar("Tensors", bound=Tensor | Iterable[Tensor])
 CPU = torch.device("cpu")
