@@ -22,6 +22,7 @@ from .errors import PrivacyError
 from .loader import PrivateLoader, make_sampler
 from .mechanism import Mechanism, unsampled_sensitivity
 from .optimizer import DPOptimizer, is_sharded
+from .sampling import PoissonSampler
 from .statement import statement
 from .validator import ModuleValidator
 
@@ -149,7 +150,7 @@ class PrivacyEngine:
         source = getattr(data_loader, "source", data_loader)
         people = {"units": units, "rows_per_unit": rows_per_unit}
         sampler = make_sampler(source, poisson=poisson_sampling, ranks=Ranks.current(), **people)
-        steps = round(1 / sampler.rate) if poisson_sampling else len(source)
+        steps = sampler.steps if isinstance(sampler, PoissonSampler) else len(source)
         noise_multiplier = get_noise_multiplier(
             target_epsilon=target_epsilon,
             target_delta=target_delta,

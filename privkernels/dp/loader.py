@@ -167,9 +167,8 @@ class PrivateLoader(DataLoader):
     ) -> None:
         self.source, self._sampler, self._stream = source, sampler, stream
         self._most, self._optimizer, self._records = most, optimizer, _Records(source)
-        poisson = isinstance(sampler, PoissonSampler)
-        self._steps = round(1 / sampler.rate) if poisson else len(source)
-        self.sample_rate = 1 / self._steps
+        self._steps = sampler.steps if isinstance(sampler, PoissonSampler) else len(source)
+        self.sample_rate = sampler.rate if sampler.amplifies else 1 / self._steps
         self._augmentation = augmentation
         options = {name: getattr(source, name) for name in _OPTIONS}
         options["generator"] = secret_generator(self._augmentation)  # the workers' seeds
@@ -263,6 +262,9 @@ def make_sampler(
             raise PrivacyError(_REPEATS)
         expected = loader.batch_size or records / len(loader)
         return Sampler(expected * ranks.size, views=views, ranks=ranks)  # a batch on every rank
+    count, given = len(people) if people else records, getattr(loader.batch_sampler, "poisson", 0)
+    if isinstance(given, PoissonSampler) and given.count == records:  # Opacus's uniform sampler
+        return PoissonSampler(count, given.rate, units=people, views=views, ranks=ranks)
     uniform = type(own) is SequentialSampler or (type(own) is RandomSampler and not own.replacement)
     if type(loader.batch_sampler) is not BatchSampler or not uniform or len(own) != records:
         raise PrivacyError(
@@ -270,7 +272,7 @@ def make_sampler(
             "of the dataset with a plain batch_size, or pass poisson_sampling=False. Every rank "
             "passes the whole dataset, without a DistributedSampler."
         )
-    count, batches = len(people) if people else records, loader.batch_sampler
+    batches = loader.batch_sampler
     steps = max(1, len(BatchSampler(range(count), batches.batch_size, batches.drop_last)))
     return PoissonSampler(count, 1 / steps, units=people, views=views, ranks=ranks)
 

@@ -202,6 +202,7 @@ class PoissonSampler(Sampler):
     ) -> None:
         super().__init__(count * rate, views=views, ranks=ranks)
         self.count, self.rate, self.units = count, rate, units
+        self.steps = int(1 / rate + 1e-6)  # an epoch's; rounding up would overspend a planned ε
         # Handed out and not yet stepped on.
         self._waiting: deque[Draw] = deque(maxlen=math.ceil(2 / rate) + 1024)
         self._unidentified: deque[Piece] = deque(maxlen=1024)
