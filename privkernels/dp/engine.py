@@ -26,7 +26,7 @@ from .sampling import PoissonSampler
 from .statement import statement
 from .validator import ModuleValidator
 
-_MODES = ("hooks", "functorch", "ew", "ghost")  # Opacus's; all are the same engine here
+_MODES = ("hooks", "functorch", "ew", "ghost", "ghost_fsdp")  # Opacus's; all one engine here
 _SAVED = ("optimizer", "noise_scheduler", "grad_clip_scheduler")
 
 
@@ -124,7 +124,7 @@ class PrivacyEngine:
         self._optimizers.add(private)
         streams = root._child("sampling"), root._child(f"augmentation {ranks.rank}")
         loader = PrivateLoader(source, sampler, *streams)
-        if grad_sample_mode == "ghost":
+        if grad_sample_mode.startswith("ghost"):
             criterion = criterion or nn.CrossEntropyLoss(reduction=loss_reduction)
             return module, private, _Criterion(criterion), loader
         return module, private, loader
