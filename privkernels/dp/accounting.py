@@ -6,7 +6,7 @@ import logging
 import math
 import os
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 from ..ops import _checks as check
@@ -51,6 +51,10 @@ class Accountant:
 
     def mechanism(self) -> str:
         return self._mechanism
+
+    def get_optimizer_hook_fn(self, sample_rate: float) -> Callable[[Any], None]:
+        """Opacus's step hook. It copies what the mechanism charged, whatever rate it is told."""
+        return lambda optimizer: self.load_state_dict(optimizer._mechanism.accountant.state_dict())
 
     def protect(self, unit: str | None) -> None:
         """An ε for rows says nothing of people, nor the reverse, so the two do not add up."""
