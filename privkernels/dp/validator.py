@@ -1,7 +1,10 @@
 """Finds and replaces the layers that can be seen to break the guarantee without running them."""
 
 import copy
+import functools
 import math
+from collections.abc import Callable, Iterable
+from typing import Any, ClassVar
 
 from torch import nn
 from torch.nn.modules.batchnorm import _BatchNorm
@@ -9,21 +12,62 @@ from torch.nn.modules.instancenorm import _InstanceNorm
 
 from .errors import PrivacyError
 
+_INSTANCE_NORMS = (
+    (nn.BatchNorm1d, nn.InstanceNorm1d),
+    (nn.BatchNorm2d, nn.InstanceNorm2d),
+    (nn.BatchNorm3d, nn.InstanceNorm3d),
+)
 
-def _fault(layer: nn.Module) -> str | None:
+
+class UnsupportedError(PrivacyError):
+    """This and its subclasses are Opacus's kinds of fault."""
+
+
+class UnsupportedModuleError(UnsupportedError):
+    """A layer would void the guarantee."""
+
+
+class ShouldReplaceModuleError(UnsupportedModuleError):
+    """Another layer can take its place."""
+
+
+class IllegalModuleConfigurationError(UnsupportedModuleError):
+    """The layer is sound with other settings."""
+
+
+class UnsupportableModuleError(UnsupportedModuleError):
+    """Nothing can take its place."""
+
+
+class NotYetSupportedModuleError(UnsupportedModuleError):
+    """For registered validators: the built-in ones never return it."""
+
+
+def _faults(layer: nn.Module) -> list[Exception]:
+    setting = IllegalModuleConfigurationError
     if isinstance(layer, _BatchNorm) and (layer.training or not layer.track_running_stats):
-        return "BatchNorm mixes the examples of a batch"
+        return [ShouldReplaceModuleError("BatchNorm mixes the examples of a batch")]
     if isinstance(layer, _InstanceNorm) and layer.training and layer.track_running_stats:
-        return "InstanceNorm's running statistics record the data without noise"
+        return [setting("InstanceNorm's running statistics record the data without noise")]
     if isinstance(layer, nn.Embedding | nn.EmbeddingBag) and layer.max_norm is not None:
-        return "an embedding's max_norm rewrites the rows that the data names"
-    return None
+        return [setting("an embedding's max_norm rewrites the rows that the data names")]
+    return []
 
 
-def _group_norm(layer: _BatchNorm, num_groups: int | None) -> nn.Module:
-    groups = num_groups or math.gcd(32, layer.num_features)
+def _other_norm(layer: _BatchNorm, num_groups: int | None, by_instance: bool) -> nn.Module:
+    norm: nn.Module
+    if not by_instance:
+        groups = num_groups or math.gcd(32, layer.num_features)
+        norm = nn.GroupNorm(groups, layer.num_features, layer.eps, layer.affine)
+    elif isinstance(layer, nn.BatchNorm1d | nn.BatchNorm2d | nn.BatchNorm3d):
+        kind = next(new for old, new in _INSTANCE_NORMS if isinstance(layer, old))
+        norm = kind(layer.num_features, layer.eps)
+    else:
+        raise UnsupportableModuleError(
+            f"{type(layer).__name__} does not say how many dimensions an InstanceNorm would need: "
+            "leave out replace_bn_with_in"
+        )
     like = layer.weight if layer.affine else layer.running_mean
-    norm = nn.GroupNorm(groups, layer.num_features, layer.eps, layer.affine)
     norm = norm.to(like) if like is not None else norm
     norm.requires_grad_(layer.affine and layer.weight.requires_grad)
     # timm's BatchNormAct2d carries its dropout and activation inside.
@@ -32,18 +76,24 @@ def _group_norm(layer: _BatchNorm, num_groups: int | None) -> nn.Module:
 
 
 class ModuleValidator:
+    """`VALIDATORS` adds to the built-in checks, and `FIXERS` replaces the built-in remedies. Both
+    go by a layer's exact type."""
+
+    VALIDATORS: ClassVar[dict[type, Callable[[Any], Iterable[Exception]]]] = {}
+    FIXERS: ClassVar[dict[type, Callable[..., nn.Module]]] = {}
+
     @classmethod
-    def validate(cls, module: nn.Module, *, strict: bool = False) -> list[PrivacyError]:
+    def validate(cls, module: nn.Module, *, strict: bool = False) -> list[Exception]:
         """The faults found; with `strict`, raises if there are any."""
-        faults = [(name, _fault(layer)) for name, layer in module.named_modules()]
-        errors = [
-            PrivacyError(f"layer {name or 'at the top'}: {fault}")
-            for name, fault in faults
-            if fault
-        ]
+        errors: list[Exception] = []
+        for name, layer in module.named_modules():
+            place = f"layer {name or 'at the top'}"
+            errors += [type(fault)(f"{place}: {fault}") for fault in _faults(layer)]
+            if type(layer) in cls.VALIDATORS:
+                errors += cls.VALIDATORS[type(layer)](layer)
         if strict and errors:
             others = f" (and {len(errors) - 1} more)" if len(errors) > 1 else ""
-            raise PrivacyError(
+            raise UnsupportedModuleError(
                 f"{errors[0]}{others}. ModuleValidator.fix(model) replaces such layers, BatchNorm "
                 "by GroupNorm."
             )
@@ -54,26 +104,42 @@ class ModuleValidator:
         return not cls.validate(module)
 
     @classmethod
-    def fix(cls, module: nn.Module, *, num_groups: int | None = None) -> nn.Module:
-        """A copy without the faults. Build the optimizer from the copy."""
+    def fix(cls, module: nn.Module, **options: Any) -> nn.Module:
+        """A copy without the faults. Build the optimizer from the copy.
 
+        BatchNorm becomes a GroupNorm of `num_groups`, or with `replace_bn_with_in=True` an
+        InstanceNorm. A registered fixer receives all the options.
+        """
+        groups, by_instance = options.get("num_groups"), options.get("replace_bn_with_in", False)
+        if by_instance and groups is not None:
+            raise ValueError("give either num_groups or replace_bn_with_in")
+        if not cls.FIXERS and (unknown := options.keys() - {"num_groups", "replace_bn_with_in"}):
+            raise TypeError(f"fix got unexpected arguments: {', '.join(sorted(unknown))}")
+
+        @functools.cache  # a layer that is used twice stays one layer
         def fixed(layer: nn.Module) -> nn.Module:
+            for name, child in layer._modules.items():
+                if child is not None:
+                    layer._modules[name] = fixed(child)
+            if type(layer) in cls.FIXERS:
+                new, like = (
+                    cls.FIXERS[type(layer)](layer, **options),
+                    next(layer.parameters(), None),
+                )
+                return new if like is None else new.to(like.device)
             if isinstance(layer, _BatchNorm):
-                return _group_norm(layer, num_groups)
+                return _other_norm(layer, groups, by_instance)
             if isinstance(layer, _InstanceNorm):
                 layer.track_running_stats = False
                 layer.running_mean = layer.running_var = layer.num_batches_tracked = None
             elif isinstance(layer, nn.Embedding | nn.EmbeddingBag):
                 layer.max_norm = None
-            for name, child in layer._modules.items():
-                if child is not None:
-                    layer._modules[name] = fixed(child)
             return layer
 
         return fixed(copy.deepcopy(module))
 
     @classmethod
-    def fix_and_validate(cls, module: nn.Module, *, num_groups: int | None = None) -> nn.Module:
-        module = cls.fix(module, num_groups=num_groups)
+    def fix_and_validate(cls, module: nn.Module, **options: Any) -> nn.Module:
+        module = cls.fix(module, **options)
         cls.validate(module, strict=True)
         return module
