@@ -82,6 +82,7 @@ if TYPE_CHECKING:
     )
     from .evaluation import evaluate, predict
     from .export import export_split
+    from .grad_sample import GradSampleModule, GradSampleModuleFastGradientClipping  # noqa: F401
     from .methods import (
         AdvRegConfig,
         CMIMConfig,
@@ -133,14 +134,21 @@ _HOMES = {
     "SplitModel": ".models.split",
     "audit_inversion": ".audit.inversion",
     "export_split": ".export",
+    # At the top as in Opacus, but not in __all__: new code should use PrivacyEngine.
+    "GradSampleModule": ".grad_sample",
+    "GradSampleModuleFastGradientClipping": ".grad_sample",
 }
+_OPACUS_MODULES = (
+    "accountants", "data_loader", "distributed", "grad_sample", "layers", "optimizers",
+    "privacy_engine", "schedulers", "utils", "validators",
+)  # fmt: skip
 
 
 def __getattr__(name: str) -> Any:
     # Loaded on use, so that the command line answers --help without importing torch.
-    if name in ("dp", "ops", "losses"):
+    if name in ("dp", "ops", "losses", *_OPACUS_MODULES):
         return importlib.import_module(f".{name}", __name__)
-    if name in __all__:
+    if name in __all__ or name in _HOMES:
         home = _HOMES.get(name, ".methods" if name.endswith("Config") else ".dp")
         return getattr(importlib.import_module(home, __name__), name)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -1,5 +1,5 @@
 """Opacus's path to this name, so that a script needs only the package's name changed."""
 
-from .dp import ModuleValidator
+from ..integrations.opacus.accountants import RDPAccountant
 
-__all__ = ["ModuleValidator"]
+__all__ = ["RDPAccountant"]

@@ -1,6 +1,6 @@
 """Opacus's path to these names, so that a script needs only the package's name changed."""
 
-from .dp import (
+from ..dp import (
     ExponentialGradClip,
     ExponentialNoise,
     LambdaGradClip,

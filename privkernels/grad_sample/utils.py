@@ -1,0 +1,7 @@
+"""Opacus's path to these names, so that a script needs only the package's name changed."""
+
+from ..integrations.opacus.grad_sample import register_grad_sampler
+
+register_norm_sampler = register_grad_sampler
+
+__all__ = ["register_grad_sampler", "register_norm_sampler"]

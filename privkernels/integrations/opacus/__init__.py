@@ -1,0 +1,1 @@
+"""Opacus's interface. Users import it from Opacus's own paths, such as privkernels.optimizers."""

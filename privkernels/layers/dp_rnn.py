@@ -1,0 +1,13 @@
+"""Opacus's path to these names, so that a script needs only the package's name changed."""
+
+from torch import nn
+
+from ..integrations.opacus.modules import DPRNN
+
+DPGRU = nn.GRU
+DPLSTM = nn.LSTM
+DPGRUCell = nn.GRUCell
+DPLSTMCell = nn.LSTMCell
+DPRNNCell = nn.RNNCell
+
+__all__ = ["DPGRU", "DPLSTM", "DPRNN", "DPGRUCell", "DPLSTMCell", "DPRNNCell"]

@@ -1,0 +1,5 @@
+"""Opacus's path to these names, so that a script needs only the package's name changed."""
+
+from ..integrations.opacus.modules import register_module_fixer, register_module_validator
+
+__all__ = ["register_module_fixer", "register_module_validator"]
