@@ -52,9 +52,9 @@ def FSDP2Wrapper(
 ) -> nn.Module:
     """`fully_shard(**options)` on each block of a ModuleList or Sequential, then on the whole.
 
-    Layers of the types in `opacus_high_precision_layers` keep their own precision.
+    Layers of the types in `opacus_high_precision_layers` compute in the default dtype.
     """
-    from torch.distributed.fsdp import fully_shard
+    from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
     def uses(module: nn.Module) -> Counter[int]:
         return Counter(id(p) for _, p in module.named_parameters(remove_duplicate=False))
@@ -62,7 +62,8 @@ def FSDP2Wrapper(
     everywhere = uses(model)
     containers = [m for m in model.modules() if isinstance(m, nn.ModuleList | nn.Sequential)]
     blocks = {block for container in containers for block in container}
-    precise = {name: value for name, value in options.items() if name != "mp_policy"}
+    low = options.get("mp_policy", MixedPrecisionPolicy()).param_dtype  # the next layer expects it
+    precise = options | {"mp_policy": MixedPrecisionPolicy(torch.get_default_dtype(), None, low)}
     for part in reversed(list(model.modules())[1:]):
         own = uses(part)
         # A tied weight is gathered by a block that holds all its uses, and a list is never called.
