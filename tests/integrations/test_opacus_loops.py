@@ -25,6 +25,7 @@ from privkernels.optimizers import DPOptimizer
 from privkernels.utils.adaptive_clipping.adaptive_clipping_utils import (
     PrivacyEngineAdaptiveClipping,
 )
+from privkernels.utils.batch_memory_manager import wrap_data_loader
 from privkernels.utils.fast_gradient_clipping_utils import DPLossFastGradientClipping
 from privkernels.utils.fsdp_utils import FSDP2Wrapper
 from privkernels.utils.uniform_sampler import UniformWithReplacementSampler
@@ -211,7 +212,10 @@ def test_micro_batches_and_empty_batches_are_one_step_each():
         results.append(flat(model.parameters()))
     assert relative_error(*results) < 1e-10
     model, optimizer, accountant = manual(told=0.1)
-    train(model, optimizer, poisson(table(5), 0.1))
+    rare = poisson(table(5), 0.1)
+    train(
+        model, optimizer, wrap_data_loader(data_loader=rare, max_batch_size=1, optimizer=optimizer)
+    )
     assert accountant.history == [(1.0, 0.1, 10)]
 
 
@@ -239,6 +243,7 @@ def test_the_accountant_misses_no_step_and_counts_none_twice():
     assert len(fresh) == len(copy.deepcopy(fresh)) == 8
 
 
+@pytest.mark.filterwarnings("ignore:batches were drawn")
 def test_the_manual_routes_refusals():
     model, optimizer, accountant = manual()
     loader = poisson(table())
