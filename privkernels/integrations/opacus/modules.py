@@ -63,7 +63,9 @@ def FSDP2Wrapper(
     containers = [m for m in model.modules() if isinstance(m, nn.ModuleList | nn.Sequential)]
     blocks = {block for container in containers for block in container}
     low = options.get("mp_policy", MixedPrecisionPolicy()).param_dtype  # the next layer expects it
-    precise = options | {"mp_policy": MixedPrecisionPolicy(torch.get_default_dtype(), None, low)}
+    precise: dict[str, Any] = options | {
+        "mp_policy": MixedPrecisionPolicy(torch.get_default_dtype(), None, low)
+    }
     for part in reversed(list(model.modules())[1:]):
         own = uses(part)
         # A tied weight is gathered by a block that holds all its uses, and a list is never called.
