@@ -22,10 +22,11 @@ from .errors import PrivacyError
 from .loader import PrivateLoader, make_sampler
 from .mechanism import Mechanism, unsampled_sensitivity
 from .optimizer import DPOptimizer, is_sharded
+from .sampling import PoissonSampler
 from .statement import statement
 from .validator import ModuleValidator
 
-_MODES = ("hooks", "functorch", "ew", "ghost")  # Opacus's; all are the same engine here
+_MODES = ("hooks", "functorch", "ew", "ghost", "ghost_fsdp")  # Opacus's; all one engine here
 _SAVED = ("optimizer", "noise_scheduler", "grad_clip_scheduler")
 
 
@@ -123,7 +124,7 @@ class PrivacyEngine:
         self._optimizers.add(private)
         streams = root._child("sampling"), root._child(f"augmentation {ranks.rank}")
         loader = PrivateLoader(source, sampler, *streams)
-        if grad_sample_mode == "ghost":
+        if grad_sample_mode.startswith("ghost"):
             criterion = criterion or nn.CrossEntropyLoss(reduction=loss_reduction)
             return module, private, _Criterion(criterion), loader
         return module, private, loader
@@ -149,7 +150,7 @@ class PrivacyEngine:
         source = getattr(data_loader, "source", data_loader)
         people = {"units": units, "rows_per_unit": rows_per_unit}
         sampler = make_sampler(source, poisson=poisson_sampling, ranks=Ranks.current(), **people)
-        steps = round(1 / sampler.rate) if poisson_sampling else len(source)
+        steps = sampler.steps if isinstance(sampler, PoissonSampler) else len(source)
         noise_multiplier = get_noise_multiplier(
             target_epsilon=target_epsilon,
             target_delta=target_delta,
