@@ -5,6 +5,7 @@ import functools
 import logging
 import math
 import os
+import weakref
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
@@ -33,6 +34,7 @@ class Accountant:
         self.history: list[Entry] = []
         self.unit: str | None = None  # "row" or "person"
         self.caveats: set[str] = set()
+        self.optimizers: weakref.WeakSet[Any] = weakref.WeakSet()  # those that spend from it
         # Each ledger signs its own steps, so that a state loaded twice is not charged twice, and
         # two runs from one checkpoint are both charged.
         self.name = os.urandom(8).hex()
@@ -62,7 +64,13 @@ class Accountant:
             raise _other_unit(self.unit, unit)
         self.unit = unit or self.unit
 
+    def check_models(self) -> None:
+        """Raises if the loop has done something to a model that no ε covers."""
+        for optimizer in list(self.optimizers):
+            optimizer._check_model()
+
     def get_epsilon(self, delta: float) -> float:
+        self.check_models()
         return _epsilon(self._entries(), _delta("delta", delta), self._mechanism)
 
     def attack_success(self) -> float:
@@ -115,7 +123,8 @@ class Accountant:
     def __getstate__(self) -> dict[str, Any]:
         """A copy signs its own steps."""
         own = {"history": list(self.history), "caveats": set(self.caveats)}
-        return {**vars(self), **own, "_inherited": self._signed(), "name": os.urandom(8).hex()}
+        kept = {name: value for name, value in vars(self).items() if name != "optimizers"}
+        return {**kept, **own, "_inherited": self._signed(), "name": os.urandom(8).hex()}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(vars(Accountant()) | state)

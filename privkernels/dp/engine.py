@@ -2,7 +2,6 @@
 
 import math
 import warnings
-import weakref
 from collections.abc import Sequence
 from typing import Any
 
@@ -37,14 +36,6 @@ class PrivacyEngine:
         self.accountant = Accountant(accountant)
         self.secure_mode = secure_mode
         self._delta = 1e-5
-        self._optimizers: weakref.WeakSet[DPOptimizer] = weakref.WeakSet()
-
-    def __getstate__(self) -> dict[str, Any]:
-        """What was spent, without the models or any key."""
-        return {name: value for name, value in vars(self).items() if name != "_optimizers"}
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(vars(PrivacyEngine()) | state, _optimizers=weakref.WeakSet())
 
     def make_private(
         self,
@@ -121,7 +112,6 @@ class PrivacyEngine:
         private = DPOptimizer(
             optimizer, inner, mechanism, loss_reduction=loss_reduction, batch_first=batch_first
         )
-        self._optimizers.add(private)
         streams = root._child("sampling"), root._child(f"augmentation {ranks.rank}")
         loader = PrivateLoader(source, sampler, *streams)
         if grad_sample_mode.startswith("ghost"):
@@ -176,21 +166,12 @@ class PrivacyEngine:
 
     def get_epsilon(self, delta: float) -> float:
         """ε spent so far. It can take a second, so ask once an epoch."""
-        self._check_models()
         return self.accountant.get_epsilon(delta)
 
     def statement(self, delta: float | None = None) -> str:
         """The guarantee so far in plain words: the unit, ε, δ, what an attacker can achieve, and
         the assumptions. `delta` defaults to the last `target_delta`, or else to 1e-5."""
-        self._check_models()
         return statement(self.accountant, self._delta if delta is None else delta)
-
-    def _check_models(self) -> None:
-        for private in self._optimizers:
-            private._mechanism.sampler.warn_of_unused()
-            if not private._model.released:
-                private._model.survey()
-            private._model.check_state()
 
     def is_compatible(
         self, *, module: nn.Module, optimizer: Optimizer | None, data_loader: DataLoader | None
@@ -228,7 +209,7 @@ class PrivacyEngine:
 
         Every rank of a sharded model must call this. The file holds whole tensors.
         """
-        self._check_models()
+        self.accountant.check_models()
         state = {
             **(checkpoint_dict or {}),
             "module_state_dict": module.state_dict(**(module_state_dict_kwargs or {})),
@@ -267,7 +248,7 @@ class PrivacyEngine:
                 part.load_state_dict(state[name])
         if isinstance(optimizer, DPOptimizer) and "adapted_max_grad_norm" in state:
             optimizer.max_grad_norm = state["adapted_max_grad_norm"]
-        for private in self._optimizers:
+        for private in self.accountant.optimizers:
             private._resumed()
         return state
 

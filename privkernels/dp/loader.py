@@ -1,5 +1,6 @@
 """The private data loader: it draws the batches, and gives each one its identity."""
 
+import contextlib
 import copy
 import math
 import threading
@@ -28,7 +29,7 @@ from ..ops.noise import NoiseStream
 from .errors import PrivacyError
 from .loop.tape import identified
 from .per_example.trees import leaves, map_leaves, tensors
-from .randomness import secret_generator, secret_generators
+from .randomness import SecretGenerators, secret_generator
 from .sampling import Piece, PoissonSampler, Sampler, Units
 
 if TYPE_CHECKING:
@@ -153,7 +154,7 @@ def _deliver(batch: Any, key: int, rows: int, worker: int, workers: int) -> Any:
             loader._announce(piece)
     pieces.announced = max(pieces.announced, own[0] + 1)
     waiting.remove(own)
-    return identified(batch, own[1], loader._augmentation)
+    return identified(batch, own[1], loader._in_loop)
 
 
 class PrivateLoader(DataLoader):
@@ -173,6 +174,8 @@ class PrivateLoader(DataLoader):
         self._steps = sampler.steps if isinstance(sampler, PoissonSampler) else len(source)
         self.sample_rate = sampler.rate if sampler.amplifies else 1 / self._steps
         self._augmentation = augmentation
+        self._in_loop = SecretGenerators(augmentation)
+        self._in_records = SecretGenerators(augmentation, everywhere=True)
         options = {name: getattr(source, name) for name in _OPTIONS}
         options["generator"] = secret_generator(self._augmentation)  # the workers' seeds
         self._own = DataLoader(
@@ -198,12 +201,12 @@ class PrivateLoader(DataLoader):
         # Workers have their own generators, and another thread would race the loop for these.
         here = not self.num_workers and threading.current_thread() is threading.main_thread()
         while True:
-            with secret_generators(self._augmentation if here else None, everywhere=True):
+            with self._in_records if here else contextlib.nullcontext():
                 batch = next(batches, waiting)
             if batch is waiting:
                 return
             self._announce(piece := waiting.popleft()[1])
-            yield identified(batch, piece, self._augmentation)
+            yield identified(batch, piece, self._in_loop)
 
     def _begin(self) -> None:
         if self._optimizer:

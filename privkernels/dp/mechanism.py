@@ -14,6 +14,7 @@ from .clipping import FlatClipping, add_clipped
 from .errors import PrivacyError
 from .per_example.divisors import settle
 from .per_example.units import Gradients
+from .randomness import SecretGenerators
 from .sampling import Draw, Piece, Sampler
 from .sink import Sink
 
@@ -54,7 +55,7 @@ class _Step:
         self.sums: dict[Tensor, Tensor] = {}
         self.draw: Draw | None = None
         self.drawn_before: int | None = None  # the sampler's count at a batch with no identity
-        self.used: dict[Piece, np.ndarray] = {}  # which of its units
+        self.used: dict[Piece, set[int] | None] = {}  # which of its units, if not all
         self.rows: dict[Piece | None, int] = {}
         self.excused: set[Piece] = set()
         self.units = 0
@@ -97,7 +98,7 @@ class Mechanism(Sink):
     def use(self, stream: NoiseStream) -> None:
         """Takes the coming noise and dropout from this stream."""
         self.stream = stream
-        self.randomness = stream._child(f"dropout {self.sampler.ranks.rank}")
+        self.randomness = SecretGenerators(stream._child(f"dropout {self.sampler.ranks.rank}"))
 
     def _check_settings(self) -> None:
         check.positive("max_grad_norm", check.number("max_grad_norm", self.max_grad_norm))
@@ -118,13 +119,15 @@ class Mechanism(Sink):
                 raise _two_batches()
             step.drawn_before = sampler.drawn
         if piece and origin.whole:
-            used = step.used.setdefault(piece, np.zeros(len(piece.counts), bool))
-            if used[units := origin.owners[origin.rows]].any():
+            all_rows = len(origin.rows) == len(piece.rows)
+            before = step.used.get(piece, set())
+            units = None if all_rows else {*origin.owners[origin.rows].tolist()}
+            if len(origin.rows) and (before is None or (before and (all_rows or before & units))):  # type: ignore[operator]
                 raise PrivacyError(
                     "backward() ran twice on the same rows, which would count them twice. Pass "
                     "each through the model exactly once, or add its losses and call it once."
                 )
-            used[units] = True
+            step.used[piece] = None if units is None or before is None else before | units
             if origin.filtered:
                 step.excused.add(piece)
         elif piece and sampler.units and sampler.units.rows_per_unit > 1:

@@ -97,6 +97,7 @@ class DPOptimizer(Optimizer):
         self._model = kind(to_standard_module(module), mechanism, **model_options)
         self._check_parameters(self._model.survey())
         mechanism.on_backward = self._after_backward
+        mechanism.accountant.optimizers.add(self)
         if optimizer not in _LEDGERS:
             optimizer.register_state_dict_post_hook(_save_spending)
         optimizer.register_load_state_dict_pre_hook(partial(_resume, weakref.ref(self)))
@@ -188,6 +189,12 @@ class DPOptimizer(Optimizer):
                 "the optimizer holds parameters that are not the module's: build it after "
                 "replacing layers (as ModuleValidator.fix does), from module.parameters()"
             )
+
+    def _check_model(self) -> None:
+        self._mechanism.sampler.warn_of_unused()
+        if not self._model.released:
+            self._model.survey()
+        self._model.check_state()
 
     def _after_backward(self, scaled: bool) -> None:
         if self._watch is None:  # only until our own step, since this hook is the whole process's

@@ -27,7 +27,6 @@ from .per_example.probe import StrayGradient
 from .per_example.ragged import batch_size, unboxed
 from .per_example.recorder import Idle
 from .per_example.trees import map_leaves, reachable_tensors, tensors, with_tensors
-from .randomness import secret_generators
 from .sink import Sink
 
 T = TypeVar("T")
@@ -220,8 +219,7 @@ class PrivateModel:
         """The model's parts are plain modules, and its operations are not the loop's."""
         before, self.running = self.running, True
         try:
-            # Compiled graphs hide their operations, so compiled parts run eagerly.
-            with torch.compiler.set_stance("force_eager"), torch._C.DisableTorchFunctionSubclass():
+            with torch._C.DisableTorchFunctionSubclass():
                 yield
         finally:
             self.running = before
@@ -231,7 +229,9 @@ class PrivateModel:
         self._refusal = None
         randomness = None if self.loop.check.replaying else self.sink.randomness
         try:
-            with self.inside(), secret_generators(randomness):
+            # Compiled graphs hide their operations, so compiled parts run eagerly.
+            eager = torch.compiler.set_stance("force_eager")
+            with eager, self.inside(), randomness or contextlib.nullcontext():
                 self.survey()
                 node = self.loop.begin(stand_in, stand_in.path, call)
                 forward, result = self._forward(stand_in, call)

@@ -3,10 +3,8 @@
 One more record shifts the others along the batch. Whoever knew the masks could see that.
 """
 
-import contextlib
 import functools
 import random
-from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -24,48 +22,54 @@ def _fresh_state() -> np.ndarray:
     return torch.Generator("cpu").manual_seed(0).get_state().numpy().view(np.uint64)
 
 
-@functools.cache
-def _spare() -> np.random.BitGenerator:
-    return np.random.MT19937()
-
-
-def _twister(words: np.ndarray) -> Tensor:
-    """The whole state of torch's CPU generator, since its seed keeps only 32 bits."""
+def _twister(stream: NoiseStream) -> Tensor:
+    """A whole state for torch's CPU generator, since its seed keeps only 32 bits."""
     state = _fresh_state().copy()
-    state[3 : 3 + TWISTER_WORDS] = words[:TWISTER_WORDS] >> np.uint64(32)
+    state[3 : 3 + TWISTER_WORDS] = stream._words(TWISTER_WORDS) >> np.uint64(32)
     return torch.from_numpy(state.view(np.uint8))
 
 
 def secret_generator(stream: NoiseStream) -> torch.Generator:
-    generator = torch.Generator("cpu")
-    return generator.set_state(_twister(stream._words(TWISTER_WORDS)))
+    return torch.Generator("cpu").set_state(_twister(stream))
 
 
-@contextlib.contextmanager
-def secret_generators(stream: NoiseStream | None, *, everywhere: bool = False) -> Iterator[None]:
-    """Keys torch's generators, and puts them back. `everywhere` adds Python's and NumPy's."""
-    if stream is None:
-        yield
-        return
-    gpus = torch.cuda.default_generators if torch.cuda.is_initialized() else ()
-    states = [(generator, generator.get_state()) for generator in (torch.default_generator, *gpus)]
-    legacy: Any = np.random
-    python, numpy = (random.getstate(), legacy.get_bit_generator()) if everywhere else (0, None)
-    words = stream._words(TWISTER_WORDS + 8)
-    try:
-        torch.default_generator.set_state(_twister(words))
-        for generator in gpus:
-            generator.manual_seed(int(words[-1]))
-        if numpy:
-            random.seed(words[-8:-4].tobytes())
-            legacy.set_bit_generator(_spare())  # a quarter of the cost of saving the state
-            np.random.seed(words[-4:-1].view(np.uint32))
-        yield
-    finally:
-        for generator, state in states:
+class SecretGenerators:
+    """A context in which torch's generators are keyed by `stream`. Each entry goes on where the
+    last one ended, and leaves the public ones as they were. `everywhere` adds Python's and NumPy's.
+    """
+
+    def __init__(self, stream: NoiseStream, *, everywhere: bool = False) -> None:
+        self.stream, self._everywhere = stream, everywhere
+        self._states: dict[torch.Generator, Tensor] = {}  # those that are not in use
+        self._others: tuple[Any, Any] | None = None
+
+    def __enter__(self) -> None:
+        gpus = torch.cuda.default_generators if torch.cuda.is_initialized() else ()
+        if not self._states:
+            self._states[torch.default_generator] = _twister(self.stream)
+        for gpu in gpus[len(self._states) - 1 :]:
+            seed = int(self.stream._words(1)[0])
+            self._states[gpu] = torch.Generator(gpu.device).manual_seed(seed).get_state()
+        if self._everywhere and not self._others:
+            words = self.stream._words(8)
+            self._others = (
+                random.Random(words[:4].tobytes()).getstate(),
+                np.random.MT19937(words[4:]),
+            )
+        self._swap()
+
+    def __exit__(self, *_: object) -> None:
+        self._swap()
+
+    def _swap(self) -> None:
+        for generator, state in self._states.items():
+            self._states[generator] = generator.get_state()
             generator.set_state(state)
-        if numpy:
-            random.setstate(python)  # type: ignore[arg-type]
+        if self._others:
+            legacy: Any = np.random
+            python, numpy = self._others
+            self._others = random.getstate(), legacy.get_bit_generator()
+            random.setstate(python)
             legacy.set_bit_generator(numpy)
 
 

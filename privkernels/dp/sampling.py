@@ -1,6 +1,7 @@
 """Which units a step sees: Poisson draws from the secret stream, and the record of their use."""
 
 import contextlib
+import functools
 import itertools
 import math
 import warnings
@@ -124,7 +125,7 @@ class Piece:
     # Where we own the loss: that of these positions in the piece.
     again: Callable[[np.ndarray], Tensor] | None = None
 
-    @property
+    @functools.cached_property
     def owners(self) -> np.ndarray:
         """The unit at each position, counted from 0."""
         return np.repeat(np.arange(len(self.counts)), self.counts)
@@ -153,6 +154,8 @@ class Sampler:
     def _pieces(
         self, rows: np.ndarray, counts: np.ndarray, most: int | None, ranks: Ranks
     ) -> list[Piece]:
+        if most is None and ranks.size == 1:
+            return self.pieces([(rows, counts)])
         ends = np.concatenate([[0], counts.cumsum()])
         widest = self.units.rows_per_unit if self.units else 1
         parts = ranks.cut(np.arange(len(counts)), most and max(1, most // widest))
@@ -206,7 +209,7 @@ class PoissonSampler(Sampler):
         # Handed out and not yet stepped on.
         self._waiting: deque[Draw] = deque(maxlen=math.ceil(2 / rate) + 1024)
         self._unidentified: deque[Piece] = deque(maxlen=1024)
-        self._warned_up_to = 0
+        self._passed = self._warned_up_to = 0
 
     def sample(self, stream: NoiseStream) -> tuple[np.ndarray, np.ndarray]:
         """The rows of one draw, and their counts by unit. Every rank gets the same."""
@@ -247,10 +250,16 @@ class PoissonSampler(Sampler):
         if possible and rows > max(each.size for each in possible):
             raise _wrong_size(rows, possible[-1])
 
+    def _in_turn(self) -> list[Draw]:
+        """The draws that a batch with no identity may be: the next two, or the last two. Among all
+        the unused ones, another loader's batch would often find one of its size."""
+        ahead = [draw for draw in self._waiting if draw.number > self._passed]
+        return ahead[-2:] + ahead[:2]
+
     def settle(self, draw: Draw | None, rows: int) -> bool:
         self.settled = draw.number if draw else 0
         if draw is None:
-            draw = next((each for each in reversed(self._waiting) if each.size == rows), None)
+            draw = next((each for each in self._in_turn() if each.size == rows), None)
         if draw is None and not rows:
             if self._waiting:
                 draw = self._waiting[-1]
@@ -259,7 +268,7 @@ class PoissonSampler(Sampler):
                     "leaving out backward() because of the data is outside the guarantee.",
                     stacklevel=5,
                 )
-        elif draw is None and self._waiting:
+        elif draw is None and self._waiting and all(d.size != rows for d in self._waiting):
             raise _wrong_size(rows, self._waiting[-1])
         elif draw is None or draw.stepped:
             if self.units:
@@ -276,7 +285,7 @@ class PoissonSampler(Sampler):
         elif rows != draw.size:
             raise _wrong_size(rows, draw)
         if draw:
-            draw.stepped = True
+            draw.stepped, self._passed = True, max(self._passed, draw.number)
             with contextlib.suppress(ValueError):
                 self._waiting.remove(draw)
             self._warn_of_unused(draw.number)

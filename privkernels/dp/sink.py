@@ -2,9 +2,9 @@
 
 from typing import TYPE_CHECKING
 
-from ..ops.noise import NoiseStream
 from .errors import PrivacyError
 from .per_example.units import Gradients
+from .randomness import SecretGenerators
 from .sampling import Sampler
 
 if TYPE_CHECKING:
@@ -16,7 +16,7 @@ class Sink:
 
     sampler = Sampler()
     max_grad_norm = 1.0  # the scale on which the check measures a change
-    randomness: NoiseStream | None = None  # for dropout
+    randomness: SecretGenerators | None = None  # for dropout
 
     def admit(self, origin: "Origin") -> None:
         """Before each backward pass."""

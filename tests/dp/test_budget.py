@@ -166,3 +166,14 @@ def test_the_statement():
     assert "not private" in copy.deepcopy(seeded).statement()
     lost = Case(lambda m, x, y: classify(m, torch.tensor(x.tolist()), y)).run(noise_multiplier=1)
     assert "without their identity" in lost.statement(1e-6)
+
+
+@pytest.mark.filterwarnings("ignore:batches were drawn")
+def test_old_unused_draws_do_not_vouch_for_another_loaders_batches():
+    with pytest.warns(UserWarning, match="seeded"):
+        made = make_private(mlp(), table(), 8, noise_generator=pk.NoiseStream(0))
+    model, optimizer, loader = made
+    sizes = [len(y) for _ in range(30) for _, y in loader]
+    size = next(size for size in sizes if size not in sizes[:2] + sizes[-2:])
+    with pytest.warns(UserWarning, match="without amplification"):
+        epoch(model, optimizer, DataLoader(table(size), size))

@@ -302,7 +302,7 @@ def test_state_written_from_the_data(name):
     model.centre.add_(1).to(batch[0])  # neither takes the data's values
     engine.get_epsilon(1e-5)
     WRITES[name](model, batch[0])
-    for ask in (lambda: engine.get_epsilon(1e-5), engine.statement, optimizer.step):
+    for ask in (lambda: engine.accountant.get_epsilon(1e-5), engine.statement, optimizer.step):
         with pytest.raises(pk.PrivacyError, match="written from the data"):
             ask()
 

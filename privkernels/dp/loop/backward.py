@@ -12,7 +12,7 @@ from ...ops._dispatch import full_precision
 from ...ops.layers.weights import wide
 from ..errors import PrivacyError
 from ..per_example.interceptor import undispatched
-from ..per_example.ledger import Entry, Ledger
+from ..per_example.ledger import Entry, Ledger, merged
 from ..per_example.passes import LOOP_PATH, LoopPass, Pass
 from ..per_example.plan import Func, Unplanned
 from ..per_example.precision import HALVES
@@ -187,7 +187,10 @@ class Loop:
             pairs = zip(origin.places, passes, strict=True)
             calls = [(own, uses) for own, call in pairs if (uses := call.uses()) and len(own)]
             gradients = Gradients([], np.zeros(0, np.int64), 1.0, doubts)
-            if calls:
+            if calls and passes[0].ledger.final:
+                entries = merged(model.parameters, calls[0][1])
+                gradients = Gradients(entries, origin.rows, (rows if mean else 1) / gain, doubts)
+            elif calls:
                 used = np.unique(np.concatenate([own for own, _ in calls]))
                 units, counts = np.unique(origin.owners[used], return_counts=True)
                 calls = [(units.searchsorted(origin.owners[own]), uses) for own, uses in calls]
@@ -197,7 +200,6 @@ class Loop:
                 if (counts != counts[0]).any():
                     scale = torch.from_numpy(scales).to(entries[0].parameter.device)
                 gradients = Gradients(entries, units, scale, doubts)
-                del entries
             add(gradients)
 
     def _run(self, passes: list[Pass], losses: list[Tensor], seeds: Any) -> None:

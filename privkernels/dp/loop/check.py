@@ -1,79 +1,26 @@
-"""The one check, from the loader's output to the loss: no unit may move another's gradient.
-
-Units are replaced by copies of others, or removed, and the loss is computed again.
-"""
+"""The one check, from the loader's output to the loss: no unit may move another's gradient."""
 
 import contextlib
-import warnings
-from collections import defaultdict
 from collections.abc import Hashable, Iterator
-from dataclasses import dataclass, field
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
-import torch
 
 from ...ops.noise import NoiseStream
 from ..errors import PrivacyError
-from ..per_example.divisors import DIVISIONS
-from ..per_example.precision import HALVES
-from ..per_example.probe import Mixing
 from ..per_example.recorder import Recorder
-from ..per_example.sandbox import Sandbox
-from ..per_example.trees import leaves
-from ..sampling import Draw, Piece, ranges
-from .calm import Calm
-from .evidence import Run, Scale, Sketcher
-from .nodes import Node
-from .replay import Program
-from .scaling import PRODUCTS
-from .tape import SILENT, listen
+from .experiment import Experiment
+from .tape import SILENT
 from .trace import Origin, Trace
+from .verdict import MOST_CHECKS, Verdict
 
 if TYPE_CHECKING:
     from .backward import Loop
 
 Signature = frozenset[Hashable]
 
-FEW = 8  # units that are enough for a small replay
-MOST_FAILURES = 3  # replays that did not run, before a trace is given up on
-MOST_CHECKS = 12  # of one trace, beside the secret ones
-MOST_BLANKS = 64  # checks on which every gradient was zero
 LONGEST_WINDOW = 1024  # backward passes, of which one is checked in secret
-
-
-@dataclass
-class Verdict:
-    """What is known of one kind of trace."""
-
-    reduction: str
-    sized: bool = False  # removing units has been tried
-    resizable: bool = False  # and its replays ran
-    size_matters: bool = False
-    units: int = 0  # the most in a check that proved something
-    silent: set[Hashable] = field(default_factory=set)  # nodes that no gradient has come through
-    seen: defaultdict[Hashable, set[Any]] = field(default_factory=lambda: defaultdict(set))
-    varied: set[Hashable] = field(default_factory=set)  # parts of the extent that do not matter
-    checks: int = 0
-    failures: int = 0
-    blanks: int = 0
-    size_tries: int = 0
-
-    def covers(self, trace: Trace, origin: Origin) -> bool:
-        if self.size_matters:
-            return False
-        if self.failures >= MOST_FAILURES or self.checks >= MOST_CHECKS:
-            return True
-        if any(node.heard and node.key in self.silent for node in trace.nodes):
-            return False
-        if FEW * self.units < len(origin.counts):
-            return self.blanks >= MOST_BLANKS
-        extent = trace.extent(len(origin.owners), self.varied) if origin.carried else {}
-        return all(values & self.seen[part] for part, values in extent.items())
-
-
-class _Unreplayable(Exception):
-    pass
 
 
 class Check:
@@ -81,8 +28,8 @@ class Check:
         self._loop = loop
         self._verdicts: dict[Signature, Verdict] = {}
         self.replaying = self._keeps_activations = False
-        stream = loop.model.sink.randomness
-        words = (stream._child("checks") if stream else NoiseStream())._words(4)
+        secret = loop.model.sink.randomness
+        words = (secret.stream._child("checks") if secret else NoiseStream())._words(4)
         self._random = np.random.default_rng(words)
         self._passes, self._window_end, self._next_secret = 0, 4, 0
         self._choose_secret_pass()
@@ -107,7 +54,7 @@ class Check:
         verdict = self._verdicts.setdefault(signature, Verdict(self._loop.reduction))
         own_loss = origin.piece is not None and origin.piece.again is not None
         due = not (verdict.sized or own_loss or verdict.size_tries >= MOST_CHECKS)
-        self._jointly(due, trace, origin, signature, _Experiment.remove_units)
+        self._jointly(due, trace, origin, signature, Experiment.remove_units)
         return self._verdicts[signature].reduction
 
     def independence(self, trace: Trace, origin: Origin, signature: Signature) -> None:
@@ -116,28 +63,23 @@ class Check:
         secret = self._passes > self._next_secret and len(origin.counts) > 1
         if secret:
             self._choose_secret_pass()
-        due = secret or not self._verdicts[signature].covers(trace, origin)
-        self._jointly(due, trace, origin, signature, _Experiment.replace_units, secret)
+        covered = self._verdicts[signature].covers(trace, origin)
+        test = partial(Experiment.replace_units, routine=covered)
+        self._jointly(secret or not covered, trace, origin, signature, test)
         if not origin.carried and len(origin.rows) and not (origin.piece and origin.piece.again):
             self._loop.model.sink.note("identity")
         elif trace.tape.exported:
             self._loop.model.sink.note("exported")
 
     def _jointly(
-        self,
-        due: bool,
-        trace: Trace,
-        origin: Origin,
-        signature: Signature,
-        test: Any,
-        *options: Any,
+        self, due: bool, trace: Trace, origin: Origin, signature: Signature, test: Any
     ) -> None:
         def act() -> tuple[Signature, Verdict, list[str]]:
             verdict = self._verdicts[signature]
-            experiment = _Experiment(self._loop, trace, origin, verdict, self._random)
+            experiment = Experiment(self._loop, trace, origin, verdict, self._random)
             try:
                 with self._replaying(trace):
-                    test(experiment, *options)
+                    test(experiment)
             except PrivacyError:
                 del self._verdicts[signature]
                 raise
@@ -160,288 +102,3 @@ class Check:
             yield
         finally:
             self.replaying, loop.results, loop.unknown, loop.latest = False, None, None, latest
-
-
-class _Experiment:
-    """The replays of one check."""
-
-    def __init__(
-        self,
-        loop: "Loop",
-        trace: Trace,
-        origin: Origin,
-        verdict: Verdict,
-        random: np.random.Generator,
-    ) -> None:
-        self._loop, self._trace, self._origin = loop, trace, origin
-        self._verdict, self._random = verdict, random
-        self._counts = origin.counts
-        self._starts = self._counts.cumsum() - self._counts
-        self._grouped = bool((self._counts > 1).any())
-        self._sandbox, self._sketcher = Sandbox(loop.model.module), Sketcher(loop.model.parameters)
-        self.caveats: list[str] = []
-        self._listeners: dict[Hashable, Node] = {}
-
-    def _prepare(self) -> None:
-        with self._attempt():
-            self._program = Program(self._loop, self._trace, self._origin)
-        if self._program.collation and self._origin.carried and not self._program.from_loader:
-            self.caveats.append("identity")
-
-    def remove_units(self) -> None:
-        verdict, count = self._verdict, min(len(self._counts), FEW)
-        verdict.size_tries += 1
-        try:
-            self._prepare()
-            more, fewer = (self._run(np.arange(n)) for n in (count, count // 2))
-        except _Unreplayable:
-            verdict.sized = verdict.size_tries >= MOST_FAILURES
-            return
-        if not fewer.sketches.any():
-            return
-        # By what each gradient must be multiplied if the loss reduces the other way.
-        ratio = (more.rows / fewer.rows) ** (1 if verdict.reduction == "mean" else -1)
-        if not self._moved(more, fewer, copies=False, may_reorder=True):
-            verdict.sized = verdict.resizable = True
-        elif self._scale(more, fewer).repeats(more, fewer.sketches * ratio):
-            self._reduces_otherwise()
-        elif not (more.guessed or fewer.guessed or self._scaled_by_python()):
-            verdict.size_matters = (
-                not self._in_turn
-            )  # the other replays may find a plainer cause first
-        if verdict.size_tries == MOST_CHECKS and not verdict.sized:
-            self.caveats.append("size")
-
-    def _reduces_otherwise(self) -> None:
-        verdict, declared = self._verdict, self._verdict.reduction
-        found = "sum" if declared == "mean" else "mean"
-        verdict.sized = True
-        if self._scaled_by_python():
-            outcome = "The guarantee does not hold unless the two agree."
-            self.caveats.append("size")
-        else:
-            outcome, verdict.reduction, verdict.resizable = (
-                f"It is clipped as a {found}.",
-                found,
-                True,
-            )
-        warnings.warn(
-            f"the loss looks like a {found} over the batch, but loss_reduction is {declared!r}. "
-            + outcome,
-            stacklevel=10,
-        )
-
-    def _scaled_by_python(self) -> bool:
-        """Whether a factor in the loss may have been computed from the batch's size."""
-        scalings = [node for node in self._trace.nodes if node.func in PRODUCTS | DIVISIONS]
-        factors = leaves([[node.args for node in scalings if node.loop], self._trace.seeds])
-        rows = len(self._origin.owners)
-        return (self._trace.tape.measured or not self._origin.carried) and any(
-            isinstance(factor, torch.Tensor)
-            or (isinstance(factor, float) and float(f"{factor:.1g}") != factor)
-            or (isinstance(factor, int | float) and factor > 1 and factor % rows == 0)
-            for factor in factors
-        )
-
-    def replace_units(self, secret: bool) -> None:
-        verdict, count = self._verdict, len(self._counts)
-        try:
-            self._prepare()
-            if self._program.again or (secret and verdict.units and verdict.resizable):
-                with contextlib.suppress(PrivacyError, _Unreplayable):  # the whole batch decides
-                    return self._replace_among(min(count, max(2 * FEW, count // 8)), secret)
-            self._replace_among(count, secret)
-        except _Unreplayable as failure:
-            verdict.failures += 1
-            if verdict.failures == MOST_FAILURES or (
-                failure.__cause__ and not verdict.units and not self._guessed()
-            ):
-                self.caveats.append("replay")
-                warnings.warn(
-                    "the loop could not be replayed in full, so check for yourself that no row's "
-                    f"loss depends on the others or on padding ({failure.__cause__ or failure})",
-                    stacklevel=8,
-                )
-        if verdict.size_matters:
-            raise PrivacyError(
-                "a row's share of the gradient depends on the batch's size, so one more record "
-                "would move them all. Make every term of the loss a mean, or every term a sum, of "
-                "per-example losses, and say which in loss_reduction."
-            )
-
-    def _guessed(self) -> bool:
-        return hasattr(self, "_program") and self._program.resizer.guessed
-
-    def _replace_among(self, count: int, secret: bool) -> None:
-        verdict, program, units = self._verdict, self._program, np.arange(count)
-        sizes = self._sizes(count)
-        halves = self._halves(count, sizes)
-        if self._grouped and program.collation and not program.from_loader:
-            self._check_order(halves)
-        base = self._run(units, listening=True)
-        runs = [self._run(sources) for sources in halves]
-        faithful = program.faithful and not (base.random or self._in_turn)
-        reordered = any(self._scale(base, run).moved(base, run, copies=faithful) for run in runs)
-        if reordered and (
-            self._grouped or self._in_turn or self._scale(base, *runs).unbalanced(base, runs)
-        ):
-            self._refuse(base, *runs)
-        if not verdict.units or sizes.size or any(run.reshaped for run in runs):
-            runs.append(last := self._run(sources := self._shortest(count, sizes)))
-            may_reorder = reordered or count < 2 * FEW
-            if self._in_turn and self._draws_otherwise(sources):
-                self.caveats.append("padding")
-            elif self._moved(base, last, copies=faithful, may_reorder=may_reorder):
-                self._refuse(base, last)
-        if not base.sketches.any() or all(run.sketches.equal(base.sketches) for run in runs):
-            verdict.blanks += 1  # no gradient, or no unit that differs from another
-            return
-        silent = {key for key, listener in self._listeners.items() if not listener.heard}
-        verdict.silent = verdict.silent & silent if verdict.units else silent
-        verdict.units = max(verdict.units, len(self._counts))
-        verdict.checks += not secret
-        for part, values in self._trace.extent(len(self._origin.owners), set()).items():
-            verdict.seen[part] |= values
-            if any(
-                not base.extent.get(part, values) & run.extent.get(part, values) for run in runs
-            ):
-                verdict.varied.add(part)
-
-    @property
-    def _in_turn(self) -> bool:
-        """With a random collator, only the rows before the first change get the same numbers."""
-        program = self._program
-        return bool(program.from_loader and program.collation and program.collation.random)
-
-    def _draws_otherwise(self, sources: np.ndarray) -> bool:
-        assert self._program.collation is not None
-        before, now = (self._positions(each)[0] for each in (np.arange(len(sources)), sources))
-        with self._attempt():
-            return self._program.collation.moved(before, now, np.arange(self._counts[0]))
-
-    def _sizes(self, count: int) -> np.ndarray:
-        """[units, tensors] for those of the batch's tensors that the collator pads or joins."""
-        collation = self._program.collation
-        if not collation or collation.by_row or not self._program.from_loader:
-            return np.zeros((count, 0))
-        with self._attempt():
-            sizes = collation.sizes([self._positions(np.array([u]))[0] for u in range(count)])
-        return sizes[:, sizes.min(0) < sizes.max(0)]
-
-    def _halves(self, count: int, sizes: np.ndarray) -> list[np.ndarray]:
-        """Each of a pair of units takes the other's place in turn. The longest stay, and so the
-        batch's shape."""
-        free = np.setdiff1d(np.arange(count), sizes.argmax(0) if count > 2 else [])
-        program, half = self._program, len(free) // 2
-        if self._in_turn:
-            pairs = free[: 2 * half].reshape(2, half).T
-        elif program.from_loader:
-            pairs = self._random.permutation(free)[: 2 * half].reshape(half, 2)
-        else:  # neighbours, which keeps sorted lengths sorted
-            pairs = self._random.permuted(free[: 2 * half].reshape(half, 2), axis=1)
-        halves = [np.arange(count), np.arange(count)]
-        halves[0][pairs[:, 1]], halves[1][pairs[:, 0]] = pairs[:, 0], pairs[:, 1]
-        return halves[:1] if self._in_turn else halves
-
-    def _shortest(self, count: int, sizes: np.ndarray) -> np.ndarray:
-        """A few units keep their places and take all the others, which need the least padding."""
-        totals = sizes.sum(1)
-        order = totals.argsort(kind="stable")[: min(3, count // 2)]
-        if self._in_turn:
-            return np.r_[0, order[:1].repeat(count - 1)]
-        kept = order[totals[order] < totals.max()] if sizes.size else order
-        kept = np.sort(kept if len(kept) else order)
-        return kept[kept.searchsorted(np.arange(count)).clip(max=len(kept) - 1)]
-
-    def _check_order(self, halves: list[np.ndarray]) -> None:
-        collation, base = self._program.collation, self._positions(np.arange(len(halves[0])))[0]
-        assert collation is not None
-        for positions, _ in map(self._positions, halves):
-            with self._attempt():
-                moved = collation.moved(base, positions, np.flatnonzero(positions == base))
-            if moved and not (collation.random or collation.unrepeatable):
-                raise _dependence(reshaped=False, grouped=True)
-
-    def _positions(self, sources: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """The rows for these units. Each takes as many as the unit whose place it has."""
-        counts = self._counts[: len(sources)]
-        within = ranges(np.zeros_like(counts), counts) % self._counts[sources].repeat(counts)
-        return self._starts[sources].repeat(counts) + within, counts
-
-    @contextlib.contextmanager
-    def _attempt(self) -> Iterator[None]:
-        try:
-            with self._sandbox.run(), warnings.catch_warnings(action="ignore"):
-                yield
-        except Mixing:
-            raise
-        except Exception as error:  # the user's code, on rows that it was not written for
-            raise _Unreplayable from error
-
-    def _run(self, sources: np.ndarray, *, listening: bool = False) -> Run:
-        loop, program = self._loop, self._program
-        positions, counts = self._positions(sources)
-        piece = Piece(Draw(len(positions)), positions, counts)
-        sketches, trace, loop.unknown = self._sketcher.blank(len(counts)), None, None
-        try:
-            with self._attempt(), Calm(lambda: loop.model.probing):
-                with torch.enable_grad(), torch._C._EnableTorchFunction():
-                    trace = Trace(*program.run(positions, piece))
-                for node, tensor in program.differentiable if listening else ():
-                    listen(tensor, self._listeners.setdefault(node.key, Node(node.tape, node.name)))
-                program.differentiable.clear()
-                origin = trace.origin(lambda rows: piece, loop.model.sink.sampler.views)
-                loop.model.before_replayed_backward(trace)
-                with torch._C.DisableTorchFunctionSubclass():
-                    add = lambda gradients: self._sketcher.add(sketches, gradients)  # noqa: E731
-                    loop.gradients(trace, origin, self._verdict.reduction, add)
-                    extent = trace.extent(len(positions), set())
-        finally:
-            program.differentiable.clear()
-            if trace:
-                trace.spend()
-        sketches = sketches.flatten(1)
-        sketches[~sketches.isfinite().all(1)] = 0  # as the mechanism counts them
-        reshaped = bool(program.resizer.changed) or program.again is not None
-        random = self._sandbox.was_random
-        guessed = program.resizer.guessed or (reshaped and random)
-        sources = np.where(self._counts[sources] == counts, sources, -1)
-        if self._in_turn:
-            sources[(sources != np.arange(len(sources))).cumsum() > 0] = -1
-        return Run(sources, sketches, len(origin.rows), extent, reshaped, guessed, random)
-
-    def _scale(self, *runs: Run) -> Scale:
-        model, reshaped = self._loop.model, any(run.reshaped for run in runs)
-        floor = 1e-2 * min(1.0, model.sink.max_grad_norm)
-        autocast = any(node.autocast for node in self._trace.calls)
-        if autocast or any(p.dtype in HALVES for p in model.module.parameters()):
-            return Scale(0.1 if reshaped else 0.02, 0.5, floor)
-        tf32 = reshaped and model.parameters[0].is_cuda
-        return Scale(1e-2 if tf32 else 2e-4, 0.1, floor, gain=30)
-
-    def _moved(self, base: Run, run: Run, *, copies: bool, may_reorder: bool) -> bool:
-        scale = self._scale(base, run)
-        excused = may_reorder and not self._grouped
-        return scale.moved(base, run, copies=copies) and (
-            not excused or scale.unexplained(base, run)
-        )
-
-    def _refuse(self, *runs: Run) -> None:
-        if any(run.guessed for run in runs):
-            raise _Unreplayable("its sizes or random numbers could not be carried over")
-        raise _dependence(any(run.reshaped for run in runs), self._grouped)
-
-
-def _dependence(reshaped: bool, grouped: bool) -> PrivacyError:
-    padding = (
-        "If rows are padded to the batch's longest, mask the padding in the model and divide each "
-        "row's loss by its own length, or pad every batch to one fixed length. "
-    )
-    order = " The collator must keep the rows in their order."
-    return PrivacyError(
-        "one unit's rows change another's gradient, so clipping cannot bound its effect. "
-        f"{padding if reshaped else ''}Compute nothing across the batch, in the collator, the "
-        "loop, the model or the loss (statistics, mixup, resampling, ranks, pairs of rows): "
-        "take constants from public data, and use a mean or a sum of per-example losses."
-        f"{order if grouped else ''}"
-    )

@@ -53,9 +53,18 @@ class Run:
     sketches: Tensor  # [units, projections]
     rows: int
     extent: dict[Hashable, Any]
-    reshaped: bool  # some tensor has another shape than in the user's loop
-    guessed: bool  # so the replay may not be what the loop would have done
+    shapes: Any  # equal for two runs whose tensors have equal shapes
+    guessed: bool  # sizes were fitted that may have meant something else
     random: bool
+
+
+def reshaped_among(*runs: Run) -> bool:
+    return any(run.shapes != runs[0].shapes for run in runs)
+
+
+def doubtful(*runs: Run) -> bool:
+    """Whether a difference between these may be the replay's own doing."""
+    return any(run.guessed or (run.random and reshaped_among(*runs)) for run in runs)
 
 
 def _nearest(base: Run, sketches: Tensor) -> tuple[Tensor, Tensor]:
@@ -97,7 +106,7 @@ class Scale:
     def moved(self, base: Run, run: Run, *, copies: bool) -> bool:
         """Whether a unit's gradient changed in its own place, or with `copies` in any place."""
         places = np.arange(len(run.sources))
-        exact = not (base.reshaped or run.reshaped)
+        exact = not reshaped_among(base, run)
         kept, everywhere = places[run.sources == places], places[run.sources >= 0]
         return self.differ(base.sketches[kept], run.sketches[kept], exact=exact) or (
             copies

@@ -9,9 +9,9 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ...ops.noise import NoiseStream
 from ..per_example.passes import Pass
 from ..per_example.plan import Func
+from ..randomness import SecretGenerators
 from ..sampling import Piece
 
 if TYPE_CHECKING:
@@ -28,7 +28,7 @@ class Tape:
     """What one batch went through. Without a piece, it is a batch of unknown origin."""
 
     def __init__(
-        self, piece: Piece | None = None, rows: int = 0, randomness: NoiseStream | None = None
+        self, piece: Piece | None = None, rows: int = 0, randomness: SecretGenerators | None = None
     ) -> None:
         self.piece, self.rows, self.randomness = piece, rows, randomness
         self.measured = piece is None  # Python may have read a size

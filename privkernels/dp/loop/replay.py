@@ -1,7 +1,6 @@
 """Runs a loss again on other rows of its batch."""
 
 import contextlib
-import random
 from collections import Counter
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
@@ -10,94 +9,20 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from ...ops.noise import NoiseStream
 from ..per_example.interceptor import results
 from ..per_example.ragged import Boxed, is_row_list
 from ..per_example.trees import leaves, map_leaves, tensors
-from ..randomness import secret_generators
 from ..sampling import Piece
+from .collation import Collation, leaves_of
 from .nodes import Node, Operand
 from .resizing import Resizer
-from .tape import batch_leaves, identified
+from .tape import identified
 from .trace import Origin, Trace, constants, recorded
 
 if TYPE_CHECKING:
     from .backward import Loop
 
 _LOOKUPS = {"__getitem__", "__setitem__", "embedding", "index_select"}
-SEEDS = 24  # tried on a random collator, which may mix only now and then
-
-
-class Collation:
-    """A piece's records, fetched once, and collated afresh for any positions in it."""
-
-    def __init__(self, piece: Piece) -> None:
-        assert piece.records is not None
-        self._source, self._rows, self.seed = piece.records, piece.rows, 0
-        self._records: dict[int, Any] = {}
-        self.random = self.unrepeatable = False
-        self.by_row = self._source.collates_by_row
-        if self.by_row:
-            return
-        few = np.arange(min(8, len(piece.rows)))
-        with secret_generators(NoiseStream(0), everywhere=True):
-            self._fetch(few)
-            before = _generator_states()
-            self._source.collate([self._records[i] for i in few.tolist()])
-            self.random = before != _generator_states()
-        self.unrepeatable = not self._agree(few, few, len(few))
-        half = len(few) // 2
-        for self.seed in range(SEEDS if self.random else 0):  # noqa: B020
-            if half and not self._agree(few, few % half, half):
-                break
-
-    def _fetch(self, positions: np.ndarray) -> None:
-        missing = np.array(sorted({*positions.tolist()} - self._records.keys()), np.int64)
-        if len(missing):
-            self._records |= zip(
-                missing.tolist(), self._source.fetch(self._rows[missing]), strict=True
-            )
-
-    def batch(self, positions: np.ndarray) -> Any:
-        self._fetch(positions)
-        with secret_generators(NoiseStream(self.seed) if self.random else None, everywhere=True):
-            return self._source.collate([self._records[i] for i in positions.tolist()])
-
-    def leaves(self, positions: np.ndarray) -> list[Any]:
-        return _leaves(self.batch(positions), len(positions))
-
-    def _agree(self, a: np.ndarray, b: np.ndarray, rows: int) -> bool:
-        return not self.moved(a, b, np.arange(rows))
-
-    def moved(self, a: np.ndarray, b: np.ndarray, spared: np.ndarray) -> bool:
-        """Whether the spared rows differ between two collations, as far as both reach."""
-        for one, other in zip(self.leaves(a), self.leaves(b), strict=False):
-            if not isinstance(one, Tensor):
-                if any(one[i] != other[i] and one[i] == one[i] for i in spared):
-                    return True
-            elif one.ndim == other.ndim and one.shape[:1] == other.shape[:1] == (len(a),):
-                common = tuple(slice(size) for size in map(min, one.shape, other.shape))
-                if not torch.equal(*(t[common][spared].nan_to_num() for t in (one, other))):
-                    return True
-        return False
-
-    def sizes(self, units: list[np.ndarray]) -> np.ndarray:
-        """[units, tensors]: how many values each would have in a batch of its own like."""
-        found = [
-            [t.numel() / len(own) for t in tensors(self.leaves(np.tile(own, 2)))] for own in units
-        ]
-        return np.array(found) if len(set(map(len, found))) == 1 else np.zeros((len(units), 0))
-
-
-def _generator_states() -> tuple[Any, ...]:
-    numpy: Any = np.random.get_state()
-    return random.getstate(), numpy[1].tobytes(), numpy[2], torch.get_rng_state().numpy().tobytes()
-
-
-def _leaves(batch: Any, rows: int) -> list[Any]:
-    found: list[Any] = []
-    batch_leaves(lambda leaf: found.append(leaf) or leaf, batch, rows)  # type: ignore[func-returns-value]
-    return found
 
 
 class Program:
@@ -191,7 +116,7 @@ class Program:
     def _collate(self, piece: Piece) -> list[Any]:
         assert self.collation is not None
         batch = identified(self.collation.batch(self._positions), piece)
-        return _leaves(batch, len(self._positions))
+        return leaves_of(batch, len(self._positions))
 
     def _resolve(self, value: Any) -> Any:
         if isinstance(value, Operand):

@@ -8,13 +8,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ...ops.noise import NoiseStream
 from ..per_example.interceptor import FIRST_ONLY, mutates, results
 from ..per_example.plan import Func, name_of
 from ..per_example.precision import widened
 from ..per_example.ragged import is_row_list
 from ..per_example.trees import map_leaves, operands, tensors
-from ..randomness import secret_generators
+from ..randomness import SecretGenerators
 from ..sampling import Piece
 from . import scaling, selection, shared
 from .nodes import MIXED, Node, Operand, Ref, Tape
@@ -99,7 +98,7 @@ def batch_leaves(function: Callable[[Any], Any], batch: Any, rows: int) -> Any:
     return map_leaves(visit, batch, is_leaf)
 
 
-def identified(batch: Any, piece: Piece, randomness: NoiseStream | None = None) -> Any:
+def identified(batch: Any, piece: Piece, randomness: SecretGenerators | None = None) -> Any:
     """The batch, with tensors that know their piece."""
     tape = Tape(piece, len(piece.rows), randomness)
     node = Node(tape, "batch")
@@ -179,7 +178,7 @@ def _record(func: Func, args: Any, kwargs: Any, given: list[Tensor]) -> Any:
     node = new_node(func, name, args, kwargs, given, sources, target)
     loop = node.loop
     if name in _DRAWS and node.tape.randomness:
-        with secret_generators(node.tape.randomness):
+        with node.tape.randomness:
             result = func(*args, **kwargs)
     elif loop is None or node.spent:
         result = func(*args, **kwargs)

@@ -1,6 +1,5 @@
 """The nodes that lead to one loss, and the units behind its rows."""
 
-import functools
 from collections.abc import Hashable
 from dataclasses import dataclass
 from typing import Any
@@ -25,14 +24,8 @@ class Origin:
     owners: np.ndarray  # the unit at each place
     filtered: bool  # the rows that are missing were left out for their own data
     carried: bool  # the identity came with the model's inputs
-
-    @functools.cached_property
-    def rows(self) -> np.ndarray:
-        return np.unique(np.concatenate(self.places))
-
-    @functools.cached_property
-    def counts(self) -> np.ndarray:
-        return np.bincount(self.owners)
+    rows: np.ndarray  # the places that some call took
+    counts: np.ndarray  # of each unit's places
 
 
 class Trace:
@@ -82,19 +75,24 @@ class Trace:
                 "rows, so it is not clear which belong together. Give every call one row for each "
                 "row of the batch (made-up inputs too), or pick its rows from the batch by index."
             )
-        count = plain.pop() if plain else self.tape.rows
+        count = min(plain) if plain else self.tape.rows
         piece = self.tape.piece or identify(count)
         whole = piece is not None and len(piece.rows) == count
         places = [
             np.arange(size) if node.rows is None else node.rows.cpu().numpy()
             for node, size in zip(self.calls, sizes, strict=True)
         ]
-        if count % views or any(len(own) and own.max() >= count for own in places):
+        rows = np.arange(count) if plain else np.unique(np.concatenate(places))
+        picked = (
+            own for node, own in zip(self.calls, places, strict=True) if node.rows is not None
+        )
+        if count % views or any(len(own) and own.max() >= count for own in picked):
             raise PrivacyError(f"{count} rows are not whole examples of {views} views each")
         owners = piece.owners if piece and whole else np.arange(count) // views
+        counts = piece.counts if piece and whole else np.full(count // views, views)
         filtered = any(node.filtered for node in self.calls)
         carried = any(node.anchored for node in self.calls)
-        return Origin(piece, whole, places, owners, filtered, carried)
+        return Origin(piece, whole, places, owners, filtered, carried, rows, counts)
 
     def extent(self, rows: int, but: set[Hashable]) -> dict[Hashable, Any]:
         """What else may differ from batch to batch: padded lengths, and counts from the data."""

@@ -55,7 +55,7 @@ def check_targets(target: Tensor, options: Any, result: Tensor, ledger: Ledger, 
         forbid(result, "a mean with class weights divides by the batch's total weight")
     elif target.numel() % rows:
         forbid(result, "the loss is a mean over terms that the examples do not share equally")
-    else:
+    elif not target.is_cpu or (target == options["ignore_index"]).any():
         counts = (target != options["ignore_index"]).reshape(rows, -1).sum(1)
         cause = (
             "the loss divides by the batch's number of unmasked targets, which differs between "

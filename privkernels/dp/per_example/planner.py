@@ -29,6 +29,8 @@ class Planner:
         self._bags: dict[Any, list[Bags]] = {}
 
     def box(self, call: Any) -> Any:
+        if not call[1] and len(call[0]) == 1 and isinstance(call[0][0], torch.Tensor):
+            return call
         inputs = tensors(call)
         vectors = [t.ndim == 1 and t.dtype in (torch.int32, torch.int64) for t in inputs]
         key = tuple(call[1]), tuple(vectors)

@@ -4,7 +4,6 @@ import warnings
 from collections.abc import Sequence
 from typing import Any
 
-from ...dp import PrivacyEngine
 from ...dp.accounting import Accountant, _delta, _events, _quiet
 from ...dp.optimizer import DPOptimizer
 from ...dp.statement import statement
@@ -20,7 +19,6 @@ class IAccountant(Accountant):
 
     def __init__(self) -> None:
         super().__init__(self.mechanism())
-        self._engine = PrivacyEngine()  # for its checks on the optimizers that are followed
 
     @classmethod
     def mechanism(cls) -> str:
@@ -34,12 +32,12 @@ class IAccountant(Accountant):
 
     def follow(self, optimizer: DPOptimizer) -> None:
         """Counts those of its steps that are not yet counted."""
-        self._engine._optimizers.add(optimizer)
+        self.optimizers.add(optimizer)
         self.load_state_dict(optimizer._mechanism.accountant.state_dict())
 
     def _catch_up(self) -> None:
-        self._engine._check_models()
-        for optimizer in list(self._engine._optimizers):
+        self.check_models()
+        for optimizer in list(self.optimizers):
             self.follow(optimizer)
 
     def get_epsilon(

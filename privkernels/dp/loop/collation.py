@@ -1,0 +1,93 @@
+"""Collates a batch afresh, for a replay."""
+
+import contextlib
+import random
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ...ops.noise import NoiseStream
+from ..per_example.trees import tensors
+from ..randomness import SecretGenerators
+from ..sampling import Piece
+from .tape import batch_leaves
+
+SEEDS = 24  # tried on a random collator, which may mix only now and then
+
+
+class Collation:
+    """A piece's records, fetched once, and collated afresh for any positions in it."""
+
+    def __init__(self, piece: Piece) -> None:
+        assert piece.records is not None
+        self._source, self._rows, self.seed = piece.records, piece.rows, 0
+        self._records: dict[int, Any] = {}
+        self.random = self.unrepeatable = False
+        self.by_row = self._source.collates_by_row
+        if self.by_row:
+            return
+        few = np.arange(min(8, len(piece.rows)))
+        with _seeded(0):
+            self._fetch(few)
+            before = _generator_states()
+            self._source.collate([self._records[i] for i in few.tolist()])
+            self.random = before != _generator_states()
+        self.unrepeatable = not self._agree(few, few, len(few))
+        half = len(few) // 2
+        for self.seed in range(SEEDS if self.random else 0):  # noqa: B020
+            if half and not self._agree(few, few % half, half):
+                break
+
+    def _fetch(self, positions: np.ndarray) -> None:
+        missing = np.array(sorted({*positions.tolist()} - self._records.keys()), np.int64)
+        if len(missing):
+            self._records |= zip(
+                missing.tolist(), self._source.fetch(self._rows[missing]), strict=True
+            )
+
+    def batch(self, positions: np.ndarray) -> Any:
+        self._fetch(positions)
+        with _seeded(self.seed) if self.random else contextlib.nullcontext():
+            return self._source.collate([self._records[i] for i in positions.tolist()])
+
+    def leaves(self, positions: np.ndarray) -> list[Any]:
+        return leaves_of(self.batch(positions), len(positions))
+
+    def _agree(self, a: np.ndarray, b: np.ndarray, rows: int) -> bool:
+        return not self.moved(a, b, np.arange(rows))
+
+    def moved(self, a: np.ndarray, b: np.ndarray, spared: np.ndarray) -> bool:
+        """Whether the spared rows differ between two collations, as far as both reach."""
+        for one, other in zip(self.leaves(a), self.leaves(b), strict=False):
+            if not isinstance(one, Tensor):
+                if any(one[i] != other[i] and one[i] == one[i] for i in spared):
+                    return True
+            elif one.ndim == other.ndim and one.shape[:1] == other.shape[:1] == (len(a),):
+                common = tuple(slice(size) for size in map(min, one.shape, other.shape))
+                if not torch.equal(*(t[common][spared].nan_to_num() for t in (one, other))):
+                    return True
+        return False
+
+    def sizes(self, units: list[np.ndarray]) -> np.ndarray:
+        """[units, tensors]: how many values each would have in a batch of its own like."""
+        found = [
+            [t.numel() / len(own) for t in tensors(self.leaves(np.tile(own, 2)))] for own in units
+        ]
+        return np.array(found) if len(set(map(len, found))) == 1 else np.zeros((len(units), 0))
+
+
+def _seeded(seed: int) -> SecretGenerators:
+    return SecretGenerators(NoiseStream(seed), everywhere=True)
+
+
+def _generator_states() -> tuple[Any, ...]:
+    numpy: Any = np.random.get_state()
+    return random.getstate(), numpy[1].tobytes(), numpy[2], torch.get_rng_state().numpy().tobytes()
+
+
+def leaves_of(batch: Any, rows: int) -> list[Any]:
+    found: list[Any] = []
+    batch_leaves(lambda leaf: found.append(leaf) or leaf, batch, rows)  # type: ignore[func-returns-value]
+    return found
