@@ -107,9 +107,7 @@ def main() -> None:
         rest = time.perf_counter() - start - seconds.total()
         shares = ", ".join(f"{part} {seconds[part] / rest:.2%}" for part in PARTS)
         if index:
-            print(
-                f"{name}: {rest / STEPS * 1e3:.1f} ms a step; {shares}; {seconds.total() / rest:.2%}"
-            )
+            print(f"{name}: {rest / STEPS * 1e3:.1f} ms a step; {shares}")
 
 
 if __name__ == "__main__":

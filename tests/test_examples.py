@@ -70,6 +70,14 @@ def test_the_language_model_example(example, transformers):
     assert 7.9 < epsilon <= 8
 
 
+def test_the_per_person_example(example, transformers):
+    shape = {"hidden_size": 16, "num_attention_heads": 2, "intermediate_size": 16}
+    config = transformers.BertConfig(vocab_size=8, num_hidden_layers=1, **shape)
+    transformers.BertModel(config).save_pretrained("tiny")
+    *_, success = example("per_person.py a.tsv a.tsv --model tiny --epochs 2 --epsilon 1")
+    assert 50 < success < 60
+
+
 def test_the_lora_example(example, transformers):
     pytest.importorskip("peft")
     shape = {"hidden_size": 16, "num_attention_heads": 2, "intermediate_size": 16}

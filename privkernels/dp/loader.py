@@ -20,6 +20,7 @@ from torch.utils.data import (
     RandomSampler,
     SequentialSampler,
     Subset,
+    TensorDataset,
     default_collate,
     get_worker_info,
 )
@@ -200,8 +201,9 @@ class PrivateLoader(DataLoader):
     def _yield(self, batches: Iterator[Any], waiting: deque[tuple[int, Piece]]) -> Iterator[Any]:
         # Workers have their own generators, and another thread would race the loop for these.
         here = not self.num_workers and threading.current_thread() is threading.main_thread()
+        stored = type(self.dataset) in (list, TensorDataset) and self._records.collates_by_row
         while True:
-            with self._in_records if here else contextlib.nullcontext():
+            with self._in_records if here and not stored else contextlib.nullcontext():
                 batch = next(batches, waiting)
             if batch is waiting:
                 return

@@ -1,7 +1,6 @@
 """Which units a step sees: Poisson draws from the secret stream, and the record of their use."""
 
 import contextlib
-import functools
 import itertools
 import math
 import warnings
@@ -124,11 +123,6 @@ class Piece:
     records: Records | None = None
     # Where we own the loss: that of these positions in the piece.
     again: Callable[[np.ndarray], Tensor] | None = None
-
-    @functools.cached_property
-    def owners(self) -> np.ndarray:
-        """The unit at each position, counted from 0."""
-        return np.repeat(np.arange(len(self.counts)), self.counts)
 
 
 class Sampler:

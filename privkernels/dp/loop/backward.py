@@ -174,7 +174,8 @@ class Loop:
             gain *= rows if halves and mean and rows else 1  # see per_example/precision.py
             seeds = [torch.full_like(loss, gain) for loss in trace.losses] if gain != 1 else None
         in_order = len(passes) == 1 and trace.calls[0].rows is None
-        passes[0].ledger.final = in_order and len(origin.counts) == rows
+        rows_are_units = in_order and len(origin.counts) == rows
+        passes[0].ledger.eager = rows_are_units and not self.check.replaying
         if in_order and isinstance(passes[0], LoopPass) and not passes[0].ledger.twice:
             stream = _UnitByUnit(model.parameters, origin, (rows if mean else 1) / gain, add)
             passes[0].ledger.on_row = stream.add
@@ -187,7 +188,7 @@ class Loop:
             pairs = zip(origin.places, passes, strict=True)
             calls = [(own, uses) for own, call in pairs if (uses := call.uses()) and len(own)]
             gradients = Gradients([], np.zeros(0, np.int64), 1.0, doubts)
-            if calls and passes[0].ledger.final:
+            if calls and rows_are_units:
                 entries = merged(model.parameters, calls[0][1])
                 gradients = Gradients(entries, origin.rows, (rows if mean else 1) / gain, doubts)
             elif calls:

@@ -158,8 +158,11 @@ class Experiment:
             self._grouped or self._in_turn or self._scale(base, *runs).unbalanced(base, runs)
         ):
             self._refuse(base, *runs)
-        if not routine or sizes.size:
-            runs.append(last := self._run(sources := self._shortest(count, sizes)))
+        if not routine:
+            # A copy of a row stands for the row itself, where that is known to hold.
+            few = faithful and verdict.resizable and not (sizes.size or self._grouped)
+            sources = self._shortest(min(count, FEW) if few else count, sizes)
+            runs.append(last := self._run(sources))
             may_reorder = reordered or count < 2 * FEW
             if self._in_turn and self._draws_otherwise(sources):
                 self.caveats.append("padding")
@@ -217,7 +220,7 @@ class Experiment:
 
     def _shortest(self, count: int, sizes: np.ndarray) -> np.ndarray:
         """A few units keep their places and take all the others, which need the least padding."""
-        totals = sizes.sum(1)
+        totals = sizes[:count].sum(1)
         order = totals.argsort(kind="stable")[: min(3, count // 2)]
         if self._in_turn:
             return np.r_[0, order[:1].repeat(count - 1)]

@@ -82,14 +82,18 @@ class Trace:
             np.arange(size) if node.rows is None else node.rows.cpu().numpy()
             for node, size in zip(self.calls, sizes, strict=True)
         ]
-        rows = np.arange(count) if plain else np.unique(np.concatenate(places))
+        whole_calls = [
+            own for node, own in zip(self.calls, places, strict=True) if node.rows is None
+        ]
+        rows = whole_calls[0] if whole_calls else np.unique(np.concatenate(places))
         picked = (
             own for node, own in zip(self.calls, places, strict=True) if node.rows is not None
         )
         if count % views or any(len(own) and own.max() >= count for own in picked):
             raise PrivacyError(f"{count} rows are not whole examples of {views} views each")
-        owners = piece.owners if piece and whole else np.arange(count) // views
         counts = piece.counts if piece and whole else np.full(count // views, views)
+        ungrouped = len(counts) == len(rows) == count
+        owners = rows if ungrouped else np.arange(len(counts)).repeat(counts)
         filtered = any(node.filtered for node in self.calls)
         carried = any(node.anchored for node in self.calls)
         return Origin(piece, whole, places, owners, filtered, carried, rows, counts)

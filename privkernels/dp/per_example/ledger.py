@@ -41,7 +41,7 @@ class Ledger:
         self.anchor = torch.empty(0, requires_grad=True)
         self.doubts: list[tuple[Tensor, str]] = []  # refusals, each with the flag that decides it
         self.void = False  # the rows only stand in for an empty batch
-        self.final = False  # its rows are the units, and no other call adds to them
+        self.eager = False  # its rows' own norms will be needed
         # Where weights are freed after their layer's backward, the context to pull back in at once.
         self.prompt: Callable[[], AbstractContextManager[None]] | None = None
         self._pulled: list[Use] = []
@@ -65,7 +65,7 @@ class Ledger:
     def add(self, source: Source | None, term: Term) -> None:
         if source is None:
             return
-        if self.final and isinstance(term, Outer) and source.roots not in self._seen:
+        if self.eager and isinstance(term, Outer) and source.roots not in self._seen:
             term.sq_norms()  # now, while the gradient is in the cache; wasted only if it is shared
         self._seen.add(source.roots)
         if self.prompt:
