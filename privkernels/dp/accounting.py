@@ -212,11 +212,9 @@ def _events(history: tuple[Entry, ...]) -> Any:
     return dp.ComposedDpEvent([event(*entry) for entry in _coarsened(history)])
 
 
-def _loss_distribution(history: tuple[Entry, ...], renyi: float) -> Any:
-    """A PLD accountant, given RDP's ε. None far beyond any useful guarantee, where the losses
-    overflow its exponentials."""
-    import dp_accounting as dp
-
+def _interval(history: tuple[Entry, ...], renyi: float) -> float | None:
+    """PLD's grid, given RDP's ε. None far beyond any useful guarantee, where the losses overflow
+    its exponentials."""
     least_noise = min(sigma for sigma, _, _ in history)
     if not 0 < renyi < 5000 or least_noise < 0.04:
         return None
@@ -224,8 +222,35 @@ def _loss_distribution(history: tuple[Entry, ...], renyi: float) -> Any:
     # Any grid gives an upper bound.
     one_step = 0.5 / least_noise**2 + 10 / least_noise
     steps = sum(steps for *_, steps in history)
-    interval = max(renyi * min(1e-4, 4e-3 / math.sqrt(steps)), one_step / 200_000)
+    return max(renyi * min(1e-4, 4e-3 / math.sqrt(steps)), one_step / 200_000)
+
+
+def _loss_distribution(history: tuple[Entry, ...], renyi: float) -> Any:
+    import dp_accounting as dp
+
+    if (interval := _interval(history, renyi)) is None:
+        return None
     return dp.pld.PLDAccountant(value_discretization_interval=interval).compose(_events(history))
+
+
+@functools.lru_cache(maxsize=1)
+def _one_step(sigma: float, rate: float, interval: float) -> Any:
+    from dp_accounting.pld.privacy_loss_distribution import from_gaussian_mechanism
+
+    return from_gaussian_mechanism(
+        sigma, sampling_prob=rate, value_discretization_interval=interval
+    )
+
+
+def epsilon_on_the_way(run: Entry, steps: int, delta: float, mechanism: str) -> float:
+    """ε after the first `steps` of a run. On the whole run's grid, one step's distribution, which
+    is most of the work, serves every time."""
+    sigma, rate, total = run
+    whole = _epsilon((run,), _delta("delta", delta), "rdp")
+    interval = _interval((run,), whole) if mechanism == "pld" and delta >= FINEST_PLD else None
+    if interval is None or rate == 1 or not 0 < steps < total:
+        return _epsilon(((sigma, rate, steps),), delta, mechanism)
+    return float(_one_step(sigma, rate, interval).self_compose(steps).get_epsilon_for_delta(delta))
 
 
 @functools.lru_cache(maxsize=256)

@@ -208,10 +208,8 @@ class Mechanism(Sink):
 
     def planned(self, steps: int, growth: float = 1.0) -> Accountant:
         """The ledger after so many sampled steps, with the batch and the noise times `growth`."""
-        ledger = Accountant(self.accountant.mechanism())
-        ledger.history = [
-            (self.noise_multiplier * growth, min(1, self.sampler.rate * growth), steps)
-        ]
+        ledger, rate = Accountant(self.accountant.mechanism()), min(1, self.sampler.rate * growth)
+        ledger.history = [(self.noise_multiplier * growth, rate, steps)]
         return ledger
 
     def _charge(self, *, sampled: bool) -> None:

@@ -37,7 +37,7 @@ def rounded_up(value: float, digits: int) -> str:
 def attack(success: float, unit: str) -> str:
     return (
         f"someone who holds the model, knows all the other data, and must guess at even odds "
-        f"whether a given {unit} was used, is right at most {rounded_up(100 * success, 1)}% of the "
+        f"whether a given {unit} was used, is right at most {rounded_up(100 * success, 2)}% of the "
         "time."
     )
 

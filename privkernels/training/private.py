@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from ..dp import ModuleValidator, get_noise_multiplier
-from ..dp.accounting import Accountant
+from ..dp.accounting import Accountant, epsilon_on_the_way
 from ..dp.clipping import AutomaticClipping, FlatClipping
 from ..dp.mechanism import Mechanism
 from ..dp.optimizer import DPOptimizer, is_sharded
@@ -48,7 +48,7 @@ class Private(Method):
     ) -> None:
         """`shrink` divides the batch and the noise, which voids the guarantee."""
         super().__init__(config, task, optimizer)
-        self.stream, self._shrink = NoiseStream(config.noise_seed), shrink
+        self.stream = NoiseStream(config.noise_seed)
         self.rate = config.batch_size / len(task)
         self.noise_multiplier = self.ranks.on_first(lambda: noise_multiplier(config, len(task)))
         Private.start_training(self)
@@ -66,6 +66,8 @@ class Private(Method):
         )
         self._private = DPOptimizer(optimizer, module, self._mechanism, loss_reduction="mean")
         self._sharded = is_sharded(module)
+        self._plan = self._mechanism.planned(self.steps, shrink)
+        self._earlier_steps = len(self._mechanism.accountant)
 
     def notices(self) -> list[str]:
         notices = super().notices()
@@ -104,12 +106,10 @@ class Private(Method):
         self._private.step()
         return total / seen
 
-    def _planned(self, steps: int) -> Accountant:
-        """Steps that were lost with a checkpoint stay charged, so ε goes by the step's number."""
-        return self._mechanism.planned(steps, self._shrink)
-
     def epsilon(self, steps: int) -> float:
-        return self._planned(steps).get_epsilon(self.config.delta)
+        """Steps that were lost with a checkpoint stay charged, so ε goes by the step's number."""
+        (run,), kind = self._plan.history, self._plan.mechanism()
+        return epsilon_on_the_way(run, steps, self.config.delta, kind)
 
     def progress(self, steps: int) -> dict[str, float]:
         return {"epsilon": self.epsilon(steps)}
@@ -119,7 +119,7 @@ class Private(Method):
             "private": not self.stream.seeded,
             "epsilon": self.epsilon(self.steps),
             "delta": self.config.delta,
-            "attack_success": self._planned(self.steps).attack_success(),
+            "attack_success": self._plan.attack_success(),
             "noise_multiplier": self.noise_multiplier,
             "sample_rate": self.rate,
             "max_grad_norm": self.config.max_grad_norm,
@@ -133,10 +133,14 @@ class Private(Method):
                 "None. This run is not private: its noise came from --noise-seed, and whoever "
                 f"knows the seed can remove it. With secret noise it would have had {budget}."
             )
+        earlier = (
+            f" This model had already taken {self._earlier_steps} private steps. If they were on "
+            "the same data, their ε comes on top."
+        )
         return (
             f"Differential privacy with {budget}, for adding or removing {self.unit}. "
             f"{self.public} Held-out data is not protected, and trying several settings on the "
-            "same data spends more."
+            f"same data spends more.{earlier if self._earlier_steps else ''}"
         )
 
     def close(self) -> None:

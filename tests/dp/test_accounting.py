@@ -6,7 +6,7 @@ from scipy import optimize, stats
 from torch.utils.data import DataLoader
 
 import privkernels as pk
-from privkernels.dp.accounting import Accountant
+from privkernels.dp.accounting import Accountant, epsilon_on_the_way
 from privkernels.ops.noise import tail_delta
 
 # DP-Cap's and TAN's published runs: records, batch, noise, steps, delta, RDP and PLD epsilon.
@@ -100,3 +100,10 @@ def test_tiny_deltas_are_bounded_by_the_closed_form(delta):
 def test_a_delta_beyond_the_noises_tail_is_refused():
     with pytest.raises(ValueError, match="at least 1e-30"):
         pk.get_epsilon(noise_multiplier=10, sample_rate=1, steps=100, delta=1e-31)
+
+
+def test_epsilon_on_the_way_is_that_of_a_shorter_run():
+    run = {"noise_multiplier": 2.0, "sample_rate": 0.1, "delta": 1e-5}
+    for steps in (0, 10, 100):
+        found = epsilon_on_the_way((2.0, 0.1, 100), steps, 1e-5, "pld")
+        assert found == pytest.approx(pk.get_epsilon(**run, steps=steps), rel=1e-4)

@@ -157,7 +157,7 @@ def test_the_statement():
     )
     engine.accountant.history = [(sigma, 1 / 30, 600)]
     text = engine.statement()
-    for words in ("600 steps", "ε = 3,", "one row", "at most 63.", "Assumptions"):
+    for words in ("600 steps", "ε = 3,", "one row", "at most 63.0", "Assumptions"):
         assert words in text
     assert "without their identity" not in text
     assert Case().run().statement().startswith("No guarantee")

@@ -114,6 +114,11 @@ def routed(model, x, y):
     return sum(losses) / len(x)
 
 
+def kept_rows(model, x, y):
+    kept = (x[:, 0] > -0.5).nonzero()[:, 0]
+    return F.cross_entropy(model(x[kept]), y[kept], reduction="sum") / max(1, len(kept))
+
+
 def keeping():
     def run(m, x):
         m.hidden = m.a(x)
@@ -219,7 +224,8 @@ def logging(model, x, y):
     out = model(x)
     loss = F.cross_entropy(out, y)
     assert (out.argmax(1) == y).float().mean().item() + loss.item() + x.std().item() != 0
-    return loss
+    (y == 0).float().mean().mul(1.5).item()  # 0.5 on the whole table
+    return 0.5 * loss
 
 
 class Batch:
@@ -269,6 +275,11 @@ CASES = {
         with_returned(lambda mean, s, x: ((mean - x) ** 2 * (-s[0]).exp()).mean() + s[0]),
         returning(lambda s: s),
     ),
+    "returned scale, logged": Case(
+        with_returned(lambda mean, s, x: (mean * s.detach() * 0 + mean * s).sin().mean()),
+        returning(lambda s: s),
+    ),
+    "rows left out by their own data": Case(kept_rows),
     "returned matrix": Case(
         with_returned(lambda mean, s, x: F.mse_loss(mean @ s, x)), returning(torch.diag)
     ),

@@ -74,7 +74,7 @@ class Loop:
             if isinstance(place, int):
                 if recorder and (source := recorder.sources.get(id(tensor))):
                     shared.share(tensor, forward.ledger, source.roots)
-                elif node.data and tensor._base is None:
+                elif node.data and tensor.grad_fn is not None and tensor._base is None:
                     mark_data(tensor)
         node.shapes = {i: t.shape for i, t in enumerate(outputs)}
         if self.results is not None:

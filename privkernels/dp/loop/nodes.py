@@ -97,7 +97,7 @@ class Node:
     loop: "Loop | None" = None  # a call of that model lies upstream
     data = False  # it depends on the values in a loader's batch
     anchored = False  # that call took its rows from the loader's own tensors
-    filtered = False  # rows were picked by a mask from the data
+    filtered = False  # rows were picked by a mask or an index from the data
     averaged = False
     single = False  # of one row, in a loop over them
     ragged = False  # terms were picked by a mask that a replay cannot vary

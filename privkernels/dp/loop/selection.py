@@ -56,6 +56,6 @@ def _indexed(node: Node, tensor: Tensor, index: Any) -> Tensor | None:
     if not (picks or cuts) or not hasattr(tensor, "_ref") or (own := _own(node, tensor)) is None:
         return None
     if isinstance(index, Tensor):
-        node.filtered |= index.dtype == torch.bool and hasattr(index, "_ref")
+        node.filtered |= hasattr(index, "_ref") and index._ref.node.data
         own = own.to(index.device)
     return own[index]

@@ -110,10 +110,11 @@ def identified(batch: Any, piece: Piece, randomness: SecretGenerators | None = N
         if not isinstance(leaf, Tensor):
             tape.numbers[tuple(leaf)], tape.escaped = ref, True
             return leaf
-        if type(leaf) is Tensor:  # the data set may own it
-            leaf = leaf.view_as(leaf) if leaf.requires_grad else leaf.detach()
-        elif type(leaf) is not Tracked:
-            leaf = leaf.as_subclass(Tensor)  # as torchvision's images become at their first use
+        if type(leaf) not in (Tensor, Tracked):  # another library's kind must stay as it is
+            return leaf
+        leaf = (
+            leaf.view_as(leaf) if leaf.requires_grad else leaf.detach()
+        )  # the data set may own it
         track(leaf, ref)
         mark_data(leaf)
         return leaf
@@ -160,7 +161,8 @@ def _read(func: Func, args: Any, kwargs: Any) -> Any:
     tape.escaped = True
     tape.exported |= func in _EXPORTS and not source.loop
     known = tuple(value) if is_row_list(value, tape.rows) else value
-    if isinstance(known, tuple) or (isinstance(known, float) and not known.is_integer()):
+    # A round number, as an accuracy often is, may well stand in the user's code too.
+    if isinstance(known, tuple) or (isinstance(known, float) and float(f"{known:.6g}") != known):
         node = new_node(func, func.__name__, args, {}, [args[0]])
         tape.numbers[known] = Ref(node, 0)
     return value
@@ -199,7 +201,8 @@ def _record(func: Func, args: Any, kwargs: Any, given: list[Tensor]) -> Any:
     rows = selection.rows(node, args, kwargs, given, outputs)
     for place, output in enumerate(outputs):
         fresh = target is not None or not any(output is t for t in given)
-        if node.data and (target is not None or (fresh and output._base is None)):
+        view = output._base is not None or name in ("detach", "__get__")  # perhaps of a parameter
+        if node.data and (target is not None or (fresh and not view)):
             mark_data(output)
         if fresh:
             track(output, Ref(node, place, rows[place]))
@@ -258,9 +261,8 @@ def new_node(
             marks.add("constant")
             node.takes_trainable |= value.requires_grad
             return value.detach().clone() if value is target else value
-        if kind is float or (
-            kind in (list, tuple) and tape.numbers and is_row_list(value, tape.rows)
-        ):
+        listed = tape.numbers and (unknown or tape.rows > 4) and is_row_list(value, tape.rows)
+        if kind is float or listed:
             known = tape.numbers.get(value if kind is float else tuple(value))
             if known and not known.node.spent:
                 parents.append(known.node)

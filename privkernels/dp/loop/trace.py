@@ -82,10 +82,8 @@ class Trace:
             np.arange(size) if node.rows is None else node.rows.cpu().numpy()
             for node, size in zip(self.calls, sizes, strict=True)
         ]
-        whole_calls = [
-            own for node, own in zip(self.calls, places, strict=True) if node.rows is None
-        ]
-        rows = whole_calls[0] if whole_calls else np.unique(np.concatenate(places))
+        unpicked = [own for node, own in zip(self.calls, places, strict=True) if node.rows is None]
+        rows = unpicked[0] if unpicked else np.unique(np.concatenate(places))
         picked = (
             own for node, own in zip(self.calls, places, strict=True) if node.rows is not None
         )

@@ -1,5 +1,6 @@
 """Adds up the rows of each unit, over all the calls of the model in one loss."""
 
+import functools
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -40,13 +41,17 @@ class Groups:
             return torch.from_numpy(places).to(device)
 
         sizes, order = np.bincount(owners), owners.argsort(kind="stable")
-        self.owners, self.count = torch.from_numpy(owners).to(device), len(sizes)
+        self._owners, self._device, self.count = owners, device, len(sizes)
         self.buckets = [
             Bucket(
                 int(k), index(np.flatnonzero(sizes == k)), index(order[sizes[owners[order]] == k])
             )
             for k in np.unique(sizes)
         ]
+
+    @functools.cached_property
+    def owners(self) -> Tensor:
+        return torch.from_numpy(self._owners).to(self._device)
 
     def summed(self, rows: Tensor) -> Tensor:
         total = rows.new_empty(self.count, *rows.shape[1:])
