@@ -41,6 +41,18 @@ def pooling(pool=masked_mean):
     return Net(lambda m, x: m.o(pool(m.e(x), x > 0)), e=nn.Embedding(30, 8), o=nn.Linear(8, 3))
 
 
+def keeping():
+    def run(m, x):
+        m.hidden = m.a(x)
+        return m.b(m.hidden.tanh())
+
+    return Net(run, a=nn.Linear(6, 8), b=nn.Linear(8, 3))
+
+
+def language():
+    return nn.Sequential(nn.Embedding(30, 8), nn.Linear(8, 30))
+
+
 def classify(model, x, y):
     return F.cross_entropy(model(x), y)
 

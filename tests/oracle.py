@@ -89,6 +89,20 @@ class Net(torch.nn.Module):
         return self.function(self, *args, **kwargs)
 
 
+class Scale(torch.autograd.Function):
+    """A use of a weight that the engine cannot see into."""
+
+    @staticmethod
+    def forward(ctx, x, weight):
+        ctx.save_for_backward(x, weight)
+        return x * weight
+
+    @staticmethod
+    def backward(ctx, grad):
+        x, weight = ctx.saved_tensors
+        return grad * weight, (grad * x).sum_to_size(weight.shape)
+
+
 def wavy(model, *inputs):
     """A loss under which every output matters differently."""
     out = model(*inputs).flatten(1)

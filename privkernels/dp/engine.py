@@ -22,6 +22,7 @@ from .loader import PrivateLoader, make_sampler
 from .mechanism import Mechanism, unsampled_sensitivity
 from .optimizer import DPOptimizer, is_sharded
 from .sampling import PoissonSampler
+from .stand_in import to_standard_module as to_standard_module  # named by 0.1.0's pickles
 from .statement import statement
 from .validator import ModuleValidator
 
@@ -32,10 +33,11 @@ _SAVED = ("optimizer", "noise_scheduler", "grad_clip_scheduler")
 class PrivacyEngine:
     """`accountant` is "pld" or "rdp". Noise is always secure, so `secure_mode` changes nothing."""
 
+    _delta = 1e-5
+
     def __init__(self, *, accountant: str = "pld", secure_mode: bool = False) -> None:
         self.accountant = Accountant(accountant)
         self.secure_mode = secure_mode
-        self._delta = 1e-5
 
     def make_private(
         self,

@@ -17,7 +17,8 @@ from .clipping import AutomaticClipping, FlatClipping
 from .errors import PrivacyError
 from .heap import keep_freed_memory
 from .mechanism import Mechanism
-from .private_model import PrivateModel, to_standard_module
+from .private_model import PrivateModel
+from .stand_in import to_standard_module
 
 # Among the first group's settings, since every way of saving an optimizer keeps those.
 SPENT = "privacy_spent"

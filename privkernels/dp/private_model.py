@@ -1,10 +1,7 @@
-"""Stands in for a module's forward, so that its names, class and state_dict stay as they are."""
+"""Runs a module so that a loss on its outputs gives every unit's gradient."""
 
 import contextlib
-import functools
-import types
 import warnings
-import weakref
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
@@ -28,83 +25,9 @@ from .per_example.ragged import batch_size, unboxed
 from .per_example.recorder import Idle
 from .per_example.trees import map_leaves, reachable_tensors, tensors, with_tensors
 from .sink import Sink
+from .stand_in import StandIn
 
 T = TypeVar("T")
-
-
-class StandIn:
-    """For the forward of the private module, or of a part that the loop may call by itself."""
-
-    def __init__(self, model: "PrivateModel", module: nn.Module, path: str, method: str) -> None:
-        self.model, self.module, self.path, self._method = model, module, path, method
-        self._own = vars(module).get(method)
-        self.inner = getattr(module, method)
-        self.planner = Planner(model, self.inner)
-        functools.update_wrapper(self, self.inner, updated=())  # libraries inspect the signature
-        vars(module).update({method: self, "__getstate__": functools.partial(_plain_state, module)})
-
-    def remove(self, attributes: dict[str, Any]) -> None:
-        for name in ("__getstate__", *(() if self.path else ("zero_grad", *OPACUS_NAMES))):
-            attributes.pop(name, None)
-        if attributes.get(self._method) is self:
-            del attributes[self._method]
-            if self._own:
-                attributes[self._method] = self._own
-
-    @property
-    def __code__(self) -> types.CodeType:
-        return self.inner.__code__  # torch.export names its graph from this
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        """A copied or pickled model is a plain one."""
-        return _plain_forward, (self.module, self._own)
-
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        model = self.model
-        passive = model.running or model.paused or not torch.is_grad_enabled()
-        if passive or torch.compiler.is_exporting() or torch.jit.is_tracing():
-            return self.inner(*args, **kwargs)
-        return model.call(self, (args, kwargs))
-
-
-OPACUS_NAMES = (
-    "_module", "to_standard_module", "remove_hooks", "cleanup", "disable_hooks", "enable_hooks"
-)  # fmt: skip
-
-
-def private_models(module: nn.Module) -> list["PrivateModel"]:
-    """Those that stand in for the module or any part of it."""
-    found = (_STAND_INS.get(part, lambda: None)() for part in module.modules())
-    return list(dict.fromkeys(stand_in.model for stand_in in found if stand_in))
-
-
-_STAND_INS: "weakref.WeakKeyDictionary[nn.Module, weakref.ref[StandIn]]"
-_STAND_INS = weakref.WeakKeyDictionary()
-
-
-def to_standard_module(module: nn.Module) -> nn.Module:
-    """Undoes make_private."""
-    for model in private_models(module):
-        model.release()
-    return module
-
-
-def _pause(module: nn.Module, paused: bool) -> None:
-    for model in private_models(module):
-        model.paused = paused
-
-
-def _zero_grad(module: nn.Module, set_to_none: bool = True) -> None:
-    if (stand_in := _STAND_INS.get(module, lambda: None)()) is not None:
-        stand_in.model.sink.zero_grad()
-    type(module).zero_grad(module, set_to_none)
-
-
-def _plain_state(module: nn.Module) -> Any:
-    state = dict(type(module).__getstate__(module))  # type: ignore[call-overload]
-    if (stand_in := _STAND_INS.get(module, lambda: None)()) is not None:
-        stand_in.remove(state)
-    return state
 
 
 class PrivateModel:
@@ -126,22 +49,16 @@ class PrivateModel:
         self._refusal: PrivacyError | None = None
         self._stand_ins: dict[nn.Module, StandIn] = {}
         self._stand_in(module, "")
-        release = functools.partial(to_standard_module, module)
-        pause, resume = (functools.partial(_pause, module, paused) for paused in (True, False))
-        given = zip(OPACUS_NAMES, (module, release, release, release, pause, resume), strict=True)
-        vars(module).update(given, zero_grad=functools.partial(_zero_grad, module))
         self.survey()
 
     def _stand_in(self, module: nn.Module, path: str) -> None:
         if module not in self._stand_ins:
             self._stand_ins[module] = StandIn(self, module, path, self.ENTRY)
-            _STAND_INS[module] = weakref.ref(self._stand_ins[module])
 
     def release(self) -> None:
         self.released = self.paused = True  # another wrapper may have taken a stand-in's place
-        for module, stand_in in self._stand_ins.items():
-            stand_in.remove(vars(module))
-            _STAND_INS.pop(module, None)
+        for stand_in in self._stand_ins.values():
+            stand_in.remove()
         for handle in self._hooks.values():
             handle.remove()
 
@@ -376,7 +293,3 @@ class _Guard:
                 "so it cannot be clipped. For an L2 penalty use the optimizer's weight_decay; "
                 "otherwise move that use of the parameter into forward()."
             )
-
-
-def _plain_forward(module: nn.Module, own: Callable[..., Any] | None) -> Callable[..., Any]:
-    return own or types.MethodType(type(module).forward, module)

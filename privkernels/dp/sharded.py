@@ -28,7 +28,8 @@ from .per_example.ragged import unboxed
 from .per_example.sandbox import Sandbox
 from .per_example.trees import map_leaves, reachable_tensors, tensors, with_tensors
 from .per_example.units import Gradients
-from .private_model import PrivateModel, StandIn
+from .private_model import PrivateModel
+from .stand_in import StandIn
 
 T = TypeVar("T")
 

@@ -13,8 +13,8 @@ from ..dp.accounting import Accountant, epsilon_on_the_way
 from ..dp.clipping import AutomaticClipping, FlatClipping
 from ..dp.mechanism import Mechanism
 from ..dp.optimizer import DPOptimizer, is_sharded
-from ..dp.private_model import to_standard_module
 from ..dp.sampling import PoissonSampler
+from ..dp.stand_in import to_standard_module
 from ..dp.statement import rounded_up
 from ..ops.noise import NoiseStream
 from .method import Job, Method, total_steps

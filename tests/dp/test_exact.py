@@ -5,7 +5,7 @@ import copy
 import pytest
 import torch
 import torch.nn.functional as F
-from oracle import Net, assert_exact, flat, loop_sum, private, relative_error, step, wavy
+from oracle import Net, Scale, assert_exact, flat, loop_sum, private, relative_error, step, wavy
 from torch import nn, randn
 from torch.nn.utils import parametrizations, rnn
 from torch.utils.checkpoint import checkpoint
@@ -295,18 +295,6 @@ def test_a_non_finite_example_contributes_zero(name, bad):
         return (model(x).flatten(1).sin().sum(1) * scales).mean()
 
     assert_exact(model, loss, (x, scales))
-
-
-class Scale(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx, x, weight):
-        ctx.save_for_backward(x, weight)
-        return x * weight
-
-    @staticmethod
-    def backward(ctx, grad):
-        x, weight = ctx.saved_tensors
-        return grad * weight, (grad * x).sum((0, 1))
 
 
 def experts(m, x):

@@ -3,6 +3,7 @@
 import copy
 import gc
 import io
+import pickle
 import random
 import weakref
 
@@ -175,3 +176,22 @@ def test_half_precision_keeps_the_bound(dtype, reduce, count, monkeypatch):
         made = make_private(copy.deepcopy(model), data, max_grad_norm=bound)
         epoch(*made, lambda m, x, y: reduce(m(x), y))
     assert (sums[1] - sums[0]).norm() <= bound * 1.005
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+def test_a_private_model_and_its_parts_can_be_scripted_and_copied():
+    model, x = make_private(nn.Sequential(mlp(), nn.Linear(3, 2)), table())[0], randn(5, 6)
+    for part in (model, model[0]):
+        with torch.no_grad():
+            assert torch.equal(torch.jit.script(part)(x), part(x))
+    plain = copy.deepcopy(model).to_standard_module()
+    assert vars(plain).keys() == vars(nn.Sequential()).keys()
+    assert "forward" in vars(model[0])
+
+
+def test_the_names_in_an_older_versions_pickled_models():
+    for module, name in (
+        ("per_example.private_model", "_plain_forward"),
+        ("engine", "to_standard_module"),
+    ):
+        assert callable(pickle.loads(f"cprivkernels.dp.{module}\n{name}\n.".encode()))

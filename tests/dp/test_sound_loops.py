@@ -11,6 +11,8 @@ from loops import (
     Case,
     classify,
     epoch,
+    keeping,
+    language,
     make_private,
     masked_mean,
     mlp,
@@ -19,7 +21,7 @@ from loops import (
     table,
     texts,
 )
-from oracle import Net, assert_exact, flat, relative_error
+from oracle import Net, Scale, assert_exact, flat, relative_error
 from torch import nn, randn
 from torch.nn.utils import rnn
 from torch.utils.checkpoint import checkpoint
@@ -67,18 +69,6 @@ def convolutional_critic():
     )
 
 
-class Scale(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx, x, weight):
-        ctx.save_for_backward(x, weight)
-        return x * weight
-
-    @staticmethod
-    def backward(ctx, grad):
-        x, weight = ctx.saved_tensors
-        return grad * weight, (grad * x).sum(0)
-
-
 class Reverse(torch.autograd.Function):
     forward = staticmethod(lambda ctx, x: x.view_as(x))
     backward = staticmethod(lambda ctx, grad: -grad)
@@ -119,14 +109,6 @@ def kept_rows(model, x, y):
     return F.cross_entropy(model(x[kept]), y[kept], reduction="sum") / max(1, len(kept))
 
 
-def keeping():
-    def run(m, x):
-        m.hidden = m.a(x)
-        return m.b(m.hidden.tanh())
-
-    return Net(run, a=nn.Linear(6, 8), b=nn.Linear(8, 3))
-
-
 def hooked(model, x, y):
     kept = []
     handle = model[0].register_forward_hook(lambda module, given, out: kept.append(out))
@@ -142,10 +124,6 @@ def returning(function):
 
 def with_returned(function):
     return lambda model, x, y: function(*model(x), x)
-
-
-def language():
-    return nn.Sequential(nn.Embedding(30, 8), nn.Linear(8, 30))
 
 
 def next_token(model, x, _):

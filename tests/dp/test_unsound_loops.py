@@ -6,7 +6,20 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from loops import STRICT, Case, classify, epoch, make_private, mlp, padded, pooling, table, texts
+from loops import (
+    STRICT,
+    Case,
+    classify,
+    epoch,
+    keeping,
+    language,
+    make_private,
+    mlp,
+    padded,
+    pooling,
+    table,
+    texts,
+)
 from oracle import Net
 from torch import nn, randn
 from torch.utils.data import ConcatDataset, DataLoader, Subset, default_collate
@@ -42,23 +55,11 @@ def rebalanced(x, y):
     return x[rows], y[rows]
 
 
-def language():
-    return nn.Sequential(nn.Embedding(30, 8), nn.Linear(8, 30))
-
-
 def over_tokens(reduce):
     def loss(model, x, _):
         return reduce(F.cross_entropy(model(x).mT, x, reduction="none") * (x > 0), x)
 
     return Case(loss, language, texts, padded)
-
-
-def keeping():
-    def run(m, x):
-        m.hidden = m.a(x)
-        return m.b(m.hidden.relu())
-
-    return Net(run, a=nn.Linear(6, 16), b=nn.Linear(16, 3))
 
 
 def hooked(model, x, y):

@@ -112,9 +112,8 @@ def identified(batch: Any, piece: Piece, randomness: SecretGenerators | None = N
             return leaf
         if type(leaf) not in (Tensor, Tracked):  # another library's kind must stay as it is
             return leaf
-        leaf = (
-            leaf.view_as(leaf) if leaf.requires_grad else leaf.detach()
-        )  # the data set may own it
+        # An alias, since the data set may own the tensor.
+        leaf = leaf.view_as(leaf) if leaf.requires_grad else leaf.detach()
         track(leaf, ref)
         mark_data(leaf)
         return leaf

@@ -17,8 +17,9 @@ from ...dp.loop.trace import Origin
 from ...dp.optimizer import is_sharded
 from ...dp.per_example.divisors import settle
 from ...dp.per_example.units import Gradients
-from ...dp.private_model import PrivateModel, private_models
+from ...dp.private_model import PrivateModel
 from ...dp.sink import Sink
+from ...dp.stand_in import private_models
 from ...ops import _checks as check
 
 T = TypeVar("T")

@@ -1,0 +1,126 @@
+"""Stands in for a module's forward, so that its names, class and state_dict stay as they are."""
+
+import copy
+import types
+import weakref
+from collections.abc import Callable
+from functools import partial, update_wrapper
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import nn
+
+from .per_example.planner import Planner
+
+if TYPE_CHECKING:
+    from .private_model import PrivateModel
+
+_OPACUS_NAMES = (
+    "_module", "to_standard_module", "remove_hooks", "cleanup", "disable_hooks", "enable_hooks"
+)  # fmt: skip
+# The module itself is no guide, since another library may have wrapped its forward since.
+_STAND_INS: "weakref.WeakKeyDictionary[nn.Module, weakref.ref[StandIn]]"
+_STAND_INS = weakref.WeakKeyDictionary()
+
+
+class StandIn:
+    """For the private module, or for a part at `path` that the loop may call by itself."""
+
+    def __init__(self, model: "PrivateModel", module: nn.Module, path: str, method: str) -> None:
+        self.model, self.module, self.path, self._method = model, module, path, method
+        self._own = vars(module).get(method)
+        self.inner = getattr(module, method)
+        self.planner = Planner(model, self.inner)
+        update_wrapper(self, self.inner, updated=())  # libraries inspect the signature
+        self._added: dict[str, Any] = {
+            "__getstate__": partial(_plain_state, module),
+            "__prepare_scriptable__": partial(_plain_twin, module),
+        }
+        if not path:
+            self._added["zero_grad"] = partial(_zero_grad, module)
+            release = partial(to_standard_module, module)
+            switches = partial(_pause, module, True), partial(_pause, module, False)
+            vars(module).update(
+                zip(_OPACUS_NAMES, (module, *[release] * 3, *switches), strict=True)
+            )
+        vars(module).update({**self._added, method: self})
+        _STAND_INS[module] = weakref.ref(self)
+
+    def remove(self) -> None:
+        self._strip(vars(self.module))
+        _STAND_INS.pop(self.module, None)
+
+    def _strip(self, attributes: dict[str, Any]) -> None:
+        for name in self._added:
+            attributes.pop(name, None)
+        if attributes.get(self._method) is self:
+            del attributes[self._method]
+            if self._own:
+                attributes[self._method] = self._own
+
+    @property
+    def __code__(self) -> types.CodeType:
+        return self.inner.__code__  # torch.export names its graph from this
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copied or pickled model is a plain one."""
+        return _plain_forward, (self.module, self._own)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        model = self.model
+        passive = model.running or model.paused or not torch.is_grad_enabled()
+        if passive or torch.compiler.is_exporting() or torch.jit.is_tracing():
+            return self.inner(*args, **kwargs)
+        return model.call(self, (args, kwargs))
+
+
+def _stand_in_of(module: nn.Module) -> StandIn | None:
+    return _STAND_INS.get(module, lambda: None)()
+
+
+def private_models(module: nn.Module) -> list["PrivateModel"]:
+    """Those that stand in for the module or any part of it."""
+    found = filter(None, map(_stand_in_of, module.modules()))
+    return list(dict.fromkeys(stand_in.model for stand_in in found))
+
+
+def to_standard_module(module: nn.Module) -> nn.Module:
+    """Undoes make_private."""
+    models = private_models(module)
+    for model in models:
+        model.release()
+    for own in (module, *(model.module for model in models)):
+        if vars(own).get("_module") is own:
+            for name in _OPACUS_NAMES:
+                vars(own).pop(name, None)
+    return module
+
+
+def _pause(module: nn.Module, paused: bool) -> None:
+    for model in private_models(module):
+        model.paused = paused
+
+
+def _zero_grad(module: nn.Module, set_to_none: bool = True) -> None:
+    if stand_in := _stand_in_of(module):
+        stand_in.model.sink.zero_grad()
+    type(module).zero_grad(module, set_to_none)
+
+
+def _plain_state(module: nn.Module) -> Any:
+    state = dict(type(module).__getstate__(module))  # type: ignore[call-overload]
+    if stand_in := _stand_in_of(module):
+        stand_in._strip(state)
+    return state
+
+
+def _plain_twin(module: nn.Module) -> nn.Module:
+    """With the same weights, for TorchScript, which reads the source of forward."""
+    if _stand_in_of(module) is None:
+        return module
+    shared = {id(tensor): tensor for tensor in (*module.parameters(), *module.buffers())}
+    return to_standard_module(copy.deepcopy(module, shared))
+
+
+def _plain_forward(module: nn.Module, own: Callable[..., Any] | None) -> Callable[..., Any]:
+    return own or types.MethodType(type(module).forward, module)
