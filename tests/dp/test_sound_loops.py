@@ -3,6 +3,7 @@
 import copy
 import random
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -155,6 +156,19 @@ def packing(enforce_sorted):
     return lambda: Net(run, **copy.deepcopy(parts))
 
 
+def tagging(total_length):
+    def run(m, x, lengths):
+        packed = m.r(rnn.pack_padded_sequence(m.e(x), lengths, True, enforce_sorted=False))[0]
+        return rnn.pad_packed_sequence(packed, True, total_length=total_length(x))[0]
+
+    def model():
+        return Net(run, e=nn.Embedding(30, 4), r=nn.GRU(4, 4))
+
+    return Case(
+        lambda m, x, y, n: m(x, n).sin().sum((1, 2)).mean(), model, texts, with_lengths(list)
+    )
+
+
 def by_length(model, x, y, lengths):
     return F.cross_entropy(model(x, lengths), y)
 
@@ -235,6 +249,21 @@ CASES = {
     ),
     "adversarial examples": Case(adversarial),
     "submodules": Case(lambda m, x, y: F.cross_entropy(m["a"](m["body"](x).relu()), y), parts),
+    "a parameter beside a submodule": Case(
+        lambda m, x, y: F.cross_entropy(m["body"](x) @ m["a"].weight.T * m["b"].bias.exp(), y),
+        parts,
+    ),
+    "choices flattened": Case(
+        lambda m, a, b: F.cross_entropy(
+            m(torch.stack([a, b], 1).flatten(0, 1).tanh()).view(-1, 2), (a[:, 0] > 0).long()
+        ),
+        lambda: mlp(1),
+        pairs(),
+    ),
+    "tokens flattened for a head": Case(
+        lambda m, a, b: m["a"](m["body"](a).flatten(0, 1)).square().mean(), parts, pairs((3, 6))
+    ),
+    "rows repeated": Case(lambda m, x, y: classify(m, x.repeat(2, 1), y.repeat(2))),
     "reversed gradient": Case(
         lambda m, x, y: F.cross_entropy(m["a"](Reverse.apply(m["body"](x))), y), parts
     ),
@@ -277,6 +306,7 @@ CASES = {
         lambda: [(F.pad(ids, (0, 20 - len(ids))), y) for ids, y in texts()],
     ),
     "lengths as a list": Case(by_length, masking, texts, with_lengths(list)),
+    "lengths as an array": Case(by_length, masking, texts, with_lengths(np.array)),
     "lengths as a tuple": Case(by_length, masking, texts, with_lengths(tuple)),
     "a collator that sorts": Case(by_length, masking, texts, with_lengths(list, longest_first)),
     "sorted in the loop": Case(sorting, masking, texts, with_lengths(torch.tensor)),
@@ -306,6 +336,11 @@ ONE_AT_A_TIME = {
     "gradient penalty": Case(penalised, opaque, pairs()),
     "packed, lengths as a list": Case(by_length, packing(False), texts, with_lengths(list)),
     "packed and sorted": Case(by_length, packing(True), texts, with_lengths(list, longest_first)),
+    "a penalty by torch.func": Case(
+        lambda m, x, y: m(x).square().mean(),
+        lambda: Net(lambda m, x: torch.func.grad(lambda z: m.n(z).sum())(x), n=mlp(1)),
+    ),
+    "packed and unpacked": tagging(lambda x: x.shape[1]),
     "bags": bags(closed=False),
     "bags with a last offset": bags(closed=True),
 }
@@ -447,3 +482,9 @@ def test_probing_leaves_the_model_as_it_found_it():
     assert len(model.n[0]._forward_hooks) == 1
     assert torch.equal(states[0], torch.get_rng_state())
     assert states[1] == random.getstate()
+
+
+@SLOW
+def test_an_output_whose_length_depends_on_the_data_names_its_remedy():
+    with pytest.raises(pk.PrivacyError, match="total_length"):
+        tagging(lambda x: None).run()

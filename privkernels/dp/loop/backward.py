@@ -18,14 +18,14 @@ from ..per_example.plan import Func, Unplanned
 from ..per_example.precision import HALVES
 from ..per_example.recorder import Recorders
 from ..per_example.terms import Dense
-from ..per_example.trees import operands, tensors
+from ..per_example.trees import tensors
 from ..per_example.units import Gradients, by_unit
-from . import shared
+from . import selection, shared
 from .check import Check
-from .nodes import Node, Ref, Tape, ancestors
+from .nodes import Node, Ref, Tape, ancestors, constants
 from .state import mark_data
 from .tape import Tracked, new_node, track
-from .trace import Origin, Trace, constants
+from .trace import Origin, Trace
 
 if TYPE_CHECKING:
     from ..private_model import PrivateModel
@@ -60,6 +60,8 @@ class Loop:
         node.anchored |= any(ref.node.data and not ref.node.spent for ref in own)
         picked = (ref.rows for ref in own if ref.rows is not None and len(ref.rows) == rows)
         node.rows = next(picked, None) if self.model.batch_first or node.filtered else None
+        if node.rows is None and own and self.model.batch_first:
+            node.rows = selection.folded(own[0], rows)
         node.loop, node.modes = self, self.model.modes
         if not node.spent:
             node.call = forward
@@ -130,7 +132,7 @@ class Loop:
         """The trainable tensors that are not the model's, and whether the model is reached."""
         rows = {call.ledger.rows for call in trace.passes}
         given = {id(t) for node in trace.nodes for t in constants(node)}
-        found = {id(t): t for t in _graph_leaves(trace.losses)}
+        found = {id(t): t for t in shared.graph_leaves(trace.losses)}
         own = [*self.model.parameters, *(call.ledger.anchor for call in trace.passes)]
         alone = all(isinstance(call, LoopPass) for call in trace.passes)
         if alone and any(id(p) in found for p in self.model.parameters):
@@ -262,15 +264,6 @@ class _UnitByUnit:
         entries = [Entry(p, None, Dense(grad[None], LOOP_PATH)) for p, grad in sums.items()]
         with torch.no_grad(), full_precision():
             self._add(Gradients(entries, np.array([unit]), self._scale / self._origin.counts[unit]))
-
-
-def _graph_leaves(losses: list[Tensor]) -> list[Tensor]:
-    seen, pending = set(), [loss.grad_fn for loss in operands(losses)]
-    while pending:
-        if (function := pending.pop()) is not None and function not in seen:
-            seen.add(function)
-            pending += [following for following, _ in function.next_functions]
-    return [function.variable for function in seen if hasattr(function, "variable")]
 
 
 def _outside(parameter: Tensor) -> PrivacyError:

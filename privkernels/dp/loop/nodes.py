@@ -11,6 +11,7 @@ from torch import Tensor
 
 from ..per_example.passes import Pass
 from ..per_example.plan import Func
+from ..per_example.trees import leaves
 from ..randomness import SecretGenerators
 from ..sampling import Piece
 
@@ -61,6 +62,17 @@ class Ref(NamedTuple):
     place: Any
     rows: Tensor | None = None  # the batch's rows along its first dimension, if not all in order
 
+    @property
+    def shape(self) -> Any:
+        shapes = self.node.shapes
+        return (
+            shapes.get(self.place, ())
+            if isinstance(shapes, dict)
+            else shapes[self.place]
+            if shapes
+            else ()
+        )
+
 
 class Operand:
     """Stands for a recorded value among a node's arguments."""
@@ -82,6 +94,7 @@ class Node:
     shapes: Any = ()  # of its results
     grad_enabled = True
     autocast: tuple[tuple[str, torch.dtype], ...] = ()
+    weights: frozenset[int] = frozenset()  # ids of the private parameters that it gave to each row
     statistics: tuple[Tensor, ...] = ()  # scalars from the data that it takes
     writes = False
     takes_trainable = False  # a tensor from outside the record that requires grad
@@ -109,6 +122,15 @@ class Node:
     def spend(self) -> None:
         self.spent, self.call = True, None
         self.args, self.kwargs, self.parents, self.statistics = (), None, (), ()
+
+
+def constants(node: Node) -> list[Tensor]:
+    """The tensors that it takes from outside the record."""
+    return [leaf for leaf in leaves((node.args, node.kwargs)) if isinstance(leaf, Tensor)]
+
+
+def recorded(node: Node) -> list[Operand]:
+    return [leaf for leaf in leaves((node.args, node.kwargs)) if isinstance(leaf, Operand)]
 
 
 def ancestors(roots: Iterable[Node]) -> list[Node]:

@@ -10,14 +10,14 @@ import torch
 from torch import Tensor, nn
 
 from ..per_example.interceptor import results
-from ..per_example.ragged import Boxed, is_row_list
+from ..per_example.ragged import Boxed, is_row_array, is_row_list, picked
 from ..per_example.trees import leaves, map_leaves, tensors
 from ..sampling import Piece
 from .collation import Collation, leaves_of
-from .nodes import Node, Operand
+from .nodes import Node, Operand, constants, recorded
 from .resizing import Resizer
 from .tape import identified
-from .trace import Origin, Trace, constants, recorded
+from .trace import Origin, Trace
 
 if TYPE_CHECKING:
     from .backward import Loop
@@ -46,6 +46,7 @@ class Program:
             and not (looped and tape.escaped and not all(n.loop for n in trace.nodes if n.func))
         )
         self._nodes = [node for node in trace.nodes if self.from_loader or node.loop]
+        self._weights = {key for node in self._nodes for key in node.weights}
         self._axes: dict[int, int | None] = {}  # of constants' rows, where that is known
         self._twofold = False  # the number of rows is also some other size
         # Whether a copy of a row must get that row's gradient.
@@ -65,7 +66,7 @@ class Program:
         self._axes |= {id(seed): 0 for seed in others if seed.shape[:1] == (rows,)}
         for node in self._nodes:
             outside = [t for t in self._outside(node) if not isinstance(t, nn.Parameter)]
-            shapes = [t.shape for t in outside] + [_shape(o) for o in recorded(node)]
+            shapes = [t.shape for t in outside] + [o.ref.shape for o in recorded(node)]
             shapes += node.shapes.values() if node.call else node.shapes
             clear = not any(rows in shape[1:] for shape in shapes)
             self._twofold |= not clear
@@ -125,7 +126,7 @@ class Program:
             value = value.value
         if isinstance(value, slice):
             return slice(self._resolve(value.start), self._resolve(value.stop), value.step)
-        if not isinstance(value, Tensor):
+        if not isinstance(value, Tensor) or id(value) in self._weights:
             return value
         if id(value) not in self._fitted:
             with torch._C.DisableTorchFunctionSubclass():
@@ -153,7 +154,7 @@ class Program:
         func, call = node.func, self._arguments(node)
         assert func is not None
         first = next(iter(recorded(node)), None)
-        shapes = (_shape(first), getattr(self._resolve(first), "shape", ())) if first else None
+        shapes = (first.ref.shape, getattr(self._resolve(first), "shape", ())) if first else None
         failure: Exception = RuntimeError()
         for args, kwargs in self.resizer.attempts(node, call, shapes):
             try:
@@ -179,15 +180,16 @@ class Program:
             with torch._C.DisableTorchFunctionSubclass():
                 return node.call.taking(self._positions.tolist())
 
-        def is_list(value: Any) -> bool:
-            return is_row_list(value, self._rows) and value is not call[0]
+        def has_rows(value: Any) -> bool:
+            listed = is_row_list(value, self._rows) and value is not call[0]
+            return listed or is_row_array(value, self._rows)
 
         def resolve(value: Any) -> Any:
-            if is_list(value := self._resolve(value)) and value is not self._positions:
-                return type(value)(value[i] for i in self._positions)
-            return value
+            return (
+                picked(value, self._positions.tolist()) if has_rows(value) else self._resolve(value)
+            )
 
-        return map_leaves(lambda v: resolve(v) if is_list(v) else self._resolve(v), call, is_list)
+        return map_leaves(resolve, call, has_rows)
 
     @contextlib.contextmanager
     def _context(self, node: Node) -> Iterator[None]:
@@ -204,11 +206,6 @@ class Program:
 
 def _flag_box(value: Any) -> Any:
     return Boxed if isinstance(value, Boxed) else None
-
-
-def _shape(operand: Operand) -> Any:
-    shapes, place = operand.ref.node.shapes, operand.ref.place
-    return shapes.get(place, ()) if isinstance(shapes, dict) else shapes[place] if shapes else ()
 
 
 def _is_ramp(tensor: Tensor) -> bool:

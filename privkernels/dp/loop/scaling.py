@@ -32,6 +32,8 @@ def check(node: Node, args: Any, kwargs: Any, given: list[Tensor], result: Any) 
     if func in divisors.CLASS_LOSSES and scalar and not node.single:
         ref = getattr(args[0], "_ref", None)
         rows = len(ref.rows) if ref and ref.rows is not None else ledger.rows
+        if rows > node.tape.rows and args[1].numel() % rows:  # the model took them flattened
+            rows = node.tape.rows
         divisors.check_targets(args[1], kwargs, result, ledger, rows)
     if name in ("__getitem__", "masked_select"):
         node.ragged |= any(t.dtype == torch.bool and _unseen(node, t) for t in given)

@@ -6,9 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .nodes import Node
+from .nodes import Node, Ref, recorded
 
 _CUTS = {"split", "split_with_sizes", "chunk", "tensor_split", "narrow", "index_select", "flip"}
+_FOLDS = {"flatten", "view", "reshape", "repeat_interleave"}
 _JOINS = {"cat", "concat", "concatenate"}
 
 
@@ -59,3 +60,25 @@ def _indexed(node: Node, tensor: Tensor, index: Any) -> Tensor | None:
         node.filtered |= hasattr(index, "_ref") and index._ref.node.data
         own = own.to(index.device)
     return own[index]
+
+
+def folded(ref: Ref, rows: int) -> Tensor | None:
+    """For an input with several rows for each of the batch's, as choices or tokens flattened."""
+    node, count = ref.node, ref.node.tape.rows
+    if not count or rows <= count or rows % count:
+        return None
+    while node.func and not node.call:  # back to the call that made the rows
+        sources = [o.ref for o in recorded(node) if o.ref.shape[:1] in ((rows,), (count,))]
+        if not sources:
+            return None
+        if all(source.shape[:1] == (count,) for source in sources):
+            own = (
+                sources[0].rows
+                if sources[0].rows is not None
+                else torch.arange(count, device="cpu")
+            )
+            if node.name in ("repeat", "tile"):
+                return own.repeat(rows // count)
+            return own.repeat_interleave(rows // count) if node.name in _FOLDS else None
+        node = next(source.node for source in sources if source.shape[:1] == (rows,))
+    return None

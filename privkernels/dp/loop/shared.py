@@ -1,4 +1,4 @@
-"""Per-example gradients of a parameter that the model returns, such as a learnt variance."""
+"""Per-example gradients of a parameter that the loop uses, such as a learnt variance."""
 
 from typing import Any
 
@@ -13,15 +13,46 @@ from ..per_example.ledger import Ledger, Source
 from ..per_example.plan import Func, Step, Unplanned, name_of
 from ..per_example.rules import RULES, example_by_example
 from ..per_example.trees import map_leaves, operands
+from .nodes import Node, ancestors
 
 
 def share(tensor: Any, ledger: Ledger, roots: tuple[int, ...]) -> None:
     tensor._shared = ledger, roots
 
 
-def meet(func: Func, args: Any, kwargs: Any, given: list[Tensor]) -> Any:
+def graph_leaves(losses: list[Tensor]) -> list[Tensor]:
+    seen, pending = set(), [loss.grad_fn for loss in operands(losses)]
+    while pending:
+        if (function := pending.pop()) is not None and function not in seen:
+            seen.add(function)
+            pending += [following for following, _ in function.next_functions]
+    return [function.variable for function in seen if hasattr(function, "variable")]
+
+
+def _own_roots(tensor: Tensor, parameters: list[Tensor]) -> tuple[int, ...]:
+    """Which of `parameters` it is computed from, if from nothing else that is trained."""
+    if not tensor.requires_grad or hasattr(tensor, "_ref"):
+        return ()
+    places = {id(p): i for i, p in enumerate(parameters)}
+    roots = [places.get(id(leaf), -1) for leaf in graph_leaves([tensor]) or [tensor]]
+    return () if -1 in roots else tuple(sorted(roots))
+
+
+def taken(node: Node, given: list[Tensor]) -> dict[int, Any]:
+    """The operands that are such tensors: returned by the model, or meeting its rows."""
+    found = {id(t): t._shared for t in given if getattr(t, "_shared", None)}  # type: ignore[attr-defined]
+    if node.takes_trainable:
+        last = next((each for each in reversed(ancestors([node])) if each.call), None)
+        ledger = last.call.ledger if last and last.call and last.call.recorder else None
+        if ledger and any(hasattr(t, "_ref") and t.shape[:1] == (ledger.rows,) for t in given):
+            pairs = ((id(t), _own_roots(t, ledger.parameters)) for t in given)
+            found |= {key: (ledger, roots) for key, roots in pairs if roots}
+            node.weights = frozenset(found)
+    return found
+
+
+def meet(func: Func, args: Any, kwargs: Any, given: list[Tensor], shared: dict[int, Any]) -> Any:
     """Runs a call of the loop that takes such a tensor, giving each row a copy of its own."""
-    shared: dict[int, Any] = {id(t): t._shared for t in given if getattr(t, "_shared", None)}  # type: ignore[attr-defined]
     ledger = next(iter(shared.values()))[0]
     sources = {id(t): Source(t, shared[id(t)][1]) for t in given if id(t) in shared}
     others = [t for t in given if id(t) not in shared]
@@ -39,7 +70,7 @@ def meet(func: Func, args: Any, kwargs: Any, given: list[Tensor]) -> Any:
         return func(*swapped[0], **swapped[1])
 
     def copies(tensor: Tensor) -> Tensor:
-        return ledger.copies(sources[id(tensor)], "returned by the model")
+        return ledger.copies(sources[id(tensor)], "used by the loop")
 
     if not batched or not ledger.rows:  # it joins the batch's mean, as a term of every example
         return run(lambda tensor: copies(tensor).mean(0) if ledger.rows else tensor.detach())
@@ -74,6 +105,6 @@ def meet(func: Func, args: Any, kwargs: Any, given: list[Tensor]) -> Any:
 
 def _unsupported(func: Func) -> PrivacyError:
     return PrivacyError(
-        f"the loop's call of {name_of(func)} takes a parameter that the model returned, and the "
+        f"the loop's call of {name_of(func)} takes a parameter of the model, and the "
         "examples cannot be told apart in it: move that call into forward()"
     )

@@ -185,8 +185,8 @@ def _record(func: Func, args: Any, kwargs: Any, given: list[Tensor]) -> Any:
         result = func(*args, **kwargs)
     elif func is torch.autograd.grad:
         result = loop.grad(node, args, kwargs)
-    elif any(getattr(t, "_shared", None) for t in sources):
-        result = shared.meet(func, args, kwargs, given)
+    elif weights := shared.taken(node, sources):
+        result = shared.meet(func, args, kwargs, given, weights)
     else:
         result = func(*widened(name, args, kwargs), **kwargs)
     if node.data and func in (F.batch_norm, F.instance_norm) and _updates_statistics(kwargs):

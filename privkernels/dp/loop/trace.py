@@ -9,9 +9,8 @@ from torch import Tensor
 
 from ..errors import PrivacyError
 from ..per_example.passes import Pass
-from ..per_example.trees import leaves
 from ..sampling import Piece
-from .nodes import MIXED, Node, Operand, ancestors
+from .nodes import MIXED, ancestors, recorded
 
 
 @dataclass
@@ -130,12 +129,3 @@ def _but(rows: int, shape: Any) -> tuple[int, ...]:
     if rows in sizes:
         sizes.remove(rows)
     return tuple(sizes)
-
-
-def constants(node: Node) -> list[Tensor]:
-    """The tensors that it takes from outside the record."""
-    return [leaf for leaf in leaves((node.args, node.kwargs)) if isinstance(leaf, Tensor)]
-
-
-def recorded(node: Node) -> list[Operand]:
-    return [leaf for leaf in leaves((node.args, node.kwargs)) if isinstance(leaf, Operand)]

@@ -41,7 +41,7 @@ class Probe:
     def __init__(self, model: "PrivateModel", forward: Forward, call: Any) -> None:
         """`call` is boxed."""
         self._model, self._parameters, self._call = model, model.parameters, call
-        self._inner = forward
+        self._inner, self._output_varies = forward, False
         self._sandbox = Sandbox(model.module)
 
     def plan(self, earlier: list[Plan]) -> Plan:
@@ -144,6 +144,8 @@ class Probe:
             if len(outputs) != len(plan.outputs):
                 raise _mixing("the number of its outputs depends on the data")
             pairs = list(zip(outputs, plan.outputs, strict=True))
+            if any(slot and slot.layout and t.shape != slot.shape_at(ROWS) for t, slot in pairs):
+                self._output_varies = True
             digests = [Digest.of(output, slot) for output, slot in pairs]
             roots = [
                 output
@@ -184,12 +186,17 @@ class Probe:
                     "(track_running_stats=False), or keep its module in eval mode"
                 )
 
-    @staticmethod
-    def _settle_outputs(plan: Plan, runs: tuple[list[Digest], ...]) -> None:
+    def _settle_outputs(self, plan: Plan, runs: tuple[list[Digest], ...]) -> None:
         for index, slot in enumerate(plan.outputs):
             digests = [run[index] for run in runs]
             if slot and slot.layout and len({digest.values.shape for digest in digests}) == 1:
                 outers = [layout.outer for layout in possible_layouts(slot, digests) if layout]
+                if not outers and self._output_varies:
+                    raise PrivacyError(
+                        "the shape of the model's output depends on the data, so its examples "
+                        "cannot be told apart: keep the input's length, as pad_packed_sequence "
+                        "does with total_length"
+                    )
                 if not outers:
                     raise _mixing("one example's output changes when another's input does")
                 plan.outputs[index] = with_outer(slot, min(outers))

@@ -10,6 +10,7 @@ from functools import partial
 from numbers import Number
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -41,6 +42,10 @@ def is_row_list(value: Any, rows: int) -> bool:
     )
 
 
+def is_row_array(value: Any, rows: int) -> bool:
+    return isinstance(value, np.ndarray) and value.shape[:1] == (rows,)
+
+
 def boxed(call: Any, bags: Sequence[Bags], batch_first: bool) -> Any:
     inputs: list[Any] = tensors(call)
     for offsets, flat, closed in bags:
@@ -56,9 +61,9 @@ def boxed(call: Any, bags: Sequence[Bags], batch_first: bool) -> Any:
         return call
 
     def box(value: Any) -> Any:
-        if not is_row_list(value, count):
+        if not (is_row_list(value, count) or is_row_array(value, count)):
             return value
-        return Boxed(torch.arange(count, device="cpu"), partial(_picked, value))
+        return Boxed(torch.arange(count, device="cpu"), partial(picked, value))
 
     def is_leaf(value: Any) -> bool:
         return is_row_list(value, count)
@@ -80,17 +85,18 @@ def unboxed(call: Any) -> Any:
 
 
 # The probe makes up rows where the batch has too few, so these wrap around.
-def _picked(values: Sequence[Any], rows: list[int]) -> Any:
-    return type(values)(values[row % len(values)] for row in rows)  # type: ignore[call-arg]
+def picked(values: Any, rows: list[int]) -> Any:
+    rows = [row % len(values) for row in rows]
+    return values[rows] if isinstance(values, np.ndarray) else type(values)(values[i] for i in rows)
 
 
 def _joined(flat: Tensor, ends: list[int], rows: list[int]) -> Tensor:
-    spans = _picked(list(itertools.pairwise(ends)), rows) if rows else []
+    spans = picked(list(itertools.pairwise(ends)), rows) if rows else []
     return torch.cat([flat[:0], *(flat[start:end] for start, end in spans)])
 
 
 def _offsets(sizes: list[int], like: Tensor, closed: bool, rows: list[int]) -> Tensor:
-    ends = list(itertools.accumulate(_picked(sizes or [0], rows), initial=0))
+    ends = list(itertools.accumulate(picked(sizes or [0], rows), initial=0))
     return like.new_tensor(ends if closed else ends[:-1])
 
 

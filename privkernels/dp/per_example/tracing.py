@@ -35,6 +35,8 @@ class Tracer(Interceptor):
         return func(*args, **kwargs)
 
     def consume(self, key: Key, args: Any, kwargs: Any, tensors: list[Tensor]) -> Any:
+        if torch._C._are_functorch_transforms_active():
+            self.lost = "it uses a parameter inside a torch.func transform"
         return self._trace(key, args, kwargs, tensors)
 
     def _trace(self, key: Key, args: Any, kwargs: Any, tensors: list[Tensor]) -> Any:

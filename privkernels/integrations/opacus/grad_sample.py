@@ -19,7 +19,7 @@ from ...dp.per_example.divisors import settle
 from ...dp.per_example.units import Gradients
 from ...dp.private_model import PrivateModel
 from ...dp.sink import Sink
-from ...dp.stand_in import private_models
+from ...dp.stand_in import private_models, to_standard_module
 from ...ops import _checks as check
 
 T = TypeVar("T")
@@ -215,8 +215,7 @@ class GradSampleModule(nn.Module):
         )
 
     def remove_hooks(self) -> None:
-        for model in private_models(self):
-            model.release()
+        to_standard_module(self)
         self._samples.release()
 
     cleanup = remove_hooks
@@ -317,9 +316,7 @@ def make_functional(
     mod: nn.Module, disable_autograd_tracking: bool = False
 ) -> tuple[Callable[..., Any], tuple[Tensor, ...]]:
     """A plain function of (parameters, *inputs) for torch.func, and the parameters."""
-    named, plain = dict(mod.named_parameters()), copy.deepcopy(mod)
-    for model in private_models(plain):
-        model.release()
+    named, plain = dict(mod.named_parameters()), to_standard_module(copy.deepcopy(mod))
 
     def call(parameters: Any, *args: Any, **kwargs: Any) -> Any:
         given = dict(zip(named, parameters, strict=True))
