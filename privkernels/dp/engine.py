@@ -39,6 +39,19 @@ class PrivacyEngine:
         self.accountant = Accountant(accountant)
         self.secure_mode = secure_mode
 
+    @property
+    def accountant(self) -> Accountant:
+        """The ledger. One that is assigned takes over what this one holds, and its optimizers."""
+        return vars(self)["accountant"]
+
+    @accountant.setter
+    def accountant(self, new: Accountant) -> None:
+        if (old := vars(self).get("accountant", new)) is not new:
+            new.load_state_dict(old.state_dict())
+            for optimizer in list(old.optimizers):
+                optimizer._charge_to(new)
+        vars(self)["accountant"] = new
+
     def make_private(
         self,
         *,

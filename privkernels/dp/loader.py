@@ -48,22 +48,30 @@ class _Records:
     def __init__(self, loader: DataLoader) -> None:
         self.dataset: Any = loader.dataset
         self._collate = loader.collate_fn
-        self.collates_by_row = loader.collate_fn is default_collate
+        base = self.dataset
+        while isinstance(base, Subset):
+            base = base.dataset
+        # A data set that fetches a whole batch may pad or mix, so that is part of collating.
+        self._batched = hasattr(base, "__getitems__")
+        self.collates_by_row = loader.collate_fn is default_collate and not self._batched
 
     def __call__(self, records: Any) -> Any:
         if len(records):
             return self._collate(records)
         # Two sizes show which dimension of each tensor, and which list, runs over the batch.
-        return _emptied(*(self._collate(self.fetch(np.zeros(n, np.int64))) for n in (2, 3)))
+        return _emptied(*(self._collate(self._fetch([0] * count)) for count in (2, 3)))
+
+    def _fetch(self, rows: list[int]) -> Any:
+        together = getattr(self.dataset, "__getitems__", None)
+        return together(rows) if together else [self.dataset[row] for row in rows]
 
     def fetch(self, rows: np.ndarray) -> Any:
-        together = getattr(self.dataset, "__getitems__", None)
-        return together(rows.tolist()) if together else [self.dataset[i] for i in rows.tolist()]
+        return rows.tolist() if self._batched else self._fetch(rows.tolist())
 
     def collate(self, records: Sequence[Any]) -> Any:
         """On copies, since a collator may change its records."""
-        if self.collates_by_row:
-            return self._collate(list(records))
+        if self._batched or self.collates_by_row:
+            return self._collate(self._fetch([*records]) if self._batched else [*records])
         # A deep copy of a tensor would copy all the data set that it is a view of.
         copies = [copy.deepcopy(r, {id(t): t.clone() for t in tensors(r)}) for r in records]
         return self._collate(copies)

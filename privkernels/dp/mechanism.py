@@ -92,7 +92,8 @@ class Mechanism(Sink):
         self.on_backward: Callable[[bool], None] = lambda scaled: None
         self._step, self._stray = _Step(), list[PrivacyError]()
         self._check_settings()
-        accountant.protect("row" if sampler.units is None else "person")
+        self.unit = "row" if sampler.units is None else "person"
+        accountant.protect(self.unit)
         self.use(stream)
 
     def use(self, stream: NoiseStream) -> None:

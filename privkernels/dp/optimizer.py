@@ -16,6 +16,7 @@ from .accounting import Accountant
 from .clipping import AutomaticClipping, FlatClipping
 from .errors import PrivacyError
 from .heap import keep_freed_memory
+from .loop.state import holds_data
 from .mechanism import Mechanism
 from .private_model import PrivateModel
 from .stand_in import to_standard_module
@@ -32,9 +33,15 @@ def is_sharded(module: nn.Module) -> bool:
     return any(type(part).__name__.startswith("FSDP") for part in module.modules())
 
 
+def _innermost(optimizer: Any) -> Optimizer:
+    """Accelerate, among others, wraps an optimizer under this name."""
+    inner = getattr(optimizer, "optimizer", None)
+    return _innermost(inner) if isinstance(inner, Optimizer) else optimizer
+
+
 def _inherit_spending(accountant: Accountant, module: nn.Module, optimizer: Optimizer) -> None:
     """Charges `accountant` with the private steps that these two have behind them."""
-    earlier = (_LEDGERS.get(part) for part in (optimizer, *module.modules()))
+    earlier = (_LEDGERS.get(part) for part in (_innermost(optimizer), *module.modules()))
     for ledger in {id(each): each for each in earlier if each is not None}.values():
         accountant.load_state_dict(ledger.state_dict())
     _load_spending(accountant, optimizer.param_groups)
@@ -98,12 +105,21 @@ class DPOptimizer(Optimizer):
         self._model = kind(to_standard_module(module), mechanism, **model_options)
         self._check_parameters(self._model.survey())
         mechanism.on_backward = self._after_backward
-        mechanism.accountant.optimizers.add(self)
-        if optimizer not in _LEDGERS:
-            optimizer.register_state_dict_post_hook(_save_spending)
-        optimizer.register_load_state_dict_pre_hook(partial(_resume, weakref.ref(self)))
-        trained = [m for m in module.modules() if any(p.requires_grad for p in m.parameters(False))]
-        _LEDGERS.update(dict.fromkeys([optimizer, *trained], mechanism.accountant))
+        self._signed: list[Tensor] = []
+        self._charge_to(mechanism.accountant)
+        if hasattr(inner := _innermost(optimizer), "_optimizer_state_dict_post_hooks"):
+            inner.register_state_dict_post_hook(_save_spending)
+            inner.register_load_state_dict_pre_hook(partial(_resume, weakref.ref(self)))
+
+    def _charge_to(self, accountant: Accountant) -> None:
+        """Also notes it for the modules that hold trained parameters, and those around them, which
+        are what is left when an adapter is merged."""
+        accountant.protect(self._mechanism.unit)
+        accountant.optimizers.add(self)
+        self._mechanism.accountant, self._signed = accountant, self._model.parameters
+        parts = self._model.module.modules()
+        trained = [m for m in parts if any(p.requires_grad for p in m.parameters())]
+        _LEDGERS.update(dict.fromkeys([_innermost(self.original_optimizer), *trained], accountant))
 
     def __getattr__(self, name: str) -> Any:
         """defaults and the hook tables are the wrapped optimizer's."""
@@ -152,9 +168,12 @@ class DPOptimizer(Optimizer):
         raise TypeError("a private optimizer holds the noise key: save its state_dict() instead")
 
     def state_dict(self) -> dict[str, Any]:
-        return self.original_optimizer.state_dict()
+        state = self.original_optimizer.state_dict()
+        _save_spending(_innermost(self.original_optimizer), state)
+        return state
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        _load_spending(self._mechanism.accountant, state_dict["param_groups"])
         self.original_optimizer.load_state_dict(state_dict)
 
     def _resumed(self) -> None:
@@ -241,6 +260,10 @@ class DPOptimizer(Optimizer):
         self._mechanism.check_sound()
         self._model.check_state()
         self._check_parameters(everything)
+        if any(isinstance(g.get("lr"), Tensor) and holds_data(g["lr"]) for g in self.param_groups):
+            raise PrivacyError("the learning rate was set from the data: use a fixed schedule")
+        if self._signed is not self._model.parameters:
+            self._charge_to(self._mechanism.accountant)
         trainable = [p for p in everything if p.requires_grad]
         grads = self._mechanism.release(trainable, mean=self._model.loss_reduction == "mean")
         for p in everything:

@@ -89,8 +89,8 @@ class PrivateModel:
         self._watch([(k, p) for k, p in self.module.named_parameters() if p.requires_grad])
         for path, part in self.module.named_modules():
             trained = any(p.requires_grad for p in part.parameters())
-            callable_ = type(part).forward is not nn.Module.forward
-            if trained and callable_ and not isinstance(part, torch.jit.ScriptModule):
+            scripted = isinstance(part, torch.jit.ScriptModule)
+            if trained and not scripted and type(part).forward is not nn.Module.forward:
                 self._stand_in(part, path)
 
     def _watch(self, trainable: list[tuple[str, Tensor]]) -> None:
@@ -104,7 +104,9 @@ class PrivateModel:
     def check_state(self) -> None:
         """Refuses a model into which the loop has written from a batch."""
         with torch._C.DisableTorchFunctionSubclass():
-            written = next((t for t in self.state.values() if holds_data(t)), None)
+            written = next(
+                (t for t in self.state.values() if holds_data(t) or _tracks_data(t)), None
+            )
         if written is not None:
             named = [*self.module.named_parameters(), *self.module.named_buffers()]
             raise PrivacyError(
@@ -249,8 +251,8 @@ class PrivateModel:
     def _forward_empty(self, stand_in: StandIn, call: Any) -> tuple[Pass, Any]:
         """Many models fail on no rows, so the shapes come from rows of zeros if need be."""
 
-        def run(rows: int) -> Any:
-            filled = [t.new_zeros([size or rows for size in t.shape]) for t in tensors(call)]
+        def run(rows: int, value: int = 0) -> Any:
+            filled = [t.new_full([size or rows for size in t.shape], value) for t in tensors(call)]
             args, kwargs = unboxed(with_tensors(call, filled) if rows else call)
             if rows:  # lists of lengths
                 fill = lambda x: [1] * rows if _is_empty_list(x) else x  # noqa: E731
@@ -263,8 +265,12 @@ class PrivateModel:
             result = run(0)
             outputs = [t.detach() for t in tensors(result)]
         except (RuntimeError, IndexError, ValueError):
-            result, outputs = run(2), []
-            for two, three in zip(tensors(result), tensors(run(3)), strict=True):
+            try:
+                result, larger = run(2), run(3)
+            except (RuntimeError, IndexError, ValueError):  # a length must not be zero
+                result, larger = run(2, 1), run(3, 1)
+            outputs = []
+            for two, three in zip(tensors(result), tensors(larger), strict=True):
                 slot = slot_from_growth(two.shape, three.shape)
                 outputs.append(two.new_zeros(slot.shape_at(0) if slot else two.shape))
         links = [t.sum() for t in tensors(call) if t.requires_grad]  # for a gradient penalty
@@ -272,6 +278,10 @@ class PrivateModel:
             if output.is_floating_point():
                 outputs[index] = forward.ledger.tap(output, lambda _: None) + 0 * sum(links)
         return forward, with_tensors(result, outputs)
+
+
+def _tracks_data(tensor: Tensor) -> bool:
+    return type(tensor) is Tracked and tensor._ref.node.data
 
 
 def _is_empty_list(value: Any) -> bool:

@@ -97,6 +97,7 @@ class Draw:
     """One step's batch, or this rank's share of it."""
 
     size: int  # in rows
+    sampler: "Sampler | None" = None
     number: int = 0  # counted as the loop receives them
     stepped: bool = False
 
@@ -159,7 +160,7 @@ class Sampler:
 
     def pieces(self, parts: Sequence[tuple[np.ndarray, np.ndarray]]) -> list[Piece]:
         """One draw, from each micro-batch's rows and their counts by unit."""
-        draw = Draw(self.views * sum(len(rows) for rows, _ in parts))
+        draw = Draw(self.views * sum(len(rows) for rows, _ in parts), self)
         return [
             Piece(draw, rows.repeat(self.views), counts * self.views, i == 0, i == len(parts) - 1)
             for i, (rows, counts) in enumerate(parts)
@@ -264,15 +265,15 @@ class PoissonSampler(Sampler):
                 )
         elif draw is None and self._waiting and all(d.size != rows for d in self._waiting):
             raise _wrong_size(rows, self._waiting[-1])
-        elif draw is None or draw.stepped:
+        elif draw is None or draw.stepped or draw.sampler is not self:
             if self.units:
                 raise PrivacyError(
-                    "with units, every step needs a fresh batch from the private data loader: "
+                    "with units, every step needs a fresh batch from its own private data loader: "
                     "any other could hold many rows of one person"
                 )
             warnings.warn(
-                "this step's batch was not freshly drawn from the private data loader, so it is "
-                "charged without amplification by sampling",
+                "this step's batch was not freshly drawn from its own private data loader, so it "
+                "is charged without amplification by sampling",
                 stacklevel=5,
             )
             return False

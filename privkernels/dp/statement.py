@@ -12,15 +12,15 @@ CAVEATS = {
         "checked from the model's inputs on: mixing or padding before that was not checked."
     ),
     "exported": (
-        "The loop copied rows of its batches into lists or arrays. What it computed from those "
-        "was not checked."
+        "The loop had values of its batches in lists or arrays. What it computed from those was "
+        "not checked."
     ),
     "replay": (
         "The loop could not be replayed in full, so only the model is known to keep rows apart."
     ),
     "padding": (
-        "The collator draws random numbers that depend on the batch's shape, so it could not be "
-        "confirmed that padding is masked."
+        "It could not be confirmed that the padded length has no effect, since the collator draws "
+        "random numbers or the loop builds values from that length."
     ),
     "size": "It could not be confirmed that the loss is the mean or the sum that was declared.",
     "unsampled": (

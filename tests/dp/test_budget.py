@@ -177,3 +177,52 @@ def test_old_unused_draws_do_not_vouch_for_another_loaders_batches():
     size = next(size for size in sizes if size not in sizes[:2] + sizes[-2:])
     with pytest.warns(UserWarning, match="without amplification"):
         epoch(model, optimizer, DataLoader(table(size), size))
+
+
+def test_another_private_loaders_batches_earn_no_amplification():
+    engine, (model, _, larger) = start()
+    _, optimizer, _ = make_private(model, table(), 1, engine=engine, noise_multiplier=1)
+    with pytest.warns(UserWarning, match="without amplification"):
+        epoch(model, optimizer, larger)
+    assert engine.accountant.history == [(0.5, 1, 3)]
+    model, optimizer, _ = make_private(mlp(), table(), units=[0] * 24)
+    with pytest.raises(pk.PrivacyError, match="its own private data loader"):
+        epoch(model, optimizer, larger)
+
+
+def test_an_assigned_accountant_takes_over():
+    earlier, made = start()
+    epoch(*made)
+    engine, made = start()
+    epoch(*made)
+    engine.accountant = pickle.loads(pickle.dumps(earlier.accountant))
+    epoch(*made)
+    assert len(engine.accountant) == len(start(made[0])[0].accountant) == 9
+
+
+def test_the_budget_follows_whatever_was_trained():
+    body, head = torch.nn.Linear(6, 6).requires_grad_(False), mlp()
+    _, made = start(torch.nn.Sequential(body, head))
+    epoch(*made)
+    assert not len(start(torch.nn.Sequential(body, mlp()))[0].accountant)
+    body.requires_grad_()
+    epoch(*made)
+    assert len(start(torch.nn.Sequential(body, mlp()))[0].accountant) == 6
+    head[0], head[2] = torch.nn.Linear(6, 16), torch.nn.Linear(16, 3)  # as merging an adapter does
+    assert len(start(head)[0].accountant) == 6
+
+
+def test_an_optimizer_that_accelerate_has_wrapped():
+    model, engine = mlp(), pk.PrivacyEngine()
+    plain = torch.optim.SGD(model.parameters(), lr=0)
+    made = engine.make_private(
+        module=model,
+        optimizer=pytest.importorskip("accelerate").Accelerator(cpu=True).prepare(plain),
+        data_loader=DataLoader(table(), 8),
+        noise_multiplier=1,
+        max_grad_norm=1,
+    )
+    epoch(*made)
+    resumed, again = start()
+    again[1].load_state_dict(saved(plain))
+    assert len(resumed.accountant) == 3

@@ -215,9 +215,9 @@ def in_place(model, x, y):
 def logging(model, x, y):
     out = model(x)
     loss = F.cross_entropy(out, y)
-    assert (out.argmax(1) == y).float().mean().item() + loss.item() + x.std().item() != 0
-    (y == 0).float().mean().mul(1.5).item()  # 0.5 on the whole table
-    return 0.5 * loss
+    assert (out.argmax(1) == y).float().mean().item() + loss.item() != 0
+    (out[:, 0] * 0 + 0.5).mean().item()  # as an accuracy may equal a weight in the loss
+    return 0.5 * loss + torch.tensor(0.5) * out.square().mean()
 
 
 class Batch:
@@ -262,6 +262,13 @@ CASES = {
     ),
     "tokens flattened for a head": Case(
         lambda m, a, b: m["a"](m["body"](a).flatten(0, 1)).square().mean(), parts, pairs((3, 6))
+    ),
+    "real and fake rows joined": Case(
+        lambda m, a, b: F.mse_loss(
+            m(torch.cat([a, b]))[:, 0], torch.cat([torch.ones(len(a)), torch.zeros(len(a))]).to(a)
+        ),
+        lambda: mlp(1),
+        pairs(),
     ),
     "rows repeated": Case(lambda m, x, y: classify(m, x.repeat(2, 1), y.repeat(2))),
     "reversed gradient": Case(
@@ -488,3 +495,21 @@ def test_probing_leaves_the_model_as_it_found_it():
 def test_an_output_whose_length_depends_on_the_data_names_its_remedy():
     with pytest.raises(pk.PrivacyError, match="total_length"):
         tagging(lambda x: None).run()
+
+
+@SLOW
+@pytest.mark.parametrize(
+    "case",
+    [
+        *(
+            CASES[name]
+            for name in ("kept activation", "a collator's own class", "gradient penalty")
+        ),
+        CASES["picked by position"],
+        CASES["a parameter beside a submodule"],
+        Case(by_length, packing(False), texts, with_lengths(torch.tensor)),
+    ],
+)
+def test_empty_draws(case):
+    with pytest.warns(UserWarning, match="seeded"):
+        assert len(case.run(batch_size=1, noise_generator=pk.NoiseStream(0)).accountant) > 11

@@ -93,6 +93,12 @@ def positions():
     return Net(run, e=nn.Embedding(30, 8), p=nn.Embedding(20, 8), o=nn.Linear(8, 3))
 
 
+class Standardising(list):
+    def __getitems__(self, rows):
+        x, y = default_collate([self[row] for row in rows])
+        return list(zip(x - x.mean(0), y, strict=True))
+
+
 def one_long_text():
     return [(torch.randint(1, 30, (40 if i == 7 else 6,)), torch.tensor(i % 3)) for i in range(24)]
 
@@ -127,6 +133,29 @@ MIXING = {
     "weights by position": after(lambda losses, y: (losses * torch.linspace(0, 1, len(y))).mean()),
     "a mean and a sum": after(lambda losses, y: losses.mean() + 0.1 * losses.square().sum()),
     "normalised by itself": after(lambda losses, y: losses.mean() / losses.mean().detach()),
+    "those over the mean": after(
+        lambda losses, y: (losses * (losses > losses.mean().detach())).mean()
+    ),
+    "flooding": after(lambda losses, y: (losses.mean() - 0.01).abs()),
+    "a capped loss": after(lambda losses, y: losses.mean().clamp(max=100)),
+    "a count that was read": over_tokens(
+        lambda losses, x: losses.sum(1).mean() / (x > 0).sum().item()
+    ),
+    "the longest of a list": Case(
+        lambda m, x, y, lengths: classify(m, x, y) * (1 / max(lengths)),
+        pooling,
+        texts,
+        lambda records: (*padded(records), [len(ids) for ids, _ in records]),
+    ),
+    "a number from the collator": Case(
+        lambda m, x, y, largest: classify(m, x / largest, y),
+        collate=collating(lambda x, y: (x, y, x.max().item())).collate,
+    ),
+    "weights in a list from the collator": Case(
+        lambda m, x, y, w: (F.cross_entropy(m(x), y, reduction="none") * torch.tensor(w)).mean(),
+        collate=collating(lambda x, y: (x, y, x[:, 0].softmax(0).tolist())).collate,
+    ),
+    "standardised by the data set": Case(records=lambda: Subset(Standardising(table()), range(20))),
     "dist_loss": Case(lambda m, x, y: pk.losses.dist_loss(m(x), x[:, :3])),
     "a kept activation": Case(lambda m, x, y: classify(m, x, y) + m.hidden.norm() / 10, keeping),
     "a hooked activation": Case(hooked),
@@ -153,9 +182,13 @@ def epochs_of(made, count, loss=classify):
         epoch(*made, loss)
 
 
-def assert_refused(case, cause, epochs=1, **options):
+def assert_refused(case, cause, epochs=1):
     model, engine = case.model(), pk.PrivacyEngine()
-    made = make_private(model, case.records(), None, case.collate, engine, **options)
+    stream = pk.NoiseStream(0)  # which also fixes the rows that are replaced
+    with pytest.warns(UserWarning, match="seeded"):
+        made = make_private(
+            model, case.records(), None, case.collate, engine, noise_generator=stream
+        )
     with pytest.raises(pk.PrivacyError, match=cause):
         epochs_of(made, epochs, case.loss)
     return engine, made
@@ -287,6 +320,9 @@ WRITES = {
     "through a view": lambda m, x: m.centre[:2].copy_(x[0, :2]),
     "as data": lambda m, x: setattr(m.n[0].weight, "data", x[:16].clone()),
     "into a parameter": lambda m, x: m.n[2].bias.data.add_(m(x).detach().mean(0)),
+    "a view of a product": lambda m, x: setattr(m, "centre", torch.einsum("bi,bj->ij", x, x)),
+    "in a list": lambda m, x: torch._foreach_lerp_([m.centre], [x.mean(0)], 0.1),
+    "a loss": lambda m, x: m.centre.add_(m(x).mean().detach()),
     "as a state": lambda m, x: m.load_state_dict({"centre": x.mean(0)}, strict=False),
     "by BatchNorm without gradients": lambda m, x: torch.no_grad()(m.norm.train())(x),
 }
@@ -385,3 +421,21 @@ def test_the_trainers_check_a_model_of_the_users(scratch):
     config = pk.DPSGDConfig(noise_multiplier=1, epochs=1, accountant="rdp", out="run")
     with pytest.raises(pk.PrivacyError, match="another's gradient"):
         pk.train(config, model=model, data=(randn(90, 6).numpy(), np.arange(90) % 3))
+
+
+def test_a_threshold_from_the_loss_of_a_batch_from_elsewhere():
+    model, optimizer, _ = make_private(mlp(), table(), poisson_sampling=False)
+    with pytest.raises(pk.PrivacyError, match="another's gradient"):
+        epoch(model, optimizer, DataLoader(table(), 24), MIXING["those over the mean"].loss)
+
+
+def test_what_a_replay_cannot_rebuild_is_owned_up_to():
+    discounted = over_tokens(lambda losses, x: (losses @ torch.linspace(0, 1, x.size(1))).mean())
+    assert "padded length" in discounted.run().statement()
+
+    class Opaque(torch.autograd.Function):
+        forward = staticmethod(lambda ctx, out: torch.tensor(out.std().item()))
+        backward = staticmethod(lambda ctx, grad: grad.expand(24, 3))
+
+    with pytest.warns(UserWarning, match="not recorded"):
+        Case(lambda m, x, y: (out := m(x)).mean() + Opaque.apply(out)).run()

@@ -39,6 +39,7 @@ class Loop:
         self.model, self.reduction = model, model.loss_reduction
         self.check = Check(self)
         self.latest = Ledger([], 0)
+        self.literals: set[int] = set()  # divisors that are not counts from the batch
         self.unknown: Tape | None = None  # for batches that carry no identity
         self.results: dict[Any, Tensor] | None = None  # of the latest call, during a replay
 

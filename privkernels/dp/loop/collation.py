@@ -12,7 +12,7 @@ from ...ops.noise import NoiseStream
 from ..per_example.trees import tensors
 from ..randomness import SecretGenerators
 from ..sampling import Piece
-from .tape import batch_leaves
+from .tape import batch_leaves, holds_fractions
 
 SEEDS = 24  # tried on a random collator, which may mix only now and then
 
@@ -62,7 +62,7 @@ class Collation:
         """Whether the spared rows differ between two collations, as far as both reach."""
         for one, other in zip(self.leaves(a), self.leaves(b), strict=False):
             if not isinstance(one, Tensor):
-                if any(one[i] != other[i] and one[i] == one[i] for i in spared):
+                if _rows_differ(one, other, len(a), spared):
                     return True
             elif one.ndim == other.ndim and one.shape[:1] == other.shape[:1] == (len(a),):
                 common = tuple(slice(size) for size in map(min, one.shape, other.shape))
@@ -70,12 +70,37 @@ class Collation:
                     return True
         return False
 
+    def mixes_on_the_side(self, a: np.ndarray, b: np.ndarray) -> bool:
+        """Whether a spared row's fractions differ outside the tensors, where no replay looks."""
+        spared, pairs = (
+            np.flatnonzero(a == b),
+            list(zip(self.leaves(a), self.leaves(b), strict=False)),
+        )
+        sides = [pair for pair in pairs if holds_fractions(pair[0])]
+        return (
+            not (self.random or self.unrepeatable)
+            and any(_rows_differ(*pair, len(a), spared) for pair in sides)
+            and not any(  # which would mean that it has reordered the rows
+                one.shape != other.shape
+                or _rows_differ(one.double(), other.double(), len(a), spared)
+                for one, other in pairs
+                if isinstance(one, Tensor)
+            )
+        )
+
     def sizes(self, units: list[np.ndarray]) -> np.ndarray:
         """[units, tensors]: how many values each would have in a batch of its own like."""
         found = [
             [t.numel() / len(own) for t in tensors(self.leaves(np.tile(own, 2)))] for own in units
         ]
         return np.array(found) if len(set(map(len, found))) == 1 else np.zeros((len(units), 0))
+
+
+def _rows_differ(one: Any, other: Any, rows: int, spared: np.ndarray) -> bool:
+    one, other = np.asarray(one), np.asarray(other)
+    if one.shape != other.shape or one.shape[:1] != (rows,):
+        return False
+    return not np.array_equal(one[spared], other[spared], equal_nan=one.dtype.kind == "f")
 
 
 def _seeded(seed: int) -> SecretGenerators:

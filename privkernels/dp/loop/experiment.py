@@ -55,6 +55,16 @@ class Experiment:
             self._program = Program(self._loop, self._trace, self._origin)
         if self._program.collation and self._origin.carried and not self._program.from_loader:
             self.caveats.append("identity")
+        if self._program.bypassed and "replay" not in self.caveats:
+            self._give_up("a term of the loss reaches the model by a way that was not recorded")
+
+    def _give_up(self, reason: object) -> None:
+        self.caveats.append("replay")
+        warnings.warn(
+            "the loop could not be replayed in full, so check for yourself that no row's loss "
+            f"depends on the others or on padding ({reason})",
+            stacklevel=10,
+        )
 
     def remove_units(self) -> None:
         verdict, count = self._verdict, min(len(self._counts), FEW)
@@ -124,12 +134,7 @@ class Experiment:
             if verdict.failures == MOST_FAILURES or (
                 failure.__cause__ and not verdict.units and not self._guessed()
             ):
-                self.caveats.append("replay")
-                warnings.warn(
-                    "the loop could not be replayed in full, so check for yourself that no row's "
-                    f"loss depends on the others or on padding ({failure.__cause__ or failure})",
-                    stacklevel=8,
-                )
+                self._give_up(failure.__cause__ or failure)
         if verdict.size_matters:
             raise PrivacyError(
                 "a row's share of the gradient depends on the batch's size, so one more record "
@@ -146,6 +151,8 @@ class Experiment:
         halves = self._halves(count, sizes)
         if self._grouped and program.collation and not program.from_loader:
             self._check_order(halves)
+        if program.collation and self._trace.tape.exported:
+            self._check_sides(halves)
         base = self._run(units, listening=True)
         faithful = program.faithful and not (base.random or self._in_turn)
         runs, reordered = [], False
@@ -161,13 +168,16 @@ class Experiment:
         if not routine:
             # A copy of a row stands for the row itself, where that is known to hold.
             few = faithful and verdict.resizable and not (sizes.size or self._grouped)
-            sources = self._shortest(min(count, FEW) if few else count, sizes)
+            sources = self._extreme(base, sizes, min(count, FEW) if few else count)
             runs.append(last := self._run(sources))
-            may_reorder = reordered or count < 2 * FEW
+            custom = program.collation is not None and not program.collation.by_row
+            may_reorder = reordered or count < (2 * FEW if custom else FEW)  # unseen so far
             if self._in_turn and self._draws_otherwise(sources):
                 self.caveats.append("padding")
             elif self._moved(base, last, copies=faithful, may_reorder=may_reorder):
                 self._refuse(base, last)
+        if program.cropped_values and not routine:
+            self.caveats.append("padding")
         if not base.sketches.any() or all(run.sketches.equal(base.sketches) for run in runs):
             verdict.blanks += 1  # no gradient, or no unit that differs from another
             return
@@ -218,14 +228,17 @@ class Experiment:
         halves[0][pairs[:, 1]], halves[1][pairs[:, 0]] = pairs[:, 0], pairs[:, 1]
         return halves[:1] if self._in_turn else halves
 
-    def _shortest(self, count: int, sizes: np.ndarray) -> np.ndarray:
-        """A few units keep their places and take all the others, which need the least padding."""
-        totals = sizes[:count].sum(1)
-        order = totals.argsort(kind="stable")[: min(3, count // 2)]
+    def _extreme(self, base: Run, sizes: np.ndarray, count: int) -> np.ndarray:
+        """Three units take all of `count` places. They need the least padding, or else have the
+        largest gradients, so that a threshold from the batch comes to lie among them."""
+        totals = sizes.sum(1) if sizes.size else -base.sketches.norm(dim=1).numpy()
+        order = totals.argsort(kind="stable")[: min(3, len(totals) // 2)]
         if self._in_turn:
             return np.r_[0, order[:1].repeat(count - 1)]
-        kept = order[totals[order] < totals.max()] if sizes.size else order
-        kept = np.sort(kept if len(kept) else order)
+        kept = np.sort(order[totals[order] < totals.max()] if sizes.size else order)
+        kept = kept if len(kept) else np.sort(order)
+        if count < len(totals):
+            return np.sort(np.resize(kept, count))
         return kept[kept.searchsorted(np.arange(count)).clip(max=len(kept) - 1)]
 
     def _check_order(self, halves: list[np.ndarray]) -> None:
@@ -236,6 +249,14 @@ class Experiment:
                 moved = collation.moved(base, positions, np.flatnonzero(positions == base))
             if moved and not (collation.random or collation.unrepeatable):
                 raise _dependence(reshaped=False, grouped=True)
+
+    def _check_sides(self, halves: list[np.ndarray]) -> None:
+        collation, base = self._program.collation, self._positions(np.arange(len(halves[0])))[0]
+        assert collation is not None
+        with self._attempt():
+            mixes = any(collation.mixes_on_the_side(base, self._positions(h)[0]) for h in halves)
+        if mixes:
+            raise _dependence(reshaped=False, grouped=False)
 
     def _positions(self, sources: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The rows for these units. Each takes as many as the unit whose place it has."""

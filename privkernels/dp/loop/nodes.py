@@ -36,6 +36,7 @@ class Tape:
         self.escaped = False  # Python has read values
         self.exported = False  # whole rows of them, as a list or an array
         self.numbers: dict[Hashable, Ref] = {}  # values that are known again when they come back
+        self.counts: set[int] = set()  # whole numbers among them, which may also be literals
         self._nodes: weakref.WeakSet[Node] = weakref.WeakSet()
         self._weight = 0
 

@@ -16,6 +16,7 @@ from ..sampling import Piece
 from .collation import Collation, leaves_of
 from .nodes import Node, Operand, constants, recorded
 from .resizing import Resizer
+from .shared import graph_leaves
 from .tape import identified
 from .trace import Origin, Trace
 
@@ -47,6 +48,11 @@ class Program:
         )
         self._nodes = [node for node in trace.nodes if self.from_loader or node.loop]
         self._weights = {key for node in self._nodes for key in node.weights}
+        # A table's first rows serve a shorter length, but linspace(0, 1, length)'s do not.
+        learning = [t for node in self._nodes if node.grad_enabled for t in constants(node)]
+        self._built, self.cropped_values = {id(t) for t in learning if t._base is None}, False
+        anchors = {id(call.ledger.anchor) for call in trace.passes}
+        self.bypassed = any(id(leaf) in anchors for leaf in graph_leaves(learning))
         self._axes: dict[int, int | None] = {}  # of constants' rows, where that is known
         self._twofold = False  # the number of rows is also some other size
         # Whether a copy of a row must get that row's gradient.
@@ -135,20 +141,30 @@ class Program:
                     index = torch.from_numpy(self._positions).to(fitted.device)
                     fitted = fitted.index_select(axis, index)
                 if not isinstance(value, nn.Parameter):
-                    fitted = self._cropped(fitted, known=id(value) in self._axes)
+                    fitted = self._cropped(
+                        fitted, known=id(value) in self._axes, built=id(value) in self._built
+                    )
                 self._fitted[id(value)] = fitted.requires_grad_(value.requires_grad)
         return self._fitted[id(value)]
 
-    def _cropped(self, tensor: Tensor, *, known: bool) -> Tensor:
+    def _cropped(self, tensor: Tensor, *, known: bool, built: bool) -> Tensor:
         rows, now = self._rows, len(self._positions)
         if now < rows and known:
             return self.resizer.crop(tensor, but=rows).clone()
-        if now < rows and tensor.ndim == 1 and not len(tensor) % rows:
-            if len(tensor) == rows and not tensor.is_floating_point() and _is_order(tensor):
-                raise IndexError("an order of the rows fits no other batch size")
-            if not tensor.is_floating_point():  # labels that were flattened
-                self.resizer.see([len(tensor)], [len(tensor) // rows * now])
-        return self.resizer.crop(tensor).clone()  # the call may change it
+        if now < rows and tensor.ndim and len(tensor) and not len(tensor) % rows:
+            blocks = tensor.unflatten(0, (-1, rows))
+            if (blocks == blocks[:, :1]).all():  # as the labels of real and fake rows, joined
+                return blocks[:, :now].flatten(0, 1).clone()
+            if tensor.ndim == 1 and not tensor.is_floating_point() and not _is_ramp(tensor):
+                if len(tensor) == rows and int(tensor.max()) == rows - 1:
+                    raise IndexError("an order of the rows fits no other batch size")
+                self.resizer.see([len(tensor)], [len(tensor) // rows * now])  # flattened labels
+            if not _is_ramp(tensor):
+                self.resizer.see([rows, len(tensor)], [rows, len(tensor)])  # their order is a guess
+        cropped = self.resizer.crop(tensor)
+        if now == rows and cropped.shape != tensor.shape and built and tensor.is_floating_point():
+            self.cropped_values |= bool((tensor.nan_to_num(0, 0, 0) % 1).any())
+        return cropped.clone()  # the call may change it
 
     def _call(self, node: Node) -> Any:
         func, call = node.func, self._arguments(node)
@@ -214,7 +230,3 @@ def _is_ramp(tensor: Tensor) -> bool:
         return False
     steps = tensor.detach().flatten().double().diff()
     return bool((steps == 1).all() or (len(steps) > 8 and ((steps > 0).all() or (steps < 0).all())))
-
-
-def _is_order(tensor: Tensor) -> bool:
-    return not _is_ramp(tensor) and int(tensor.max()) == len(tensor) - 1

@@ -27,7 +27,7 @@ class Resizer:
         self._products: dict[int, int] = {}
         self._kept: set[int] = set()
         self._fitted: set[int] = set()
-        self._same_rows = rows if rows == rows_now else None
+        self._rows, self._same_rows = rows, rows if rows == rows_now else None
         self.see([rows], [rows_now])
 
     @property
@@ -92,7 +92,10 @@ class Resizer:
         subsets = [
             set(c) for n in range(len(places) + 1) for c in itertools.combinations(places, n)
         ]
-        likely = sizes or any(type(value) is float for value in found)
+        likely = sizes or any(
+            type(value) is float or (value == self._rows and node.func in PRODUCTS)
+            for value in found
+        )
         for chosen in sorted(subsets, key=len, reverse=likely):  # leading sizes change first
             yield fitted(chosen)
 

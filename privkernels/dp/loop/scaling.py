@@ -13,6 +13,10 @@ from .state import holds_data
 
 PRODUCTS = {torch.mul, Tensor.mul, Tensor.mul_, Tensor.__mul__, Tensor.__rmul__, Tensor.__imul__}
 
+# Inactive on most batches, so that a replay seldom meets them.
+_KINKS = {"abs", "clamp", "clamp_min", "clamp_max", "clip", "relu", "nan_to_num", "where"}
+_KINKS |= {"max", "min", "maximum", "minimum"}
+
 _SCALED = (
     "the loss is scaled by a tensor, which may count the batch's data (if it is a constant, "
     "make it a Python number; GradScaler's factor must come last)"
@@ -28,7 +32,10 @@ def check(node: Node, args: Any, kwargs: Any, given: list[Tensor], result: Any) 
     reduction = (name if name in ("mean", "sum") else kwargs.get("reduction")) if reduces else None
     if name == "unbind" or (name == "__getitem__" and type(next(leaves(args[1]), None)) is int):
         node.single |= node.anchored and len(args[0]) == ledger.rows
-    node.single &= name not in ("stack", "cat")
+    joined = name.strip("_") in ("add", "iadd") and sum(bool(p.loop) for p in node.parents) > 1
+    node.single &= not joined and name not in ("stack", "cat")
+    if name in _KINKS and not node.single and any(_is_reduced(t) for t in given):
+        divisors.forbid(result, f"{name} of the batch's loss lets one example switch all others")
     if func in divisors.CLASS_LOSSES and scalar and not node.single:
         ref = getattr(args[0], "_ref", None)
         rows = len(ref.rows) if ref and ref.rows is not None else ledger.rows
@@ -47,6 +54,8 @@ def check(node: Node, args: Any, kwargs: Any, given: list[Tensor], result: Any) 
             result._unscaled = given[0]
         elif any(_unseen(node, factor) for factor in factors):
             divisors.forbid(result, _SCALED)
+        elif not node.single and (count := _count(node, args[-1], ledger.rows)):
+            divisors.forbid(result, f"the loss is divided by {count}, a count from the batch")
     if func in divisors.DIVISIONS and node.parents[0].total and node.loop.reduction == "mean":
         divisor, rows = args[-1], ledger.rows
         sizes = [size for size in (rows, node.tape.rows) if size]
@@ -55,6 +64,24 @@ def check(node: Node, args: Any, kwargs: Any, given: list[Tensor], result: Any) 
     node.total = reduction == "sum" and not (node.averaged or node.single)
     node.ragged &= not reduces
     node.averaged |= name == "mean" or func in divisors.DIVISIONS
+
+
+def _is_reduced(tensor: Tensor) -> bool:
+    return not tensor.ndim and tensor.requires_grad and not getattr(tensor, "_shared", None)
+
+
+def _count(node: Node, factor: Any, rows: int) -> int | None:
+    """A divisor that equals a number read from the batch, and has never been seen without it."""
+    assert node.loop is not None
+    if not isinstance(factor, int | float) or not 1e-18 < abs(factor) < 1e18:
+        return None
+    divisor = factor if node.func in divisors.DIVISIONS else 1 / factor
+    count = round(divisor)
+    if count <= 4 or abs(divisor - count) > 1e-6 or not rows or not count % rows:
+        return None
+    if count not in node.tape.counts and len(node.loop.literals) < 1024:
+        node.loop.literals.add(count)
+    return count if count in node.tape.counts and count not in node.loop.literals else None
 
 
 def _unseen(node: Node, tensor: Tensor) -> bool:

@@ -10,6 +10,7 @@ from ..per_example.call import Call
 from ..per_example.interceptor import mutates
 from ..per_example.layout import Layout, Slot
 from ..per_example.ledger import Ledger, Source
+from ..per_example.passes import LoopPass
 from ..per_example.plan import Func, Step, Unplanned, name_of
 from ..per_example.rules import RULES, example_by_example
 from ..per_example.trees import map_leaves, operands
@@ -43,7 +44,8 @@ def taken(node: Node, given: list[Tensor]) -> dict[int, Any]:
     found = {id(t): t._shared for t in given if getattr(t, "_shared", None)}  # type: ignore[attr-defined]
     if node.takes_trainable:
         last = next((each for each in reversed(ancestors([node])) if each.call), None)
-        ledger = last.call.ledger if last and last.call and last.call.recorder else None
+        call = last and last.call
+        ledger = call.ledger if call and not isinstance(call, LoopPass) else None
         if ledger and any(hasattr(t, "_ref") and t.shape[:1] == (ledger.rows,) for t in given):
             pairs = ((id(t), _own_roots(t, ledger.parameters)) for t in given)
             found |= {key: (ledger, roots) for key, roots in pairs if roots}

@@ -2,8 +2,10 @@
 
 import copy
 from collections.abc import Callable, Hashable, Iterator
+from numbers import Number
 from typing import Any
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -12,7 +14,7 @@ from ..per_example.interceptor import FIRST_ONLY, mutates, results
 from ..per_example.plan import Func, name_of
 from ..per_example.precision import widened
 from ..per_example.ragged import is_row_list
-from ..per_example.trees import map_leaves, operands, tensors
+from ..per_example.trees import leaves, map_leaves, operands, tensors
 from ..randomness import SecretGenerators
 from ..sampling import Piece
 from . import scaling, selection, shared
@@ -81,10 +83,10 @@ def listen(tensor: Tensor, node: Node) -> None:
 
 
 def batch_leaves(function: Callable[[Any], Any], batch: Any, rows: int) -> Any:
-    """`batch` with `function` applied to its tensors and its lists of one value for each row."""
+    """`batch` with `function` applied to its tensors, arrays, numbers and lists of rows."""
 
     def visit(leaf: Any) -> Any:
-        if isinstance(leaf, Tensor) or is_row_list(leaf, rows):
+        if isinstance(leaf, Tensor | np.ndarray | Number) or is_row_list(leaf, rows):
             return function(leaf)
         if callable(leaf) or not tensors(getattr(leaf, "__dict__", None)):
             return leaf
@@ -106,9 +108,13 @@ def identified(batch: Any, piece: Piece, randomness: SecretGenerators | None = N
 
     def tag(leaf: Any) -> Any:
         ref = Ref(node, len(node.shapes))
-        node.shapes.append(leaf.shape if isinstance(leaf, Tensor) else (len(leaf),))
+        node.shapes.append(leaf.shape if isinstance(leaf, Tensor) else ())
         if not isinstance(leaf, Tensor):
-            tape.numbers[tuple(leaf)], tape.escaped = ref, True
+            tape.escaped = True
+            tape.exported |= holds_fractions(leaf) and not isinstance(leaf, float)
+            _note_counts(tape, leaf.tolist() if isinstance(leaf, np.ndarray) else leaf)
+            if (key := _recognisable(leaf, tape.rows)) is not None:
+                tape.numbers[key] = ref
             return leaf
         if type(leaf) not in (Tensor, Tracked):  # another library's kind must stay as it is
             return leaf
@@ -132,7 +138,7 @@ def _dispatch(func: Func, args: Any, kwargs: Any) -> Any:
         if func is Tensor.backward or func is torch.autograd.backward:
             return _backward(func, *args, **kwargs)
         given = operands(*args, *kwargs.values())
-        if func in _READS or func == _GRAD or (func is Tensor.detach and _is_loss(args[0])):
+        if func in _READS or func == _GRAD or (func is Tensor.detach and _is_foreign_loss(args[0])):
             return _read(func, args, kwargs)
         return _record(func, args, kwargs, given)
 
@@ -140,8 +146,9 @@ def _dispatch(func: Func, args: Any, kwargs: Any) -> Any:
 _eagerly = torch._disable_dynamo(_dispatch)
 
 
-def _is_loss(tensor: Tensor) -> bool:
-    return tensor.ndim == 0 and tensor.grad_fn is not None
+def _is_foreign_loss(tensor: Any) -> bool:
+    """On a batch from elsewhere there is no identity to keep, and a plain loss is simpler."""
+    return tensor.ndim == 0 and tensor.grad_fn is not None and not tensor._ref.node.data
 
 
 def _backward(func: Func, roots: Any, *args: Any, **kwargs: Any) -> None:
@@ -157,14 +164,35 @@ def _read(func: Func, args: Any, kwargs: Any) -> Any:
     tape = source.tape
     if source.spent or not (source.data or source.loop):
         return value
-    tape.escaped = True
-    tape.exported |= func in _EXPORTS and not source.loop
-    known = tuple(value) if is_row_list(value, tape.rows) else value
-    # A round number, as an accuracy often is, may well stand in the user's code too.
-    if isinstance(known, tuple) or (isinstance(known, float) and float(f"{known:.6g}") != known):
-        node = new_node(func, func.__name__, args, {}, [args[0]])
-        tape.numbers[known] = Ref(node, 0)
+    if not source.loop:  # what follows from the model is read for a log
+        tape.escaped = True
+        tape.exported |= func in _EXPORTS
+        _note_counts(tape, value)
+    if (key := _recognisable(value, tape.rows)) is not None:
+        tape.numbers[key] = Ref(new_node(func, func.__name__, args, {}, [args[0]]), 0)
     return value
+
+
+def _recognisable(value: Any, rows: int) -> Hashable | None:
+    if is_row_list(value, rows):
+        return tuple(value)
+    if isinstance(value, Tensor):  # which hashes by identity
+        return value if not value.ndim else None
+    # A round number, as an accuracy often is, may well stand in the user's code too.
+    return value if isinstance(value, float) and float(f"{value:.6g}") != value else None
+
+
+def _note_counts(tape: Tape, value: Any) -> None:
+    if isinstance(value, int | float) and value % 1 == 0:
+        tape.counts.add(int(value))
+    elif is_row_list(value, tape.rows) and type(value[0]) is int and len(set(value)) > 1:
+        tape.counts |= {sum(value), max(value)}
+
+
+def holds_fractions(value: Any) -> bool:
+    if isinstance(value, np.ndarray):
+        return value.dtype.kind == "f"
+    return any(isinstance(item, float) for item in leaves(value))
 
 
 def _record(func: Func, args: Any, kwargs: Any, given: list[Tensor]) -> Any:
@@ -192,6 +220,9 @@ def _record(func: Func, args: Any, kwargs: Any, given: list[Tensor]) -> Any:
     if node.data and func in (F.batch_norm, F.instance_norm) and _updates_statistics(kwargs):
         for statistic in operands(*args[1:], kwargs.get("running_mean")):
             mark_data(statistic)
+    if node.data and writes and target is None:  # as the _foreach functions, on a list
+        for tensor in operands(*args[:1]):
+            mark_data(tensor)
     outputs = [target] if target is not None else results(func, args, result)
     if not outputs or (node.spent and node.tape.piece is None and node.tape is not MIXED):
         return result
@@ -200,7 +231,10 @@ def _record(func: Func, args: Any, kwargs: Any, given: list[Tensor]) -> Any:
     rows = selection.rows(node, args, kwargs, given, outputs)
     for place, output in enumerate(outputs):
         fresh = target is not None or not any(output is t for t in given)
-        view = output._base is not None or name in ("detach", "__get__")  # perhaps of a parameter
+        base = output._base
+        view = name in ("detach", "__get__") or (  # of an operand, which may be a parameter
+            base is not None and any(base is t or base is t._base for t in given)
+        )
         if node.data and (target is not None or (fresh and not view)):
             mark_data(output)
         if fresh:
@@ -257,6 +291,9 @@ def new_node(
                 node.statistics += (value.detach(),)
             return Operand(ref, value if modelled and not ref.node.loop else None)
         if isinstance(value, Tensor):
+            if tape.numbers and (known := tape.numbers.get(value)) and not known.node.spent:
+                parents.append(known.node)
+                return Operand(known, value)
             marks.add("constant")
             node.takes_trainable |= value.requires_grad
             return value.detach().clone() if value is target else value

@@ -98,6 +98,7 @@ class Trace:
     def extent(self, rows: int, but: set[Hashable]) -> dict[Hashable, Any]:
         """What else may differ from batch to batch: padded lengths, and counts from the data."""
         found: dict[Hashable, Any] = {}
+        rows = max(1, rows)
         for node in self.nodes:
             if node.key in but:
                 continue
