@@ -31,7 +31,7 @@ def main() -> None:
     parser.add_argument("test", type=Path)
     parser.add_argument("--model", default="sentence-transformers/all-MiniLM-L6-v2")
     parser.add_argument("--epsilon", type=float, default=8.0)
-    parser.add_argument("--epochs", type=int, default=3)
+    parser.add_argument("--epochs", type=int, default=1)
     args = parser.parse_args()
 
     rows, tokenizer = read(args.train), AutoTokenizer.from_pretrained(args.model)
@@ -40,7 +40,7 @@ def main() -> None:
 
     def collate(rows: list[list[str]]) -> tuple[dict[str, Tensor], Tensor]:
         # Padding to the longest text is sound, because the model is given the mask.
-        options = {"truncation": True, "max_length": 48, "pad_to_multiple_of": 8}
+        options = {"truncation": True, "max_length": 32, "pad_to_multiple_of": 8}
         tokens = tokenizer([row[0] for row in rows], padding=True, return_tensors="pt", **options)
         return tokens, torch.tensor([int(row[1]) for row in rows])
 
@@ -50,7 +50,7 @@ def main() -> None:
     model, optimizer, loader = engine.make_private_with_epsilon(
         module=model.train(),
         optimizer=torch.optim.AdamW(model.parameters(), lr=1e-3, fused=True),
-        data_loader=DataLoader(rows, batch_size=256, collate_fn=collate),  # 256 authors
+        data_loader=DataLoader(rows, batch_size=128, collate_fn=collate),  # 128 authors
         target_epsilon=args.epsilon,
         target_delta=1e-5,
         epochs=args.epochs,

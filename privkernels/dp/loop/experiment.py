@@ -146,7 +146,7 @@ class Experiment:
         return hasattr(self, "_program") and self._program.resizer.guessed
 
     def _replace_among(self, count: int, routine: bool) -> None:
-        verdict, program, units = self._verdict, self._program, np.arange(count)
+        program, units = self._program, np.arange(count)
         sizes = self._sizes(count)
         halves = self._halves(count, sizes)
         if self._grouped and program.collation and not program.from_loader:
@@ -166,18 +166,34 @@ class Experiment:
         ):
             self._refuse(base, *runs)
         if not routine:
-            # A copy of a row stands for the row itself, where that is known to hold.
-            few = faithful and verdict.resizable and not (sizes.size or self._grouped)
-            sources = self._extreme(base, sizes, min(count, FEW) if few else count)
+            runs += self._try_extremes(base, sizes, faithful=faithful, reordered=reordered)
+        self._remember(base, runs, routine)
+
+    def _try_extremes(
+        self, base: Run, sizes: np.ndarray, *, faithful: bool, reordered: bool
+    ) -> list[Run]:
+        verdict, program, count, runs = self._verdict, self._program, len(base.sources), []
+        # A copy of a row stands for the row itself, where that is known to hold.
+        few = faithful and verdict.resizable and not (sizes.size or self._grouped)
+        custom = program.collation is not None and not program.collation.by_row
+        may_reorder = reordered or count < (2 * FEW if custom else FEW)  # unseen so far
+        places = min(count, FEW) if few else count
+        extremes = [self._extreme(base, sizes, places)]
+        if any(node.statistics for node in self._trace.nodes) and not self._in_turn:
+            # The loop may trim the batch, to a length that only running it tells.
+            extremes += [np.full(places, unit) for unit in range(min(count, 3))]
+        for sources in extremes:
             runs.append(last := self._run(sources))
-            custom = program.collation is not None and not program.collation.by_row
-            may_reorder = reordered or count < (2 * FEW if custom else FEW)  # unseen so far
             if self._in_turn and self._draws_otherwise(sources):
                 self.caveats.append("padding")
             elif self._moved(base, last, copies=faithful, may_reorder=may_reorder):
                 self._refuse(base, last)
-        if program.cropped_values and not routine:
+        if program.cropped_values:
             self.caveats.append("padding")
+        return runs
+
+    def _remember(self, base: Run, runs: list[Run], routine: bool) -> None:
+        verdict = self._verdict
         if not base.sketches.any() or all(run.sketches.equal(base.sketches) for run in runs):
             verdict.blanks += 1  # no gradient, or no unit that differs from another
             return
