@@ -70,23 +70,36 @@ class Groups:
 
 @dataclass
 class Grouped(Term):
-    """Units of several sizes, at no cost for padding: only the norms go bucket by bucket."""
+    """Units of several sizes, at no cost for padding: the norms go bucket by bucket."""
 
     term: Term
     groups: Groups
     path: str
 
-    def sq_norms(self) -> Tensor:
-        norms = self.groups.owners.new_empty(self.groups.count, dtype=torch.float64)
+    @functools.cached_property
+    def _buckets(self) -> list[tuple[slice | Tensor, Term]]:
+        found = []
         for size, units, rows in self.groups.buckets:
             bucket = self.term.mapped(lambda tensor: tensor[rows])  # noqa: B023
-            norms[units] = (bucket if size == 1 else bucket.grouped(size)).sq_norms()
+            found.append((units, bucket if size == 1 else bucket.grouped(size)))
+        return found
+
+    def sq_norms(self) -> Tensor:
+        norms = self.groups.owners.new_empty(self.groups.count, dtype=torch.float64)
+        for units, bucket in self._buckets:
+            norms[units] = bucket.sq_norms()
         return norms
 
     def weighted_sum(self, weights: Weights) -> Tensor:
-        owners = self.groups.owners
-        finite = None if weights.finite is None else weights.finite[owners]
-        return self.term.weighted_sum(Weights(weights.factors[owners], finite))
+        def of(index: slice | Tensor) -> Weights:
+            finite = None if weights.finite is None else weights.finite[index]
+            return Weights(weights.factors[index], finite)
+
+        if not any(isinstance(bucket, Dense) for _, bucket in self._buckets):
+            return self.term.weighted_sum(of(self.groups.owners))
+        # The norms needed these gradients themselves, so their product is not formed again.
+        parts = (bucket.weighted_sum(of(units)) for units, bucket in self._buckets)
+        return functools.reduce(Tensor.add_, parts)
 
     def dense(self) -> Tensor:
         return self.groups.summed(self.term.dense())
