@@ -80,6 +80,11 @@ def tables(
     ]
     device = groups[0][0].device
     for dtypes, words in entries.items():
-        staged = torch.tensor([*header, len(words) // ENTRY, *words], device="cpu")
-        staged = staged.pin_memory() if device.type == "cuda" else staged
-        yield Table(staged.to(device, non_blocking=True), blocks[dtypes], dtypes)
+        yield Table(upload([*header, len(words) // ENTRY, *words], device), blocks[dtypes], dtypes)
+
+
+def upload(words: list[int], device: torch.device) -> Tensor:
+    """The words as int64 on the device, without waiting for it."""
+    staged = torch.tensor(words, device="cpu")
+    staged = staged.pin_memory() if device.type == "cuda" else staged
+    return staged.to(device, non_blocking=True)
