@@ -8,44 +8,19 @@ import torch
 from torch import Tensor
 
 from ..ops import _checks as check
-from ..ops.noise import NoiseStream, noise_and_scale_
+from ..ops.noise import NoiseStream
 from .accounting import Accountant
-from .clipping import FlatClipping, add_clipped
+from .clipping import FlatClipping, example_weights
 from .errors import PrivacyError
 from .per_example.divisors import settle
 from .per_example.units import Gradients
 from .randomness import SecretGenerators
 from .sampling import Draw, Piece, Sampler
 from .sink import Sink
+from .sums import Sums
 
 if TYPE_CHECKING:
     from .loop.trace import Origin
-
-
-class Sums:
-    """Where the clipped gradients are added up: here, whole on every rank."""
-
-    def __init__(self, sampler: Sampler) -> None:
-        self._ranks = sampler.ranks
-
-    add_clipped = staticmethod(add_clipped)
-
-    def noised(
-        self,
-        trainable: list[Tensor],
-        sums: dict[Tensor, Tensor],
-        std: float,
-        scale: float,
-        stream: NoiseStream,
-    ) -> list[Tensor]:
-        totals = [  # unused parameters get noise too
-            sums[p] if p in sums else torch.zeros_like(p, dtype=check.compute_dtype(p))
-            for p in trainable
-        ]
-        self._ranks.sum_(totals)
-        # The ranks share the key, so each adds the one draw of noise to its copy of the one sum.
-        noise_and_scale_(totals, std, scale, stream)
-        return totals
 
 
 class _Step:
@@ -87,7 +62,7 @@ class Mechanism(Sink):
     ) -> None:
         self.sampler, self.clipping, self.accountant = sampler, clipping, accountant
         self.noise_multiplier, self.max_grad_norm = noise_multiplier, max_grad_norm
-        self.sums = Sums(sampler)
+        self.sums = Sums(sampler.ranks, clipping.group)
         self.mid_batch = False  # a micro-batch has ended, and more of its draw will come
         self.on_backward: Callable[[bool], None] = lambda scaled: None
         self._step, self._stray = _Step(), list[PrivacyError]()
@@ -145,7 +120,11 @@ class Mechanism(Sink):
         step.doubts += [doubt for doubt in gradients.doubts if not doubt[0].is_cpu]
         step.units += len(gradients.units)
         step.bound = max(step.bound, self.max_grad_norm)
-        self.sums.add_clipped(step.sums, gradients, self.clipping, self.max_grad_norm)
+        entries = gradients.entries
+        with torch.no_grad():
+            bound = self.max_grad_norm
+            weights = example_weights(gradients, self.clipping, bound) if entries else []
+            self.sums.add(step.sums, entries, weights)
 
     def finish(self, scaled: bool) -> None:
         self.on_backward(scaled)

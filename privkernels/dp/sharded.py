@@ -15,19 +15,19 @@ from torch.distributed.fsdp import FSDPModule
 from torch.distributed.tensor import DTensor, Partial, Shard
 
 from ..ops import _checks as check
+from ..ops.layers.weights import Weights
 from ..ops.noise import NoiseStream, noise_and_scale_parts_
-from .clipping import FlatClipping, add_term, example_weights
+from .clipping import add_term
 from .errors import PrivacyError
 from .loop.trace import Trace
 from .mechanism import Mechanism
-from .per_example.ledger import Ledger
+from .per_example.ledger import Entry, Ledger
 from .per_example.passes import Pass
 from .per_example.plan import Plan
 from .per_example.planner import Planner
 from .per_example.ragged import unboxed
 from .per_example.sandbox import Sandbox
 from .per_example.trees import map_leaves, reachable_tensors, tensors, with_tensors
-from .per_example.units import Gradients
 from .private_model import PrivateModel
 from .stand_in import StandIn
 
@@ -187,12 +187,8 @@ class ShardedModel(PrivateModel):
         return leaf.detach().to(self._device).requires_grad_(leaf.requires_grad)
 
     @torch.no_grad()
-    def add_clipped(
-        self, sums: dict[Tensor, Tensor], gradients: Gradients, rule: FlatClipping, bound: float
-    ) -> None:
+    def add(self, sums: dict[Tensor, Tensor], entries: list[Entry], weights: list[Weights]) -> None:
         """Adds to this rank's rows of the sums. One whole sum exists at a time."""
-        entries = gradients.entries
-        weights = example_weights(gradients, rule, bound) if entries else []
         for name in reversed(self._trained):
             shard, gathered = self._shards[name], self._whole[name]
             own: dict[Tensor, Tensor] = {}
