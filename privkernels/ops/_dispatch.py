@@ -8,10 +8,11 @@ import contextlib
 import functools
 import importlib.util
 import os
+import threading
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from types import ModuleType
-from typing import Any, NoReturn
+from typing import Any, ClassVar, NoReturn
 
 import torch
 
@@ -19,8 +20,10 @@ from . import _native
 
 BACKENDS = ("reference", "cpu", "triton", "cuda")
 
+_CPU = torch.device("cpu")
 _library = torch.library.Library("privkernels", "DEF")
 _verified: dict[tuple[str, str, torch.device], ModuleType] = {}
+_chosen: dict[tuple[object, ...], ModuleType] = {}
 
 
 def define(
@@ -82,6 +85,11 @@ def without_cuda(device: torch.device) -> str:
 
 
 def backend_name(device: torch.device) -> str:
+    return _backend_name(device, _native.settings())
+
+
+@functools.cache
+def _backend_name(device: torch.device, _settings: object) -> str:
     forced = os.environ.get("PRIVKERNELS_BACKEND")
     if not forced:
         if device.type == "cpu":
@@ -98,6 +106,11 @@ def backend_name(device: torch.device) -> str:
 
 def kernels(family: str, device: torch.device, name: str | None = None) -> ModuleType:
     """The module of `family` (a package's name) that serves this device."""
+    key = family, device, name, _native.settings()
+    return _chosen.get(key) or _chosen.setdefault(key, _choose(family, device, name))
+
+
+def _choose(family: str, device: torch.device, name: str | None) -> ModuleType:
     name = name or backend_name(device)
     if name == "cuda" and not _installed(f"{family}.cuda"):
         name = without_cuda(device)
@@ -113,8 +126,8 @@ def kernels(family: str, device: torch.device, name: str | None = None) -> Modul
 
 def host_kernels(family: str) -> ModuleType:
     """For draws that stay on the CPU, whichever back end was forced for the user's tensors."""
-    reference = os.environ.get("PRIVKERNELS_BACKEND") == "reference"
-    return kernels(family, torch.device("cpu"), "reference" if reference else "cpu")
+    reference = _native.settings()[0] == b"reference"
+    return kernels(family, _CPU, "reference" if reference else "cpu")
 
 
 def _verify(family: str, module: ModuleType, variant: str, device: torch.device) -> None:
@@ -136,26 +149,40 @@ def _verify(family: str, module: ModuleType, variant: str, device: torch.device)
             )
 
 
-@contextlib.contextmanager
-def full_precision() -> Iterator[None]:
-    """Turns off autocast, TF32 and their like, under which a sum could exceed its bound."""
-    libraries: Any = torch.backends
-    switches = (
-        libraries.cuda.matmul,
-        libraries.cudnn.conv,
-        libraries.mkldnn.matmul,
-        libraries.mkldnn.conv,
+class full_precision:
+    """Turns off autocast, TF32 and their like, under which a sum could exceed its bound.
+
+    Reading one of torch's switches gives its parent's value unless it has its own, so writing that
+    back would pin it. Parents therefore go first: what still differs after them is a switch's own.
+    The switches are shared by all threads, and the last block to end restores them.
+    """
+
+    _SWITCHES = (
+        ("generic", "all"),
+        *(("cuda", op) for op in ("all", "matmul", "conv", "rnn")),
+        *(("mkldnn", op) for op in ("all", "matmul", "conv", "rnn")),
     )
-    changed = [(switch, switch.fp32_precision) for switch in switches]
-    changed = [(switch, mode) for switch, mode in changed if mode not in ("ieee", "none")]
-    try:
-        for switch, _ in changed:
-            switch.fp32_precision = "ieee"
-        with torch._C._DisableAutocast():
-            yield
-    finally:
-        for switch, mode in changed:
-            switch.fp32_precision = mode
+    _lock = threading.RLock()
+    _open: ClassVar[list["full_precision"]] = []
+    _changed: ClassVar[list[tuple[str, str, str]]] = []
+
+    def __enter__(self) -> None:
+        read = torch._C._get_fp32_precision_getter
+        with self._lock:
+            self._open.append(self)
+            for library, op in self._SWITCHES:
+                if (mode := read(library, op)) != "ieee":
+                    self._changed.append((library, op, mode))
+                    torch._C._set_fp32_precision_setter(library, op, "ieee")
+        self._no_autocast = torch._C._DisableAutocast()
+        self._no_autocast.__enter__()
+
+    def __exit__(self, *failure: Any) -> None:
+        self._no_autocast.__exit__(*failure)
+        with self._lock:
+            self._open.pop()
+            while self._changed and not self._open:
+                torch._C._set_fp32_precision_setter(*self._changed.pop())
 
 
 def pattern(*shape: int, device: torch.device) -> torch.Tensor:

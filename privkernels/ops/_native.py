@@ -12,6 +12,20 @@ from typing import Any
 import torch
 
 _forced: ContextVar[str | None] = ContextVar("instruction set", default=None)
+# The live dictionary behind os.environ, whose own `get` raises and catches for an unset name.
+_environment: dict[bytes, bytes] = os.environ._data  # type: ignore[attr-defined]
+_chosen: dict[object, ModuleType] = {}
+
+
+def settings() -> tuple[object, ...]:
+    """All that can change the choice of kernels at run time, cheap enough to read at every call."""
+    get = _environment.get
+    return (
+        get(b"PRIVKERNELS_BACKEND"),
+        get(b"PRIVKERNELS_ISA"),
+        get(b"TRITON_INTERPRET"),
+        _forced.get(),
+    )
 
 
 @functools.cache
@@ -57,4 +71,6 @@ def using(isa: str) -> Iterator[None]:
 
 def run(kernel: str, *args: Any) -> Any:
     """Calls a kernel of csrc/cpu/kernels.h on torch's thread count."""
-    return getattr(_load(instruction_set()), kernel)(*args, torch.get_num_threads())
+    choice = _forced.get() or _environment.get(b"PRIVKERNELS_ISA")
+    module = _chosen.get(choice) or _chosen.setdefault(choice, _load(instruction_set()))
+    return getattr(module, kernel)(*args, torch.get_num_threads())

@@ -80,6 +80,7 @@ def test_a_micro_batch_does_not_wait_for_the_device(monkeypatch, backend):
 
 def test_first_use_catches_a_wrong_kernel(monkeypatch):
     monkeypatch.setattr(_dispatch, "_verified", {})
+    monkeypatch.setattr(_dispatch, "_chosen", {})
     monkeypatch.setattr(triton_launch, "start", lambda *_: None)
     with pytest.raises(RuntimeError, match="PRIVKERNELS_BACKEND=reference"):
         pk.ops.add_noise_(torch.ones(3), 1.0)

@@ -114,9 +114,56 @@ def test_an_unknown_choice_is_an_error(monkeypatch, variable):
         ops.add_noise_(ones(3), 1)
 
 
+def test_a_choice_made_at_run_time_counts(monkeypatch):
+    cpu, used = torch.device("cpu"), []
+    for name in ("cpu", "reference", "cpu"):
+        monkeypatch.setenv("PRIVKERNELS_BACKEND", name)
+        assert _dispatch.backend_name(cpu) == name
+        assert _dispatch.kernels(ops.club.__name__, cpu).__name__.endswith(name)
+    for isa in _native.instruction_sets():
+        monkeypatch.setattr(_native._load(isa), "fma_ceiling", lambda *_, isa=isa: isa)
+        monkeypatch.setenv("PRIVKERNELS_ISA", isa)
+        used.append(_native.run("fma_ceiling"))
+    assert tuple(used) == _native.instruction_sets()
+
+
+@pytest.mark.parametrize("inherited", ["none", "tf32", "bf16"])
+@pytest.mark.parametrize("own", ["none", "tf32"])
+def test_full_precision_leaves_every_setting_as_it_was(inherited, own):
+    backends = torch.backends
+    cudnn, mkldnn = backends.cudnn, backends.mkldnn
+    leaves = backends.cuda.matmul, cudnn.conv, cudnn.rnn, mkldnn.matmul, mkldnn.conv
+
+    def modes():
+        return [switch.fp32_precision for switch in leaves]
+
+    def modes_under_each_parent():
+        seen = [modes(), backends.fp32_precision]
+        for parent in ("none", "ieee", "tf32"):
+            with backends.flags(fp32_precision=parent):
+                seen.append(modes())
+        return seen
+
+    try:
+        mkldnn.conv.fp32_precision = own
+        with backends.flags(fp32_precision=inherited), torch.autocast("cpu"):
+            before = modes_under_each_parent()
+            with contextlib.suppress(KeyError), _dispatch.full_precision():
+                with _dispatch.full_precision():
+                    pass
+                assert set(modes()) == {"ieee"}
+                assert (ones(2, 2) @ ones(2, 2)).dtype == torch.float32
+                raise KeyError
+            assert modes_under_each_parent() == before
+            assert (ones(2, 2) @ ones(2, 2)).dtype == torch.bfloat16
+    finally:
+        mkldnn.conv.fp32_precision = "none"
+
+
 @pytest.mark.skipif(len(_native.instruction_sets()) < 2, reason="only the baseline runs here")
 def test_first_use_catches_a_wrong_build(monkeypatch):
     monkeypatch.setattr(_dispatch, "_verified", {})
+    monkeypatch.setattr(_dispatch, "_chosen", {})
     monkeypatch.setattr(_native._load(_native.instruction_set()), "add_noise", lambda *_: None)
     with pytest.raises(RuntimeError, match="PRIVKERNELS_ISA=baseline"):
         ops.add_noise_(ones(3), 1)
