@@ -105,7 +105,9 @@ PYBIND11_MODULE(_cpu, m) {
   PK_KERNEL(clip_and_noise);
   PK_KERNEL(weighted_sums);
   PK_KERNEL(sq_norms);
-  PK_KERNEL(ghost_sq_norm);
+  PK_KERNEL(outer_sq_norms);
+  PK_KERNEL(outer_sums);
+  PK_KERNEL(token_sums);
   PK_KERNEL(conv_grads);
   PK_KERNEL(conv_sq_norm);
   PK_KERNEL(embedding_sq_norm);

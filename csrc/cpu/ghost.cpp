@@ -102,10 +102,7 @@ std::vector<int64_t> measure(const Layer& layer, const std::vector<int64_t>& exa
   return doubtful;
 }
 
-}  // namespace
-
-void ghost_sq_norm(const Tensor& inputs, const Tensor& grad_outputs, const Tensor& out,
-                   int threads) {
+void layer_sq_norms(const Tensor& inputs, const Tensor& grad_outputs, double* out, int threads) {
   const Layer layer(inputs, grad_outputs);
   const int64_t batch = inputs.shape[0];
   with_compute_type({inputs, grad_outputs}, [&](auto zero) {
@@ -113,15 +110,25 @@ void ghost_sq_norm(const Tensor& inputs, const Tensor& grad_outputs, const Tenso
     if (layer.tokens == 1) {
       const double work = double(batch) * (layer.a.cols.size + layer.g.cols.size);
       return parallel_for(batch, work, threads, [&](int64_t b) {
-        out.as<double>()[b] =
-            checked_row_sq_norm<T>(layer.a, b) * checked_row_sq_norm<T>(layer.g, b);
+        out[b] = checked_row_sq_norm<T>(layer.a, b) * checked_row_sq_norm<T>(layer.g, b);
       });
     }
     std::vector<int64_t> examples(batch);
     for (int64_t b = 0; b < batch; ++b) examples[b] = b;
-    examples = measure<T>(layer, examples, out.as<double>(), threads);
-    if (std::is_same_v<T, float>) measure<double>(layer, examples, out.as<double>(), threads);
+    examples = measure<T>(layer, examples, out, threads);
+    if (std::is_same_v<T, float>) measure<double>(layer, examples, out, threads);
   });
+}
+
+}  // namespace
+
+void outer_sq_norms(const Tensors& lefts, const Tensors& rights, const Tensor& out, int threads) {
+  std::vector<double> own(out.shape[0]);
+  std::fill_n(out.as<double>(), own.size(), 0.0);
+  for (size_t i = 0; i < lefts.size(); ++i) {
+    layer_sq_norms(rights[i], lefts[i], own.data(), threads);
+    for (size_t b = 0; b < own.size(); ++b) out.as<double>()[b] += own[b];
+  }
 }
 
 }  // namespace pk

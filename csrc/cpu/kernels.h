@@ -27,9 +27,17 @@ void weighted_sums(const Tensors& grads, const Tensor& factors, const Tensors& s
 // grads: [B, ...] each; out: float64 [B].
 void sq_norms(const Tensors& grads, const Tensor& out, int threads);
 
-// inputs: [B, T, d]; grad_outputs: [B, T, p]; out: float64 [B].
-void ghost_sq_norm(const Tensor& inputs, const Tensor& grad_outputs, const Tensor& out,
-                   int threads);
+// lefts: [B, T, p] each; rights: [B, T, d] each; out: float64 [B], the squared norms of all the
+// examples' left^T right.
+void outer_sq_norms(const Tensors& lefts, const Tensors& rights, const Tensor& out, int threads);
+
+// sums: Real [p, d] each, of left^T right times factors, contiguous float64 [B]. For small layers.
+// An example whose factor is zero is not read.
+void outer_sums(const Tensors& lefts, const Tensors& rights, const Tensors& sums,
+                const Tensor& factors, int threads);
+
+// grads: [B, T, p] each; sums: Real [B, p] each.
+void token_sums(const Tensors& grads, const Tensors& sums, int threads);
 
 // One entry per spatial dimension.
 struct ConvGeometry {

@@ -7,14 +7,16 @@ import torch
 from torch import Tensor
 
 from ..ops import _checks as check
-from ..ops.clipping import sq_norms, weighted_sums
 from ..ops.clipping.reference import margin
 from ..ops.layers.weights import Weights, cast
 from ..ops.noise import NoiseStream
 from .errors import PrivacyError
+from .per_example import together
 from .per_example.ledger import Entry
-from .per_example.terms import Dense
 from .per_example.units import Gradients
+
+# Values of weights whose sums one call makes. Until it ends, their terms cannot be freed.
+SUMMED_AT_ONCE = {"cpu": 2**18, "cuda": 2**25}
 
 
 class FlatClipping:
@@ -22,11 +24,7 @@ class FlatClipping:
 
     def norms(self, entries: list[Entry]) -> Tensor:
         """[groups, B], for the groups of parameters that are clipped together."""
-        stored = [e.term.grads for e in entries if isinstance(e.term, Dense)]
-        parts = [e.term.sq_norms() for e in entries if not isinstance(e.term, Dense)]
-        return (
-            torch.stack(parts + ([sq_norms(stored)] if stored else [])).sum(0, keepdim=True).sqrt()
-        )
+        return together.sq_norms([entry.term for entry in entries]).sqrt()[None]
 
     def group(self, parameter: Tensor) -> int:
         return 0
@@ -82,7 +80,7 @@ class PerLayerClipping(FlatClipping):
         parts = [entry.term.sq_norms() for entry in entries]
         total = parts[0].new_zeros(len(self._groups), len(parts[0]))
         for entry, part in zip(entries, parts, strict=True):
-            total[self.group(entry.parameter)] += part
+            total[self.group(entry.parameter)] += part.to(total.device)
         return total.sqrt()
 
     def factors(self, norms: Tensor, bound: float) -> Tensor:
@@ -145,9 +143,11 @@ def example_weights(gradients: Gradients, rule: FlatClipping, bound: float) -> l
     dtype = (
         torch.float64 if all(e.parameter.dtype == torch.float64 for e in entries) else torch.float32
     )
-    norms = rule.norms(entries) * gradients.scale
+    norms, scale = rule.norms(entries), gradients.scale
+    scale = scale.to(norms.device) if isinstance(scale, Tensor) else scale
+    norms = norms * scale
     finite = norms.isfinite().all(0)
-    factors = rule.factors(norms, bound * margin(dtype)).where(finite, 0) * gradients.scale
+    factors = rule.factors(norms, bound * margin(dtype)).where(finite, 0) * scale
     # Looking at a GPU's flags would stall it, so there every example is masked.
     mask = None if finite.is_cpu and finite.all() else finite
     return [Weights(row, mask) for row in factors.to(dtype)]
@@ -165,23 +165,27 @@ def add_term(sums: dict[Tensor, Tensor], entry: Entry, part: Tensor) -> None:
 
 
 @torch.no_grad()
+def add_weighted(sums: dict[Tensor, Tensor], entries: list[Entry], weights: Weights) -> None:
+    """Adds the entries' weighted sums to `sums`, and empties the list as it goes."""
+    most = SUMMED_AT_ONCE["cpu" if weights.factors.is_cpu else "cuda"]
+    while entries:
+        some, size = [], 0
+        while entries and size < most:
+            some.append(entries.pop())
+            size += some[-1].parameter.numel()
+        terms, devices = [e.term for e in some], [e.parameter.device for e in some]
+        for entry, part in zip(some, together.weighted_sums(terms, devices, weights), strict=True):
+            add_term(sums, entry, part)
+
+
 def add_clipped(
     sums: dict[Tensor, Tensor], gradients: Gradients, rule: FlatClipping, bound: float
 ) -> None:
     """Adds the clipped examples to `sums`, letting go of each entry as soon as it is used."""
     entries = gradients.entries
-    if not entries:
-        return
-    weights = example_weights(gradients, rule, bound)
-    stored = (
-        [entry for entry in entries if isinstance(entry.term, Dense)] if len(weights) == 1 else []
-    )
-    if stored:  # many and small: one call for them all
-        parts = weighted_sums([entry.term.grads for entry in stored], weights[0].factors)  # type: ignore[attr-defined]
-        for entry, part in zip(stored, parts, strict=True):
-            add_term(sums, entry, part)
-        entries[:] = [entry for entry in entries if not isinstance(entry.term, Dense)]
-        del stored
+    weights = example_weights(gradients, rule, bound) if entries else []
+    if len(weights) == 1:
+        add_weighted(sums, entries, weights[0])
     while entries:
         entry = entries.pop()
-        add_term(sums, entry, entry.term.weighted_sum(weights[rule.group(entry.parameter)]))
+        add_weighted(sums, [entry], weights[rule.group(entry.parameter)])

@@ -50,7 +50,7 @@ def sweep(dtype, batch):
         layers.ghost_sq_norm(new(batch, 256, width), new(batch, 256, width))
     x = new(batch, 64, 64)
     layers.embedding_sq_norm(torch.zeros(batch, 64).long(), x)
-    layers.weighted_outer(x, x, Weights(torch.ones(batch), None))
+    layers.outer_sums([(x, x)], Weights(torch.ones(batch), None))
     image, geometry = x.view(batch, 64, 8, 8), ConvGeometry((3, 3), (1, 1), (1, 1), (1, 1), 1)
     layers.conv_grads(image, image, geometry)
     layers.conv_sq_norm(image, image, geometry)

@@ -60,7 +60,9 @@ def test_weighted_outer(backend, dtype, layout):
     expected = (factors.double()[1:, None, None] * left.double()[1:].mT @ right.double()[1:]).sum(0)
     factors[0], left[0], right[0] = 0, torch.nan, torch.inf
     weights = layers.Weights(factors, factors > 0)
-    got = layers.backend(left).weighted_outer(relaid(left, layout), relaid(right, layout), weights)
+    got = layers.backend(left).outer_sums([(relaid(left, layout), relaid(right, layout))], weights)[
+        0
+    ]
     assert_near(got, expected, accuracy(dtype))
 
 

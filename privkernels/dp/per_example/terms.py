@@ -20,6 +20,12 @@ from ...ops.layers import ConvGeometry
 from ...ops.layers.weights import Weights, cast, wide
 
 
+def worth_a_call(tensor: Tensor) -> bool:
+    """Whether to work on it at once, while it is in the cache. Small tensors, and all on a GPU,
+    wait for the calls that cover every layer."""
+    return tensor.is_cpu and tensor.numel() >= 2**13
+
+
 class Term(ABC):
     path: str  # how `verify` names it
 
@@ -83,8 +89,12 @@ class Outer(Term):
 
     def cheapest(self) -> Term:
         """The gradient itself once it is no larger than its factors, as at long sequences."""
+        return Dense(self.dense()) if worth_a_call(self.left) and self.shrinks else self
+
+    @property
+    def shrinks(self) -> bool:
         tokens, p, d = *self.left.shape[1:], self.right.shape[2]
-        return Dense(self.dense()) if p * d <= tokens * (p + d) else self
+        return p * d <= tokens * (p + d)
 
     def sq_norms(self) -> Tensor:
         if self.measured is None:
@@ -92,10 +102,10 @@ class Outer(Term):
         return self.measured
 
     def weighted_sum(self, weights: Weights) -> Tensor:
-        return layers.backend(self.left).weighted_outer(self.left, self.right, weights)
+        return layers.backend(self.left).outer_sums([(self.left, self.right)], weights)[0]
 
     def dense(self) -> Tensor:
-        return wide(self.left).mT @ wide(self.right)
+        return layers.backend(self.left).outer_grads(self.left, self.right)
 
     def merged(self, views: int) -> "Outer":
         return Outer(_merge_rows(self.left, views), _merge_rows(self.right, views))

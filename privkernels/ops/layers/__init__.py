@@ -59,8 +59,10 @@ def exercise(backend: ModuleType, device: torch.device) -> list[Tensor]:
     geometry = ConvGeometry((3, 3), (1, 1), (1, 1), (1, 1), 2)
     return [
         backend.ghost_sq_norm(x, g),
-        backend.ghost_sq_norm(x.mT, g.mT),
-        backend.weighted_outer(x.bfloat16(), g.bfloat16(), Weights(x[:, 0, 0], None)),
+        backend.outer_sq_norms([(x.mT, g.mT), (x, g)]),
+        *backend.outer_sums([(x.bfloat16(), g.bfloat16())], Weights(x[:, 0, 0], None)),
+        backend.outer_grads(x, g),
+        *backend.token_sums([g]),
         backend.conv_grads(image, image_grad, geometry),
         backend.conv_sq_norm(image, image_grad, geometry),
         backend.embedding_sq_norm((x[..., 0] * 4 + 2).long(), g),

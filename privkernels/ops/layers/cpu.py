@@ -1,12 +1,19 @@
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor
 
 from .._checks import compute_dtype
 from .._native import run
 from . import reference
-from .reference import ConvGeometry
+from .reference import ConvGeometry, Pair
+from .weights import Weights
 
-weighted_outer = reference.weighted_outer  # a kernel of our own measured no faster than torch's
+# Multiply-adds up to which a product takes less time than asking torch for it. Beyond that, a
+# kernel of our own measured no faster than torch's.
+SMALL_PRODUCT = 2**18
+
+outer_grads = reference.outer_grads
 
 
 def _norms(kernel: str, x: Tensor, *args: object) -> Tensor:
@@ -22,7 +29,33 @@ def _grads(kernel: str, shape: tuple[int, ...], x: Tensor, g: Tensor, *args: obj
 
 
 def ghost_sq_norm(x: Tensor, g: Tensor) -> Tensor:
-    return _norms("ghost_sq_norm", x, g)
+    return outer_sq_norms([(g, x)])
+
+
+def outer_sq_norms(pairs: Sequence[Pair]) -> Tensor:
+    out = pairs[0][0].new_empty(pairs[0][0].shape[0], dtype=torch.float64)
+    run("outer_sq_norms", *zip(*pairs, strict=True), out)
+    return out
+
+
+def outer_sums(pairs: Sequence[Pair], weights: Weights) -> list[Tensor]:
+    sums, small = [], []
+    for left, right in pairs:
+        p, d = left.shape[2], right.shape[2]
+        if left.numel() * d > SMALL_PRODUCT:
+            sums += reference.outer_sums([(left, right)], weights)
+        else:
+            sums.append(left.new_empty((p, d), dtype=compute_dtype(left, right)))
+            small.append((left, right, sums[-1]))
+    if small:
+        run("outer_sums", *zip(*small, strict=True), weights.factors.double().contiguous())
+    return sums
+
+
+def token_sums(grads: Sequence[Tensor]) -> list[Tensor]:
+    sums = [g.new_empty(g.shape[::2], dtype=compute_dtype(g)) for g in grads]
+    run("token_sums", grads, sums)
+    return sums
 
 
 def conv_grads(x: Tensor, g: Tensor, geometry: ConvGeometry) -> Tensor:

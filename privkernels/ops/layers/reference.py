@@ -1,5 +1,6 @@
 """x is a layer's input and g its output's gradient. Norms are float64 [B]."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
@@ -8,7 +9,9 @@ from torch import Tensor
 from torch.nn import grad as nn_grad
 
 from .._checks import compute_dtype
-from .weights import Weights
+from .weights import Weights, cast
+
+Pair = tuple[Tensor, Tensor]  # left [B, T, p] and right [B, T, d], for a weight [p, d]
 
 
 class ConvGeometry(NamedTuple):
@@ -27,10 +30,26 @@ def ghost_sq_norm(x: Tensor, g: Tensor) -> Tensor:
     return (g.mT @ x).square().sum((1, 2))
 
 
-def weighted_outer(left: Tensor, right: Tensor, weights: Weights) -> Tensor:
-    """[B, T, p], [B, T, d] -> the weighted sum of left^T right."""
-    left, right = weights.scale_smaller(left, right)
-    return left.flatten(0, 1).T @ right.flatten(0, 1)
+def outer_sq_norms(pairs: Sequence[Pair]) -> Tensor:
+    """The squared norm of left^T right, added up over the pairs, of which there is at least one."""
+    return torch.stack([ghost_sq_norm(right, left) for left, right in pairs]).sum(0)
+
+
+def outer_sums(pairs: Sequence[Pair], weights: Weights) -> list[Tensor]:
+    """For each pair [p, d], the weighted sum of left^T right."""
+    scaled = (weights.scale_smaller(left, right) for left, right in pairs)
+    return [left.flatten(0, 1).T @ right.flatten(0, 1) for left, right in scaled]
+
+
+def outer_grads(left: Tensor, right: Tensor) -> Tensor:
+    """[B, p, d]: left^T right."""
+    dtype = compute_dtype(left, right)
+    return cast(left, dtype).mT @ cast(right, dtype)
+
+
+def token_sums(grads: Sequence[Tensor]) -> list[Tensor]:
+    """[B, T, p] each -> [B, p] each, the gradients of biases."""
+    return [g.sum(1, dtype=compute_dtype(g)) for g in grads]
 
 
 def conv_grads(x: Tensor, g: Tensor, geometry: ConvGeometry) -> Tensor:

@@ -1,4 +1,5 @@
 import functools
+from collections.abc import Sequence
 
 import torch
 import torch.nn.functional as F
@@ -6,7 +7,7 @@ from torch import Tensor
 
 from . import reference, triton_normalisation
 from . import triton_products as products
-from .reference import ConvGeometry
+from .reference import ConvGeometry, Pair
 from .weights import Weights
 
 layer_norm_grads = triton_normalisation.layer_norm_grads
@@ -23,12 +24,23 @@ def embedding_sq_norm(ids: Tensor, g: Tensor) -> Tensor:
     )
 
 
-def weighted_outer(left: Tensor, right: Tensor, weights: Weights) -> Tensor:
+def outer_sq_norms(pairs: Sequence[Pair]) -> Tensor:
+    return torch.stack([ghost_sq_norm(right, left) for left, right in pairs]).sum(0)
+
+
+def outer_sums(pairs: Sequence[Pair], weights: Weights) -> list[Tensor]:
+    return [_weighted_outer(left, right, weights) for left, right in pairs]
+
+
+outer_grads, token_sums = reference.outer_grads, reference.token_sums
+
+
+def _weighted_outer(left: Tensor, right: Tensor, weights: Weights) -> Tensor:
     # Scaling half-precision operands would round them, and widening them would give up the tensor
     # cores, so each example's product is scaled instead.
     if left.dtype == right.dtype and left.element_size() == 2 and left.shape[1] >= 16:
         return products.weighted_sum(right, left, weights.factors.contiguous())
-    return reference.weighted_outer(left, right, weights)
+    return reference.outer_sums([(left, right)], weights)[0]
 
 
 @functools.lru_cache(maxsize=256)

@@ -23,6 +23,13 @@ class Weights:
     factors: Tensor
     finite: Tensor | None
 
+    def to(self, device: torch.device) -> "Weights":
+        if self.factors.device == device:
+            return self
+        return Weights(
+            self.factors.to(device), None if self.finite is None else self.finite.to(device)
+        )
+
     def mask(self, tensor: Tensor) -> Tensor:
         if self.finite is None:
             return wide(tensor)
@@ -33,6 +40,8 @@ class Weights:
         return tensor * cast(self.factors, tensor.dtype).view(-1, *[1] * (tensor.ndim - 1))
 
     def scale_smaller(self, a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
+        if a.dtype != b.dtype and torch.float64 in (a.dtype, b.dtype):
+            a, b = a.double(), b.double()
         if a.numel() <= b.numel():
             return self.scale(a), self.mask(b)
         return self.mask(a), self.scale(b)
