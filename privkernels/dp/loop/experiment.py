@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from ..errors import PrivacyError
-from ..per_example.divisors import DIVISIONS
+from ..per_example.divisors import DIVISIONS, settle
 from ..per_example.precision import HALVES
 from ..per_example.probe import Mixing
 from ..per_example.sandbox import Sandbox
@@ -123,6 +123,7 @@ class Experiment:
 
     def replace_units(self, routine: bool) -> None:
         verdict, count = self._verdict, len(self._counts)
+        settle([doubt for call in self._trace.passes for doubt in call.ledger.doubts])
         try:
             self._prepare()
             if self._program.again or (routine and verdict.units and verdict.resizable):

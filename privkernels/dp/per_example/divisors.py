@@ -61,11 +61,45 @@ def check_targets(target: Tensor, options: Any, result: Tensor, ledger: Ledger, 
             "the loss divides by the batch's number of unmasked targets, which differs between "
             f"examples. {REMEDY}"
         )
-        doubt = ((counts != counts[0]).any(), cause)
-        result.register_hook(lambda _: ledger.doubts.append(doubt))
+        unequal = (counts != counts[0]).any()
+
+        def doubt(grad: Tensor) -> Tensor:
+            ledger.doubts.append((unequal, cause))
+            # A GPU's refusal comes late (see Doubts), so until then this term teaches nothing.
+            return grad if unequal.is_cpu else torch.where(unequal, 0, grad)
+
+        result.register_hook(doubt)
 
 
 def settle(doubts: list[tuple[Tensor, str]]) -> None:
+    """Waits for each flag, and raises the first that is set."""
     for flag, cause in doubts:
         if flag:
             raise PrivacyError(cause)
+
+
+class Doubts:
+    """Refusals whose flags are on a GPU, raised without stalling it.
+
+    A flag has already zeroed its term's gradient, so the step may go on. It stays set on the
+    device, and is copied to pinned memory that the host looks at. A CUDA graph replays both.
+    """
+
+    def __init__(self) -> None:
+        self._flags: dict[tuple[str, torch.device], tuple[Tensor, Tensor]] = {}
+
+    def add(self, doubts: list[tuple[Tensor, str]]) -> None:
+        settle([doubt for doubt in doubts if doubt[0].is_cpu])
+        for flag, cause in (doubt for doubt in doubts if not doubt[0].is_cpu):
+            if (cause, flag.device) not in self._flags:
+                copy = torch.zeros((), dtype=torch.bool, device="cpu").pin_memory()
+                self._flags[cause, flag.device] = torch.zeros_like(flag), copy
+            held, copy = self._flags[cause, flag.device]
+            copy.copy_(held.logical_or_(flag), non_blocking=True)
+
+    def check(self, *, wait: bool = False) -> None:
+        """Raises, once, a refusal that has arrived; with `wait`, also one that is on its way."""
+        for (cause, _), (held, copy) in self._flags.items():
+            if held if wait else copy:
+                copy.copy_(held.zero_())  # blocks, so that no earlier copy lands afterwards
+                raise PrivacyError(f"in this step or a recent one, {cause}")
