@@ -12,6 +12,7 @@ from torch import Tensor
 
 from ...ops._dispatch import full_precision
 from ..errors import PrivacyError
+from .blocks import through_view
 from .terms import Dense, Outer, Term, combine
 
 
@@ -119,6 +120,9 @@ class Ledger:
                     rows = range(start, start + len(view)) if len(view) < len(first) else None
                     if _only_views(tensor):
                         return [(roots[0], rows, oriented)]
+        viewed = tensor._base is first and _only_views(tensor)
+        if viewed and (part := through_view(tensor, first, term)):
+            return [(roots[0], *part)]
         grads = _batched_vjp(tensor, [self.parameters[root] for root in roots], term.dense())
         found = zip(roots, grads, strict=True)
         return [

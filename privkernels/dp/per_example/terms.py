@@ -43,6 +43,10 @@ class Term(ABC):
         """With each run of `views` rows added up as one example."""
         return Dense(self.dense().unflatten(0, (-1, views)).sum(1))
 
+    def joined(self, others: "list[Term]") -> "Term | None":
+        """The sum with other uses of the parameter, if this kind of term can hold it."""
+        return None
+
     def sketch(self, left: Tensor, right: Tensor) -> Tensor:
         """[B, K]: left[:, k] G right[:, k], with each gradient G as a matrix. It is linear."""
         grads = self.dense().to(left.dtype)
@@ -236,6 +240,8 @@ def combine(terms: list[Term]) -> Term:
     """Several uses of one parameter as one term, so that its norm has their cross terms."""
     if len(terms) == 1:
         return terms[0]
+    if (joined := terms[0].joined(terms[1:])) is not None:
+        return joined
     outers = [term for term in terms if isinstance(term, Outer)]
     lookups = [term for term in terms if isinstance(term, Rows)]
     if len(outers) + len(lookups) < len(terms):
