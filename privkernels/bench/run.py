@@ -7,13 +7,14 @@ from typing import Any
 import torch
 
 from ..ops import _dispatch
-from . import measure, ops, steps
+from . import launches, measure, ops, steps
 
 SUITES: dict[str, dict[str, Callable[[], Any]]] = {
     "ops": ops.HEADLINE,
     "awkward": ops.AWKWARD,
     "steps": steps.SMALL,
     "large": steps.LARGE,
+    "launches": launches.CASES,
 }
 
 
@@ -85,6 +86,8 @@ def run(
     if not chosen:
         raise ValueError(f"no case contains {only!r}: the suite has {', '.join(SUITES[suite])}")
     where = _dispatch.choose_device(device)
+    if suite == "launches":
+        return launches.run(list(chosen), where)
     peaks, results = measure.ceilings(where), []
     for name, make in chosen.items():
         print(f"timing {name}", file=sys.stderr)

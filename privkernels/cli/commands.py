@@ -59,8 +59,9 @@ class Epsilon:
 class Bench:
     """Time and memory of the ops and of whole DP-SGD steps, beside their rivals."""
 
-    suite: Literal["ops", "awkward", "steps", "large"] = "ops"
-    """The ops at their usual or at awkward shapes, or training steps of small or large models."""
+    suite: Literal["ops", "awkward", "steps", "large", "launches"] = "ops"
+    """The ops at their usual or at awkward shapes, training steps of small or large models, or
+    their launches and host syncs, which are counted on a simulated GPU unless --device is cuda."""
     only: str = ""
     """Only the cases whose name contains this."""
     seconds: float = 2.0

@@ -1,0 +1,119 @@
+"""Counts the kernel launches and the host syncs of a private and of a plain step.
+
+On a GPU the profiler counts. Without one the step runs on a simulated device, at its full size but
+without the arithmetic, and every operator, copy and Triton kernel counts as one launch. Either way
+these are steps on which no check is due: a check reads its results back.
+"""
+
+import dataclasses
+import json
+import os
+import subprocess
+import sys
+import warnings
+from collections.abc import Callable
+from functools import partial
+from typing import Any, NamedTuple
+from unittest import mock
+
+import torch
+
+from ..dp.per_example.planner import Planner
+from ..dp.private_model import PrivateModel
+from . import models, simulation
+from .steps import Workload
+
+CASES: dict[str, Callable[[], Workload]] = {
+    **{name: models.MODELS[name] for name in ("gpt-2, 128 tokens", "gpt-2, 1024 tokens", "vit-b")},
+    "llama, lora": partial(models.llama, 8, 256, width=512, vocabulary=32000, lora=16),
+}
+
+
+class Count(NamedTuple):
+    launches: int
+    syncs: int
+
+
+def on_gpu(step: Callable[[], None]) -> Count:
+    """The fewest of three steps, since a secret check may fall on one."""
+    for _ in range(2):
+        step()
+    return min(_profiled(step) for _ in range(3))
+
+
+def _profiled(step: Callable[[], None]) -> Count:
+    mode, activities = torch.cuda.get_sync_debug_mode(), [torch.profiler.ProfilerActivity.CUDA]
+    torch.cuda.synchronize()
+    with torch.profiler.profile(activities=activities) as profile:
+        with warnings.catch_warnings(record=True, action="always") as caught:
+            torch.cuda.set_sync_debug_mode("warn")
+            try:
+                step()
+            finally:
+                torch.cuda.set_sync_debug_mode(mode)
+        torch.cuda.synchronize()
+    on_device = [e for e in profile.events() if e.device_type == torch.autograd.DeviceType.CUDA]
+    return Count(
+        sum(not event.is_user_annotation for event in on_device),
+        sum("called a synchronizing" in str(warning.message) for warning in caught or ()),
+    )
+
+
+def simulated(step: Callable[[], None]) -> Count:
+    """Only the probe, which plans the step from a few rows, needs true values."""
+    machine, probe = simulation.install(), Planner.probe
+
+    def with_values(*args: Any, **kwargs: Any) -> Any:
+        with mock.patch.object(machine, "hollow", False):
+            return probe(*args, **kwargs)
+
+    with (
+        mock.patch.multiple(machine, hollow=True, interpreting=False),
+        mock.patch.object(Planner, "probe", with_values),
+        mock.patch.object(PrivateModel, "jointly", return_value=None),  # runs the checks
+    ):
+        for _ in range(3):
+            machine.reset()
+            step()
+    return Count(machine.launches.total(), machine.syncs.total())
+
+
+def compare(workload: Workload, device: torch.device) -> dict[str, Any]:
+    model, x, y = (part.to(device) for part in (workload.model, workload.x, workload.y))
+    workload = dataclasses.replace(workload, model=model, x=x, y=y)  # type: ignore[arg-type]
+    count = on_gpu if device.type == "cuda" else simulated
+    plain, private = (count(workload.step(kind)) for kind in ("plain", "private"))
+    return {
+        "plain": plain.launches,
+        "private": private.launches,
+        "ratio": private.launches / plain.launches,
+        "plain_syncs": plain.syncs,
+        "private_syncs": private.syncs,
+    }
+
+
+def _in_own_process(name: str) -> dict[str, Any]:
+    environment = {k: v for k, v in os.environ.items() if k != "PRIVKERNELS_BACKEND"}
+    command = [sys.executable, "-m", __name__, name]
+    done = subprocess.run(command, env=environment, capture_output=True, text=True, check=False)
+    if done.returncode:
+        raise RuntimeError(f"{name} failed on the simulated device:\n{done.stderr}")
+    return json.loads(done.stdout.splitlines()[-1])
+
+
+def run(names: list[str], device: torch.device) -> dict[str, Any]:
+    results, real = [], device.type == "cuda"
+    for name in names:
+        print(f"counting {name}", file=sys.stderr)
+        row = compare(CASES[name](), device) if real else _in_own_process(name)
+        results.append({"case": name, **row})
+    return {
+        "device": torch.cuda.get_device_name(device) if real else simulation.NAME,
+        "torch": torch.__version__,
+        "results": results,
+    }
+
+
+if __name__ == "__main__":
+    simulation.install()
+    print(json.dumps(compare(CASES[sys.argv[1]](), torch.device(simulation.NAME))))

@@ -1,0 +1,228 @@
+"""Runs each operator on the host as if a GPU had, and keeps count."""
+
+import sys
+from collections import Counter
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
+
+from . import memory
+from .memory import NAME, on_device
+
+_aten = torch.ops.aten
+
+# torch builds these from other operators, where CUDA has a kernel of their own.
+_WHOLE = {"copy_", "_to_copy", "convolution", "convolution_backward"}
+_ALLOCATIONS = {"empty", "empty_strided", "resize_", "_efficientzerotensor"}
+_COPIES = {"copy_", "_to_copy"}
+_INDEXING = {"index", "index_put_", "_index_put_impl_"}
+_READS_BACK = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
+_PRODUCTS = {"mm": "matmul", "addmm": "matmul", "bmm": "matmul", "baddbmm": "matmul"}
+_PRODUCTS |= {"convolution": "conv", "convolution_backward": "conv"}
+_SMALL = 2**14  # values
+
+
+class Machine:
+    """`launches` and `syncs` count by operator and by the line that called it."""
+
+    def __init__(self) -> None:
+        self.launches: Counter[tuple[str, str]] = Counter()
+        self.syncs: Counter[tuple[str, str]] = Counter()
+        self.interpreting = False  # Triton's kernels, which are otherwise only counted
+        self.hollow = False  # operators on large tensors only allocate their results
+        self.generators: dict[int, str] = {}  # the device type that each was made for
+        self.library = torch.library.Library("aten", "IMPL")
+        self._in_flight: list[tuple[Tensor, Tensor]] = []
+
+    def reset(self) -> None:
+        self.launches.clear()
+        self.syncs.clear()
+
+    def sync(self, name: str) -> None:
+        self.syncs[name, _caller()] += 1
+        self.catch_up()
+
+    def catch_up(self) -> None:
+        """Non-blocking copies to the host land as late as they may: now, or at a sync."""
+        while self._in_flight:
+            target, values = self._in_flight.pop(0)
+            target.copy_(values)
+
+    def register(self) -> None:
+        for op in _operators():
+            name = op.overloadpacket.__name__
+            run = memory.on_metadata if op.is_view or name == "set_" else self._run
+            self.library.impl(op, partial(run, op), "PrivateUse1")
+        for key in ("AutogradPrivateUse1", "PrivateUse1"):
+            self.library.impl("scaled_dot_product_attention", _attention, key)
+        self.library.impl("_pin_memory", lambda host, device=None: host.clone(), "CPU")
+
+    def start(self, start: Callable[..., None], kernel: Any, grid: Any, *rest: Any) -> None:
+        """Takes the place of triton_launch.start."""
+        with torch._C.DisableTorchFunction():
+            tensors = [t for t in tree_leaves(rest) if isinstance(t, Tensor)]
+            if any(map(on_device, tensors)):
+                _one_device(kernel.__name__, tensors)
+                self.launches[kernel.__name__, _caller()] += 1
+                if not self.interpreting:
+                    return
+            start(kernel, grid, *tree_map_only(on_device, memory.as_host, rest))
+
+    def _run(self, op: Any, *args: Any, **kwargs: Any) -> Any:
+        with torch._C.DisableTorchFunction(), torch._C._DisableAutocast():
+            name = op.overloadpacket.__name__
+            tensors = [t for t in tree_leaves((args, kwargs)) if isinstance(t, Tensor)]
+            if name in _COPIES:
+                return self._copy(op, args, kwargs)
+            device, generator = _device_of(name, tensors, kwargs), kwargs.get("generator")
+            if generator is not None and self.generators.get(generator._cdata) != NAME:
+                raise RuntimeError(f"Expected a '{NAME}' device type for generator but found 'cpu'")
+            if _waits(op, name, args, kwargs):
+                self.sync(name)
+            if name not in _ALLOCATIONS:
+                self.launches[name, _caller()] += 1
+            return _compute(op, args, kwargs, device, hollow=self._skips(tensors))
+
+    def _skips(self, tensors: list[Tensor]) -> bool:
+        return self.hollow and any(t.is_floating_point() and t.numel() > _SMALL for t in tensors)
+
+    def _copy(self, op: Any, args: Any, kwargs: Any) -> Tensor:
+        if op is _aten.copy_.default:
+            target, source, non_blocking = (*args, False)[:3]
+        else:
+            source, non_blocking = args[0], kwargs.pop("non_blocking", False)
+            device = kwargs.get("device") or source.device
+            like = memory.as_host(source) if on_device(source) else source
+            target = torch.empty_like(like, **kwargs | {"device": "cpu", "pin_memory": False})
+            target = memory.as_device(target, _indexed(device)) if device.type == NAME else target
+        if not target.numel():
+            return target
+        self.launches["copy", _caller()] += 1
+        if on_device(source) != on_device(target) and not non_blocking:
+            self.sync("copy to the device" if on_device(target) else "copy to the host")
+        into, values = tree_map_only(on_device, memory.as_host, (target, source))
+        if non_blocking and not on_device(target):
+            self._in_flight.append((into, values.clone()))
+        elif not self._skips([target]):
+            into.copy_(values)
+        return target
+
+
+def _operators() -> Iterator[Any]:
+    registered = torch._C._dispatch_get_registrations_for_dispatch_key
+    names = {*registered("CPU"), *(f"aten::{name}" for name in _WHOLE)}
+    names |= {name for name in registered("CompositeExplicitAutograd") if "::_foreach_" in name}
+    for name in names - {*registered("CompositeImplicitAutograd")}:
+        packet, _, overload = name.removeprefix("aten::").partition(".")
+        op = getattr(getattr(_aten, packet, None), overload or "default", None)
+        if op is not None and not (packet.startswith("_foreach_") and overload.endswith("out")):
+            yield op
+
+
+def _indexed(device: torch.device) -> torch.device:
+    return torch.device(NAME, device.index or 0)
+
+
+def _one_device(name: str, tensors: list[Tensor]) -> torch.device:
+    devices = {tensor.device for tensor in tensors}
+    if len(devices) > 1:
+        found = " and ".join(sorted(map(str, devices)))
+        raise RuntimeError(f"Expected all tensors to be on the same device, but {name} got {found}")
+    return devices.pop()
+
+
+def _device_of(name: str, tensors: list[Tensor], kwargs: Any) -> torch.device:
+    """CUDA takes indices and single values from the host, and writes nothing there."""
+    if not tensors:
+        return _indexed(kwargs["device"])
+    if name in _INDEXING:
+        written = tensors[:1] if name == "index" else [tensors[0], *tensors[-1:] * tensors[-1].ndim]
+        return _one_device(name, [*written, *filter(on_device, tensors)])
+    written = tensors[:1] if name.endswith("_") else []
+    return _one_device(name, [*written, *(t for t in tensors if t.ndim or on_device(t))])
+
+
+def _waits(op: Any, name: str, args: Any, kwargs: Any) -> bool:
+    if name in _INDEXING:  # a mask is turned into positions, and the host's indices are uploaded
+        return any(i is not None and (i.dtype == torch.bool or i.is_cpu) for i in args[1])
+    return bool(_READS_BACK.intersection(op.tags)) and kwargs.get("output_size") is None
+
+
+def _compute(op: Any, args: Any, kwargs: Any, device: torch.device, *, hollow: bool) -> Any:
+    name, originals = op.overloadpacket.__name__, {}
+
+    def lowered(value: Any) -> Any:
+        if isinstance(value, torch.device):
+            return torch.device("cpu")
+        if not on_device(value):
+            return value
+        twin = memory.blank(value, "meta") if hollow else memory.as_host(value)
+        originals[id(twin)] = twin, value, (twin.shape, twin.data_ptr())
+        return twin
+
+    def raised(result: Tensor) -> Tensor:
+        if id(result) in originals:
+            return originals[id(result)][1]
+        return memory.as_device(memory.blank(result, "cpu") if hollow else result, device)
+
+    args, kwargs = tree_map(lowered, (args, kwargs))
+    if name in _PRODUCTS and not hollow and _takes_tf32(_PRODUCTS[name]):
+        args = tree_map_only(Tensor, _tf32, args)
+    # A number that stood for a tensor arrives as a number, which another overload takes.
+    pairs = zip(args, op._schema.arguments, strict=False)
+    numbers = any(str(slot.type) == "Tensor" and isinstance(a, int | float) for a, slot in pairs)
+    results = (op.overloadpacket if numbers else op)(*args, **kwargs)
+    for twin, original, before in originals.values():
+        if (twin.shape, twin.data_ptr()) != before:  # resized
+            memory.bind(original, memory.blank(twin, "cpu") if hollow else twin)
+    return tree_map_only(Tensor, raised, results)
+
+
+def _takes_tf32(operation: str) -> bool:
+    return torch._C._get_fp32_precision_getter("cuda", operation) == "tf32"
+
+
+def _tf32(tensor: Tensor) -> Tensor:
+    """Keeps ten bits. A GPU's kernels differ in whether they round or truncate, and the shape
+    decides which of them runs."""
+    if tensor.dtype != torch.float32 or not tensor.ndim:
+        return tensor
+    half = 0x1000 if len(tensor) % 3 else 0
+    return ((tensor.view(torch.int32) + half) & ~0x1FFF).view(torch.float32)
+
+
+def _attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    *,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+) -> Tensor:
+    """One fused kernel each way, as on a GPU. The CPU's has no dropout, so that is left out."""
+    with torch._C.DisableTorchFunction():
+        if attn_mask is not None and attn_mask.dtype == torch.bool:
+            attn_mask = torch.where(attn_mask, query.new_zeros(()), -torch.inf)
+        if query.ndim != 4 or not query.numel() or getattr(attn_mask, "requires_grad", False):
+            return _aten._scaled_dot_product_attention_math(
+                query, key, value, attn_mask, 0.0, is_causal, scale=scale, enable_gqa=enable_gqa
+            )[0]
+        return _aten._scaled_dot_product_flash_attention_for_cpu(
+            query, key, value, 0.0, is_causal, attn_mask=attn_mask, scale=scale
+        )[0]
+
+
+def _caller() -> str:
+    """The innermost line outside torch and the simulation. Autograd's thread may have none."""
+    frame: Any = sys._getframe()
+    skipped = ("torch.", __package__, "privkernels.ops._gpu.triton_launch")
+    while frame and frame.f_globals.get("__name__", "").startswith(skipped):
+        frame = frame.f_back
+    return f"{frame.f_globals.get('__name__')}:{frame.f_lineno}" if frame else "autograd"
