@@ -1,5 +1,6 @@
 """Per-example clipping of stored gradients."""
 
+import math
 from collections.abc import Sequence
 from types import ModuleType
 from typing import overload
@@ -32,8 +33,11 @@ def _sums(grads: list[Tensor], max_norm: float, multiplier: float, key: Tensor) 
 
 def _run(grads: list[Tensor], max_norm: float, multiplier: float, key: Tensor) -> list[Tensor]:
     sums = _sums(grads, max_norm, multiplier, key)
-    std = multiplier * max_norm
-    noise_kernels(__name__, grads[0].device, std).clip_and_noise(grads, max_norm, std, key, sums)
+    std, device = multiplier * max_norm, grads[0].device
+    # The kernels hold the gain, and with it the sums and the noise, in float32.
+    fits = 2.0**-90 <= max_norm <= 2.0**126 / (grads[0].shape[0] + 1) and multiplier <= 2.0**60
+    backend = noise_kernels(__name__, device, std if fits else math.inf)
+    backend.clip_and_noise(grads, max_norm, std, key, sums)
     return sums
 
 

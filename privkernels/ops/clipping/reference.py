@@ -1,3 +1,5 @@
+import math
+
 import torch
 from torch import Tensor
 
@@ -8,6 +10,12 @@ from ..noise.reference import noised
 def margin(dtype: torch.dtype) -> float:
     """Clipping aims this far under the bound, which covers every rounding on the way."""
     return 1 - (2.0**-44 if dtype == torch.float64 else 2.0**-20)
+
+
+def gain(max_norm: float) -> float:
+    """The kernels sum in units that put the bound above 2³¹, where no finite row's factor can
+    underflow. A power of two changes no digit of the sums, the noise or the grid."""
+    return math.ldexp(1, max(0, 32 - math.frexp(max_norm)[1]))
 
 
 def _rows(grads: list[Tensor]) -> Tensor:
@@ -25,9 +33,10 @@ def clip_and_noise(
     if not rows.shape[1]:
         return
     rows = rows.where(rows.isfinite().all(1, keepdim=True), 0)
-    size = rows.abs().amax(1).clamp(min=1e-300)  # squares of float64 values can overflow
-    norms = (rows / size[:, None]).norm(dim=1) * size
-    total = (max_norm * margin(compute_dtype(*grads)) / norms).clamp(max=1) @ rows
+    size = rows.abs().amax(1, keepdim=True)  # squares, norms and factors can leave the range
+    directions = rows / size.where(size > 0, 1)
+    longest = max_norm * margin(compute_dtype(*grads)) / directions.norm(dim=1, keepdim=True)
+    total = rows.where(size <= longest, directions * longest).sum(0)
     position = 0
     for out, part in zip(sums, total.split([out.numel() for out in sums]), strict=True):
         out.copy_(noised(part, std, key, position).view(out.shape))
