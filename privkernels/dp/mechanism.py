@@ -14,7 +14,7 @@ from .clipping import FlatClipping, example_weights
 from .errors import PrivacyError
 from .per_example.divisors import settle
 from .per_example.units import Gradients
-from .randomness import SecretGenerators
+from .randomness import SecretGenerators, refuse_capture
 from .sampling import Draw, Piece, Sampler
 from .sink import Sink
 from .sums import Sums
@@ -85,6 +85,7 @@ class Mechanism(Sink):
 
     def admit(self, origin: "Origin") -> None:
         step, piece, sampler = self._step, origin.piece, self.sampler
+        refuse_capture()
         self._check_settings()
         if piece and sampler.amplifies and step.draw not in (None, piece.draw):
             raise _two_batches()

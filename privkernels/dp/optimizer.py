@@ -19,6 +19,7 @@ from .heap import keep_freed_memory
 from .loop.state import holds_data
 from .mechanism import Mechanism
 from .private_model import PrivateModel
+from .randomness import refuse_capture
 from .stand_in import to_standard_module
 
 # Among the first group's settings, since every way of saving an optimizer keeps those.
@@ -236,6 +237,7 @@ class DPOptimizer(Optimizer):
                 "this optimizer's model has since been made private again, or standard, so it "
                 "would step on noise alone: use the optimizer that make_private returned last"
             )
+        refuse_capture()
         loss = None
         if closure is not None:
             with torch.enable_grad():

@@ -12,7 +12,9 @@ import torch
 from torch import Tensor
 
 from ..ops._dispatch import host_kernels
+from ..ops._gpu.capture import REMEDY, captured_elsewhere, capturing
 from ..ops.noise import NoiseStream
+from .errors import PrivacyError
 
 TWISTER_WORDS = 624
 
@@ -33,6 +35,14 @@ def secret_generator(stream: NoiseStream) -> torch.Generator:
     return torch.Generator("cpu").set_state(_twister(stream))
 
 
+def refuse_capture() -> None:
+    if captured_elsewhere():
+        raise PrivacyError(
+            "a private step cannot be part of this CUDA graph, whose replays would go unchecked "
+            f"and uncharged. {REMEDY}"
+        )
+
+
 class SecretGenerators:
     """A context in which torch's generators are keyed by `stream`. Each entry goes on where the
     last one ended, and leaves the public ones as they were. `everywhere` adds Python's and NumPy's.
@@ -44,6 +54,8 @@ class SecretGenerators:
         self._others: tuple[Any, Any] | None = None
 
     def __enter__(self) -> None:
+        if capturing():  # a graph takes the generators' state as it is replayed
+            return refuse_capture()
         gpus = torch.cuda.default_generators if torch.cuda.is_initialized() else ()
         if not self._states:
             self._states[torch.default_generator] = _twister(self.stream)
@@ -59,7 +71,8 @@ class SecretGenerators:
         self._swap()
 
     def __exit__(self, *_: object) -> None:
-        self._swap()
+        if not capturing():
+            self._swap()
 
     def _swap(self) -> None:
         for generator, state in self._states.items():

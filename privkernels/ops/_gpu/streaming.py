@@ -1,15 +1,14 @@
 """Noise, clipping and log ratios on two kernels, which Triton and CUDA each supply."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from .._checks import compute_dtype
 from ..clipping.reference import margin
-from .table import Table, describable, tables
+from .table import Table, describable, settings, tables
 
 
 @dataclass
@@ -21,40 +20,52 @@ class Streaming:
     block: int
     align: int
 
-    def _sum_rows(self, groups: Sequence[Sequence[Tensor]], scale: float = 1.0) -> Tensor:
-        groups = [[describable(tensor) for tensor in group] for group in groups]
-        first = groups[0][0]
-        total = first.new_zeros(first.shape[0], dtype=torch.float64)
-        for table in tables(groups, self.block, scale=scale) if len(total) else ():
-            partial = total.new_empty(len(total), table.blocks)
-            self.row_sums(table, len(total), partial)
-            total += partial.sum(1)
-        return total
+    def _sum_rows(self, grads: list[Tensor], *others: list[Tensor], scale: float = 1.0) -> Tensor:
+        first, rows = grads[0], grads[0].shape[0]
+        views = [describable(each, batched=each is grads) for each in (grads, *others)]
+        total = None
+        for table in tables(views, rows, settings(scale=scale), self.block) if rows else ():
+            partial = first.new_empty(rows, table.blocks, dtype=torch.float64)
+            self.row_sums(table, rows, partial)
+            total = partial.sum(1) if total is None else total.add_(partial.sum(1))
+        return first.new_zeros(rows, dtype=torch.float64) if total is None else total
 
     def _sum_into(
-        self, grads: list[Tensor], factors: Tensor | None, sums: list[Tensor], **header: Any
+        self,
+        sums: list[Tensor],
+        header: list[int] | Tensor,
+        grads: list[Tensor] | None = None,
+        factors: Tensor | None = None,
+        position: int = 0,
     ) -> None:
-        outs = [total[None] for total in sums]
-        groups = [
-            (describable(grad), describable(out)) for grad, out in zip(grads, outs, strict=True)
-        ]
-        for table in tables(groups, self.block, align=self.align, **header):
-            self.noised_sums(table, grads[0].shape[0], factors)
-        for (_, written), out in zip(groups, outs, strict=True):
-            if written is not out:
-                out.copy_(written)
+        """Without `grads`, each sum is its own one row."""
+        written = describable(sums, batched=False)
+        sources, rows = written, None
+        if grads is not None:
+            sources, rows = describable(grads, batched=True), grads[0].shape[0]
+        words = settings() if isinstance(header, Tensor) else header
+        for table in tables([sources, written], rows, words, self.block, self.align, position):
+            if isinstance(header, Tensor):
+                table.words[: len(words)].copy_(header)
+            self.noised_sums(table, 1 if rows is None else rows, factors)
+        for total, copy in zip(sums, written, strict=True):
+            if copy is not total:
+                total.copy_(copy)
 
     def add_noise(
         self, tensors: list[Tensor], std: float, scale: float, key: Tensor, start: int = 0
     ) -> None:
-        rows = [tensor[None] for tensor in tensors]
-        self._sum_into(rows, None, tensors, key=key, std=std, scale=scale, position=start)
+        self._sum_into(tensors, settings(key, std, scale), position=start)
+
+    def add_noise_from(self, tensors: list[Tensor], header: Tensor) -> None:
+        """`header` holds `settings` on the device, so that a graph reads them in each replay."""
+        self._sum_into(tensors, header)
 
     def sq_norms(self, grads: list[Tensor]) -> Tensor:
-        return self._sum_rows([[grad] for grad in grads])
+        return self._sum_rows(grads)
 
     def weighted_sums(self, grads: list[Tensor], factors: Tensor, sums: list[Tensor]) -> None:
-        self._sum_into(grads, factors, sums)
+        self._sum_into(sums, settings(), grads, factors)
 
     def clip_and_noise(
         self, grads: list[Tensor], max_norm: float, std: float, key: Tensor, sums: list[Tensor]
@@ -62,13 +73,11 @@ class Streaming:
         dtype, norms = compute_dtype(*grads), self.sq_norms(grads).sqrt()
         if dtype == torch.float64:  # squares of such values can leave even float64's range
             for scale, outside in ((2.0**-600, norms > 1e140), (2.0**600, norms < 1e-140)):
-                norms = (self._sum_rows([[g] for g in grads], scale).sqrt() / scale).where(
-                    outside, norms
-                )
+                norms = (self._sum_rows(grads, scale=scale).sqrt() / scale).where(outside, norms)
         factors = (max_norm * margin(dtype) / norms).clamp(max=1)
         # NaN fails this test too. A subnormal factor has too few digits for the margin to cover.
         factors = factors.where(factors >= torch.finfo(dtype).tiny, 0)
-        self._sum_into(grads, factors, sums, key=key, std=std)
+        self._sum_into(sums, settings(key, std), grads, factors)
 
     def log_ratios(
         self,
@@ -82,7 +91,6 @@ class Streaming:
         for y, s, rows in zip(noisy, seed, others, strict=True):
             dtype = compute_dtype(y, s, rows)
             rows = rows.double() if dtype == torch.float64 else rows
-            groups.append(
-                [rows, *(t[None] if t.dtype == rows.dtype else t[None].to(dtype) for t in (s, y))]
-            )
-        torch.div(self._sum_rows(groups) / sigma, 2 * sigma, out=out)
+            groups.append([rows, *(t if t.dtype == rows.dtype else t.to(dtype) for t in (s, y))])
+        views = map(list, zip(*groups, strict=True))
+        torch.div(self._sum_rows(*views) / sigma, 2 * sigma, out=out)

@@ -1,21 +1,25 @@
 """The table through which one launch covers many tensors. csrc/cuda/table.cuh has its structs."""
 
 import struct
-from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from array import array
+from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from .capture import Recorder, capturing
+
 HEADER, ENTRY, VIEW = 8, 30, 9
 MOST_AXES = 4
 
+_pinned: list[Tensor] = []  # which a user's graph copies from in each replay, however long it lives
 
-def column_axes(tensor: Tensor) -> list[tuple[int, int]]:
-    """(size, stride) of the dimensions after the first, fastest first, merged where they can be."""
+
+def _axes(tensor: Tensor, first: int) -> list[tuple[int, int]]:
+    """(size, stride) of the dimensions from `first` on, fastest first, merged where they can be."""
     axes: list[tuple[int, int]] = []
-    for size, stride in zip(tensor.shape[:0:-1], tensor.stride()[:0:-1], strict=True):
+    for size, stride in zip(tensor.shape[first:][::-1], tensor.stride()[first:][::-1], strict=True):
         if axes and stride == axes[-1][0] * axes[-1][1]:
             axes[-1] = (axes[-1][0] * size, axes[-1][1])
         elif size != 1:
@@ -23,20 +27,17 @@ def column_axes(tensor: Tensor) -> list[tuple[int, int]]:
     return axes or [(1, 1)]
 
 
-def describable(tensor: Tensor) -> Tensor:
-    return (
-        tensor
-        if tensor.is_contiguous() or len(column_axes(tensor)) <= MOST_AXES
-        else tensor.contiguous()
-    )
+def describable(tensors: Iterable[Tensor], *, batched: bool) -> list[Tensor]:
+    return [
+        t if t.is_contiguous() or len(_axes(t, batched)) <= MOST_AXES else t.contiguous()
+        for t in tensors
+    ]
 
 
-def _view(tensor: Tensor) -> list[int]:
-    if tensor.is_contiguous():
-        return [tensor.data_ptr(), tensor.shape[1:].numel(), 0, 0, 0, 1, 0, 0, 0]
-    sizes, strides = zip(*column_axes(tensor), strict=True)
-    padding = [0] * (MOST_AXES - len(sizes))
-    return [tensor.data_ptr(), tensor.stride(0), *sizes[:-1], *padding, *strides, *padding]
+def _strided_view(tensor: Tensor, batched: bool) -> list[int]:
+    sizes, strides = zip(*_axes(tensor, batched), strict=True)
+    padding, row_stride = [0] * (MOST_AXES - len(sizes)), tensor.stride(0) if batched else 0
+    return [tensor.data_ptr(), row_stride, *sizes[:-1], *padding, *strides, *padding]
 
 
 class Table(NamedTuple):
@@ -45,46 +46,57 @@ class Table(NamedTuple):
     dtypes: tuple[torch.dtype, ...]  # of each view
 
 
+def settings(key: Tensor | None = None, std: float = 0.0, scale: float = 1.0) -> list[int]:
+    """The header, all but its last word."""
+    floats = struct.unpack("qq", struct.pack("dd", std, scale))
+    return [*([0] * 5 if key is None else key.tolist()), *floats]
+
+
 def tables(
-    groups: Sequence[Sequence[Tensor]],
+    views: Sequence[Sequence[Tensor]],
+    rows: int | None,
+    header: list[int],
     block: int,
-    *,
     align: int = 1,
-    key: Tensor | None = None,
-    std: float = 0.0,
-    scale: float = 1.0,
     position: int = 0,
 ) -> Iterator[Table]:
-    """One table for each mix of dtypes. A group is up to three [rows, ...] tensors of one width.
+    """One table for each mix of dtypes, from up to three lists of tensors. With `rows`, those of
+    the first list have that many, each of the size of its partners in the others.
 
-    With `align`, a group's blocks start at a multiple of it in the noise stream, before column 0.
+    With `align`, a tensor's blocks start at a multiple of it in the noise stream, before column 0.
     """
-    entries: defaultdict[tuple[torch.dtype, ...], list[int]] = defaultdict(list)
-    blocks: defaultdict[tuple[torch.dtype, ...], int] = defaultdict(int)
-    for group in groups:
-        if width := group[0].shape[1:].numel():
-            dtypes = tuple(tensor.dtype for tensor in group)
-            views = [word for tensor in group for word in _view(tensor)]
-            entries[dtypes] += [
-                blocks[dtypes],
-                width,
-                position,
-                *views,
-                *[0] * (3 * VIEW - len(views)),
-            ]
-            blocks[dtypes] += -(-(width + position % align) // block)
-            position += width
-    header = [
-        *([0] * 5 if key is None else key.tolist()),
-        *struct.unpack("qq", struct.pack("dd", std, scale)),
-    ]
-    device = groups[0][0].device
+    entries: dict[tuple[torch.dtype, ...], list[int]] = {}
+    blocks: dict[tuple[torch.dtype, ...], int] = {}
+    unused = [0] * VIEW * (3 - len(views))
+    kinds = zip(*[[tensor.dtype for tensor in tensors] for tensors in views], strict=True)
+    for group, dtypes in zip(zip(*views, strict=True), kinds, strict=True):
+        if not (width := group[0].numel() // (rows or 1) if rows != 0 else group[1].numel()):
+            continue
+        words, first = entries.setdefault(dtypes, []), blocks.get(dtypes, 0)
+        words += first, width, position
+        batched = rows is not None
+        for tensor in group:
+            if tensor.is_contiguous():
+                words += tensor.data_ptr(), width * batched, 0, 0, 0, 1, 0, 0, 0
+            else:
+                words += _strided_view(tensor, batched)
+            batched = False
+        words += unused
+        blocks[dtypes] = first - (width + position % align) // -block
+        position += width
     for dtypes, words in entries.items():
-        yield Table(upload([*header, len(words) // ENTRY, *words], device), blocks[dtypes], dtypes)
+        uploaded = upload([*header, len(words) // ENTRY, *words], views[0][0].device)
+        yield Table(uploaded, blocks[dtypes], dtypes)
 
 
 def upload(words: list[int], device: torch.device) -> Tensor:
-    """The words as int64 on the device, without waiting for it."""
-    staged = torch.tensor(words, device="cpu")
+    """The words as int64 on the device, without waiting for it. No kernel may write to them."""
+    captured = capturing()
+    if Recorder.tables and (placed := Recorder.tables.place(words)) is not None and captured:
+        return placed
+    # A fifth of the cost of torch.tensor, which looks at each word's type.
+    staged = torch.frombuffer(array("q", words or [0]), dtype=torch.int64)
     staged = staged.pin_memory() if device.type == "cuda" else staged
-    return staged.to(device, non_blocking=True)
+    if captured:
+        _pinned.append(staged)
+    return (staged if words else staged[:0]).to(device, non_blocking=True)

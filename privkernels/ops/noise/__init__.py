@@ -16,6 +16,7 @@ from torch import Tensor
 
 from .. import _checks as check
 from .._dispatch import define, host_kernels, kernels, pattern
+from .._gpu.capture import refuse_noise
 from .reference import LEVELS, TAIL_BITS, grid_step
 
 Tensors = TypeVar("Tensors", bound=Tensor | Iterable[Tensor])
@@ -117,6 +118,7 @@ def _fits_kernels(std: float) -> bool:
 
 
 def noise_kernels(family: str, device: torch.device, std: float) -> ModuleType:
+    refuse_noise()
     return kernels(family, device, None if _fits_kernels(std) else "reference")
 
 
@@ -128,6 +130,7 @@ def _rekey_after_fork() -> None:
 
 
 def _advance(state: Tensor) -> Tensor:
+    refuse_noise()
     with _lock:
         words = state.numpy()
         key = words.copy()
