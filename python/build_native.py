@@ -25,9 +25,11 @@ CXX = os.environ.get("CXX", "c++")
 NVCC = shutil.which(os.environ.get("NVCC", "nvcc"))
 COMMON = "-std=c++17 -fPIC -fvisibility=hidden -Wall -Wextra -Wno-psabi"
 OPTIMISE = "-O3 -fno-math-errno -fno-trapping-math -ffp-contract=fast"
+# Later cards compile the PTX. ops/_dispatch.py keeps earlier ones from the module.
 CUDA = (
-    "-std=c++17 -O3 -Xcompiler -fPIC,-fvisibility=hidden -gencode arch=compute_80,code=sm_80 "
-    "-gencode arch=compute_90,code=sm_90 -gencode arch=compute_80,code=compute_80"
+    "-std=c++17 -O3 -Xcompiler -fPIC,-fvisibility=hidden -gencode arch=compute_75,code=sm_75 "
+    "-gencode arch=compute_80,code=sm_80 -gencode arch=compute_90,code=sm_90 "
+    "-gencode arch=compute_80,code=compute_80"
 )
 if sys.platform == "darwin":  # the OpenMP runtime is the one that torch has loaded
     OPENMP, LINK = "-Xpreprocessor -fopenmp", "-undefined dynamic_lookup"

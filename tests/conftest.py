@@ -10,7 +10,6 @@ if os.environ.get("TEST_DEVICE", "cpu") == "cpu":
     os.environ.setdefault("TRITON_INTERPRET", "1")
 else:
     torch.set_default_device(os.environ["TEST_DEVICE"])
-    torch.backends.cudnn.conv.fp32_precision = "ieee"
 
 with contextlib.suppress(ImportError):  # the GPU check does without it
     from hypothesis import HealthCheck, settings

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from ..ops.layers.weights import Weights
 from .clipping import FlatClipping, add_clipped
+from .per_example.arithmetic import true_float32
 from .per_example.divisors import settle
 from .per_example.passes import parameter_gradients
 from .per_example.terms import Term
@@ -70,6 +71,7 @@ def _without_randomness(model: nn.Module, run: Callable[[nn.Module], Any]) -> nn
     return model if torch.equal(first, second) else model.eval()
 
 
+@true_float32()
 def verify(
     model: nn.Module,
     loss_fn: Callable[[nn.Module, Any], Tensor],
@@ -84,6 +86,7 @@ def verify(
     `loss_fn(model, batch)` returns the batch's loss, and every tensor of `batch` has one row per
     example. A criterion such as nn.CrossEntropyLoss() or F.cross_entropy may stand in for it, with
     batch = (inputs, targets). The clip norm defaults to the median norm, so that half are clipped.
+    TF32 is off meanwhile, since its rounding would hide a small error.
     Raises PrivacyError for a model or loss that the engine refuses.
     """
     if (

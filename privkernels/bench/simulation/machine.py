@@ -21,8 +21,7 @@ _ALLOCATIONS = {"empty", "empty_strided", "resize_", "_efficientzerotensor"}
 _COPIES = {"copy_", "_to_copy"}
 _INDEXING = {"index", "index_put_", "_index_put_impl_"}
 _READS_BACK = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
-_PRODUCTS = {"mm": "matmul", "addmm": "matmul", "bmm": "matmul", "baddbmm": "matmul"}
-_PRODUCTS |= {"convolution": "conv", "convolution_backward": "conv"}
+_PRODUCTS = {"mm", "addmm", "bmm", "baddbmm", "convolution", "convolution_backward"}
 _SMALL = 2**14  # values
 
 
@@ -170,7 +169,7 @@ def _compute(op: Any, args: Any, kwargs: Any, device: torch.device, *, hollow: b
         return memory.as_device(memory.blank(result, "cpu") if hollow else result, device)
 
     args, kwargs = tree_map(lowered, (args, kwargs))
-    if name in _PRODUCTS and not hollow and _takes_tf32(_PRODUCTS[name]):
+    if not hollow and _takes_tf32(name):
         args = tree_map_only(Tensor, _tf32, args)
     # A number that stood for a tensor arrives as a number, which another overload takes.
     pairs = zip(args, op._schema.arguments, strict=False)
@@ -182,8 +181,9 @@ def _compute(op: Any, args: Any, kwargs: Any, device: torch.device, *, hollow: b
     return tree_map_only(Tensor, raised, results)
 
 
-def _takes_tf32(operation: str) -> bool:
-    return torch._C._get_fp32_precision_getter("cuda", operation) == "tf32"
+def _takes_tf32(name: str) -> bool:
+    switch = "conv" if name.startswith("conv") and torch.backends.cudnn.enabled else "matmul"
+    return name in _PRODUCTS and torch._C._get_fp32_precision_getter("cuda", switch) == "tf32"
 
 
 def _tf32(tensor: Tensor) -> Tensor:

@@ -329,8 +329,7 @@ class Experiment:
         autocast = any(node.autocast for node in self._trace.calls)
         if autocast or any(p.dtype in HALVES for p in model.module.parameters()):
             return Scale(0.1 if reshaped else 0.02, 0.5, floor)
-        tf32 = reshaped and model.parameters[0].is_cuda
-        return Scale(1e-2 if tf32 else 2e-4, 0.1, floor, gain=30)
+        return Scale(2e-4, 0.1, floor, gain=30)
 
     def _moved(self, base: Run, run: Run, *, copies: bool, may_reorder: bool) -> bool:
         scale = self._scale(base, run)

@@ -1,3 +1,4 @@
+import contextlib
 import dataclasses
 import json
 import math
@@ -89,7 +90,10 @@ class PlausiblyDeniable(Method):
         return parts
 
     def attempt(self, index: int) -> Attempt:
-        return self.wrapper._attempt(self.batch_loss(index), self.stream._child(f"attempt {index}"))
+        stream = self.stream._child(f"attempt {index}")
+        replayable = self.config.record and self.config.device != "cpu"
+        with _deterministic() if replayable else contextlib.nullcontext():
+            return self.wrapper._attempt(self.batch_loss(index), stream)
 
     def step(self, index: int) -> Tensor:
         attempt = self.attempt(index)
@@ -168,6 +172,22 @@ class PlausiblyDeniable(Method):
         if self.config.record:
             files[RECORD] = "".join(f"{line}\n" for line in self.record)
         return files
+
+
+@contextlib.contextmanager
+def _deterministic() -> Iterator[None]:
+    """A record is audited by replaying its run to the bit, and a GPU's fastest kernels add in any
+    order. torch refuses an operation that has no other."""
+    strict = torch.are_deterministic_algorithms_enabled()
+    warn_only = torch.is_deterministic_algorithms_warn_only_enabled()
+    tuning = torch._C._get_cudnn_benchmark()
+    try:
+        torch._C._set_deterministic_algorithms(True, warn_only=False)
+        torch._C._set_cudnn_benchmark(False)
+        yield
+    finally:
+        torch._C._set_deterministic_algorithms(strict, warn_only=warn_only)
+        torch._C._set_cudnn_benchmark(tuning)
 
 
 def entry(index: int, attempt: Attempt) -> dict[str, Any]:
