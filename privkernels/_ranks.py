@@ -2,8 +2,11 @@
 
 import atexit
 import contextlib
+import functools
+import itertools
 import os
-from collections.abc import Callable, Iterator, Mapping, Sequence
+import weakref
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -14,6 +17,44 @@ from torch import Tensor
 
 T = TypeVar("T")
 Rows = TypeVar("Rows", list[int], np.ndarray)
+
+BUCKET_BYTES = 2**25
+_HOST_GROUPS: "weakref.WeakKeyDictionary[Any, Any]" = weakref.WeakKeyDictionary()
+
+
+def buckets(
+    items: Iterable[T], describe: Callable[[T], tuple[int, torch.dtype, Any]]
+) -> list[list[T]]:
+    """Runs of one dtype and device, within BUCKET_BYTES unless they hold a single item.
+    `describe` gives an item's elements, dtype and device."""
+    found: list[list[T]] = []
+    filling: dict[Any, tuple[list[T], int]] = {}
+    for item in items:
+        count, dtype, device = describe(item)
+        bucket, size = filling.get((dtype, device), ([], 0))
+        if not bucket or (size + count) * dtype.itemsize > BUCKET_BYTES:
+            bucket, size = [], 0
+            found.append(bucket)
+        bucket.append(item)
+        filling[dtype, device] = bucket, size + count
+    return found
+
+
+def _host_group() -> Any:
+    """The group for what lies on the host. NCCL refuses that, and a copy through the GPU would
+    make the host wait for every kernel that it has queued."""
+    world = dist.group.WORLD
+    if world not in _HOST_GROUPS:
+        served = "cpu:" in dist.get_backend_config()
+        _HOST_GROUPS[world] = None if served else dist.new_group(backend="gloo")
+    return _HOST_GROUPS[world]
+
+
+def _unpack(work: Any, bucket: list[Tensor], flat: Tensor) -> None:
+    work.wait()
+    if bucket:
+        parts = zip(bucket, flat.split([t.numel() for t in bucket]), strict=True)
+        torch._foreach_copy_(bucket, [part.view(tensor.shape) for tensor, part in parts])
 
 
 @dataclass(frozen=True)
@@ -67,23 +108,22 @@ class Ranks:
         table[self.rank] = numbers
         if self.size == 1:
             return table
-        shared = torch.from_numpy(table).to("cuda" if dist.get_backend() == "nccl" else "cpu")
         with self.contact():
-            dist.all_reduce(shared)
-        return shared.cpu().numpy()
+            dist.all_reduce(torch.from_numpy(table), group=_host_group())
+        return table
 
     def gather(self, value: T) -> list[T]:
         values = [value] * self.size
         if self.size > 1:
             with self.contact():
-                dist.all_gather_object(values, value)
+                dist.all_gather_object(values, value, _host_group())
         return values
 
     def broadcast(self, value: T, source: int = 0) -> T:
         box = [value]
         if self.size > 1:
             with self.contact():
-                dist.broadcast_object_list(box, source)
+                dist.broadcast_object_list(box, source, _host_group())
         return box[0]
 
     def share(self, actions: Sequence[Callable[[], T]]) -> list[T]:
@@ -113,23 +153,30 @@ class Ranks:
                     )
 
     def sum_(self, tensors: Sequence[Tensor]) -> None:
-        """Adds the tensors up over the ranks, in one exchange."""
+        """Adds the tensors up over the ranks."""
         self._exchange(tensors, dist.all_reduce)
 
     def copy_first_(self, tensors: Sequence[Tensor]) -> None:
-        self._exchange(tensors, lambda flat: dist.broadcast(flat, 0))
+        self._exchange(tensors, functools.partial(dist.broadcast, src=0))
 
     @torch.no_grad()
-    def _exchange(self, tensors: Sequence[Tensor], collective: Callable[[Tensor], Any]) -> None:
+    def _exchange(self, tensors: Sequence[Tensor], collective: Callable[..., Any]) -> None:
+        """One bucket travels while the next is packed and the one before is unpacked."""
         if self.size == 1:
             return
-        for kind in dict.fromkeys((t.dtype, t.device) for t in tensors):
-            alike = [t for t in tensors if (t.dtype, t.device) == kind]
-            flat = torch.cat([t.reshape(-1) for t in alike])
-            with self.contact():
-                collective(flat)
-            for tensor, part in zip(alike, flat.split([t.numel() for t in alike]), strict=True):
-                tensor.copy_(part.view(tensor.shape))
+        flying: list[tuple[Any, list[Tensor], Tensor]] = []
+        with self.contact():
+            for bucket in buckets(tensors, lambda t: (t.numel(), t.dtype, t.device)):
+                if len(bucket) == 1 and bucket[0].is_contiguous():
+                    flat, bucket = bucket[0].detach().view(-1), []  # it travels in place
+                else:
+                    flat = torch.cat([t.reshape(-1) for t in bucket])
+                group = _host_group() if flat.is_cpu else None
+                flying.append((collective(flat, group=group, async_op=True), bucket, flat))
+                if len(flying) > 1:
+                    _unpack(*flying.pop(0))
+            for rest in flying:
+                _unpack(*rest)
 
     def summed(self, tensor: Tensor) -> Tensor:
         """Differentiably. The backward pass communicates too."""
@@ -152,11 +199,10 @@ class Ranks:
             return
         held = [p for group in optimizer.param_groups for p in group["params"] if p.requires_grad]
         grads = [torch.zeros_like(p) if p.grad is None else p.grad.to_dense() for p in held]
-        used = grads[0].new_tensor([p.grad is not None for p in held])
-        self.sum_([*(grad if weight == 1 else grad.mul_(weight) for grad in grads), used])
-        for index, (p, grad) in enumerate(zip(held, grads, strict=True)):
-            if p.grad is not None or used[index]:
-                p.grad = grad
+        self.sum_([grad if weight == 1 else grad.mul_(weight) for grad in grads])
+        used = self.table(*(p.grad is not None for p in held)).any(0)
+        for p, grad in itertools.compress(zip(held, grads, strict=True), used):
+            p.grad = grad
 
 
 class _Summed(torch.autograd.Function):

@@ -1,27 +1,22 @@
 """Per-example clipping of a model under FSDP2.
 
 FSDP gathers a layer's weights while it runs, so each rank finds its own examples' whole norms. The
-recorded layers have no ordinary gradient for FSDP to reduce; their clipped sums are scattered here.
+recorded layers have no ordinary gradient for FSDP to reduce; `ShardedSums` scatters their sums.
 Every forward pass communicates, so the ranks must probe together, and none may skip an empty share.
 """
 
-import itertools
 from collections.abc import Callable
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
 from torch.distributed.fsdp import FSDPModule
-from torch.distributed.tensor import DTensor, Partial, Shard
+from torch.distributed.tensor import DTensor, Shard
 
-from ..ops import _checks as check
-from ..ops.layers.weights import Weights
-from ..ops.noise import NoiseStream, noise_and_scale_parts_
-from .clipping import add_term
 from .errors import PrivacyError
 from .loop.trace import Trace
 from .mechanism import Mechanism
-from .per_example.ledger import Entry, Ledger
+from .per_example.ledger import Ledger
 from .per_example.passes import Pass
 from .per_example.plan import Plan
 from .per_example.planner import Planner
@@ -29,6 +24,7 @@ from .per_example.ragged import unboxed
 from .per_example.sandbox import Sandbox
 from .per_example.trees import map_leaves, reachable_tensors, tensors, with_tensors
 from .private_model import PrivateModel
+from .sharded_sums import ShardedSums
 from .stand_in import StandIn
 
 T = TypeVar("T")
@@ -56,6 +52,11 @@ class ShardedModel(PrivateModel):
         for name, p in self._shards.items():
             if getattr(p, "placements", None) != (Shard(0),) or p.device_mesh.size() != ranks.size:
                 raise PrivacyError(f"parameter {name} must be sharded by rows over all the ranks")
+            if p.is_meta:
+                raise PrivacyError(
+                    f"parameter {name} is on the meta device: call to_empty after fully_shard, "
+                    "and initialise or load the weights before make_private"
+                )
         self._whole: dict[str, Tensor] = {}
         for unit in self._units:  # FSDP keeps one gathered Parameter, and frees only its memory
             unit.unshard()
@@ -65,7 +66,8 @@ class ShardedModel(PrivateModel):
             unit.reshard()
         self._trained = [name for name, p in self._shards.items() if p.requires_grad]
         super().__init__(module, mechanism, **options)
-        mechanism.sums = self  # type: ignore[assignment]
+        trained = {self._whole[name]: self._shards[name] for name in self._trained}
+        mechanism.sums = ShardedSums(ranks, trained, self.reshard)
         self._watch([(name, self._whole[name]) for name in self._trained])
 
     def reshard(self) -> None:
@@ -185,47 +187,3 @@ class ShardedModel(PrivateModel):
         if not isinstance(leaf, Tensor):
             return leaf
         return leaf.detach().to(self._device).requires_grad_(leaf.requires_grad)
-
-    @torch.no_grad()
-    def add(self, sums: dict[Tensor, Tensor], entries: list[Entry], weights: list[Weights]) -> None:
-        """Adds to this rank's rows of the sums. One whole sum exists at a time."""
-        for name in reversed(self._trained):
-            shard, gathered = self._shards[name], self._whole[name]
-            own: dict[Tensor, Tensor] = {}
-            while entries and entries[-1].parameter is gathered:
-                add_term(own, entry := entries.pop(), entry.term.weighted_sum(weights[0]))
-            dtype = check.compute_dtype(shard)
-            total = own[gathered] if own else gathered.new_zeros(gathered.shape)
-            partial = DTensor.from_local(
-                total.to(dtype).contiguous(), shard.device_mesh, [Partial()]
-            )
-            part = partial.redistribute(placements=shard.placements).to_local()
-            part = getattr(part, "wait", lambda: part)()  # noqa: B023
-            sums[shard] = sums[shard].add_(part) if shard in sums else part.clone()
-
-    def noised(
-        self,
-        shards: list[Any],
-        sums: dict[Tensor, Tensor],
-        std: float,
-        scale: float,
-        stream: NoiseStream,
-    ) -> list[Tensor]:
-        """Each shard takes its own stretch of the noise that one process would have drawn."""
-        self.reshard()  # or weights that an evaluation gathered would outlive the step
-        parts = [
-            sums[p] if p in sums else torch.zeros_like(p.to_local(), dtype=check.compute_dtype(p))
-            for p in shards
-        ]
-        firsts = itertools.accumulate((p.numel() for p in shards), initial=0)
-        starts = [
-            first + p.device_mesh.get_local_rank() * -(-len(p) // self._ranks.size) * p.stride(0)
-            for p, first in zip(shards, firsts, strict=False)
-        ]
-        noise_and_scale_parts_(parts, starts, std, scale, stream)
-        return [
-            DTensor.from_local(
-                part.to(p.dtype), p.device_mesh, p.placements, shape=p.shape, stride=p.stride()
-            )
-            for p, part in zip(shards, parts, strict=True)
-        ]

@@ -144,6 +144,8 @@ def sharded_refusal():
 
 
 if __name__ == "__main__":
+    import exchanges
+
     folder = Path(sys.argv[1])
     for trainer in TRAINERS:
         train(trainer, folder / trainer)
@@ -154,3 +156,4 @@ if __name__ == "__main__":
         found = {**weights, "sizes": counts, "exchanges": exchanged}
         safetensors.torch.save_file(found, folder / f"{variant}-{dist.get_rank()}.safetensors")
     (folder / f"refusal-{dist.get_rank()}.txt").write_text(sharded_refusal())
+    torch.save(exchanges.run(folder), folder / f"exchanges-{dist.get_rank()}.pt")

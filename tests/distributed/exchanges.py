@@ -1,0 +1,131 @@
+"""Cases that record what a rank exchanges, and in what order. They run in cases.py's job."""
+
+import contextlib
+import warnings
+from unittest import mock
+
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+from torch import nn
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.fsdp import fully_shard
+from torch.utils.data import DataLoader, TensorDataset
+
+import privkernels as pk
+from privkernels import _ranks
+from privkernels.dp import sharding
+from privkernels.dp.sums import Sums
+
+LAYER = 4 * (8 * 7 + 8)  # the bytes of a layer's sums, with its 7 rows padded for two ranks
+LAYERS, STEPS = 6, 3
+
+
+class Stack(nn.Module):
+    """No layer splits evenly, one is never used, and one rank has no part of the head."""
+
+    def __init__(self):
+        super().__init__()
+        self.layers = nn.Sequential(*(nn.Linear(7, 7) for _ in range(LAYERS - 1)))
+        self.unused, self.head = nn.Linear(7, 7), nn.Linear(7, 1)
+
+    def forward(self, x):
+        for layer in self.layers:
+            x = layer(x).tanh()
+        return self.head(x)[:, 0]
+
+
+@contextlib.contextmanager
+def recorded(name, events):
+    """Notes when this collective starts, and when it is waited for."""
+    collective = getattr(dist, name)
+
+    def start(tensor, *args, **kwargs):
+        work = collective(tensor, *args, **kwargs)
+        if not kwargs.get("async_op"):
+            return work
+        events.append("start")
+        return mock.Mock(wait=lambda: (events.append("wait"), work.wait()))
+
+    with mock.patch.object(dist, name, start):
+        yield
+
+
+def stack(mesh=None, held=2**28, parts=1):
+    """The weights, and the events of each call of the sums. A micro-batch comes in `parts`."""
+    torch.manual_seed(0)
+    data, weights = TensorDataset(torch.randn(15, 7), torch.randn(15)), Stack().state_dict()
+    with torch.device("meta"):
+        model = Stack()
+    with contextlib.ExitStack() as patches, warnings.catch_warnings(action="ignore"):
+        patches.enter_context(mock.patch.object(_ranks, "BUCKET_BYTES", LAYER - 32))
+        calls, events = [], []
+        if mesh:
+            for part in (*model.layers, model):
+                fully_shard(part, mesh=mesh)
+            patches.enter_context(mock.patch("privkernels.dp.sharded_sums.HELD_BYTES", held))
+            scatter = "reduce_scatter_" + (
+                "single" if hasattr(dist, "reduce_scatter_single") else "tensor"
+            )
+            patches.enter_context(recorded(scatter, events))
+        patches.enter_context(recorded("all_reduce", events))
+        model.to_empty(device="cpu")
+        sharding.load_weights(model, weights)
+        model, optimizer, loader = pk.PrivacyEngine().make_private(
+            module=model,
+            optimizer=torch.optim.SGD(model.parameters(), 0.1),
+            data_loader=DataLoader(data, 15 // STEPS),
+            noise_multiplier=1.0,
+            max_grad_norm=0.5,
+            noise_generator=pk.NoiseStream(1),
+        )
+        holder, compute = optimizer._mechanism.sums, Sums.add
+
+        def computing(self, sums, *args):
+            compute(self, sums, *args)
+            whole = sum(total.nbytes for p, total in sums.items() if not hasattr(p, "placements"))
+            events.append(whole)
+
+        def add(sums, entries, weights):
+            named = dict(zip(map(id, optimizer._model.parameters), range(99), strict=False))
+            for part in reversed(range(parts)):
+                own = [e for e in entries if named[id(e.parameter)] * parts // len(named) == part]
+                type(holder).add(holder, sums, own, weights)
+            entries.clear()
+
+        def end(kind):
+            calls.append((kind, events.copy()))
+            events.clear()
+
+        patches.enter_context(mock.patch.object(Sums, "add", computing))
+        patches.enter_context(mock.patch.object(holder, "add", add))
+        events.clear()
+        with pk.BatchMemoryManager(
+            data_loader=loader, max_physical_batch_size=1, optimizer=optimizer
+        ) as pieces:
+            for x, y in pieces:
+                optimizer.zero_grad()
+                F.mse_loss(model(x), y).backward()
+                end(len(x))
+                optimizer.step()
+                end("step")
+    return {k: sharding.whole(v) for k, v in model.state_dict().items()}, calls
+
+
+def run(folder):
+    """On a group that refuses all that lies on the host, as NCCL does."""
+    rank = dist.get_rank()
+    dist.destroy_process_group()
+    dist.init_process_group("cuda:gloo", f"file://{folder}/store", rank=rank, world_size=2)
+    try:
+        dist.all_reduce(torch.zeros(1))
+    except RuntimeError:
+        mesh = DeviceMesh.from_group(dist.new_group(backend="gloo"), "cpu")
+        return {
+            "replicated": stack(),
+            "all held": stack(mesh),
+            "three held": stack(mesh, held=3 * LAYER),
+            "three held, in parts": stack(mesh, held=3 * LAYER, parts=4),
+            "none held": stack(mesh, held=0),
+        }
+    raise AssertionError("the stand-in for NCCL took a tensor on the host")
