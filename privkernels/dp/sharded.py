@@ -36,6 +36,10 @@ def _on_host(leaf: Any) -> Any:
     return leaf.detach().cpu().clone().requires_grad_(leaf.requires_grad)
 
 
+def _ending(mechanism: Mechanism) -> bool:
+    return any(piece and piece.last for piece in mechanism._step.rows)
+
+
 class ShardedModel(PrivateModel):
     ENTRY = "_call_impl"  # outside FSDP's hooks, so that each probe is a whole pass for FSDP
     may_run_alone = False
@@ -67,7 +71,7 @@ class ShardedModel(PrivateModel):
         self._trained = [name for name, p in self._shards.items() if p.requires_grad]
         super().__init__(module, mechanism, **options)
         trained = {self._whole[name]: self._shards[name] for name in self._trained}
-        mechanism.sums = ShardedSums(ranks, trained, self.reshard)
+        mechanism.sums = ShardedSums(ranks, trained, lambda: _ending(mechanism), self.reshard)
         self._watch([(name, self._whole[name]) for name in self._trained])
 
     def reshard(self) -> None:

@@ -2,7 +2,7 @@
 
 import itertools
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 import torch
@@ -79,18 +79,23 @@ class _Scatters:
 
 
 class ShardedSums(Sums):
-    """Whole sums gather over micro-batches, up to HELD_BYTES, and are scattered once a step. A
-    bucket is scattered sooner only to make room for another.
+    """Whole sums gather over micro-batches, up to HELD_BYTES. A bucket is scattered to make room
+    for another, and otherwise once a step, as soon as the last micro-batch has added to it.
 
     The ranks vote on which buckets any of them has, so they issue the same collectives. `shards`
-    maps each gathered parameter to its shard, and `reshard` frees the gathered weights.
+    maps each gathered parameter to its shard. `ending` says whether the micro-batch is expected to
+    be the step's last, which decides only when a bucket travels. `reshard` frees gathered weights.
     """
 
     def __init__(
-        self, ranks: Ranks, shards: dict[Tensor, Any], reshard: Callable[[], None]
+        self,
+        ranks: Ranks,
+        shards: dict[Tensor, Any],
+        ending: Callable[[], bool],
+        reshard: Callable[[], None],
     ) -> None:
         super().__init__(ranks, lambda _: 0)
-        self._reshard = reshard
+        self._ending, self._reshard = ending, reshard
         members = [
             _Member(whole, shard, -(-len(shard) // ranks.size) * shard.shape[1:].numel())
             for whole, shard in reversed(shards.items())  # as the backward pass meets them
@@ -99,7 +104,7 @@ class ShardedSums(Sums):
         self._buckets = [_Bucket(each, ranks.size) for each in found]
         self._homes = {m.whole: bucket for bucket in self._buckets for m in bucket.members}
 
-    def _vote(self, *parameters: Any) -> list[list[_Bucket]]:
+    def _vote(self, *parameters: Iterable[Tensor]) -> list[list[_Bucket]]:
         """For each collection of parameters, the buckets that hold any rank's."""
         own = [{self._homes.get(p) for p in each} for each in parameters]
         flags = self._ranks.table(*(bucket in each for each in own for bucket in self._buckets))
@@ -108,7 +113,8 @@ class ShardedSums(Sums):
 
     @torch.no_grad()
     def add(self, sums: dict[Tensor, Tensor], entries: list[Entry], weights: list[Weights]) -> None:
-        held, coming = self._vote(sums, [entry.parameter for entry in entries])
+        named = [entry.parameter for entry in entries]
+        held, coming, unfinished = self._vote(sums, named, () if self._ending() else named)
         parts = defaultdict(list)
         while entries:
             parts[self._homes[entries[-1].parameter]].append(entries.pop())
@@ -119,7 +125,9 @@ class ShardedSums(Sums):
             while held and size + sum(each.bytes for each in held) > HELD_BYTES:
                 scatters.start(held.pop())
 
-        for bucket in coming:
+        for before, bucket in zip([None, *coming], coming, strict=False):
+            if before and before not in unfinished:
+                scatters.start(held.pop())
             if bucket in held:
                 held.remove(bucket)
             make_room(bucket.bytes)

@@ -9,7 +9,7 @@ from .._ranks import Ranks
 from ..ops import _checks as check
 from ..ops.layers.weights import Weights
 from ..ops.noise import NoiseStream, noise_and_scale_
-from .clipping import add_term
+from .clipping import add_weighted
 from .per_example.ledger import Entry
 
 
@@ -26,9 +26,11 @@ class Sums:
     @torch.no_grad()
     def add(self, sums: dict[Tensor, Tensor], entries: list[Entry], weights: list[Weights]) -> None:
         """Adds the entries' weighted sums and empties the list. A micro-batch may come in parts."""
+        if len(weights) == 1:
+            add_weighted(sums, entries, weights[0])
         while entries:
             entry = entries.pop()
-            add_term(sums, entry, entry.term.weighted_sum(weights[self._group(entry.parameter)]))
+            add_weighted(sums, [entry], weights[self._group(entry.parameter)])
 
     def noised(
         self,

@@ -18,21 +18,23 @@ from privkernels.dp import sharding
 from privkernels.dp.sums import Sums
 
 LAYER = 4 * (8 * 7 + 8)  # the bytes of a layer's sums, with its 7 rows padded for two ranks
-LAYERS, STEPS = 6, 3
+LAYERS, STEPS = 5, 3
+BUCKETS = LAYERS + 1  # `scale` is one, and the unused layer never travels
 
 
 class Stack(nn.Module):
-    """No layer splits evenly, one is never used, and one rank has no part of the head."""
+    """No layer splits evenly, one is never used, and one rank has no part of `scale`."""
 
     def __init__(self):
         super().__init__()
-        self.layers = nn.Sequential(*(nn.Linear(7, 7) for _ in range(LAYERS - 1)))
-        self.unused, self.head = nn.Linear(7, 7), nn.Linear(7, 1)
+        self.unused = nn.Linear(7, 7)
+        self.layers = nn.Sequential(*(nn.Linear(7, 7) for _ in range(LAYERS)))
+        self.scale = nn.Parameter(torch.ones(1))
 
     def forward(self, x):
         for layer in self.layers:
             x = layer(x).tanh()
-        return self.head(x)[:, 0]
+        return x[:, 0] * self.scale
 
 
 @contextlib.contextmanager
@@ -52,14 +54,15 @@ def recorded(name, events):
 
 
 def stack(mesh=None, held=2**28, parts=1):
-    """The weights, and the events of each call of the sums. A micro-batch comes in `parts`."""
+    """The weights, each step's events by micro-batch, and the micro-batches' sizes. The sums take
+    each in `parts`."""
     torch.manual_seed(0)
     data, weights = TensorDataset(torch.randn(15, 7), torch.randn(15)), Stack().state_dict()
     with torch.device("meta"):
         model = Stack()
     with contextlib.ExitStack() as patches, warnings.catch_warnings(action="ignore"):
-        patches.enter_context(mock.patch.object(_ranks, "BUCKET_BYTES", LAYER - 32))
-        calls, events = [], []
+        patches.enter_context(mock.patch.object(_ranks, "BUCKET_BYTES", 4 * (7 * 7 + 7)))
+        steps, rows, events = [[]], [], []
         if mesh:
             for part in (*model.layers, model):
                 fully_shard(part, mesh=mesh)
@@ -87,15 +90,11 @@ def stack(mesh=None, held=2**28, parts=1):
             events.append(whole)
 
         def add(sums, entries, weights):
-            named = dict(zip(map(id, optimizer._model.parameters), range(99), strict=False))
+            named = {id(p): index for index, p in enumerate(optimizer._model.parameters)}
             for part in reversed(range(parts)):
                 own = [e for e in entries if named[id(e.parameter)] * parts // len(named) == part]
                 type(holder).add(holder, sums, own, weights)
             entries.clear()
-
-        def end(kind):
-            calls.append((kind, events.copy()))
-            events.clear()
 
         patches.enter_context(mock.patch.object(Sums, "add", computing))
         patches.enter_context(mock.patch.object(holder, "add", add))
@@ -106,10 +105,12 @@ def stack(mesh=None, held=2**28, parts=1):
             for x, y in pieces:
                 optimizer.zero_grad()
                 F.mse_loss(model(x), y).backward()
-                end(len(x))
                 optimizer.step()
-                end("step")
-    return {k: sharding.whole(v) for k, v in model.state_dict().items()}, calls
+                steps[-1].append(events.copy())
+                steps += [] if optimizer._mechanism.mid_batch else [[]]
+                rows.append(len(x))
+                events.clear()
+    return sharding.whole(model.state_dict()), steps[:-1], rows
 
 
 def run(folder):

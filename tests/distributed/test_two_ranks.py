@@ -11,7 +11,7 @@ import time
 from pathlib import Path
 
 import torch
-from distributed import cases
+from distributed import cases, exchanges
 from oracle import flat, relative_error
 from safetensors.torch import load_file
 
@@ -19,6 +19,29 @@ from privkernels import _storage
 from privkernels.data.pairs.generated import Scenes
 
 CHECKPOINT = "private/checkpoint.safetensors"
+
+
+def check_exchanges(name, *ranks):
+    """An event is a collective's start or wait, or the bytes held once a bucket was computed."""
+    expected, buckets = exchanges.stack()[0], exchanges.BUCKETS
+    kept = {"none held": 0, "three held": 3, "three held, in parts": 3}.get(name, buckets)
+    assert 0 in ranks[1][2]
+    for weights, steps, _ in ranks:
+        torch.testing.assert_close(weights, expected)
+        assert len(steps) == exchanges.STEPS
+        assert max(map(len, steps)) > 2
+        for step in steps:
+            *earlier, last = ("".join(e[0] if type(e) is str else "c" for e in m) for m in step)
+            held = max(e for events in step for e in events if type(e) is int)
+            assert held <= max(kept, 1) * exchanges.LAYER
+            extra = kept == 3  # sending `scale` makes too little room for a layer
+            assert all(order.count("s") <= buckets - kept + extra for order in earlier)
+            if name == "replicated":  # two are under way at once; the unused layer is one more
+                assert last == "cs" + "sw" * buckets + "w"
+            elif "parts" in name:
+                assert last.count("s") <= buckets + 1
+            else:  # each travels while the next is computed
+                assert last == "c" + "scw" * (buckets - 1) + "sw"
 
 
 def test_two_ranks_train_as_one_process_does(tmp_path, scratch, subtests):
@@ -66,6 +89,11 @@ def test_two_ranks_train_as_one_process_does(tmp_path, scratch, subtests):
                 assert found["exchanges"] == (0 if "fsdp" in kind else 6)
             assert sum(found["sizes"].sum() for found in ranks) == sizes.sum()
             assert "units" in kind or 0 in ranks[1]["sizes"]
+
+    found = [torch.load(two / f"exchanges-{rank}.pt") for rank in range(2)]
+    for name in found[0]:
+        with subtests.test(f"exchanges, {name}"):
+            check_exchanges(name, *(each[name] for each in found))
 
     with subtests.test("a sharded model's check"):
         for rank in range(2):
