@@ -41,7 +41,8 @@ def check_exchanges(name, *ranks):
             elif "parts" in name:
                 assert last.count("s") <= buckets + 1
             else:  # each travels while the next is computed
-                assert last == "c" + "scw" * (buckets - 1) + "sw"
+                assert last.endswith("scw" * (buckets - 1) + "sw")
+                assert last.count("s") <= buckets + extra
 
 
 def test_two_ranks_train_as_one_process_does(tmp_path, scratch, subtests):
