@@ -466,7 +466,7 @@ def test_verify_reports_paths_and_leaves_the_model_alone():
     report = pk.verify(model, F.cross_entropy, (torch.randint(30, (N, N)), torch.arange(N) % 3))
     assert report.ok
     paths = [row.path for row in report.parameters.values()]
-    assert paths == ["ghost + lookup", "stored", "ghost", "stored", "example by example"]
+    assert paths == ["ghost + lookup", "stored", "ghost", "stored", "vectorised"]
     assert report.parameters["5.weight"].bytes == N * (4 * (120 + 3) + 8)  # factors, and norms
     assert model.training
     assert "forward" not in vars(model)

@@ -44,7 +44,8 @@ class Plan:
 
     def find(self, key: Key, tensors: Sequence[Tensor], rows: int) -> Step | None:
         matches = [step for step in self.steps.get(key, ()) if fits(step.inputs, tensors, rows)]
-        if len(matches) > 1:
+        # Calls on weights alone, such as two slices of one table, need not be told apart.
+        if len(matches) > 1 and any(step.meets_batch for step in matches):
             raise Unplanned(f"two calls of {name_of(key[0])} look alike at this batch size")
         return matches[0] if matches else None
 
