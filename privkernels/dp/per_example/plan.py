@@ -35,6 +35,7 @@ class Plan:
     coupled_totals: bool = False  # outputs without a batch axis must not be differentiated
     lost: str | None = None  # why the model must run one example at a time
     numbers: tuple[int, ...] = ()  # among the inputs, which may choose a branch
+    shortcuts: dict[int, Any] = field(default_factory=dict)  # by the id of a call's first weight
 
     def rows(self, tensors: Sequence[Tensor]) -> int | None:
         """The batch size, if the plan is for these model inputs."""
