@@ -31,6 +31,7 @@ class Check:
         secret = loop.model.sink.randomness
         words = (secret.stream._child("checks") if secret else NoiseStream())._words(4)
         self._random = np.random.default_rng(words)
+        self.covered: Verdict | None = None  # the latest pass's, if it needed no check of its own
         self._passes, self._window_end, self._next_secret = 0, 4, 0
         self._choose_secret_pass()
 
@@ -42,6 +43,12 @@ class Check:
 
     def knows(self, signature: Signature) -> bool:
         return signature in self._verdicts and self._passes < self._next_secret
+
+    def waives(self, verdict: Verdict, units: int) -> bool:
+        """Counts a pass that a CUDA graph repeats unseen, unless a check may be due on it."""
+        if waived := self._passes < self._next_secret and verdict.covers_unseen(units):
+            self._passes += 1
+        return waived
 
     def prepare(self, recorder: Recorder) -> None:
         if self.replaying:
@@ -64,6 +71,7 @@ class Check:
         if secret:
             self._choose_secret_pass()
         covered = self._verdicts[signature].covers(trace, origin)
+        self.covered = self._verdicts[signature] if covered else None
         test = partial(Experiment.replace_units, routine=covered)
         self._jointly(secret or not covered, trace, origin, signature, test)
         if not origin.carried and len(origin.rows) and not (origin.piece and origin.piece.again):

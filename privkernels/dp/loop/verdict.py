@@ -42,3 +42,9 @@ class Verdict:
             return self.blanks >= MOST_BLANKS
         extent = trace.extent(len(origin.owners), self.varied) if origin.carried else {}
         return all(values & self.seen[part] for part, values in extent.items())
+
+    def covers_unseen(self, units: int) -> bool:
+        """Whether it covers a pass with the shapes of a covered one, to which nobody listens."""
+        if self.failures >= MOST_FAILURES or self.checks >= MOST_CHECKS:
+            return True
+        return not self.silent and (FEW * self.units >= units or self.blanks >= MOST_BLANKS)
