@@ -4,18 +4,20 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from .layout import Layout
 from .ledger import Ledger, Source
 from .plan import Func, Step
+from .shortcut import OnGrad, Shortcut
 
 Splitter = Callable[[Tensor], Tensor]
 
 
 class Call:
     """A rule's backward closure must not keep this: it holds the call's activations."""
+
+    shortcut: Shortcut | None = None  # for the same call in later steps
 
     def __init__(
         self,
@@ -64,31 +66,24 @@ class Call:
         )
 
     def tap(self, on_grad: Callable[..., None], data: Tensor, saved: Tensor | None) -> Tensor:
-        """Runs a call that has the form of `has_form(data, ...)`, and taps its result."""
-        if saved is None:  # only a bias is trained, and the data's gradient does not depend on it
-            return self.ledger.tap(self.run(), on_grad, None)
-        func, ledger, layout, sources = self.func, self.ledger, self.output_layout, self._sources
-        given = [*self.args, *self.kwargs.values()]
-        places = [i for i, value in enumerate(given) if value is data or id(value) in sources]
-        kinds = [sources.get(id(given[i])) for i in places]
-        others = [None if i in places else value for i, value in enumerate(given)]
-        count, names = len(self.args), list(self.kwargs)
+        """Runs a call that has the form of `has_form(data, ...)`, and taps its result. The backward
+        pass calls on_grad(its gradient, saved)."""
+        shortcut = self._shortcut(lambda _, *tensors: on_grad(*tensors), data, saved)
+        return shortcut.run(self.ledger, data, saved)
 
-        def one_row(*own: Tensor) -> Tensor:
-            values = others.copy()
-            for place, tensor in zip(places, own, strict=True):
-                values[place] = tensor
-            return func(*values[:count], **dict(zip(names, values[count:], strict=True)))
+    def repeatable(self, on_grad: OnGrad, data: Tensor, saved: Tensor | None) -> Tensor:
+        """The same for on_grad(ledger, gradient, saved) that holds for every batch."""
+        shortcut = self._shortcut(on_grad, data, saved)
+        if (saved is None or saved is data) and shortcut.lasts:
+            self.shortcut = shortcut
+        return shortcut.run(self.ledger, data, saved)
 
-        def again(data: Tensor) -> Tensor:
-            dtype = next(source.tensor.dtype for source in kinds if source)
-            rows = layout.split(data.to(dtype), ledger.rows)
-            own = [
-                ledger.copies(source, "gradient penalty") if source else rows for source in kinds
-            ]
-            return layout.join(torch.vmap(one_row)(*own))
-
-        return ledger.tap(self.run(), on_grad, saved, again=(data, again))
+    def _shortcut(self, on_grad: OnGrad, data: Tensor, saved: Tensor | None) -> Shortcut:
+        slot = next(s for t, s in zip(self.tensors, self.step.inputs, strict=True) if t is data)
+        slots = slot, self.step.outputs[0]
+        shortcut = Shortcut(self.func, self.args, self.kwargs, data, slots, self._sources, on_grad)
+        shortcut.saves = saved is not None
+        return shortcut
 
     def spread(self, source: Source) -> Tensor:
         """The source with a batch axis, ready to broadcast against the output."""

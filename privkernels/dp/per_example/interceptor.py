@@ -19,7 +19,7 @@ from .trees import operands
 FIRST_ONLY = {Tensor.to, Tensor.type_as, Tensor.view_as, Tensor.reshape_as, Tensor.expand_as}
 _OPERATORS = ("add", "sub", "mul", "truediv", "div", "floordiv", "mod", "pow", "and", "or", "xor")
 _IN_PLACE = {"__setitem__", *(f"__i{name}__" for name in _OPERATORS)}
-_METADATA = {Tensor.size, Tensor.dim, Tensor.numel, Tensor.__len__, Tensor.is_floating_point} | {
+METADATA = {Tensor.size, Tensor.dim, Tensor.numel, Tensor.__len__, Tensor.is_floating_point} | {
     getattr(Tensor, name).__get__ for name in ("shape", "dtype", "device", "ndim", "requires_grad")
 }
 
@@ -51,7 +51,7 @@ class Interceptor(TorchFunctionMode):
         self, func: Func, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
     ) -> Any:
         kwargs = kwargs or {}
-        if func in _METADATA:
+        if func in METADATA:
             return func(*args, **kwargs)
         if func is F.multi_head_attention_forward or func is torch.autograd.backward:
             with self:  # look inside: the former is linear layers, the latter may rerun checkpoints
@@ -117,3 +117,4 @@ _REFUSALS: dict[Func, Callable[..., None]] = {
     F.embedding: _refuse_max_norm,
     F.embedding_bag: _refuse_max_norm,
 }
+WATCHED = {*_REFUSALS, F.multi_head_attention_forward, torch.autograd.backward}

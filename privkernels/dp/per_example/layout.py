@@ -22,11 +22,12 @@ class Layout(NamedTuple):
 
     def tokens(self, tensor: Tensor, examples: int) -> Tensor:
         """[examples, tokens, the last dimension]."""
-        if self != (0, 1):
+        if self.axis or self.outer != 1:
             return self.split(tensor, examples).flatten(1, -2)
-        if tensor.ndim == 3 and tensor.shape[0] == examples:
+        shape = tensor.shape
+        if len(shape) == 3 and shape[0] == examples:
             return tensor
-        return tensor.reshape(examples, -1, tensor.shape[-1])
+        return tensor.reshape(examples, -1, shape[-1])
 
     def join(self, stacked: Tensor) -> Tensor:
         """The inverse of `split`."""

@@ -5,15 +5,17 @@ import weakref
 from collections import defaultdict
 from collections.abc import Callable
 from contextlib import AbstractContextManager
-from typing import Any, NamedTuple
+from operator import itemgetter
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
 
+from ...ops import layers
 from ...ops._dispatch import full_precision
 from ..errors import PrivacyError
 from .blocks import through_view
-from .terms import Dense, Outer, Term, combine
+from .terms import Dense, Outer, Term, combine, worth_a_call
 
 
 class Source(NamedTuple):
@@ -45,7 +47,10 @@ class Ledger:
         self.eager = False  # its rows' own norms will be needed
         # Where weights are freed after their layer's backward, the context to pull back in at once.
         self.prompt: Callable[[], AbstractContextManager[None]] | None = None
+        self.on_term: Callable[[Term], None] | None = None
+        self.recomputed = 0  # values that layers inside checkpointed blocks took
         self._pulled: list[Use] = []
+        self._biases: dict[torch.device, list[tuple[int, Tensor]]] = {}
         self._seen: set[tuple[int, ...]] = set()
         self._terms: list[tuple[Source, Term]] = []
 
@@ -66,14 +71,29 @@ class Ledger:
     def add(self, source: Source | None, term: Term) -> None:
         if source is None:
             return
-        if self.eager and isinstance(term, Outer) and source.roots not in self._seen:
-            term.sq_norms()  # now, while the gradient is in the cache; wasted only if it is shared
-        self._seen.add(source.roots)
-        if self.prompt:
+        tensor, roots = source
+        if self.eager and type(term) is Outer and worth_a_call(term.left):
+            if roots not in self._seen:
+                term.sq_norms()  # now, while it is in the cache; wasted only if it is shared
+            self._seen.add(roots)
+        if tensor is self.parameters[roots[0]]:
+            self._pulled.append((roots[0], None, term))
+        elif self.prompt:
             with self.prompt(), full_precision():
                 self._pulled += self._pull_back(source, term)
         else:
             self._terms.append((source, term))
+        if self.on_term:
+            self.on_term(term)
+
+    def add_bias(self, source: Source, grad: Tensor, held: bool) -> None:
+        """From its layer's gradient, [B, T, p], which may be `held` for the weight anyway."""
+        if grad.shape[1] == 1:
+            self.add(source, Dense(grad[:, 0]))
+        elif held and source.tensor is self.parameters[source.roots[0]] and not worth_a_call(grad):
+            self._biases.setdefault(grad.device, []).append((source.roots[0], grad))
+        else:
+            self.add(source, Dense(layers.backend(grad).token_sums([grad])[0]))
 
     def tap(
         self,
@@ -88,7 +108,15 @@ class Ledger:
         A gradient penalty needs that, since the input's gradient depends on the weights too.
         """
         data, function = again if again and again[0].requires_grad else (None, None)
-        return _Tap.apply(output, self.anchor, self, on_grad, function, data, *saved)
+        tapped = _Closures(on_grad, function)
+        return _tap(output, self.anchor, (self, tapped), data, *saved)
+
+    def tap_call(
+        self, output: Tensor, tapped: "Tapped", data: Tensor, saved: Tensor | None
+    ) -> Tensor:
+        """With no `saved` only a bias is trained, on which the data's gradient does not depend."""
+        differentiable = data if saved is not None and data.requires_grad else None
+        return _tap(output, self.anchor, (self, tapped), differentiable, saved)
 
     def copies(self, source: Source, path: str) -> Tensor:
         """[rows, *shape]: a view of the source for each row, with a gradient of its own."""
@@ -97,10 +125,14 @@ class Ledger:
         return self.tap(expanded, lambda grad: self.add(source, Dense(grad, path)))
 
     def forget(self) -> None:
-        self._terms, self._pulled = [], []
+        self._terms, self._pulled, self._biases = [], [], {}
 
     def uses(self) -> list[Use]:
         """Hands over the terms, as terms of the parameters themselves."""
+        while self._biases:
+            roots, grads = zip(*self._biases.popitem()[1], strict=True)
+            sums = layers.backend(grads[0]).token_sums(grads)
+            self._pulled += [(root, None, Dense(s)) for root, s in zip(roots, sums, strict=True)]
         while self._terms:
             self._pulled += self._pull_back(*self._terms.pop())
         uses, self._pulled = self._pulled, []
@@ -132,6 +164,11 @@ class Ledger:
 
 def merged(parameters: list[Tensor], uses: list[Use]) -> list[Entry]:
     """Terms whose norms add up: no two cover the same part of a parameter. Empties `uses`."""
+    if len({root for root, _, _ in uses}) == len(uses):
+        uses.sort(key=itemgetter(0))
+        entries = [Entry(parameters[root], rows, term) for root, rows, term in uses]
+        uses.clear()
+        return entries
     parts: defaultdict[int, defaultdict[range | None, list[Term]]]
     parts = defaultdict(lambda: defaultdict(list))
     for root, rows, term in uses:
@@ -151,40 +188,55 @@ def merged(parameters: list[Tensor], uses: list[Use]) -> list[Entry]:
     return entries
 
 
+class Tapped(Protocol):
+    @property
+    def on_grad(self) -> Callable[..., None]:
+        """Takes the ledger, the output's gradient and the saved tensors."""
+
+    def again(self, ledger: Ledger, data: Tensor) -> Tensor: ...
+
+
+class _Closures(NamedTuple):
+    take: Callable[..., None]
+    compute: Any
+
+    def on_grad(self, _: Ledger, *tensors: Tensor | None) -> None:
+        self.take(*tensors)
+
+    def again(self, _: Ledger, data: Tensor) -> Tensor:
+        return self.compute(data)
+
+
 class _Tap(torch.autograd.Function):
     @staticmethod
-    def forward(
-        ctx: Any,
-        output: Tensor,
-        _: Tensor,
-        ledger: Ledger,
-        on_grad: Callable[..., None],
-        again: Callable[[Tensor], Tensor] | None,
-        *saved: Any,
-    ) -> Tensor:
-        ctx.ledger, ctx.on_grad, ctx.again = ledger, on_grad, again
+    def forward(ctx: Any, output: Tensor, _: Tensor, owners: Any, *saved: Any) -> Tensor:
+        ctx.owners = owners
         ctx.save_for_backward(*saved)
         ctx.set_materialize_grads(False)
         return output.detach()  # not a view in autograd's eyes, so in-place ops may follow
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor | None) -> tuple[Tensor | None, ...]:
-        grads = [grad, *[None] * (len(ctx.needs_input_grad) - 1)]
-        differentiable = ctx.again and torch.is_grad_enabled()  # under create_graph
-        if grad is not None and (ctx.ledger.open or differentiable):
+        ledger, tapped = ctx.owners
+        needed = ctx.needs_input_grad
+        grads = [grad, *[None] * (len(needed) - 1)]
+        differentiable = needed[3] and torch.is_grad_enabled()  # under create_graph
+        if grad is not None and (ledger.open or differentiable):
             # This may rerun a checkpoint, which the recorder has to see.
             data, *saved = ctx.saved_tensors
             with torch._C.DisableTorchFunction(), torch._C._DisableAutocast():
                 if differentiable:
-                    output = ctx.again(data)
+                    output = tapped.again(ledger, data)
                     seed = grad.to(output.dtype)
-                    grads[0], (grads[5],) = (
-                        None,
-                        torch.autograd.grad(output, data, seed, True, True),
-                    )
+                    grads[0] = None
+                    (grads[3],) = torch.autograd.grad(output, data, seed, True, True)
                 else:
-                    ctx.on_grad(grad, *[None if t is None else t.detach() for t in saved])
+                    tapped.on_grad(ledger, grad, *[t if t is None else t.detach() for t in saved])
         return tuple(grads)
+
+
+# Function.apply's own checks, for torch.func, take as long as the rest.
+_tap: Callable[..., Tensor] = super(torch.autograd.Function, _Tap).apply  # type: ignore[misc]
 
 
 def _is_cast_of(tensor: Tensor, parameter: Tensor) -> bool:

@@ -14,6 +14,11 @@ HALVES = (torch.float16, torch.bfloat16)
 _DIVISIONS = {"div", "true_divide", "__truediv__"}
 
 
+def may_average(name: str) -> bool:
+    """Without being asked to by `reduction`."""
+    return name == "mean" or name in _DIVISIONS
+
+
 def widened(name: str, args: Any, kwargs: Any) -> Any:
     """The arguments, in float32 if the call is a mean over everything."""
     first = args[0] if args else None

@@ -1,24 +1,46 @@
 """Runs a model so that its backward pass fills a ledger instead of the parameters' gradients."""
 
 import weakref
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.nn import Parameter
 from torch.overrides import TorchFunctionMode
 
 from ..randomness import dropout
 from . import divisors
 from .call import Call
-from .interceptor import Interceptor
+from .interceptor import METADATA, WATCHED, Interceptor
 from .ledger import Ledger
 from .plan import Func, Key, Plan, Unplanned, name_of
-from .precision import widened
+from .precision import may_average, widened
 from .rules import RULES, example_by_example
 from .trees import map_leaves
+
+_METADATA, _PLAIN, _WATCHED = range(3)
+_SCALARS = {int, float, bool, str, type(None), type(...), torch.Size, torch.dtype, torch.device}
+_INDICES = _SCALARS | {slice}
+
+
+class _Routes(dict[Func, int]):
+    """How much attention each function needs when it meets no trainable tensor."""
+
+    def __missing__(self, func: Func) -> int:
+        watched = (
+            func in WATCHED
+            or func in divisors.DIVISIONS | divisors.CLASS_LOSSES
+            or func is F.dropout
+        )
+        route = _WATCHED if watched or may_average(name_of(func)) else _PLAIN
+        self[func] = _METADATA if func in METADATA else route
+        return self[func]
+
+
+_routes = _Routes()
 
 
 class Recorder(Interceptor):
@@ -28,9 +50,54 @@ class Recorder(Interceptor):
         self.first_node = torch.autograd._get_sequence_nr()
         self.funcs: list[Func] = []
         self.own_dropout = True
+        # Sees the tensors of each call that has any but plain tensors and parameters.
         self.screen: Callable[[list[Tensor]], None] = lambda tensors: None
         self.hold: Callable[[Tensor], Callable[[], Tensor | None]] = weakref.ref
-        self._made: list[tuple[Func, Callable[[], Tensor | None]]] = []
+        self._made: defaultdict[Func, list[Callable[[], Tensor | None]]] = defaultdict(list)
+        # A subclass has its own view of every call.
+        self._routes = _routes if type(self) is Recorder else defaultdict(lambda: _WATCHED)
+
+    def __torch_function__(
+        self, func: Func, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
+    ) -> Any:
+        """This runs for every call in every step, so the usual ones end here."""
+        route = self._routes[func]
+        if route == _METADATA:
+            return func(*args, **kwargs) if kwargs else func(*args)
+        if route == _PLAIN and not (kwargs and "reduction" in kwargs):
+            sources = self.sources
+            for value in (*args, *kwargs.values()) if kwargs else args:
+                kind = type(value)
+                if kind is Tensor or kind is Parameter:
+                    if id(value) in sources:
+                        if (result := self._repeat(value, func, args, kwargs or {})) is None:
+                            break
+                        return result
+                elif kind not in _SCALARS and not (
+                    kind is tuple and _INDICES.issuperset(map(type, value))
+                ):
+                    break
+            else:
+                result = func(*args, **kwargs) if kwargs else func(*args)
+                if type(result) is not Tensor:
+                    return self._noted(func, result)
+                self.funcs.append(func)
+                if result.requires_grad:
+                    self._made[func].append(self.hold(result))
+                return result
+        return super().__torch_function__(func, types, args, kwargs)
+
+    def _repeat(self, weight: Tensor, func: Func, args: Any, kwargs: Any) -> Tensor | None:
+        shortcut, ledger = self.plan.shortcuts.get(id(weight)), self.ledger
+        data = shortcut and shortcut.data(func, args, kwargs, ledger.rows)
+        if data is None or id(data) in self.sources or not torch.is_grad_enabled():
+            return None
+        if in_checkpoint():
+            ledger.recomputed += data.numel()
+        result = shortcut.run(ledger, data, data if shortcut.saves else None)
+        self.funcs.append(func)
+        self._made[func].append(self.hold(result))
+        return result
 
     def other(self, func: Func, args: Any, kwargs: Any, tensors: list[Tensor]) -> Any:
         self.screen(tensors)
@@ -43,6 +110,11 @@ class Recorder(Interceptor):
     def consume(self, key: Key, args: Any, kwargs: Any, tensors: list[Tensor]) -> Any:
         func = key[0]
         self.screen(tensors)
+        if in_checkpoint():
+            data = (
+                t for t in tensors if not isinstance(t, Parameter) and id(t) not in self.sources
+            )
+            self.ledger.recomputed += sum(map(Tensor.numel, data))
         if not torch.is_grad_enabled():
             return func(*args, **kwargs)
         step = self.plan.find(key, tensors, self.ledger.rows)
@@ -55,27 +127,35 @@ class Recorder(Interceptor):
             return self.derive(key, args, kwargs)
         call = Call(func, args, kwargs, tensors, step, self.sources, self.ledger)
         result = RULES[func](call, *args, **kwargs) if func in RULES else NotImplemented
+        if call.shortcut and len(self.plan.steps[key]) == 1:  # or two might come to look alike
+            self.plan.shortcuts[id(call.shortcut.first_weight)] = call.shortcut
         return self._noted(func, example_by_example(call) if result is NotImplemented else result)
 
     def _noted(self, func: Func, result: Any) -> Any:
         self.funcs.append(func)
         for tensor in result if isinstance(result, tuple) else (result,):
-            if isinstance(tensor, Tensor) and tensor.grad_fn is not None:
-                self._made.append((func, self.hold(tensor)))
+            if isinstance(tensor, Tensor) and tensor.requires_grad:
+                self._made[func].append(self.hold(tensor))
         return result
 
     def activations(self) -> dict[tuple[Func, int], Tensor]:
         """Those still alive, which a hook or an attribute may have kept for the loss. Each is
         named by its operation and its place among that operation's results."""
-        counts: Counter[Func] = Counter()
         found = {}
-        for func, held in self._made:
-            counts[func] += 1
-            if (tensor := held()) is not None and id(tensor) not in self.sources:
-                tensor._fix_weakref()  # type: ignore[attr-defined]
-                found[func, counts[func]] = tensor
-        self._made = []
+        for func, made in self._made.items():
+            for place, held in enumerate(made):
+                tensor = held()
+                if tensor is not None and not tensor.is_leaf and id(tensor) not in self.sources:
+                    tensor._fix_weakref()  # type: ignore[attr-defined]
+                    found[func, place] = tensor
+        self._made.clear()
         return found
+
+
+def in_checkpoint() -> bool:
+    """Either kind: the reentrant one runs inside a Function's forward, and the other has hooks."""
+    hooks = torch._C._autograd._top_saved_tensors_default_hooks(True)
+    return hooks is not None or not torch._C._is_fwd_grad_enabled()
 
 
 class Idle(Interceptor):

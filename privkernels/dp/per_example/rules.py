@@ -4,7 +4,6 @@ A rule takes the Call and the operation's own arguments, and returns the operati
 returns NotImplemented for a form that it does not cover, which then runs example by example.
 """
 
-import math
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any, TypeVar
@@ -14,12 +13,14 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ...ops import layers
+from ...ops._checks import compute_dtype
 from ...ops.layers import ConvGeometry
 from ...ops.layers.weights import cast, wide
 from ..errors import PrivacyError
 from .call import Call
 from .interceptor import mutates, results
 from .layout import fits
+from .ledger import Ledger
 from .plan import Func, Unplanned, name_of
 from .terms import Dense, Outer, Patches, Rows
 from .trees import map_leaves, with_tensors
@@ -77,19 +78,20 @@ def _product(call: Call, x: Tensor, weight: Tensor, bias: Tensor | None, transpo
         return NotImplemented
     if bias is not None and bias.shape != call.output_shape[-1:]:
         return NotImplemented
-    ledger, tokens = call.ledger, call.output_layout.tokens
+    tokens = call.output_layout.tokens
     weight_source, bias_source = call.source(weight), call.source(bias)
 
-    def on_grad(grad: Tensor, x: Tensor | None) -> None:
-        grad = tokens(grad, ledger.rows)
+    def on_grad(ledger: Ledger, grad: Tensor, x: Tensor | None) -> None:
+        grad, term = tokens(grad, ledger.rows), None
         if x is not None:
             x = cast(tokens(x, ledger.rows), grad.dtype)  # as autocast did
-            ledger.add(weight_source, (Outer(x, grad) if transposed else Outer(grad, x)).cheapest())
+            term = (Outer(x, grad) if transposed else Outer(grad, x)).cheapest()
         if bias_source:
-            sums = grad[:, 0] if grad.shape[1] == 1 else wide(grad).sum(1)
-            ledger.add(bias_source, Dense(sums))
+            ledger.add_bias(bias_source, grad, held=type(term) is Outer)
+        if term:
+            ledger.add(weight_source, term)
 
-    return call.tap(on_grad, x, x if weight_source else None)
+    return call.repeatable(on_grad, x, x if weight_source else None)
 
 
 @rule(F.linear)
@@ -115,24 +117,23 @@ def _convolve(
     geometry: ConvGeometry,
     transposed: bool,
 ) -> Any:
-    ledger, split = call.ledger, call.splitter()
+    split = call.output_layout.split
     weight_source, bias_source = call.source(weight), call.source(bias)
-    frames = call.step.outputs[0].shape[
-        0
-    ]  # several, if a video's frames were folded into the batch
+    frames = call.step.outputs[0].shape[0]  # several, if a video's were folded into the batch
 
-    def on_grad(grad: Tensor, x: Tensor | None) -> None:
-        grad = split(grad)
+    def on_grad(ledger: Ledger, grad: Tensor, x: Tensor | None) -> None:
+        grad = split(grad, ledger.rows)
         if x is not None:
             # A transposed convolution's weight has the gradient of a plain one run backwards.
-            pair = split(x).flatten(0, 1).to(grad.dtype), grad.flatten(0, 1)
+            pair = split(x, ledger.rows).flatten(0, 1).to(grad.dtype), grad.flatten(0, 1)
             term = Patches(*(pair[::-1] if transposed else pair), geometry)
             ledger.add(weight_source, term.cheapest() if frames == 1 else term.grouped(frames))
         if bias_source:
-            ledger.add(bias_source, Dense(wide(grad).sum([1, *range(3, grad.ndim)])))
+            sums = grad.sum([1, *range(3, grad.ndim)], dtype=compute_dtype(grad))
+            ledger.add(bias_source, Dense(sums))
 
     data = next(tensor for tensor in call.tensors if call.layout(tensor))  # x, before any padding
-    return call.tap(on_grad, data, x if weight_source else None)
+    return call.repeatable(on_grad, data, x if weight_source else None)
 
 
 def _geometry(weight: Tensor, groups: int, *sizes: Any) -> ConvGeometry:
@@ -223,16 +224,17 @@ def embedding_bag(call: Call, input: Tensor, weight: Tensor, **options: Any) -> 
 def _normalise(
     call: Call, x: Tensor, weight: Tensor | None, bias: Tensor | None, grads: Callable[..., Tensor]
 ) -> Tensor:
-    """grads(split input, split gradient) gives [2, B, features]."""
-    ledger, split, sources = call.ledger, call.splitter(), (call.source(weight), call.source(bias))
+    """grads(rows, input, gradient) gives [2, B, features]."""
+    sources = call.source(weight), call.source(bias)
+    shapes = [source.tensor.shape if source else () for source in sources]
 
-    def on_grad(grad: Tensor, x: Tensor) -> None:
-        for source, rows in zip(sources, grads(split(x), split(grad)).unbind(), strict=True):
+    def on_grad(ledger: Ledger, grad: Tensor, x: Tensor) -> None:
+        both = grads(ledger.rows, x, grad).unbind()
+        for source, shape, rows in zip(sources, shapes, both, strict=True):
             if source:
-                shape = source.tensor.shape
                 ledger.add(source, Dense(rows if len(shape) == 1 else rows.view(-1, *shape)))
 
-    return call.tap(on_grad, x, x)
+    return call.repeatable(on_grad, x, x)
 
 
 @rule(F.layer_norm, torch.layer_norm)
@@ -242,12 +244,12 @@ def layer_norm(
 ) -> Any:  # fmt: skip
     if not call.has_form(input, weight, bias, axes=input.ndim - len(normalized_shape)):
         return NotImplemented
-    shape = (call.ledger.rows, -1, math.prod(normalized_shape))
+    tokens, axes = call.output_layout.tokens, len(normalized_shape)
 
-    def grads(x: Tensor, grad: Tensor) -> Tensor:
-        return layers.backend(x).layer_norm_grads(
-            x.reshape(shape), grad.reshape(shape), eps, centre
-        )
+    def grads(rows: int, x: Tensor, grad: Tensor) -> Tensor:
+        if axes > 1:
+            x, grad = x.flatten(-axes), grad.flatten(-axes)
+        return layers.backend(x).layer_norm_grads(tokens(x, rows), tokens(grad, rows), eps, centre)
 
     return _normalise(call, input, weight, bias, grads)
 
@@ -269,8 +271,10 @@ def group_norm(
 ) -> Any:  # fmt: skip
     if not call.has_form(input, weight, bias):
         return NotImplemented
+    split = call.output_layout.split
 
-    def grads(x: Tensor, grad: Tensor) -> Tensor:
+    def grads(rows: int, x: Tensor, grad: Tensor) -> Tensor:
+        x, grad = split(x, rows), split(grad, rows)
         shape = (x.shape[0] * x.shape[1], x.shape[2], -1)
         both = layers.backend(x).group_norm_grads(
             x.reshape(shape), grad.reshape(shape), num_groups, eps
@@ -297,8 +301,10 @@ def batch_norm(
     weight, bias, eps = options["weight"], options["bias"], options["eps"]
     if options.get("training") or not call.has_form(input, weight, bias):
         return NotImplemented
+    split = call.output_layout.split
 
-    def grads(x: Tensor, grad: Tensor) -> Tensor:
+    def grads(rows: int, x: Tensor, grad: Tensor) -> Tensor:
+        x, grad = split(x, rows), split(grad, rows)
         x, grad = (wide(t).reshape(*t.shape[:3], -1) for t in (x, grad))
         moments = ((x - running_mean[:, None]) * grad).sum((1, 3)) * (running_var + eps).rsqrt()
         return torch.stack([moments, grad.sum((1, 3)).to(moments.dtype)])

@@ -1,0 +1,91 @@
+"""A call whose rule is known, repeated in later steps without asking the plan or the rule."""
+
+from collections.abc import Callable
+from operator import is_
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .layout import Slot
+from .ledger import Ledger, Source
+from .plan import Func
+
+OnGrad = Callable[..., None]  # takes the ledger, the output's gradient, and the data or None
+
+
+class Shortcut:
+    """`func` on one tensor of data, with weights and settings that have no examples in them."""
+
+    def __init__(
+        self,
+        func: Func,
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+        data: Tensor,
+        slots: tuple[Slot, Slot],
+        sources: dict[int, Source],
+        on_grad: OnGrad,
+    ) -> None:
+        """`slots` are the data's and the output's."""
+        self._func, self._count, self._names = func, len(args), tuple(kwargs)
+        given = [*args, *kwargs.values()]
+        self._place = next(i for i, value in enumerate(given) if value is data)
+        self._weights = [(i, sources[id(v)]) for i, v in enumerate(given) if id(v) in sources]
+        given[self._place] = None
+        self._given, self._slots, self.on_grad = given, slots, on_grad
+        self._rows, self._shape = -1, slots[0].shape
+        self.saves = True  # the data, which a bias alone does not need
+
+    @property
+    def lasts(self) -> bool:
+        """Whether the same objects will still mean the same call."""
+        return all(
+            isinstance(value, torch.nn.Parameter) or not isinstance(value, Tensor | list)
+            for value in self._given
+        )
+
+    @property
+    def first_weight(self) -> Tensor:
+        return self._weights[0][1].tensor
+
+    def data(self, func: Func, args: Any, kwargs: Any, rows: int) -> Tensor | None:
+        """The data of another call, if the rest of it is this one."""
+        if func is not self._func or len(args) != self._count or tuple(kwargs) != self._names:
+            return None
+        given = [*args, *kwargs.values()]
+        data, given[self._place] = given[self._place], None
+        if rows != self._rows:
+            self._rows, self._shape = rows, self._slots[0].shape_at(rows)
+        same = all(map(is_, given, self._given))
+        return data if same and type(data) is Tensor and data.shape == self._shape else None
+
+    def run(self, ledger: Ledger, data: Tensor, saved: Tensor | None) -> Tensor:
+        """With detached weights, so that autograd skips their ordinary gradient."""
+        given = self._given.copy()
+        given[self._place] = data
+        for place, source in self._weights:
+            given[place] = source.tensor.detach()
+        return ledger.tap_call(self._call(given), self, data, saved)
+
+    def _call(self, given: list[Any]) -> Tensor:
+        if not self._names:
+            return self._func(*given)
+        named = dict(zip(self._names, given[self._count :], strict=True))
+        return self._func(*given[: self._count], **named)
+
+    def again(self, ledger: Ledger, data: Tensor) -> Tensor:
+        """The output, with a gradient for each row's own view of the weights."""
+
+        def one_row(row: Tensor, *weights: Tensor) -> Tensor:
+            given = self._given.copy()
+            given[self._place] = row
+            for (place, _), weight in zip(self._weights, weights, strict=True):
+                given[place] = weight
+            return self._call(given)
+
+        layout = self._slots[1].layout
+        assert layout is not None
+        rows = layout.split(data.to(self.first_weight.dtype), ledger.rows)
+        copies = [ledger.copies(source, "gradient penalty") for _, source in self._weights]
+        return layout.join(torch.vmap(one_row)(rows, *copies))
