@@ -22,6 +22,8 @@ SUMMED_AT_ONCE = {"cpu": 2**18, "cuda": 2**25}
 class FlatClipping:
     """Scales each example's whole gradient down to the bound."""
 
+    whole = True  # one factor serves all of an example's parameters
+
     def norms(self, entries: list[Entry]) -> Tensor:
         """[groups, B], for the groups of parameters that are clipped together."""
         return together.sq_norms([entry.term for entry in entries]).sqrt()[None]
@@ -60,6 +62,8 @@ class AutomaticClipping(FlatClipping):
 
 class PerLayerClipping(FlatClipping):
     """One bound for each parameter; the total bound is their Euclidean norm."""
+
+    whole = False
 
     def __init__(self, parameters: list[Tensor], bounds: Sequence[float]) -> None:
         if len(bounds) != len(parameters):
@@ -144,6 +148,8 @@ def example_weights(gradients: Gradients, rule: FlatClipping, bound: float) -> l
         torch.float64 if all(e.parameter.dtype == torch.float64 for e in entries) else torch.float32
     )
     norms, scale = rule.norms(entries), gradients.scale
+    if gradients.rest:
+        norms = (norms.square() + gradients.rest.sq_norms().to(norms.device)).sqrt()
     scale = scale.to(norms.device) if isinstance(scale, Tensor) else scale
     norms = norms * scale
     finite = norms.isfinite().all(0)

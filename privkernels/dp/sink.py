@@ -17,6 +17,7 @@ class Sink:
     sampler = Sampler()
     max_grad_norm = 1.0  # the scale on which the check measures a change
     randomness: SecretGenerators | None = None  # for dropout
+    takes_instalments = False  # of a checkpointed model's gradients, as `Gradients.rest`
 
     def admit(self, origin: "Origin") -> None:
         """Before each backward pass."""

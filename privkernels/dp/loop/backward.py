@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -20,8 +21,9 @@ from ..per_example.recorder import Recorders
 from ..per_example.terms import Dense
 from ..per_example.trees import tensors
 from ..per_example.units import Gradients, by_unit
-from . import selection, shared
+from . import instalments, selection, shared
 from .check import Check
+from .instalments import Uses
 from .nodes import Node, Ref, Tape, ancestors, constants
 from .state import mark_data
 from .tape import Tracked, new_node, track
@@ -42,6 +44,7 @@ class Loop:
         self.literals: set[int] = set()  # divisors that are not counts from the batch
         self.unknown: Tape | None = None  # for batches that carry no identity
         self.results: dict[Any, Tensor] | None = None  # of the latest call, during a replay
+        self._shared: set[int] = set()  # parameters that a checkpointed model uses more than once
 
     def begin(self, func: Func, name: str, call: Any) -> Node:
         if self.unknown is None or not self.model.module.training:
@@ -179,39 +182,53 @@ class Loop:
         in_order = len(passes) == 1 and trace.calls[0].rows is None
         rows_are_units = in_order and len(origin.counts) == rows
         passes[0].ledger.eager = rows_are_units and not self.check.replaying
+        ledgers = [call.ledger for call in passes]
+        gather = partial(_by_unit, model.parameters, origin, rows_are_units, mean, gain)
+
+        def run(take: Callable[[Uses], None] | None = None, retain: bool = False) -> None:
+            with instalments.handing_over(ledgers, self._clipping, take):
+                self._run(passes, trace.losses, seeds, retain)
+
+        # A sharded model's ranks would have to agree on every instalment.
+        sparing = model.may_run_alone and instalments.saves_memory(ledgers)
+        if sparing and instalments.gradients_fit(ledgers):
+            sparing = False
+            for ledger in ledgers:
+                ledger.stores = True
+        sparing = sparing and all(np.array_equal(own, origin.places[0]) for own in origin.places)
+        rest = None
         if in_order and isinstance(passes[0], LoopPass) and not passes[0].ledger.twice:
             stream = _UnitByUnit(model.parameters, origin, (rows if mean else 1) / gain, add)
             passes[0].ledger.on_row = stream.add
-            self._run(passes, trace.losses, seeds)
+            run()
             stream.flush()
+        elif sparing and self.check.replaying:
+            run(lambda uses: add(gather(uses)))  # its projections add up
+        elif sparing and model.sink.takes_instalments:
+            rest = instalments.Instalments(ledgers, trace.losses, self._shared, run, gather)
+            rest.measure(self._clipping)
         else:
-            self._run(passes, trace.losses, seeds)
-        doubts = [doubt for call in passes for doubt in call.ledger.doubts]
-        with model.ordinary_gradients(), torch.no_grad(), full_precision():
-            pairs = zip(origin.places, passes, strict=True)
-            calls = [(own, uses) for own, call in pairs if (uses := call.uses()) and len(own)]
-            gradients = Gradients([], np.zeros(0, np.int64), 1.0, doubts)
-            if calls and rows_are_units:
-                entries = merged(model.parameters, calls[0][1])
-                gradients = Gradients(entries, origin.rows, (rows if mean else 1) / gain, doubts)
-            elif calls:
-                used = np.unique(np.concatenate([own for own, _ in calls]))
-                units, counts = np.unique(origin.owners[used], return_counts=True)
-                calls = [(units.searchsorted(origin.owners[own]), uses) for own, uses in calls]
-                entries = by_unit(model.parameters, calls, len(units))
-                scales = (len(used) if mean else 1) / gain / counts
-                scale: Any = float(scales[0])
-                if (counts != counts[0]).any():
-                    scale = torch.from_numpy(scales).to(entries[0].parameter.device)
-                gradients = Gradients(entries, units, scale, doubts)
+            run()
+        with self._clipping():
+            gradients = rest.kept() if rest else gather([call.uses() for call in passes])
+            gradients.doubts += [doubt for ledger in ledgers for doubt in ledger.doubts]
             add(gradients)
+        if rest and gradients.rest:
+            add(Gradients([], np.zeros(0, np.int64), doubts=[rest.second_pass()]))
 
-    def _run(self, passes: list[Pass], losses: list[Tensor], seeds: Any) -> None:
+    @contextlib.contextmanager
+    def _clipping(self) -> Iterator[None]:
+        with self.model.ordinary_gradients(), torch.no_grad(), full_precision():
+            yield
+
+    def _run(
+        self, passes: list[Pass], losses: list[Tensor], seeds: Any, retain: bool = False
+    ) -> None:
         for call in passes:
             call.ledger.open = True
         try:
             with self._recording(passes):
-                undispatched(torch.autograd.backward)(losses, seeds)
+                undispatched(torch.autograd.backward)(losses, seeds, retain)
         finally:
             for call in passes:
                 call.ledger.open = False
@@ -230,6 +247,32 @@ class Loop:
             raise PrivacyError(
                 f"a reentrant checkpoint cannot be recorded ({reason}): use_reentrant=False can"
             ) from None
+
+
+def _by_unit(
+    parameters: list[Tensor],
+    origin: Origin,
+    rows_are_units: bool,
+    mean: bool,
+    gain: float,
+    uses: Uses,
+) -> Gradients:
+    pairs = zip(origin.places, uses, strict=True)
+    calls = [(own, found) for own, found in pairs if found and len(own)]
+    if not calls:
+        return Gradients([], np.zeros(0, np.int64))
+    if rows_are_units:
+        scale: Any = (len(origin.rows) if mean else 1) / gain
+        return Gradients(merged(parameters, calls[0][1]), origin.rows, scale)
+    used = np.unique(np.concatenate([own for own, _ in calls]))
+    units, counts = np.unique(origin.owners[used], return_counts=True)
+    calls = [(units.searchsorted(origin.owners[own]), found) for own, found in calls]
+    entries = by_unit(parameters, calls, len(units))
+    scales = (len(used) if mean else 1) / gain / counts
+    scale = float(scales[0])
+    if (counts != counts[0]).any():
+        scale = torch.from_numpy(scales).to(entries[0].parameter.device, non_blocking=True)
+    return Gradients(entries, units, scale)
 
 
 class _UnitByUnit:

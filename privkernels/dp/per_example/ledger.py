@@ -47,7 +47,8 @@ class Ledger:
         self.eager = False  # its rows' own norms will be needed
         # Where weights are freed after their layer's backward, the context to pull back in at once.
         self.prompt: Callable[[], AbstractContextManager[None]] | None = None
-        self.on_term: Callable[[Term], None] | None = None
+        self.before_term: Callable[[Source], None] | None = None
+        self.stores = False  # each row's gradient itself, and none of the activations behind it
         self.recomputed = 0  # values that layers inside checkpointed blocks took
         self._pulled: list[Use] = []
         self._biases: dict[torch.device, list[tuple[int, Tensor]]] = {}
@@ -72,7 +73,11 @@ class Ledger:
         if source is None:
             return
         tensor, roots = source
-        if self.eager and type(term) is Outer and worth_a_call(term.left):
+        if self.before_term:
+            self.before_term(source)
+        if self.stores and type(term) is not Dense:
+            term = Dense(term.dense())
+        elif self.eager and type(term) is Outer and worth_a_call(term.left):
             if roots not in self._seen:
                 term.sq_norms()  # now, while it is in the cache; wasted only if it is shared
             self._seen.add(roots)
@@ -83,14 +88,13 @@ class Ledger:
                 self._pulled += self._pull_back(source, term)
         else:
             self._terms.append((source, term))
-        if self.on_term:
-            self.on_term(term)
 
     def add_bias(self, source: Source, grad: Tensor, held: bool) -> None:
         """From its layer's gradient, [B, T, p], which may be `held` for the weight anyway."""
+        waits = held and not (self.stores or worth_a_call(grad))
         if grad.shape[1] == 1:
             self.add(source, Dense(grad[:, 0]))
-        elif held and source.tensor is self.parameters[source.roots[0]] and not worth_a_call(grad):
+        elif waits and source.tensor is self.parameters[source.roots[0]]:
             self._biases.setdefault(grad.device, []).append((source.roots[0], grad))
         else:
             self.add(source, Dense(layers.backend(grad).token_sums([grad])[0]))

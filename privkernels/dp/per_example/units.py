@@ -1,8 +1,9 @@
 """Adds up the rows of each unit, over all the calls of the model in one loss."""
 
 import functools
+from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 import numpy as np
 import torch
@@ -13,6 +14,15 @@ from .ledger import Entry, Use, merged
 from .terms import Dense, Term
 
 
+class Rest(Protocol):
+    """Entries that were measured and dropped, and can be made once more."""
+
+    def sq_norms(self) -> Tensor: ...
+
+    def weigh(self, weights: Weights, add: Callable[[list[Entry], Weights], None]) -> None:
+        """Has `add` called with them, before the backward pass ends."""
+
+
 @dataclass
 class Gradients:
     """Some units' gradients: each is its part of the entries, times `scale`."""
@@ -21,6 +31,7 @@ class Gradients:
     units: np.ndarray  # which ones, by their place in the batch
     scale: float | Tensor = 1.0
     doubts: list[tuple[Tensor, str]] = field(default_factory=list)
+    rest: Rest | None = None  # only for a sink that takes instalments
 
 
 class Bucket(NamedTuple):
