@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import itertools
 import platform
 import re
 import statistics
@@ -11,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from torch.profiler import ProfilerActivity, profile
 
 from ..ops import _native
 
@@ -40,6 +42,18 @@ def interleaved(
             samples[name].append(timed(function, calls[name]))
         rounds += 1
     return {name: statistics.median(times) for name, times in samples.items()}
+
+
+def peak_tensor_bytes(function: Callable[[], Any], device: torch.device) -> int | None:
+    """How far one call raises the memory in tensors. The resident set also counts the heap's holes,
+    which for a deep model are the greater part."""
+    if device.type == "cuda":
+        return peak_bytes(function, device)
+    with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as record:
+        function()
+    events = [e for e in record.profiler.kineto_results.events() if e.name() == "[memory]"]
+    events.sort(key=lambda event: event.start_ns())
+    return max(itertools.accumulate((event.nbytes() for event in events), initial=0))
 
 
 def peak_bytes(function: Callable[[], Any], device: torch.device) -> int | None:

@@ -7,19 +7,19 @@ from typing import Any
 import torch
 
 from ..ops import _dispatch
-from . import launches, measure, ops, steps
+from . import launches, measure, models, ops, steps
 
 SUITES: dict[str, dict[str, Callable[[], Any]]] = {
     "ops": ops.HEADLINE,
     "awkward": ops.AWKWARD,
     "steps": steps.SMALL,
     "large": steps.LARGE,
+    "overheads": {name: models.MODELS[name] for name in ("gpt-2, tiny", "llama, checkpointed")},
     "launches": launches.CASES,
 }
 
 
-def _megabytes(function: Callable[[], Any], device: torch.device) -> float | None:
-    peak = measure.peak_bytes(function, device)
+def _megabytes(peak: int | None) -> float | None:
     return None if peak is None else peak / 1e6
 
 
@@ -54,8 +54,8 @@ def _op(
         "eager_ms": 1e3 * times["eager"],
         "vs_eager": times["eager"] / times["fused"],
         "vs_compile": times["compile"] / times["fused"] if "compile" in times else None,
-        "peak_mb": _megabytes(functions["fused"], device),
-        "eager_peak_mb": _megabytes(functions["eager"], device),
+        "peak_mb": _megabytes(measure.peak_bytes(functions["fused"], device)),
+        "eager_peak_mb": _megabytes(measure.peak_bytes(functions["eager"], device)),
         "share_of_ceiling": floors[bound] / times["fused"],
         "ceiling": bound,
         **row,
@@ -74,7 +74,10 @@ def _step(workload: steps.Workload, seconds: float, device: torch.device) -> dic
             kind.replace(" ", "_"): times[kind] / times["plain"] if kind in times else None
             for kind in steps.kinds()[1:]
         },
-        **{f"{kind}_peak_mb": _megabytes(functions[kind], device) for kind in own},
+        **{
+            f"{kind}_peak_mb": _megabytes(measure.peak_tensor_bytes(functions[kind], device))
+            for kind in own
+        },
         **row,
     }
 

@@ -1,7 +1,7 @@
 """The backward pass of a checkpointed model, which must not keep every layer's term.
 
-A clipping factor needs all the layers' norms. So a first pass takes those and drops the terms, a few
-at a time, and a second pass makes the terms again for their weighted sums.
+A clipping factor needs all the layers' norms. So a first pass takes those and drops the terms, a
+few at a time, and a second pass makes the terms again for their weighted sums.
 """
 
 import contextlib

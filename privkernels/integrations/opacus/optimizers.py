@@ -83,6 +83,8 @@ class _LateBound(Mechanism):
         super().admit(origin)
         self.samples.admit(origin)
 
+    takes_instalments = False  # per_sample_gradient_norms wants every entry
+
     def add(self, gradients: Gradients) -> None:
         self.samples.add(gradients)  # first, since clipping uses the entries up
         super().add(gradients)
