@@ -6,7 +6,6 @@ import torch.nn.functional as F
 from oracle import Net, loop_sum, private, relative_error, step, wavy
 from torch import nn
 
-import privkernels as pk
 from privkernels.dp.per_example import recorder
 
 
@@ -53,9 +52,9 @@ def test_a_layer_that_later_meets_another_shape_is_not_repeated():
     def forward(m, x):
         return m.a(x.tanh().mean(0, keepdim=True) if m.pools else x.tanh()) + x
 
-    model = Net(forward, a=nn.Linear(3, 3), pools=False)
-    optimizer, batch = private(model), (torch.randn(5, 3),)
-    step(model, optimizer, wavy, batch)
+    model = Net(forward, a=nn.Linear(3, 3), pools=False).double()
+    optimizer, x = private(model, 0.5), torch.randn(5, 3).double()
+    assert_exact_now(model, optimizer, x)
     model.pools = True
-    with pytest.raises(pk.PrivacyError), pytest.warns(match="one example at a time"):
-        step(model, optimizer, wavy, batch)
+    with pytest.warns(match="one example at a time"):
+        assert_exact_now(model, optimizer, x)
