@@ -18,7 +18,6 @@ from unittest import mock
 
 import torch
 
-from ..dp.per_example.planner import Planner
 from ..dp.private_model import PrivateModel
 from . import models, simulation
 from .steps import Workload
@@ -59,30 +58,34 @@ def _profiled(step: Callable[[], None]) -> Count:
     )
 
 
-def simulated(step: Callable[[], None]) -> Count:
-    """Only the probe, which plans the step from a few rows, needs true values."""
-    machine, probe = simulation.install(), Planner.probe
-
-    def with_values(*args: Any, **kwargs: Any) -> Any:
-        with mock.patch.object(machine, "hollow", False):
-            return probe(*args, **kwargs)
-
+def simulated(workload: Workload, kind: str) -> Count:
+    """Only the probe needs true values. It gets them from a few short rows, and its plan carries
+    over to the whole batch."""
+    machine, whole = simulation.install(), (workload.x, workload.y)
+    short = [t[:4, :16] if t.ndim == 2 and not t.is_floating_point() else t[:4] for t in whole]
+    step = workload.step(kind)
     with (
-        mock.patch.multiple(machine, hollow=True, interpreting=False),
-        mock.patch.object(Planner, "probe", with_values),
-        mock.patch.object(PrivateModel, "jointly", return_value=None),  # runs the checks
+        mock.patch.object(PrivateModel, "jointly", return_value=None),  # which runs the checks
+        warnings.catch_warnings(),
     ):
-        for _ in range(3):
-            machine.reset()
-            step()
+        warnings.filterwarnings("error", ".*one example at a time")
+        if kind == "private":
+            with mock.patch.multiple(workload, x=short[0], y=short[1]):
+                step()
+        with mock.patch.object(machine, "hollow", True):
+            for _ in range(2):
+                machine.reset()
+                step()
     return Count(machine.launches.total(), machine.syncs.total())
 
 
 def compare(workload: Workload, device: torch.device) -> dict[str, Any]:
     model, x, y = (part.to(device) for part in (workload.model, workload.x, workload.y))
     workload = dataclasses.replace(workload, model=model, x=x, y=y)  # type: ignore[arg-type]
-    count = on_gpu if device.type == "cuda" else simulated
-    plain, private = (count(workload.step(kind)) for kind in ("plain", "private"))
+    plain, private = (
+        on_gpu(workload.step(kind)) if device.type == "cuda" else simulated(workload, kind)
+        for kind in ("plain", "private")
+    )
     return {
         "plain": plain.launches,
         "private": private.launches,

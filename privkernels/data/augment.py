@@ -5,14 +5,15 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from .._transfer import sent
+
 
 def shift_and_flip(images: Tensor, words: np.ndarray) -> Tensor:
     """Moves each of [B, C, H, W] by up to an eighth of its side, and mirrors half of them."""
     count, _, height, width = images.shape
     reach = min(height, width) // 8
-    parts = torch.from_numpy(words.view(np.uint16).astype(np.int64).reshape(count, 4)).to(
-        images.device
-    )
+    parts = torch.from_numpy(words.view(np.uint16).astype(np.int64).reshape(count, 4))
+    parts = sent(parts, images.device)
     rows = torch.arange(height, device=images.device) + parts[:, :1] % (2 * reach + 1)
     columns = torch.arange(width, device=images.device) + parts[:, 1:2] % (2 * reach + 1)
     columns = columns.where(parts[:, 2:3] % 2 == 0, columns.flip(1))

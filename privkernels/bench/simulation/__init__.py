@@ -4,7 +4,9 @@ Its tensors take the path of CUDA tensors through privkernels: the Triton back e
 to the device, and no look at a value that the host would have to wait for. As with CUDA, mixing
 devices is an error, and autograd runs on a thread of the device.
 
-torch cannot unregister a device, so `install` is for a process of its own.
+Triton's kernels are counted but not run. For true values set PRIVKERNELS_BACKEND=cpu, whose kernels
+can read this device's memory. torch cannot unregister a device, so `install` is for a process of
+its own.
 """
 
 import contextlib
@@ -89,18 +91,12 @@ def _adapt_torch(machine: Machine) -> None:
 def _adapt_privkernels(machine: Machine) -> None:
     from ...ops._gpu import triton_launch
 
-    takes, verify, choose = _dispatch._takes, _dispatch._verify, _dispatch.choose_device
-    start = triton_launch.start
-
-    def verified(*args: Any) -> None:
-        if machine.interpreting:
-            verify(*args)
-
+    takes, choose = _dispatch._takes, _dispatch.choose_device
     _dispatch._takes = lambda backend, device: (
-        backend in ("reference", "triton") if device.type == NAME else takes(backend, device)
+        backend != "cuda" if device.type == NAME else takes(backend, device)
     )
-    _dispatch._verify = verified  # type: ignore[assignment]
+    _dispatch._verify = lambda *_: None  # type: ignore[assignment]
     _dispatch.choose_device = lambda name: (
         torch.device(name) if name and name.startswith(NAME) else choose(name)
     )
-    triton_launch.start = functools.partial(machine.start, start)
+    triton_launch.start = machine.start  # type: ignore[assignment]

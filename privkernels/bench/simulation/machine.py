@@ -2,7 +2,7 @@
 
 import sys
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
@@ -31,7 +31,6 @@ class Machine:
     def __init__(self) -> None:
         self.launches: Counter[tuple[str, str]] = Counter()
         self.syncs: Counter[tuple[str, str]] = Counter()
-        self.interpreting = False  # Triton's kernels, which are otherwise only counted
         self.hollow = False  # operators on large tensors only allocate their results
         self.generators: dict[int, str] = {}  # the device type that each was made for
         self.library = torch.library.Library("aten", "IMPL")
@@ -60,16 +59,11 @@ class Machine:
             self.library.impl("scaled_dot_product_attention", _attention, key)
         self.library.impl("_pin_memory", lambda host, device=None: host.clone(), "CPU")
 
-    def start(self, start: Callable[..., None], kernel: Any, grid: Any, *rest: Any) -> None:
-        """Takes the place of triton_launch.start."""
+    def start(self, kernel: Any, *rest: Any) -> None:
+        """Takes the place of triton_launch.start. The kernel is counted, and does not run."""
         with torch._C.DisableTorchFunction():
-            tensors = [t for t in tree_leaves(rest) if isinstance(t, Tensor)]
-            if any(map(on_device, tensors)):
-                _one_device(kernel.__name__, tensors)
-                self.launches[kernel.__name__, _caller()] += 1
-                if not self.interpreting:
-                    return
-            start(kernel, grid, *tree_map_only(on_device, memory.as_host, rest))
+            _one_device(kernel.__name__, [t for t in tree_leaves(rest) if isinstance(t, Tensor)])
+        self.launches[kernel.__name__, _caller()] += 1
 
     def _run(self, op: Any, *args: Any, **kwargs: Any) -> Any:
         with torch._C.DisableTorchFunction(), torch._C._DisableAutocast():
@@ -166,7 +160,10 @@ def _compute(op: Any, args: Any, kwargs: Any, device: torch.device, *, hollow: b
     def raised(result: Tensor) -> Tensor:
         if id(result) in originals:
             return originals[id(result)][1]
-        return memory.as_device(memory.blank(result, "cpu") if hollow else result, device)
+        if hollow:
+            result = memory.blank(result, "cpu")
+            result = result.zero_() if result.numel() <= _SMALL else result
+        return memory.as_device(result, device)
 
     args, kwargs = tree_map(lowered, (args, kwargs))
     if not hollow and _takes_tf32(name):
@@ -222,7 +219,7 @@ def _attention(
 def _caller() -> str:
     """The innermost line outside torch and the simulation. Autograd's thread may have none."""
     frame: Any = sys._getframe()
-    skipped = ("torch.", __package__, "privkernels.ops._gpu.triton_launch")
+    skipped = ("torch.", __package__, "privkernels.ops._gpu.triton_launch", "privkernels._transfer")
     while frame and frame.f_globals.get("__name__", "").startswith(skipped):
         frame = frame.f_back
     return f"{frame.f_globals.get('__name__')}:{frame.f_lineno}" if frame else "autograd"

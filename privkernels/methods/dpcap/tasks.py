@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from ..._transfer import sent
 from ...data.pairs.batches import Batch, Loader, uniforms
 from ...models.classifier import PADDING
 from ...models.tokenizers import Tokenizer
@@ -31,7 +32,7 @@ class VisionTask(BaseTask):
         return self.model
 
     def tensor(self, array: np.ndarray) -> Tensor:
-        return torch.from_numpy(array).to(self.model.image_table.device)
+        return sent(torch.from_numpy(array), self.model.image_table.device)
 
     def images(self, pixels: np.ndarray) -> Tensor:
         return normalised(self.tensor(pixels)).to(self.model.image_table.dtype)

@@ -6,6 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from ..._transfer import sent
 from ...training.loop import fit
 from ...training.shuffled import Shuffled
 
@@ -38,7 +39,7 @@ class Selena(Shuffled):
     def loss(self, rows: np.ndarray, augmentation: np.ndarray | None) -> Tensor:
         assert self.soft_labels is not None
         logits = self.task.logits(rows, augmentation)
-        return F.cross_entropy(logits, self.soft_labels[rows].to(logits.device))
+        return F.cross_entropy(logits, sent(self.soft_labels[rows], logits.device))
 
     def state_dict(self) -> dict[str, Any]:
         return {"soft_labels": self.soft_labels}
