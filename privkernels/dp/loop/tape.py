@@ -10,6 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from ...ops._gpu.capture import capturing
 from ..per_example.interceptor import FIRST_ONLY, mutates, results
 from ..per_example.plan import Func, name_of
 from ..per_example.precision import widened
@@ -71,7 +72,7 @@ def track(tensor: Tensor, ref: Ref) -> None:
     if type(tensor) in (Tensor, Tracked):
         tensor.__class__ = Tracked  # in place, so that outputs need not be rebuilt
         tensor._ref = ref  # type: ignore[attr-defined]
-        if SILENT and ref.node.key in SILENT and tensor.requires_grad:
+        if SILENT and ref.node.key in SILENT and tensor.requires_grad and not capturing():
             listen(tensor, ref.node)
 
 
