@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from oracle import Net, Scale, assert_exact, flat, loop_sum, private, relative_error, step, wavy
 from torch import nn, randn
-from torch.nn.utils import parametrizations, rnn
+from torch.nn.utils import parametrizations
 from torch.utils.checkpoint import checkpoint
 
 import privkernels as pk
@@ -297,19 +297,6 @@ def test_a_non_finite_example_contributes_zero(name, bad):
     assert_exact(model, loss, (x, scales))
 
 
-def experts(m, x):
-    tokens = x.flatten(0, 1)
-    out = torch.zeros_like(tokens)
-    for expert, chosen in ((m.a, tokens[:, 0] > 0), (m.b, tokens[:, 0] <= 0)):
-        out[chosen] = expert(tokens[chosen])
-    return out.view_as(x)
-
-
-def packed(m, x):
-    lengths = 1 + (x[:, 1:, 0] > 0).sum(1).cpu()
-    return m.r(rnn.pack_padded_sequence(x, lengths, True, enforce_sorted=False))[1][0]
-
-
 def ragged_bags(m, x):
     ids = (x.abs() * 3).long().flatten(1)
     return m.e(ids.flatten(), torch.arange(len(x), device=x.device) * ids.shape[1])
@@ -317,8 +304,6 @@ def ragged_bags(m, x):
 
 LOOPED = {
     "custom Function": lambda: Net(lambda m, x: Scale.apply(m.a(x), m.w), a=linear(), w=randn(N)),
-    "experts": lambda: Net(experts, a=linear(), b=linear()),
-    "packed sequences": lambda: Net(packed, r=nn.GRU(N, 3)),
     "bags with offsets": lambda: Net(ragged_bags, e=nn.EmbeddingBag(30, 3)),
     "loop over the batch": lambda: Net(
         lambda m, x: torch.stack([m.a(row) for row in x]), a=linear()

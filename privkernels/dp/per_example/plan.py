@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
 from .layout import Slot, fits
@@ -27,6 +28,14 @@ class Step(NamedTuple):
         return self.outputs[0].layout is not None
 
 
+class Gather(NamedTuple):
+    """A kind of call that picks entries of a tensor along `axes`, by the data."""
+
+    name: str
+    axes: tuple[int, ...]
+    dtype: torch.dtype
+
+
 @dataclass
 class Plan:
     inputs: list[Slot]
@@ -35,6 +44,7 @@ class Plan:
     coupled_totals: bool = False  # outputs without a batch axis must not be differentiated
     lost: str | None = None  # why the model must run one example at a time
     numbers: tuple[int, ...] = ()  # among the inputs, which may choose a branch
+    gathers: dict[Gather, list[Slot]] = field(default_factory=dict)  # if it routes tokens
     shortcuts: dict[int, Any] = field(default_factory=dict)  # by the id of a call's first weight
 
     def rows(self, tensors: Sequence[Tensor]) -> int | None:

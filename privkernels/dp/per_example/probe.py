@@ -1,18 +1,21 @@
 """Makes a plan for a model by running it on a few rows. See docs/guarantees.md for what it sees."""
 
 import contextlib
+from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
 
 from ..errors import PrivacyError
+from ..loop.calm import Calm
 from .evidence import ROWS, RUNS, Digest, Watcher, possible_layouts, settle_steps, with_outer
 from .interceptor import undispatched
 from .layout import Slot, slot_from_growth
 from .passes import Forward, assemble, row_calls
 from .plan import Plan, Step, Unplanned
 from .ragged import unboxed
+from .routing import RoutingTracer, RoutingWatcher, check_routes
 from .sandbox import RowPool, Sandbox, input_layouts, same
 from .tracing import Tracer
 from .trees import reachable_tensors, tensors
@@ -47,10 +50,17 @@ class Probe:
     def plan(self, earlier: list[Plan]) -> Plan:
         """`earlier` holds the plans for the same model on inputs of other shapes."""
         checksums = self._checksums()
-        plan = self._trace()
-        if not any(_inherit(plan, other) for other in earlier[:4]):
-            self._check_size_independence(plan)
-            self._follow_changes(plan)
+        guesses = []
+        for plan in self._guesses():
+            if any(_inherit(plan, other) for other in earlier[:4]):
+                break
+            guesses.append(plan)
+        else:
+            # Indices for several axes, as in x[arange(B), last], tend to keep the examples' order.
+            if any(len(gather.axes) == 1 for gather in guesses[-1].gathers):
+                guesses.append(guesses.pop(0))
+            self._check_size_independence(guesses[0])
+            plan = self._first_that_holds(guesses)
             if self._sandbox.changed_attributes:
                 self._check_memory()
             if plan.lost:
@@ -75,7 +85,20 @@ class Probe:
     def _run(self, rows: tuple[int, ...]) -> list[Tensor]:
         return reachable_tensors(self._forward(self._pool.call(rows)))
 
-    def _trace(self) -> Plan:
+    @contextlib.contextmanager
+    def _trial(self, routed: bool) -> Iterator[None]:
+        """Routed tokens have no fixed places, so they would not draw the same masks again."""
+        with self._sandbox.run(), Calm(lambda: False) if routed else contextlib.nullcontext():
+            yield
+
+    def _guesses(self) -> Iterator[Plan]:
+        """Plans that fit how the tensors grow: a plain one, then any that follow routed tokens."""
+        plain, gathers = self._trace()
+        yield plain
+        yield from self._trace_routes(plain) if gathers else ()
+
+    def _trace(self) -> tuple[Plan, bool]:
+        """Also whether the model gathers along an axis that grows with the batch."""
         failure = None
         for slots in input_layouts(tensors(self._call), self._model.batch_first):
             try:
@@ -92,9 +115,10 @@ class Probe:
                 continue
             if len(two) != len(three):
                 raise _mixing("the number of its outputs depends on the batch size")
-            self._equal_rows = two, three
+            self._equal_rows, self._is_random = (two, three), self._sandbox.was_random
             outputs = [slot_from_growth(a.shape, b.shape) for a, b in zip(two, three, strict=True)]
-            return Plan(slots, outputs, second.steps, lost=second.lost)
+            plan = Plan(slots, outputs, second.steps, lost=second.lost)
+            return plan, _gathered_sizes(first) != _gathered_sizes(second)
         with self._sandbox.run():
             self._forward(self._call)  # a mistake of the user's should read as their own
         raise PrivacyError(
@@ -102,10 +126,46 @@ class Probe:
             "tensors with one row per example (pad ragged inputs; see also batch_first)"
         ) from failure
 
+    def _trace_routes(self, plain: Plan) -> list[Plan]:
+        with self._trial(routed=True), Tracer(self._parameters) as first:
+            self._run((2, 2))
+        with self._trial(routed=True), RoutingTracer(self._parameters, first) as second:
+            self._run((2, 2, 2))
+        if second.lost or not second.routes_to_weights:
+            return []
+        examples_first = second.routes.gathers
+        examples_last = {
+            gather: [with_outer(s, s.shape[s.layout.axis]) if s.layout else s for s in slots]
+            for gather, slots in examples_first.items()
+        }
+        orders = [examples_first, examples_last][: 1 + (examples_first != examples_last)]
+        return [
+            Plan(plain.inputs, [*plain.outputs], second.steps, gathers=order) for order in orders
+        ]
+
+    def _first_that_holds(self, guesses: list[Plan]) -> Plan:
+        """Or else one that is lost. Mixing is refused unless randomness alone looked like it."""
+        refusal = None
+        for plan in guesses:
+            try:
+                self._follow_changes(plan)
+            except Mixing as mixing:
+                if plan.gathers:
+                    raise
+                refusal = mixing
+                continue
+            if not plan.lost:
+                return plan
+        if routed := [plan for plan in guesses if plan.gathers]:
+            return routed[0]
+        if refusal:
+            raise refusal
+        return guesses[0]
+
     def _check_size_independence(self, plan: Plan) -> None:
         """Equal rows must give equal outputs, whatever their number and place."""
         two, three = self._equal_rows
-        if self._sandbox.was_random:
+        if self._is_random:
             with self._sandbox.run(evaluating=True):
                 two, three = ([t.detach() for t in self._run((2,) * n)] for n in (2, 3))
             if self._sandbox.was_random or len(two) != len(three):
@@ -124,7 +184,7 @@ class Probe:
         has_rows = any(slot and slot.layout for slot in plan.outputs)
         has_totals = any(slot and not slot.layout for slot in plan.outputs)
         for with_totals in (True, False) if has_rows and has_totals else (True,):
-            runs, outputs, buffers = zip(
+            watchers, outputs, buffers = zip(
                 *[self._watch(plan, rows, with_totals) for rows in RUNS], strict=True
             )
             self._check_buffers(buffers)
@@ -132,14 +192,19 @@ class Probe:
             if plan.lost:
                 return
             try:
-                plan.steps, plan.coupled_totals = settle_steps(plan, list(runs)), not with_totals
+                if plan.gathers:
+                    rotated = self._watch(plan, (*RUNS[0][1:], RUNS[0][0]), with_totals)[0]
+                    check_routes(list(watchers), rotated)
+                runs = [watcher.observations for watcher in watchers]
+                plan.steps, plan.coupled_totals = settle_steps(plan, runs), not with_totals
                 return
             except Unplanned as reason:
                 lost = str(reason)
         plan.lost = lost
 
     def _watch(self, plan: Plan, rows: tuple[int, ...], with_totals: bool) -> tuple[Any, ...]:
-        with self._sandbox.run(), Watcher(self._parameters, plan) as watcher:
+        watcher = (RoutingWatcher if plan.gathers else Watcher)(self._parameters, plan)
+        with self._trial(bool(plan.gathers)), watcher:
             outputs = self._run(rows)
             if len(outputs) != len(plan.outputs):
                 raise _mixing("the number of its outputs depends on the data")
@@ -162,7 +227,7 @@ class Probe:
                     undispatched(torch.autograd.backward)(roots, seeds)
                 except StrayGradient:
                     plan.lost = "a parameter is used out of sight, as in a custom autograd.Function"
-        return watcher.observations, digests, self._sandbox.changed_buffers
+        return watcher, digests, self._sandbox.changed_buffers
 
     def _check_memory(self) -> None:
         """An attribute may keep an activation, as long as no later call reads it."""
@@ -225,6 +290,16 @@ class Probe:
                     raise _mixing("an example alone gives another output than in a batch")
 
 
+def _gathered_sizes(tracer: Tracer) -> set[tuple[int, ...]]:
+    return {tuple(shape[axis] for axis in gather.axes) for gather, shape in tracer.gathers}
+
+
+def _order(plan: Plan) -> bool | None:
+    """Whether routed tokens come from tensors with the examples first; None if there are none."""
+    slots = [slot for slots in plan.gathers.values() for slot in slots]
+    return all(slot.layout.outer == 1 for slot in slots if slot.layout) if slots else None
+
+
 def _inherit(plan: Plan, verified: Plan) -> bool:
     """Spares a new sequence length the slower half of the probe, if nothing else differs."""
 
@@ -246,6 +321,8 @@ def _inherit(plan: Plan, verified: Plan) -> bool:
         return tuple(carried(a, b) for a, b in zip(new, old, strict=True))
 
     if plan.lost or verified.lost or plan.steps.keys() != verified.steps.keys():
+        return False
+    if _order(plan) != _order(verified):
         return False
     with contextlib.suppress(LookupError, ValueError):
         each(plan.inputs, verified.inputs)

@@ -8,7 +8,8 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from .interceptor import Interceptor, mutates, results
 from .layout import slot_from_growth
-from .plan import Func, Key, Step, name_of
+from .plan import Func, Gather, Key, Step, name_of
+from .routes import gather_of
 
 
 class Shapes(NamedTuple):
@@ -25,23 +26,37 @@ class Tracer(Interceptor):
         super().__init__(parameters)
         self.log: list[Shapes] = []
         self.steps: dict[Key, list[Step]] = {}
+        self.gathers: list[tuple[Gather, torch.Size]] = []
         self.lost: str | None = None
         self._earlier = earlier
         self._downstream = WeakIdKeyDictionary(dict.fromkeys(parameters, True))
 
     def other(self, func: Func, args: Any, kwargs: Any, tensors: list[Tensor]) -> Any:
+        self.gathering(func, args, kwargs)
         if any(tensor in self._downstream for tensor in tensors):
             return self._trace((func, ()), args, kwargs, tensors)
         return func(*args, **kwargs)
 
     def consume(self, key: Key, args: Any, kwargs: Any, tensors: list[Tensor]) -> Any:
+        self.gathering(key[0], args, kwargs)
         if torch._C._are_functorch_transforms_active():
             self.lost = "it uses a parameter inside a torch.func transform"
         return self._trace(key, args, kwargs, tensors)
 
+    def gathering(self, func: Func, args: Any, kwargs: Any) -> None:
+        if gather := gather_of(func, args, kwargs):
+            self.gathers.append((gather, args[0].shape))
+
     def _trace(self, key: Key, args: Any, kwargs: Any, tensors: list[Tensor]) -> Any:
-        func, before = key[0], [tensor.shape for tensor in tensors]
-        result = func(*args, **kwargs)
+        before = [tensor.shape for tensor in tensors]
+        result = key[0](*args, **kwargs)
+        self.note(key, args, tensors, before, result)
+        return result
+
+    def note(
+        self, key: Key, args: Any, tensors: list[Tensor], before: list[torch.Size], result: Any
+    ) -> None:
+        func = key[0]
         outputs = results(func, args, result)
         if torch.is_grad_enabled():
             differentiable = any(t.requires_grad for t in outputs)
@@ -49,13 +64,12 @@ class Tracer(Interceptor):
             differentiable = any(t.is_floating_point() for t in outputs) and not _detaches(func)
         unchanged = not mutates(func) and all(any(t is i for i in tensors) for t in outputs)
         if not differentiable or unchanged:
-            return result
+            return
         self.log.append(Shapes(func, before, [tensor.shape for tensor in outputs]))
         for tensor in outputs:
             self._downstream[tensor] = True
         if self._earlier is not None and self.lost is None:
             self._compare(key, outputs)
-        return result
 
     def _compare(self, key: Key, outputs: list[Tensor]) -> None:
         assert self._earlier is not None
