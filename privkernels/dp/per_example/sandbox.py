@@ -12,6 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from .arithmetic import true_float32
 from .layout import Layout, Slot
 from .trees import tensors, with_tensors
 
@@ -147,7 +148,7 @@ class Sandbox:
         python_state, numpy_state = random.getstate(), np.random.get_state()
         start = self._random_state()
         try:
-            with torch.random.fork_rng(self._devices):
+            with torch.random.fork_rng(self._devices), true_float32():
                 for _, module, _ in self._attributes if evaluating else ():
                     module.training = False
                 yield
