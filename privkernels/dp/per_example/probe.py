@@ -15,7 +15,7 @@ from .layout import Slot, slot_from_growth
 from .passes import Forward, assemble, row_calls
 from .plan import Plan, Step, Unplanned
 from .ragged import unboxed
-from .routing import RoutingTracer, RoutingWatcher, check_routes
+from .routing import SHIFTED, RoutingTracer, RoutingWatcher, check_routes
 from .sandbox import RowPool, Sandbox, input_layouts, same
 from .tracing import Tracer
 from .trees import reachable_tensors, tensors
@@ -193,8 +193,8 @@ class Probe:
                 return
             try:
                 if plan.gathers:
-                    rotated = self._watch(plan, (*RUNS[0][1:], RUNS[0][0]), with_totals)[0]
-                    check_routes(list(watchers), rotated)
+                    shifted = self._watch(plan, SHIFTED, with_totals)[0]
+                    check_routes(list(watchers), shifted)
                 runs = [watcher.observations for watcher in watchers]
                 plan.steps, plan.coupled_totals = settle_steps(plan, runs), not with_totals
                 return

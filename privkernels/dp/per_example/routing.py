@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .evidence import ROWS, Digest, Watcher, possible_layouts
+from .evidence import ROWS, RUNS, Digest, Watcher, possible_layouts
 from .interceptor import FIRST_ONLY, Interceptor
 from .layout import Layout, Slot, slot_from_growth
 from .ledger import Ledger
@@ -16,6 +16,9 @@ from .routed import RoutedCall, record
 from .routes import Routes, gather_of
 from .tracing import Tracer
 from .trees import operands
+
+# The first run's rows, one place earlier. They keep their order, since lengths may be sorted.
+SHIFTED = (*RUNS[0][1:], RUNS[2][-1])
 
 
 class Following(Interceptor):
@@ -131,14 +134,15 @@ class RoutingWatcher(Following, Watcher):
         return result
 
 
-def check_routes(watchers: list[RoutingWatcher], rotated: RoutingWatcher) -> None:
-    """An example must bring the same tokens to each weight when the others change, and when the
-    first run's rows each move up by one place, as they did for `rotated`."""
+def check_routes(watchers: list[RoutingWatcher], shifted: RoutingWatcher) -> None:
+    """An example must bring the same tokens to a weight when the others change or it moves."""
     for place, like in {k: t for watcher in watchers for k, t in watcher.totals.items()}.items():
         slot, zeros = Slot((1, like.shape[1]), Layout(0)), torch.zeros_like(like)
-        digests = [Digest.of(watcher.totals.get(place, zeros), slot) for watcher in watchers]
-        back = Digest.of(rotated.totals.get(place, zeros).roll(1, 0), slot)
-        moved = place[1] >= 0 and digests[0].changed(back).any()  # gradients go by the place
+        *digests, after = (
+            Digest.of(w.totals.get(place, zeros), slot) for w in (*watchers, shifted)
+        )
+        before = Digest(digests[0].values.roll(-1, 0), digests[0].slack)
+        moved = place[1] >= 0 and before.changed(after)[:-1].any()  # gradients go by the place
         if moved or not possible_layouts(slot, digests):
             name = name_of(place[0][0])
             raise Unplanned(f"the tokens that it routes to {name} cannot be followed")
