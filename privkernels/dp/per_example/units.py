@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ..._transfer import sent
 from ...ops.layers.weights import Weights
 from .ledger import Entry, Use, merged
 from .terms import Dense, Term
@@ -49,7 +50,7 @@ class Groups:
         def index(places: np.ndarray) -> slice | Tensor:
             if (np.diff(places) == 1).all():  # as the sampler orders them, which saves a copy
                 return slice(int(places[0]), int(places[-1]) + 1)
-            return torch.from_numpy(places).to(device)
+            return sent(torch.from_numpy(places), device)
 
         sizes, order = np.bincount(owners), owners.argsort(kind="stable")
         self._owners, self._device, self.count = owners, device, len(sizes)
@@ -62,7 +63,7 @@ class Groups:
 
     @functools.cached_property
     def owners(self) -> Tensor:
-        return torch.from_numpy(self._owners).to(self._device)
+        return sent(torch.from_numpy(self._owners), self._device)
 
     def summed(self, rows: Tensor) -> Tensor:
         total = rows.new_empty(self.count, *rows.shape[1:])
@@ -142,7 +143,7 @@ def _padded(uses: list[Use], owners: np.ndarray, count: int, device: torch.devic
     sizes, order = np.bincount(owners, minlength=count), owners.argsort(kind="stable")
     widest = int(sizes.max())
     present = (np.arange(widest) < sizes[:, None]).ravel()
-    places = torch.from_numpy(np.flatnonzero(present)[order.argsort()]).to(device)
+    places = sent(torch.from_numpy(np.flatnonzero(present)[order.argsort()]), device)
 
     def spread(tensor: Tensor) -> Tensor:
         return tensor.new_zeros(len(present), *tensor.shape[1:]).index_copy_(0, places, tensor)
