@@ -271,14 +271,17 @@ def _padded(term: Term, rows: range | None, parameter: Tensor) -> Term:
 
 
 def _batched_vjp(tensor: Tensor, inputs: list[Tensor], grads: Tensor) -> list[Tensor | None]:
-    def vjp(grad: Tensor, batched: bool) -> tuple[Tensor | None, ...]:
-        options = {"retain_graph": True, "allow_unused": True, "is_grads_batched": batched}
-        return torch.autograd.grad(tensor, inputs, grad.to(tensor.dtype), **options)
+    def vjp(grad: Tensor) -> dict[int, Tensor]:
+        found = torch.autograd.grad(tensor, inputs, grad, retain_graph=True, allow_unused=True)
+        return {place: each for place, each in enumerate(found) if each is not None}
 
     if not tensor.requires_grad:
         raise PrivacyError("a tensor computed from parameters was detached in place after its use")
+    grads = grads.to(tensor.dtype)
     try:
-        return list(vjp(grads, batched=True))
+        # Not is_grads_batched, which loops over the rows for norms, lookups and interpolation.
+        stacks = torch.vmap(vjp)(grads)
     except RuntimeError:  # some backward formulas cannot be vectorised; the loop is as exact
-        columns: Any = zip(*[vjp(grad, batched=False) for grad in grads], strict=True)
-        return [None if column[0] is None else torch.stack(column) for column in columns]
+        rows = [vjp(grad) for grad in grads]
+        stacks = {place: torch.stack([row[place] for row in rows]) for place in rows[0]}
+    return [stacks.get(place) for place in range(len(inputs))]

@@ -15,6 +15,7 @@ from .ledger import Ledger, Use
 from .plan import Plan, name_of
 from .ragged import unboxed
 from .recorder import Recorder
+from .routing import RoutingRecorder
 from .terms import Dense
 from .trees import leaves, map_leaves, tensors, with_tensors
 
@@ -53,7 +54,7 @@ class BatchedPass(Pass):
 
     def __init__(self, ledger: Ledger, call: Any, plan: Plan) -> None:
         super().__init__(ledger, call, plan.inputs)
-        self.recorder = Recorder(plan, ledger)
+        self.recorder = (RoutingRecorder if plan.gathers else Recorder)(plan, ledger)
 
     def forward(self, forward: Forward, call: Any) -> Any:
         with self.recorder:
