@@ -4,7 +4,7 @@
 
 It records the launches that a sweep of dtypes and shapes asks for, specialises them as Triton's
 own launcher would, prints one line of JSON for each, and fails on a spill, too much shared memory
-or a product without tensor cores. It needs no driver, but must not be
+or a product without tensor cores or 16-byte loads. It needs no driver, but must not be
 interpreted.
 """
 
@@ -44,18 +44,24 @@ def sweep(dtype, batch):
     clipping.streaming.add_noise([rows], 1.0, 1.0, example_key())
     plausibility.log_ratios([rows[0].to(wide)], [rows[0]], [rows], 1.0, torch.zeros(batch).double())
     plausibility.pairwise_sqdist(rows, rows, torch.zeros(batch, batch).double())
-    for tokens in (16, 32, 128):
-        layers.ghost_sq_norm(new(batch, tokens, 256), new(batch, tokens, 256))
-    for width in (16, 32, 64):
-        layers.ghost_sq_norm(new(batch, 256, width), new(batch, 256, width))
+    # Every tile: Gram matrices of each size, then gradients of each, with an odd width among them.
+    shapes = [(1, 256, 256), (64, 256, 256), (128, 1024, 1024), (256, 256, 8), (256, 64, 64)]
+    shapes += [(1, 256, 8), (256, 256, 257)]
+    pairs = [(new(batch, tokens, p), new(batch, tokens, d)) for tokens, p, d in shapes]
+    layers.outer_sq_norms(pairs)
+    layers.outer_sums(pairs, Weights(torch.ones(batch), None))
+    layers.outer_grads(*pairs[-1])
+    layers.token_sums(pairs[-1])
     x = new(batch, 64, 64)
     layers.embedding_sq_norm(torch.zeros(batch, 64).long(), x)
-    layers.outer_sums([(x, x)], Weights(torch.ones(batch), None))
-    image, geometry = x.view(batch, 64, 8, 8), ConvGeometry((3, 3), (1, 1), (1, 1), (1, 1), 1)
+    geometry = ConvGeometry((3, 3), (1, 1), (1, 1), (1, 1), 1)
+    for channels, side in [(64, 8), (16, 16)]:
+        image = new(batch, channels, side, side)
+        layers.conv_sq_norm(image, image, geometry)
     layers.conv_grads(image, image, geometry)
-    layers.conv_sq_norm(image, image, geometry)
-    layers.layer_norm_grads(x, x, 1e-5, True)
-    layers.layer_norm_grads(x, x, 1e-5, False)
+    layers.conv_grads(image, image, geometry._replace(groups=16))
+    for tokens in (x, new(batch, 1024, 512)):
+        layers.layer_norm_grads(tokens, tokens, 1e-5, True)
     layers.group_norm_grads(x, x, 16, 1e-5)
     club.covariance(rows, rows)
     club.centred(rows, torch.ones(()).double(), rows)
@@ -85,6 +91,13 @@ def launches(target, dtypes, batch):
     return found
 
 
+def load_bytes(ptx):
+    """The widths of the loads from global memory."""
+    copies = re.findall(r"cp\.async\.c[ag]\.shared\.global[^;]*?\], (0x\w+|\d+)[,;]", ptx)
+    loads = re.findall(r"ld\.global\S*?(?:\.v(\d))?\.[bfsu](\d+)\s", ptx)
+    return {int(size, 0) for size in copies} | {int(n or 1) * int(bits) // 8 for n, bits in loads}
+
+
 def describe(target, name, source, options):
     kernel = triton.compile(source, target=target, options=vars(options))
     with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
@@ -101,13 +114,19 @@ def describe(target, name, source, options):
         "spilled_bytes": int(re.search(r"STACK:(\d+)", usage)[1]),
         "shared_bytes": kernel.metadata.shared,
         "tensor_cores": "mma" in kernel.asm["ptx"],
+        "load_bytes": sorted(load_bytes(kernel.asm["ptx"])),
     }
 
 
 def faults(row):
     multiplies = row["kernel"].endswith("_tiles")
     limit = 99 * 1024  # the least that any GPU from sm_80 on has
-    return row["spilled_bytes"] or row["shared_bytes"] > limit or row["tensor_cores"] != multiplies
+    return (
+        row["spilled_bytes"]
+        or row["shared_bytes"] > limit
+        or row["tensor_cores"] != multiplies
+        or (multiplies and 16 not in row["load_bytes"])
+    )
 
 
 def main(architectures, dtypes):

@@ -50,20 +50,109 @@ def test_ghost_norm_of_nothing(backend, shape):
     assert got.tolist() == [0] * shape[0]
 
 
-@pytest.mark.parametrize(("dtype", "layout"), list(zip(DTYPES, LAYOUTS, strict=True)))
-def test_weighted_outer(backend, dtype, layout):
-    left, right, factors = (
-        torch.randn(3, 37, 70).to(dtype),
-        torch.randn(3, 37, 9).to(dtype),
-        torch.rand(3),
-    )
-    expected = (factors.double()[1:, None, None] * left.double()[1:].mT @ right.double()[1:]).sum(0)
-    factors[0], left[0], right[0] = 0, torch.nan, torch.inf
-    weights = layers.Weights(factors, factors > 0)
-    got = layers.backend(left).outer_sums([(relaid(left, layout), relaid(right, layout))], weights)[
-        0
+def random_pairs(shapes, dtype, batch=2):
+    return [
+        (torch.randn(batch, tokens, p).to(dtype), torch.randn(batch, tokens, d).to(dtype))
+        for tokens, p, d in shapes
     ]
-    assert_near(got, expected, accuracy(dtype))
+
+
+def products(pairs):
+    return [left.double().mT @ right.double() for left, right in pairs]
+
+
+# One token, Gram matrices, thin either way round, and no tokens at all.
+MIXED = [(1, 24, 40), (5, 70, 33), (37, 70, 9), (17, 8, 24), (0, 8, 8)]
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_layers_of_many_shapes_at_once(backend, dtype, layout):
+    pairs, factors = random_pairs(MIXED, dtype, 3), torch.rand(3)
+    expected, kernels = products(pairs), layers.backend(factors)
+    laid = [(relaid(left, layout), right) for left, right in pairs]
+    assert_near(kernels.outer_sq_norms(laid), sum(map(sq, expected)), accuracy(dtype))
+    assert_near(kernels.outer_grads(*laid[3]), expected[3], accuracy(dtype))
+    grads = [laid[2][0], laid[3][1], laid[4][0]]
+    for got, g in zip(kernels.token_sums(grads), grads, strict=True):
+        assert_near(got, g.double().sum(1), accuracy(dtype))
+
+    factors[1] = 0
+    for left, right in laid:
+        left[1], right[1] = torch.nan, torch.inf
+    sums = kernels.outer_sums(laid, layers.Weights(factors, factors > 0))
+    for got, grads in zip(sums, expected, strict=True):
+        assert got.dtype == torch.promote_types(dtype, torch.float32)
+        assert_near(got, (factors.double()[:, None, None] * grads).sum(0), accuracy(dtype))
+
+
+@pytest.mark.parametrize("other", [torch.float32, torch.float16, torch.float64])
+def test_layers_of_many_dtypes_at_once(backend, other):
+    pairs, factors = random_pairs([(3, 9, 24), (16, 24, 8)], torch.bfloat16), torch.rand(2)
+    pairs[0] = pairs[0][0], torch.randn(2, 3, 24, dtype=other)
+    expected, kernels = products(pairs), layers.backend(factors)
+    assert_near(kernels.outer_sq_norms(pairs), sum(map(sq, expected)), 4e-6)
+    sums = kernels.outer_sums(pairs, layers.Weights(factors, None))
+    for got, grads in zip(sums, expected, strict=True):
+        assert_near(got, (factors.double()[:, None, None] * grads).sum(0), 4e-6)
+
+
+def test_no_layers(backend):
+    kernels = layers.backend(torch.ones(2))
+    assert kernels.outer_sums([], layers.Weights(torch.ones(2), None)) == []
+    assert kernels.token_sums([]) == []
+
+
+@pytest.mark.parametrize(
+    "shape",
+    [
+        (70, 1160, 136),  # more than one band of tiles
+        (130, 2504, 520),  # Gram tiles off the diagonal
+        (66, 4203, 104),  # an odd vocabulary, in two parts
+        (300, 136, 130),  # the gradient's own tiles
+    ],
+)
+def test_wide_layers_in_half_precision(backend, shape):
+    """Tensor cores may lose 2^-23 of a sum for each of its terms, and norms make up for it."""
+    (tokens, p, d), factors = shape, torch.rand(2)
+    pairs = random_pairs([shape], torch.bfloat16)
+    (expected,), kernels = products(pairs), layers.backend(factors)
+    excess = kernels.outer_sq_norms(pairs) / sq(expected) - 1
+    assert excess.min() > (0 if backend == "triton" else -4e-6)
+    assert excess.max() < 2 * (p + d) * 2.0**-23
+    if p < 2000:
+        (got,) = kernels.outer_sums(pairs, layers.Weights(factors, None))
+        assert_near(got, (factors.double()[:, None, None] * expected).sum(0), tokens * 2.0**-23)
+
+
+@pytest.mark.parametrize("tokens", [2, 40])
+def test_only_doubtful_examples_differ_from_their_float32_norms(backend, tokens):
+    """Plain, zero, huge, tiny, lopsided and NaN examples, each beside an ordinary layer."""
+    pairs = random_pairs([(tokens, 24, 16), (2, 8, 8)], torch.float32, 6)
+    pairs[0][0].mul_(torch.tensor([1, 0, 1e25, 1e-25, 1e-24, torch.nan])[:, None, None])
+    pairs[0][1][4] *= 1e18
+    pairs[1][0].mul_(torch.tensor([1, 0, 1, 0, 1e-6, 1])[:, None, None])
+    got, expected = layers.backend(pairs[0][0]).outer_sq_norms(pairs), sum(map(sq, products(pairs)))
+    torch.testing.assert_close(got[[0, 2, 4]], expected[[0, 2, 4]], rtol=4e-6, atol=0)
+    assert 0 <= got[1] < 1e-24
+    assert expected[3] * (1 - 4e-6) <= got[3] < 1e-24
+    assert got[5].isnan()
+
+
+def test_a_long_sequence_in_embeddings_and_layer_norm(backend, monkeypatch):
+    if backend == "triton":
+        monkeypatch.setattr("privkernels.ops.layers.triton_normalisation.MOST_REPEATED", 0)
+    x, g = torch.randn(2, 130, 40) + 2, torch.randn(2, 130, 40)
+    expected = loop(lambda a, w: F.layer_norm(a, (40,), *w, 0.1), torch.ones(2, 40), x, g)
+    assert_near(layers.backend(x).layer_norm_grads(x, g, 0.1, True), expected.transpose(0, 1), 4e-6)
+    ids, g = torch.randint(3, (1, 20)), torch.randn(1, 20, 520)
+    expected = sq(loop(F.embedding, torch.zeros(3, 520), ids, g))
+    assert_near(layers.backend(x).embedding_sq_norm(ids, g), expected, 4e-6)
+
+
+def test_a_long_padded_filter(backend):
+    geometry = layers.ConvGeometry((33,), (2,), (16,), (1,), 1)
+    check_conv(geometry, 1, 2, (9,), torch.float32, "contiguous")
 
 
 def test_cancelling_tokens_do_not_hide_a_norm(backend):

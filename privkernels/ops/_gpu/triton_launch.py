@@ -1,4 +1,7 @@
-"""The one place where Triton kernels start, so that tests can list every configuration."""
+"""The one place where Triton kernels start, so that tests can list every configuration.
+
+A kernel's integer arguments are annotated `tl.tensor`. Triton reads `int` as "always 32 bits, and
+never a constant", which loses the unit strides that 16-byte loads depend on."""
 
 from typing import Any
 
@@ -28,6 +31,10 @@ def launch(kernel: Any, grid: tuple[int, ...], *args: Any, **options: Any) -> No
     """The first argument is a tensor on the device to run on."""
     if all(grid):
         start(kernel, grid, args, {**options, "enable_fp_fusion": True})
+
+
+def ceil_div(count: int, size: int) -> int:
+    return -(-count // size)  # on the host, triton.cdiv takes fifty times as long
 
 
 def compute_type(*tensors: torch.Tensor) -> Any:
@@ -77,7 +84,7 @@ def add_product(total: tl.tensor, a: tl.tensor, b: tl.tensor) -> tl.tensor:
     elif a.dtype == b.dtype and a.dtype != tl.float32 and not INTERPRETED:
         product = tl.dot(a, b)
     else:  # plain TF32 would truncate the operands, and so understate a norm
-        product = tl.dot(a.to(tl.float32), b.to(tl.float32), input_precision="tf32x3")
+        product = tl.dot(widened(a, tl.float32), widened(b, tl.float32), input_precision="tf32x3")
     # Tensor cores truncate as they accumulate. An fma stops the compiler from leaving the whole
     # sum to them, as it would with a plus.
     return tl.fma(product, tl.full(total.shape, 1, total.dtype), total)

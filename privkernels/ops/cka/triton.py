@@ -12,8 +12,8 @@ gram_products = reference.gram_products
 
 @triton.jit(do_not_specialize=["n"])
 def _column_statistics(
-    x: tl.tensor, means: tl.tensor, spreads: tl.tensor, n: int, width: int, row_stride: int,
-    col_stride: int, TYPE: tl.constexpr,
+    x: tl.tensor, means: tl.tensor, spreads: tl.tensor, n: tl.tensor, width: tl.tensor,
+    row_stride: tl.tensor, col_stride: tl.tensor, TYPE: tl.constexpr,
 ) -> None:  # fmt: skip
     """Each column's mean, and each block of columns' largest distance from the first row."""
     k = span(tl.program_id(0), 32)
@@ -31,8 +31,9 @@ def _column_statistics(
 
 @triton.jit(do_not_specialize=["n"])
 def _gram_tiles(
-    x: tl.tensor, means: tl.tensor, scale: tl.tensor, partial: tl.tensor, n: int, width: int,
-    row_stride: int, col_stride: int, TYPE: tl.constexpr, TILE: tl.constexpr,
+    x: tl.tensor, means: tl.tensor, scale: tl.tensor, partial: tl.tensor, n: tl.tensor,
+    width: tl.tensor, row_stride: tl.tensor, col_stride: tl.tensor, TYPE: tl.constexpr,
+    TILE: tl.constexpr,
 ) -> None:  # fmt: skip
     """An upper tile of one span's Gram matrix and its mirror image, standardising as it loads."""
     row, col = tl.program_id(0), tl.program_id(1)

@@ -10,8 +10,9 @@ ROWS, COLS = tl.constexpr(16), tl.constexpr(64)
 
 @triton.jit
 def _from_first_row(
-    x: tl.tensor, i: tl.tensor, j: tl.tensor, batch: int, width: int, row: int, col: int
-) -> tl.tensor:
+    x: tl.tensor, i: tl.tensor, j: tl.tensor, batch: tl.tensor, width: tl.tensor, row: tl.tensor,
+    col: tl.tensor,
+) -> tl.tensor:  # fmt: skip
     inside = (i < batch) & (j < width)
     first = widened(tl.load(x + j * col, j < width, 0), tl.float64)
     return tl.where(
@@ -21,8 +22,8 @@ def _from_first_row(
 
 @triton.jit(do_not_specialize=["batch"])
 def _covariances(
-    a: tl.tensor, b: tl.tensor, partial: tl.tensor, batch: int, width: int, a_row: int,
-    a_col: int, b_row: int, b_col: int,
+    a: tl.tensor, b: tl.tensor, partial: tl.tensor, batch: tl.tensor, width: tl.tensor,
+    a_row: tl.tensor, a_col: tl.tensor, b_row: tl.tensor, b_col: tl.tensor,
 ) -> None:  # fmt: skip
     j = span(tl.program_id(0), COLS)[None, :]
     a_sum = tl.zeros((ROWS, COLS), tl.float64)
@@ -41,8 +42,8 @@ def _covariances(
 
 @triton.jit(do_not_specialize=["batch"])
 def _centre(
-    x: tl.tensor, scale: tl.tensor, out: tl.tensor, batch: int, width: int, row: int, col: int,
-    TYPE: tl.constexpr,
+    x: tl.tensor, scale: tl.tensor, out: tl.tensor, batch: tl.tensor, width: tl.tensor,
+    row: tl.tensor, col: tl.tensor, TYPE: tl.constexpr,
 ) -> None:  # fmt: skip
     j = span(tl.program_id(0), COLS)[None, :]
     total = tl.zeros((ROWS, COLS), tl.float64)
@@ -59,8 +60,8 @@ def _centre(
 
 @triton.jit(do_not_specialize=["batch"])
 def _label_gaps(
-    logits: tl.tensor, labels: tl.tensor, sizes: tl.tensor, partial: tl.tensor, batch: int,
-    classes: int, row: int, col: int,
+    logits: tl.tensor, labels: tl.tensor, sizes: tl.tensor, partial: tl.tensor, batch: tl.tensor,
+    classes: tl.tensor, row: tl.tensor, col: tl.tensor,
 ) -> None:  # fmt: skip
     i = span(tl.program_id(0), ROWS)[:, None]
     label = tl.load(labels + i, i < batch, 0)

@@ -16,7 +16,9 @@ POWERS, OUTPUTS = tl.constexpr(64), tl.constexpr(32)
 
 
 @triton.jit
-def _shifted(row: tl.tensor, c: tl.tensor, classes: int, stride: int, top: tl.tensor) -> tl.tensor:
+def _shifted(
+    row: tl.tensor, c: tl.tensor, classes: tl.tensor, stride: tl.tensor, top: tl.tensor
+) -> tl.tensor:
     """The floor is finite, since power 0 times a masked logit's -inf would be NaN."""
     gaps = widened(tl.load(row + c * stride, c < classes, 0), top.dtype) - top
     return tl.where(gaps < -1e30, -1e30, gaps)
@@ -24,8 +26,8 @@ def _shifted(row: tl.tensor, c: tl.tensor, classes: int, stride: int, top: tl.te
 
 @triton.jit
 def _normalisers(
-    logits: tl.tensor, powers: tl.tensor, tops: tl.tensor, log_sums: tl.tensor, classes: int,
-    count: int, row_stride: int, stride: int, TYPE: tl.constexpr,
+    logits: tl.tensor, powers: tl.tensor, tops: tl.tensor, log_sums: tl.tensor, classes: tl.tensor,
+    count: tl.tensor, row_stride: tl.tensor, stride: tl.tensor, TYPE: tl.constexpr,
 ) -> None:  # fmt: skip
     b, i = tl.program_id(0).to(tl.int64), span(tl.program_id(1), POWERS)
     a, top = tl.load(powers + i, i < count, 0).to(TYPE), widened(tl.load(tops + b), TYPE)
@@ -40,7 +42,8 @@ def _normalisers(
 @triton.jit
 def _log_probabilities(
     logits: tl.tensor, tops: tl.tensor, log_sums: tl.tensor, b: tl.tensor, a: tl.tensor,
-    i: tl.tensor, c: tl.tensor, classes: int, count: int, row_stride: int, stride: int,
+    i: tl.tensor, c: tl.tensor, classes: tl.tensor, count: tl.tensor, row_stride: tl.tensor,
+    stride: tl.tensor,
 ) -> tl.tensor:  # fmt: skip
     z = _shifted(logits + b * row_stride, c, classes, stride, widened(tl.load(tops + b), a.dtype))
     log_p = a[:, None] * z[None, :] - tl.load(log_sums + b * count + i, i < count, 0)[:, None]
@@ -50,9 +53,10 @@ def _log_probabilities(
 @triton.jit(do_not_specialize=["first_power"])
 def _walk(
     logits: tl.tensor, powers: tl.tensor, tops: tl.tensor, log_sums: tl.tensor, order: tl.tensor,
-    bounds: tl.tensor, given: tl.tensor, qy: int, qi: int, qc: int, classes: int, count: int,
-    row_stride: int, stride: int, first_power: int, divergences: tl.tensor, weights: tl.tensor,
-    out: tl.tensor, TYPE: tl.constexpr,
+    bounds: tl.tensor, given: tl.tensor, qy: tl.tensor, qi: tl.tensor, qc: tl.tensor,
+    classes: tl.tensor, count: tl.tensor, row_stride: tl.tensor, stride: tl.tensor,
+    first_power: tl.tensor, divergences: tl.tensor, weights: tl.tensor, out: tl.tensor,
+    TYPE: tl.constexpr,
 ) -> None:  # fmt: skip
     """Without weights, out[b, block, i] = the block's part of KL. With them, out[b, c] gains the
     gradient."""
@@ -104,7 +108,7 @@ def _walk(
 
 @triton.jit
 def _class_means(
-    divergences: tl.tensor, order: tl.tensor, bounds: tl.tensor, out: tl.tensor, count: int
+    divergences: tl.tensor, order: tl.tensor, bounds: tl.tensor, out: tl.tensor, count: tl.tensor
 ) -> None:
     y, i = tl.program_id(0).to(tl.int64), span(tl.program_id(1), POWERS)
     start, end = tl.load(bounds + y), tl.load(bounds + y + 1)

@@ -15,8 +15,8 @@ count_similar = reference.count_similar
 
 @triton.jit(do_not_specialize=["n", "m"])
 def _sq_distances(
-    x: tl.tensor, y: tl.tensor, partial: tl.tensor, n: int, m: int, width: int, x_row: int,
-    x_col: int, y_row: int, y_col: int,
+    x: tl.tensor, y: tl.tensor, partial: tl.tensor, n: tl.tensor, m: tl.tensor, width: tl.tensor,
+    x_row: tl.tensor, x_col: tl.tensor, y_row: tl.tensor, y_col: tl.tensor,
 ) -> None:  # fmt: skip
     across = tl.cdiv(m, TILE)
     i, j = span(tl.program_id(0) // across, TILE), span(tl.program_id(0) % across, TILE)
