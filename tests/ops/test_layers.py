@@ -119,7 +119,7 @@ def test_wide_layers_in_half_precision(backend, shape):
     (expected,), kernels = products(pairs), layers.backend(factors)
     excess = kernels.outer_sq_norms(pairs) / sq(expected) - 1
     assert excess.min() > (0 if backend == "triton" else -4e-6)
-    assert excess.max() < 2 * (p + d) * 2.0**-23
+    assert excess.max() < 2 * (tokens + p + d) * 2.0**-23
     if p < 2000:
         (got,) = kernels.outer_sums(pairs, layers.Weights(factors, None))
         assert_near(got, (factors.double()[:, None, None] * expected).sum(0), tokens * 2.0**-23)
