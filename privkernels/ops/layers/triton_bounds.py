@@ -46,7 +46,7 @@ def gradient_sums(tile: tl.tensor) -> tuple[tl.tensor, ...]:
     value = _total(tile * tile)
     size = value
     if tile.dtype != tl.float64:  # a square may underflow
-        size += tl.where(tl.max(tl.max(tl.abs(tile), 1)) > 0, UNDERFLOW, 0.0)
+        size += tl.where(_total(tl.abs(tile)) > 0, UNDERFLOW, 0.0)
     return value, size
 
 
