@@ -1,6 +1,7 @@
 """The Gaussian mechanism on sampled units. Nothing else adds noise to a gradient or spends ε."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -20,6 +21,7 @@ from .sink import Sink
 from .sums import Sums
 
 if TYPE_CHECKING:
+    from .graphs.sums import StaticSums
     from .loop.trace import Origin
 
 
@@ -28,6 +30,7 @@ class _Step:
 
     def __init__(self) -> None:
         self.sums: dict[Tensor, Tensor] = {}
+        self.static: StaticSums | None = None  # whose tensors those are, in a graphed step
         self.draw: Draw | None = None
         self.drawn_before: int | None = None  # the sampler's count at a batch with no identity
         self.used: dict[Piece, set[int] | None] = {}  # which of its units, if not all
@@ -100,10 +103,7 @@ class Mechanism(Sink):
             before = step.used.get(piece, set())
             units = None if all_rows else {*origin.owners[origin.rows].tolist()}
             if len(origin.rows) and (before is None or (before and (all_rows or before & units))):  # type: ignore[operator]
-                raise PrivacyError(
-                    "backward() ran twice on the same rows, which would count them twice. Pass "
-                    "each through the model exactly once, or add its losses and call it once."
-                )
+                raise _twice()
             step.used[piece] = None if units is None or before is None else before | units
             if origin.filtered:
                 step.excused.add(piece)
@@ -121,11 +121,36 @@ class Mechanism(Sink):
         step.doubts += [doubt for doubt in gradients.doubts if not doubt[0].is_cpu]
         step.units += len(gradients.units)
         step.bound = max(step.bound, self.max_grad_norm)
+        self.add_to(step.sums, gradients)
+
+    def add_to(self, sums: dict[Tensor, Tensor], gradients: Gradients) -> None:
+        """The part of `add` that runs on the device."""
         entries = gradients.entries
         with torch.no_grad():
             bound = self.max_grad_norm
             weights = example_weights(gradients, self.clipping, bound) if entries else []
-            self.sums.add(step.sums, entries, weights)
+            self.sums.add(sums, entries, weights)
+
+    def gather_in(self, static: "StaticSums") -> None:
+        """Keeps this step's sums where a graph finds them."""
+        step = self._step
+        if step.static is not static:
+            static.clear()
+            for parameter in step.sums.keys() & static.totals.keys():
+                static.totals[parameter].copy_(step.sums[parameter])
+            step.sums, step.static = dict(static.totals), static
+
+    def cut(self, piece: Piece, most: int) -> list[Piece]:
+        """Pieces of at most `most` units, to be admitted in this one's place."""
+        if piece in self._step.used:
+            raise _twice()
+        self._step.used[piece] = None
+        ends, units = np.r_[0, piece.counts.cumsum()], len(piece.counts)
+        spans = [(first, min(first + most, units)) for first in range(0, units or 1, most)]
+        return [
+            replace(piece, rows=piece.rows[ends[a] : ends[b]], counts=piece.counts[a:b])
+            for a, b in spans
+        ]
 
     def finish(self, scaled: bool) -> None:
         self.on_backward(scaled)
@@ -181,7 +206,10 @@ class Mechanism(Sink):
         bound = float(votes[:, 1].max()) or self.max_grad_norm
         std = self.clipping.gradient_noise(self.noise_multiplier) * bound
         scale = 1 / sampler.expected if mean else 1.0
-        noised = self.sums.noised(trainable, step.sums, std, scale, self.stream)
+        if step.static:
+            noised = step.static.noised(trainable, std, scale, self.stream)
+        else:
+            noised = self.sums.noised(trainable, step.sums, std, scale, self.stream)
         self.max_grad_norm = self.clipping.next_bound(
             self.max_grad_norm, float(votes[:, 2].sum()), sampler.expected, self.stream
         )
@@ -218,4 +246,11 @@ def _two_batches() -> PrivacyError:
     return PrivacyError(
         "two Poisson batches were accumulated before one step(), which the accounting does "
         "not cover: raise batch_size and use BatchMemoryManager"
+    )
+
+
+def _twice() -> PrivacyError:
+    return PrivacyError(
+        "backward() ran twice on the same rows, which would count them twice. Pass each through "
+        "the model exactly once, or add its losses and call it once."
     )

@@ -15,6 +15,7 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 from .accounting import Accountant
 from .clipping import AutomaticClipping, FlatClipping
 from .errors import PrivacyError
+from .graphs.step import GraphedStep
 from .heap import keep_freed_memory
 from .loop.state import holds_data
 from .mechanism import Mechanism
@@ -231,12 +232,29 @@ class DPOptimizer(Optimizer):
             self._watch()
             self._watch = None
 
-    def step(self, closure: Callable[[], Any] | None = None) -> Any:  # type: ignore[override]
+    def graphed(self, loss_fn: Callable[[Any], Tensor], micro_batch_size: int) -> GraphedStep:
+        """Returns `step`, such that `step(batch)` takes a whole private step through CUDA graphs.
+
+        It moves the private loader's batch to the model's device, and returns the mean loss, which
+        has no noise. Micro-batches on which a check is due run eagerly.
+
+        Args:
+            loss_fn: from a batch to one loss for each row. A replay does not call it, so whatever
+                in it changes from step to step must be a tensor that is changed in place.
+            micro_batch_size: batches are cut into pieces of so many examples, and the last is
+                padded.
+        """
+        return GraphedStep(self, loss_fn, micro_batch_size)
+
+    def _check_in_use(self) -> None:
         if self._model.released:
             raise PrivacyError(
                 "this optimizer's model has since been made private again, or standard, so it "
                 "would step on noise alone: use the optimizer that make_private returned last"
             )
+
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:  # type: ignore[override]
+        self._check_in_use()
         refuse_capture()
         loss = None
         if closure is not None:

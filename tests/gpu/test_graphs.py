@@ -1,13 +1,17 @@
 """CUDA graphs: real ones if TEST_DEVICE names a GPU, else emulated."""
 
+import copy
 import os
 
 import pytest
 import torch
-from oracle import private, step, wavy
+import torch.nn.functional as F
+from oracle import Net, flat, loop_sum, private, relative_error, step, wavy
 from torch import nn
+from torch.utils.data import DataLoader, TensorDataset
 
 import privkernels as pk
+from privkernels.ops.noise import noise_and_scale_
 
 pytest.importorskip("triton")
 import emulated_graphs
@@ -73,3 +77,245 @@ def test_an_op_without_noise_replays_in_another_graph():
         graph.replay()
         expected = sum(tensor.double().flatten(1).square().sum(1) for tensor in rows)
         torch.testing.assert_close(norms, expected)
+
+
+def classifier(*middle):
+    return nn.Sequential(nn.Linear(5, 4), nn.Tanh(), *middle, nn.Linear(4, 3, bias=False))
+
+
+def mean_loss(model, x, y):
+    return F.cross_entropy(model(x), y)
+
+
+class Run:
+    """A private loop over 24 records, with a graphed step of 4 examples at a time."""
+
+    def __init__(self, model, *, x=None, batch_size=6, noise=0.0, lr=0.0, size=4, **options):
+        with torch.device("cpu"):
+            public = torch.Generator().manual_seed(1)
+            x = torch.randn(24, 5, generator=public) if x is None else x
+            data = TensorDataset(x, torch.randint(3, (24,), generator=public))
+        self.model, self.engine, self.calls = model, pk.PrivacyEngine(accountant="rdp"), 0
+        _, self.optimizer, self.loader = self.engine.make_private(
+            module=model,
+            optimizer=torch.optim.SGD(model.parameters(), lr=lr),
+            data_loader=DataLoader(data, batch_size),
+            noise_multiplier=noise,
+            noise_generator=pk.NoiseStream(0),
+            **{"max_grad_norm": 1.0, **options},
+        )
+        self.step = self.optimizer.graphed(self.losses, size)
+        self.batches = (batch for _ in range(1000) for batch in self.loader)
+
+    def losses(self, batch):
+        self.calls += 1
+        return F.cross_entropy(self.model(batch[0]), batch[1], reduction="none")
+
+    def graphed(self, batch=None):
+        self.loss = self.step(batch or next(self.batches))
+        return flat(p.grad for p in self.model.parameters() if p.requires_grad)
+
+    def eager(self):
+        batch = [tensor.to(DEVICE) for tensor in next(self.batches)]
+        return step(self.model, self.optimizer, mean_loss, batch)
+
+    def until_replayed(self):
+        while not self.step.replays:
+            self.graphed()
+        return self
+
+    def assert_exact(self, views=1):
+        """Takes a step, and returns its number of examples."""
+        batch = next(self.batches)
+        plain = [tensor.as_subclass(torch.Tensor).to(DEVICE) for tensor in plain_copy(batch)]
+        got, bound = self.graphed(batch), self.optimizer.max_grad_norm
+        if not len(plain[0]):
+            assert not got.any()
+            return 0
+        expected, _ = loop_sum(self.model, mean_loss, plain, bound, views)
+        torch.testing.assert_close(got * self.optimizer.expected_batch_size, expected, **CLOSE)
+        with torch.no_grad():
+            loss = mean_loss(self.model, *plain).item()
+        assert self.loss.item() == pytest.approx(loss, rel=1e-5, nan_ok=True)
+        return len(plain[0]) // views
+
+
+CLOSE = {"rtol": 1e-4, "atol": 1e-5}
+
+
+def plain_copy(batch):
+    with torch._C.DisableTorchFunctionSubclass():
+        return [tensor.clone() for tensor in batch]
+
+
+def test_batches_of_any_size_get_the_oracles_gradient():
+    run, replayed = Run(classifier(), batch_size=2, size=3).until_replayed(), set()
+    while not {0, 1, 3, 4} <= replayed:
+        calls = run.calls
+        examples = run.assert_exact()
+        replayed |= {examples} if run.calls == calls else set()
+
+
+def test_a_run_has_the_eager_runs_noise_weights_and_epsilon():
+    """With every setting changed on the way, a draw between replays, and a resume."""
+    model = classifier()
+    graphed, eager = (Run(each, noise=1.0, lr=0.1) for each in (model, copy.deepcopy(model)))
+    changes = {
+        3: lambda optimizer: setattr(optimizer, "noise_multiplier", 2.0),
+        4: lambda optimizer: optimizer._stream._draw(),
+        5: lambda optimizer: setattr(optimizer, "max_grad_norm", 0.25),
+        6: lambda optimizer: optimizer.param_groups[0].update(lr=0.5),
+        7: lambda optimizer: optimizer.load_state_dict(optimizer.state_dict()),
+    }
+    for index in range(9):
+        for run in (graphed, eager) if index in changes else ():
+            changes[index](run.optimizer)
+        assert relative_error(graphed.graphed(), eager.eager()) < 1e-3  # a step of the noise's grid
+    assert graphed.step.replays > 8
+    assert relative_error(*(flat(run.model.parameters()) for run in (graphed, eager))) < 1e-3
+    assert graphed.optimizer._stream.state_dict() == eager.optimizer._stream.state_dict()
+    assert graphed.engine.accountant.history == [(1.0, 0.25, 3), (2.0, 0.25, 6)]
+    assert graphed.engine.get_epsilon(1e-5) == eager.engine.get_epsilon(1e-5)
+    assert graphed.engine.statement() == eager.engine.statement()
+
+
+def test_the_graph_itself_advances_the_nonce():
+    from privkernels.ops._gpu.capture import Recorder
+    from privkernels.ops.noise.graphed import GraphedNoise
+
+    sums, outputs, stream, twin = [torch.zeros(300)], [torch.empty(300)], *map(pk.NoiseStream, (0, 0))
+    noise = GraphedNoise(sums, outputs, Recorder(sums[0].device))
+    for replay in (lambda: noise(1.0, 0.5, stream), noise._replay, noise._replay):
+        expected = [sums[0].zero_().clone()]
+        noise_and_scale_(expected, 1.0, 0.5, twin)
+        replay()
+        assert outputs[0].equal(expected[0])
+
+
+def test_a_record_of_nan_spoils_neither_its_batch_nor_the_padding():
+    x = torch.randn(24, 5, device="cpu")
+    run = Run(classifier(), x=x, batch_size=3).until_replayed()
+    x[::2, 0], replays = torch.nan, run.step.replays
+    while run.step.replays < replays + 4:
+        run.assert_exact()
+
+
+@pytest.mark.parametrize("options", [{"augmentation_multiplicity": 2}, {"units": range(24)}])
+def test_units_of_one_size(options):
+    run = Run(classifier(), **options).until_replayed()
+    run.assert_exact(options.get("augmentation_multiplicity", 1))
+
+
+def test_dropout_is_fresh_and_secret():
+    def gradients(public_seed):
+        torch.manual_seed(0)
+        run = Run(classifier(nn.Dropout()), batch_size=24, size=24).until_replayed()
+        torch.manual_seed(public_seed)
+        generator = torch.cuda if ON_GPU else torch
+        state, calls = generator.get_rng_state(), run.calls
+        found = torch.stack([run.graphed(), run.graphed()])
+        assert run.calls == calls
+        assert generator.get_rng_state().equal(state)
+        return found
+
+    one, other = gradients(1), gradients(2)
+    assert relative_error(*one) > 0.05
+    torch.testing.assert_close(one, other, **CLOSE)
+
+
+def test_a_later_secret_check_catches_a_loss_that_has_begun_to_mix():
+    run, mixing = Run(classifier()), torch.zeros(())
+
+    def losses(batch):
+        return run.losses([batch[0] + mixing * batch[0].mean(0), batch[1]])
+
+    run.step = run.optimizer.graphed(losses, 4)
+    run.until_replayed()
+    mixing.fill_(1)
+    with pytest.raises(pk.PrivacyError, match="change another's gradient"):
+        [run.graphed() for _ in range(60)]
+    with pytest.raises(pk.PrivacyError):
+        run.optimizer.step()
+
+
+def test_a_model_that_mixes_only_under_capture_is_refused():
+    def forward(m, x):
+        capturing = torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
+        return m.layers(x - x.mean(0) if capturing else x)
+
+    with pytest.raises(pk.PrivacyError, match="in the CUDA graph one example changes"):
+        Run(Net(forward, layers=classifier())).until_replayed()
+
+
+def test_a_gradient_that_is_kept_never_shows_a_sum_without_noise():
+    run = Run(classifier(), noise=1.0).until_replayed()
+    released, kept = run.graphed(), [p.grad for p in run.model.parameters()]
+    manager = pk.BatchMemoryManager(
+        data_loader=run.loader, max_physical_batch_size=2, optimizer=run.optimizer
+    )
+    with manager as loader:
+        steps, first = len(run.engine.accountant), next(iter(loader))
+        run.step(first)
+        assert len(run.engine.accountant) == steps
+        assert flat(kept).equal(released)
+        with pytest.raises(pk.PrivacyError, match="twice on the same rows"):
+            run.step(first)
+
+
+def test_a_batch_that_is_stepped_on_again_earns_no_amplification():
+    run = Run(classifier(), noise=1.0).until_replayed()
+    run.graphed(batch := next(run.batches))
+    with pytest.warns(UserWarning, match="not freshly drawn"):
+        run.graphed(batch)
+    assert run.engine.accountant.history[-1] == (0.5, 1.0, 1)
+
+
+def test_new_weights_and_frozen_ones_are_followed():
+    run = Run(classifier()).until_replayed()
+    run.model[0].bias.requires_grad_(False)
+    run.model[0].weight.data = torch.randn(4, 5)
+    replays = run.step.replays
+    while run.step.replays == replays:
+        run.assert_exact()
+
+
+@pytest.mark.parametrize(
+    ("change", "cause"),
+    [
+        (lambda x, y: (x - x.mean(0), y), "as the private data loader gave it"),
+        (lambda x, y: (x.view(-1).sub_(1), x, y)[1:], "as the private data loader gave it"),
+        (lambda x, y: plain_copy([x, y]), "as the private data loader gave it"),
+        (lambda x, y: (x, y.tolist()), "keep for all later batches"),
+    ],
+)
+def test_a_batch_that_a_graph_cannot_follow_is_refused(change, cause):
+    run = Run(classifier())
+    with pytest.raises(pk.PrivacyError, match=cause):
+        run.step(change(*next(run.batches)))
+    assert not len(run.engine.accountant)
+
+
+def test_what_graphs_do_not_support_is_refused():
+    adaptive = {
+        "clipping": "adaptive", "target_unclipped_quantile": 0.5, "clipbound_learning_rate": 0.1,
+        "max_clipbound": 2, "min_clipbound": 0.1, "unclipped_num_std": 1,
+    }  # fmt: skip
+    with pytest.raises(pk.PrivacyError, match="adaptive clipping"):
+        Run(classifier(), **adaptive)
+    with pytest.raises(pk.PrivacyError, match="rows_per_unit"):
+        Run(classifier(), units=[0, 1, 2] * 8, rows_per_unit=2, batch_size=1)
+    run = Run(classifier())
+    with pytest.raises(ValueError, match="one loss for each"):
+        run.optimizer.graphed(lambda batch: run.losses(batch).mean(), 4)(next(run.batches))
+
+
+def test_a_loss_that_draws_noise_or_reads_a_value_is_refused():
+    run = Run(classifier())
+    noisy = lambda batch: run.losses(batch) + pk.ops.add_noise_(torch.zeros(()), 1.0)  # noqa: E731
+    run.step = run.optimizer.graphed(noisy, 4)
+    with pytest.raises(RuntimeError, match="every replay would repeat it"):
+        run.until_replayed()
+    if not ON_GPU:  # there it would spoil the process's CUDA context
+        run.step = run.optimizer.graphed(lambda b: run.losses(b) * torch.ones(()).item(), 4)
+        with pytest.raises(RuntimeError, match="may read a value back"):
+            run.until_replayed()

@@ -52,7 +52,7 @@ class Recorder:
     def __init__(self, device: torch.device) -> None:
         self._device, self._stream = device, torch.cuda.Stream(device)
         self._pool = torch.cuda.graph_pool_handle()
-        self._graphs: list[Any] = []  # a pool goes with its last graph
+        self._first: Any = None  # a pool goes with its last graph
 
     @staticmethod
     def takes(device: torch.device) -> bool:
@@ -76,7 +76,7 @@ class Recorder:
         finally:
             Recorder.tables = None
             torch.clear_autocast_cache()
-        self._graphs.append(graph)
+        self._first = self._first or graph
         used = min(len(tables.words), len(tables.memory))
         tables.memory[:used].copy_(torch.tensor(tables.words[:used], device="cpu"))
 
