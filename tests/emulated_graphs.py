@@ -6,6 +6,7 @@ around them. Random operations take the generator's state of that moment.
 """
 
 import contextlib
+from functools import partial
 from unittest import mock
 
 import torch
@@ -13,6 +14,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from privkernels.ops._gpu import capture, triton_launch
+from privkernels.ops.noise import cpu, reference
 
 _CPU = torch._C.DispatchKeySet(torch._C.DispatchKey.CPU)
 _READS = {"_local_scalar_dense", "nonzero", "equal", "masked_select", "is_nonzero"}
@@ -88,11 +90,14 @@ class _Capture(TorchDispatchMode):
 
 @contextlib.contextmanager
 def graph(cuda_graph, pool=None, stream=None, capture_error_mode="global"):
-    mode, start = _Capture(cuda_graph), triton_launch.start
+    mode = _Capture(cuda_graph)
+    launches = [(triton_launch, "start"), (reference, "add_noise_from")]
+    recorded = [partial(mode.launch, getattr(*launch)) for launch in launches]
     with (
         mock.patch.object(torch.cuda, "is_initialized", return_value=True),
         mock.patch.object(torch.cuda, "is_current_stream_capturing", return_value=True),
-        mock.patch.object(triton_launch, "start", lambda *args: mode.launch(start, *args)),
+        mock.patch.object(*launches[0], recorded[0]),
+        mock.patch.object(*launches[1], recorded[1]),
         # Code that may look at a CPU tensor's values must take its GPU branch. Keys stay behind.
         mock.patch.object(torch.Tensor, "is_cpu", property(_is_key)),
         torch.random.fork_rng(devices=[]),
@@ -101,8 +106,15 @@ def graph(cuda_graph, pool=None, stream=None, capture_error_mode="global"):
         yield
 
 
+def _add_noise_from(tensors, header):
+    cpu.add_noise(tensors, *header[5:].view(torch.float64).tolist(), header[:5])
+
+
 def install(monkeypatch):
-    monkeypatch.setenv("PRIVKERNELS_BACKEND", "triton")
+    """An interpreted noise kernel takes a second, so a test that wants one asks for Triton."""
+    monkeypatch.setenv("PRIVKERNELS_BACKEND", "reference")
+    monkeypatch.setattr(reference, "add_noise_from", _add_noise_from, raising=False)
+    monkeypatch.setattr(reference, "keystream", cpu.keystream)
     monkeypatch.setattr(capture.Recorder, "takes", staticmethod(lambda device: True))
     for name in ("Stream", "stream", "current_stream", "graph_pool_handle"):
         monkeypatch.setattr(torch.cuda, name, lambda *_: _Stream())

@@ -32,12 +32,10 @@ __global__ void __launch_bounds__(kThreads, 2)
   constexpr int kRun = 16 / sizeof(S);
   const Entry& entry = table->entry_of(blockIdx.x);
   const int64_t first = (blockIdx.x - entry.first_block) * kBlockValues;
-  ComputeType<S> seed[kPerThread], twice_noise[kPerThread], x[kPerThread];
+  ComputeType<S> seed[kPerThread], noisy[kPerThread], x[kPerThread];
   if constexpr (Ratios) {
     Slice<Seed, kRun>(entry.views[1], 0, first, entry.width).load(seed);
-    Slice<Noisy, kRun>(entry.views[2], 0, first, entry.width).load(twice_noise);
-#pragma unroll
-    for (int i = 0; i < kPerThread; ++i) twice_noise[i] = 2 * (twice_noise[i] - seed[i]);
+    Slice<Noisy, kRun>(entry.views[2], 0, first, entry.width).load(noisy);
   }
   for (int64_t row = blockIdx.y; row < rows; row += gridDim.y) {
     Slice<S, kRun>(entry.views[0], row, first, entry.width).load(x);
@@ -45,8 +43,8 @@ __global__ void __launch_bounds__(kThreads, 2)
 #pragma unroll
     for (int i = 0; i < kPerThread; ++i) {
       if constexpr (Ratios) {
-        const double gap = seed[i] - x[i];
-        total += gap * (gap + twice_noise[i]);
+        const double gap = double(seed[i]) - x[i];
+        total += gap * (gap + 2 * (double(noisy[i]) - seed[i]));
       } else {
         total += (x[i] * table->scale) * (x[i] * table->scale);
       }

@@ -73,7 +73,7 @@ class Slice {
     if (packed()) {
 #pragma unroll
       for (int i = 0; i < kPerThread; i += Run) {
-        const Packet<S, Run> packet = *packet_at(i);
+        const Packet<S, Run> packet = inside(i) ? *packet_at(i) : Packet<S, Run>{};
 #pragma unroll
         for (int k = 0; k < Run; ++k) values[i + k] = T(packet.values[k]);
       }
@@ -94,7 +94,7 @@ class Slice {
         Packet<S, Run> packet;
 #pragma unroll
         for (int k = 0; k < Run; ++k) packet.values[k] = S(values[i + k]);
-        *packet_at(i) = packet;
+        if (inside(i)) *packet_at(i) = packet;
       }
       return;
     }
@@ -108,9 +108,11 @@ class Slice {
  private:
   __device__ bool packed() const {
     const bool contiguous = view_.sizes[0] == 0 && view_.strides[0] == 1;
-    return contiguous && first_ + kBlockValues <= width_ &&
-           reinterpret_cast<uintptr_t>(row_) % 16 == 0;
+    const bool whole_runs = first_ + kBlockValues <= width_ || width_ % Run == 0;
+    return contiguous && whole_runs && reinterpret_cast<uintptr_t>(row_) % 16 == 0;
   }
+
+  __device__ bool inside(int value) const { return first_ + column_in_block<Run>(value) < width_; }
 
   __device__ Packet<S, Run>* packet_at(int value) const {
     return reinterpret_cast<Packet<S, Run>*>(row_ + first_ + column_in_block<Run>(value));

@@ -13,7 +13,7 @@ from ..ops.noise import NoiseStream
 from .accounting import Accountant
 from .clipping import FlatClipping, example_weights
 from .errors import PrivacyError
-from .per_example.divisors import settle
+from .per_example.divisors import Doubts
 from .per_example.units import Gradients
 from .randomness import SecretGenerators, refuse_capture
 from .sampling import Draw, Piece, Sampler
@@ -38,7 +38,6 @@ class _Step:
         self.excused: set[Piece] = set()
         self.units = 0
         self.bound = 0.0  # the largest that any of its units was clipped to
-        self.doubts: list[tuple[Tensor, str]] = []
         self.refusal: PrivacyError | None = None
 
     @property
@@ -66,6 +65,7 @@ class Mechanism(Sink):
         self.sampler, self.clipping, self.accountant = sampler, clipping, accountant
         self.noise_multiplier, self.max_grad_norm = noise_multiplier, max_grad_norm
         self.sums = Sums(sampler.ranks, clipping.group)
+        self.doubts = Doubts()
         self.mid_batch = False  # a micro-batch has ended, and more of its draw will come
         self.on_backward: Callable[[bool], None] = lambda scaled: None
         self._step, self._stray = _Step(), list[PrivacyError]()
@@ -117,8 +117,7 @@ class Mechanism(Sink):
 
     def add(self, gradients: Gradients) -> None:
         step = self._step
-        settle([doubt for doubt in gradients.doubts if doubt[0].is_cpu])
-        step.doubts += [doubt for doubt in gradients.doubts if not doubt[0].is_cpu]
+        self.doubts.add(gradients.doubts)
         step.units += len(gradients.units)
         step.bound = max(step.bound, self.max_grad_norm)
         self.add_to(step.sums, gradients)
@@ -185,7 +184,7 @@ class Mechanism(Sink):
         """Charges the step, and returns its noised sum; with `mean`, over the expected units."""
         step, sampler = self._step, self.sampler
         self.check_sound()
-        settle(step.doubts)
+        self.doubts.check()
         self._check_settings()
         votes = sampler.ranks.table(
             sampler.settle(step.draw, step.seen),

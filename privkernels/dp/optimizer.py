@@ -16,7 +16,6 @@ from .accounting import Accountant
 from .clipping import AutomaticClipping, FlatClipping
 from .errors import PrivacyError
 from .graphs.step import GraphedStep
-from .heap import keep_freed_memory
 from .loop.state import holds_data
 from .mechanism import Mechanism
 from .private_model import PrivateModel
@@ -94,8 +93,6 @@ class DPOptimizer(Optimizer):
         self._step_hooks: list[Callable[[DPOptimizer], Any]] = []
         self._watch: Callable[[], Any] | None = None
         _inherit_spending(mechanism.accountant, module, optimizer)
-        if any(p.is_cpu for p in module.parameters()):
-            keep_freed_memory()
         kind = PrivateModel
         if is_sharded(module):
             from .sharded import ShardedModel as kind  # type: ignore[assignment]
@@ -170,6 +167,7 @@ class DPOptimizer(Optimizer):
         raise TypeError("a private optimizer holds the noise key: save its state_dict() instead")
 
     def state_dict(self) -> dict[str, Any]:
+        self._mechanism.doubts.check(wait=True)
         state = self.original_optimizer.state_dict()
         _save_spending(_innermost(self.original_optimizer), state)
         return state
@@ -214,6 +212,7 @@ class DPOptimizer(Optimizer):
 
     def _check_model(self) -> None:
         self._mechanism.sampler.warn_of_unused()
+        self._mechanism.doubts.check(wait=True)
         if not self._model.released:
             self._model.survey()
         self._model.check_state()

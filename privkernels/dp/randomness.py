@@ -91,6 +91,8 @@ def dropout(input: Tensor, p: float = 0.5, training: bool = True, inplace: bool 
 
     The key comes from torch's generator, so that a checkpointed block draws its mask again.
     """
+    if p == 0 or (not training and 0 < p <= 1):
+        return input
     if not (training and 0 < p < 1 and input.is_cpu and input.numel()):
         return torch.nn.functional.dropout(input, p, training, inplace)
     key = torch.empty(5, dtype=torch.int64, device="cpu").random_(-(2**63), None)

@@ -11,7 +11,11 @@ from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 import privkernels as pk
-from privkernels.ops.noise import noise_and_scale_
+from privkernels.ops import _dispatch
+from privkernels.ops._gpu.capture import Recorder
+from privkernels.ops.clipping import sq_norms
+from privkernels.ops.noise import reference
+from privkernels.ops.noise.graphed import GraphedNoise
 
 pytest.importorskip("triton")
 import emulated_graphs
@@ -28,6 +32,16 @@ pytestmark = pytest.mark.filterwarnings(
 def _graphs(monkeypatch):
     if not ON_GPU:
         emulated_graphs.install(monkeypatch)
+    torch.set_default_device(None)  # as in a user's loop, whose loader is on the CPU
+    yield
+    torch.set_default_device(DEVICE if ON_GPU else None)
+
+
+@pytest.fixture(params=["triton", "cuda"] if ON_GPU else ["triton"])
+def kernels(request, monkeypatch):
+    if not _dispatch._takes(request.param, DEVICE):
+        pytest.skip("the CUDA module is not built")
+    monkeypatch.setenv("PRIVKERNELS_BACKEND", request.param)
 
 
 def captured(work):
@@ -39,7 +53,7 @@ def captured(work):
 
 @pytest.mark.parametrize("what", ["add_noise_", "clip_and_noise", "an old key"])
 def test_noise_is_refused_in_another_graph(what):
-    stream, x = pk.NoiseStream(), torch.ones(2, 3)
+    stream, x = pk.NoiseStream(), torch.ones(2, 3, device=DEVICE)
     key = stream._draw()
     work = {
         "add_noise_": lambda: pk.ops.add_noise_(x, 1.0, stream=stream),
@@ -54,7 +68,7 @@ def test_noise_is_refused_in_another_graph(what):
 
 @pytest.mark.parametrize("part", ["forward", "backward", "step"])
 def test_a_private_step_is_refused_in_another_graph(part):
-    model, x = nn.Linear(3, 2), torch.randn(4, 3)
+    model, x = nn.Linear(3, 2, device=DEVICE), torch.randn(4, 3, device=DEVICE)
     optimizer = private(model, noise=1.0)
     step(model, optimizer, wavy, (x,))
     loss = wavy(model, x)
@@ -64,14 +78,12 @@ def test_a_private_step_is_refused_in_another_graph(part):
     assert len(optimizer._mechanism.accountant) == 1
 
 
-def test_an_op_without_noise_replays_in_another_graph():
-    from privkernels.ops.clipping import sq_norms
-
-    rows = [torch.randn(3, 40), torch.randn(3, 2, 5)]
+def test_an_op_without_noise_replays_in_another_graph(kernels):
+    rows = [torch.randn(3, 40, device=DEVICE), torch.randn(3, 2, 5, device=DEVICE)]
     sq_norms(rows)
     graph, norms = captured(lambda: sq_norms(rows))
     for _ in range(2):
-        sq_norms([torch.randn(2, 9)])  # its table must not take the place of the graph's
+        sq_norms([torch.randn(2, 9, device=DEVICE)])  # its table must not take the place of the graph's
         for tensor in rows:
             tensor.normal_()
         graph.replay()
@@ -91,10 +103,9 @@ class Run:
     """A private loop over 24 records, with a graphed step of 4 examples at a time."""
 
     def __init__(self, model, *, x=None, batch_size=6, noise=0.0, lr=0.0, size=4, **options):
-        with torch.device("cpu"):
-            public = torch.Generator().manual_seed(1)
-            x = torch.randn(24, 5, generator=public) if x is None else x
-            data = TensorDataset(x, torch.randint(3, (24,), generator=public))
+        public, model = torch.Generator().manual_seed(1), model.to(DEVICE)
+        x = torch.randn(24, 5, generator=public) if x is None else x
+        data = TensorDataset(x, torch.randint(3, (24,), generator=public))
         self.model, self.engine, self.calls = model, pk.PrivacyEngine(accountant="rdp"), 0
         _, self.optimizer, self.loader = self.engine.make_private(
             module=model,
@@ -127,7 +138,7 @@ class Run:
     def assert_exact(self, views=1):
         """Takes a step, and returns its number of examples."""
         batch = next(self.batches)
-        plain = [tensor.as_subclass(torch.Tensor).to(DEVICE) for tensor in plain_copy(batch)]
+        plain = [tensor.to(DEVICE) for tensor in plain_copy(batch)]
         got, bound = self.graphed(batch), self.optimizer.max_grad_norm
         if not len(plain[0]):
             assert not got.any()
@@ -179,21 +190,33 @@ def test_a_run_has_the_eager_runs_noise_weights_and_epsilon():
     assert graphed.engine.statement() == eager.engine.statement()
 
 
-def test_the_graph_itself_advances_the_nonce():
-    from privkernels.ops._gpu.capture import Recorder
-    from privkernels.ops.noise.graphed import GraphedNoise
-
-    sums, outputs, stream, twin = [torch.zeros(300)], [torch.empty(300)], *map(pk.NoiseStream, (0, 0))
-    noise = GraphedNoise(sums, outputs, Recorder(sums[0].device))
-    for replay in (lambda: noise(1.0, 0.5, stream), noise._replay, noise._replay):
-        expected = [sums[0].zero_().clone()]
-        noise_and_scale_(expected, 1.0, 0.5, twin)
+def test_the_graph_itself_advances_the_nonce(kernels):
+    sums, outputs = torch.zeros(2, 1, 300, device=DEVICE)
+    stream, twin = pk.NoiseStream(0), pk.NoiseStream(0)
+    noise = GraphedNoise([sums], [outputs], Recorder(sums.device))
+    for replay in (lambda: noise(1.0, 0.5, stream), noise._replay):
+        expected = [sums.zero_().cpu().clone()]
+        reference.add_noise(expected, 1.0, 0.5, twin._draw())
         replay()
-        assert outputs[0].equal(expected[0])
+        assert relative_error(outputs.cpu(), expected[0]) < 1e-3
+
+
+def test_the_kernels_of_every_fast_rule_replay(kernels):
+    def forward(m, x):
+        tokens = m.norm(m.words(x.abs().long().clamp(max=2)) + x[..., None])
+        image = m.image(tokens.mT[..., None]).flatten(2).mT
+        return m.wide(image.tanh()).mean(1) @ m.words.weight.T
+
+    image = nn.Sequential(nn.Conv2d(16, 4, 1), nn.GroupNorm(2, 4), nn.Conv2d(4, 16, 1))
+    parts = {"words": nn.Embedding(3, 16), "norm": nn.LayerNorm(16), "wide": nn.Linear(16, 16)}
+    run = Run(Net(forward, image=image, **parts), size=3).until_replayed()
+    replays = run.step.replays
+    run.assert_exact()
+    assert run.step.replays > replays
 
 
 def test_a_record_of_nan_spoils_neither_its_batch_nor_the_padding():
-    x = torch.randn(24, 5, device="cpu")
+    x = torch.randn(24, 5)
     run = Run(classifier(), x=x, batch_size=3).until_replayed()
     x[::2, 0], replays = torch.nan, run.step.replays
     while run.step.replays < replays + 4:
@@ -224,7 +247,7 @@ def test_dropout_is_fresh_and_secret():
 
 
 def test_a_later_secret_check_catches_a_loss_that_has_begun_to_mix():
-    run, mixing = Run(classifier()), torch.zeros(())
+    run, mixing = Run(classifier()), torch.zeros((), device=DEVICE)
 
     def losses(batch):
         return run.losses([batch[0] + mixing * batch[0].mean(0), batch[1]])
@@ -273,7 +296,7 @@ def test_a_batch_that_is_stepped_on_again_earns_no_amplification():
 def test_new_weights_and_frozen_ones_are_followed():
     run = Run(classifier()).until_replayed()
     run.model[0].bias.requires_grad_(False)
-    run.model[0].weight.data = torch.randn(4, 5)
+    run.model[0].weight.data = torch.randn(4, 5, device=DEVICE)
     replays = run.step.replays
     while run.step.replays == replays:
         run.assert_exact()
@@ -309,9 +332,13 @@ def test_what_graphs_do_not_support_is_refused():
         run.optimizer.graphed(lambda batch: run.losses(batch).mean(), 4)(next(run.batches))
 
 
+@pytest.mark.filterwarnings("ignore:batches were drawn")
 def test_a_loss_that_draws_noise_or_reads_a_value_is_refused():
     run = Run(classifier())
-    noisy = lambda batch: run.losses(batch) + pk.ops.add_noise_(torch.zeros(()), 1.0)  # noqa: E731
+
+    def noisy(batch):
+        return run.losses(batch) + pk.ops.add_noise_(torch.zeros((), device=DEVICE), 1.0)
+
     run.step = run.optimizer.graphed(noisy, 4)
     with pytest.raises(RuntimeError, match="every replay would repeat it"):
         run.until_replayed()

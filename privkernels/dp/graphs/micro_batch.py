@@ -69,7 +69,6 @@ class MicroBatchGraph:
         self._load(tensors(batch))
         with self._mechanism.randomness:
             total, doubts = self._replay()
-        doubts = [(flag.clone(), cause) for flag, cause in doubts]
         self._mechanism.add(Gradients([], np.arange(len(piece.counts)), 1.0, doubts))
         return total
 

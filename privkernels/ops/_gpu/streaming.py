@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from .._checks import compute_dtype
-from ..clipping.reference import margin
+from ..clipping.reference import gain, margin
 from .table import Table, describable, settings, tables
 
 
@@ -70,14 +70,15 @@ class Streaming:
     def clip_and_noise(
         self, grads: list[Tensor], max_norm: float, std: float, key: Tensor, sums: list[Tensor]
     ) -> None:
-        dtype, norms = compute_dtype(*grads), self.sq_norms(grads).sqrt()
+        dtype, unit = compute_dtype(*grads), gain(max_norm)
+        limit, norms = max_norm * unit * margin(dtype), self.sq_norms(grads).sqrt_()
+        factors = limit / norms
         if dtype == torch.float64:  # squares of such values can leave even float64's range
             for scale, outside in ((2.0**-600, norms > 1e140), (2.0**600, norms < 1e-140)):
-                norms = (self._sum_rows(grads, scale=scale).sqrt() / scale).where(outside, norms)
-        factors = (max_norm * margin(dtype) / norms).clamp(max=1)
-        # NaN fails this test too. A subnormal factor has too few digits for the margin to cover.
-        factors = factors.where(factors >= torch.finfo(dtype).tiny, 0)
-        self._sum_into(sums, settings(key, std), grads, factors)
+                rescaled = self._sum_rows(grads, scale=scale).sqrt_()
+                factors = (limit * scale / rescaled).where(outside, factors)
+        factors.clamp_(max=unit).nan_to_num_(0)
+        self._sum_into(sums, settings(key, std * unit, 1 / unit), grads, factors)
 
     def log_ratios(
         self,
