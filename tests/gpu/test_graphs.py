@@ -83,7 +83,9 @@ def test_an_op_without_noise_replays_in_another_graph(kernels):
     sq_norms(rows)
     graph, norms = captured(lambda: sq_norms(rows))
     for _ in range(2):
-        sq_norms([torch.randn(2, 9, device=DEVICE)])  # its table must not take the place of the graph's
+        sq_norms(
+            [torch.randn(2, 9, device=DEVICE)]
+        )  # its table must not take the place of the graph's
         for tensor in rows:
             tensor.normal_()
         graph.replay()

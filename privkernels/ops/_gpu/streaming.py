@@ -36,7 +36,7 @@ class Streaming:
         header: list[int] | Tensor,
         grads: list[Tensor] | None = None,
         factors: Tensor | None = None,
-        position: int = 0,
+        position: int | None = None,
     ) -> None:
         """Without `grads`, each sum is its own one row."""
         written = describable(sums, batched=False)
@@ -59,7 +59,7 @@ class Streaming:
 
     def add_noise_from(self, tensors: list[Tensor], header: Tensor) -> None:
         """`header` holds `settings` on the device, so that a graph reads them in each replay."""
-        self._sum_into(tensors, header)
+        self._sum_into(tensors, header, position=0)
 
     def sq_norms(self, grads: list[Tensor]) -> Tensor:
         return self._sum_rows(grads)
@@ -78,7 +78,7 @@ class Streaming:
                 rescaled = self._sum_rows(grads, scale=scale).sqrt_()
                 factors = (limit * scale / rescaled).where(outside, factors)
         factors.clamp_(max=unit).nan_to_num_(0)
-        self._sum_into(sums, settings(key, std * unit, 1 / unit), grads, factors)
+        self._sum_into(sums, settings(key, std * unit, 1 / unit), grads, factors, 0)
 
     def log_ratios(
         self,

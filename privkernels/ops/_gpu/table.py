@@ -13,6 +13,8 @@ from .capture import Recorder, capturing
 HEADER, ENTRY, VIEW = 8, 30, 9
 MOST_AXES = 4
 
+Kind = tuple[tuple[torch.dtype, ...], bool]  # a table's `dtypes` and `strided`
+
 _pinned: list[Tensor] = []  # which a user's graph copies from in each replay, however long it lives
 
 
@@ -44,6 +46,8 @@ class Table(NamedTuple):
     words: Tensor
     blocks: int
     dtypes: tuple[torch.dtype, ...]  # of each view
+    strided: bool  # some row's values are not adjacent
+    noised: bool
 
 
 def settings(key: Tensor | None = None, std: float = 0.0, scale: float = 1.0) -> list[int]:
@@ -58,35 +62,37 @@ def tables(
     header: list[int],
     block: int,
     align: int = 1,
-    position: int = 0,
+    position: int | None = None,
 ) -> Iterator[Table]:
-    """One table for each mix of dtypes, from up to three lists of tensors. With `rows`, those of
+    """One table for each kind, from up to three lists of tensors. With `rows`, those of
     the first list have that many, each of the size of its partners in the others.
 
-    With `align`, a tensor's blocks start at a multiple of it in the noise stream, before column 0.
+    `position` is the first tensor's in the noise stream, if there is noise. A tensor's blocks then
+    start at a multiple of `align` in it, before column 0.
     """
-    entries: dict[tuple[torch.dtype, ...], list[int]] = {}
-    blocks: dict[tuple[torch.dtype, ...], int] = {}
-    unused = [0] * VIEW * (3 - len(views))
-    kinds = zip(*[[tensor.dtype for tensor in tensors] for tensors in views], strict=True)
-    for group, dtypes in zip(zip(*views, strict=True), kinds, strict=True):
+    entries: dict[Kind, list[int]] = {}
+    blocks: dict[Kind, int] = {}
+    unused, place = [0] * VIEW * (3 - len(views)), position or 0
+    mixes = zip(*[[tensor.dtype for tensor in tensors] for tensors in views], strict=True)
+    for group, dtypes in zip(zip(*views, strict=True), mixes, strict=True):
         if not (width := group[0].numel() // (rows or 1) if rows != 0 else group[1].numel()):
             continue
-        words, first = entries.setdefault(dtypes, []), blocks.get(dtypes, 0)
-        words += first, width, position
-        batched = rows is not None
+        words: list[int] = []
+        batched, strided = rows is not None, False
         for tensor in group:
             if tensor.is_contiguous():
                 words += tensor.data_ptr(), width * batched, 0, 0, 0, 1, 0, 0, 0
             else:
-                words += _strided_view(tensor, batched)
+                words += (view := _strided_view(tensor, batched))
+                strided |= view[2:6] != [0, 0, 0, 1]
             batched = False
-        words += unused
-        blocks[dtypes] = first - (width + position % align) // -block
-        position += width
-    for dtypes, words in entries.items():
+        first = blocks.get(kind := (dtypes, strided), 0)
+        entries.setdefault(kind, []).extend((first, width, place, *words, *unused))
+        blocks[kind] = first - (width + place % align) // -block
+        place += 0 if position is None else width
+    for kind, words in entries.items():
         uploaded = upload([*header, len(words) // ENTRY, *words], views[0][0].device)
-        yield Table(uploaded, blocks[dtypes], dtypes)
+        yield Table(uploaded, blocks[kind], *kind, noised=position is not None)
 
 
 def upload(words: list[int], device: torch.device) -> Tensor:

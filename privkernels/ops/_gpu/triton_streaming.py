@@ -20,6 +20,9 @@ TAIL_BITS, LEVELS, LEVEL_SHIFT, GRID_BITS = map(
 )
 LN2 = tl.constexpr(0.69314718)
 BLOCK = tl.constexpr(2048)  # 128 ChaCha20 blocks: one for each thread of four warps
+# How a block reads a row: in runs of 16 bytes, value by value, or through its strides. The last
+# has kernels of its own, since its divisions would take three times the registers from the others.
+PACKED, ADJACENT, STRIDED = map(tl.constexpr, range(3))
 
 
 @triton.jit
@@ -33,17 +36,44 @@ def _entry(table: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _pointers(
-    entry: tl.tensor, INDEX: tl.constexpr, cols: tl.tensor, TYPE: tl.constexpr
-) -> tl.tensor:
-    view = entry + 3 + INDEX * VIEW
+def _strided(view: tl.tensor, cols: tl.tensor) -> tl.tensor:
     offsets, stride = tl.zeros_like(cols), tl.load(view + 5)
     for axis in range(3):
         size = tl.load(view + 2 + axis)
         if size != 0:
             offsets += cols % size * stride
             cols, stride = cols // size, tl.load(view + 6 + axis)
-    return tl.load(view).to(tl.pointer_type(TYPE)) + offsets + cols * stride
+    return offsets + cols * stride
+
+
+@triton.jit
+def _is_packed(
+    entry: tl.tensor, INDEX: tl.constexpr, first: tl.tensor, TYPE: tl.constexpr
+) -> tl.tensor:
+    """Whether each row of this block, if its values are adjacent, is aligned runs of 16 bytes."""
+    RUN: tl.constexpr = 128 // TYPE.primitive_bitwidth
+    view, end = entry + 3 + INDEX * VIEW, tl.minimum(tl.load(entry + 1), first + BLOCK)
+    return (tl.load(view) % 16 == 0) & ((tl.load(view + 1) | first | end) % RUN == 0)
+
+
+@triton.jit
+def _slice(
+    entry: tl.tensor, INDEX: tl.constexpr, first: tl.tensor, TYPE: tl.constexpr, WAY: tl.constexpr
+) -> tuple[tl.tensor, ...]:
+    """The block's pointers into row 0, their mask, and the step to the next row. The compiler
+    knows nothing of a table's words, and is told by `//` and `*` what divides them."""
+    RUN: tl.constexpr = 128 // TYPE.primitive_bitwidth if WAY == PACKED else 1
+    view, places = entry + 3 + INDEX * VIEW, tl.arange(0, BLOCK)
+    address = tl.load(view).to(tl.pointer_type(TYPE))
+    if WAY == PACKED:
+        address = tl.multiple_of(address, 16)
+    if WAY == STRIDED:
+        pointers = address + _strided(view, first + places)
+    else:
+        pointers = address + first // RUN * RUN + places
+    start = tl.maximum(-first, 0).to(tl.int32) // RUN * RUN
+    end = tl.minimum(tl.load(entry + 1) - first, BLOCK).to(tl.int32) // RUN * RUN
+    return pointers, (places >= start) & (places < end), tl.load(view + 1) // RUN * RUN
 
 
 @triton.jit
@@ -51,35 +81,54 @@ def _header_float(table: tl.tensor, INDEX: tl.constexpr) -> tl.tensor:
     return tl.load(table + INDEX).to(tl.float64, bitcast=True)
 
 
-@triton.jit(do_not_specialize=["rows"])
-def _row_sums(
+@triton.jit
+def _sum_rows(
     table: tl.tensor,
+    entry: tl.tensor,
+    first: tl.tensor,
     partial: tl.tensor,
-    rows: tl.int64,
+    rows: tl.tensor,
     TYPE: tl.constexpr,
     SEED: tl.constexpr,
     NOISY: tl.constexpr,
+    WAY: tl.constexpr,
 ) -> None:
-    entry = _entry(table)
-    cols = (tl.program_id(0) - tl.load(entry)) * BLOCK + tl.arange(0, BLOCK)
-    inside, source, row_stride = (
-        cols < tl.load(entry + 1),
-        _pointers(entry, 0, cols, TYPE),
-        tl.load(entry + 4),
-    )
+    source, inside, row_stride = _slice(entry, 0, first, TYPE, WAY)
     if SEED is not None:
-        seed = widened(tl.load(_pointers(entry, 1, cols, SEED), inside, 0), tl.float64)
-        twice_noise = 2 * (
-            widened(tl.load(_pointers(entry, 2, cols, NOISY), inside, 0), tl.float64) - seed
-        )
+        pointers, mask, _ = _slice(entry, 1, first, SEED, WAY)
+        seed = widened(tl.load(pointers, mask, 0), tl.float64)
+        pointers, mask, _ = _slice(entry, 2, first, NOISY, WAY)
+        twice_noise = 2 * (widened(tl.load(pointers, mask, 0), tl.float64) - seed)
+    scale = _header_float(table, 6)
     for step in range(tl.program_id(1), rows, tl.num_programs(1)):
         row = tl.cast(step, tl.int64)
         x = widened(tl.load(source + row * row_stride, inside, 0), tl.float64)
         if SEED is not None:
             terms = (seed - x) * ((seed - x) + twice_noise)
         else:
-            terms = (x * _header_float(table, 6)) * (x * _header_float(table, 6))
+            terms = (x * scale) * (x * scale)
         tl.store(partial + row * tl.num_programs(0) + tl.program_id(0), tl.sum(terms))
+
+
+@triton.jit(do_not_specialize=["rows"])
+def _row_sums(
+    table: tl.tensor,
+    partial: tl.tensor,
+    rows: tl.int64,
+    WAY: tl.constexpr,
+    TYPE: tl.constexpr,
+    SEED: tl.constexpr,
+    NOISY: tl.constexpr,
+) -> None:
+    entry = _entry(table)
+    first = (tl.program_id(0) - tl.load(entry)) * BLOCK
+    packed = _is_packed(entry, 0, first, TYPE)
+    if SEED is not None:
+        packed = packed & _is_packed(entry, 1, first, SEED) & _is_packed(entry, 2, first, NOISY)
+    if WAY != STRIDED and packed:
+        _sum_rows(table, entry, first, partial, rows, TYPE, SEED, NOISY, PACKED)
+    else:
+        _sum_rows(table, entry, first, partial, rows, TYPE, SEED, NOISY, WAY)
 
 
 @triton.jit
@@ -207,31 +256,61 @@ def _noised(total: tl.tensor, radius: tl.tensor, direction: tl.tensor, std: tl.t
     return (total + shift) - shift
 
 
-@triton.jit(do_not_specialize=["rows"])
-def _noised_sums(
-    table: tl.tensor, factors: tl.tensor, rows: tl.int64, TYPE: tl.constexpr, OUT: tl.constexpr
-) -> None:
+@triton.jit
+def _weighted_rows(
+    entry: tl.tensor,
+    first: tl.tensor,
+    factors: tl.tensor,
+    rows: tl.tensor,
+    TYPE: tl.constexpr,
+    WAY: tl.constexpr,
+) -> tl.tensor:
     WIDE: tl.constexpr = tl.float64 if tl.float64 == TYPE else tl.float32
-    entry = _entry(table)
-    position = tl.load(entry + 2)
-    first = (tl.program_id(0) - tl.load(entry)) * BLOCK - position % 256
-    cols = first + tl.arange(0, BLOCK)
-    inside = (cols >= 0) & (cols < tl.load(entry + 1))
-    source, row_stride = _pointers(entry, 0, cols, TYPE), tl.load(entry + 4)
+    source, inside, row_stride = _slice(entry, 0, first, TYPE, WAY)
     total = tl.zeros((BLOCK,), WIDE)
     for step in range(rows):
         row = tl.cast(step, tl.int64)
         factor = tl.full((), 1, WIDE)
         if factors is not None:
             factor = tl.load(factors + row).to(WIDE)
-        if factor != 0:  # 0 * NaN would poison the sum
-            total += factor * widened(tl.load(source + row * row_stride, inside, 0), WIDE)
+        # The load does not wait for the factor. 0 * NaN would poison the sum.
+        x = widened(tl.load(source + row * row_stride, inside, 0), WIDE)
+        total = tl.where(factor != 0, total + factor * x, total)
+    return total
+
+
+@triton.jit(do_not_specialize=["rows"])
+def _noised_sums(
+    table: tl.tensor,
+    factors: tl.tensor,
+    rows: tl.int64,
+    NOISE: tl.constexpr,
+    WAY: tl.constexpr,
+    TYPE: tl.constexpr,
+    OUT: tl.constexpr,
+) -> None:
+    entry = _entry(table)
+    position = tl.load(entry + 2)
+    first = (tl.program_id(0) - tl.load(entry)) * BLOCK - position % 256
+    if WAY != STRIDED and _is_packed(entry, 0, first, TYPE):
+        total = _weighted_rows(entry, first, factors, rows, TYPE, PACKED)
+    else:
+        total = _weighted_rows(entry, first, factors, rows, TYPE, WAY)
     std = _header_float(table, 5)
-    if std != 0:
+    if NOISE and std != 0:
         radius, direction = _noise(table, position + first, std)
         total = _noised(total, radius, direction, std)
-    total *= _header_float(table, 6).to(WIDE)
-    tl.store(_pointers(entry, 1, cols, OUT), rounded(total, OUT), inside)
+    result = rounded(total * _header_float(table, 6).to(total.dtype), OUT)
+    if WAY != STRIDED and _is_packed(entry, 1, first, OUT):
+        target, inside, _ = _slice(entry, 1, first, OUT, PACKED)
+        tl.store(target, result, inside)
+    else:
+        target, inside, _ = _slice(entry, 1, first, OUT, WAY)
+        tl.store(target, result, inside)
+
+
+def _way(table: Table) -> int:
+    return (STRIDED if table.strided else ADJACENT).value
 
 
 def row_sums(table: Table, rows: int, partial: Tensor) -> None:
@@ -244,14 +323,17 @@ def row_sums(table: Table, rows: int, partial: Tensor) -> None:
         table.words,
         partial,
         rows,
+        _way(table),
         *types[:3],
-        num_warps=8,
+        num_warps=8 if table.strided else 4,  # fewer threads make fewer exchanges in each sum
     )
 
 
 def noised_sums(table: Table, rows: int, factors: Tensor | None) -> None:
     types = [TYPES[dtype] for dtype in table.dtypes]
-    launch(_noised_sums, (table.blocks,), table.words, factors, rows, *types)
+    options = {"maxnreg": 255} if table.strided else {}  # by itself ptxas stops short, and spills
+    arguments = table.words, factors, rows, table.noised, _way(table), *types
+    launch(_noised_sums, (table.blocks,), *arguments, **options)
 
 
 streaming = Streaming(row_sums, noised_sums, block=BLOCK.value, align=256)
