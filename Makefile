@@ -4,7 +4,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 NATIVE := $(wildcard csrc/*/* python/*.cpp tests/gpu/host/* tests/ops/*.cpp)
 
-.PHONY: demo test lint format sanitize triton-compile install-check gpu-check bench clean
+.PHONY: demo test lint format sanitize triton-compile install-check gpu-check gpu-wheels bench clean
 
 demo: $(VENV)/.built
 	$(BIN)/privkernels train dpsgd --epsilon 3
@@ -31,8 +31,13 @@ triton-compile: $(VENV)/.dev
 	bash .ci/triton-compile $(BIN)/python
 
 # Offline, so on $(PYTHON)'s own packages. GPU_CHECK="--device cpu" rehearses it.
+OUT ?= gpu-check
 gpu-check:
-	$(PYTHON) bench/gpu_check.py $(GPU_CHECK)
+	$(PYTHON) bench/gpu_check.py --out $(OUT) $(GPU_CHECK)
+
+# What a GPU's image seldom has. Run it where there is a network, and take wheels/ along.
+gpu-wheels:
+	$(PYTHON) -m pip download -q --no-deps --only-binary :all: -d wheels dp-accounting dm-tree opacus
 
 install-check: $(VENV)/.dev
 	bash .ci/install-check $(BIN)/python

@@ -1,99 +1,207 @@
-"""Everything worth knowing from a few minutes on a GPU, in one JSON file. `make gpu-check` runs it.
+"""Tests and times the package on a GPU, offline and within a deadline. `make gpu-check` runs it.
 
-It needs no network and no installation: only torch, Triton, numpy, pytest, pytest-benchmark,
-pybind11 and ninja. With --device cpu it rehearses every stage on a few cases.
+First the tests, a trainer run and every benchmark's compilation share the cores and the card. Then
+each benchmark is timed alone. With --device cpu it rehearses all this on tiny cases.
 """
 
 import argparse
+import contextlib
+import importlib.util
 import json
 import os
+import random
 import shutil
+import signal
 import subprocess
 import sys
+import tempfile
 import time
+from collections import Counter
 from pathlib import Path
 from typing import Any
 
-ROOT = Path(__file__).parents[1]
-BENCH = "import json; from privkernels.bench.run import run; print(json.dumps(run({})))"
+ROOT = Path(__file__).resolve().parents[1]
+RESULTS = "GPU_CHECK_RESULTS"  # names the file to which every process adds its lines
+TIMED = ("bandwidth", "gpt-2, 128 tokens", "vit-b", "llama 1b, lora", "gpt-2, 1024 tokens")
+JOBS = ("tests", "trainer", "sanitizer", *TIMED)
+TIMING_SHARE = 0.36  # of the deadline
+GOOD = ("ok", "passed", "skipped")
+
+Record = dict[str, Any]
 
 
-def stage(command: list[str], seconds: int, **environment: str) -> dict[str, Any]:
-    start = time.perf_counter()
-    try:
-        done = subprocess.run(
-            command, cwd=ROOT, env=os.environ | environment, timeout=seconds, check=False,
-            capture_output=True, text=True,
-        )  # fmt: skip
-        result: dict[str, Any] = {
-            "exit_code": done.returncode,
-            "output": (done.stdout + done.stderr)[-6000:],
-        }
-        if not done.returncode and done.stdout.startswith("{"):
-            result["output"] = json.loads(done.stdout)
-    except subprocess.TimeoutExpired as late:
-        result = {
-            "exit_code": "timed out",
-            "output": (late.stdout or b"").decode(errors="replace")[-6000:],
-        }
-    return {**result, "seconds": round(time.perf_counter() - start, 1)}
+def report(job: str, what: str, status: str, **details: Any) -> None:
+    line = json.dumps({"job": job, "what": what, "status": status, **details}) + "\n"
+    with Path(os.environ[RESULTS]).open("ab", buffering=0) as results:
+        results.write(line.encode())  # in one write, so that lines do not interleave
+
+
+def records() -> list[Record]:
+    return [json.loads(line) for line in Path(os.environ[RESULTS]).read_text().split("\n")[:-1]]
+
+
+# This module is also pytest's plugin.
+
+
+def pytest_collection_modifyitems(items: list[Any]) -> None:
+    """tests/gpu goes first, then the op tests of the GPU's back ends. Those are mixed, so that a
+    cut-off spares no family, and the workers seldom compile the same kernel at once."""
+
+    def backend(item: Any) -> str | None:
+        return item.callspec.params.get("backend") if hasattr(item, "callspec") else None
+
+    own = [item for item in items if item.path.parent.name == "gpu"]
+    others = [item for item in items if item not in own and backend(item) in ("triton", "cuda")]
+    items[:] = own + random.Random(0).sample(others, len(others))
+
+
+def pytest_collection_finish(session: Any) -> None:
+    if os.environ.get("PYTEST_XDIST_WORKER", "gw0") == "gw0" and session.items:
+        report("tests", "collected", "ok", count=len(session.items))
+
+
+def pytest_runtest_logreport(report: Any) -> None:
+    if report.when == "call" or not report.passed:
+        _report_test(report)
+
+
+def pytest_collectreport(report: Any) -> None:
+    if not report.passed:
+        _report_test(report)
+
+
+def _report_test(test: Any) -> None:
+    if "PYTEST_XDIST_WORKER" not in os.environ:
+        why = {} if test.passed else {"why": test.longreprtext[-3000:]}
+        report("tests", test.nodeid, test.outcome, **why)
+
+
+class Check:
+    def __init__(self, device: str, out: Path, seconds: float) -> None:
+        self.device, self.out, self.real = device, out, device != "cpu"
+        self.start, self.seconds = time.monotonic(), seconds
+        self.cores = len(os.sched_getaffinity(0))
+        self.running: dict[str, subprocess.Popen[bytes]] = {}
+        self.paths = [ROOT, ROOT / "bench"]
+        out.mkdir(parents=True, exist_ok=True)
+        for name in ("results.jsonl", "log.txt"):
+            (out / name).write_text("")
+        os.environ[RESULTS] = str(out / "results.jsonl")
+
+    def elapsed(self) -> float:
+        return time.monotonic() - self.start
+
+    def launch(self, job: str, *command: Any) -> None:
+        paths = [*map(str, self.paths), *filter(None, [os.environ.get("PYTHONPATH")])]
+        environment = os.environ | {
+            "PYTHONPATH": os.pathsep.join(paths), "PYTHONUNBUFFERED": "1", "OMP_NUM_THREADS": "1",
+            "TEST_DEVICE": self.device, "MAX_JOBS": str(self.cores), "HF_HUB_OFFLINE": "1",
+        }  # fmt: skip
+        with (self.out / "log.txt").open("ab") as log:
+            self.running[job] = subprocess.Popen(
+                command, cwd=ROOT, env=environment, stdin=subprocess.PIPE, stdout=log, stderr=log,
+                start_new_session=True,
+            )  # fmt: skip
+
+    def wait(self, jobs: list[str], until: float, *, or_ready: bool = False) -> None:
+        """Stops those that have not ended by then, or with `or_ready` are not ready to be timed."""
+        while jobs := [job for job in jobs if job in self.running]:
+            ready = {record["job"] for record in records() if record["what"] == "ready"}
+            jobs = [job for job in jobs if not (or_ready and job in ready)]
+            for job in jobs:
+                if self.running[job].poll() is not None or self.elapsed() > until:
+                    self.end(job)
+            self.summarise()
+            time.sleep(0.25)
+
+    def end(self, job: str) -> None:
+        process = self.running.pop(job)
+        code = process.poll()
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(process.pid, signal.SIGKILL)  # with its workers and compilers
+        process.communicate()
+        status = "timed out" if code is None else "failed" if code else "ok"
+        why = {"why": f"exit code {code}: see log.txt"} if code else {}
+        report(job, "ended", status, at_second=round(self.elapsed()), **why)
+
+    def prepare(self, wheels: Path, scratch: str) -> None:
+        if found := sorted(wheels.glob("*.whl")):
+            self.paths.append(Path(scratch))
+            options = "--quiet", "--no-index", "--no-deps", "--target", scratch
+            self.launch("wheels", sys.executable, "-m", "pip", "install", *options, *found)
+        if self.real:
+            self.launch("build", sys.executable, "python/build_native.py")
+            if not shutil.which(os.environ.get("NVCC", "nvcc")):
+                report("build", "CUDA module", "missing", why="no nvcc: only Triton is checked")
+        self.wait(["wheels", "build"], 0.3 * self.seconds)
+
+    def run(self, jobs: list[str]) -> None:
+        pytest = sys.executable, "-m", "pytest", "-q", "--tb=short", "-p", "no:cacheprovider"
+        for job in jobs:
+            if job == "tests":
+                self.launch(job, *pytest, "-p", "gpu_check", *self._tests())
+            elif job != "sanitizer":
+                self.launch(job, sys.executable, "bench/gpu_jobs.py", job, self.device)
+            elif sanitizer := self.real and shutil.which("compute-sanitizer"):
+                tests = "tests/gpu/test_limits.py", "-k", "misaligned and float32"
+                self.launch(job, sanitizer, "--error-exitcode=1", *pytest, *tests)
+            else:
+                report(job, "memcheck", "missing", why="it needs a GPU and compute-sanitizer")
+        self.wait(jobs, (1 - TIMING_SHARE) * self.seconds, or_ready=True)
+        for left, job in zip(range(len(self.running), 0, -1), list(self.running), strict=True):
+            with contextlib.suppress(BrokenPipeError):
+                os.write(self.running[job].stdin.fileno(), b"\n")  # type: ignore[union-attr]
+            share = min(1, 1.5 / left)  # most need less than theirs
+            self.wait([job], self.elapsed() + share * (self.seconds - self.elapsed()))
+
+    def _tests(self) -> list[str]:
+        if not self.real:
+            return ["tests/gpu/test_graphs.py", "-k", "stepped_on_again"]
+        chosen = ["tests/gpu", "tests/ops"]
+        if not importlib.util.find_spec("xdist"):
+            report("tests", "pytest-xdist", "missing", why="the tests run on one core")
+            return chosen
+        # Every worker holds a CUDA context, and takes its turns on the card.
+        return [*chosen, "-n", str(max(1, min(12, self.cores - 3))), "--maxschedchunk=1"]
+
+    def summarise(self) -> str:
+        found = records()
+        tests = Counter(r["status"] for r in found if r["job"] == "tests" and "::" in r["what"])
+        lines = []
+        for record in sorted(found, key=lambda r: JOBS.index(r["job"]) if r["job"] in JOBS else -1):
+            job, what, status = (record.pop(key) for key in ("job", "what", "status"))
+            if what == "collected":
+                unrun = record.pop("count") - tests.total()
+                what, record = "in all", {**tests, "not run": max(0, unrun)}
+                status = "failed" if tests["failed"] else "incomplete" if unrun > 0 else "ok"
+            elif status in GOOD and ("::" in what or what in ("ready", "ended")):
+                continue
+            why = record.pop("why", "").strip().split("\n")[-1][:200]
+            figures = ", ".join(f"{key} {value}" for key, value in record.items())
+            lines.append(f"{status:10} {job}: {what}  {figures} {why}".rstrip())
+        (self.out / "summary.txt").write_text(text := "\n".join(lines) + "\n")
+        return text
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--device", default="cuda")
-    parser.add_argument("--out", type=Path, default=Path("gpu-check.json"))
+    parser.add_argument("--device", default="cuda", choices=("cuda", "cpu"))
+    parser.add_argument("--out", type=Path, default=Path("gpu-check"), help="a folder for results")
+    parser.add_argument("--seconds", type=float, default=520, help="the deadline")
+    parser.add_argument("--only", nargs="+", default=JOBS, choices=JOBS, metavar="JOB")
+    parser.add_argument("--wheels", type=Path, default=ROOT / "wheels", help="of missing packages")
     args = parser.parse_args()
-    real, python = args.device != "cpu", sys.executable
-    pytest = [python, "-m", "pytest", "-q", "--tb=short", "-p", "no:cacheprovider"]
-
-    def tests(seconds: int, *options: str, prefix: tuple[str, ...] = ()) -> dict[str, Any]:
-        return stage([*prefix, *pytest, *options], seconds, TEST_DEVICE=args.device)
-
-    def bench(
-        seconds: int, suite: str, only: str, compiled: bool, backend: str = ""
-    ) -> dict[str, Any]:
-        call = f"{suite!r}, {only!r}, 0.3, compiled={compiled}, device={args.device!r}"
-        return stage(
-            [python, "-c", BENCH.format(call)], seconds, PRIVKERNELS_BACKEND=backend if real else ""
-        )
-
-    op_tests = "(triton or cuda) and not stepped and not offset" if real else "triton and worked"
-    sanitizer = shutil.which("compute-sanitizer") if real else None
-    # The limits add up to under eight minutes.
-    stages = {
-        "build": lambda: stage([python, "python/build_native.py"], 60 if real else 600),
-        "step tests": lambda: tests(45 if real else 600, "tests/gpu"),
-        "ops": lambda: bench(60, "ops", "" if real else "cmi", compiled=real),
-        "gpt-2 step": lambda: bench(
-            45, "large" if real else "awkward", "gpt-2" if real else "3x17", False
-        ),
-        "op tests": lambda: tests(130, "tests/ops", "-k", op_tests),
-        "steps": lambda: bench(40 if real else 600, "steps", "" if real else "mlp", False),
-        "ops on triton alone": lambda: bench(
-            25, "ops", "2^2" if real else "noise", False, "triton"
-        ),
-        "compute-sanitizer": lambda: tests(
-            60,
-            "tests/ops/test_clipping.py",
-            "-k",
-            "mixed",
-            prefix=(sanitizer or "", "--error-exitcode=1"),
-        ),
-    }
-    results = {}
-    for name, run in stages.items():
-        skipped = name == "compute-sanitizer" and not sanitizer
-        results[name] = (
-            {"exit_code": 0, "output": "not available", "seconds": 0} if skipped else run()
-        )
-        print(
-            f"{name}: exit {results[name]['exit_code']} in {results[name]['seconds']} s", flush=True
-        )
-        args.out.write_text(
-            json.dumps(results, indent=1)
-        )  # after each, so that a cut-off loses little
-    sys.exit(any(result["exit_code"] for result in results.values()))
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit("terminated"))
+    check = Check(args.device, args.out.resolve(), args.seconds)
+    with tempfile.TemporaryDirectory() as scratch:
+        try:
+            check.prepare(args.wheels.resolve(), scratch)
+            check.run(list(dict.fromkeys(args.only)))
+        finally:
+            for job in list(check.running):
+                check.end(job)
+            print(check.summarise(), end="")
+    sys.exit(any(record["status"] not in GOOD for record in records()))
 
 
 if __name__ == "__main__":

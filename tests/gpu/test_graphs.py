@@ -11,7 +11,6 @@ from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 import privkernels as pk
-from privkernels.ops import _dispatch
 from privkernels.ops._gpu.capture import Recorder
 from privkernels.ops.clipping import sq_norms
 from privkernels.ops.noise import reference
@@ -35,13 +34,6 @@ def _graphs(monkeypatch):
     torch.set_default_device(None)  # as in a user's loop, whose loader is on the CPU
     yield
     torch.set_default_device(DEVICE if ON_GPU else None)
-
-
-@pytest.fixture(params=["triton", "cuda"] if ON_GPU else ["triton"])
-def kernels(request, monkeypatch):
-    if not _dispatch._takes(request.param, DEVICE):
-        pytest.skip("the CUDA module is not built")
-    monkeypatch.setenv("PRIVKERNELS_BACKEND", request.param)
 
 
 def captured(work):
@@ -188,6 +180,7 @@ def test_a_run_has_the_eager_runs_noise_weights_and_epsilon():
     assert relative_error(*(flat(run.model.parameters()) for run in (graphed, eager))) < 1e-3
     assert graphed.optimizer._stream.state_dict() == eager.optimizer._stream.state_dict()
     assert graphed.engine.accountant.history == [(1.0, 0.25, 3), (2.0, 0.25, 6)]
+    pytest.importorskip("dp_accounting")
     assert graphed.engine.get_epsilon(1e-5) == eager.engine.get_epsilon(1e-5)
     assert graphed.engine.statement() == eager.engine.statement()
 

@@ -1,0 +1,210 @@
+"""One job of gpu_check.py: `gpu_jobs.py JOB DEVICE`.
+
+A timed job first compiles its kernels on a small case and frees the card. It is timed once a line
+arrives on its input.
+"""
+
+import contextlib
+import copy
+import gc
+import os
+import sys
+import tempfile
+import traceback
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from gpu_check import report
+from torch import Tensor, nn
+from torch.utils.data import DataLoader, TensorDataset
+
+import privkernels as pk
+from privkernels.bench import measure, models
+from privkernels.bench.steps import Workload
+from privkernels.ops import _dispatch, clipping
+
+STEP_GOAL, BANDWIDTH_GOAL, ACCURACY_GOAL = 1.15, 0.85, 0.8
+JOB, DEVICE = sys.argv[1], torch.device(sys.argv[2])
+REAL = DEVICE.type == "cuda"
+TINY = {
+    "gpt-2": partial(models.gpt2, 3, 8, width=8, heads=2, vocabulary=32),
+    "vit": partial(models.vit, 3, side=32, width=8, heads=2),
+    "llama": partial(models.llama, 3, 8, width=16, depth=1, vocabulary=32, lora=2),
+}
+
+
+@contextlib.contextmanager
+def attempt(what: str, failure: str = "failed") -> Iterator[None]:
+    """One part's failure must not cost the others' results."""
+    try:
+        yield
+    except ModuleNotFoundError as error:
+        report(JOB, what, "missing", why=f"{error.name} is not installed")
+    except Exception:
+        report(JOB, what, failure, why=traceback.format_exc()[-3000:])
+
+
+def verdict(met: bool) -> str:
+    return "ok" if met or not REAL else "missed"
+
+
+def free_the_card() -> None:
+    gc.collect()
+    torch.cuda.empty_cache()
+
+
+def await_turn() -> None:
+    free_the_card()
+    report(JOB, "ready", "ok")
+    if not sys.stdin.readline():
+        sys.exit("the check has ended")
+
+
+def trainer() -> None:
+    with attempt("dpsgd on digits"), tempfile.TemporaryDirectory() as folder:
+        config = pk.DPSGDConfig(
+            epsilon=3, device=DEVICE.type, bfloat16=REAL, out=f"{folder}/run",
+            **({} if REAL else {"epochs": 1, "accountant": "rdp"}),
+        )  # fmt: skip
+        metrics = pk.train(config)
+        accuracy, epsilon = round(metrics["test_accuracy"], 3), round(metrics["epsilon"], 3)
+        status = verdict(accuracy >= ACCURACY_GOAL and epsilon <= 3)
+        report(
+            JOB, "dpsgd on digits", status, accuracy=accuracy, goal=ACCURACY_GOAL, epsilon=epsilon
+        )
+
+
+def streams(width: int, dtype: torch.dtype) -> dict[str, tuple[Callable[[], Any], int]]:
+    """Each op, and the bytes that it must move."""
+    rows = torch.randn(64, width, dtype=dtype, device=DEVICE)
+    parts = [part.contiguous() for part in rows.view(64, 128, -1).unbind(1)]
+    factors, row = torch.rand(64, dtype=torch.float64, device=DEVICE), rows[0].nbytes
+    noisy, seed, values = rows[0].clone(), rows[1].clone(), rows.flatten().clone()
+    return {
+        "norms": (partial(clipping.sq_norms, [rows]), 64 * row),
+        "weighted sum": (partial(clipping.weighted_sums, [rows], factors), 64 * row + 4 * width),
+        "clip and noise": (partial(pk.ops.clip_and_noise, rows, 1.0, 1.0), 129 * row),
+        "the same in 128 tensors": (partial(pk.ops.clip_and_noise, parts, 1.0, 1.0), 129 * row),
+        "log ratios": (partial(pk.ops.plausible_count, noisy, seed, rows, 1.0, 1.0), 66 * row),
+        "noise": (partial(pk.ops.add_noise_, values, 1.0), 128 * row),
+    }
+
+
+def each_stream(width: int) -> Iterator[tuple[str, Callable[[], Any], int]]:
+    for backend in filter(partial(_dispatch._takes, device=DEVICE), ("cuda", "triton", "cpu")):
+        os.environ["PRIVKERNELS_BACKEND"] = backend
+        for dtype in (torch.float32, torch.bfloat16):
+            for name, (op, moved) in streams(width, dtype).items():
+                yield f"{name}, {str(dtype).removeprefix('torch.')}, {backend}", op, moved
+
+
+def bandwidth() -> None:
+    os.environ.pop("TRITON_INTERPRET", None)
+    for name, op, _ in each_stream(2**12):
+        with attempt(name):
+            op()
+    await_turn()
+    width, seconds = (2**23, 0.1) if REAL else (2**12, 0)
+    source, target = torch.randn(2, 32 * width, device=DEVICE)
+    copying = measure.interleaved({"": partial(target.copy_, source)}, 3 * seconds, DEVICE)[""]
+    ceiling = 2 * source.nbytes / copying
+    about = {"device": measure.processor(DEVICE), "torch": torch.__version__}
+    report(JOB, "copy", "ok", gb_per_s=round(ceiling / 1e9), **about)
+    for name, op, moved in each_stream(width):
+        with attempt(name):
+            share = moved / measure.interleaved({"": op}, seconds, DEVICE)[""] / ceiling
+            met = verdict(share >= BANDWIDTH_GOAL)
+            report(JOB, name, met, share_of_copy=round(share, 3), goal=BANDWIDTH_GOAL)
+
+
+class Bare(nn.Module):
+    """Returns the logits alone. Opacus needs GPT-2's `positions` once for each row."""
+
+    def __init__(self, workload: models.Logits, *, positions: bool = False) -> None:
+        super().__init__()
+        self.model, self.autocast = workload.model, workload.autocast
+        self.positions = positions and workload.model.config.model_type == "gpt2"
+
+    def forward(self, x: Tensor) -> Tensor:
+        extra = {}
+        if self.positions:
+            extra["position_ids"] = torch.arange(x.shape[1], device=x.device).repeat(len(x), 1)
+        with torch.autocast(x.device.type, self.autocast):
+            return self.model(x, **extra).logits.float()
+
+
+def graphed(workload: models.Logits) -> Callable[[], Any]:
+    model, size = copy.deepcopy(Bare(workload)), len(workload.x)
+    _, optimizer, loader = pk.PrivacyEngine().make_private(
+        module=model,
+        optimizer=torch.optim.SGD([p for p in model.parameters() if p.requires_grad], lr=1e-3),
+        data_loader=DataLoader(TensorDataset(workload.x, workload.y), size),
+        noise_multiplier=1.0,
+        max_grad_norm=1.0,
+        poisson_sampling=False,
+    )
+
+    def losses(batch: Any) -> Tensor:
+        logits, targets = model(batch[0]), batch[1]
+        each = F.cross_entropy(logits.flatten(0, -2), targets.flatten(), reduction="none")
+        return each.view(len(targets), -1).mean(1)
+
+    step, batch = optimizer.graphed(losses, size), next(iter(loader))
+    for _ in range(8):
+        step(batch)
+        if step.replays:
+            return partial(step, batch)
+    raise RuntimeError("eight steps ran eagerly")
+
+
+def build(examples: int | None = None) -> models.Logits:
+    torch.manual_seed(0)
+    make = models.MODELS[JOB] if REAL else next(TINY[key] for key in TINY if JOB.startswith(key))
+    with DEVICE:
+        workload: Any = make()
+    workload.x, workload.y = workload.x[:examples], workload.y[:examples]
+    return workload
+
+
+def step_of(workload: models.Logits, kind: str) -> Callable[[], Any]:
+    if kind == "graphed":
+        return graphed(workload)
+    if kind.startswith("opacus"):
+        return Workload(Bare(workload, positions=True), workload.x, workload.y).step(kind)
+    return workload.step(kind)
+
+
+def compare(workload: models.Logits, plain: Callable[[], Any], kind: str) -> None:
+    step = step_of(workload, kind)
+    times = measure.interleaved({"plain": plain, kind: step}, 2 * REAL, DEVICE)
+    ratio, own = times[kind] / times["plain"], not kind.startswith("opacus")
+    report(
+        JOB, kind, verdict(ratio <= STEP_GOAL or not own), times_plain=round(ratio, 3),
+        **({"goal": STEP_GOAL} if own else {}),
+        ms=round(1e3 * times[kind], 2), plain_ms=round(1e3 * times["plain"], 2),
+    )  # fmt: skip
+
+
+def steps() -> None:
+    with attempt("compilation"):
+        build(3).step("private")()
+    await_turn()
+    with attempt("plain"):
+        workload = build()
+        plain = workload.step("plain")
+        # A failed capture may spoil the CUDA context, so it comes last. Opacus's own limits and
+        # its appetite for memory are no fault of ours.
+        for kind in ("private", "opacus hooks", "opacus ghost", "graphed"):
+            with attempt(kind, "skipped" if kind.startswith("opacus") else "failed"):
+                if REAL or kind != "graphed":
+                    compare(workload, plain, kind)
+                else:
+                    report(JOB, kind, "skipped", why="it needs a GPU")
+            free_the_card()
+
+
+if __name__ == "__main__":
+    {"trainer": trainer, "bandwidth": bandwidth}.get(JOB, steps)()

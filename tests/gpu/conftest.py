@@ -1,0 +1,14 @@
+import os
+
+import pytest
+import torch
+
+from privkernels.ops import _dispatch
+
+DEVICE = torch.device(os.environ.get("TEST_DEVICE", "cpu"))
+
+
+@pytest.fixture(params=[name for name in ("triton", "cuda") if _dispatch._takes(name, DEVICE)])
+def kernels(request, monkeypatch):
+    """Runs a test on each GPU back end: without a GPU, on Triton's interpreter."""
+    monkeypatch.setenv("PRIVKERNELS_BACKEND", request.param)
