@@ -129,6 +129,12 @@ class Mechanism(Sink):
             bound = self.max_grad_norm
             weights = example_weights(gradients, self.clipping, bound) if entries else []
             self.sums.add(sums, entries, weights)
+        if gradients.rest:
+            gradients.rest.weigh(weights[0], lambda more, own: self.sums.add(sums, more, [own]))
+
+    @property
+    def takes_instalments(self) -> bool:  # type: ignore[override]
+        return self.clipping.whole
 
     def gather_in(self, static: "StaticSums") -> None:
         """Keeps this step's sums where a graph finds them."""
