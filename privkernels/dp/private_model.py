@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
+from .compiled.compiler import Compiler
 from .errors import PrivacyError
 from .loop.backward import Loop
 from .loop.state import holds_data
@@ -44,7 +45,7 @@ class PrivateModel:
         self.parameters: list[Tensor] = []
         self.state: dict[int, Tensor] = {}  # all parameters and buffers
         self.running = self.probing = self.paused = self.released = self._ordinary = False
-        self.loop = Loop(self)
+        self.loop, self.compiler = Loop(self), Compiler(self)
         self._hooks = WeakIdKeyDictionary()
         self._refusal: PrivacyError | None = None
         self._stand_ins: dict[nn.Module, StandIn] = {}
@@ -137,20 +138,19 @@ class PrivateModel:
     def inside(self) -> Iterator[None]:
         """The model's parts are plain modules, and its operations are not the loop's."""
         before, self.running = self.running, True
+        installed = self.compiler.install()
         try:
             with torch._C.DisableTorchFunctionSubclass():
                 yield
         finally:
             self.running = before
+            self.compiler.uninstall(installed)
 
-    @torch._disable_dynamo
     def call(self, stand_in: StandIn, call: Any) -> Any:
-        self._refusal = None
+        self._refusal, self.compiler.asked, self.compiler.used = None, False, False
         randomness = None if self.loop.check.replaying else self.sink.randomness
         try:
-            # Compiled graphs hide their operations, so compiled parts run eagerly.
-            eager = torch.compiler.set_stance("force_eager")
-            with eager, self.inside(), randomness or contextlib.nullcontext():
+            with self.inside(), randomness or contextlib.nullcontext():
                 self.survey()
                 node = self.loop.begin(stand_in, stand_in.path, call)
                 forward, result = self._forward(stand_in, call)
@@ -180,12 +180,15 @@ class PrivateModel:
                 break
             except Unplanned as reason:
                 if not stand_in.planner.may_differ(plan, boxed):
+                    if self.compiler.used:
+                        self.compiler.give_up(str(reason))
+                        continue
                     lost = str(reason)
                     break
             plan, rows = self._plan(stand_in.planner, boxed, anew=True)
             lost = plan.lost
         if lost:
-            self._run_slowly(lost)
+            self._run_slowly(lost, compiled=self.compiler.asked or bool(stand_in.callback))
             ledger = RowLedger(self.parameters, rows, self.ordinary_gradients)
             ledger.refuse_unseen_backward()
             forward = LoopPass(ledger, boxed, plan, self.loss_reduction)
@@ -225,18 +228,24 @@ class PrivateModel:
 
         default, recorder.screen = recorder.screen, screen
         self.loop.check.prepare(recorder)
-        result = forward.forward(stand_in.inner, call)
+        inner = stand_in.inner
+        if stand_in.callback:
+            inner = self.compiler.compiled(inner, stand_in.callback)
+        try:
+            result = forward.forward(inner, call)
+        finally:
+            self.compiler.track_again()
         recorder.screen = default
         if not stand_in.planner.describes(recorder.plan, forward, result):
             raise Unplanned("its outputs change from batch to batch")
         returns_weights = any(isinstance(t, nn.Parameter) for t in tensors(result))
         return map_leaves(alias, result) if returns_weights else result
 
-    def _run_slowly(self, reason: str) -> None:
+    def _run_slowly(self, reason: str, *, compiled: bool) -> None:
         if not self.loop.check.replaying:
+            how = "one example at a time" + (" and without torch.compile" if compiled else "")
             warnings.warn(
-                f"{type(self.module).__name__} runs one example at a time, which is exact but "
-                f"slow: {reason}",
+                f"{type(self.module).__name__} runs {how}, which is exact but slow: {reason}",
                 stacklevel=3,
             )
 

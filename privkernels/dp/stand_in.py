@@ -9,7 +9,10 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import nn
+from torch._C._dynamo.eval_frame import get_eval_frame_callback, set_eval_frame
+from torch.compiler import is_dynamo_compiling
 
+from .compiled.compiler import count_as_compiled, never_compile, uncompiled, with_frame
 from .per_example.planner import Planner
 
 if TYPE_CHECKING:
@@ -18,6 +21,10 @@ if TYPE_CHECKING:
 _OPACUS_NAMES = (
     "_module", "to_standard_module", "remove_hooks", "cleanup", "disable_hooks", "enable_hooks"
 )  # fmt: skip
+_OWN_GRAPH = (
+    "A private model is compiled apart from the code around it. With fullgraph=True, compile the "
+    "model itself, after make_private."
+)
 # The module itself is no guide, since another library may have wrapped its forward since.
 _STAND_INS: "weakref.WeakKeyDictionary[nn.Module, weakref.ref[StandIn]]"
 _STAND_INS = weakref.WeakKeyDictionary()
@@ -31,6 +38,8 @@ class StandIn:
         self._own = vars(module).get(method)
         self.inner = getattr(module, method)
         self.planner = Planner(model, self.inner)
+        self.callback: Any = None  # dynamo's, if the loop's latest call came from compiled code
+        self._is_container = bool(module._modules)
         update_wrapper(self, self.inner, updated=())  # libraries inspect the signature
         self._added: dict[str, Any] = {
             "__getstate__": partial(_plain_state, module),
@@ -70,8 +79,23 @@ class StandIn:
         model = self.model
         passive = model.running or model.paused or not torch.is_grad_enabled()
         if passive or torch.compiler.is_exporting() or torch.jit.is_tracing():
+            if self._is_container and not is_dynamo_compiling() and get_eval_frame_callback():
+                return with_frame(self.inner)(*args, **kwargs)
             return self.inner(*args, **kwargs)
-        return model.call(self, (args, kwargs))
+        if is_dynamo_compiling():
+            torch._dynamo.graph_break(msg=_OWN_GRAPH)
+        callback = set_eval_frame(None)
+        try:
+            if not model.loop.check.replaying:
+                self.callback = callback
+            if callback:
+                count_as_compiled()
+            return model.call(self, (args, kwargs))
+        finally:
+            set_eval_frame(callback)
+
+
+never_compile(StandIn.__call__, nor_its_calls=False)
 
 
 def _stand_in_of(module: nn.Module) -> StandIn | None:
@@ -101,6 +125,7 @@ def _pause(module: nn.Module, paused: bool) -> None:
         model.paused = paused
 
 
+@uncompiled
 def _zero_grad(module: nn.Module, set_to_none: bool = True) -> None:
     if stand_in := _stand_in_of(module):
         stand_in.model.sink.zero_grad()
