@@ -2,10 +2,12 @@
 
 import copy
 
+import pytest
 import torch
 from torch.utils.data import DataLoader
 
 import privkernels as pk
+from privkernels.dp.per_example.ledger import Ledger
 
 
 def rows(batch, index):
@@ -74,6 +76,18 @@ def assert_exact(model, loss_fn, batch, tolerance=None, **options):
     ):
         error = relative_error(step(model, optimizer, loss_fn, data), truth)
         assert error < (tolerance or (1e-11 if double else 2e-5))
+
+
+@pytest.fixture
+def no_loops(monkeypatch):
+    """Fails if an operation runs once for each example. A whole model that does so warns."""
+    copies = Ledger.copies
+
+    def batched(ledger, source, path):
+        assert path != "example by example"
+        return copies(ledger, source, path)
+
+    monkeypatch.setattr(Ledger, "copies", batched)
 
 
 class Net(torch.nn.Module):

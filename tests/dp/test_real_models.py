@@ -4,7 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from loops import Case, padded
-from oracle import assert_exact, private, step
+from oracle import assert_exact, no_loops, private, step  # noqa: F401
 
 import privkernels as pk
 
@@ -113,6 +113,125 @@ def test_t5_shares_its_table_three_ways_and_its_position_bias_across_layers():
     )
     model = transformers.T5ForConditionalGeneration(config)
     assert_exact(model, lambda model, ids, mask: model(ids, mask, labels=ids).loss, text())
+
+
+def deberta():
+    config = transformers.DebertaV2Config(
+        vocab_size=50,
+        relative_attention=True,
+        pos_att_type=["c2p", "p2c"],
+        position_buckets=8,
+        share_att_key=True,
+        norm_rel_ebd="layer_norm",
+        **SIZES,
+        **NO_DROPOUT,
+    )
+    return transformers.DebertaV2ForSequenceClassification(config)
+
+
+def dinov2():
+    """For smaller images than it gets, so that its positions are interpolated."""
+    config = transformers.Dinov2Config(image_size=8, patch_size=4, layerscale_value=0.5, **SIZES)
+    return transformers.Dinov2Model(config)
+
+
+def masked_patches(model, x, _):
+    return model(x, bool_masked_pos=x[:, 0, 0] > 0).last_hidden_state.sin().mean()
+
+
+def xlnet():
+    config = transformers.XLNetConfig(
+        vocab_size=50, d_model=16, n_layer=1, n_head=2, d_inner=32, dropout=0.0
+    )
+    return transformers.XLNetLMHeadModel(config)
+
+
+def experts(kind, implementation, **options):
+    config = transformers.AutoConfig.for_model(
+        kind,
+        vocab_size=50,
+        num_key_value_heads=1,
+        num_experts_per_tok=2,
+        experts_implementation=implementation,
+        initializer_range=0.2,
+        **SIZES,
+        **options,
+    )
+    return transformers.AutoModelForCausalLM.from_config(config)
+
+
+def switch():
+    """Its capacity is for each sequence."""
+    config = transformers.SwitchTransformersConfig(
+        vocab_size=50,
+        d_model=16,
+        d_kv=8,
+        d_ff=32,
+        num_layers=1,
+        num_sparse_encoder_layers=1,
+        num_heads=2,
+        num_experts=4,
+        expert_capacity=2,
+        dropout_rate=0.0,
+        router_jitter_noise=0.0,
+    )
+    return transformers.SwitchTransformersEncoderModel(config)
+
+
+class Eager(torch.nn.Module):
+    """Hands the oracle's float64 copy the experts' loop, since grouped_mm has no such kernel."""
+
+    def __init__(self, model):
+        super().__init__()
+        self.model = model
+
+    def double(self):
+        self.model.set_experts_implementation("eager")
+        return super().double()
+
+    def forward(self, **inputs):
+        return self.model(**inputs)
+
+
+def mixtral(implementation, **options):
+    return Eager(experts("mixtral", implementation, num_local_experts=8, **options))
+
+
+BATCHED = {
+    "deberta-v2": (deberta, sentence_loss, text),
+    "dinov2": (dinov2, masked_patches, images),
+    "xlnet": (xlnet, per_caption_loss, text),
+    "mixtral eager": (lambda: mixtral("eager"), per_caption_loss, text),
+    "mixtral grouped": (lambda: mixtral("grouped_mm"), per_caption_loss, text),
+    "mixtral batched": (lambda: mixtral("batched_mm"), per_caption_loss, text),
+    "gpt-oss grouped": (
+        lambda: Eager(experts("gpt_oss", "grouped_mm", num_local_experts=4, head_dim=8)),
+        per_caption_loss,
+        text,
+    ),
+    "switch": (switch, lambda model, *inputs: model(*inputs)[0].sin().mean(), text),
+}
+
+
+@pytest.mark.usefixtures("no_loops")
+@pytest.mark.parametrize(
+    ("name", "checkpointed"),
+    [*((name, False) for name in BATCHED), ("deberta-v2", True), ("mixtral grouped", True)],
+)
+def test_no_operation_runs_example_by_example(name, checkpointed):
+    make, loss, batch = BATCHED[name]
+    model = make().train()
+    if checkpointed:
+        getattr(model, "model", model).gradient_checkpointing_enable()
+    assert_exact(model, loss, batch())
+
+
+def test_the_balancing_loss_of_a_mixture_of_experts_is_refused():
+    model = mixtral("grouped_mm", output_router_logits=True)
+    optimizer = private(model)
+    assert step(model, optimizer, per_caption_loss, text()).any()
+    with pytest.raises(pk.PrivacyError, match="mixes examples"):
+        step(model, optimizer, own_loss, text())
 
 
 def segformer():

@@ -1,6 +1,7 @@
 """Makes a plan for a model by running it on a few rows. See docs/guarantees.md for what it sees."""
 
 import contextlib
+import warnings
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
@@ -11,7 +12,7 @@ from ..errors import PrivacyError
 from ..loop.calm import Calm
 from .evidence import ROWS, RUNS, Digest, Watcher, possible_layouts, settle_steps, with_outer
 from .interceptor import undispatched
-from .layout import Slot, slot_from_growth
+from .layout import Layout, Slot, slot_from_growth
 from .passes import Forward, assemble, row_calls
 from .plan import Plan, Step, Unplanned
 from .ragged import unboxed
@@ -56,19 +57,19 @@ class Probe:
                 break
             guesses.append(plan)
         else:
-            # Indices for several axes, as in x[arange(B), last], tend to keep the examples' order.
-            if any(len(gather.axes) == 1 for gather in guesses[-1].gathers):
+            if _likely_reorders(guesses[-1]):
                 guesses.append(guesses.pop(0))
             self._check_size_independence(guesses[0])
             plan = self._first_that_holds(guesses)
+            if plan.gathers and not plan.lost:
+                self._check_capacity(plan)
             if self._sandbox.changed_attributes:
-                self._check_memory()
+                self._check_memory(plan)
             if plan.lost:
                 self.check_alone(plan)
-        for (name, before), after in zip(
-            checksums.items(), self._checksums().values(), strict=True
-        ):
-            if not same(before, after):
+        after = self._checksums()  # by name, since a parametrization may reorder them
+        for name, before in checksums.items():
+            if name not in after or not same(before, after[name]):
                 raise PrivacyError(
                     f"the forward pass rewrote parameter {name}, without noise: initialise it from "
                     "public data before make_private, and discard this model"
@@ -229,11 +230,26 @@ class Probe:
                     plan.lost = "a parameter is used out of sight, as in a custom autograd.Function"
         return watcher, digests, self._sandbox.changed_buffers
 
-    def _check_memory(self) -> None:
+    def _check_capacity(self, plan: Plan) -> None:
+        """Two batches' worth of one row crowd its experts, as other data might later on."""
+        count = 2 * (plan.rows(tensors(self._call)) or 1)
+        with self._trial(routed=True), torch.no_grad(), warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # checkpoints complain of having no gradient
+            outputs = self._run((2,) * count)
+        if self._sandbox.was_random or len(outputs) != len(plan.outputs):
+            return
+        for output, slot in zip(outputs, plan.outputs, strict=True):
+            if slot and slot.layout and output.is_floating_point():
+                ends = slot.layout.split(output, count)[:: count - 1]
+                digest = Digest.of(ends, Slot((), Layout(0)))
+                if digest.changed(Digest(digest.values[:1], 20 * digest.slack)).any():
+                    raise _mixing("they compete for its experts, as under a capacity for the batch")
+
+    def _check_memory(self, plan: Plan) -> None:
         """An attribute may keep an activation, as long as no later call reads it."""
         names, after = sorted(self._sandbox.changed_attributes), []
         for rows in (RUNS[0], RUNS[2]):
-            with self._sandbox.run():
+            with self._trial(bool(plan.gathers)):
                 self._run(rows)
                 after.append([Digest.of(output, None) for output in self._run(RUNS[1])])
         if any(a.changed(b).any() for a, b in zip(*after, strict=True)):
@@ -292,6 +308,15 @@ class Probe:
 
 def _gathered_sizes(tracer: Tracer) -> set[tuple[int, ...]]:
     return {tuple(shape[axis] for axis in gather.axes) for gather, shape in tracer.gathers}
+
+
+def _likely_reorders(plan: Plan) -> bool:
+    """Indices for several axes, as in x[arange(B), last], tend to keep the examples in order."""
+    return any(
+        slot.layout and gather.axes == (slot.layout.axis,)
+        for gather, slots in plan.gathers.items()
+        for slot in slots
+    )
 
 
 def _order(plan: Plan) -> bool | None:
