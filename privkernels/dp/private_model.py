@@ -180,6 +180,8 @@ class PrivateModel:
                 break
             except Unplanned as reason:
                 if not stand_in.planner.may_differ(plan, boxed):
+                    if self.compiler.used and not self.may_run_alone:  # others are mid-pass
+                        raise RuntimeError(f"torch.compile cannot be used here: {reason}") from None
                     if self.compiler.used:
                         self.compiler.give_up(str(reason))
                         continue
@@ -188,7 +190,8 @@ class PrivateModel:
             plan, rows = self._plan(stand_in.planner, boxed, anew=True)
             lost = plan.lost
         if lost:
-            self._run_slowly(lost, compiled=self.compiler.asked or bool(stand_in.callback))
+            compiled = self.compiler.asked or stand_in.callback
+            self._run_slowly(f"{lost}, and so without torch.compile" if compiled else lost)
             ledger = RowLedger(self.parameters, rows, self.ordinary_gradients)
             ledger.refuse_unseen_backward()
             forward = LoopPass(ledger, boxed, plan, self.loss_reduction)
@@ -241,11 +244,11 @@ class PrivateModel:
         returns_weights = any(isinstance(t, nn.Parameter) for t in tensors(result))
         return map_leaves(alias, result) if returns_weights else result
 
-    def _run_slowly(self, reason: str, *, compiled: bool) -> None:
+    def _run_slowly(self, reason: str) -> None:
         if not self.loop.check.replaying:
-            how = "one example at a time" + (" and without torch.compile" if compiled else "")
             warnings.warn(
-                f"{type(self.module).__name__} runs {how}, which is exact but slow: {reason}",
+                f"{type(self.module).__name__} runs one example at a time, which is exact but "
+                f"slow: {reason}",
                 stacklevel=3,
             )
 
