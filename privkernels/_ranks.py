@@ -144,6 +144,18 @@ class Ranks:
         """Only the first rank acts, as on files."""
         return self.share([action])[0]
 
+    def on_each(self, action: Callable[[], T]) -> list[T]:
+        """Every rank's result, or the first error."""
+        own: Any
+        try:
+            own = action()
+        except (ValueError, OSError) as error:
+            own = error
+        results = self.gather(own)
+        if errors := [result for result in results if isinstance(result, Exception)]:
+            raise errors[0]
+        return results
+
     def require_same(self, facts: Mapping[str, Any]) -> None:
         for other in self.gather(facts):
             for name, value in facts.items():

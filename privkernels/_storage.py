@@ -1,11 +1,14 @@
 """Nested state in one safetensors file, with its structure as JSON: loading runs no code."""
 
 import contextlib
+import functools
+import io
 import itertools
 import json
 import os
 import zlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, Any
 
@@ -50,23 +53,67 @@ def write_atomically(path: Path, content: bytes, mode: int = 0o644) -> None:
         file.write(content)
 
 
+@dataclass(frozen=True)
+class Lazy:
+    """A tensor that is fetched when its turn comes, so that a large state is never whole."""
+
+    shape: torch.Size
+    dtype: torch.dtype
+    fetch: Callable[[], torch.Tensor]
+
+
+def _bytes(tensor: torch.Tensor | Lazy) -> memoryview:
+    tensor = tensor.fetch() if isinstance(tensor, Lazy) else tensor
+    flat = tensor.detach().cpu().contiguous().as_strided([tensor.numel()], [1])
+    return flat.view(torch.uint8).numpy().data
+
+
 def _checksum(tensors: Mapping[str, torch.Tensor]) -> int:
     total = 0
     for name in sorted(tensors):
-        total = zlib.crc32(tensors[name].reshape(-1).view(torch.uint8).numpy().data, total)
+        total = zlib.crc32(_bytes(tensors[name]), total)
     return total
 
 
-def save(state: Any, target: Target) -> None:
+@functools.cache
+def _dtype_name(dtype: torch.dtype) -> str:
     import safetensors.torch
 
-    tensors: dict[str, torch.Tensor] = {}
+    content = safetensors.torch.save({"": torch.zeros(1, dtype=dtype, device="cpu")})
+    return str(safetensors.deserialize(content)[0][1]["dtype"])
+
+
+def write_tensors(
+    file: IO[bytes], tensors: Mapping[str, torch.Tensor | Lazy], *, checksum: bool = False
+) -> None:
+    """A safetensors file, a tensor at a time. The library's own writer needs them all at once."""
+    total = torch.zeros(1, dtype=torch.int64, device="cpu")
+    listed = {**tensors, "checksum": total} if checksum else tensors
+    header: dict[str, Any] = {}
+    end = 0
+    # The widest types come first, which keeps every tensor aligned.
+    for name in sorted(listed, key=lambda name: (-listed[name].dtype.itemsize, name)):
+        shape, dtype = listed[name].shape, listed[name].dtype
+        start, end = end, end + shape.numel() * dtype.itemsize
+        header[name] = {"dtype": _dtype_name(dtype), "shape": shape, "data_offsets": [start, end]}
+    text = json.dumps(header, separators=(",", ":")).encode()
+    text += b" " * (-len(text) % 8)
+    base = file.write(len(text).to_bytes(8, "little") + text)
+    for name in [*sorted(tensors), *["checksum"] * checksum]:
+        file.seek(base + header[name]["data_offsets"][0])
+        file.write(content := _bytes(listed[name]))
+        if checksum:
+            total[0] = zlib.crc32(content, int(total))
+
+
+def save(state: Any, target: Target) -> None:
+    tensors: dict[str, torch.Tensor | Lazy] = {}
 
     def encode(value: Any) -> Any:
-        if isinstance(value, torch.Tensor | np.ndarray):
-            name, tensor = str(len(tensors)), torch.as_tensor(value).detach()
-            tensors[name] = tensor.to("cpu", copy=True, memory_format=torch.contiguous_format)
-            return {"tensor" if isinstance(value, torch.Tensor) else "array": name}
+        if isinstance(value, torch.Tensor | Lazy | np.ndarray):
+            name, array = str(len(tensors)), isinstance(value, np.ndarray)
+            tensors[name] = torch.as_tensor(value) if array else value  # type: ignore[assignment]
+            return {"array" if array else "tensor": name}
         if isinstance(value, Mapping):
             return {"dict": [[encode(key), encode(item)] for key, item in value.items()]}
         if isinstance(value, list | tuple):
@@ -82,18 +129,24 @@ def save(state: Any, target: Target) -> None:
 
     layout = json.dumps({"format_version": FORMAT_VERSION, "state": encode(state)})
     tensors["layout"] = torch.frombuffer(bytearray(layout.encode()), dtype=torch.uint8)
-    tensors["checksum"] = torch.tensor([_checksum(tensors)], device="cpu")
-    content = safetensors.torch.save(tensors)
     if isinstance(target, str | os.PathLike):
-        write_atomically(Path(target), content, mode=0o600)
-    else:
-        target.write(content)
+        with replacing(Path(target), 0o600) as file:
+            write_tensors(file, tensors, checksum=True)
+    else:  # which may not be able to seek
+        write_tensors(buffer := io.BytesIO(), tensors, checksum=True)
+        target.write(buffer.getbuffer())
 
 
-def load(source: Target) -> Any:
+def load(source: Target, *, mapped: bool = False) -> Any:
+    """With `mapped`, a path's tensors are views of the file, which is read as they are used."""
     import safetensors.torch
 
-    content = Path(source).read_bytes() if isinstance(source, str | os.PathLike) else source.read()
+    def read() -> dict[str, torch.Tensor]:
+        if not isinstance(source, str | os.PathLike):
+            return safetensors.torch.load(source.read())
+        if mapped:
+            return safetensors.torch.load_file(source)
+        return safetensors.torch.load(Path(source).read_bytes())
 
     def decode(value: Any) -> Any:
         if not isinstance(value, dict):
@@ -106,7 +159,7 @@ def load(source: Target) -> Any:
         return {"list": list, "tuple": tuple}[kind](map(decode, inner))
 
     try:
-        tensors = safetensors.torch.load(content)
+        tensors = read()
         if "checksum" in tensors and tensors.pop("checksum").item() != _checksum(tensors):
             raise ValueError("wrong checksum")
         layout = json.loads(tensors["layout"].numpy().tobytes())

@@ -11,6 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
+from .._deferred import replace_tensors
 from .classifier import PADDING, Classifier, Shape
 
 
@@ -48,13 +49,12 @@ def _hf_model(kind: str, model_id: str, classes: int) -> Any:
     transformers = require("transformers", "hf")
     transformers.logging.set_verbosity_error()  # a new head is expected, not worth a warning
     transformers.logging.disable_progress_bar()
-    return (
-        getattr(transformers, kind)
-        .from_pretrained(
-            model_id, num_labels=classes, ignore_mismatched_sizes=True, use_safetensors=True
-        )
-        .float()
+    module = getattr(transformers, kind).from_pretrained(
+        model_id, num_labels=classes, ignore_mismatched_sizes=True, use_safetensors=True
     )
+    # Unlike Module.float(), this leaves the casts of a deferred model deferred.
+    replace_tensors(module, lambda t: t.float() if t.is_floating_point() else t)
+    return module
 
 
 def _hf_text(model_id: str, classes: int, max_tokens: int) -> Classifier:

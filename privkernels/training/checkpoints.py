@@ -1,11 +1,13 @@
 """Saving and restoring a run, such that no noise serves twice and no released step is free."""
 
 import json
+from pathlib import Path
 from typing import Any
 
 import torch
 
 from .. import __version__, _storage
+from .._ranks import ALONE, Ranks
 from ..dp import sharding
 from ..ops import _dispatch
 from ..ops.noise import NoiseStream
@@ -19,25 +21,32 @@ FREE_ON_RESUME = {
 }  # fmt: skip
 
 
-def environment(config: Any, ranks: int = 1) -> list[str]:
-    """What rounding depends on."""
+def environment(config: Any, ranks: Ranks = ALONE) -> list[str]:
+    """What rounding depends on, on every rank: a node may come back as another machine."""
     device = torch.device(config.device)
     software = __version__, torch.__version__, _dispatch.describe(device)
-    facts = [*software, device, torch.get_num_threads(), config.micro_batch_size]
-    if ranks > 1:
-        facts.append(f"{ranks} ranks{', sharded' if getattr(config, 'shard', False) else ''}")
-    return [*map(str, facts)]
+    facts = [*map(str, [*software, device, torch.get_num_threads(), config.micro_batch_size])]
+    if ranks.size == 1:
+        return facts
+    first, *rest = ranks.gather(facts)
+    others = [f"rank {rank}: {own}" for rank, own in enumerate(rest, 1) if own != first]
+    layout = f"{ranks.size} ranks{', sharded' if getattr(config, 'shard', False) else ''}"
+    return [*first, layout, *others]
 
 
 class Checkpoints:
-    """Keeps the latest two, and a note of how far the run has got that outlives them."""
+    """Keeps the latest two, and a note of how far the run has got that outlives them.
+
+    The checkpoints are on the first rank's disk, and the note is on every rank's.
+    """
 
     def __init__(
         self, folder: RunFolder, method: Method, settings: dict[str, Any], fingerprint: str
     ) -> None:
         self._folder, self._method, self._ranks = folder, method, method.ranks
         self._identity = {"settings": settings, "data": fingerprint}
-        self._environment = environment(method.config, self._ranks.size)
+        self._environment = environment(method.config, self._ranks)
+        self._sharded = getattr(method.config, "shard", False)
         self._latest = folder.checkpoint
         self._previous = self._latest.with_stem("checkpoint-previous")
 
@@ -50,12 +59,25 @@ class Checkpoints:
             **progress,
             "environment": self._environment,
             "step": step,
-            "model": sharding.whole({k: v for k, v in weights.items() if k not in frozen}),
-            "optimizer": sharding.whole(method.optimizer.state_dict()),
+            "model": {k: v for k, v in weights.items() if k not in frozen},
+            "optimizer": method.optimizer.state_dict(),
             "stream": method.stream.state_dict(),
             "method": method.state_dict(),
         }
-        self._ranks.on_first(lambda: self._write(state))
+        sharding.write_on_first(self._ranks, state, self._write)
+        self._ranks.on_each(lambda: self._note(step))
+
+    def _note(self, step: int) -> None:
+        """On a node with a disk of its own, so that the run's steps stay charged if the first
+        rank's disk is lost."""
+        note = json.loads(json.dumps({**self._identity, "step": step}))
+        if self._noted() != note:
+            self._folder.path.mkdir(parents=True, exist_ok=True)
+            self._folder.private.mkdir(mode=0o700, exist_ok=True)
+            self._folder.write_json(RELEASED, note)
+
+    def _noted(self) -> dict[str, Any] | None:
+        return self._folder.read_json(RELEASED) if (self._folder.path / RELEASED).exists() else None
 
     def _write(self, state: dict[str, Any]) -> None:
         fresh = self._latest.with_stem("checkpoint-next")
@@ -71,14 +93,39 @@ class Checkpoints:
             ) from error
 
     def tidy(self) -> None:
-        self._previous.unlink(missing_ok=True)
+        """Once the run has finished. Other nodes' notes would count against its successor."""
+        if self._ranks.first:
+            self._previous.unlink(missing_ok=True)
+        elif not self._folder.private.joinpath("lock").exists():
+            (self._folder.path / RELEASED).unlink(missing_ok=True)
 
-    def _read(self) -> tuple[dict[str, Any] | None, dict[str, Any] | None]:
-        noted = (self._folder.path / RELEASED).exists()
-        released = self._folder.read_json(RELEASED) if noted else None
-        path = next((path for path in (self._latest, self._previous) if path.exists()), None)
+    def _path(self) -> Path | None:
+        return next((path for path in (self._latest, self._previous) if path.exists()), None)
+
+    def _survey(self) -> dict[str, Any] | None:
+        """The furthest note on any rank's disk."""
+        paths = self._ranks.on_each(self._path)
+        if not paths[0] and any(paths):
+            holder = next(rank for rank, path in enumerate(paths) if path)
+            raise ValueError(
+                f"the checkpoints of {self._folder.path} are on the disk of rank {holder}, which "
+                "the first rank does not share. Make that node the first, or put --out on a shared "
+                "disk"
+            )
+        notes = [note for note in self._ranks.on_each(self._noted) if note]
+        if notes and not self._method.config.resume:
+            raise ValueError(
+                f"{self._folder.path} holds an unfinished run on another node: pass --resume, or "
+                "another --out"
+            )
+        for note in notes:
+            self._check_same(note)
+        return max(notes, key=lambda note: note["step"], default=None)
+
+    def _read(self) -> dict[str, Any] | None:
+        path = self._path()
         try:
-            return _storage.load(path) if path else None, released
+            return _storage.load(path, mapped=self._sharded) if path else None
         except ValueError as error:
             spare = path == self._latest and self._previous.exists()
             start = f"the one before, {self._previous.name}" if spare else "the beginning"
@@ -95,10 +142,16 @@ class Checkpoints:
 
     def restore(self) -> tuple[int, int, dict[str, Any]]:
         """The step to go on from, the steps that were lost before it, and the saved progress."""
-        method, (state, released) = self._method, self._ranks.on_first(self._read)
-        for saved in filter(None, (state, released)):
-            self._check_same(saved)
+        method, released = self._method, self._survey()
+        if self._sharded:
+            device = torch.device(method.config.device)
+            state = sharding.read_on_first(self._ranks, self._read, device)
+            for name in [name for name in state or () if name not in ("model", "optimizer")]:
+                state[name] = sharding.fetched(state[name])
+        else:
+            state = self._ranks.on_first(self._read)
         if state:
+            self._check_same(state)
             self._load(state)
         step = state["step"] if state else 0
         if method.stream.seeded:

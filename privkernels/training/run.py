@@ -20,7 +20,7 @@ from .checkpoints import FREE_ON_RESUME, Checkpoints
 from .config import RunConfig
 from .loop import advance
 from .method import Method, steps_per_epoch
-from .run_folder import FORMAT_VERSION, RunFolder, weight_file
+from .run_folder import FORMAT_VERSION, RunFolder
 from .setup import Setup, make_optimizer
 from .signals import Signals
 
@@ -107,15 +107,16 @@ class _Run:
             **method.metrics(held_out["test"]),
             "guarantee": method.guarantee(),
         }
-        weights = sharding.whole(self.setup.train.published().state_dict())
-        self.ranks.on_first(lambda: self._write(metrics, weights))
+        weights = self.setup.train.published().state_dict()
+        sharding.write_on_first(self.ranks, weights, lambda whole: self._write(metrics, whole))
+        self.checkpoints.tidy()
         return {**self.ranks.broadcast(metrics), "run": str(self.folder.path)}
 
-    def _write(self, metrics: dict[str, Any], weights: dict[str, Tensor]) -> None:
+    def _write(self, metrics: dict[str, Any], weights: dict[str, Any]) -> None:
         from ..report import runs
 
         folder, method = self.folder, self.method
-        folder.write("model.safetensors", weight_file(weights))
+        folder.write_weights(weights)
         folder.write_json("private/history.json", self.private_curve)
         for name, content in method.private_files().items():
             folder.write(f"private/{name}", content)
@@ -125,7 +126,6 @@ class _Run:
         page = runs.private(self.settings, self.private_curve, method.illustrate_privately)
         folder.write("private/report.html", page)
         folder.write_json("metrics.json", metrics)
-        self.checkpoints.tidy()
 
     def _restore(self) -> None:
         self.step, lost, saved = self.checkpoints.restore()

@@ -2,6 +2,7 @@
 
 import contextlib
 import fcntl
+import io
 import itertools
 import json
 from collections.abc import Iterator
@@ -18,8 +19,8 @@ FORMAT_VERSION = 1
 
 
 def weight_file(weights: dict[str, Tensor]) -> bytes:
-    # Copies, since safetensors refuses tied weights.
-    return safetensors.torch.save({k: v.cpu().contiguous().clone() for k, v in weights.items()})
+    _storage.write_tensors(buffer := io.BytesIO(), weights)
+    return buffer.getvalue()
 
 
 class RunFolder:
@@ -84,6 +85,10 @@ class RunFolder:
             self.path.mkdir(mode=0o700, parents=True, exist_ok=True)
         secret = self._secret or name.startswith("private/")
         _storage.write_atomically(self.path / name, data, 0o600 if secret else 0o644)
+
+    def write_weights(self, weights: dict[str, Any]) -> None:
+        with _storage.replacing(self.path / "model.safetensors") as file:
+            _storage.write_tensors(file, weights)
 
     def write_json(self, name: str, content: Any) -> None:
         self.write(name, json.dumps(content, indent=2, ensure_ascii=False, allow_nan=False) + "\n")

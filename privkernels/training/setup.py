@@ -13,6 +13,7 @@ import torch
 from torch import nn
 
 from .. import data, models
+from .._deferred import deferring
 from .._ranks import ALONE, Ranks
 from ..data.datasets import given
 from ..data.examples import Examples, Label, class_indices, find_classes
@@ -177,20 +178,36 @@ def prepare(
         **taught,
     )
     fresh: Callable[[int], Classifier] = functools.partial(build_model, config, shape, len(classes))
-    classifier = fresh(config.seed) if module is None else Classifier(module.to(device))
+    sharded = getattr(config, "shard", False)
+    if module is None and sharded:
+        with deferring():
+            on_host = dataclasses.replace(config, device="cpu")
+            classifier = build_model(on_host, shape, len(classes), config.seed)
+    elif module is None:
+        classifier = fresh(config.seed)
+    elif any(p.is_meta for p in module.parameters()):
+        raise ValueError(
+            "the model is on the meta device, so it has no weights: name the function that builds "
+            "it, as model='MODULE:FUNCTION', and shard will keep it from ever being whole"
+        )
+    else:
+        classifier = Classifier(module if sharded else module.to(device))
     if not any(p.requires_grad for p in classifier.module.parameters()):
         raise ValueError(f"model {name} has no trainable parameter")
     tasks = {
         key: make_task(classifier, part, classes, config, fresh) for key, part in splits.items()
     }
-    with seeded(config.seed):  # a lazy module draws its weights here
-        try_out(tasks["test"], name)
+    if not sharded or any(map(nn.parameter.is_lazy, classifier.module.parameters())):
+        with seeded(config.seed):  # a lazy module draws its weights here
+            try_out(tasks["test"], name)
     task = tasks.pop("train")
-    if module is not None:
+    if module is not None and not sharded:
         task.fresh = _copier(module)
     task.teacher = None if teacher is None else Classifier(teacher.to(device))
     config = config._method_class().complete(config, len(train), pretrained)
     spread(task, config, ranks)
+    if sharded:
+        try_out(tasks["test"], name)
     return Setup(config, task, tasks, _facts(splits, classes), train.fingerprint())
 
 
@@ -198,9 +215,10 @@ def spread(task: BaseTask, config: Any, ranks: Ranks) -> None:
     """Has the ranks train on `task` together, from the first one's weights."""
     task.ranks = ranks
     ranks.require_same({"model": [p.shape for p in task.module.parameters()]})
-    ranks.copy_first_([*task.module.parameters(), *task.module.buffers()])
     if getattr(config, "shard", False):
         sharding.shard(task.module, torch.device(config.device), ranks)
+    else:
+        ranks.copy_first_([*task.module.parameters(), *task.module.buffers()])
 
 
 def make_optimizer(config: Any, module: nn.Module) -> torch.optim.Optimizer:

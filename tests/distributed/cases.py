@@ -34,9 +34,10 @@ TRAINERS = {
     "split": {"model": "mlp-3"},
     "hamp": {},
     "dpcap": {**CAPTIONS, "init": "synthetic", "init_steps": 1},
-    "dpcap sharded": {**CAPTIONS, "shard": True, "max_tokens": 25, "micro_batch_size": 2},
     "vip": {**VISION, **DP, "init": "random", "data": "part-*.tar", "test_data": "scenes:2"},
     "synthetic": {**VISION, "data": "textures:12"},
+    "dpcap sharded": {**CAPTIONS, "shard": True, "max_tokens": 25, "micro_batch_size": 2},
+    "vip sharded": {**VISION, **DP, "shard": True, "init_steps": 1, "test_data": "scenes:2"},
     "pkd": {"teacher": "mlp-4", "model": "mlp-2", "epochs": 4},
     "infoscissors": {"batch_size": 3, "epochs": 1, "model": "mlp-3"},
     "infoscissors sampled": {"batch_size": 7, "bound": "sampled", "devices": 2, "model": "mlp-3"},
@@ -57,6 +58,8 @@ def train(name, out, **changes):
     settings = {**TRAINERS[name], **changes}
     if "steps" not in settings:
         settings = {"model": "mlp", "epochs": 2, "batch_size": 8, "optimizer": "sgd"} | settings
+    if name == "dpcap sharded":
+        settings["init"] = str(out.with_name("synthetic"))
     if "shard" in settings and "RANK" not in os.environ:
         settings["shard"] = False
     config = CONFIGS[name.split()[0]](**settings, out=str(out))
