@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from .._transfer import sent
 from ..data import spill
 
 Shape = tuple[int, ...]
@@ -67,6 +68,6 @@ class Classifier:
         parameter = next(self.module.parameters())
         if self.tokenise:  # few distinct lengths, since the engine probes each once
             longest = max(1, int((x != PADDING).any(0).sum()))
-            return x[:, : -(-longest // 8) * 8].to(parameter.device).long()
-        scaled = x.to(parameter.device).to(parameter.dtype)
+            return sent(x[:, : -(-longest // 8) * 8], parameter.device).long()
+        scaled = sent(x, parameter.device).to(parameter.dtype)
         return scaled / 64 - 2 if x.dtype == torch.uint8 else scaled

@@ -7,6 +7,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from .._transfer import sent
+
 MEAN, STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)  # ImageNet's
 MASKED = 0.75
 
@@ -43,7 +45,7 @@ SIZES = {
 
 def normalised(pixels: Tensor) -> Tensor:
     """From [B, 3, H, W] in 0 to 255."""
-    mean, std = (torch.tensor(v, device=pixels.device)[:, None, None] for v in (MEAN, STD))
+    mean, std = sent(torch.tensor([MEAN, STD], device="cpu"), pixels.device)[..., None, None]
     return (pixels / 255 - mean) / std
 
 

@@ -12,6 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from .._ranks import ALONE, Ranks
+from .._transfer import sent
 from ..data import spill
 from ..data.augment import shift_and_flip
 from ..data.examples import Label
@@ -102,7 +103,7 @@ class Task(BaseTask):
         return x if augmentation is None else shift_and_flip(x, augmentation)
 
     def labels(self, rows: np.ndarray) -> Tensor:
-        return self.y[rows].to(self.classifier.device)
+        return sent(self.y[rows], self.classifier.device)
 
     def logits(self, rows: np.ndarray, augmentation: np.ndarray | None = None) -> Tensor:
         x = self.inputs(rows, augmentation)

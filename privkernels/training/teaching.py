@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from .. import models
+from .._transfer import sent
 from ..models.classifier import Classifier
 from .finished import FinishedRun
 from .loop import fit
@@ -23,7 +24,7 @@ def frozen_outputs(task: Task, config: Any) -> Callable[[np.ndarray, np.ndarray 
     """(rows, augmentation) -> the model's outputs, computed once if the inputs never vary."""
     if not config.augment:
         cached = task.outputs(config.micro_batch_size)
-        return lambda rows, _: cached[rows].to(config.device)
+        return lambda rows, _: sent(cached[rows], config.device)
     task.classifier.module.eval()
     return torch.no_grad()(task.logits)
 
