@@ -46,7 +46,7 @@ def sweep(dtype, batch):
     plausibility.pairwise_sqdist(rows, rows, torch.zeros(batch, batch).double())
     # Every tile: Gram matrices of each size, then gradients of each, with an odd width among them.
     shapes = [(1, 256, 256), (64, 256, 256), (128, 1024, 1024), (256, 256, 8), (256, 64, 64)]
-    shapes += [(1, 256, 8), (256, 256, 257)]
+    shapes += [(1, 256, 8), (256, 257, 256)]
     pairs = [(new(batch, tokens, p), new(batch, tokens, d)) for tokens, p, d in shapes]
     layers.outer_sq_norms(pairs)
     layers.outer_sums(pairs, Weights(torch.ones(batch), None))

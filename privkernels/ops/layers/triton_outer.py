@@ -136,12 +136,13 @@ def _gradient_sums(
     right, right_example, right_token, d = _operand(record + RIGHT, SOURCE)
     tokens = tl.load(record + TOKENS).to(tl.int32)
     i, j = _corner(record, tile, ROWS, COLS)
-    left, right = left + b * left_example + i, right + b * right_example + j
+    t = tl.arange(0, DEPTH)
+    left += b * left_example + i + t[None, :] * left_token
+    right += b * right_example + j + t[:, None] * right_token
     total = tl.zeros((ROWS, COLS), TYPE)
-    for step in range(tl.cdiv(tokens, DEPTH)):
-        t = step * DEPTH + tl.arange(0, DEPTH)
-        x = tl.load(left + t[None, :] * left_token, (i < p) & (t[None, :] < tokens), 0)
-        y = tl.load(right + t[:, None] * right_token, (j < d) & (t[:, None] < tokens), 0)
+    for start in range(0, tokens, DEPTH):
+        x = tl.load(left + start * left_token, (i < p) & (t[None, :] < tokens - start), 0)
+        y = tl.load(right + start * right_token, (j < d) & (t[:, None] < tokens - start), 0)
         total = _accumulate(total, x, y)
     value, size = gradient_sums(total)
     return value, size, 2 * tokens
@@ -210,13 +211,18 @@ def _sum_tiles(
     total = tl.zeros((ROWS, COLS), TYPE)
     if BY_EXAMPLE:
         steps, product = tl.cdiv(tokens, DEPTH), tl.zeros((ROWS, COLS), TYPE)
+        t = tl.arange(0, DEPTH)
+        left, right = left + t[None, :] * left_token, right + t[:, None] * right_token
         for step in range(examples * steps):  # one loop, so that loads run ahead of each example
-            b, t = step // steps, step % steps * DEPTH + tl.arange(0, DEPTH)
-            across, down = b * left_example + t * left_token, b * right_example + t * right_token
-            x = tl.load(left + across[None, :], (i < p) & (t[None, :] < tokens), 0)
-            y = tl.load(right + down[:, None], (j < d) & (t[:, None] < tokens), 0)
+            b, start = step // steps, step % steps * DEPTH
+            across, down = (
+                b * left_example + start * left_token,
+                b * right_example + start * right_token,
+            )
+            x = tl.load(left + across, (i < p) & (t[None, :] < tokens - start), 0)
+            y = tl.load(right + down, (j < d) & (t[:, None] < tokens - start), 0)
             product = _accumulate(product, x, y)
-            if step % steps == steps - 1:
+            if step % steps == steps - 1:  # cleared here, or sm_90 would wait at every step
                 factor = tl.load(factors + b)
                 total = tl.where(factor != 0, total + factor * product, total)
                 product = tl.zeros((ROWS, COLS), TYPE)
@@ -233,11 +239,12 @@ def _sum_tiles(
             total = add_product(total, x, y)
     p, d = tl.load(record + LEFT + 3), tl.load(record + RIGHT + 3)
     out = tl.load(record + OUT).to(tl.pointer_type(TYPE)) + n * p * d
-    if COLS < ROWS:  # only a thin pair may have been swapped
-        j_stride = tl.load(record + OUT + 2)
+    if COLS == 128:  # 16 bytes at a time, or the addresses alone would overflow the registers
+        out, d = tl.multiple_of(out, 16), d // 4 * 4
+        offsets = i * d + j
     else:
-        j_stride = 1
-    tl.store(out + i * tl.load(record + OUT + 1) + j * j_stride, total, (i < p) & (j < d))
+        offsets = i * tl.load(record + OUT + 1) + j * tl.load(record + OUT + 2)
+    tl.store(out + offsets, total, (i < p) & (j < d))
 
 
 Shape = tuple[torch.dtype, int, int, int]  # with the tokens, p and d
@@ -293,7 +300,7 @@ def _sum_schedule(shapes: tuple[Shape, ...]) -> Schedule:
     work = []
     for dtype, tokens, p, d in shapes:
         by_example = dtype.itemsize == 2 and tokens >= 16
-        tile = _gradient_tile(dtype if by_example else _wide(dtype), p, d, True)
+        tile = _gradient_tile(dtype if by_example else _wide(dtype), p, d, d % 4 == 0)
         work.append(((dtype, by_example, tile), _gradient_tiles(tile, p, d)))
     return schedule(work, SUM_RECORD)
 
@@ -349,11 +356,7 @@ def weighted_sums(pairs: Sequence[Pair], factors: Tensor, *, each: bool = False)
     """[p, d] for each pair, or with `each` [B, p, d], which keeps the examples apart."""
     if not pairs:
         return []
-    swapped = [  # to fit THIN
-        left.shape[2] <= THIN.cols < right.shape[2]
-        and torch.float64 not in (left.dtype, right.dtype)
-        for left, right in pairs
-    ]
+    swapped = [left.shape[2] <= THIN.cols < right.shape[2] for left, right in pairs]
     shapes, described, tensors = _describe(
         [pair[::-1] if swap else pair for pair, swap in zip(pairs, swapped, strict=True)]
     )
