@@ -14,6 +14,8 @@ import triton.language as tl
 from torch import Tensor
 
 from .._checks import compute_dtype
+from .._gpu.capture import Recorder, capturing
+from .._gpu.table import upload
 from .._gpu.triton_launch import add_product, ceil_div, compute_type, launch, span
 from . import triton_bounds as bounds
 from .reference import ConvGeometry
@@ -96,10 +98,9 @@ def _table(axes: list[tuple[Tensor, Tensor]], device: torch.device) -> Tensor:
     table = torch.zeros(2, 1, dtype=torch.int64, device="cpu")
     for axis in axes:
         table = (table[:, :, None] + torch.stack(axis)[:, None]).flatten(1)
-    return table.to(device, non_blocking=True)
+    return upload(table.flatten().tolist(), device).view(2, -1)
 
 
-@functools.lru_cache(maxsize=256)
 def _tables(
     geometry: ConvGeometry, image: torch.Size, strides: tuple[int, ...], output: torch.Size,
     device: torch.device,
@@ -119,12 +120,17 @@ def _tables(
     return _table(tokens, device), _table(features, device)
 
 
+_cached_tables = functools.lru_cache(maxsize=256)(_tables)
+
+
 def _arguments(x: Tensor, g: Tensor, geometry: ConvGeometry) -> tuple[Any, ...]:
     if sum(k for k, cells in zip(geometry.kernel, geometry.padding, strict=True) if cells) > BITS:
         x = F.pad(x, [cells for cells in reversed(geometry.padding) for _ in range(2)])
         geometry = geometry._replace(padding=(0,) * len(geometry.padding))
     x = x.unflatten(1, (geometry.groups, -1))
-    tables = _tables(geometry, x.shape[2:], x.stride()[2:], g.shape[2:], x.device)
+    # A CUDA graph needs tables of its own, which the cache cannot evict.
+    make = _tables if Recorder.tables or capturing() else _cached_tables
+    tables = make(geometry, x.shape[2:], x.stride()[2:], g.shape[2:], x.device)
     g = g.flatten(2).unflatten(1, (geometry.groups, -1)).mT
     return x, g, *tables, *g.shape[1:], tables[1].shape[1], *x.stride()[:2], *g.stride()
 
