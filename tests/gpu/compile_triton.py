@@ -73,7 +73,24 @@ def sweep(dtype, batch):
         cmi.backward(*inputs, cmi.forward(*inputs, 25.0)[1], torch.ones(()))
 
 
-def launches(target, dtypes, batch):
+def ones(dtype, batch):
+    """Triton turns an argument of 1 into a constant, which the interpreter does not."""
+    x, labels = torch.zeros(batch, 1, 1, dtype=dtype), torch.zeros(batch).long()
+    rows, geometry = x[:, 0], ConvGeometry((1,), (1,), (0,), (1,), 1)
+    plausibility.pairwise_sqdist(rows, rows, torch.zeros(batch, batch).double())
+    layers.embedding_sq_norm(labels[:, None], x)
+    layers.conv_sq_norm(x, x, geometry)
+    layers.conv_sq_norm(x.expand(-1, 2, -1), x, geometry)
+    layers.layer_norm_grads(x, x, 0.0, True)
+    layers.group_norm_grads(x, x, 1, 1e-5)
+    club.covariance(rows, rows)
+    club.centred(rows, torch.ones(()).double(), rows)
+    club.label_covariance(rows, labels)
+    cka.centred_grams([rows], None, False)
+    cmi.forward(rows, labels, torch.ones(1).double(), None, 25.0)
+
+
+def launches(target, dtypes, batch, sweep=sweep):
     backend, found = make_backend(target), {}
 
     def record(kernel, grid, args, options):
@@ -142,6 +159,8 @@ def main(architectures, dtypes):
             for job in jobs:
                 rows.append(job.result())
                 print(json.dumps(rows[-1]), flush=True)
+    for key, parts in launches(target, [torch.bfloat16], 3, ones).items():
+        describe(target, key[0], *parts)
     bad = [row for row in rows if faults(row)]
     sys.exit(f"{len(bad)} of {len(rows)} configurations are at fault: {bad}" if bad else 0)
 

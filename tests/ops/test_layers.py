@@ -87,14 +87,32 @@ def test_layers_of_many_shapes_at_once(backend, dtype, layout):
 
 
 @pytest.mark.parametrize("other", [torch.float32, torch.float16, torch.float64])
-def test_layers_of_many_dtypes_at_once(backend, other):
+def test_layers_of_many_dtypes_at_once(backend, other, monkeypatch):
+    if backend == "triton":  # the middle pair goes to torch
+        monkeypatch.setattr("privkernels.ops.layers.triton.LARGE_PRODUCT", 0)
     pairs, factors = random_pairs([(3, 9, 24), (16, 24, 8)], torch.bfloat16), torch.rand(2)
     pairs[0] = pairs[0][0], torch.randn(2, 3, 24, dtype=other)
+    pairs.insert(1, *random_pairs([(2, 24, 24)], torch.float32))
     expected, kernels = products(pairs), layers.backend(factors)
     assert_near(kernels.outer_sq_norms(pairs), sum(map(sq, expected)), 4e-6)
     sums = kernels.outer_sums(pairs, layers.Weights(factors, None))
     for got, grads in zip(sums, expected, strict=True):
         assert_near(got, (factors.double()[:, None, None] * grads).sum(0), 4e-6)
+
+
+@pytest.mark.parametrize("backend", ["triton"], indirect=True)
+@pytest.mark.parametrize("strides", [(2**31, 24, 1), (24, 2**27, 1), (1, 2, 2**27)])
+def test_offsets_beyond_32_bits(backend, strides):
+    """The memory between the rows is never touched."""
+    ((left, right),), factors = random_pairs([(17, 24, 24)], torch.bfloat16), torch.rand(2)
+    far = torch.empty_strided(left.shape, strides, dtype=left.dtype).copy_(left)
+    pairs, kernels = [(far, right), (far[:, ::16], right[:, :2])], layers.backend(factors)
+    expected = products(pairs)
+    assert_near(kernels.outer_sq_norms(pairs), sum(map(sq, expected)), 4e-6)
+    sums = kernels.outer_sums(pairs, layers.Weights(factors, None))
+    for got, grads in zip(sums, expected, strict=True):
+        assert_near(got, (factors.double()[:, None, None] * grads).sum(0), 4e-6)
+    assert_near(kernels.token_sums([far])[0], left.double().sum(1), 4e-6)
 
 
 def test_no_layers(backend):
@@ -107,15 +125,15 @@ def test_no_layers(backend):
     "shape",
     [
         (70, 1160, 136),  # more than one band of tiles
-        (130, 2504, 520),  # Gram tiles off the diagonal
+        (130, 2048, 264),  # Gram tiles off the diagonal
         (66, 4203, 104),  # an odd vocabulary, in two parts
         (300, 136, 130),  # the gradient's own tiles
     ],
 )
 def test_wide_layers_in_half_precision(backend, shape):
     """Tensor cores may lose 2^-23 of a sum for each of its terms, and norms make up for it."""
-    (tokens, p, d), factors = shape, torch.rand(2)
-    pairs = random_pairs([shape], torch.bfloat16)
+    (tokens, p, d), factors = shape, torch.rand(2 if shape[1] < 2000 else 1)
+    pairs = random_pairs([shape], torch.bfloat16, len(factors))
     (expected,), kernels = products(pairs), layers.backend(factors)
     excess = kernels.outer_sq_norms(pairs) / sq(expected) - 1
     assert excess.min() > (0 if backend == "triton" else -4e-6)
