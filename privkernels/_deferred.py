@@ -18,7 +18,7 @@ from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_mod
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 _FILLS = {"uniform_", "normal_", "fill_", "zero_", "copy_"}  # they do not read what they replace
-_ORDER = itertools.count()
+_ORDER, _HOST = itertools.count(), torch.device("cpu")
 
 
 @dataclass(eq=False)
@@ -99,7 +99,7 @@ class Deferred(Tensor):
     @classmethod
     def of(cls, meta: Tensor, memory: _Memory) -> "Deferred":
         layout = meta.shape, meta.stride(), meta.storage_offset()
-        tensor = Tensor._make_wrapper_subclass(cls, *layout, dtype=meta.dtype, device="cpu")
+        tensor = Tensor._make_wrapper_subclass(cls, *layout, dtype=meta.dtype, device=_HOST)
         tensor.meta, tensor.memory = meta, memory
         return tensor
 

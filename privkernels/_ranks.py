@@ -212,7 +212,7 @@ class Ranks:
         held = [p for group in optimizer.param_groups for p in group["params"] if p.requires_grad]
         grads = [torch.zeros_like(p) if p.grad is None else p.grad.to_dense() for p in held]
         self.sum_([grad if weight == 1 else grad.mul_(weight) for grad in grads])
-        used = self.table(*(p.grad is not None for p in held)).any(0)
+        used = self.table(*(p.grad is not None for p in held)).sum(0)
         for p, grad in itertools.compress(zip(held, grads, strict=True), used):
             p.grad = grad
 
