@@ -123,9 +123,9 @@ def verify(
     expected = [torch.zeros_like(p) for p in twins]
     for row in rows:  # a second time, since all the gradients at once might not fit
         if norms[row].isfinite():
-            torch._foreach_add_(
-                expected, gradient(row), alpha=(bound / norms[row]).clamp(max=1).item()
-            )
+            factor = (bound / norms[row]).clamp(max=1).item()
+            for total, part in zip(expected, gradient(row), strict=True):
+                total.add_(part, alpha=factor)
 
     sums: dict[Tensor, Tensor] = {}
     reports = {name: ParameterReport() for name in names.values()}

@@ -142,13 +142,20 @@ def test_two_devices_release_what_the_cpu_does(options):
             module=model,
             optimizer=torch.optim.SGD(model.parameters(), lr=0.1),
             data_loader=DataLoader(data, batch_size=8),
-            noise_multiplier=0.1,
+            noise_multiplier=0.0,
             noise_generator=pk.NoiseStream(0),
             **{"max_grad_norm": 0.3} | options,
         )
         with second_device():
             released.append(on_host(model, optimizer, wavy, (next(iter(loader))[0].to(device),)))
     assert relative_error(*released) < 2e-5
+
+
+def test_each_device_gets_its_own_noise():
+    model = nn.ModuleList(nn.Linear(100, 100, bias=False).to(device) for device in (GPU, OTHER))
+    private(model, noise=1.0).step()
+    noise = torch.stack([p.grad.cpu().flatten() for p in model.parameters()])
+    assert (noise.cov() - torch.eye(2)).abs().max() < 0.1
 
 
 def test_verify_takes_two_devices():

@@ -2,13 +2,12 @@
 
 import sys
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
 from . import memory
 from .memory import NAME, on_device
@@ -62,13 +61,13 @@ class Machine:
     def start(self, kernel: Any, *rest: Any) -> None:
         """Takes the place of triton_launch.start. The kernel is counted, and does not run."""
         with torch._C.DisableTorchFunction():
-            _one_device(kernel.__name__, [t for t in tree_leaves(rest) if isinstance(t, Tensor)])
+            _one_device(kernel.__name__, _tensors(rest))
         self.launches[kernel.__name__, _caller()] += 1
 
     def _run(self, op: Any, *args: Any, **kwargs: Any) -> Any:
         with torch._C.DisableTorchFunction(), torch._C._DisableAutocast():
             name = op.overloadpacket.__name__
-            tensors = [t for t in tree_leaves((args, kwargs)) if isinstance(t, Tensor)]
+            tensors = _tensors((args, kwargs))
             if name in _COPIES:
                 return self._copy(op, args, kwargs)
             device, generator = _device_of(name, tensors, kwargs), kwargs.get("generator")
@@ -97,7 +96,7 @@ class Machine:
         self.launches["copy", _caller()] += 1
         if on_device(source) != on_device(target) and not non_blocking:
             self.sync("copy to the device" if on_device(target) else "copy to the host")
-        into, values = tree_map_only(on_device, memory.as_host, (target, source))
+        into, values = (memory.as_host(t) if on_device(t) else t for t in (target, source))
         if non_blocking and not on_device(target):
             self._in_flight.append((into, values.clone()))
         elif not self._skips([target]):
@@ -114,6 +113,22 @@ def _operators() -> Iterator[Any]:
         op = getattr(getattr(_aten, packet, None), overload or "default", None)
         if op is not None and not (packet.startswith("_foreach_") and overload.endswith("out")):
             yield op
+
+
+def _tensors(values: Any) -> list[Tensor]:
+    if isinstance(values, list | tuple):
+        return [tensor for value in values for tensor in _tensors(value)]
+    if isinstance(values, dict):
+        return _tensors([*values.values()])
+    return [values] if isinstance(values, Tensor) else []
+
+
+def _mapped(function: Callable[[Any], Any], values: Any) -> Any:
+    """Several times as fast as torch's tree_map."""
+    if isinstance(values, list | tuple):
+        mapped = [_mapped(function, value) for value in values]
+        return mapped if isinstance(values, list) else tuple(mapped)
+    return function(values)
 
 
 def _indexed(device: torch.device) -> torch.device:
@@ -157,7 +172,9 @@ def _compute(op: Any, args: Any, kwargs: Any, device: torch.device, *, hollow: b
         originals[id(twin)] = twin, value, (twin.shape, twin.data_ptr())
         return twin
 
-    def raised(result: Tensor) -> Tensor:
+    def raised(result: Any) -> Any:
+        if not isinstance(result, Tensor):
+            return result
         if id(result) in originals:
             return originals[id(result)][1]
         if hollow:
@@ -165,17 +182,17 @@ def _compute(op: Any, args: Any, kwargs: Any, device: torch.device, *, hollow: b
             result = result.zero_() if result.numel() <= _SMALL else result
         return memory.as_device(result, device)
 
-    args, kwargs = tree_map(lowered, (args, kwargs))
+    args, kwargs = _mapped(lowered, args), {k: _mapped(lowered, v) for k, v in kwargs.items()}
     if not hollow and _takes_tf32(name):
-        args = tree_map_only(Tensor, _tf32, args)
+        args = _mapped(_tf32, args)
     # A number that stood for a tensor arrives as a number, which another overload takes.
     pairs = zip(args, op._schema.arguments, strict=False)
-    numbers = any(str(slot.type) == "Tensor" and isinstance(a, int | float) for a, slot in pairs)
+    numbers = any(isinstance(a, int | float) and str(slot.type) == "Tensor" for a, slot in pairs)
     results = (op.overloadpacket if numbers else op)(*args, **kwargs)
     for twin, original, before in originals.values():
         if (twin.shape, twin.data_ptr()) != before:  # resized
             memory.bind(original, memory.blank(twin, "cpu") if hollow else twin)
-    return tree_map_only(Tensor, raised, results)
+    return _mapped(raised, results)
 
 
 def _takes_tf32(name: str) -> bool:
@@ -183,10 +200,10 @@ def _takes_tf32(name: str) -> bool:
     return name in _PRODUCTS and torch._C._get_fp32_precision_getter("cuda", switch) == "tf32"
 
 
-def _tf32(tensor: Tensor) -> Tensor:
+def _tf32(tensor: Any) -> Any:
     """Keeps ten bits. A GPU's kernels differ in whether they round or truncate, and the shape
     decides which of them runs."""
-    if tensor.dtype != torch.float32 or not tensor.ndim:
+    if not isinstance(tensor, Tensor) or tensor.dtype != torch.float32 or not tensor.ndim:
         return tensor
     half = 0x1000 if len(tensor) % 3 else 0
     return ((tensor.view(torch.int32) + half) & ~0x1FFF).view(torch.float32)

@@ -11,6 +11,7 @@ from ...ops.plausibility.reference import count_similar
 from ...training.checkpoints import environment
 from ...training.finished import FinishedRun
 from ...training.loop import set_learning_rate
+from ...training.run_folder import RunFolder
 from ...training.setup import make_optimizer
 from . import PDSGDConfig
 from .gradients import Gradients
@@ -103,9 +104,9 @@ class _Replay:
 def audit_deniability(run: str | Path, *, model: str | None = None) -> dict[str, Any]:
     """Whether each accepted step's named batches explain it, and the steps give the run's weights.
 
-    It needs the run's private folder and data, and the machine's arithmetic to be the same.
+    It needs the run's private folder, data and device, and the same arithmetic on it.
     """
-    finished = FinishedRun(run, model=model)
+    finished = FinishedRun(run, model=model, device=RunFolder(run).read_config().get("device"))
     if finished.settings.method != PDSGDConfig.method:
         raise ValueError(f"{run} is a {finished.settings.method} run, not a pdsgd one")
     record = _read(finished.folder.private / RECORD)
