@@ -15,6 +15,7 @@ import types
 import warnings
 from collections.abc import Iterator
 from typing import Any
+from unittest import mock
 
 import torch
 from torch.utils import backend_registration
@@ -89,14 +90,26 @@ def _adapt_torch(machine: Machine) -> None:
 
 
 def _adapt_privkernels(machine: Machine) -> None:
+    """Wherever it asks for CUDA by name."""
+    from ...dp.loop import tape
     from ...ops._gpu import triton_launch
 
     takes, choose = _dispatch._takes, _dispatch.choose_device
-    _dispatch._takes = lambda backend, device: (
-        backend != "cuda" if device.type == NAME else takes(backend, device)
-    )
-    _dispatch._verify = lambda *_: None  # type: ignore[assignment]
-    _dispatch.choose_device = lambda name: (
-        torch.device(name) if name and name.startswith(NAME) else choose(name)
-    )
-    triton_launch.start = machine.start  # type: ignore[assignment]
+
+    def autocasts() -> Iterator[tuple[str, torch.dtype]]:
+        for device in filter(torch.is_autocast_enabled, ("cpu", NAME)):
+            yield device, torch.get_autocast_dtype(device)
+
+    replacements = {
+        (_dispatch, "_takes"): lambda backend, device: (
+            backend != "cuda" if device.type == NAME else takes(backend, device)
+        ),
+        (_dispatch, "choose_device"): lambda name: (
+            torch.device(name) if name and name.startswith(NAME) else choose(name)
+        ),
+        (_dispatch, "_verify"): lambda *_: None,
+        (triton_launch, "start"): machine.start,
+        (tape, "_autocasts"): autocasts,
+    }
+    for (module, name), replacement in replacements.items():
+        mock.patch.object(module, name, replacement).start()
