@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
 from ..ops.layers.weights import Weights
 from .clipping import FlatClipping, add_clipped
@@ -56,6 +57,19 @@ class Verification:
         return "\n".join(
             [*lines, f"The engine {verdict} the float64 loop: error {self.error:.1e}."]
         )
+
+
+class _GroupedInFloat64(TorchFunctionMode):
+    """torch's grouped product, which mixtures of experts use, has no float64 kernel."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if func is torch._grouped_mm and [t.ndim for t in args[:2]] == [2, 3]:
+            ends = (args[2] if len(args) > 2 else kwargs["offs"]).tolist()
+            *shares, rest = args[0].tensor_split(ends)
+            products = [share @ weight for share, weight in zip(shares, args[1], strict=True)]
+            return torch.cat([*products, rest.new_zeros(len(rest), args[1].shape[2])])
+        return func(*args, **kwargs)
 
 
 def _held_bytes(term: Any) -> int:
@@ -114,7 +128,9 @@ def verify(
             leaf = leaf.narrow(axis(leaf), row, 1)
             return leaf.double() if leaf.is_floating_point() else leaf
 
-        grads = parameter_gradients(twins, [(loss_fn(exact, map_leaves(pick, batch)), None)])
+        with _GroupedInFloat64():
+            loss = loss_fn(exact, map_leaves(pick, batch))
+        grads = parameter_gradients(twins, [(loss, None)])
         return [torch.zeros_like(p) if g is None else g for p, g in zip(twins, grads, strict=True)]
 
     rows = range(tensors(batch)[0].shape[axis(tensors(batch)[0])])
