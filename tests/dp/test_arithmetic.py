@@ -45,4 +45,4 @@ def test_the_probe_takes_a_recurrent_layer_in_eval_mode():
     model, x = like_cudnn().eval(), torch.randn(4, 5, 3)
     expected = model(x)
     private(model)
-    torch.testing.assert_close(model(x), expected)
+    torch.testing.assert_close(model(x).detach(), expected.detach())

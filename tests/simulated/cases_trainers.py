@@ -15,11 +15,11 @@ PRIVATE = {"noise_multiplier": 1.0, "accountant": "rdp", "noise_seed": 0}
 VISION = {"model": "micro", "steps": 2, "batch_size": 4, "workers": 0}
 OPTIONS = {
     "dpsgd": PRIVATE,
-    "pdsgd": {"noise_seed": 0, "record": True},
+    "pdsgd": {"noise_seed": 0, "record": True, "threshold": 2},
     "selena": {"submodels": 2, "left_out": 1},
     "infoscissors": {"bound": "sampled", "devices": 2},
     "split": {"defence": "noise", "strength": 0.1},
-    "pkd": {"epochs": 3},
+    "pkd": {"epochs": 3, "batch_size": 20},
     "dpcap": {**PRIVATE, **VISION, "init": "random", "data": "scenes:20", "max_tokens": 8},
     "vip": {**PRIVATE, **VISION, "init": "random", "data": "scenes:20"},
     "synthetic": {**VISION, "data": "textures:20"},
