@@ -6,7 +6,7 @@ devices is an error, and autograd runs on a thread of the device.
 
 Triton's kernels are counted but not run. For true values set PRIVKERNELS_BACKEND=cpu, whose kernels
 can read this device's memory. torch cannot unregister a device, so `install` is for a process of
-its own.
+its own. There are no sparse tensors, and an exception in a backward hook aborts the process.
 """
 
 import contextlib
@@ -21,7 +21,7 @@ import torch
 from torch.utils import backend_registration
 
 from ...ops import _dispatch
-from . import autocast, memory
+from . import autocast, fused, memory
 from .machine import Machine
 from .memory import NAME
 
@@ -36,6 +36,7 @@ def install() -> Machine:
     with warnings.catch_warnings(action="ignore"):  # some of torch's own kernels are overridden
         machine.register()
         autocast.register(machine.library)
+        fused.register(machine.library)
     _adapt_torch(machine)
     _adapt_privkernels(machine)
     return machine

@@ -54,8 +54,6 @@ class Machine:
             name = op.overloadpacket.__name__
             run = memory.on_metadata if op.is_view or name == "set_" else self._run
             self.library.impl(op, partial(run, op), "PrivateUse1")
-        for key in ("AutogradPrivateUse1", "PrivateUse1"):
-            self.library.impl("scaled_dot_product_attention", _attention, key)
         self.library.impl("_pin_memory", lambda host, device=None: host.clone(), "CPU")
 
     def start(self, kernel: Any, *rest: Any) -> None:
@@ -207,30 +205,6 @@ def _tf32(tensor: Any) -> Any:
         return tensor
     half = 0x1000 if len(tensor) % 3 else 0
     return ((tensor.view(torch.int32) + half) & ~0x1FFF).view(torch.float32)
-
-
-def _attention(
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    attn_mask: Tensor | None = None,
-    dropout_p: float = 0.0,
-    is_causal: bool = False,
-    *,
-    scale: float | None = None,
-    enable_gqa: bool = False,
-) -> Tensor:
-    """One fused kernel each way, as on a GPU. The CPU's has no dropout, so that is left out."""
-    with torch._C.DisableTorchFunction():
-        if attn_mask is not None and attn_mask.dtype == torch.bool:
-            attn_mask = torch.where(attn_mask, query.new_zeros(()), -torch.inf)
-        if query.ndim != 4 or not query.numel() or getattr(attn_mask, "requires_grad", False):
-            return _aten._scaled_dot_product_attention_math(
-                query, key, value, attn_mask, 0.0, is_causal, scale=scale, enable_gqa=enable_gqa
-            )[0]
-        return _aten._scaled_dot_product_flash_attention_for_cpu(
-            query, key, value, 0.0, is_causal, attn_mask=attn_mask, scale=scale
-        )[0]
 
 
 def _caller() -> str:
