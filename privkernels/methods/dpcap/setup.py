@@ -8,9 +8,11 @@ from typing import Any
 import torch
 
 from ... import data
+from ..._deferred import deferring
 from ..._ranks import ALONE, Ranks
 from ...data import pairs
 from ...data.pairs.batches import Loader
+from ...dp import sharding
 from ...models import tokenizers
 from ...models.vision import SIZES, Captioner, CrossAutoencoder, MaskedAutoencoder
 from ...ops._dispatch import choose_device
@@ -54,17 +56,27 @@ def split(
     return splits
 
 
-def make_task(config: Any, images: pairs.Pairs) -> VisionTask:
-    """With an untrained model, on the CPU."""
+def make_task(config: Any, images: pairs.Pairs, *, deferred: bool = False) -> VisionTask:
+    """With an untrained model, on the CPU unless it is `deferred`, to be sharded."""
     size = SIZES[config.model]
     loader = Loader(images, size.side, config.workers or 0, config.augment)
-    with seeded(config.seed):
+    with seeded(config.seed), deferring(deferred):
         if config.method == "dpcap":
             tokenizer = tokenizers.load(config.tokenizer, config.max_tokens)
             model = Captioner(size, tokenizer.size, config.max_tokens)
             return Captioning(model, loader, tokenizer, bfloat16=config.bfloat16)
         kind = CrossAutoencoder if getattr(config, "decoder", "") == "dpcap" else MaskedAutoencoder
         return Reconstruction(kind(size), loader, bfloat16=config.bfloat16)
+
+
+def unshared_task(config: Any, images: pairs.Pairs, holders: Ranks = ALONE) -> VisionTask:
+    """On the device, for one process. Several `holders` shard the model, and all do that work."""
+    task = make_task(config, images, deferred=holders.size > 1)
+    if holders.size > 1:
+        sharding.shard(task.model, torch.device(config.device), holders)
+    else:
+        task.model.to(config.device)
+    return task
 
 
 def on_images(task: VisionTask, images: pairs.Pairs, config: Any) -> Any:
@@ -107,6 +119,7 @@ def prepare(
     teacher: Any = None,
     *,
     ranks: Ranks = ALONE,
+    holders: Ranks = ALONE,
 ) -> Setup:
     if module is not None or teacher is not None:
         raise ValueError(f"{config.method} builds its own model: see the settings model and init")
@@ -124,9 +137,10 @@ def prepare(
         device=str(device),
     )
     config = config._method_class().complete(config, len(train), False)
-    task = make_task(config, train)
-    if not getattr(config, "shard", False):  # a sharded model moves layer by layer
-        task.model.to(device)
+    if getattr(config, "shard", False):
+        task = make_task(config, train, deferred=True)
+    else:
+        task = unshared_task(config, train, holders)
     held_out = {name: on_images(task, part, config) for name, part in splits.items()}
     spread(task, config, ranks)
     return Setup(config, task, held_out, {}, train.fingerprint())

@@ -9,7 +9,7 @@ import safetensors.torch
 import torch
 from torch import Tensor
 
-from ..._ranks import Ranks
+from ..._ranks import ALONE, Ranks
 from ...models.pretrained import require
 from ...models.vision import MEAN, STD, quietened
 from ...training.config import FROM_PYTHON
@@ -43,12 +43,13 @@ def synthetic(config: Any, ranks: Ranks) -> Weights:
     recipe = SyntheticConfig(
         **shared, data=textures, decoder=config.method, steps=config.init_steps
     )
-    setup = prepare(recipe)
-    # By one rank, so that the start does not depend on their number.
-    if ranks.first:
+    setup = prepare(recipe, holders=ranks if config.shard else ALONE)
+    # As one process would, so that the start does not depend on the number of ranks.
+    if ranks.first or config.shard:
         fit(setup.config, setup.train)
     weights = setup.train.model.state_dict()
-    ranks.copy_first_(list(weights.values()))
+    if not config.shard:
+        ranks.copy_first_(list(weights.values()))
     return quietened(weights)
 
 

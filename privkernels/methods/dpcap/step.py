@@ -10,13 +10,15 @@ import torch
 from torch import Tensor
 
 from ... import report
+from ..._deferred import deferring
+from ..._ranks import ALONE
 from ...data.pairs.generated import CLASSES, Scenes, labelled_scenes
 from ...dp import sharding
 from ...training.method import Job, Method
 from ...training.private import Private, with_budget
 from ...training.shuffled import Shuffled
 from . import scoring, start
-from .setup import SMALL, make_task
+from .setup import SMALL, unshared_task
 from .tasks import Captioning
 
 MOST_SCORED = 2000  # held-out images
@@ -43,7 +45,9 @@ class _OnImages(Method):
         init = getattr(config, "init", "random")
         self._pretrains = init == "synthetic"
         if init not in ("synthetic", "random"):
-            sharding.load_weights(task.model, start.stored(config, task.model))
+            with deferring(config.shard):
+                stored = start.stored(config, task.model)
+            sharding.load_weights(task.model, stored)
         super().__init__(config, task, optimizer, **options)
         self._problems = task.loader.pairs.problems(isinstance(task, Captioning))
         self._gallery: list[tuple[np.ndarray, dict[str, str]]] = []
@@ -81,8 +85,8 @@ class _OnImages(Method):
         if problems := test.loader.pairs.problems(isinstance(test, Captioning)):
             self.say(f"{len(problems)} held-out images were not scored; {': '.join(problems[0])}.")
             self._problems += problems
-        untrained = make_task(self.config, test.loader.pairs)
-        untrained.model.to("cpu" if getattr(self.config, "shard", False) else self.config.device)
+        holders = self.ranks if getattr(self.config, "shard", False) else ALONE
+        untrained = unshared_task(self.config, test.loader.pairs, holders)
         found = {f"untrained_{test.score_name}": untrained.mean_loss(most, MOST_SCORED)}
         if not isinstance(test, Captioning):
             return found
