@@ -74,4 +74,5 @@ def test_a_private_step_adds_few_launches_and_no_sync(name):
     pytest.importorskip("peft")
     counts = launches.compare(NARROW[name](), GPU)
     assert counts["private_syncs"] == counts["plain_syncs"], machine.syncs
-    assert 1 < counts["ratio"] <= 1.25, machine.launches.most_common(20)
+    assert counts["ratio"] <= 1.25, machine.launches.most_common(20)
+    assert {"mm", "_noised_sums"} <= {name for name, _ in machine.launches}
