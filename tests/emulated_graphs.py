@@ -117,7 +117,7 @@ def install(monkeypatch):
     monkeypatch.setattr(reference, "keystream", cpu.keystream)
     monkeypatch.setattr(capture.Recorder, "takes", staticmethod(lambda device: True))
     for name in ("Stream", "stream", "current_stream", "graph_pool_handle"):
-        monkeypatch.setattr(torch.cuda, name, lambda *_: _Stream())
+        monkeypatch.setattr(torch.cuda, name, _Stream)
     monkeypatch.setattr(torch.cuda, "CUDAGraph", Graph)
     monkeypatch.setattr(torch.cuda, "graph", graph)
 

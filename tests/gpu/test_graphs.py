@@ -1,6 +1,7 @@
 """CUDA graphs: real ones if TEST_DEVICE names a GPU, else emulated."""
 
 import copy
+import gc
 import os
 
 import pytest
@@ -29,7 +30,9 @@ pytestmark = pytest.mark.filterwarnings(
 
 @pytest.fixture(autouse=True)
 def _graphs(monkeypatch):
-    if not ON_GPU:
+    if ON_GPU:
+        gc.collect()  # earlier tests' graphs must not be destroyed in a capture
+    else:
         emulated_graphs.install(monkeypatch)
     torch.set_default_device(None)  # as in a user's loop, whose loader is on the CPU
     yield

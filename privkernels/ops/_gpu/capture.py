@@ -1,5 +1,6 @@
 """CUDA graphs. A replay runs the kernels again, but none of the Python that launched them."""
 
+import gc
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -10,6 +11,9 @@ T = TypeVar("T")
 
 ALIGNMENT = 16  # of a table, in words
 REMEDY = "Keep it outside the capture, or let optimizer.graphed() capture the step."
+
+
+_pinned: list[Tensor] = []  # for good: nothing tells when a user's graph has gone
 
 
 def capturing() -> bool:
@@ -26,6 +30,14 @@ def refuse_noise() -> None:
         raise RuntimeError(
             f"noise cannot be drawn in a CUDA graph, since every replay would repeat it. {REMEDY}"
         )
+
+
+def pinned(tensor: Tensor) -> Tensor:
+    """A copy to send without waiting. Under capture it is kept, since each replay reads it."""
+    staged = tensor.pin_memory()
+    if capturing():
+        _pinned.append(staged)
+    return staged
 
 
 class Tables:
@@ -61,6 +73,7 @@ class Recorder:
     def record(self, work: Callable[[], T]) -> Callable[[], T]:
         """Runs `work` once, and captures it. Each replay refills the tensors that it returned."""
         graph, current = torch.cuda.CUDAGraph(), torch.cuda.current_stream(self._device)
+        collects = gc.isenabled()
         try:
             # The rehearsal compiles and checks the kernels, and measures their tables.
             Recorder.tables = Tables(0, self._device)
@@ -70,12 +83,15 @@ class Recorder:
             current.wait_stream(self._stream)
             Recorder.tables = tables = Tables(2 * len(Recorder.tables.words), self._device)
             torch.clear_autocast_cache()  # a cached cast would freeze its weight
+            gc.disable()  # a graph that is destroyed in another's capture spoils it
             # A loader's thread may pin memory meanwhile, which the global mode forbids.
             with torch.cuda.graph(graph, self._pool, self._stream, "thread_local"):
                 result = work()
         finally:
             Recorder.tables = None
             torch.clear_autocast_cache()
+            if collects:
+                gc.enable()
         self._first = self._first or graph
         used = min(len(tables.words), len(tables.memory))
         tables.memory[:used].copy_(torch.tensor(tables.words[:used], device="cpu"))

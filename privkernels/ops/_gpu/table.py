@@ -8,14 +8,12 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from .capture import Recorder, capturing
+from .capture import Recorder, capturing, pinned
 
 HEADER, ENTRY, VIEW = 8, 30, 9
 MOST_AXES = 4
 
 Kind = tuple[tuple[torch.dtype, ...], bool]  # a table's `dtypes` and `strided`
-
-_pinned: list[Tensor] = []  # which a user's graph copies from in each replay, however long it lives
 
 
 def _axes(tensor: Tensor, first: int) -> list[tuple[int, int]]:
@@ -97,12 +95,9 @@ def tables(
 
 def upload(words: list[int], device: torch.device) -> Tensor:
     """The words as int64 on the device, without waiting for it. No kernel may write to them."""
-    captured = capturing()
-    if Recorder.tables and (placed := Recorder.tables.place(words)) is not None and captured:
+    if Recorder.tables and (placed := Recorder.tables.place(words)) is not None and capturing():
         return placed
-    # A fifth of the cost of torch.tensor, which looks at each word's type.
+    # torch.tensor would look at each word's type.
     staged = torch.frombuffer(array("q", words or [0]), dtype=torch.int64)
-    staged = staged.pin_memory() if device.type == "cuda" else staged
-    if captured:
-        _pinned.append(staged)
+    staged = pinned(staged) if device.type == "cuda" else staged
     return (staged if words else staged[:0]).to(device, non_blocking=True)
