@@ -7,6 +7,7 @@ arrives on its input.
 import contextlib
 import copy
 import gc
+import importlib
 import os
 import sys
 import tempfile
@@ -191,13 +192,14 @@ def compare(workload: models.Logits, plain: Callable[[], Any], kind: str) -> Non
 def steps() -> None:
     with attempt("compilation"):
         build(3).step("private")()
+    with contextlib.suppress(ImportError):
+        importlib.import_module("opacus")  # which takes seconds
     await_turn()
     with attempt("plain"):
         workload = build()
         plain = workload.step("plain")
-        # A failed capture may spoil the CUDA context, so it comes last. Opacus's own limits and
-        # its appetite for memory are no fault of ours.
-        for kind in ("private", "opacus hooks", "opacus ghost", "graphed"):
+        for kind in ("private", "graphed", "opacus hooks", "opacus ghost"):
+            # Opacus's own limits, and its appetite for memory, are no fault of ours.
             with attempt(kind, "skipped" if kind.startswith("opacus") else "failed"):
                 if REAL or kind != "graphed":
                     compare(workload, plain, kind)
