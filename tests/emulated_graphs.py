@@ -42,13 +42,10 @@ def _is_key(tensor):
 
 
 class Graph:
-    replays = 0
-
     def __init__(self):
-        self.nodes = []
+        self.nodes, self.pool = [], {}
 
     def replay(self):
-        Graph.replays += 1
         with torch.no_grad(), torch._C._DisableAutocast():
             for function, args, kwargs, outputs in self.nodes:
                 results = function(*args, **kwargs)
@@ -59,7 +56,7 @@ class Graph:
 class _Capture(TorchDispatchMode):
     def __init__(self, graph):
         super().__init__()
-        self.graph, self.pool = graph, {}
+        self.graph, self.pool = graph, graph.pool
 
     def launch(self, start, *args):
         self.graph.nodes.append((start, tree_map_only(torch.Tensor, _memory, args), {}, []))

@@ -9,9 +9,11 @@ import torch
 import torch.nn.functional as F
 from oracle import Net, flat, loop_sum, private, relative_error, step, wavy
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader, TensorDataset
 
 import privkernels as pk
+from privkernels.dp.loop import instalments
 from privkernels.ops._gpu.capture import Recorder
 from privkernels.ops.clipping import sq_norms
 from privkernels.ops.noise import reference
@@ -207,9 +209,12 @@ def test_the_kernels_of_every_fast_rule_replay(kernels):
 
     image = nn.Sequential(nn.Conv2d(16, 4, 1), nn.GroupNorm(2, 4), nn.Conv2d(4, 16, 1))
     parts = {"words": nn.Embedding(3, 16), "norm": nn.LayerNorm(16), "wide": nn.Linear(16, 16)}
-    run = Run(Net(forward, image=image, **parts), size=3).until_replayed()
-    replays = run.step.replays
-    run.assert_exact()
+    run = Run(Net(forward, image=image, **parts), batch_size=3, size=5)
+    with pytest.MonkeyPatch.context() as checks:  # which would take the interpreter long
+        checks.setenv("PRIVKERNELS_BACKEND", "reference")
+        run.until_replayed()
+    run.optimizer.max_grad_norm, replays = 0.5, run.step.replays  # so that it captures anew
+    assert run.assert_exact()
     assert run.step.replays > replays
 
 
@@ -225,6 +230,20 @@ def test_a_record_of_nan_spoils_neither_its_batch_nor_the_padding():
 def test_units_of_one_size(options):
     run = Run(classifier(), **options).until_replayed()
     run.assert_exact(options.get("augmentation_multiplicity", 1))
+
+
+def test_a_checkpointed_models_two_passes_replay(monkeypatch):
+    def forward(m, x):
+        for block in m.blocks:
+            x = checkpoint(block, x, use_reentrant=False, preserve_rng_state=False).tanh()
+        return x
+
+    monkeypatch.setattr(instalments, "LEAST_VALUES", 0)
+    blocks = nn.ModuleList(nn.Linear(5, 5) for _ in range(5))
+    run = Run(Net(forward, blocks=blocks)).until_replayed()
+    replays = run.step.replays
+    run.assert_exact()
+    assert run.step.replays > replays
 
 
 def test_dropout_is_fresh_and_secret():
