@@ -236,7 +236,7 @@ class PrivacyEngine:
             optimizer._mechanism.clipping, AdaptiveClipping
         ):
             state["adapted_max_grad_norm"] = optimizer.max_grad_norm
-        _storage.save(sharding.whole(state) if is_sharded(module) else state, path)
+        _storage.save(sharding.lazily(state) if is_sharded(module) else state, path)
 
     def load_checkpoint(
         self,
@@ -249,7 +249,7 @@ class PrivacyEngine:
         module_load_dict_kwargs: dict[str, Any] | None = None,
     ) -> dict[str, Any]:
         """Restores what `save_checkpoint` wrote, and returns it, `checkpoint_dict` included."""
-        state: dict[str, Any] = _storage.load(path)
+        state: dict[str, Any] = _storage.load(path, mapped=is_sharded(module))
         wanted = _given(optimizer, noise_scheduler, grad_clip_scheduler)
         wanted["privacy_accountant_state_dict"] = self.accountant
         if missing := {"module_state_dict", *wanted} - state.keys():

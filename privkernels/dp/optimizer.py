@@ -14,6 +14,7 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from .accounting import Accountant
 from .clipping import AutomaticClipping, FlatClipping
+from .compiled.compiler import uncompiled
 from .errors import PrivacyError
 from .graphs.step import GraphedStep
 from .loop.state import holds_data
@@ -193,6 +194,7 @@ class DPOptimizer(Optimizer):
         """Makes a coming step() only end a micro-batch."""
         self._skips.append(do_skip)
 
+    @uncompiled
     def zero_grad(self, set_to_none: bool = True) -> None:
         self._mechanism.zero_grad()
         self._stop_watching()
@@ -252,6 +254,7 @@ class DPOptimizer(Optimizer):
                 "would step on noise alone: use the optimizer that make_private returned last"
             )
 
+    @uncompiled
     def step(self, closure: Callable[[], Any] | None = None) -> Any:  # type: ignore[override]
         self._check_in_use()
         refuse_capture()
