@@ -52,6 +52,8 @@ class Mechanism(Sink):
     private model checks. `noise_multiplier` and `max_grad_norm` may be changed between steps.
     """
 
+    randomness: SecretGenerators
+
     def __init__(
         self,
         sampler: Sampler,

@@ -363,3 +363,11 @@ def test_a_loss_that_draws_noise_or_reads_a_value_is_refused():
         run.step = run.optimizer.graphed(lambda b: run.losses(b) * torch.ones(()).item(), 4)
         with pytest.raises(RuntimeError, match="may read a value back"):
             run.until_replayed()
+
+
+def test_a_loss_with_a_number_from_the_whole_batch_is_refused():
+    """Every check finds it constant, and only an eager step would see it change."""
+    run = Run(classifier())
+    run.step = run.optimizer.graphed(lambda b: run.losses(b) * (b[0].abs().max() < 99), 4)
+    with pytest.raises(pk.PrivacyError, match="computed from the whole batch"):
+        run.until_replayed()

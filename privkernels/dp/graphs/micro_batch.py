@@ -130,5 +130,5 @@ def _check_repeatable(trace: Trace, origin: Origin) -> None:
             "the loss takes a number that is computed from the whole batch, which must be checked "
             "in every step and so cannot be in a CUDA graph: compute it for each example"
         )
-    if len(origin.rows) != len(origin.owners):
-        raise PrivacyError("loss_fn must pass every row of its batch through the model")
+    if not origin.carried or len(origin.rows) != len(origin.owners):
+        raise PrivacyError("loss_fn must pass every row of the batch that it is given to the model")
