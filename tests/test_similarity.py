@@ -75,6 +75,31 @@ def test_compare_layers(tmp_path):
     assert (tmp_path / "map.png").read_bytes().startswith(b"\x89PNG")
 
 
+class Swap(nn.Module):
+    def forward(self, x):
+        return x.transpose(0, 1)
+
+
+@pytest.mark.parametrize("steps", [8, 5])
+@pytest.mark.parametrize("keywords", [False, True])
+def test_a_time_first_layer(steps, keywords):
+    layer, batches = nn.Linear(3, 8), torch.randn(15, steps, 3).split(8)
+    a, b = nn.Sequential(layer), nn.Sequential(Swap(), layer, Swap())
+    loader = [{"input": x} for x in batches] if keywords else batches
+    result = pk.compare_layers(a, b, loader, layers_a=["0"], layers_b=["1", "2"])
+    assert result.cka[0].tolist() == pytest.approx([1, 1])
+
+
+def test_layers_whose_samples_cannot_be_found():
+    x = torch.randn(6, 6, 3)
+    fixed = nn.Sequential(nn.Flatten(0, 1), nn.Unflatten(0, (6, 6)), nn.Linear(3, 2))
+    with pytest.warns(UserWarning, match="does not run on 2 samples"):
+        assert pk.compare_layers(fixed, fixed, [x]).cka.item() == pytest.approx(1)
+    pooled = nn.Sequential(nn.Flatten(0, 1), Swap(), nn.AdaptiveAvgPool1d(6), Swap(), nn.Tanh())
+    with pytest.raises(ValueError, match="layer 2 has no dimension for the batch"):
+        pk.compare_layers(pooled, pooled, [x], layers_a="2", layers_b="2")
+
+
 def test_clear_messages():
     model, x = nn.Sequential(nn.Linear(3, 4), nn.Linear(4, 4), nn.Linear(4, 2)), torch.randn(11, 3)
     with pytest.raises(ValueError, match="no layer 'fc'"):

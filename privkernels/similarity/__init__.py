@@ -1,6 +1,6 @@
 """Compares the layers of two networks."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -8,8 +8,9 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor, nn
 
-from ..models.blocks import evaluating, find_blocks, tap
+from ..models.blocks import evaluating, find_blocks
 from ..ops import _checks as check
+from .batches import Reader, call
 from .boundaries import partition, usual_threshold
 from .streaming import similarities
 
@@ -43,13 +44,6 @@ def grouped(names: Sequence[str], ends: Sequence[int]) -> list[list[str]]:
     return [list(names[start + 1 : end + 1]) for start, end in zip([-1, *ends], ends, strict=False)]
 
 
-def _call(model: nn.Module, batch: Any) -> Any:
-    device = next(model.parameters(), torch.empty(0)).device
-    if isinstance(batch, Mapping):
-        return model(**{k: v.to(device) if torch.is_tensor(v) else v for k, v in batch.items()})
-    return model((batch[0] if isinstance(batch, tuple | list) else batch).to(device))
-
-
 def compare_layers(
     model_a: nn.Module,
     model_b: nn.Module,
@@ -62,9 +56,9 @@ def compare_layers(
 ) -> LayerComparison:
     """Unbiased CKA between two models' blocks, or the named layers, in one pass over `loader`.
 
-    A batch is the input, a sequence that starts with it, or a mapping of keyword arguments. A layer
-    opens a new module when 1 - CKA to the current one exceeds `threshold`, which by default is
-    chosen to give about four.
+    A batch is the input, a sequence that starts with it, or a mapping of keyword arguments, with
+    the samples first; a layer may have them on any dimension. A layer opens a new module when
+    1 - CKA to the current one exceeds `threshold`, which by default is chosen to give about four.
     """
     if threshold is not None:
         check.positive("threshold", threshold)
@@ -74,16 +68,17 @@ def compare_layers(
 
     def chosen(model: nn.Module, given: Sequence[str] | None) -> list[str]:
         if given is None:
-            return find_blocks(model, lambda: _call(model, first))
+            return find_blocks(model, lambda: call(model, first))
         if not given:
             raise ValueError("layers_a and layers_b must each name a layer, or be None")
         return [given] if isinstance(given, str) else list(given)
 
     rows, columns = chosen(model_a, layers_a), chosen(model_b, layers_b)
 
+    read_a, read_b = Reader(model_a, rows), Reader(model_b, columns)
+
     def read(batch: Any) -> list[Tensor]:
-        a = tap(model_a, rows, lambda: _call(model_a, batch), stop=True)[0]
-        b = tap(model_b, columns, lambda: _call(model_b, batch), stop=True)[0]
+        a, b = read_a(batch), read_b(batch)
         return [layer.to(a[0].device) for layer in a + b]
 
     def stream() -> Iterator[list[Tensor]]:

@@ -17,10 +17,10 @@ def variances(batches: Batches) -> list[Tensor]:
     count, origins, sums = 0, [], []
     for layers in batches:
         if not count:  # measured from the first example, lest a large mean swamp the sums
-            origins = [layer[0].flatten().float().clone() for layer in layers]
+            origins = [layer[0].flatten().double().clone() for layer in layers]
             sums = [origin.new_zeros(2, len(origin), dtype=torch.float64) for origin in origins]
         for layer, origin, total in zip(layers, origins, sums, strict=True):
-            shifted = layer.flatten(1).float() - origin
+            shifted = layer.flatten(1) - origin
             total[0] += shifted.sum(0)
             total[1] += shifted.square_().sum(0)
         count += len(layers[0])
