@@ -1,4 +1,4 @@
-// The only C++ that knows Python. It links no torch: tensors are read through their attributes.
+// The only C++ that knows Python. It links no torch: tensors are read through DLPack.
 #include <pybind11/pybind11.h>
 #include <pybind11/stl.h>
 
@@ -6,28 +6,33 @@
 #include <string>
 
 #include "../csrc/cpu/kernels.h"
+#include "dlpack.h"
 
 namespace py = pybind11;
 
 namespace {
 
-// Looked up once and never freed, since the interpreter may be gone when statics are destroyed.
-struct Names {
-  py::str data_ptr{"data_ptr"}, dtype{"dtype"}, shape{"shape"}, stride{"stride"};
-  std::vector<std::pair<py::object, pk::DType>> dtypes;
-}* names;
+// Looked up once, and alive as long as torch is.
+const dlpack::Exchange* exchange;
+PyTypeObject* tensor_type;
+
+pk::DType dtype_of(const dlpack::Tensor& t) {
+  if (t.code == dlpack::kFloat && t.bits == 32) return pk::DType::kFloat32;
+  if (t.code == dlpack::kFloat && t.bits == 64) return pk::DType::kFloat64;
+  if (t.code == dlpack::kFloat && t.bits == 16) return pk::DType::kFloat16;
+  if (t.code == dlpack::kBFloat && t.bits == 16) return pk::DType::kBFloat16;
+  if (t.code == dlpack::kInt && t.bits == 64) return pk::DType::kInt64;
+  throw py::type_error("unsupported dtype");
+}
 
 pk::Tensor borrow(py::handle source) {
-  pk::Tensor tensor;
-  const py::object dtype = source.attr(names->dtype);
-  const auto known = std::find_if(names->dtypes.begin(), names->dtypes.end(),
-                                  [&](const auto& entry) { return entry.first.is(dtype); });
-  if (known == names->dtypes.end()) throw py::type_error("unsupported dtype");
-  tensor.dtype = known->second;
-  tensor.shape = source.attr(names->shape).cast<std::vector<int64_t>>();
-  tensor.strides = source.attr(names->stride)().cast<std::vector<int64_t>>();
-  tensor.data = reinterpret_cast<void*>(source.attr(names->data_ptr)().cast<uintptr_t>());
-  return tensor;
+  if (!PyObject_TypeCheck(source.ptr(), tensor_type)) throw py::type_error("expected a tensor");
+  dlpack::Tensor t;
+  if (exchange->describe(source.ptr(), &t)) throw py::error_already_set();
+  return {t.data + t.byte_offset,
+          dtype_of(t),
+          {t.shape, t.shape + t.ndim},
+          {t.strides, t.strides + t.ndim}};
 }
 
 std::vector<std::string> instruction_sets() {
@@ -90,13 +95,11 @@ struct type_caster<pk::CmiInputs> {
 }  // namespace pybind11::detail
 
 PYBIND11_MODULE(_cpu, m) {
-  const py::module_ torch = py::module_::import("torch");
-  names = new Names;
-  names->dtypes = {{torch.attr("float32"), pk::DType::kFloat32},
-                   {torch.attr("float64"), pk::DType::kFloat64},
-                   {torch.attr("float16"), pk::DType::kFloat16},
-                   {torch.attr("bfloat16"), pk::DType::kBFloat16},
-                   {torch.attr("int64"), pk::DType::kInt64}};
+  const py::object tensor = py::module_::import("torch").attr("Tensor");
+  tensor_type = reinterpret_cast<PyTypeObject*>(tensor.ptr());
+  exchange = tensor.attr("__dlpack_c_exchange_api__").cast<py::capsule>();
+  if (exchange->major_version != dlpack::kMajorVersion || !exchange->describe)
+    throw py::import_error("privkernels needs a torch that speaks DLPack 1");
 
   m.def("instruction_sets", &instruction_sets);
 #define PK_KERNEL(name) m.def(#name, &pk::name, py::call_guard<py::gil_scoped_release>())
@@ -118,8 +121,7 @@ PYBIND11_MODULE(_cpu, m) {
   PK_KERNEL(count_similar);
   PK_KERNEL(centred_grams);
   PK_KERNEL(gram_products);
-  PK_KERNEL(cmi_forward);
-  PK_KERNEL(cmi_backward);
+  PK_KERNEL(power_cmi);
   PK_KERNEL(covariance);
   PK_KERNEL(centred);
   PK_KERNEL(label_covariance);

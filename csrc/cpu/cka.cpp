@@ -1,10 +1,15 @@
 // Centred Gram matrices and their inner products.
 #include "elementary.h"
 #include "kernels.h"
+#include "norms.h"
 #include "products.h"
 
 namespace pk {
 namespace {
+
+// A result this much smaller than what it was subtracted from has too few digits left. Its matrix
+// is then marked with NaN, as in cka/reference.py, and Python redoes it.
+constexpr double kResolved = 0x1p-10;
 
 // CKA ignores a shift and a scale, so features are moved to mean zero and size about one as they
 // are loaded. Otherwise a large mean would cancel every digit, and a large scale overflow.
@@ -145,9 +150,9 @@ void to_rbf(T* gram, int64_t n, double bandwidth) {
     T* row = gram + i * n;
     for (int64_t j = 0; j < n; ++j) row[j] = std::max(sq_norms[i] + sq_norms[j] - 2 * row[j], T{});
   }
-  // A zero median leaves the kernel's limit: one for equal samples and zero for the rest.
   const double spread = 2 * bandwidth * bandwidth * median_distance(gram, n);
-  const T rate = -std::min<double>(1 / spread, std::numeric_limits<T>::max());
+  const bool resolved = spread > kResolved * *std::max_element(sq_norms.begin(), sq_norms.end());
+  const T rate = resolved ? -1 / spread : NAN;
   for (int64_t i = 0; i < n * n; i += 4 * W) {
     Vec<T> values[4] = {};
     const size_t bytes = std::min<int64_t>(4 * W, n * n - i) * sizeof(T);
@@ -168,10 +173,14 @@ void centre(T* gram, int64_t n, bool unbiased) {
   const double half_mean = sum(sums.data(), n) / (unbiased ? n - 1 : n) / 2;
   std::vector<T> shifts(n);
   for (int64_t i = 0; i < n; ++i) shifts[i] = (sums[i] - half_mean) / (unbiased ? n - 2 : n);
+  double left = 0, removed = 0;  // squared norms, the second roughly
   for (int64_t i = 0; i < n; ++i) {
-    for (int64_t j = 0; j < n; ++j) gram[i * n + j] -= shifts[i] + shifts[j];
-    if (unbiased) gram[i * n + i] = 0;
+    T* row = gram + i * n;
+    for (int64_t j = 0; j < n; ++j) row[j] -= shifts[i] + shifts[j];
+    if (unbiased) row[i] = 0;
+    left += dot(row, row, n), removed += sums[i] * sums[i] / n;
   }
+  if (!in_range<T>(left) || left < kResolved * kResolved * removed) gram[0] = NAN;
 }
 
 }  // namespace

@@ -1,5 +1,7 @@
 // Squared distances and PD-SGD's log-likelihood ratios, always from differences: subtracting two
 // squared norms loses every digit at 10^8 parameters.
+#include <numeric>
+
 #include "kernels.h"
 #include "norms.h"
 #include "products.h"
@@ -54,52 +56,86 @@ void sq_distances(const Matrix& x, const Matrix& y, double* out, int threads) {
   });
 }
 
-// Sums d (d + 2e) over each row, with d = seed - other and e = noisy - seed.
+// With d = seed - other and e = noisy - seed, a log ratio is the sum of d (d + 2e) over 2 sigma^2.
+struct Gradients {
+  Matrices noisy, seed, others;
+};
+
+// The sums of these rows. Returns the rows for which T's range was too small.
 template <class T>
-void ratio_sums(const Matrices& noisy, const Matrices& seed, const Matrices& others, double* out,
-                int threads) {
+std::vector<int64_t> ratio_sums(const Gradients& in, const std::vector<int64_t>& chosen,
+                                double* out, int threads) {
   constexpr int64_t kBand = 256;
-  const Pieces pieces(others, Pieces::kLong);
+  const Pieces pieces(in.others, Pieces::kLong);
   const int64_t most = std::min(Pieces::kLong, round_up(pieces.width, 16));
-  const int64_t m = others[0].rows.size, bands = ceil_div(m, kBand);
+  const int64_t m = chosen.size(), bands = ceil_div(m, kBand);
   const int64_t spans = std::min(ceil_div(pieces.width, Pieces::kLong), kSpans);
-  std::vector<double> partial(spans * m);
+  // Squares apart from products. Among larger terms, squares of values on a grid would round one
+  // way more often than the other.
+  std::vector<double> squares(spans * m), products(spans * m);
   parallel(spans * bands, (m + 2.0) * (pieces.width + 16), threads, [&](Tasks tasks) {
     Scratch<T> scratch;
     T *twice_noise = scratch.reserve(6 * most), *buffers = twice_noise + most;
     for (int64_t task; tasks.next(task);) {
       const int64_t span = task / bands;
       const Range band = part(task % bands, kBand, m);
-      double totals[kBand] = {};
+      double totals[2][kBand] = {};
       for (int64_t p = pieces.size * span / spans; p < pieces.size * (span + 1) / spans; ++p) {
         const auto piece = pieces[p];
-        const T* s = seed[piece.matrix].read(0, piece.col, piece.count, buffers + 4 * most);
-        const T* y = noisy[piece.matrix].read(0, piece.col, piece.count, buffers);
+        const T* s = in.seed[piece.matrix].read(0, piece.col, piece.count, buffers + 4 * most);
+        const T* y = in.noisy[piece.matrix].read(0, piece.col, piece.count, buffers);
         for (int64_t i = 0; i < piece.count; ++i) twice_noise[i] = 2 * (y[i] - s[i]);
         by_fours(band.count, [&](int64_t first, auto how_many) {
           constexpr int size = decltype(how_many)::value;
           const T* rows[size];
           for (int r = 0; r < size; ++r) {
-            rows[r] = others[piece.matrix].read(band.begin + first + r, piece.col, piece.count,
-                                                buffers + r * most);
+            rows[r] = in.others[piece.matrix].read(chosen[band.begin + first + r], piece.col,
+                                                   piece.count, buffers + r * most);
           }
-          // Squares apart from products. Among larger terms, squares of values on a grid would
-          // round one way more often than the other.
           double sums[2 * size] = {};
           reduce_rows<T, 2 * size>(piece.count, sums, [&](auto read, int r) {
             const auto d = read(s) - read(rows[r % size]);
             return d * (r < size ? d : read(twice_noise));
           });
-          for (int r = 0; r < size; ++r) totals[first + r] += sums[r] + sums[size + r];
+          for (int r = 0; r < 2 * size; ++r) totals[r / size][first + r % size] += sums[r];
         });
       }
-      std::copy_n(totals, band.count, &partial[span * m + band.begin]);
+      std::copy_n(totals[0], band.count, &squares[span * m + band.begin]);
+      std::copy_n(totals[1], band.count, &products[span * m + band.begin]);
     }
   });
-  std::fill_n(out, m, 0.0);
-  for (int64_t span = 0; span < spans; ++span) {
-    for (int64_t r = 0; r < m; ++r) out[r] += partial[span * m + r];
+  std::vector<int64_t> doubtful;
+  for (int64_t r = 0; r < m; ++r) {
+    double square = 0, product = 0;
+    for (int64_t span = 0; span < spans; ++span)
+      square += squares[span * m + r], product += products[span * m + r];
+    out[chosen[r]] = square + product;
+    if (!in_range<T>(square + std::abs(product))) doubtful.push_back(chosen[r]);
   }
+  return doubtful;
+}
+
+void narrow_ratio_sums(const Gradients& in, int64_t width, double* out, int threads) {
+  constexpr int64_t kBand = 512;
+  const int64_t m = in.others[0].rows.size;
+  Matrices sideways;
+  for (const Matrix& rows : in.others) sideways.push_back(rows.transposed());
+  parallel_for(ceil_div(m, kBand), double(m) * width, threads, [&](int64_t task) {
+    const Range band = part(task, kBand, m);
+    double column[kBand], s[kNarrow], y[kNarrow];
+    double* totals = out + band.begin;
+    std::fill_n(totals, band.count, 0.0);
+    for (size_t i = 0; i < sideways.size(); ++i) {
+      const int64_t cols = sideways[i].rows.size;
+      in.seed[i].copy(0, 0, cols, s), in.noisy[i].copy(0, 0, cols, y);
+      for (int64_t c = 0; c < cols; ++c) {
+        sideways[i].copy(c, band.begin, band.count, column);
+        const double seed = s[c], twice_noise = 2 * (y[c] - seed);
+        for (int64_t r = 0; r < band.count; ++r)
+          totals[r] += (seed - column[r]) * ((seed - column[r]) + twice_noise);
+      }
+    }
+  });
 }
 
 }  // namespace
@@ -112,15 +148,19 @@ void pairwise_sqdist(const Tensor& x, const Tensor& y, const Tensor& out, int th
 
 void log_ratios(const Tensors& noisy, const Tensors& seed, const Tensors& others, double sigma,
                 const Tensor& out, int threads) {
-  // The terms are of the order of sigma^2, which float32 must hold with room to spare.
-  bool wide = sigma < 1e-10 || sigma > 1e10;
-  for (const Tensors* group : {&noisy, &seed, &others}) {
-    for (const Tensor& tensor : *group) wide |= tensor.dtype == DType::kFloat64;
-  }
+  const Gradients in{as_matrices(noisy, 0), as_matrices(seed, 0), as_matrices(others, 1)};
+  const int64_t m = out.shape[0], width = Pieces(in.others).width;
   double* ratios = out.as<double>();
-  (wide ? ratio_sums<double> : ratio_sums<float>)(as_matrices(noisy, 0), as_matrices(seed, 0),
-                                                  as_matrices(others, 1), ratios, threads);
-  for (int64_t r = 0; r < out.shape[0]; ++r) ratios[r] = ratios[r] / sigma / (2 * sigma);
+  if (width < kNarrow) {
+    narrow_ratio_sums(in, width, ratios, threads);
+  } else {
+    std::vector<int64_t> rows(m);
+    std::iota(rows.begin(), rows.end(), 0);
+    if (!any_double(noisy) && !any_double(seed) && !any_double(others))
+      rows = ratio_sums<float>(in, rows, ratios, threads);
+    if (!rows.empty()) ratio_sums<double>(in, rows, ratios, threads);
+  }
+  for (int64_t r = 0; r < m; ++r) ratios[r] = ratios[r] / sigma / sigma / 2;
 }
 
 int64_t count_similar(const Tensor& ratios, double gamma, int counting, double offset, int) {

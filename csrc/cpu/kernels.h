@@ -17,8 +17,8 @@ void keystream(const Key& key, uint64_t first_block, const Tensor& out, int thre
 void add_noise(const Tensors& tensors, double std, double scale, const Key& key, int64_t start,
                int threads);
 
-// grads: [B, ...] each; sums: the same without B.
-void clip_and_noise(const Tensors& grads, double max_norm, double std, const Key& key,
+// grads: [B, ...] each; sums: the same without B. `gain` is clipping/reference.py's.
+void clip_and_noise(const Tensors& grads, double max_norm, double gain, double std, const Key& key,
                     const Tensors& sums, int threads);
 
 // The sums with given factors, contiguous float64 [B]. An example whose factor is zero is not read.
@@ -92,12 +92,8 @@ struct CmiInputs {
   std::optional<Tensor> log_centroids;
 };
 
-// Returns R; weights: float64 [B, N], the derivative of R in each sample's divergence.
-double cmi_forward(const CmiInputs& in, double omega, const Tensor& weights, int threads);
-
-// grad: [B, C], zeroed by the caller; receives `scale` times the gradient of R.
-void cmi_backward(const CmiInputs& in, const Tensor& weights, double scale, const Tensor& grad,
-                  int threads);
+// Returns R. grad: Real [B, C], its gradient. The powers are zero or within 2^-20 to 2^20.
+double power_cmi(const CmiInputs& in, double omega, const std::optional<Tensor>& grad, int threads);
 
 // a, b: [B, ...]. The sum of their columns' covariances over the batch.
 double covariance(const Tensor& a, const Tensor& b, int threads);

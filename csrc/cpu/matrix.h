@@ -9,11 +9,15 @@
 
 namespace pk {
 
+inline bool any_double(const Tensors& tensors) {
+  const auto wide = [](const Tensor& t) { return t.dtype == DType::kFloat64; };
+  return std::any_of(tensors.begin(), tensors.end(), wide);
+}
+
 // Calls body(T{}) with the type to compute in: double if any tensor is, otherwise float.
 template <class Body>
 void with_compute_type(const Tensors& tensors, Body body) {
-  const auto wide = [](const Tensor& t) { return t.dtype == DType::kFloat64; };
-  std::any_of(tensors.begin(), tensors.end(), wide) ? body(double{}) : body(float{});
+  any_double(tensors) ? body(double{}) : body(float{});
 }
 
 // A run of dimensions, flattened in row-major order.

@@ -5,6 +5,9 @@
 
 namespace pk {
 
+// Rows shorter than this are handled a column at a time, many rows to a vector.
+constexpr int64_t kNarrow = 16;
+
 // False if the sum overflowed, or is small enough that squares may have underflowed.
 template <class T>
 bool in_range(double sq_norm) {
@@ -14,6 +17,13 @@ bool in_range(double sq_norm) {
 // A norm from Gram matrices sums terms of both signs. Once they cancel to less than 1/64 of their
 // size, float32 could understate it by more than a few parts in 10^6.
 inline bool cancelled(double sq_norm, double size_of_terms) { return sq_norm * 64 < size_of_terms; }
+
+// One Gram matrix's entries may have underflowed, and the other's magnify the loss. This counts as
+// a term's size for each token, given the two matrices' diagonal entries.
+template <class T>
+double underflow_size(T first, T second) {
+  return std::is_same_v<T, float> ? 0x1p-94 * (double(first) + second) : 0;
+}
 
 template <class T>
 PK_INLINE double row_sq_norm(const Matrix& m, int64_t row) {

@@ -9,6 +9,8 @@ from torch import Tensor
 
 FLOATS = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 INTEGERS = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8)
+_NUMBERS = (float, int, Real)
+_FLOAT32_MAX = torch.finfo(torch.float32).max
 
 
 def tensor(name: str, value: object) -> Tensor:
@@ -21,13 +23,13 @@ def tensor(name: str, value: object) -> Tensor:
 
 def tensors(name: str, value: Tensor | Iterable[Tensor]) -> list[Tensor]:
     """A tensor, or any iterable of them, as a list."""
-    if isinstance(value, Tensor) or not isinstance(value, Iterable):
+    if type(value) is not list and (isinstance(value, Tensor) or not isinstance(value, Iterable)):
         return [tensor(name, value)]
     return [tensor(f"{name}[{i}]", item) for i, item in enumerate(value)]
 
 
 def number(name: str, value: object) -> float:
-    if isinstance(value, float | int | Real) or (isinstance(value, Tensor) and value.numel() == 1):
+    if isinstance(value, _NUMBERS) or (isinstance(value, Tensor) and value.numel() == 1):
         return float(value)
     raise TypeError(f"{name} must be a number, not {type(value).__name__}")
 
@@ -49,11 +51,10 @@ def one_of(name: str, value: object, choices: Sequence[str]) -> None:
 
 def has_memory(name: str, value: Tensor) -> None:
     """Sharding libraries free a tensor's storage and keep its shape."""
-    needed = value.storage_offset() + value.numel()
-    if not value.is_contiguous():
-        reach = sum((n - 1) * step for n, step in zip(value.shape, value.stride(), strict=True))
-        needed = value.storage_offset() + reach + 1
-    if value.numel() and value.untyped_storage().nbytes() < needed * value.element_size():
+    span = value.numel()
+    if span and not value.is_contiguous():
+        span = 1 + sum((n - 1) * step for n, step in zip(value.shape, value.stride(), strict=True))
+    if span and value.untyped_storage().nbytes() < (value.storage_offset() + span) * value.itemsize:
         raise ValueError(f"{name} has less storage than its shape needs")
 
 
@@ -74,15 +75,17 @@ def batch(name: str, values: Sequence[Tensor], shape: str) -> int:
     """Checks float tensors on one device with one leading dimension, and returns its size."""
     if not values:
         raise ValueError(f"{name} must hold at least one tensor")
-    device = values[0].device
+    device, rows = values[0].device, 0
     for i, value in enumerate(values):
         floats(f"{name}[{i}]" if len(values) > 1 else name, value, device, shape)
-        if value.shape[0] != values[0].shape[0]:
+        if i == 0:
+            rows = value.shape[0]
+        elif value.shape[0] != rows:
             raise ValueError(
-                f"{name} must share their first dimension: {name}[0] has {values[0].shape[0]} "
+                f"{name} must share their first dimension: {name}[0] has {rows} "
                 f"rows and {name}[{i}] has {value.shape[0]}"
             )
-    return values[0].shape[0]
+    return rows
 
 
 def labels(value: Tensor, logits: Tensor) -> None:
@@ -98,7 +101,8 @@ def labels(value: Tensor, logits: Tensor) -> None:
 def class_indices(value: Tensor, classes: int) -> Tensor:
     """Labels that are in range, as contiguous int64. It reads their values."""
     if value.numel():
-        low, high = map(int, value.aminmax())
+        few = value.tolist() if value.numel() <= 64 else [int(end) for end in value.aminmax()]
+        low, high = min(few), max(few)
         if low < 0 or high >= classes:
             raise ValueError(
                 f"labels must lie in [0, {classes}), but one is {low if low < 0 else high}"
@@ -107,4 +111,17 @@ def class_indices(value: Tensor, classes: int) -> Tensor:
 
 
 def compute_dtype(*values: Tensor) -> torch.dtype:
-    return torch.float64 if torch.float64 in [value.dtype for value in values] else torch.float32
+    for value in values:
+        if value.dtype == torch.float64:
+            return torch.float64
+    return torch.float32
+
+
+def scalar(op: str, value: Tensor | float, out: Tensor) -> Tensor:
+    """Stores a float64 result. On a GPU, one too large for float32 is left infinite, since reading
+    it would stall the device."""
+    if out.is_cpu:
+        value = float(value)
+        if _FLOAT32_MAX < abs(value) < math.inf and out.dtype == torch.float32:
+            raise ValueError(f"{op} is {value:.3g}, too large for float32: pass float64 inputs")
+    return out.fill_(value)

@@ -10,16 +10,21 @@ import importlib.util
 import os
 import threading
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from types import ModuleType
 from typing import Any, ClassVar, NoReturn
 
 import torch
+from torch import Tensor
+from torch.nn import Parameter
 
 from . import _native
 
 BACKENDS = ("reference", "cpu", "triton", "cuda")
+# Compute capabilities. Tensor cores take bfloat16, TF32 and float64 from 8.0 on.
+OLDEST = {"cuda": (7, 5), "triton": (8, 0)}
 
+_CONSTANTS = {float, int, bool, str, type(None), torch.dtype}
 _CPU = torch.device("cpu")
 _library = torch.library.Library("privkernels", "DEF")
 _verified: dict[tuple[str, str, torch.device], ModuleType] = {}
@@ -48,13 +53,55 @@ def define(
             op, backward or refuse, setup_context=setup_context, lib=_library
         )
 
+    def forward(ctx: Any, *args: Any) -> Any:
+        result = run(*args)
+        if setup_context:
+            setup_context(ctx, args, result)
+        return result
+
+    methods = {"forward": staticmethod(forward), "backward": staticmethod(backward or refuse)}
+    function: Any = type(name, (torch.autograd.Function,), methods)
+    flat = "[]" not in schema  # a Function does not look inside lists
+
     def call(*args: Any) -> Any:
-        if torch.compiler.is_compiling() or torch._C._any_requires_grad(*args):
+        """The dispatcher costs more than a small op, so it is used only where it has a part."""
+        if torch.compiler.is_compiling():
             return op(*args)
-        with torch._C._AutoDispatchBelowAutograd():  # its Python layer doubles the call overhead
+        if torch.is_grad_enabled() and torch._C._any_requires_grad(*args):
+            return function.apply(*args) if flat and _unwatched() and _plain(args) else op(*args)
+        if _unwatched() and _plain(args):
+            return run(*args)
+        with torch._C._AutoDispatchBelowAutograd():
             return op(*args)
 
     return call
+
+
+def _unwatched() -> bool:
+    """Whether no mode, transform, tracer or profiler is waiting to see the op."""
+    return not (
+        torch._C._is_torch_function_mode_enabled()
+        or torch._C._len_torch_dispatch_stack()
+        or torch._C._are_functorch_transforms_active()
+        or torch._C._is_tracing()
+        or torch.autograd.profiler._is_profiler_enabled
+        or torch.autograd.forward_ad._current_level >= 0
+    )
+
+
+def _plain(args: Iterable[Any]) -> bool:
+    """Whether every tensor is an ordinary one, with its values in memory."""
+    for arg in args:
+        kind = type(arg)
+        if kind is Tensor or kind is Parameter:
+            try:
+                if not arg.data_ptr() or arg.is_meta or arg.is_neg():
+                    return False
+            except RuntimeError:  # batched gradients have no storage
+                return False
+        elif not (kind in _CONSTANTS or (kind is list and _plain(arg))):
+            return False
+    return True
 
 
 @functools.cache
@@ -62,13 +109,21 @@ def _installed(module: str) -> bool:
     return importlib.util.find_spec(module) is not None
 
 
+def _runs_on(backend: str, device: torch.device) -> bool:
+    if device.type != "cuda":
+        return True
+    return not torch.version.hip and torch.cuda.get_device_capability(device) >= OLDEST[backend]
+
+
 def _takes(backend: str, device: torch.device) -> bool:
     if backend == "triton":
         interpreted = os.environ.get("TRITON_INTERPRET") == "1"
-        return _installed("triton") and device.type == ("cpu" if interpreted else "cuda")
+        fits = _installed("triton") and device.type == ("cpu" if interpreted else "cuda")
+        return fits and _runs_on(backend, device)
     if backend == "cuda":
         built = _installed("privkernels._cuda")
-        return built and importlib.import_module("privkernels._cuda").device_type == device.type
+        fits = built and importlib.import_module("privkernels._cuda").device_type == device.type
+        return fits and _runs_on(backend, device)
     return backend == "reference" or device.type == "cpu"
 
 
@@ -77,8 +132,8 @@ def without_cuda(device: torch.device) -> str:
     if _takes("triton", device):
         return "triton"
     warnings.warn(
-        f"privkernels has no fused kernels for {device.type} tensors here (on NVIDIA GPUs, install "
-        "triton), and uses its slow reference code",
+        f"privkernels has no fused kernels for {device.type} tensors here (they need triton, and "
+        "an NVIDIA GPU of compute capability 8.0 or more), and uses its slow reference code",
         stacklevel=1,
     )
     return "reference"

@@ -2,10 +2,9 @@ import numpy as np
 import pytest
 import torch
 from helpers import DTYPES, LAYOUTS, accuracy, assert_near, relaid
+from ops_oracle import FORMS, hsic
 
 from privkernels import ops
-
-FORMS = [(kernel, unbiased) for kernel in ("linear", "rbf") for unbiased in (True, False)]
 
 
 def gram(x, kernel):
@@ -14,17 +13,6 @@ def gram(x, kernel):
         return (x - x.mean(0)) @ (x - x.mean(0)).T
     distances = torch.stack([(x - row).square().sum(1) for row in x])
     return (-distances / (2 * distances.quantile(0.5))).exp()
-
-
-def hsic(k, other, unbiased):
-    """The estimators in their trace forms, which centre nothing."""
-    n = len(k)
-    if not unbiased:
-        h = torch.eye(n, dtype=torch.float64) - 1 / torch.tensor(n, dtype=torch.float64)
-        return (k @ h @ other @ h).trace()
-    k, other = k - k.diag().diag(), other - other.diag().diag()
-    cross = k.sum() * other.sum() / ((n - 1) * (n - 2)) - 2 * (k @ other).sum() / (n - 2)
-    return ((k @ other).trace() + cross) / (n * (n - 3))
 
 
 def oracle(xs, ys, kernel, unbiased, batches=(slice(None),)):

@@ -4,22 +4,9 @@ import pytest
 import torch
 import torch.nn.functional as F
 from helpers import DTYPES, LAYOUTS, accuracy, assert_near, relaid
+from ops_oracle import cmi as oracle
 
 from privkernels import ops
-
-
-def oracle(logits, labels, powers, omega, log_centroids=None):
-    total = 0
-    for y in labels.unique():
-        rows, means = logits[labels == y], []
-        for i, power in enumerate(powers.double()):
-            log_p = (power * rows).log_softmax(1)
-            own = log_p.logsumexp(0) - math.log(len(rows))
-            log_q = own if log_centroids is None else log_centroids[y, i].double()
-            means.append((log_p.exp() * (log_p - log_q)).sum(1).mean())
-        smooth_max = ((omega * torch.stack(means)).logsumexp(0) - math.log(len(powers))) / omega
-        total = total + smooth_max * len(rows) / len(labels)
-    return total
 
 
 def compare(logits, labels, powers, omega, log_centroids=None, slack=1):

@@ -37,7 +37,7 @@ REGISTERED = {
     "cka_products": ([trained(6, 3), trained(6, 2, 2)], 1.0, True),
     "club_gaussian": (trained(4, 3, 2), trained(4, 3, 2)),
     "club_categorical": (trained(4, 3), LABELS),
-    "power_cmi": (trained(4, 3), LABELS, ones(2), None, 25.0),
+    "power_cmi": (trained(4, 3), LABELS, ones(2), None, 25.0, True),
 }
 
 

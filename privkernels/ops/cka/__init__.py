@@ -9,6 +9,7 @@ from torch import Tensor
 
 from .. import _checks as check
 from .._dispatch import define, kernels, pattern
+from . import reference
 from .gradient import layer_gradient
 
 Layers = Tensor | Sequence[Tensor]
@@ -19,8 +20,8 @@ def _check(layers: list[Tensor], bandwidth: float | None, unbiased: bool, name: 
     if samples < (4 if unbiased else 2):
         kind, least = ("unbiased", "four") if unbiased else ("biased", "two")
         raise ValueError(f"{name} has {samples} samples, but {kind} CKA needs at least {least}")
-    if bandwidth is not None:
-        check.positive("bandwidth", bandwidth)
+    if bandwidth is not None and not 1e-100 <= bandwidth <= 1e100:
+        raise ValueError(f"bandwidth must lie between 1e-100 and 1e100, not {bandwidth}")
     return samples
 
 
@@ -28,13 +29,27 @@ def _run(layers: list[Tensor], bandwidth: float | None, unbiased: bool) -> tuple
     _check(layers, bandwidth, unbiased)
     backend = kernels(__name__, layers[0].device)
     grams, scales = backend.centred_grams(layers, bandwidth, unbiased)
-    return backend.gram_products(grams), grams, scales
+    products = backend.gram_products(grams)
+    if backend is reference:
+        return products, grams, scales, torch.ones_like(scales, dtype=torch.bool)
+    if bandwidth is not None:
+        scales.fill_(1)
+    redone = products.diagonal().isnan()
+    if lost := [i for i, flag in enumerate(redone.tolist()) if flag]:
+        for i in lost:
+            grams[i], scales[i] = reference.centred_gram(layers[i], bandwidth, unbiased)
+        products = backend.gram_products(grams)
+    return products, grams, scales, redone
 
 
 def _fake(layers: list[Tensor], bandwidth: float | None, unbiased: bool) -> tuple[Tensor, ...]:
     n, count, new = _check(layers, bandwidth, unbiased), len(layers), layers[0].new_empty
-    grams = new((count, n, n), dtype=check.compute_dtype(*layers))
-    return new((count, count), dtype=torch.float64), grams, new(count, dtype=torch.float64)
+    return (
+        new((count, count), dtype=torch.float64),
+        new((count, n, n), dtype=check.compute_dtype(*layers)),
+        new(count, dtype=torch.float64),
+        new(count, dtype=torch.bool),
+    )
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
@@ -47,12 +62,12 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None
 def _backward(ctx: Any, grad: Tensor | None, *_: None) -> tuple[Any, ...]:
     if torch.is_grad_enabled():
         raise RuntimeError("cka_matrix has no second derivative")
-    grams, scales, *layers = ctx.saved_tensors
+    grams, scales, redone, *layers = ctx.saved_tensors
     if grad is None:
         return [None] * len(layers), None, None
     mixes = (grad + grad.T).to(grams.dtype)
     grads = [
-        _gradient_op(layer, grams, mixes[i], scales[i], ctx.bandwidth)
+        _gradient_op(layer, grams, mixes[i], scales[i], redone[i], ctx.bandwidth)
         if layer.requires_grad
         else None
         for i, layer in enumerate(layers)
@@ -60,18 +75,19 @@ def _backward(ctx: Any, grad: Tensor | None, *_: None) -> tuple[Any, ...]:
     return grads, None, None
 
 
-# Returns the inner products of the layers' centred Gram matrices, those matrices, and the power of
-# two that each layer was first multiplied by to keep them in range.
+# Returns the inner products of the layers' centred Gram matrices; those matrices; for each, the
+# power of two by whose square it was multiplied to keep it in range; and whether it needed float64.
 _products_op = define(
-    "cka_products(Tensor[] layers, float? bandwidth, bool unbiased) -> (Tensor, Tensor, Tensor)",
+    "cka_products(Tensor[] layers, float? bandwidth, bool unbiased)"
+    " -> (Tensor, Tensor, Tensor, Tensor)",
     _run,
     _fake,
     backward=_backward,
     setup_context=_save,
 )
 _gradient_op = define(
-    "cka_layer_gradient(Tensor layer, Tensor grams, Tensor mix, Tensor scale, float? bandwidth)"
-    " -> Tensor",
+    "cka_layer_gradient(Tensor layer, Tensor grams, Tensor mix, Tensor scale, Tensor redone,"
+    " float? bandwidth) -> Tensor",
     layer_gradient,
     lambda layer, *_: layer.new_empty(layer.shape),
 )
@@ -118,7 +134,7 @@ def cka_matrix(
     unless a layer is float64.
     """
     layers, rows = _join(xs, ys, unbiased)
-    products, grams, _ = _products_op(layers, _bandwidth(kernel, bandwidth), bool(unbiased))
+    products, grams, *_ = _products_op(layers, _bandwidth(kernel, bandwidth), bool(unbiased))
     return _normalise(products, rows).to(grams.dtype)
 
 
@@ -133,14 +149,17 @@ class MinibatchCKA:
     def update(self, xs: Layers, ys: Layers | None = None) -> None:
         """Adds one batch of at least four samples, given as for `cka_matrix`."""
         layers, rows = _join(xs, ys, unbiased=True)
-        products, grams, scales = _products_op(layers, self._bandwidth, True)
+        products, grams, scales, _ = _products_op(layers, self._bandwidth, True)
+        # All batches are brought to the scale of the largest so far. A constant one has no say.
+        scales = scales.masked_fill(products.diagonal() == 0, 2.0**1023)
         if self._total is None:
             self._total, self._rows, self._units = torch.zeros_like(products), rows, scales
         if (rows, len(layers)) != (self._rows, len(self._total)):
             raise ValueError("xs and ys must have the same number of layers in every batch")
-        if self._bandwidth is None:  # bring each batch's own scaling to the first batch's
-            factors = (self._units / scales).square()
-            products = products * factors * factors[:, None]
+        units = self._units.minimum(scales)
+        old, new = (units / self._units).square(), (units / scales).square()
+        self._total, self._units = self._total * old * old[:, None], units
+        products = products * new * new[:, None]
         n, self._dtype = grams.shape[1], grams.dtype
         self._total = self._total + products / (n * (n - 3))
 
@@ -152,6 +171,7 @@ class MinibatchCKA:
 
 def exercise(backend: ModuleType, device: torch.device) -> list[Tensor]:
     layers = [pattern(9, 70, device=device), pattern(9, 3, 2, device=device)]
-    linear, _ = backend.centred_grams(layers, None, True)
+    linear, scales = backend.centred_grams(layers, None, True)
+    linear = linear / scales[:, None, None].square().float()  # each back end picks its own
     rbf, _ = backend.centred_grams(layers, 1.0, False)
-    return [linear, rbf, backend.gram_products(linear)]
+    return [linear, rbf / rbf.norm(dim=(1, 2), keepdim=True), backend.gram_products(linear)]

@@ -3,6 +3,8 @@ from torch import Tensor
 
 from .._checks import compute_dtype
 
+RESOLVED = 2.0**-10  # a result this much smaller than its terms has too few digits in float32
+
 
 def features(layer: Tensor) -> Tensor:
     return layer.unsqueeze(-1).flatten(1)
@@ -20,19 +22,21 @@ def median(values: Tensor) -> tuple[Tensor, Tensor]:
     return ordered[middle].mean(), order[middle]
 
 
-def rbf(distances: Tensor, middle: Tensor, bandwidth: float) -> Tensor:
-    """A zero median leaves the limit: one for equal samples and zero for the rest."""
-    spread = (2 * bandwidth**2 * middle).clamp(min=torch.finfo(distances.dtype).tiny)
-    return (-distances / spread).exp()
+def exponents(distances: Tensor, middle: Tensor, bandwidth: float) -> Tensor:
+    """A zero median leaves the kernel's limit: one for equal samples and zero for the rest."""
+    return (distances / middle / (-2 * bandwidth**2)).where(distances != 0, 0)
 
 
 def rbf_from_linear(gram: Tensor, bandwidth: float) -> Tensor:
+    """NaN if the Gram matrix has too few digits for the distances that matter."""
     distances = sq_distances(gram)
-    return rbf(distances, median(distances)[0], bandwidth)
+    middle = median(distances)[0]
+    resolved = 2 * bandwidth**2 * middle > RESOLVED * gram.diagonal().max()
+    return exponents(distances, middle, bandwidth).exp().where(resolved, torch.nan)
 
 
-def centre(grams: Tensor, unbiased: bool) -> Tensor:
-    """[..., n, n], in place."""
+def _centre(grams: Tensor, unbiased: bool) -> Tensor:
+    """[..., n, n], in place. Returns roughly the norms of what it subtracted."""
     n, diagonal = grams.shape[-1], grams.diagonal(0, -2, -1)
     if unbiased:
         diagonal.zero_()
@@ -41,7 +45,14 @@ def centre(grams: Tensor, unbiased: bool) -> Tensor:
     grams.sub_(shifts).sub_(shifts.mT)
     if unbiased:
         diagonal.zero_()
-    return grams
+    return sums.norm(dim=(-2, -1)) / n**0.5
+
+
+def centre(grams: Tensor, unbiased: bool) -> Tensor:
+    """The same, with NaN for a matrix that is left with too few digits."""
+    removed = _centre(grams, unbiased)
+    lost = grams.norm(dim=(-2, -1)) <= RESOLVED * removed + 1e-12
+    return grams.masked_fill_(lost[..., None, None], torch.nan)
 
 
 def power_of_two_against(spread: Tensor) -> Tensor:
@@ -50,20 +61,40 @@ def power_of_two_against(spread: Tensor) -> Tensor:
     return spread.where(spread > 0, 1).double().log2().floor().neg().clamp(-most, most).exp2()
 
 
+def standardised(layer: Tensor) -> tuple[Tensor, Tensor]:
+    """Float64 features of size about one, and their scale. They are measured from their medians:
+    one sample that stands out would move the mean, and its square then have to cancel."""
+    x = features(layer).double()
+    if not x.numel():
+        return x, x.new_ones(())
+    x = x - x.sort(0).values[x.shape[0] // 2]
+    scale = power_of_two_against(x.abs().max())
+    return x * scale, scale
+
+
+def centred_gram(layer: Tensor, bandwidth: float | None, unbiased: bool) -> tuple[Tensor, Tensor]:
+    """In float64 and of size about one, and the power of two whose square it was multiplied by."""
+    x, scale = standardised(layer)
+    gram = x @ x.T
+    if bandwidth is not None:
+        distances = sq_distances(gram)
+        powers = exponents(distances, median(distances)[0], bandwidth)
+        # Centring removes the constant, which would leave a wide kernel no digits.
+        gram, scale = powers.expm1() if bandwidth > 1 else powers.exp(), torch.ones_like(scale)
+    if unbiased:
+        gram.diagonal().zero_()
+    root = power_of_two_against(gram.abs().max().sqrt()).minimum(2.0**1022 / scale)
+    removed = _centre(gram.mul_(root).mul_(root), unbiased)
+    # What is left of a matrix that should have vanished is rounding.
+    return gram.masked_fill_(gram.norm() < 2.0**-44 * removed, 0), scale * root
+
+
 def centred_grams(
     layers: list[Tensor], bandwidth: float | None, unbiased: bool
 ) -> tuple[Tensor, Tensor]:
-    """[n, ...] each -> [L, n, n], and the power of two that each layer was multiplied by."""
-    grams, scales = [], []
-    for layer in layers:
-        x = features(layer).double()
-        x = x - x[0]
-        spread = x.abs().max() if x.numel() else x.new_zeros(())
-        scales.append(power_of_two_against(spread))
-        x = (x - x.mean(0)) * scales[-1]
-        grams.append(
-            centre(x @ x.T if bandwidth is None else rbf_from_linear(x @ x.T, bandwidth), unbiased)
-        )
+    """[n, ...] each -> [L, n, n] and scales [L]. Other back ends may give up on a matrix and put
+    NaN in it; their scales hold for the linear kernel only."""
+    grams, scales = zip(*(centred_gram(x, bandwidth, unbiased) for x in layers), strict=True)
     return torch.stack(grams).to(compute_dtype(*layers)), torch.stack(scales)
 
 

@@ -2,12 +2,13 @@ import torch
 from torch import Tensor
 
 from .._native import run
+from .reference import gain
 
 
 def clip_and_noise(
     grads: list[Tensor], max_norm: float, std: float, key: Tensor, sums: list[Tensor]
 ) -> None:
-    run("clip_and_noise", grads, max_norm, std, key, sums)
+    run("clip_and_noise", grads, max_norm, gain(max_norm), std, key, sums)
 
 
 def sq_norms(grads: list[Tensor]) -> Tensor:

@@ -20,21 +20,23 @@ def _gaussian(means: Tensor, x: Tensor) -> Tensor:
 
 def _run_gaussian(means: Tensor, x: Tensor) -> Tensor:
     out = _gaussian(means, x)
-    return out.fill_(kernels(__name__, x.device).covariance(means, x) if x.numel() else 0)
+    value = kernels(__name__, x.device).covariance(means, x) if x.numel() else 0
+    return check.scalar("club_gaussian", value, out)
 
 
 def _centred(x: Tensor, grad: Tensor, dtype: torch.dtype) -> Tensor:
     check.floats("x", x, x.device, "[B, ...]")
     check.floats("grad", grad, x.device)
-    check.floats("dtype", out := x.new_empty(x.shape, dtype=dtype), x.device)
+    if dtype not in check.FLOATS:
+        raise TypeError(f"dtype must be float32, bfloat16, float16 or float64, not {dtype}")
     if grad.ndim:
         raise ValueError("grad must be a scalar")
-    return out
+    return x.new_empty(x.shape, dtype=dtype)
 
 
 def _run_centred(x: Tensor, grad: Tensor, dtype: torch.dtype) -> Tensor:
     if (out := _centred(x, grad, dtype)).numel():
-        kernels(__name__, x.device).centred(x, grad.double() / len(x), out)
+        kernels(__name__, x.device).centred(x, grad.double() / x.shape[0], out)
     return out
 
 
@@ -43,10 +45,10 @@ def _save(ctx: Any, inputs: tuple[Tensor, ...], output: Tensor) -> None:
 
 
 def _gaussian_backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-    inputs = ctx.saved_tensors
-    return tuple(
-        _centred_op(other, grad, own.dtype) if needed else None
-        for own, other, needed in zip(inputs, inputs[::-1], ctx.needs_input_grad, strict=True)
+    (means, x), needed = ctx.saved_tensors, ctx.needs_input_grad
+    return (
+        _centred_op(x, grad, means.dtype) if needed[0] else None,
+        _centred_op(means, grad, x.dtype) if needed[1] else None,
     )
 
 
@@ -60,7 +62,8 @@ def _run_categorical(logits: Tensor, labels: Tensor) -> Tensor:
     out = _categorical(logits, labels)
     indices = check.class_indices(labels, logits.shape[1])
     backend = kernels(__name__, logits.device)
-    return out.fill_(backend.label_covariance(logits, indices) if len(labels) else 0)
+    value = backend.label_covariance(logits, indices) if labels.numel() else 0
+    return check.scalar("club_categorical", value, out)
 
 
 def _categorical_backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:

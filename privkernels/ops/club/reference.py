@@ -2,7 +2,8 @@ from torch import Tensor
 
 
 def _deviations(x: Tensor) -> Tensor:
-    return x.double() - x.double().mean(0)
+    shifted = x.double() - x[0]  # or a large mean's rounding would swamp them
+    return shifted - shifted.mean(0)
 
 
 def covariance(a: Tensor, b: Tensor) -> Tensor:

@@ -1,5 +1,6 @@
 """CMIM's regulariser: conditional mutual information, at its worst over a grid of powers."""
 
+import math
 from collections.abc import Sequence
 from types import ModuleType
 from typing import Any
@@ -9,6 +10,10 @@ from torch import Tensor
 
 from .. import _checks as check
 from .._dispatch import define, kernels, pattern
+
+# Float32 leaves about 10⁻⁷ of error in a divergence, and omega multiplies it in the gradient.
+# Beyond these, the work is done in float64.
+SMALLEST_VALUE, LARGEST_OMEGA = 1e-3, 1e3
 
 
 def _check_shapes(logits: Tensor, labels: Tensor, powers: Tensor, log_q: Tensor | None) -> None:
@@ -27,71 +32,90 @@ def _check_shapes(logits: Tensor, labels: Tensor, powers: Tensor, log_q: Tensor 
             )
 
 
-def _prepare(
-    logits: Tensor, labels: Tensor, powers: Tensor, log_q: Tensor | None
-) -> tuple[Tensor, Tensor, Tensor, Tensor | None]:
-    _check_shapes(logits, labels, powers, log_q)
-    if not all(0 <= power < 1e30 for power in powers.tolist()):
-        raise ValueError("powers must be finite and at least zero")
-    powers = powers.to(logits.device, torch.float64).contiguous()
-    return logits, check.class_indices(labels, logits.shape[1]), powers, log_q
+def _evaluate(
+    backend: ModuleType, logits: Tensor, *rest: Any, omega: float, with_grad: bool
+) -> tuple[float, Tensor | None]:
+    """The value and its gradient, which the CPU finds in one pass."""
+    if hasattr(backend, "value_and_gradient"):
+        return backend.value_and_gradient(logits, *rest, omega, with_grad)
+    logits = logits.to(check.compute_dtype(logits))
+    value, weights = backend.forward(logits, *rest, omega)
+    return value.item(), backend.backward(logits, *rest, weights, 1.0) if with_grad else None
 
 
 def _run(
-    logits: Tensor, labels: Tensor, powers: Tensor, log_q: Tensor | None, omega: float
-) -> tuple[Tensor, Tensor]:
-    check.positive("omega", omega)
-    inputs = _prepare(logits, labels, powers, log_q)
-    return kernels(__name__, logits.device).forward(*inputs, omega)
-
-
-def _fake(
-    logits: Tensor, labels: Tensor, powers: Tensor, log_q: Tensor | None, omega: float
-) -> tuple[Tensor, Tensor]:
-    _check_shapes(logits, labels, powers, log_q)
-    weights = logits.new_empty((logits.shape[0], powers.shape[0]), dtype=torch.float64)
-    return logits.new_empty((), dtype=check.compute_dtype(logits)), weights
-
-
-def _run_backward(
     logits: Tensor,
     labels: Tensor,
     powers: Tensor,
     log_q: Tensor | None,
-    weights: Tensor,
-    grad: Tensor,
-) -> Tensor:
-    inputs = _prepare(logits, labels, powers, log_q)
-    check.floats("weights", weights, logits.device)
-    if weights.shape != (logits.shape[0], powers.shape[0]):
-        raise ValueError("weights must have shape [B, N]")
-    return kernels(__name__, logits.device).backward(*inputs, weights.double().contiguous(), grad)
+    omega: float,
+    with_grad: bool,
+) -> tuple[Tensor, Tensor]:
+    _check_shapes(logits, labels, powers, log_q)
+    check.positive("omega", omega)
+    grid, device, dtype = powers.tolist(), logits.device, check.compute_dtype(logits)
+    if not (min(grid) >= 0 and sum(grid) < 1e30):
+        raise ValueError("powers must be at least zero and under 1e30")
+    usual = min(filter(None, grid), default=1) >= 2.0**-20 and max(grid) <= 2.0**20
+    backend = kernels(__name__, device, None if usual else "reference")
+    rest = (
+        check.class_indices(labels, logits.shape[1]),
+        powers.to(device, torch.float64).contiguous(),
+        log_q,
+    )
+    omega = max(omega, 1e-100)  # the limit, a plain mean, is reached long before
+    value, grad = 0.0, None
+    if dtype == torch.float32 and usual and omega <= LARGEST_OMEGA:
+        value, grad = _evaluate(backend, logits, *rest, omega=omega, with_grad=with_grad)
+    if not SMALLEST_VALUE < abs(value) < math.inf:
+        value, grad = _evaluate(backend, logits.double(), *rest, omega=omega, with_grad=with_grad)
+        grad = None if grad is None else grad.to(dtype)
+    out = check.scalar("power_cmi", value, logits.new_empty((), dtype=dtype))
+    return out, out.new_empty(0) if grad is None else grad
+
+
+def _fake(
+    logits: Tensor,
+    labels: Tensor,
+    powers: Tensor,
+    log_q: Tensor | None,
+    omega: float,
+    with_grad: bool,
+) -> tuple[Tensor, Tensor]:
+    _check_shapes(logits, labels, powers, log_q)
+    out = logits.new_empty((), dtype=check.compute_dtype(logits))
+    return out, out.new_empty(logits.shape if with_grad else 0)
+
+
+def _scaled(logits: Tensor, gradient: Tensor, grad: Tensor) -> Tensor:
+    return (gradient * grad).to(logits.dtype)
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
     ctx.mark_non_differentiable(output[1])
-    ctx.save_for_backward(*inputs[:4], output[1])
+    ctx.set_materialize_grads(False)
+    ctx.save_for_backward(inputs[0], output[1])
 
 
-def _backward(ctx: Any, grad: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
+def _backward(ctx: Any, grad: Tensor | None, _: None) -> tuple[Tensor | None, ...]:
     if any(ctx.needs_input_grad[1:]):
         raise RuntimeError("power_cmi holds powers and log_centroids fixed: detach them")
-    return _backward_op(*ctx.saved_tensors, grad), None, None, None, None
+    # As an op that takes the logits, it refuses a second derivative rather than call it zero.
+    scale = _scaled_op if torch.is_grad_enabled() else _scaled
+    return None if grad is None else scale(*ctx.saved_tensors, grad), None, None, None, None, None
 
 
-_INPUTS = "Tensor logits, Tensor labels, Tensor powers, Tensor? log_centroids"
-# The second result, [B, N], is the derivative in each sample's divergence at each power.
+# The second result is the gradient in the logits, or empty.
 _op = define(
-    f"power_cmi({_INPUTS}, float omega) -> (Tensor, Tensor)",
+    "power_cmi(Tensor logits, Tensor labels, Tensor powers, Tensor? log_centroids, float omega,"
+    " bool with_grad) -> (Tensor, Tensor)",
     _run,
     _fake,
     backward=_backward,
     setup_context=_save,
 )
-_backward_op = define(
-    f"power_cmi_backward({_INPUTS}, Tensor weights, Tensor grad) -> Tensor",
-    _run_backward,
-    lambda logits, *_: logits.new_empty(logits.shape),
+_scaled_op = define(
+    "power_cmi_backward(Tensor logits, Tensor gradient, Tensor grad) -> Tensor", _scaled, _scaled
 )
 
 
@@ -120,6 +144,7 @@ def power_cmi(
         check.tensor("powers", powers),
         None if log_centroids is None else check.tensor("log_centroids", log_centroids),
         check.number("omega", omega),
+        torch.is_grad_enabled() and logits.requires_grad,
     )[0]
 
 
@@ -127,5 +152,6 @@ def exercise(backend: ModuleType, device: torch.device) -> list[Tensor]:
     logits = 3 * pattern(7, 19, device=device)
     labels = torch.arange(7, device=device) % 3
     powers = torch.linspace(0.4, 2, 5, dtype=torch.float64, device=device)
-    value, weights = backend.forward(logits, labels, powers, None, 5.0)
-    return [value, backend.backward(logits, labels, powers, None, weights, value)]
+    value, grad = _evaluate(backend, logits, labels, powers, None, omega=5.0, with_grad=True)
+    assert grad is not None
+    return [logits.new_full((), value), grad]

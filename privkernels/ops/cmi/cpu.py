@@ -1,26 +1,16 @@
-import torch
 from torch import Tensor
 
 from .._checks import compute_dtype
 from .._native import run
 
 
-def forward(
-    logits: Tensor, labels: Tensor, powers: Tensor, log_q: Tensor | None, omega: float
-) -> tuple[Tensor, Tensor]:
-    weights = logits.new_empty((logits.shape[0], powers.shape[0]), dtype=torch.float64)
-    value = run("cmi_forward", (logits, labels, powers, log_q), omega, weights)
-    return logits.new_full((), value, dtype=compute_dtype(logits)), weights
-
-
-def backward(
+def value_and_gradient(
     logits: Tensor,
     labels: Tensor,
     powers: Tensor,
     log_q: Tensor | None,
-    weights: Tensor,
-    grad: Tensor,
-) -> Tensor:
-    out = logits.new_zeros(logits.shape)
-    run("cmi_backward", (logits, labels, powers, log_q), weights, grad.item(), out)
-    return out
+    omega: float,
+    with_grad: bool,
+) -> tuple[float, Tensor | None]:
+    grad = logits.new_empty(logits.shape, dtype=compute_dtype(logits)) if with_grad else None
+    return run("power_cmi", (logits, labels, powers, log_q), omega, grad), grad

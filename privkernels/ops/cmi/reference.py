@@ -14,7 +14,8 @@ def _terms(
     logits: Tensor, labels: Tensor, powers: Tensor, log_q: Tensor | None
 ) -> tuple[Tensor, Tensor]:
     """p and ln(p / Q), each [B, N, C]."""
-    log_p = (powers[:, None] * logits.double().clamp(min=-1e250)[:, None]).log_softmax(2)
+    gaps = (logits.double() - logits.amax(1, keepdim=True)).clamp(min=-1e250)
+    log_p = (powers[:, None] * gaps[:, None]).log_softmax(2)
     p = log_p.exp()
     log_q = _class_means(p, labels).clamp(min=1e-308).log() if log_q is None else log_q[labels]
     return p, (log_p - log_q).where(p != 0, 0)
@@ -42,7 +43,7 @@ def backward(
     powers: Tensor,
     log_q: Tensor | None,
     weights: Tensor,
-    grad: Tensor,
+    grad: float,
 ) -> Tensor:
     p, log_ratio = _terms(logits, labels, powers, log_q)
     slopes = p * (log_ratio - (p * log_ratio).sum(2, keepdim=True))

@@ -16,7 +16,8 @@ def log_ratios(
     out.zero_()
     for y, s, other in zip(noisy, seed, others, strict=True):
         gap, noise = s.double() - other.double(), y.double() - s.double()
-        out += (gap * (gap + 2 * noise)).unsqueeze(-1).flatten(1).sum(1) / (2 * sigma**2)
+        out += (gap * (gap + 2 * noise)).unsqueeze(-1).flatten(1).sum(1)
+    out.div_(sigma).div_(sigma).div_(2)
 
 
 def count_similar(ratios: Tensor, gamma: float, counting: str, offset: float) -> Tensor:
