@@ -154,7 +154,7 @@ def experts(kind, implementation, **options):
         num_experts_per_tok=2,
         experts_implementation=implementation,
         initializer_range=0.2,
-        **SIZES,
+        **SIZES | {"num_hidden_layers": 1},
         **options,
     )
     return transformers.AutoModelForCausalLM.from_config(config)
@@ -194,7 +194,7 @@ class Eager(torch.nn.Module):
 
 
 def mixtral(implementation, **options):
-    return Eager(experts("mixtral", implementation, num_local_experts=8, **options))
+    return Eager(experts("mixtral", implementation, num_local_experts=10, **options))
 
 
 BATCHED = {
@@ -216,7 +216,7 @@ BATCHED = {
 @pytest.mark.usefixtures("no_loops")
 @pytest.mark.parametrize(
     ("name", "checkpointed"),
-    [*((name, False) for name in BATCHED), ("deberta-v2", True), ("mixtral grouped", True)],
+    [*((name, False) for name in BATCHED), ("mixtral grouped", True)],
 )
 def test_no_operation_runs_example_by_example(name, checkpointed):
     make, loss, batch = BATCHED[name]

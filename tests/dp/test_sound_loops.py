@@ -336,18 +336,18 @@ CASES = {
     "kd_loss": distilling(lambda s, t, y: pk.losses.kd_loss(s, t)),
     "dkd_loss": distilling(pk.losses.dkd_loss),
     "ofa_loss": distilling(pk.losses.ofa_loss),
+    "packed, lengths as a list": Case(by_length, packing(False), texts, with_lengths(list)),
+    "packed and sorted": Case(by_length, packing(True), texts, with_lengths(list, longest_first)),
+    "packed and unpacked": tagging(lambda x: x.shape[1]),
 }
 ONE_AT_A_TIME = {
     "two calls": Case(ranking, opaque, pairs()),
     "a call on a call": Case(lambda m, x, y: F.mse_loss(m(m(x)), x), lambda: opaque(6)),
     "gradient penalty": Case(penalised, opaque, pairs()),
-    "packed, lengths as a list": Case(by_length, packing(False), texts, with_lengths(list)),
-    "packed and sorted": Case(by_length, packing(True), texts, with_lengths(list, longest_first)),
     "a penalty by torch.func": Case(
         lambda m, x, y: m(x).square().mean(),
         lambda: Net(lambda m, x: torch.func.grad(lambda z: m.n(z).sum())(x), n=mlp(1)),
     ),
-    "packed and unpacked": tagging(lambda x: x.shape[1]),
     "bags": bags(closed=False),
     "bags with a last offset": bags(closed=True),
 }

@@ -109,7 +109,7 @@ class Reshaped(Term):
 
 def through_view(view: Tensor, base: Tensor, term: Term) -> tuple[range | None, Term] | None:
     """A term of `view` as one of the rows of `base`, if the view is those rows rearranged."""
-    order = sorted(range(view.ndim), key=lambda axis: -view.stride(axis))
+    order = sorted(range(view.ndim), key=view.stride().__getitem__, reverse=True)
     strides = [view.stride(axis) for axis in order if view.shape[axis] > 1]
     sizes = [view.shape[axis] for axis in order if view.shape[axis] > 1]
     if strides != [math.prod(sizes[i + 1 :]) for i in range(len(sizes))]:

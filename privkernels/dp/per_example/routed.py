@@ -4,7 +4,8 @@ Their number depends on the data, so these calls are in no plan: the route says 
 is. A rule returns NotImplemented for a form that it does not cover.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+import operator
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -21,6 +22,9 @@ from .plan import Func, name_of
 from .routes import Route, Routes, ranks_within
 from .terms import Dense, Outer
 from .vectorised import is_index, lookup_term, named
+
+# Experts that share a term, and so are padded to one width. More would pad more, fewer launch more.
+NEIGHBOURS = 8
 
 
 class RoutedCall(NamedTuple):
@@ -117,17 +121,6 @@ def addmm(call: RoutedCall, *args: Tensor, **kwargs: Any) -> Any:
     return NotImplemented if kwargs else _product(call, args[1], args[2], args[0], transposed=True)
 
 
-def _runs(widths: Sequence[int]) -> Iterator[tuple[range, int]]:
-    """Neighbouring experts, and a width that they can share at no more than twice their own."""
-    start = widest = total = 0
-    for expert, width in enumerate(widths):
-        if max(widest, width) * (expert + 1 - start) > 2 * (total + width):
-            yield range(start, expert), widest
-            start, widest, total = expert, 0, 0
-        widest, total = max(widest, width), total + width
-    yield range(start, len(widths)), widest
-
-
 @_rule("_grouped_mm", "grouped_mm_fallback")
 def grouped_product(
     call: RoutedCall, x: Tensor, weight: Tensor, offs: Tensor | None = None, bias: Any = None,
@@ -150,11 +143,12 @@ def grouped_product(
         ranks = ranks_within(chosen * rows + owners)
         widths = ranks.new_zeros(len(offs) + 1).scatter_reduce_(0, chosen, ranks + 1, "amax")
         widths, ends = torch.stack([widths[:-1], offs.long()]).tolist()
-        for run, width in _runs(widths):
-            if not width:
+        for start in range(0, len(ends), NEIGHBOURS):
+            run = range(start, min(start + NEIGHBOURS, len(ends)))
+            if not (width := max(widths[start : run.stop])):
                 continue
-            own = slice(ends[run.start - 1] if run.start else 0, ends[run[-1]])
-            places = (owners[own] * len(run) + chosen[own] - run.start) * width + ranks[own]
+            own = slice(ends[start - 1] if start else 0, ends[run[-1]])
+            places = (owners[own] * len(run) + chosen[own] - start) * width + ranks[own]
             left, right = (
                 t.new_zeros(rows * len(run) * width, t.shape[1])
                 .index_copy_(0, places, t[own])
@@ -162,7 +156,7 @@ def grouped_product(
                 for t in (x, grad)
             )
             with torch.enable_grad():
-                part = weight[run.start : run.stop]
+                part = weight[start : run.stop]
             ledger.add(
                 Source(part, source.roots), Blocks.stacked(left, right, part.shape).cheapest()
             )
@@ -197,7 +191,7 @@ def _affine(
         return NotImplemented
     result = normalised()
     dtype = result.dtype
-    for apply, weight in zip((torch.mul, torch.add), weights, strict=False):
+    for apply, weight in zip((operator.mul, operator.add), weights, strict=False):
         if source := call.source(weight):
             weight = _for_each_token(call.ledger, route, source, x.ndim)
         result = result if weight is None else apply(result, weight)

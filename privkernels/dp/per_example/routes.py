@@ -143,7 +143,8 @@ def _gathered_axes(index: Sequence[Any]) -> Iterator[int]:
 
 def gather_of(func: Func, args: Any, kwargs: Any) -> Gather | None:
     """What kind of gather from its first argument the call is, if any."""
-    name, axes = _name(func), ()  # type: (str, tuple[int, ...])
+    name = _name(func)
+    axes: tuple[int, ...] = ()
     if name == "pack_padded_sequence":
         axes = (0 if args[2] else 1,)
     elif name == "sort" and args and args[0].ndim == 1:
@@ -170,6 +171,8 @@ class Routes:
             with torch._C.DisableTorchFunction():
                 routes = self._carried(func, args, kwargs, outputs)
             for output, route in zip(outputs, routes, strict=False):
+                if route and route.owners.device != output.device:
+                    route = self._new(route.owners.to(output.device))
                 if route and route.fits(output):
                     self._routes[output] = route
             if any(routes):
@@ -230,9 +233,10 @@ class Routes:
         )
 
     def _indexed(self, route: Route, tensor: Tensor, index: tuple[Any, ...]) -> Route | None:
-        axes, leading = max([route.owners.ndim, *(1 + a for a in _gathered_axes(index))]), []  # type: ignore[var-annotated]
+        axes = max([route.owners.ndim, *(1 + axis for axis in _gathered_axes(index))])
+        leading: list[Any] = []  # the entries that bear on the owners
         for entry in index:
-            if sum(map(_width, leading)) < axes:
+            if sum(_width(each) for each in leading) < axes:
                 leading.append(entry)
         if all(isinstance(entry, slice) and entry == slice(None) for entry in leading):
             return route

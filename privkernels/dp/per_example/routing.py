@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from .evidence import ROWS, RUNS, Digest, Watcher, possible_layouts
-from .interceptor import FIRST_ONLY, Interceptor
+from .interceptor import FIRST_ONLY, METADATA, Interceptor
 from .layout import Layout, Slot, slot_from_growth
 from .ledger import Ledger
 from .plan import Func, Key, Plan, Unplanned, name_of
@@ -32,6 +32,8 @@ class Following(Interceptor):
         self, func: Func, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
     ) -> Any:
         kwargs, result = kwargs or {}, NotImplemented
+        if func in METADATA:
+            return func(*args, **kwargs)
         tensors = operands(*(args[:1] if func in FIRST_ONLY else (*args, *kwargs.values())))
         roots = {
             root for t in tensors if id(t) in self.sources for root in self.sources[id(t)].roots
