@@ -15,6 +15,7 @@ SUITES: dict[str, dict[str, Callable[[], Any]]] = {
     "steps": steps.SMALL,
     "large": steps.LARGE,
     "overheads": {name: models.MODELS[name] for name in ("gpt-2, tiny", "llama, checkpointed")},
+    "compiled": {**steps.SMALL, "gpt-2, tiny": models.MODELS["gpt-2, tiny"]},
     "launches": launches.CASES,
 }
 
@@ -82,6 +83,17 @@ def _step(workload: steps.Workload, seconds: float, device: torch.device) -> dic
     }
 
 
+def _compiled(workload: steps.Workload, seconds: float, device: torch.device) -> dict[str, Any]:
+    torch.compiler.reset()
+    kinds = ("plain", "private", *steps.COMPILED)
+    times = measure.interleaved({kind: workload.step(kind) for kind in kinds}, seconds, device)
+    return {
+        **{f"{kind.replace(' ', '_')}_ms": 1e3 * times[kind] for kind in kinds},
+        "private": times["private"] / times["plain"],
+        "compiled_private": times["compiled private"] / times["compiled plain"],
+    }
+
+
 def run(
     suite: str, only: str = "", seconds: float = 2.0, *, compiled: bool = True, device: str = "cpu"
 ) -> dict[str, Any]:
@@ -100,7 +112,7 @@ def run(
         row = (
             _op(case, seconds, compiled, peaks, where)
             if isinstance(case, ops.Case)
-            else _step(case, seconds, where)
+            else (_compiled if suite == "compiled" else _step)(case, seconds, where)
         )
         results.append({"case": name, **row})
     return {

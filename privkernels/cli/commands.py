@@ -59,10 +59,10 @@ class Epsilon:
 class Bench:
     """Time and memory of the ops and of whole DP-SGD steps, beside their rivals."""
 
-    suite: Literal["ops", "awkward", "steps", "large", "overheads", "launches"] = "ops"
+    suite: Literal["ops", "awkward", "steps", "large", "overheads", "compiled", "launches"] = "ops"
     """The ops at their usual or at awkward shapes, training steps of small or large models, the
-    host's time and the memory under checkpointing, or a step's launches and host syncs, which are
-    counted on a simulated GPU unless --device is cuda."""
+    host's time and the memory under checkpointing, steps under torch.compile, or a step's launches
+    and host syncs, which are counted on a simulated GPU unless --device is cuda."""
     only: str = ""
     """Only the cases whose name contains this."""
     seconds: float = 2.0
