@@ -102,7 +102,7 @@ class Outer(Term):
 
     def sq_norms(self) -> Tensor:
         if self.measured is None:
-            self.measured = layers.backend(self.left).ghost_sq_norm(self.right, self.left)
+            self.measured = layers.backend(self.left).outer_sq_norms([(self.left, self.right)])
         return self.measured
 
     def weighted_sum(self, weights: Weights) -> Tensor:
