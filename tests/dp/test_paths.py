@@ -390,6 +390,19 @@ def test_routing_that_couples_examples_is_refused(name):
         step(model, private(model), wavy, (randn(32, T, D),))
 
 
+def test_experts_under_bfloat16_autocast():
+    def loss(model, x):
+        with torch.autocast(x.device.type, torch.bfloat16, enabled=x.dtype == torch.float32):
+            return model(x).to(x.dtype).square().mean()
+
+    def by_input(m, x):  # rounding must not tip a token to another expert than the oracle's
+        weights, chosen = x.flatten(0, 1)[:, :E].softmax(-1).topk(2)
+        return stacked(m, m.a(x).flatten(0, 1), weights, chosen).view(len(x), -1)
+
+    model = Net(by_input, a=nn.Linear(D, D), w=randn(E, D, 16) / 4, b=randn(E, 16) + 4)
+    assert_exact(model, loss, (randn(B, T, D),), tolerance=2 * torch.finfo(torch.bfloat16).eps)
+
+
 def test_a_kept_balancing_loss_is_refused_only_in_the_loss():
     def dispatch(m, tokens, weights, chosen):
         load = F.one_hot(chosen, E).sum(1).float().mean(0)

@@ -159,9 +159,10 @@ def _record(
         if grads[0] is not None:
             running = 1 if batch.sizes is None else batch.running().to(x.device)[..., None]
             total += grads[0] * running
-        if grads[1] is not None:
-            ends = len(x) - 1 if batch.sizes is None else batch.running().sum(0) - 1
-            total[ends, torch.arange(x.shape[1], device="cpu")] += grads[1]
+        if grads[1] is not None and batch.sizes is None:
+            total[-1] += grads[1]
+        elif grads[1] is not None:
+            total[batch.running().sum(0) - 1, torch.arange(x.shape[1], device="cpu")] += grads[1]
         add(w.w_hr, None, total, cast(o.sigmoid() * torch.stack(cells[1:]).tanh(), x.dtype))
 
 
