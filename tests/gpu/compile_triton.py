@@ -137,12 +137,13 @@ def describe(target, name, source, options):
 
 def faults(row):
     multiplies = row["kernel"].endswith("_tiles")
+    streams = row["kernel"] in ("_row_sums", "_noised_sums")
     limit = 99 * 1024  # the least that any GPU from sm_80 on has
     return (
         row["spilled_bytes"]
         or row["shared_bytes"] > limit
         or row["tensor_cores"] != multiplies
-        or (multiplies and 16 not in row["load_bytes"])
+        or ((multiplies or streams) and 16 not in row["load_bytes"])
     )
 
 

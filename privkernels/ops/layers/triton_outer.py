@@ -311,13 +311,15 @@ def _wide(dtype: torch.dtype) -> torch.dtype:
 
 def _describe(pairs: Sequence[Pair]) -> tuple[tuple[Shape, ...], list[list[int]], list[Tensor]]:
     """Each pair's shape and record, and the tensors that must outlive the launches."""
-    tensors, shapes, records = [], [], []
+    tensors: list[Tensor] = []
+    shapes, records = [], []
     for left, right in pairs:
         dtype = left.dtype
         if dtype != right.dtype:
             dtype = torch.promote_types(dtype, right.dtype)
         tensors += cast(left, dtype), cast(right, dtype)
-        shapes.append((dtype, *left.shape[1:], right.shape[2]))
+        _, tokens, p = left.shape
+        shapes.append((dtype, tokens, p, right.shape[2]))
     tensors = aligned(tensors)
     for left, right, (_, tokens, p, d) in zip(tensors[::2], tensors[1::2], shapes, strict=True):
         words = left.data_ptr(), *left.stride()[:2], p, right.data_ptr(), *right.stride()[:2], d

@@ -90,15 +90,17 @@ def _records(sources: Sequence[Tensor], outs: Sequence[Tensor]) -> Iterator[tupl
 
 @triton.jit(do_not_specialize=["at", "records", "batch"])
 def _copy_padded(
-    table: tl.tensor, at: tl.tensor, records: tl.tensor, batch: tl.tensor, BITS: tl.constexpr
-) -> None:
+    table: tl.tensor, at: tl.tensor, records: tl.tensor, batch: tl.tensor, BITS: tl.constexpr,
+    UNIT: tl.constexpr,
+) -> None:  # fmt: skip
+    """UNIT says that the features' stride is 1, so that neighbouring threads take neighbours."""
     VECTOR: tl.constexpr = 128 // BITS.primitive_bitwidth
     record, b, tile, _ = next_tile(table, at, records, batch)
     tokens, width = tl.load(record + 4), tl.load(record + 5)
     across, padded = tl.cdiv(width, COLS), tl.cdiv(width, VECTOR) * VECTOR
     t, f = span(tile // across, ROWS)[:, None], span(tile % across, COLS)[None, :]
     source = tl.load(record).to(tl.pointer_type(BITS)) + b * tl.load(record + 1)
-    offsets = t * tl.load(record + 2) + f * tl.load(record + 3)
+    offsets = t * tl.load(record + 2) + (f if UNIT else f * tl.load(record + 3))
     values = tl.load(source + offsets, (t < tokens) & (f < width), 0)
     out = tl.multiple_of(tl.load(record + 6).to(tl.pointer_type(BITS)), 16)
     tl.store(out + (b * tokens + t) * padded + f, values, (t < tokens) & (f < padded))
@@ -116,11 +118,12 @@ def aligned(tensors: list[Tensor]) -> list[Tensor]:
     for source in sources:
         (batch, tokens, width), size = source.shape, source.element_size()
         copies.append(source.new_empty((batch, tokens, width + -width % (16 // size))))
-        work.append((size, ceil_div(tokens, ROWS.value) * ceil_div(width, COLS.value)))
+        tiles = ceil_div(tokens, ROWS.value) * ceil_div(width, COLS.value)
+        work.append(((_BITS[size], source.stride(2) == 1), tiles))
     plan = schedule(work, RECORD)
     table = plan.upload(_records(sources, copies), sources[0].device)
-    for size, at, records, tiles in plan.launches:
-        launch(_copy_padded, (batch * tiles,), table, at, records, batch, _BITS[size], num_warps=8)
+    for kind, at, records, tiles in plan.launches:
+        launch(_copy_padded, (batch * tiles,), table, at, records, batch, *kind, num_warps=8)
     replaced = dict(zip(odd, copies, strict=True))
     return [replaced.get(index, tensor) for index, tensor in enumerate(tensors)]
 
@@ -128,7 +131,7 @@ def aligned(tensors: list[Tensor]) -> list[Tensor]:
 @triton.jit(do_not_specialize=["at", "records", "batch"])
 def _token_sums(
     table: tl.tensor, at: tl.tensor, records: tl.tensor, batch: tl.tensor, SOURCE: tl.constexpr,
-    TYPE: tl.constexpr, ALIGNED: tl.constexpr,
+    TYPE: tl.constexpr, ALIGNED: tl.constexpr, UNIT: tl.constexpr,
 ) -> None:  # fmt: skip
     record, b, tile, _ = next_tile(table, at, records, batch)
     source = tl.load(record).to(tl.pointer_type(SOURCE)) + b * tl.load(record + 1)
@@ -139,7 +142,7 @@ def _token_sums(
         stride, width = tl.multiple_of(stride, VECTOR), tl.multiple_of(width, VECTOR)
         columns = tl.multiple_of(source, 16) + f[None, :]
     else:
-        columns = source + f[None, :] * tl.load(record + 3)
+        columns = source + (f if UNIT else f * tl.load(record + 3))[None, :]
     total = tl.zeros((ROWS, COLS), TYPE)
     for step in range(tl.cdiv(tokens, ROWS)):
         t = span(step, ROWS)[:, None]
@@ -151,8 +154,8 @@ def _token_sums(
 
 
 @functools.lru_cache(maxsize=64)
-def _sums_schedule(shapes: tuple[tuple[torch.dtype, bool, int], ...]) -> Schedule:
-    return schedule(((shape[:2], ceil_div(shape[2], COLS.value)) for shape in shapes), RECORD)
+def _sums_schedule(shapes: tuple[tuple[torch.dtype, bool, bool, int], ...]) -> Schedule:
+    return schedule(((shape[:3], ceil_div(shape[3], COLS.value)) for shape in shapes), RECORD)
 
 
 def token_sums(grads: Sequence[Tensor]) -> list[Tensor]:
@@ -160,10 +163,12 @@ def token_sums(grads: Sequence[Tensor]) -> list[Tensor]:
         return []
     batch = grads[0].shape[0]
     sums = [g.new_empty((batch, g.shape[2]), dtype=compute_dtype(g)) for g in grads]
-    plan = _sums_schedule(tuple((g.dtype, is_aligned(g), g.shape[2]) for g in grads))
+    plan = _sums_schedule(
+        tuple((g.dtype, is_aligned(g), g.stride(2) == 1, g.shape[2]) for g in grads)
+    )
     table = plan.upload(_records(grads, sums), grads[0].device)
-    for (dtype, vectors), at, records, tiles in plan.launches:
+    for (dtype, *layout), at, records, tiles in plan.launches:
         kind = tl.float64 if dtype == torch.float64 else tl.float32
-        arguments = table, at, records, batch, TYPES[dtype], kind, vectors
+        arguments = table, at, records, batch, TYPES[dtype], kind, *layout
         launch(_token_sums, (batch * tiles,), *arguments, num_warps=8)
     return sums
