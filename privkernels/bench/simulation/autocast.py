@@ -19,8 +19,8 @@ _WIDENED = """
     linalg_vector_norm cosine_similarity nll_loss nll_loss2d kl_div mse_loss l1_loss
     binary_cross_entropy_with_logits
 """
-_KEY = torch._C.DispatchKey.AutocastPrivateUse1
-_others = []
+_KEY = torch._C.DispatchKey.AutocastPrivateUse1  # type: ignore[attr-defined]
+_others: list[torch.library.Library] = []  # a registration ends with its library
 
 
 def _cast(op: Any, lowers: bool, *args: Any, **kwargs: Any) -> Any:

@@ -82,7 +82,7 @@ class Machine:
 
     def _copy(self, op: Any, args: Any, kwargs: Any) -> Tensor:
         if op is _aten.copy_.default:
-            target, source, non_blocking = (*args, False)[:3]
+            target, source, non_blocking = args[0], args[1], any(args[2:])
         else:
             source, non_blocking = args[0], kwargs.pop("non_blocking", False)
             device = kwargs.get("device") or source.device
