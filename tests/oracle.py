@@ -70,13 +70,11 @@ def assert_exact(model, loss_fn, batch, tolerance=None, **options):
     expected, bound = loop_sum(model, loss_fn, batch, views=views)
     optimizer = private(model, bound, **options)
     smaller = rows(batch, slice(views, None))
-    if not next(model.parameters()).is_cpu:  # the checks must accept it under cuDNN's TF32
-        step(model, optimizer, loss_fn, batch)
     for data, truth in (
         (batch, expected),
         (smaller, loop_sum(model, loss_fn, smaller, bound, views)[0]),
     ):
-        with torch.backends.flags(fp32_precision="ieee"):
+        with torch.backends.flags(fp32_precision="ieee"):  # TF32 would round the model's own pass
             error = relative_error(step(model, optimizer, loss_fn, data), truth)
         assert error < (tolerance or (1e-11 if double else 2e-5))
 

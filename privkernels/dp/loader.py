@@ -203,7 +203,10 @@ class PrivateLoader(DataLoader):
         return self._steps * math.ceil(self._sampler.expected / ranks.size / most)
 
     def __iter__(self) -> Any:
-        batches = iter(self._own)
+        # torch draws the workers' seed on the default device, but our generator is the CPU's.
+        on_cpu = torch.get_default_device().type == "cpu"
+        with contextlib.nullcontext() if on_cpu else torch.device("cpu"):
+            batches = iter(self._own)
         return self._yield(batches, self._own.batch_sampler.waiting)  # type: ignore[union-attr]
 
     def _yield(self, batches: Iterator[Any], waiting: deque[tuple[int, Piece]]) -> Iterator[Any]:

@@ -163,6 +163,19 @@ def test_verify_takes_two_devices():
         assert pk.verify(halves()[0], wavy, torch.randint(9, (5, 3), device=GPU))
 
 
+def test_the_loader_works_where_the_gpu_is_the_default_device():
+    model = tagger()
+    loader = pk.PrivacyEngine().make_private(
+        module=model,
+        optimizer=torch.optim.SGD(model.parameters(), lr=0),
+        data_loader=DataLoader(range(4), batch_size=4),
+        noise_multiplier=1.0,
+        max_grad_norm=1.0,
+    )[2]
+    with GPU:
+        assert sorted(next(iter(loader)).tolist()) == [0, 1, 2, 3]
+
+
 def test_sent_does_not_wait():
     assert not syncs_of(lambda: sent(torch.arange(3), GPU))
     assert sent(torch.arange(3), GPU).tolist() == [0, 1, 2]
