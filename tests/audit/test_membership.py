@@ -148,7 +148,7 @@ def test_canaries_catch_a_mechanism_without_noise(cli, monkeypatch):
     assert 0.2 < sound["epsilon_lower_bound"] < sound["epsilon"] <= 2
     noise = pk.ops.noise.noise_and_scale_
     monkeypatch.setattr(
-        "privkernels.dp.mechanism.noise_and_scale_",
+        "privkernels.dp.sums.noise_and_scale_",
         lambda sums, std, *rest: noise(sums, 0.0, *rest),
     )
     broken = cli("audit membership r --shadows 0")

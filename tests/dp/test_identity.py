@@ -163,7 +163,7 @@ def test_half_precision_keeps_the_bound(dtype, reduce, count, monkeypatch):
     """Equal records round alike, so their errors add up. The sum is read before it is cast."""
     sums, model = [], mlp().to(dtype)
     monkeypatch.setattr(
-        "privkernels.dp.mechanism.noise_and_scale_", lambda totals, *_: sums.append(flat(totals))
+        "privkernels.dp.sums.noise_and_scale_", lambda totals, *_: sums.append(flat(totals))
     )
     records = [(randn(6).to(dtype), torch.tensor(0))] * count
     bound = (
