@@ -160,8 +160,9 @@ def main(architectures, dtypes):
             for job in jobs:
                 rows.append(job.result())
                 print(json.dumps(rows[-1]), flush=True)
-    for key, parts in launches(target, [torch.bfloat16], 3, ones).items():
-        describe(target, key[0], *parts)
+    if torch.float16 in dtypes:  # one dtype and one GPU show that these compile
+        for key, parts in launches(target, [torch.float16], 3, ones).items():
+            describe(target, key[0], *parts)
     bad = [row for row in rows if faults(row)]
     sys.exit(f"{len(bad)} of {len(rows)} configurations are at fault: {bad}" if bad else 0)
 
