@@ -9,6 +9,7 @@ from loops import classify, clipped, epoch, keeping, make_private, record_gradie
 from oracle import Net, loop_sum, private, relative_error, rows, step, wavy
 from torch import nn
 from torch._dynamo.backends.debugging import aot_eager
+from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils.checkpoint import checkpoint
 
 import privkernels as pk
@@ -191,7 +192,6 @@ MODELS = {
     "cnn": (cnn, (2, 5, 5), 1),
     "odd uses": (odd, (4, 6), 1),
     "graph break": (lambda: Net(broken, a=nn.Linear(6, 6), b=nn.Linear(6, 6)), (4, 6), 2),
-    "checkpointed": (checkpointed, (6,), 1),
 }
 
 
@@ -200,6 +200,33 @@ def test_exact(name):
     (make, shape, graphs), backend = MODELS[name], Backend(aot_eager)
     assert_exact(make().double(), backend, wavy, data(*shape))
     assert (len(backend.graphs), backend.runs) == (graphs, 2 * graphs)
+
+
+def test_a_checkpoint_inside_the_graph():
+    with pytest.warns(UserWarning, match="saves little memory"):
+        assert_exact(checkpointed().double(), "aot_eager", wavy, data())
+
+
+def test_a_checkpoint_around_a_compiled_block_keeps_no_input_and_may_run_twice(monkeypatch):
+    def loss(model, x):
+        kept = len(inputs)
+        total = wavy(model, x)
+        assert all(storage.expired() for storage in inputs[kept:])
+        return total
+
+    def backend(graph, examples):
+        def run(*given):
+            outputs = compiled(*given)
+            inputs.append(StorageWeakRef(outputs[-1].untyped_storage()))
+            return outputs
+
+        compiled = aot_eager(graph, examples)
+        return run
+
+    inputs, model = [], checkpointed().double()
+    monkeypatch.setattr("privkernels.dp.loop.instalments.LEAST_VALUES", 70)
+    assert_exact(model, backend, loss, data(), sizes=(3, 7), part=model.block)
+    assert len(inputs) == 2 + 3  # too few values for a second pass, and then enough
 
 
 @pytest.mark.parametrize("reentrant", [False, True])

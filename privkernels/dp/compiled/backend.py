@@ -133,7 +133,16 @@ class Backend:
             return refuse
         plain = fx.GraphModule(rewritten, copy.deepcopy(rewritten.graph))  # backends edit theirs
         on_cpu = all(t.is_cpu for t in inputs if isinstance(t, Tensor))
-        return Graph(self._compile(rewritten, examples, on_cpu), plain, rewriter.recipe)
+        if rewriter.has_checkpoints:
+            warnings.warn(
+                "a checkpoint inside a compiled graph keeps its layers' inputs for clipping, and so "
+                "saves little memory: compile the blocks one by one, and not the model around them",
+                stacklevel=2,
+            )
+        # A checkpointed model's backward pass may run twice, and donated buffers are overwritten.
+        with torch._functorch.config.patch(donated_buffer=False):
+            compiled = self._compile(rewritten, examples, on_cpu)
+        return Graph(compiled, plain, rewriter.recipe)
 
     def _compile(self, module: fx.GraphModule, examples: list[Any], on_cpu: bool) -> Any:
         if not isinstance(self._users, torch._TorchCompileInductorWrapper):

@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -127,7 +127,7 @@ class Graph:
             return self._run(recorder, list(inputs))
 
     def _run(self, recorder: Recorder, inputs: list[Any]) -> list[Any]:
-        recipe, ledger = self._recipe, recorder.ledger
+        recipe, anchor = self._recipe, recorder.ledger.anchor
         if [i for i, x in enumerate(inputs) if id(x) in recorder.sources] != [*recipe.sources]:
             raise Unplanned("one graph takes a parameter in one call and data in another")
         # The recorder screens the graph's data, and the check knows the graph by its name.
@@ -135,48 +135,101 @@ class Graph:
         recorder.__torch_function__(self._signature, (), tuple(data))
         places = recipe.symbols.values()
         numbers = tuple(inputs[i] if axis is None else inputs[i].shape[axis] for i, axis in places)
-        values = {value: inputs[i] for i, value in recipe.sources.items()}
-
-        def real(leaf: Any) -> Any:
-            if type(leaf) is Blank:
-                return _zero(leaf.dtype, leaf.device).expand([real(size) for size in leaf.shape])
-            if type(leaf) is Size:
-                return self._sizes(leaf, numbers)
-            return values[leaf] if type(leaf) is Value else leaf
-
-        for i in recipe.sources:  # no gradient can reach a parameter through the graph
-            inputs[i] = inputs[i].detach()
+        run = _Run(recorder, recipe, lambda size: self._sizes(size, numbers))
+        for i, value in recipe.sources.items():  # no gradient can reach them through the graph
+            run.values[value], inputs[i] = inputs[i], inputs[i].detach()
         inputs = [x.as_subclass(Tensor) if type(x) is Tracked else x for x in inputs]
-        blanks = [real(port) for port in recipe.ports]
-        edges: list[GradientEdge | None] = [None] * len(blanks)
         with torch.enable_grad():
-            ports = _Ports.apply(ledger.anchor, blanks, edges) if blanks else ()
-        masks = [_mask(recorder, real(blank), rate) for blank, rate in recipe.masks]
+            ports = _Ports.apply(anchor, run) if recipe.ports else ()
+        masks = [_mask(recorder, run.real(blank), rate) for blank, rate in recipe.masks]
         # A check's replay must see the random operations, to take their randomness out.
-        run = self._compiled if recorder.own_dropout else self._plain
-        outputs = list(run(*inputs, *ports, *masks))
-        for value in reversed(recipe.exports):
-            values[value] = outputs.pop().detach()
+        graph = self._compiled if recorder.own_dropout else self._plain
+        outputs = graph(*inputs, *ports, *masks)
+        count = len(outputs) - len(recipe.exports)
+        with torch.enable_grad():
+            return run.finish(list(outputs[:count]), [t.detach() for t in outputs[count:]])
 
+
+class _Run:
+    """What is done outside the graph, for one call of it."""
+
+    def __init__(self, recorder: Recorder, recipe: Recipe, size: Callable[[Size], int]) -> None:
+        self._recorder, self._recipe, self._size = recorder, recipe, size
+        self.values: dict[Value, Tensor] = {}
+        self.blanks = [self.real(port) for port in recipe.ports]
+        self._edges: dict[int, GradientEdge] = {}  # of the rules' results, by port
+        self._saved: Any = None  # in a checkpoint, the node from which the exports come again
+
+    def real(self, leaf: Any) -> Any:
+        if type(leaf) is Blank:
+            return _zero(leaf.dtype, leaf.device).expand([*map(self._size, leaf.shape)])
+        if type(leaf) is Size:
+            return self._size(leaf)
+        return self.values[leaf] if type(leaf) is Value else leaf
+
+    def finish(self, outputs: list[Any], exports: list[Tensor]) -> list[Any]:
+        recorder, recipe = self._recorder, self._recipe
+        if _saving_hooks() and recipe.ports:
+            self._saved = _Save.apply(recorder.ledger.anchor, *exports).grad_fn
+        with self._with(exports):
+            edges = self._record(recipe.uses)
+            # A compiled backward pass sends zeros through an unused loss, so outputs are watched.
+            for func, arguments, places in recipe.divisions:
+                args, kwargs = map_aggregate(arguments, self.real)
+                for i in places:
+                    outputs[i] = outputs[i].clone()
+                    divisors.check_in_model(func, args, kwargs, outputs[i], recorder.ledger)
+        self._edges = {} if self._saved else edges
+        for i, output in enumerate(outputs):
+            if i in recipe.derived:
+                outputs[i] = self.values[recipe.derived[i]]
+            elif isinstance(output, Tensor) and output.grad_fn is not None:
+                outputs[i] = recorder.__torch_function__(_apart, (), (output,))
+        return outputs
+
+    def edges(self) -> dict[int, GradientEdge]:
+        if not self._saved:
+            return self._edges
+        exports = list(self._saved.saved_tensors)
+        tapped = [use for use in self._recipe.uses if any(type(r) is int for r in use.results)]
+        with without_modes((Recorder, Recorders)), torch.enable_grad(), self._with(exports):
+            return self._record(tapped)
+
+    @contextlib.contextmanager
+    def _with(self, exports: list[Tensor]) -> Iterator[None]:
         ambient = autocast_state()
+        self.values.update(zip(self._recipe.exports, exports, strict=True))
         try:
-            with torch.enable_grad(), outside_checkpoints():
-                for use in recipe.uses:
-                    set_autocast(use.autocast)
-                    _record(
-                        recorder, use, map_aggregate(use.arguments, real), values, blanks, edges
-                    )
-                set_autocast(ambient)
-                for division in recipe.divisions:
-                    _watch(recorder, division, map_aggregate(division.arguments, real), outputs)
-                for i, output in enumerate(outputs):
-                    if i in recipe.derived:
-                        outputs[i] = values[recipe.derived[i]]
-                    elif isinstance(output, Tensor) and output.grad_fn is not None:
-                        outputs[i] = recorder.__torch_function__(_apart, (), (output,))
+            with outside_checkpoints():
+                yield
         finally:
             set_autocast(ambient)
-        return outputs
+            for value in self._recipe.exports:
+                del self.values[value]
+
+    def _record(self, uses: list[Use]) -> dict[int, GradientEdge]:
+        recorder, edges, state = self._recorder, {}, None
+        for func, arguments, autocast, places in uses:
+            if autocast != state:
+                set_autocast(state := autocast)
+            args, kwargs = map_aggregate(arguments, self.real)
+            mode: Any = contextlib.nullcontext()
+            if len(places) == 1 and isinstance(places[0], int):
+                given = [x for x in (*args, *kwargs.values()) if isinstance(x, Tensor)]
+                data = {id(x) for x in given if id(x) not in recorder.sources}
+                mode = _AlreadyRun(func, data, self.blanks[places[0]])
+            with mode:
+                result = recorder.__torch_function__(func, (), args, dict(kwargs))
+            for place, output in zip(places, results(func, args, result), strict=True):
+                if place is None:
+                    continue
+                if isinstance(place, Value) != (id(output) in recorder.sources):
+                    raise Unplanned(f"its call of {name_of(func)} meets the batch only at times")
+                if isinstance(place, Value):
+                    self.values[place] = output
+                else:
+                    edges[place] = get_gradient_edge(output)
+        return edges
 
 
 @functools.cache
@@ -189,45 +242,24 @@ def _mask(recorder: Recorder, zeros: Tensor, rate: float) -> Tensor:
     return recorder.__torch_function__(F.dropout, (), (zeros + 1,), options).contiguous()
 
 
+def _saving_hooks() -> bool:
+    return torch._C._autograd._top_saved_tensors_default_hooks(False) is not None
+
+
 def outside_checkpoints() -> Any:
-    """The rules' own backward pass would run a checkpointed block once more."""
-    if torch._C._autograd._top_saved_tensors_default_hooks(False) is None:
-        return contextlib.nullcontext()
-    return torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda saved: saved)
-
-
-def _record(
-    recorder: Recorder,
-    use: Use,
-    arguments: Any,
-    values: dict[Value, Tensor],
-    blanks: list[Tensor],
-    edges: list[GradientEdge | None],
-) -> None:
-    args, kwargs = arguments
-    first = use.results[0]
-    mode: Any = contextlib.nullcontext()
-    if len(use.results) == 1 and isinstance(first, int):
-        given = (*args, *kwargs.values())
-        data = [id(x) for x in given if isinstance(x, Tensor) and id(x) not in recorder.sources]
-        mode = _AlreadyRun(use.func, data, blanks[first])
-    with mode:
-        result = recorder.__torch_function__(use.func, (), args, dict(kwargs))
-    for place, output in zip(use.results, results(use.func, args, result), strict=True):
-        if place is not None and isinstance(place, Value) != (id(output) in recorder.sources):
-            raise Unplanned(f"its call of {name_of(use.func)} meets the batch only at times")
-        if isinstance(place, Value):
-            values[place] = output
-        elif place is not None:
-            edges[place] = get_gradient_edge(output)
+    """What is saved here belongs to no checkpoint, which would run its block again for it."""
+    hooks = torch.autograd.graph.saved_tensors_hooks
+    return (
+        hooks(Tensor.detach, lambda saved: saved) if _saving_hooks() else contextlib.nullcontext()
+    )
 
 
 class _AlreadyRun(TorchFunctionMode):
     """A rule that runs its call with detached weights only taps the result: a blank will do."""
 
-    def __init__(self, func: Func, data: list[int], blank: Tensor) -> None:
+    def __init__(self, func: Func, data: set[int], blank: Tensor) -> None:
         super().__init__()
-        self._func, self._data, self._blank = func, set(data), blank
+        self._func, self._data, self._blank = func, data, blank
 
     def __torch_function__(self, func: Func, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func is self._func:
@@ -236,13 +268,6 @@ class _AlreadyRun(TorchFunctionMode):
             if not differentiable and self._data and self._data <= {*map(id, given)}:
                 return self._blank.detach()
         return func(*args, **kwargs or {})
-
-
-def _watch(recorder: Recorder, division: Division, arguments: Any, outputs: list[Any]) -> None:
-    """A compiled backward pass sends zeros through an unused loss, so the outputs are watched."""
-    for i in division.outputs:
-        outputs[i] = outputs[i].clone()
-        divisors.check_in_model(division.func, *arguments, outputs[i], recorder.ledger)
 
 
 def _apart(output: Tensor) -> Tensor:
@@ -262,21 +287,30 @@ def _refuse_second_derivative(_: Tensor) -> None:
         )
 
 
+class _Save(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, anchor: Tensor, *tensors: Tensor) -> Tensor:
+        ctx.save_for_backward(*tensors)
+        return anchor.detach()
+
+
 class _Ports(torch.autograd.Function):
-    """Inputs of the graph, whose gradients are those of the calls' results. They go on to `edges`,
-    the results of the rules."""
+    """Inputs of the graph. Their gradients are those of the calls' results, and go to the rules."""
 
     @staticmethod
-    def forward(ctx: Any, _: Tensor, blanks: list[Tensor], edges: list[Any]) -> tuple[Tensor, ...]:
-        ctx.edges = edges
+    def forward(ctx: Any, _: Tensor, run: _Run) -> tuple[Tensor, ...]:
+        ctx.run = run
         ctx.set_materialize_grads(False)
-        return tuple(blank.detach() for blank in blanks)
+        return tuple(blank.detach() for blank in run.blanks)
 
     @staticmethod
-    def backward(ctx: Any, *grads: Tensor | None) -> tuple[None, ...]:
-        reached = [pair for pair in zip(ctx.edges, grads, strict=True) if pair[1] is not None]
+    def backward(ctx: Any, *grads: Tensor | None) -> tuple[None, None]:
+        reached = [(edge, grads[i]) for i, edge in ctx.run.edges().items() if grads[i] is not None]
+        again = torch._C._autograd._get_current_graph_task_keep_graph()
         if reached:
             with torch._C.DisableTorchFunction():
-                again = torch._C._autograd._get_current_graph_task_keep_graph()
-                torch.autograd.backward(*zip(*reached, strict=True), retain_graph=again)
-        return None, None, None
+                edges, seeds = zip(*reached, strict=True)
+                torch.autograd.backward(edges, seeds, again)
+        if not again:
+            ctx.run = None
+        return None, None

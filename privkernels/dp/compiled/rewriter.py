@@ -78,6 +78,7 @@ class Rewriter(TorchFunctionMode):
         self._recorder, self._graph = recorder, fx.Graph()
         self.recipe = Recipe()
         self.lost: str | None = None  # why this graph cannot be compiled
+        self.has_checkpoints = False
         self._attributes: dict[str, Any] = {}
         self._nodes: dict[int, tuple[Any, fx.Node]] = {}  # by the id of a value, which they keep
         self._sources: dict[int, tuple[Value, tuple[int, ...]]] = {}  # with their roots
@@ -181,12 +182,13 @@ class Rewriter(TorchFunctionMode):
 
     def _visit_checkpoint(self, args: Any, nodes: Any) -> tuple[Any, Any]:
         """Inlines the block, and marks it to be run again, as the compiler itself would."""
-        first = len(self._graph.nodes)
-        before = set(self._graph.nodes)
+        before, ports = set(self._graph.nodes), len(self._ports)
         outputs = self._visit(args[0], args[1:], nodes)
+        self.has_checkpoints |= len(self._ports) > ports
+        marks = {"recompute": CheckpointPolicy.PREFER_RECOMPUTE, "ac_graph_id": len(before)}
         for node in set(self._graph.nodes) - before:
             if node.op in ("call_function", "call_method"):
-                node.meta |= {"recompute": CheckpointPolicy.PREFER_RECOMPUTE, "ac_graph_id": first}
+                node.meta |= marks
         return outputs
 
     def _register(self, value: Any, node: Any) -> None:
