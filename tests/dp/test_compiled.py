@@ -5,7 +5,18 @@ import copy
 import pytest
 import torch
 import torch.nn.functional as F
-from loops import classify, clipped, epoch, keeping, make_private, record_gradients, table
+from loops import (
+    classify,
+    clipped,
+    epoch,
+    keeping,
+    make_private,
+    padded,
+    pooling,
+    record_gradients,
+    table,
+    texts,
+)
 from oracle import Net, loop_sum, private, relative_error, rows, step, wavy
 from torch import nn
 from torch._dynamo.backends.debugging import aot_eager
@@ -268,6 +279,17 @@ def test_hugging_face_under_autocast(name):
     tolerance = 2 * torch.finfo(torch.bfloat16).eps
     assert_exact(hugging_face(name), backend, loss, batch, tolerance=tolerance, fullgraph=True)
     assert (len(backend.graphs), backend.runs) == (1, 2)
+
+
+def test_padded_lengths_cost_one_more_graph_and_pass_the_check():
+    backend, model, records = Backend(), pooling(), texts()
+    model, optimizer, _ = make_private(model, records, 4, padded, poisson_sampling=False)
+    model.compile(backend=backend)
+    for size in (24, 2, 3, 5):
+        expected = clipped(record_gradients(model, classify, records[:size], padded), 1.0)
+        got = epoch(model, optimizer, [padded(records[:size])])
+        assert relative_error(got, expected) < 2e-5
+    assert len(backend.graphs) == 2
 
 
 def test_an_input_that_changes_after_its_layer_is_saved_as_it_was():

@@ -11,6 +11,7 @@ import torch._dynamo
 from torch import Tensor, fx, nn
 from torch._dynamo.convert_frame import CatchErrorsWrapper, ConvertFrameAssert
 from torch._dynamo.eval_frame import innermost_backend
+from torch._guards import TracingContext
 from torch._higher_order_ops.utils import _in_hop_compile
 
 from ..loop.calm import Calm
@@ -135,13 +136,15 @@ class Backend:
         on_cpu = all(t.is_cpu for t in inputs if isinstance(t, Tensor))
         if rewriter.has_checkpoints:
             warnings.warn(
-                "a checkpoint inside a compiled graph keeps its layers' inputs for clipping, and so "
-                "saves little memory: compile the blocks one by one, and not the model around them",
+                "a checkpoint inside a compiled graph keeps its layers' inputs for clipping, and "
+                "so saves little memory: compile the blocks one by one, not the model around them",
                 stacklevel=2,
             )
         # A checkpointed model's backward pass may run twice, and donated buffers are overwritten.
         with torch._functorch.config.patch(donated_buffer=False):
             compiled = self._compile(rewritten, examples, on_cpu)
+        if metadata := TracingContext.get().fw_metadata:
+            metadata.bw_donated_idxs = []  # None would still forbid it
         return Graph(compiled, plain, rewriter.recipe)
 
     def _compile(self, module: fx.GraphModule, examples: list[Any], on_cpu: bool) -> Any:

@@ -19,7 +19,6 @@ from torch.overrides import (
 )
 
 from ..errors import PrivacyError
-from ..loop.state import mark_data
 from ..loop.tape import Tracked
 from ..per_example import divisors
 from ..per_example.interceptor import results
@@ -180,11 +179,13 @@ class _Run:
                     outputs[i] = outputs[i].clone()
                     divisors.check_in_model(func, args, kwargs, outputs[i], recorder.ledger)
         self._edges = {} if self._saved else edges
+        bases = {id(output._base) for output in outputs if isinstance(output, Tensor)}
         for i, output in enumerate(outputs):
             if i in recipe.derived:
                 outputs[i] = self.values[recipe.derived[i]]
             elif isinstance(output, Tensor) and output.grad_fn is not None:
-                outputs[i] = recorder.__torch_function__(_apart, (), (output,))
+                viewed = output._base is not None or id(output) in bases
+                outputs[i] = recorder.__torch_function__(_apart, (), (output, viewed))
         return outputs
 
     def edges(self) -> dict[int, GradientEdge]:
@@ -270,11 +271,9 @@ class _AlreadyRun(TorchFunctionMode):
         return func(*args, **kwargs or {})
 
 
-def _apart(output: Tensor) -> Tensor:
+def _apart(output: Tensor, viewed: bool) -> Tensor:
     """With a node of its own, so that its hooks run only if a gradient comes this way."""
-    if output._base is None:
-        mark_data(output)
-    output = output.view_as(output)
+    output = output.view_as(output) if viewed else tie(output, None)
     output.register_hook(_refuse_second_derivative)
     return output
 
@@ -285,6 +284,21 @@ def _refuse_second_derivative(_: Tensor) -> None:
             "a gradient penalty cannot pass through a compiled model, which has no second "
             "derivative: remove torch.compile"
         )
+
+
+class _Tie(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, result: Tensor, port: Tensor | None) -> Tensor:
+        return result.detach()  # not a view in autograd's eyes, so in-place ops may follow
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor | None]:
+        return grad, grad if ctx.needs_input_grad[1] else None
+
+
+def tie(result: Tensor, port: Tensor | None) -> Tensor:
+    """`result`, such that `port` gets its gradient too."""
+    return _Tie.apply(result, port)
 
 
 class _Save(torch.autograd.Function):

@@ -39,6 +39,7 @@ from .graph import (
     autocast_state,
     outside_checkpoints,
     set_autocast,
+    tie,
 )
 
 _aten = torch.ops.aten
@@ -52,21 +53,6 @@ _GETTERS = {
         _aten.mH: "mH",
     }.items()
 }
-
-
-class _Tie(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, result: Tensor, port: Tensor) -> Tensor:
-        return result.detach()  # not a view in autograd's eyes, so in-place ops may follow
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor]:
-        return grad, grad
-
-
-def tie(result: Tensor, port: Tensor) -> Tensor:
-    """`result`, such that `port` gets its gradient too."""
-    return _Tie.apply(result, port)
 
 
 class Rewriter(TorchFunctionMode):
