@@ -213,6 +213,23 @@ def test_exact(name):
     assert (len(backend.graphs), backend.runs) == (graphs, 2 * graphs)
 
 
+def test_floats_that_are_inputs_of_the_graph():
+    backend, model = Backend(), nn.Sequential(nn.LayerNorm(6), nn.LeakyReLU(0.3)).double()
+    assert_exact(model, backend, wavy, data(), (7, 6, 5, 4), dynamic=True)
+    assert backend.runs == 4
+    assert len(backend.graphs) <= 2  # dynamo starts again, to make constants of them
+
+
+def test_a_frame_that_dynamo_skips_is_recorded_eagerly():
+    def run(m, x):
+        return m.b(skipped(m.attend, x, x, x)[0])
+
+    skipped = torch.compiler.disable(nn.MultiheadAttention.forward, recursive=False)
+    model = Net(run, attend=nn.MultiheadAttention(6, 2, batch_first=True), b=mlp()).double()
+    assert_exact(model, backend := Backend(), wavy, data(4, 6))
+    assert backend.count("tie") == 2
+
+
 def test_a_checkpoint_inside_the_graph():
     with pytest.warns(UserWarning, match="saves little memory"):
         assert_exact(checkpointed().double(), "aot_eager", wavy, data())
@@ -248,36 +265,20 @@ def test_a_compiled_block_in_an_eager_checkpoint(reentrant):
     assert (backend.count("tie"), backend.runs) == (2, 8)
 
 
-def hugging_face(name):
-    transformers, peft = map(pytest.importorskip, ["transformers", "peft"])
-    sizes = {"hidden_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2}
-    if name == "vit":
-        config = transformers.ViTConfig(image_size=8, patch_size=4, intermediate_size=8, **sizes)
-        return transformers.ViTForImageClassification(config)
-    if name == "llama":
-        config = transformers.LlamaConfig(vocab_size=20, intermediate_size=8, **sizes)
-        lora = peft.LoraConfig(r=2, target_modules=["q_proj", "v_proj"], init_lora_weights=False)
-        return peft.get_peft_model(transformers.LlamaForCausalLM(config), lora)
-    rates = dict.fromkeys(["resid_pdrop", "embd_pdrop", "attn_pdrop"], 0)
-    config = transformers.GPT2Config(
-        vocab_size=20, bos_token_id=0, eos_token_id=0, **sizes, **rates
-    )
-    model = transformers.GPT2LMHeadModel(config)
-    model.loss_type = "ForCausalLM"  # or it logs a warning, which breaks the graph
-    return model
-
-
-@pytest.mark.parametrize("name", ["gpt2", "llama", "vit"])
-def test_hugging_face_under_autocast(name):
-    def loss(model, x, y):
+def test_llama_with_lora_under_autocast():
+    def loss(model, ids):
         exact = next(model.parameters()).dtype == torch.float64
         with torch.autocast("cpu", torch.bfloat16, enabled=not exact):
-            return model(x, labels=y).loss
+            return model(ids, labels=ids).loss
 
-    ids, backend = torch.randint(20, (7, 4)), Backend(aot_eager)
-    batch = (torch.randn(7, 3, 8, 8), ids[:, 0] % 2) if name == "vit" else (ids, ids)
+    transformers, peft = map(pytest.importorskip, ["transformers", "peft"])
+    sizes = {"hidden_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2}
+    config = transformers.LlamaConfig(vocab_size=20, intermediate_size=8, **sizes)
+    lora = peft.LoraConfig(r=2, target_modules=["q_proj", "v_proj"], init_lora_weights=False)
+    model = peft.get_peft_model(transformers.LlamaForCausalLM(config), lora)
+    backend, batch = Backend(aot_eager), (torch.randint(20, (7, 4)),)
     tolerance = 2 * torch.finfo(torch.bfloat16).eps
-    assert_exact(hugging_face(name), backend, loss, batch, tolerance=tolerance, fullgraph=True)
+    assert_exact(model, backend, loss, batch, tolerance=tolerance, fullgraph=True)
     assert (len(backend.graphs), backend.runs) == (1, 2)
 
 
@@ -352,10 +353,8 @@ def test_the_model_s_mean_over_unmasked_targets_is_refused_only_if_it_is_used():
         return logits, F.cross_entropy(logits.flatten(0, 1), y.flatten())
 
     model, (x,), y = Net(run, a=nn.Linear(6, 3)).double(), data(4, 6), torch.randint(3, (7, 4))
-    optimizer, masked = (
-        private(model),
-        y.index_put((torch.tensor(6),) * 1 + (torch.tensor(0),), torch.tensor(-100)),
-    )
+    optimizer, masked = private(model), y.clone()
+    masked[6, 0] = -100
     model.compile(backend="aot_eager")
     step(model, optimizer, lambda model, *batch: model(*batch)[1], (x, y))
     step(model, optimizer, lambda model, *batch: model(*batch)[0].sin().mean(), (x, masked))

@@ -11,6 +11,7 @@ import torch._dynamo
 from torch import Tensor, fx, nn
 from torch._dynamo.convert_frame import CatchErrorsWrapper, ConvertFrameAssert
 from torch._dynamo.eval_frame import innermost_backend
+from torch._dynamo.types import ConvertFrameReturn
 from torch._guards import TracingContext
 from torch._higher_order_ops.utils import _in_hop_compile
 
@@ -74,7 +75,8 @@ class Callback:
 
     def __call__(self, frame: Any, *rest: Any) -> Any:
         recorder = current_recorder()
-        assert recorder is not None
+        if recorder is None:  # torch has taken it off the stack, to hand it a call
+            return ConvertFrameReturn(apply_to_code=False)
         marks = _any_batch_size(frame.f_locals, recorder.ledger.rows)
         with without_modes((Recorder, Recorders, Calm)), _tracing(recorder), marks:
             return self._torchdynamo_orig_backend(frame, *rest)

@@ -137,7 +137,7 @@ class Compiler:
         if reason := obstacle(callback, recorder):
             return self.give_up(reason)
         # Dynamo would compile once more for their class, when a checkpoint runs again.
-        tracked = [tensor for tensor in tensors(arguments) if type(tensor) is Tracked]
+        tracked: list[Any] = [tensor for tensor in tensors(arguments) if type(tensor) is Tracked]
         with torch._C.DisableTorchFunction():
             recorder.screen(tracked)
         for tensor in tracked:

@@ -104,7 +104,7 @@ class Rewriter(TorchFunctionMode):
             if isinstance(size, SymInt) and size.node.expr.is_Symbol:
                 self.recipe.symbols.setdefault(size.node.expr, (place, axis))
         if isinstance(value, Tensor):
-            options = {"dtype": value.dtype, "device": value.device}
+            options: Any = {"dtype": value.dtype, "device": value.device}
             value = torch.empty_strided(value.shape, value.stride(), **options)
             if source := self._recorder.sources.get(id(real)):
                 examples[place] = node.meta["example_value"] = value.detach()
@@ -144,6 +144,8 @@ class Rewriter(TorchFunctionMode):
         method = old.op == "call_method"
         name = old.target if method else name_of(old.target)
         example = old.meta.get("example_value")
+        if name == "item":  # as for a float that dynamo has made an input
+            return example, self._graph.node_copy(old, nodes.get)
         takes_source = any(id(t) in self._sources for t in tensors((args, kwargs)))
         scalar = isinstance(example, Tensor) and not example.ndim
         seen = takes_source or scalar or name in ("mean", "dropout", "multi_head_attention_forward")
@@ -266,7 +268,7 @@ class Rewriter(TorchFunctionMode):
         return result
 
     def _tap(self, result: Tensor, in_place: bool) -> int:
-        options = {"dtype": result.dtype, "device": result.device, "requires_grad": True}
+        options: Any = {"dtype": result.dtype, "device": result.device, "requires_grad": True}
         zeros = torch.empty_strided(result.shape, [0] * result.ndim, **options)
         port = self._add_input(self._ports, "port", zeros)
         if in_place:  # the tensor's other names must lead to the port too
