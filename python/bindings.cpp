@@ -104,6 +104,7 @@ PYBIND11_MODULE(_cpu, m) {
   m.def("instruction_sets", &instruction_sets);
 #define PK_KERNEL(name) m.def(#name, &pk::name, py::call_guard<py::gil_scoped_release>())
   PK_KERNEL(keystream);
+  PK_KERNEL(dropout_mask);
   PK_KERNEL(add_noise);
   PK_KERNEL(clip_and_noise);
   PK_KERNEL(weighted_sums);

@@ -12,6 +12,10 @@ namespace pk {
 // out: int64 [8 * blocks], the key stream from `first_block` on.
 void keystream(const Key& key, uint64_t first_block, const Tensor& out, int threads);
 
+// out = 0 with probability p, otherwise 1 / (1 - p). Its values take the noise's places in the
+// stream.
+void dropout_mask(const Key& key, double p, const Tensor& out, int threads);
+
 // tensor = (tensor + std * noise, rounded to std's grid) * scale, with the tensors laid end to end
 // in the stream from position `start`.
 void add_noise(const Tensors& tensors, double std, double scale, const Key& key, int64_t start,
@@ -31,8 +35,8 @@ void sq_norms(const Tensors& grads, const Tensor& out, int threads);
 // examples' left^T right.
 void outer_sq_norms(const Tensors& lefts, const Tensors& rights, const Tensor& out, int threads);
 
-// sums: Real [p, d] each, of left^T right times factors, contiguous float64 [B]. For small layers.
-// An example whose factor is zero is not read.
+// sums: Real [p, d] each, of left^T right times factors, contiguous float64 [B]. An example
+// whose factor is zero is not read.
 void outer_sums(const Tensors& lefts, const Tensors& rights, const Tensors& sums,
                 const Tensor& factors, int threads);
 

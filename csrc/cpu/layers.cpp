@@ -1,4 +1,4 @@
-// Gradients of biases, normalisation layers and small products, and norms of embedding gradients.
+// Gradients of biases and normalisation layers, and norms of embedding gradients.
 #include "kernels.h"
 #include "norms.h"
 #include "products.h"
@@ -29,33 +29,6 @@ double lookup_sq_norm(const std::vector<std::pair<int64_t, int64_t>>& tokens, co
 }
 
 }  // namespace
-
-void outer_sums(const Tensors& lefts, const Tensors& rights, const Tensors& sums,
-                const Tensor& factors, int threads) {
-  double work = 0;
-  for (size_t i = 0; i < sums.size(); ++i)
-    work += 0.125 * lefts[i].shape[0] * lefts[i].shape[1] * sums[i].shape[0] * sums[i].shape[1];
-  parallel_for(sums.size(), work, threads, [&](int64_t i) {
-    with_compute_type({sums[i]}, [&](auto zero) {
-      using T = decltype(zero);
-      const Matrix left(lefts[i], 2), right(rights[i], 2);
-      const int64_t length = lefts[i].shape[1], p = left.cols.size, d = right.cols.size;
-      Scratch<T> scratch;
-      T* buffer = scratch.reserve(p + d);
-      std::fill_n(sums[i].as<T>(), p * d, T{});
-      for (int64_t row = 0; row < left.rows.size; ++row) {
-        const T factor = factors.as<double>()[row / length];
-        if (factor == 0) continue;
-        const T *l = left.read(row, 0, p, buffer), *r = right.read(row, 0, d, buffer + p);
-        for (int64_t j = 0; j < p; ++j) {
-          T* __restrict to = sums[i].as<T>() + j * d;
-          const T scaled = factor * l[j];
-          for (int64_t k = 0; k < d; ++k) to[k] += scaled * r[k];
-        }
-      }
-    });
-  });
-}
 
 void token_sums(const Tensors& grads, const Tensors& sums, int threads) {
   for (size_t i = 0; i < grads.size(); ++i) {

@@ -92,6 +92,29 @@ void add_noise(const Tensors& tensors, double std, double scale, const Key& key,
   });
 }
 
+void dropout_mask(const Key& key, double p, const Tensor& out, int threads) {
+  const Matrix mask(out, 0);
+  const int64_t count = mask.cols.size;
+  const uint32_t least = uint32_t(std::min(p * 0x1p32, 0x1p32 - 1));
+  with_compute_type({out}, [&](auto zero) {
+    using T = decltype(zero);
+    const T kept = T(1 / (1 - p));
+    parallel_for(ceil_div(count, kGroupValues), 4.0 * count, threads, [&](int64_t group) {
+      alignas(64) uint32_t draws[kGroupValues];
+      for (int lane = 0; lane < kGroupBlocks; lane += W) {
+        Word words[16];
+        blocks(key, group * kGroupBlocks + lane, words);
+        for (int w = 0; w < 16; ++w) store(draws + w * kGroupBlocks + lane, words[w]);
+      }
+      const int64_t first = group * kGroupValues, n = std::min<int64_t>(kGroupValues, count - first);
+      T buffer[kGroupValues];
+      T* values = mask.holds<T>() ? mask.at<T>(0, first) : buffer;
+      for (int64_t i = 0; i < n; ++i) values[i] = draws[i] >= least ? kept : 0;
+      mask.write(0, first, n, values);
+    });
+  });
+}
+
 void keystream(const Key& key, uint64_t first_block, const Tensor& out, int threads) {
   const int64_t count = out.shape[0] / 8, skip = first_block % W;
   parallel_for(ceil_div(skip + count, W), 64.0 * count, threads, [&](int64_t task) {

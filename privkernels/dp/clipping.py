@@ -161,9 +161,8 @@ def example_weights(gradients: Gradients, rule: FlatClipping, bound: float) -> l
 
 def add_term(sums: dict[Tensor, Tensor], entry: Entry, part: Tensor) -> None:
     parameter, rows, _ = entry
-    part = cast(part, check.compute_dtype(parameter))
-    if rows is None and parameter not in sums:
-        sums[parameter] = part
+    part = cast(part, torch.float64 if parameter.dtype is torch.float64 else torch.float32)
+    if rows is None and sums.setdefault(parameter, part) is part:
         return
     if parameter not in sums:
         sums[parameter] = part.new_zeros(parameter.shape)

@@ -9,10 +9,6 @@ from . import reference
 from .reference import ConvGeometry, Pair
 from .weights import Weights
 
-# Multiply-adds up to which a product takes less time than asking torch for it. Beyond that, a
-# kernel of our own measured no faster than torch's.
-SMALL_PRODUCT = 2**18
-
 outer_grads = reference.outer_grads
 
 
@@ -39,16 +35,12 @@ def outer_sq_norms(pairs: Sequence[Pair]) -> Tensor:
 
 
 def outer_sums(pairs: Sequence[Pair], weights: Weights) -> list[Tensor]:
-    sums, small = [], []
-    for left, right in pairs:
-        p, d = left.shape[2], right.shape[2]
-        if left.numel() * d > SMALL_PRODUCT:
-            sums += reference.outer_sums([(left, right)], weights)
-        else:
-            sums.append(left.new_empty((p, d), dtype=compute_dtype(left, right)))
-            small.append((left, right, sums[-1]))
-    if small:
-        run("outer_sums", *zip(*small, strict=True), weights.factors.double().contiguous())
+    sums = [
+        left.new_empty((left.shape[2], right.shape[2]), dtype=compute_dtype(left, right))
+        for left, right in pairs
+    ]
+    if pairs:
+        run("outer_sums", *zip(*pairs, strict=True), sums, weights.factors.double().contiguous())
     return sums
 
 
@@ -77,3 +69,9 @@ def layer_norm_grads(x: Tensor, g: Tensor, eps: float, centre: bool) -> Tensor:
 
 def group_norm_grads(x: Tensor, g: Tensor, groups: int, eps: float) -> Tensor:
     return _grads("group_norm_grads", (2, *x.shape[:2]), x, g, groups, eps)
+
+
+def dropout_mask(key: Tensor, p: float, like: Tensor) -> Tensor:
+    mask = torch.empty_like(like, memory_format=torch.contiguous_format)
+    run("dropout_mask", key, p, mask)
+    return mask

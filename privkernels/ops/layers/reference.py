@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.nn import grad as nn_grad
 
 from .._checks import compute_dtype
+from ..noise.reference import chacha20
 from .weights import Weights, cast
 
 Pair = tuple[Tensor, Tensor]  # left [B, T, p] and right [B, T, d], for a weight [p, d]
@@ -85,3 +86,11 @@ def group_norm_grads(x: Tensor, g: Tensor, groups: int, eps: float) -> Tensor:
     """[B, C, S] twice -> [2, B, C]."""
     x, g = x.to(compute_dtype(x, g)), g.to(compute_dtype(x, g))
     return torch.stack([(g * torch.group_norm(x, groups, eps=eps)).sum(2), g.sum(2)])
+
+
+def dropout_mask(key: Tensor, p: float, like: Tensor) -> Tensor:
+    """0 with probability p, otherwise 1 / (1 - p). For the CPU alone."""
+    blocks = torch.arange(16 * -(-like.numel() // 256), device=like.device)
+    words = chacha20(key, blocks).unflatten(1, (-1, 16)).transpose(0, 1).flatten()
+    kept = words[: like.numel()].view(like.shape) >= min(int(p * 2**32), 2**32 - 1)
+    return (kept.to(compute_dtype(like)) * (1 / (1 - p))).to(like.dtype)

@@ -1,0 +1,139 @@
+// Weighted sums of the examples' left^T right. Both operands run along the tokens, so a tile is a
+// sum of outer products: nothing is transposed, and the factors are applied while packing.
+#include <tuple>
+
+#include "kernels.h"
+#include "products.h"
+
+namespace pk {
+namespace {
+
+// A tile is two vectors wide, and its accumulators leave four registers for the operands.
+constexpr int kHeight = PK_VECTOR_BYTES == 64 ? 12 : 6;
+template <class T>
+constexpr int kSpan = 2 * kLanes<T>;
+
+// A strip of the right operand stays in L1, and a block's operands and sums in L2.
+constexpr int64_t kTokens = 128, kBlock = 256;
+
+template <class T>
+PK_INLINE void add_outer_tile(const T* left, const T* right, int64_t tokens, T* out,
+                              int64_t stride) {
+  constexpr int W = kLanes<T>;
+  Vec<T> total[kHeight][2] = {};
+  PK_UNROLL for (int i = 0; i < kHeight; ++i) {
+    __builtin_prefetch(out + i * stride, 1), __builtin_prefetch(out + i * stride + W, 1);
+  }
+  for (int64_t k = 0; k < tokens; ++k, left += kHeight, right += 2 * W) {
+    const Vec<T> low = load(right), high = load(right + W);
+    PK_UNROLL for (int i = 0; i < kHeight; ++i) {
+      const Vec<T> value = splat(left[i]);
+      total[i][0] += value * low, total[i][1] += value * high;
+    }
+  }
+  PK_UNROLL for (int i = 0; i < kHeight; ++i) {
+    T* to = out + i * stride;
+    store(to, load(to) + total[i][0]), store(to + W, load(to + W) + total[i][1]);
+  }
+}
+
+// Deals one token's values out to strips of Width, which lie kTokens tokens apart.
+template <int Width, class T>
+PK_INLINE void pack(const T* __restrict from, int64_t count, T factor, T* __restrict to) {
+  for (; count >= Width; count -= Width, from += Width, to += kTokens * Width) {
+    for (int i = 0; i < Width; ++i) to[i] = factor * from[i];
+  }
+  for (int i = 0; count && i < Width; ++i) to[i] = i < count ? factor * from[i] : 0;
+}
+
+struct Job {
+  size_t pair;
+  Range rows, cols;
+};
+
+template <class T>
+void sum_block(const Matrix& left, const Matrix& right, const double* factors, int64_t length,
+               Range rows, Range cols, T* out, Scratch<T>& scratch) {
+  constexpr int S = kSpan<T>;
+  const int64_t height = round_up(rows.count, kHeight), width = round_up(cols.count, S);
+  const int64_t stride = width + kLanes<T>;  // spreads the rows over the cache's sets
+  T* sums = scratch.reserve(height * stride + (kTokens + 1) * (height + width));
+  T *rights = sums + height * stride, *lefts = rights + kTokens * width;
+  T* buffer = lefts + kTokens * height;
+  std::fill_n(sums, height * stride, T{});
+  for (int64_t token = 0; token < left.rows.size;) {
+    int64_t packed = 0;
+    for (; token < left.rows.size && packed < kTokens; ++token) {
+      const T factor = factors[token / length];
+      if (factor == 0) continue;
+      const T* l = left.read(token, rows.begin, rows.count, buffer);
+      pack<kHeight>(l, rows.count, factor, lefts + packed * kHeight);
+      const T* r = right.read(token, cols.begin, cols.count, buffer);
+      pack<S>(r, cols.count, T{1}, rights + packed++ * S);
+    }
+    // The next tokens may be in main memory: each tile asks for a share of them.
+    const int64_t tiles = (width / S) * (height / kHeight), share = ceil_div(kTokens, tiles);
+    const bool plain =
+        left.direct<T>(0, rows.begin, rows.count) && right.direct<T>(0, cols.begin, cols.count);
+    int64_t ahead = token;
+    const int64_t last = plain ? std::min(left.rows.size, token + kTokens) : token;
+    for (int64_t j = 0; j < width; j += S) {
+      for (int64_t i = 0; i < height; i += kHeight) {
+        for (const int64_t stop = std::min(last, ahead + share); ahead < stop; ++ahead) {
+          const T *l = left.at<T>(ahead, rows.begin), *r = right.at<T>(ahead, cols.begin);
+          for (int64_t c = 0; c < rows.count; c += 64 / sizeof(T)) __builtin_prefetch(l + c, 0, 2);
+          for (int64_t c = 0; c < cols.count; c += 64 / sizeof(T)) __builtin_prefetch(r + c, 0, 2);
+        }
+        add_outer_tile(lefts + i * kTokens, rights + j * kTokens, packed, sums + i * stride + j,
+                       stride);
+      }
+    }
+  }
+  for (int64_t i = 0; i < rows.count; ++i) {
+    std::copy_n(sums + i * stride, cols.count,
+                out + (rows.begin + i) * right.cols.size + cols.begin);
+  }
+}
+
+// Cuts `total` into `parts` that are nearly equal, and multiples of `unit` but for the last.
+std::vector<Range> cuts(int64_t total, int64_t parts, int64_t unit) {
+  std::vector<Range> ranges;
+  const int64_t size = round_up(ceil_div(total, std::max<int64_t>(parts, 1)), unit);
+  for (int64_t i = 0; i * size < total; ++i) ranges.push_back(part(i, size, total));
+  return ranges;
+}
+
+}  // namespace
+
+void outer_sums(const Tensors& lefts, const Tensors& rights, const Tensors& sums,
+                const Tensor& factors, int threads) {
+  const Matrices left = as_matrices(lefts, 2), right = as_matrices(rights, 2);
+  std::vector<Job> jobs;
+  double work = 0;
+  for (size_t i = 0; i < sums.size(); ++i) {
+    const int64_t p = left[i].cols.size, d = right[i].cols.size;
+    const double products = double(left[i].rows.size) * p * d;
+    int64_t down = ceil_div(p, kBlock), across = ceil_div(d, kBlock);
+    // Equal shares for the threads. No sum depends on the cuts.
+    while (products > 0x1p20 && down * across < 8 * threads && down * across % threads) {
+      ++(p * across >= d * down ? down : across);
+    }
+    for (const Range cols : cuts(d, across, kSpan<float>)) {
+      for (const Range rows : cuts(p, down, kHeight)) jobs.push_back({i, rows, cols});
+    }
+    work += products / 8;
+  }
+  parallel(jobs.size(), work, threads, [&](Tasks tasks) {
+    std::tuple<Scratch<float>, Scratch<double>> scratch;
+    for (int64_t t; tasks.next(t);) {
+      const size_t i = jobs[t].pair;
+      with_compute_type({sums[i]}, [&](auto zero) {
+        using T = decltype(zero);
+        sum_block(left[i], right[i], factors.as<double>(), lefts[i].shape[1], jobs[t].rows,
+                  jobs[t].cols, sums[i].as<T>(), std::get<Scratch<T>>(scratch));
+      });
+    }
+  });
+}
+
+}  // namespace pk
