@@ -96,7 +96,5 @@ def dropout(input: Tensor, p: float = 0.5, training: bool = True, inplace: bool 
     if not (training and 0 < p < 1 and input.is_cpu and input.numel()):
         return torch.nn.functional.dropout(input, p, training, inplace)
     key = torch.empty(5, dtype=torch.int64, device="cpu").random_(-(2**63), None)
-    words = host_kernels("privkernels.ops.noise").keystream(key, 0, -(-input.numel() // 16))
-    kept = words.view(torch.int32)[: input.numel()].view(input.shape) >= int(p * 2**32) - 2**31
-    mask = kept.to(input.dtype).div_(1 - p)
+    mask = host_kernels("privkernels.ops.layers").dropout_mask(key, p, input)
     return input.mul_(mask) if inplace else input * mask
