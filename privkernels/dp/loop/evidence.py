@@ -100,7 +100,7 @@ class Scale:
             return False
         if exact and shares.median() == 0:
             return bool(shares.max() > self.fine)
-        most = len(shares) >= 3 and shares.median() > self.fine
+        most = len(shares) >= 2 and shares.median() > self.fine  # of two, the smaller
         return bool(most or (shares > self.coarse).sum() > len(shares) // 20)
 
     def moved(self, base: Run, run: Run, *, copies: bool) -> bool:
