@@ -11,6 +11,10 @@ namespace {
 // measured, and the sums.
 constexpr int64_t kGroupBytes = 8 << 20;
 
+// Two rows of this size and their sum stay in L2, which on a Xeon is the only cache that one core
+// reads faster than main memory.
+constexpr int64_t kShortBytes = 512 << 10;
+
 // The norm of a row times `scale`, for values whose own squares leave double's range.
 double scaled_norm(const Matrices& grads, int64_t row, double scale) {
   double buffer[Pieces::kMost], total = 0;
@@ -42,6 +46,7 @@ int64_t add_and_measure(const T* const* cached, const T* factors, T* total, cons
         const int64_t at = s * segment + i;
         Vec<T> added = {};
         PK_UNROLL for (int r = 0; r < Rows; ++r) {
+          __builtin_prefetch(fresh[r] + at + 8 * W);
           const Vec<T> value = load(fresh[r] + at);
           parts[s * Rows + r] += value * value;
           added += weights[r] * load(cached[r] + at);
@@ -74,7 +79,10 @@ class Clipper {
         key_(key),
         threads_(threads) {}
 
-  void run() { pieces_.width <= 2 * Pieces::kLong&& batch_ >= 32 ? by_rows() : by_columns(); }
+  void run() {
+    const bool is_short = pieces_.width <= kShortBytes / int64_t(sizeof(T));
+    is_short&& batch_ >= 2 * slab_rows() ? by_rows() : by_columns();
+  }
 
   void run(const double* given) {
     const std::vector<T> factors(given, given + batch_);
@@ -93,10 +101,13 @@ class Clipper {
  private:
   using Piece = Pieces::Piece;
 
+  // At least; a long slab's own sum is written to main memory, and must be worth that.
+  int64_t slab_rows() const { return pieces_.width <= 2 * Pieces::kLong ? 16 : 64; }
+
   // Short rows: each task clips a slab of examples into a sum of its own.
   void by_rows() {
     const int64_t width = pieces_.width, stride = round_up(width, 16);
-    const int64_t slabs = std::min<int64_t>(batch_ / 16, 32);
+    const int64_t slabs = std::min<int64_t>(batch_ / slab_rows(), 32);
     Scratch<T> scratch;
     T* partial = scratch.reserve(slabs * stride);
     parallel(slabs, double(batch_) * (width + 16), threads_, [&](Tasks tasks) {
@@ -121,19 +132,21 @@ class Clipper {
 
   void clip_rows(int64_t first, int64_t end, T* total, T* buffers) const {
     constexpr int64_t kMostRows = 64;
+    const int64_t fitting = Pieces::kMost / (pieces_.width + 1) / 4 * 4;
     const int64_t step =
-        std::clamp<int64_t>(Pieces::kMost / (pieces_.width + 1) / 4 * 4, 4, kMostRows);
+        pieces_.width > Pieces::kLong ? 1 : std::clamp<int64_t>(fitting, 4, kMostRows);
+    double sq_norms[kMostRows] = {};
+    T factors[kMostRows];
+    for (int64_t p = 0; p < pieces_.size; ++p)
+      measure(pieces_[p], first, std::min(step, end - first), sq_norms, buffers);
     for (; first < end; first += step) {
       const int64_t count = std::min(step, end - first);
-      double sq_norms[kMostRows];
-      T factors[kMostRows];
-      std::fill_n(sq_norms, count, 0.0);
-      for (int64_t p = 0; p < pieces_.size; ++p)
-        measure(pieces_[p], first, count, sq_norms, buffers);
+      const int64_t coming = std::min(step, end - first - count);
       find_factors(sq_norms, first, count, factors);
+      std::fill_n(sq_norms, count, 0.0);
       for (int64_t p = 0; p < pieces_.size; ++p) {
         const Piece piece = pieces_[p];
-        add(piece, first, count, factors, total + piece.position, buffers);
+        advance(piece, first, count, coming, factors, total + piece.position, sq_norms, buffers);
       }
     }
   }
@@ -211,15 +224,23 @@ class Clipper {
                              : buffers + 4 * most_;
         if (first == 0) std::fill_n(total, piece.count, T{});
         const int64_t coming = std::min(group, batch_ - next);
-        for (int64_t r = 0, size; r < coming; r += size) {
-          size = coming - r >= 4 ? 4 : coming - r >= 2 ? 2 : 1;
-          overlap(piece, first + r, next + r, size, &factors[r], total, own + r, buffers);
-        }
-        add(piece, first + coming, count - coming, factors.data() + coming, total, buffers);
+        advance(piece, first, count, coming, factors.data(), total, own, buffers);
         if (next == batch_) finish(piece, total);
       });
       first = next;
     } while (first < batch_);
+  }
+
+  // Adds `count` rows from `first` on, and measures the `coming` ones after them.
+  void advance(const Piece& piece, int64_t first, int64_t count, int64_t coming, const T* factors,
+               T* total, double* sq_norms, T* buffers) const {
+    const int64_t paired = piece.count >= 32 * kLanes<T> ? coming : 0, next = first + count;
+    for (int64_t r = 0, size; r < paired; r += size) {
+      size = paired - r >= 4 ? 4 : paired - r >= 2 ? 2 : 1;
+      overlap(piece, first + r, next + r, size, factors + r, total, sq_norms + r, buffers);
+    }
+    add(piece, first + paired, count - paired, factors + paired, total, buffers);
+    measure(piece, next + paired, coming - paired, sq_norms + paired, buffers);
   }
 
   // Adds one, two or four rows from `first` on, and measures as many from `next` on.

@@ -8,32 +8,47 @@
 namespace pk {
 namespace {
 
-// A tile is two vectors wide, and its accumulators leave four registers for the operands.
-constexpr int kHeight = PK_VECTOR_BYTES == 64 ? 12 : 6;
+// A tile's accumulators leave four registers for the operands.
+constexpr int kVectors = PK_VECTOR_BYTES == 64 ? 3 : 2, kHeight = PK_VECTOR_BYTES == 64 ? 8 : 6;
 template <class T>
-constexpr int kSpan = 2 * kLanes<T>;
+constexpr int kSpan = kVectors * kLanes<T>;
 
 // A strip of the right operand stays in L1, and a block's operands and sums in L2.
-constexpr int64_t kTokens = 128, kBlock = 256;
+constexpr int64_t kTokens = 128, kBlock = 384;
 
+// Fetching the tile of `out` is hidden behind its products, so the sums need no copy of their own.
 template <class T>
-PK_INLINE void add_outer_tile(const T* left, const T* right, int64_t tokens, T* out,
-                              int64_t stride) {
+PK_INLINE void outer_tile(const T* left, const T* right, int64_t tokens, T* out, int64_t stride,
+                          bool adds) {
   constexpr int W = kLanes<T>;
-  Vec<T> total[kHeight][2] = {};
+  Vec<T> total[kHeight][kVectors] = {};
   PK_UNROLL for (int i = 0; i < kHeight; ++i) {
-    __builtin_prefetch(out + i * stride, 1), __builtin_prefetch(out + i * stride + W, 1);
+    PK_UNROLL for (int j = 0; j < kVectors; ++j) __builtin_prefetch(out + i * stride + j * W, 1);
   }
-  for (int64_t k = 0; k < tokens; ++k, left += kHeight, right += 2 * W) {
-    const Vec<T> low = load(right), high = load(right + W);
+  for (int64_t k = 0; k < tokens; ++k, left += kHeight, right += kSpan<T>) {
+    Vec<T> values[kVectors];
+    PK_UNROLL for (int j = 0; j < kVectors; ++j) values[j] = load(right + j * W);
     PK_UNROLL for (int i = 0; i < kHeight; ++i) {
       const Vec<T> value = splat(left[i]);
-      total[i][0] += value * low, total[i][1] += value * high;
+      PK_UNROLL for (int j = 0; j < kVectors; ++j) total[i][j] += value * values[j];
     }
   }
   PK_UNROLL for (int i = 0; i < kHeight; ++i) {
-    T* to = out + i * stride;
-    store(to, load(to) + total[i][0]), store(to + W, load(to + W) + total[i][1]);
+    PK_UNROLL for (int j = 0; j < kVectors; ++j) {
+      T* to = out + i * stride + j * W;
+      store(to, adds ? load(to) + total[i][j] : total[i][j]);
+    }
+  }
+}
+
+// The same for the `height` by `width` corner of a tile.
+template <class T>
+void partial_tile(const T* left, const T* right, int64_t tokens, T* out, int64_t stride, bool adds,
+                  int64_t height, int64_t width) {
+  alignas(64) T tile[kHeight][kSpan<T>];
+  outer_tile(left, right, tokens, tile[0], kSpan<T>, false);
+  for (int64_t i = 0; i < height; ++i, out += stride) {
+    for (int64_t j = 0; j < width; ++j) out[j] = adds ? out[j] + tile[i][j] : tile[i][j];
   }
 }
 
@@ -56,12 +71,12 @@ void sum_block(const Matrix& left, const Matrix& right, const double* factors, i
                Range rows, Range cols, T* out, Scratch<T>& scratch) {
   constexpr int S = kSpan<T>;
   const int64_t height = round_up(rows.count, kHeight), width = round_up(cols.count, S);
-  const int64_t stride = width + kLanes<T>;  // spreads the rows over the cache's sets
-  T* sums = scratch.reserve(height * stride + (kTokens + 1) * (height + width));
-  T *rights = sums + height * stride, *lefts = rights + kTokens * width;
-  T* buffer = lefts + kTokens * height;
-  std::fill_n(sums, height * stride, T{});
-  for (int64_t token = 0; token < left.rows.size;) {
+  const int64_t stride = right.cols.size;
+  T* rights = scratch.reserve((kTokens + 1) * (height + width));
+  T *lefts = rights + kTokens * width, *buffer = lefts + kTokens * height;
+  out += rows.begin * stride + cols.begin;
+  int64_t token = 0;
+  for (bool adds = false; !adds || token < left.rows.size; adds = true) {
     int64_t packed = 0;
     for (; token < left.rows.size && packed < kTokens; ++token) {
       const T factor = factors[token / length];
@@ -84,14 +99,16 @@ void sum_block(const Matrix& left, const Matrix& right, const double* factors, i
           for (int64_t c = 0; c < rows.count; c += 64 / sizeof(T)) __builtin_prefetch(l + c, 0, 2);
           for (int64_t c = 0; c < cols.count; c += 64 / sizeof(T)) __builtin_prefetch(r + c, 0, 2);
         }
-        add_outer_tile(lefts + i * kTokens, rights + j * kTokens, packed, sums + i * stride + j,
-                       stride);
+        const T *l = lefts + i * kTokens, *r = rights + j * kTokens;
+        const int64_t down = std::min<int64_t>(kHeight, rows.count - i);
+        const int64_t across = std::min<int64_t>(S, cols.count - j);
+        if (down == kHeight && across == S) {
+          outer_tile(l, r, packed, out + i * stride + j, stride, adds);
+        } else {
+          partial_tile(l, r, packed, out + i * stride + j, stride, adds, down, across);
+        }
       }
     }
-  }
-  for (int64_t i = 0; i < rows.count; ++i) {
-    std::copy_n(sums + i * stride, cols.count,
-                out + (rows.begin + i) * right.cols.size + cols.begin);
   }
 }
 

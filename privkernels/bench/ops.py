@@ -133,6 +133,7 @@ def club(batch: int, width: int) -> Case:
 
 HEADLINE: dict[str, Callable[[], Case]] = {
     "clip 64x2^20": partial(clip, 64, 2**20),
+    "clip 1024x2^16": partial(clip, 1024, 2**16),
     "noise 2^24": partial(noise, 2**24),
     "count 64x2^20": partial(count, 64, 2**20),
     "cka 8x8 of 512x4096": partial(cka, 8, 512, 4096),

@@ -21,7 +21,7 @@ from .precision import may_average, widened
 from .rules import RULES, example_by_example
 from .trees import map_leaves
 
-_METADATA, _PLAIN, _WATCHED = range(3)
+_METADATA, _PLAIN, _DROPOUT, _WATCHED = range(4)
 _SCALARS = {int, float, bool, str, type(None), type(...), torch.Size, torch.dtype, torch.device}
 _INDICES = _SCALARS | {slice}
 
@@ -30,17 +30,13 @@ class _Routes(dict[Func, int]):
     """How much attention each function needs when it meets no trainable tensor."""
 
     def __missing__(self, func: Func) -> int:
-        watched = (
-            func in WATCHED
-            or func in divisors.DIVISIONS | divisors.CLASS_LOSSES
-            or func is F.dropout
-        )
+        watched = func in WATCHED or func in divisors.DIVISIONS | divisors.CLASS_LOSSES
         route = _WATCHED if watched or may_average(name_of(func)) else _PLAIN
         self[func] = _METADATA if func in METADATA else route
         return self[func]
 
 
-_routes = _Routes()
+_routes = _Routes({F.dropout: _DROPOUT})
 
 
 class Recorder(Interceptor):
@@ -64,6 +60,8 @@ class Recorder(Interceptor):
         route = self._routes[func]
         if route == _METADATA:
             return func(*args, **kwargs) if kwargs else func(*args)
+        if route == _DROPOUT and type(args[0]) is Tensor and id(args[0]) not in self.sources:
+            return self.other(func, args, kwargs, [])
         if route == _PLAIN and not (kwargs and "reduction" in kwargs):
             sources = self.sources
             for value in (*args, *kwargs.values()) if kwargs else args:
@@ -89,7 +87,9 @@ class Recorder(Interceptor):
 
     def _repeat(self, weight: Tensor, func: Func, args: Any, kwargs: Any) -> Tensor | None:
         shortcut, ledger = self.plan.shortcuts.get(id(weight)), self.ledger
-        data = shortcut and shortcut.data(func, args, kwargs, ledger.rows)
+        if shortcut is None:
+            return None
+        data = shortcut.data(func, args, kwargs, ledger.rows)
         if data is None or id(data) in self.sources or not torch.is_grad_enabled():
             return None
         if in_checkpoint():

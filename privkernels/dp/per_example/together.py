@@ -37,9 +37,8 @@ def sq_norms(terms: Sequence[Any]) -> Tensor:
     if len(parts) == 1:
         return parts[0]
     device = parts[0].device
-    return torch.stack([part if part.device == device else part.to(device) for part in parts]).sum(
-        0
-    )
+    parts = [part if part.device == device else part.to(device) for part in parts]
+    return torch.stack(parts).sum(0)
 
 
 def weighted_sums(

@@ -102,7 +102,8 @@ def _backward(ctx: Any, grad: Tensor | None, _: None) -> tuple[Tensor | None, ..
         raise RuntimeError("power_cmi holds powers and log_centroids fixed: detach them")
     # As an op that takes the logits, it refuses a second derivative rather than call it zero.
     scale = _scaled_op if torch.is_grad_enabled() else _scaled
-    return None if grad is None else scale(*ctx.saved_tensors, grad), None, None, None, None, None
+    logits, gradient = ctx.saved_tensors
+    return None if grad is None else scale(logits, gradient, grad), None, None, None, None, None
 
 
 # The second result is the gradient in the logits, or empty.

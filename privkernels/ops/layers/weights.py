@@ -7,9 +7,8 @@ from torch import Tensor
 
 
 def cast(tensor: Tensor, dtype: torch.dtype) -> Tensor:
-    return (
-        tensor if tensor.dtype == dtype else tensor.to(dtype)
-    )  # a tenth of the cost of asking torch
+    """Comparing the dtypes costs a tenth of asking torch."""
+    return tensor if tensor.dtype == dtype else tensor.to(dtype)
 
 
 def wide(tensor: Tensor) -> Tensor:
