@@ -2,6 +2,7 @@
 #include "elementary.h"
 #include "kernels.h"
 #include "norms.h"
+#include "pages.h"
 #include "products.h"
 
 namespace pk {
@@ -192,6 +193,7 @@ void centred_grams(const Tensors& tensors, std::optional<double> bandwidth, bool
   with_compute_type({grams}, [&](auto zero) {
     using T = decltype(zero);
     std::vector<Layer<T>> layers(tensors.begin(), tensors.end());
+    map_pages(grams.data, layers.size() * n * n * sizeof(T), threads);
     standardise(layers, pieces, threads);
     linear_grams(layers, grams.as<T>(), pieces.width, threads);
     parallel_for(layers.size(), 4.0 * n * n * layers.size(), threads, [&](int64_t l) {

@@ -403,13 +403,14 @@ def test_experts_under_bfloat16_autocast():
     assert_exact(model, loss, (randn(B, T, D),), tolerance=2 * torch.finfo(torch.bfloat16).eps)
 
 
-def test_a_kept_balancing_loss_is_refused_only_in_the_loss():
+@pytest.mark.parametrize("units", [8, 4])
+def test_a_kept_balancing_loss_is_refused_only_in_the_loss(units):
     def dispatch(m, tokens, weights, chosen):
         load = F.one_hot(chosen, E).sum(1).float().mean(0)
         m.balance = load @ m.router(tokens).softmax(-1).mean(0)
         return by_index(m, tokens, weights, chosen)
 
-    model, batch = mixture(dispatch, dropout=0.3)(), (randn(8, T, D),)
+    model, batch = mixture(dispatch, dropout=0.3)(), (randn(units, T, D),)
     optimizer = private(model)
     assert step(model, optimizer, wavy, batch).any()
     with pytest.raises(pk.PrivacyError):

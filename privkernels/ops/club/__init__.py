@@ -36,7 +36,7 @@ def _centred(x: Tensor, grad: Tensor, dtype: torch.dtype) -> Tensor:
 
 def _run_centred(x: Tensor, grad: Tensor, dtype: torch.dtype) -> Tensor:
     if (out := _centred(x, grad, dtype)).numel():
-        kernels(__name__, x.device).centred(x, grad.double() / x.shape[0], out)
+        kernels(__name__, x.device).centred(x, grad, out)
     return out
 
 

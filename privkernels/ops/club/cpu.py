@@ -7,8 +7,8 @@ def covariance(a: Tensor, b: Tensor) -> float:
     return run("covariance", a, b)
 
 
-def centred(x: Tensor, scale: Tensor, out: Tensor) -> None:
-    run("centred", x, scale.item(), out)
+def centred(x: Tensor, grad: Tensor, out: Tensor) -> None:
+    run("centred", x, grad.item() / x.shape[0], out)
 
 
 def label_covariance(logits: Tensor, labels: Tensor) -> float:

@@ -10,8 +10,8 @@ def covariance(a: Tensor, b: Tensor) -> Tensor:
     return (_deviations(a) * _deviations(b)).sum() / len(a)
 
 
-def centred(x: Tensor, scale: Tensor, out: Tensor) -> None:
-    out.copy_(_deviations(x) * scale)
+def centred(x: Tensor, grad: Tensor, out: Tensor) -> None:
+    out.copy_(_deviations(x) * (grad.double() / len(x)))
 
 
 def label_covariance(logits: Tensor, labels: Tensor) -> Tensor:

@@ -82,8 +82,8 @@ def covariance(a: Tensor, b: Tensor) -> Tensor:
     return partial.sum()
 
 
-def centred(x: Tensor, scale: Tensor, out: Tensor) -> None:
-    x = x.reshape(len(x), -1)
+def centred(x: Tensor, grad: Tensor, out: Tensor) -> None:
+    x, scale = x.reshape(len(x), -1), grad.double() / len(x)
     grid = (triton.cdiv(x.shape[1], COLS.value),)
     launch(_centre, grid, x, scale, out, *x.shape, *x.stride(), TYPE=compute_type(out))
 
