@@ -106,7 +106,8 @@ void dropout_mask(const Key& key, double p, const Tensor& out, int threads) {
         blocks(key, group * kGroupBlocks + lane, words);
         for (int w = 0; w < 16; ++w) store(draws + w * kGroupBlocks + lane, words[w]);
       }
-      const int64_t first = group * kGroupValues, n = std::min<int64_t>(kGroupValues, count - first);
+      const int64_t first = group * kGroupValues,
+                    n = std::min<int64_t>(kGroupValues, count - first);
       T buffer[kGroupValues];
       T* values = mask.holds<T>() ? mask.at<T>(0, first) : buffer;
       for (int64_t i = 0; i < n; ++i) values[i] = draws[i] >= least ? kept : 0;
