@@ -86,19 +86,8 @@ void sum_block(const Matrix& left, const Matrix& right, const double* factors, i
       const T* r = right.read(token, cols.begin, cols.count, buffer);
       pack<S>(r, cols.count, T{1}, rights + packed++ * S);
     }
-    // The next tokens may be in main memory: each tile asks for a share of them.
-    const int64_t tiles = (width / S) * (height / kHeight), share = ceil_div(kTokens, tiles);
-    const bool plain =
-        left.direct<T>(0, rows.begin, rows.count) && right.direct<T>(0, cols.begin, cols.count);
-    int64_t ahead = token;
-    const int64_t last = plain ? std::min(left.rows.size, token + kTokens) : token;
     for (int64_t j = 0; j < width; j += S) {
       for (int64_t i = 0; i < height; i += kHeight) {
-        for (const int64_t stop = std::min(last, ahead + share); ahead < stop; ++ahead) {
-          const T *l = left.at<T>(ahead, rows.begin), *r = right.at<T>(ahead, cols.begin);
-          for (int64_t c = 0; c < rows.count; c += 64 / sizeof(T)) __builtin_prefetch(l + c, 0, 2);
-          for (int64_t c = 0; c < cols.count; c += 64 / sizeof(T)) __builtin_prefetch(r + c, 0, 2);
-        }
         const T *l = lefts + i * kTokens, *r = rights + j * kTokens;
         const int64_t down = std::min<int64_t>(kHeight, rows.count - i);
         const int64_t across = std::min<int64_t>(S, cols.count - j);
@@ -130,11 +119,8 @@ void outer_sums(const Tensors& lefts, const Tensors& rights, const Tensors& sums
   for (size_t i = 0; i < sums.size(); ++i) {
     const int64_t p = left[i].cols.size, d = right[i].cols.size;
     const double products = double(left[i].rows.size) * p * d;
-    int64_t down = ceil_div(p, kBlock), across = ceil_div(d, kBlock);
-    // Equal shares for the threads. No sum depends on the cuts.
-    while (products > 0x1p20 && down * across < 8 * threads && down * across % threads) {
-      ++(p * across >= d * down ? down : across);
-    }
+    const int64_t down = std::max<int64_t>(ceil_div(p, kBlock), products > 0x1p20 ? threads : 1);
+    const int64_t across = ceil_div(d, kBlock);  // no sum depends on the cuts
     for (const Range cols : cuts(d, across, kSpan<float>)) {
       for (const Range rows : cuts(p, down, kHeight)) jobs.push_back({i, rows, cols});
     }

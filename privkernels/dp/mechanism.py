@@ -122,6 +122,7 @@ class Mechanism(Sink):
         self.doubts.add(gradients.doubts)
         step.units += len(gradients.units)
         step.bound = max(step.bound, self.max_grad_norm)
+        self._held = None if gradients.rest else _top_of_heap(gradients)
         self.add_to(step.sums, gradients)
 
     def add_to(self, sums: dict[Tensor, Tensor], gradients: Gradients) -> None:
@@ -242,6 +243,18 @@ def unsampled_sensitivity(sampler: Sampler) -> int:
     """In a batch of fixed size one record replaces another, which doubles the sensitivity, and
     nothing keeps a record from being in every rank's batch."""
     return 2 * sampler.ranks.size
+
+
+def _top_of_heap(gradients: Gradients) -> Tensor | None:
+    """A step frees all its terms at once. glibc would hand that memory back, for the next step to
+    fault in again at 5% of a ViT's time, unless the last block stays. It maps larger ones apart."""
+    held = (
+        value
+        for entry in gradients.entries
+        for value in vars(entry.term).values()
+        if type(value) is Tensor and 2**18 <= value.nbytes < 2**25 and value.is_cpu
+    )
+    return max(held, key=Tensor.data_ptr, default=None)
 
 
 def _differ(draws: np.ndarray) -> bool:

@@ -15,7 +15,8 @@ def _each_instruction_set(request):
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.bfloat16])
-def test_products_across_blocks_are_the_same_on_any_threads(threads, dtype):
+def test_products_across_blocks_are_the_same_on_any_threads(threads, dtype, monkeypatch):
+    monkeypatch.setattr(cpu, "LARGE_PRODUCT", 2**40)
     shapes = [(61, 301, 263), (1, 13, 517), (130, 1, 1), (3, 24, 64)]
     pairs = [(torch.randn(5, t, p), torch.randn(5, d, t).mT) for t, p, d in shapes]
     pairs = [(left.to(dtype), right.to(dtype)) for left, right in [*pairs, pairs[0][:1] * 2]]

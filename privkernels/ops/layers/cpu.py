@@ -10,6 +10,9 @@ from .reference import ConvGeometry, Pair
 from .weights import Weights
 
 outer_grads = reference.outer_grads
+# Multiply-adds. Our kernel spares the calls around a product, but within a step torch's is faster
+# on operands that have left the cache: it took a Xeon's GPT step from 1.21 to 1.17 times plain.
+LARGE_PRODUCT = 2**24
 
 
 def _norms(kernel: str, x: Tensor, *args: object) -> Tensor:
@@ -35,12 +38,16 @@ def outer_sq_norms(pairs: Sequence[Pair]) -> Tensor:
 
 
 def outer_sums(pairs: Sequence[Pair], weights: Weights) -> list[Tensor]:
-    sums = [
-        left.new_empty((left.shape[2], right.shape[2]), dtype=compute_dtype(left, right))
-        for left, right in pairs
-    ]
-    if pairs:
-        run("outer_sums", *zip(*pairs, strict=True), sums, weights.factors.double().contiguous())
+    sums, small = [], []
+    for left, right in pairs:
+        if left.numel() * right.shape[2] < LARGE_PRODUCT:
+            shape = left.shape[2], right.shape[2]
+            sums.append(left.new_empty(shape, dtype=compute_dtype(left, right)))
+            small.append((left, right, sums[-1]))
+        else:
+            sums += reference.outer_sums([(left, right)], weights)
+    if small:
+        run("outer_sums", *zip(*small, strict=True), weights.factors.double().contiguous())
     return sums
 
 
