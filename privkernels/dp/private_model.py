@@ -177,6 +177,7 @@ class PrivateModel:
             forward = BatchedPass(self._ledger(rows), boxed, plan)
             try:
                 result = self._record(forward, stand_in, call)
+                stand_in.planner.notice(forward)
                 break
             except Unplanned as reason:
                 if not stand_in.planner.may_differ(plan, boxed):
@@ -186,6 +187,7 @@ class PrivateModel:
                         self.compiler.give_up(str(reason))
                         continue
                     lost = str(reason)
+                    stand_in.planner.notice(forward, lost)
                     break
             plan, rows = self._plan(stand_in.planner, boxed, anew=True)
             lost = plan.lost

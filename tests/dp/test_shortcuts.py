@@ -6,6 +6,7 @@ import torch.nn.functional as F
 from oracle import Net, loop_sum, private, relative_error, step, wavy
 from torch import nn
 
+import privkernels as pk
 from privkernels.dp.per_example import recorder
 
 
@@ -58,3 +59,68 @@ def test_a_layer_that_later_meets_another_shape_is_not_repeated():
     model.pools = True
     with pytest.warns(match="one example at a time"):
         assert_exact_now(model, optimizer, x)
+
+
+def warming_up(later):
+    def forward(m, x):
+        h = m.a(x).tanh()
+        return m.b(later(m, h) if m.warm else h)
+
+    model = Net(forward, a=nn.Linear(4, 4), b=nn.Linear(4, 3), c=nn.Linear(4, 4), warm=False)
+    model.code = nn.Parameter(torch.zeros(4), requires_grad=False)
+    model.register_buffer("mean", torch.zeros(4))
+    model.memory = torch.zeros(4).double()
+    optimizer = private(model.double(), 0.5)
+    for _ in range(2):
+        step(model, optimizer, wavy, (torch.randn(6, 4).double(),))
+    model.warm = True
+    return model, optimizer
+
+
+def running_mean(m, h):
+    m.mean.lerp_(h.detach().mean(0), 0.1)
+    return h
+
+
+def codebook(m, h):
+    m.code.data.lerp_(h.detach().mean(0), 0.1)
+    return h
+
+
+def memory(m, h):
+    h, m.memory = h + m.memory, h.detach().mean(0)
+    return h
+
+
+@pytest.mark.parametrize(
+    ("later", "cause"),
+    [
+        (running_mean, "buffer mean"),
+        (lambda m, h: running_mean(m, m.c(h)), "buffer mean"),
+        (codebook, "rewrote parameter code"),
+        (memory, "the batch before"),
+    ],
+)
+def test_data_that_is_kept_after_a_warm_up_is_refused(later, cause):
+    model, optimizer = warming_up(later)
+    with pytest.raises(pk.PrivacyError, match=cause):
+        step(model, optimizer, wavy, (torch.randn(6, 4).double(),))
+
+
+def test_a_buffer_that_took_data_after_a_warm_up_stays_refused():
+    model, optimizer = warming_up(running_mean)
+    for cause in ("buffer mean", "must not be released"):
+        with pytest.raises(pk.PrivacyError, match=cause):
+            step(model, optimizer, wavy, (torch.randn(6, 4).double(),))
+        model.warm = False
+
+
+def test_a_counter_or_a_kept_activation_may_begin_after_a_warm_up():
+    def later(m, h):
+        m.mean += 1
+        m.memory = h.detach()
+        return h.sin()
+
+    model, optimizer = warming_up(later)
+    assert_exact_now(model, optimizer, torch.randn(6, 4).double())
+    assert model.mean.eq(1).all()

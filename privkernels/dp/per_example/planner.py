@@ -4,8 +4,9 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from .passes import Forward, Pass
-from .plan import Plan
+from ...ops._gpu.capture import capturing
+from .passes import BatchedPass, Forward, Pass
+from .plan import Func, Plan
 from .probe import Probe
 from .ragged import BagFinder, Bags, boxed
 from .sandbox import Sandbox
@@ -22,6 +23,8 @@ class Planner:
 
     def __init__(self, model: "PrivateModel", forward: Forward) -> None:
         self._model, self._forward = model, forward
+        self._latest: list[Func] = []
+        self._operations: set[tuple[str, str]] = set()
         self.forget()
 
     def forget(self) -> None:
@@ -62,6 +65,21 @@ class Planner:
         plan.numbers = _numbers(call)
         plans.append(plan)
         return plan, plan.rows(tensors(call)) or 0
+
+    def notice(self, forward: BatchedPass, lost: str = "") -> None:
+        """New operations, as after a warm-up, may keep data in the model as the probed ones did
+        not. The loop's check compares gradients, and would not see that.
+
+        `lost` is what cut the pass short, if anything did.
+        """
+        model, funcs = self._model, forward.recorder.funcs
+        if (funcs == self._latest and not lost) or model.loop.check.replaying or capturing():
+            return
+        operations = forward.operations() | ({("lost", lost)} if lost else set())
+        if (self._latest or lost) and model.may_run_alone and not operations <= self._operations:
+            Probe(model, self._forward, forward.call).check_writes(forward.recorder.plan)
+        self._latest = funcs.copy()  # a checkpoint's second run adds to them
+        self._operations |= operations
 
     def may_differ(self, plan: Plan, call: Any) -> bool:
         """Whether an integer among the inputs may have chosen another branch than the plan's."""

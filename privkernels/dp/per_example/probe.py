@@ -2,7 +2,7 @@
 
 import contextlib
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -10,6 +10,7 @@ from torch import Tensor
 
 from ..errors import PrivacyError
 from ..loop.calm import Calm
+from ..loop.state import mark_data
 from .evidence import ROWS, RUNS, Digest, Watcher, possible_layouts, settle_steps, with_outer
 from .interceptor import undispatched
 from .layout import Layout, Slot, slot_from_growth
@@ -45,7 +46,7 @@ class Probe:
     def __init__(self, model: "PrivateModel", forward: Forward, call: Any) -> None:
         """`call` is boxed."""
         self._model, self._parameters, self._call = model, model.parameters, call
-        self._inner, self._output_varies = forward, False
+        self._inner, self._output_varies, self._edits_ids = forward, False, False
         self._sandbox = Sandbox(model.module)
 
     def plan(self, earlier: list[Plan]) -> Plan:
@@ -67,6 +68,30 @@ class Probe:
                 self._check_memory(plan)
             if plan.lost:
                 self.check_alone(plan)
+        self._check_weights(checksums)
+        plan.edits_ids = self._edits_ids
+        return plan
+
+    def check_writes(self, plan: Plan) -> None:
+        """For a model that has just run other operations than before, on real rows."""
+        if plan.edits_ids:
+            return
+        checksums, runs = self._checksums(), []
+        self._pool = RowPool(self._call, plan.inputs)
+        for rows in (RUNS[0], RUNS[2]):
+            with self._trial(bool(plan.gathers)):
+                self._run(rows)
+            runs.append(self._sandbox.changed_buffers)
+        written = _differing(runs)
+        for name, buffer in self._model.module.named_buffers():
+            if name in written:
+                mark_data(buffer)  # turning the writes off again does not undo this one
+        self._check_buffers(runs)
+        if self._sandbox.changed_attributes:
+            self._check_memory(plan)
+        self._check_weights(checksums)
+
+    def _check_weights(self, checksums: dict[str, Tensor]) -> None:
         after = self._checksums()  # by name, since a parametrization may reorder them
         for name, before in checksums.items():
             if name not in after or not same(before, after[name]):
@@ -74,7 +99,6 @@ class Probe:
                     f"the forward pass rewrote parameter {name}, without noise: initialise it from "
                     "public data before make_private, and discard this model"
                 )
-        return plan
 
     def _checksums(self) -> dict[str, Tensor]:
         return {name: p.detach().sum() for name, p in self._model.stored_weights().items()}
@@ -84,7 +108,12 @@ class Probe:
         return self._inner(*args, **kwargs)
 
     def _run(self, rows: tuple[int, ...]) -> list[Tensor]:
-        return reachable_tensors(self._forward(self._pool.call(rows)))
+        call = self._pool.call(rows)
+        ids = [t for t in tensors(call) if not (t.is_floating_point() or t.is_inference())]
+        versions = [t._version for t in ids]
+        outputs = reachable_tensors(self._forward(call))
+        self._edits_ids |= versions != [t._version for t in ids]
+        return outputs
 
     @contextlib.contextmanager
     def _trial(self, routed: bool) -> Iterator[None]:
@@ -259,13 +288,12 @@ class Probe:
             )
 
     @staticmethod
-    def _check_buffers(runs: tuple[dict[str, Tensor], ...]) -> None:
-        for name in {name for run in runs for name in run}:
-            if not all(name in run and same(run[name], runs[0][name]) for run in runs):
-                raise PrivacyError(
-                    f"buffer {name} is updated from the data, without noise: turn that off "
-                    "(track_running_stats=False), or keep its module in eval mode"
-                )
+    def _check_buffers(runs: Sequence[dict[str, Tensor]]) -> None:
+        if names := _differing(runs):
+            raise PrivacyError(
+                f"buffer {names[0]} is updated from the data, without noise: turn that off "
+                "(track_running_stats=False), or keep its module in eval mode"
+            )
 
     def _settle_outputs(self, plan: Plan, runs: tuple[list[Digest], ...]) -> None:
         for index, slot in enumerate(plan.outputs):
@@ -304,6 +332,15 @@ class Probe:
                 plan.coupled_totals = True
                 if slot and slot.layout:
                     raise _mixing("an example alone gives another output than in a batch")
+
+
+def _differing(runs: Sequence[dict[str, Tensor]]) -> list[str]:
+    """The buffers that these runs did not all leave alike."""
+    return [
+        name
+        for name in sorted({name for run in runs for name in run})
+        if not all(name in run and same(run[name], runs[0][name]) for run in runs)
+    ]
 
 
 def _gathered_sizes(tracer: Tracer) -> set[tuple[int, ...]]:
