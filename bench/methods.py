@@ -18,8 +18,8 @@ from torch import Tensor, nn
 import privkernels as pk
 from privkernels import models
 from privkernels.bench.measure import interleaved, peak_bytes
-from privkernels.methods.pkd.step import PKD
-from privkernels.training.setup import make_optimizer, prepare
+from privkernels.methods.registry import method_of, prepare
+from privkernels.training.setup import Given
 
 CPU, SECONDS = torch.device("cpu"), 15
 
@@ -111,10 +111,8 @@ def pkd_probe() -> dict[str, float]:
     x = torch.randint(256, (25_000, 3, 32, 32), dtype=torch.uint8).numpy()
     y = torch.arange(25_000).numpy() % 100
     config = pk.PKDConfig(model="cnn", teacher="resnet8", probe_per_class=250, micro_batch_size=128)
-    setup = prepare(config, None, (x, y), (x[:100], y[:100]), built("resnet8", 100))
-    method = PKD(
-        setup.config, setup.train, make_optimizer(setup.config, setup.train.classifier.module)
-    )
+    setup = prepare(config, Given(None, (x, y), (x[:100], y[:100]), built("resnet8", 100)))
+    method: Any = method_of(config).trainer(setup.config, setup.train).objective
     start = time.perf_counter()
     peak = peak_bytes(lambda: (method.meet_teacher(), method._make_plan()), CPU) or 0
     return {"peak_mb": peak / 1e6, "seconds": time.perf_counter() - start}

@@ -13,9 +13,9 @@ import torch.nn.functional as F
 from torch.utils.data import DataLoader, TensorDataset
 
 from privkernels import DPSGDConfig
-from privkernels.training.loop import learning_rate
+from privkernels.methods.registry import prepare
 from privkernels.training.run_folder import RunFolder
-from privkernels.training.setup import make_optimizer, prepare
+from privkernels.training.trainer import learning_rate, make_optimizer
 
 
 def main(run: str) -> None:

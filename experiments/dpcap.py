@@ -10,7 +10,7 @@ from pathlib import Path
 from shared import cifar_subset, kept, print_table, spread, trained
 
 import privkernels as pk
-from privkernels import _storage
+from privkernels.runtime import storage
 
 SEEDS = range(3)
 
@@ -95,7 +95,7 @@ def scenes(out: Path) -> None:
         ]
 
     def curve(run: dict) -> dict[int, float]:
-        points = _storage.load(Path(run["run"], "private/checkpoint.safetensors"))["curves"][0]
+        points = storage.load(Path(run["run"], "private/checkpoint.safetensors"))["curves"][0]
         return {10 * number: point["caption_loss"] for number, point in enumerate(points, 1)}
 
     full, simulated = runs("scenes"), runs("simulated", simulate=8)

@@ -13,9 +13,9 @@ from shared import cifar_subset, kept, print_table, spread, trained
 
 import privkernels as pk
 from privkernels.bench.measure import peak_bytes
+from privkernels.methods.registry import method_of, prepare
 from privkernels.report import plots
-from privkernels.training.loop import fit
-from privkernels.training.setup import prepare
+from privkernels.training.setup import Given
 
 SEEDS = range(3)
 
@@ -50,8 +50,8 @@ def control(data: str, out: Path) -> dict[str, Any]:
         x, y = torch.from_numpy(arrays["x"]).float(), torch.from_numpy(arrays["y"])
 
     def train(inputs: torch.Tensor, labels: torch.Tensor) -> torch.nn.Module:
-        setup = prepare(pk.PlainConfig(batch_size=128), None, (inputs, labels), (x, y))
-        return fit(setup.config, setup.train).task.classifier.module
+        setup = prepare(pk.PlainConfig(batch_size=128), Given(None, (inputs, labels), (x, y)))
+        return method_of(setup.config).trainer(setup.config, setup.train).fit().task.module
 
     own, some, others = zip(x.chunk(3), y.chunk(3), strict=True)
     return kept(out, lambda: pk.audit_model_membership(train(*own), some, others, train=train))

@@ -4,6 +4,7 @@ python experiments/rejections.py LOCATION30.npz OUT
 """
 
 import argparse
+import dataclasses
 from pathlib import Path
 from typing import Any
 
@@ -12,9 +13,8 @@ from scipy import stats
 from shared import print_table, spread, trained
 
 import privkernels as pk
-from privkernels.methods.pdsgd.step import PlausiblyDeniable
-from privkernels.training.loop import fit
-from privkernels.training.setup import prepare
+from privkernels.methods.pdsgd.step import METHOD, PlausiblyDeniable
+from privkernels.methods.registry import prepare
 
 TAINT = 0.2
 
@@ -25,10 +25,10 @@ def flipped(data: str, seed: int) -> dict[str, Any]:
     draws = np.random.default_rng(seed)
 
     class Poisoned(PlausiblyDeniable):
-        def step(self, index: int) -> Any:
+        def step(self, index: int, objective: Any) -> Any:
             if index < self.steps // 3:
-                return super().step(index)
-            honest, labels, tainted = self.batch_loss(index), self.task.y, {}
+                return super().step(index, objective)
+            honest, labels, tainted = self.batch_loss(index, objective), self.task.y, {}
 
             def loss(rows: Any) -> Any:
                 self.task.y = labels.clone()
@@ -43,7 +43,7 @@ def flipped(data: str, seed: int) -> dict[str, Any]:
             return attempt.loss
 
     setup = prepare(pk.PDSGDConfig(data=data, seed=seed, noise_seed=seed, group=1))
-    fit(setup.config, setup.train, kind=Poisoned)
+    dataclasses.replace(METHOD, rule=Poisoned).trainer(setup.config, setup.train).fit()
     return {"flipped": np.mean(outcomes[True]), "clean": np.mean(outcomes[False])}
 
 

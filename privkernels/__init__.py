@@ -3,7 +3,7 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 __all__ = [
     "PDSGD",
     "AdvRegConfig",
@@ -42,11 +42,14 @@ __all__ = [
     "audit_model_membership",
     "compare",
     "compare_layers",
+    "describe",
     "evaluate",
     "export_encoder",
+    "export_onnx",
     "export_split",
     "get_epsilon",
     "get_noise_multiplier",
+    "load",
     "losses",
     "ops",
     "predict",
@@ -63,7 +66,12 @@ if TYPE_CHECKING:
     from .audit.distillation import audit_distillation
     from .audit.inversion import audit_inversion
     from .audit.membership import audit_membership, audit_model_membership
-    from .comparison import compare
+    from .deploy.comparison import compare
+    from .deploy.describe import describe
+    from .deploy.evaluation import evaluate, predict
+    from .deploy.export import export_split
+    from .deploy.onnx import export_onnx
+    from .deploy.predictor import load
     from .dp import (
         BatchMemoryManager,
         ExponentialGradClip,
@@ -80,8 +88,6 @@ if TYPE_CHECKING:
         register_rule,
         verify,
     )
-    from .evaluation import evaluate, predict
-    from .export import export_split
     from .grad_sample import GradSampleModule, GradSampleModuleFastGradientClipping  # noqa: F401
     from .methods import (
         AdvRegConfig,
@@ -108,17 +114,20 @@ if TYPE_CHECKING:
     from .methods.pdsgd.optimizer import PDSGD
     from .methods.pdsgd.replay import audit_deniability
     from .methods.pdsgd.search import tune_pdsgd
+    from .methods.registry import train
     from .models.split import SplitModel
     from .ops.noise import NoiseStream
     from .similarity import compare_layers
-    from .training.run import train
 
 _HOMES = {
     "NoiseStream": ".ops.noise",
-    "evaluate": ".evaluation",
-    "predict": ".evaluation",
-    "compare": ".comparison",
-    "train": ".training.run",
+    "evaluate": ".deploy.evaluation",
+    "predict": ".deploy.evaluation",
+    "compare": ".deploy.comparison",
+    "train": ".methods.registry",
+    "describe": ".deploy.describe",
+    "export_onnx": ".deploy.onnx",
+    "load": ".deploy.predictor",
     "export_encoder": ".methods.dpcap.finished",
     "probe": ".methods.dpcap.probes",
     "tune_dpcap": ".methods.dpcap.search",
@@ -133,7 +142,7 @@ _HOMES = {
     "InfoScissorsLoss": ".methods.infoscissors.loss",
     "SplitModel": ".models.split",
     "audit_inversion": ".audit.inversion",
-    "export_split": ".export",
+    "export_split": ".deploy.export",
     # At the top as in Opacus, but not in __all__: new code should use PrivacyEngine.
     "GradSampleModule": ".grad_sample",
     "GradSampleModuleFastGradientClipping": ".grad_sample",
@@ -146,7 +155,7 @@ _OPACUS_MODULES = (
 
 def __getattr__(name: str) -> Any:
     # Loaded on use, so that the command line answers --help without importing torch.
-    if name in ("dp", "ops", "losses", *_OPACUS_MODULES):
+    if name in ("dp", "ops", "losses", "sklearn", *_OPACUS_MODULES):
         return importlib.import_module(f".{name}", __name__)
     if name in __all__ or name in _HOMES:
         home = _HOMES.get(name, ".methods" if name.endswith("Config") else ".dp")

@@ -16,13 +16,16 @@ from oracle import flat, relative_error
 from safetensors.torch import load_file
 
 import privkernels as pk
-from privkernels import _storage
-from privkernels.methods.dpsgd.step import DPSGD
+from privkernels.runtime import storage
 from privkernels.training.run_folder import RunFolder
+from privkernels.training.trainer import Trainer
 
 pytestmark = pytest.mark.usefixtures("table")
 FIXTURES = Path(__file__).parent / "fixtures/format-1"
-LINE = "train dpsgd --data a.npz --epochs 3 --batch-size 20 --noise-multiplier 1 --accountant rdp"
+LINE = (
+    "train dpsgd --data a.npz --schema s.json --epochs 3 --batch-size 20 --noise-multiplier 1 "
+    "--accountant rdp"
+)
 CHECKPOINT = "r/private/checkpoint.safetensors"
 
 
@@ -30,14 +33,17 @@ CHECKPOINT = "r/private/checkpoint.safetensors"
 def table(scratch):
     x = np.random.default_rng(0).normal(size=(100, 3))
     np.savez("a.npz", x_train=x, y_train=x[:, 0] > 0, x_test=-x, y_test=x[:, 0] < 0)
+    Path("s.json").write_text('{"manifest": 1, "size": 100}')
 
 
 @pytest.fixture
 def break_at(cli, monkeypatch):
     def run(stop, line, action=lambda: 1 / 0, outcome=ZeroDivisionError):
-        step = DPSGD.step
+        step = Trainer.step
         with monkeypatch.context() as patch:
-            patch.setattr(DPSGD, "step", lambda self, i: (i == stop and action(), step(self, i))[1])
+            patch.setattr(
+                Trainer, "step", lambda self, i: (i == stop and action(), step(self, i))[1]
+            )
             with pytest.raises(outcome) as raised:
                 cli(f"{line} --out r")
         return raised.value
@@ -70,7 +76,7 @@ def test_kill_9(cli):
 def test_dying_at_any_rename_loses_nothing(cli, monkeypatch):
     line, replace = f"{LINE} --epochs 2 --noise-seed 0", Path.replace
     cli(f"{line} --out whole")
-    for fatal in range(9):  # the settings, and every move of two checkpoints
+    for fatal in range(10):  # the preparation, the settings, and every move of two checkpoints
         calls = iter(range(99))
         with monkeypatch.context() as patch:
             patch.setattr(
@@ -79,7 +85,7 @@ def test_dying_at_any_rename_loses_nothing(cli, monkeypatch):
             with pytest.raises(ZeroDivisionError):
                 cli(f"{line} --out r{fatal}")
         with monkeypatch.context() as patch:
-            patch.setattr("privkernels.report.runs._curves", lambda *_: None)
+            patch.setattr("privkernels.report.runs.curves", lambda *_: None)
             cli(f"{line} --out r{fatal} --resume")
         assert same_weights(f"r{fatal}", "whole")
 
@@ -87,7 +93,7 @@ def test_dying_at_any_rename_loses_nothing(cli, monkeypatch):
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
 def test_a_signal_saves_the_step(cli, break_at, number):
     stop = break_at(6, f"{LINE} --noise-seed 0", lambda: signal.raise_signal(number), SystemExit)
-    assert (stop.code, _storage.load(CHECKPOINT)["step"]) == (128 + number, 7)
+    assert (stop.code, storage.load(CHECKPOINT)["step"]) == (128 + number, 7)
     cli("train dpsgd --out r --resume --noise-seed 0")
     cli(f"{LINE} --noise-seed 0 --out whole")
     assert same_weights("r", "whole")
@@ -96,9 +102,9 @@ def test_a_signal_saves_the_step(cli, break_at, number):
 @pytest.mark.parametrize(("change", "replayed"), [("", True), ("--micro-batch-size 7", False)])
 def test_noise_is_replayed_only_for_the_same_computation(cli, break_at, change, replayed):
     break_at(7, LINE)
-    key = _storage.load(CHECKPOINT)["stream"]["key"]
+    key = storage.load(CHECKPOINT)["stream"]["key"]
     assert cli(f"train dpsgd --out r --resume {change}")["private"]
-    assert (_storage.load(CHECKPOINT)["stream"]["key"] == key) == replayed
+    assert (storage.load(CHECKPOINT)["stream"]["key"] == key) == replayed
 
 
 def test_a_damaged_checkpoint_leaves_the_one_before_and_its_steps_stay_charged(
@@ -106,7 +112,7 @@ def test_a_damaged_checkpoint_leaves_the_one_before_and_its_steps_stay_charged(
 ):
     break_at(12, LINE)
     key, content = (
-        _storage.load(CHECKPOINT)["stream"]["key"],
+        storage.load(CHECKPOINT)["stream"]["key"],
         bytearray(Path(CHECKPOINT).read_bytes()),
     )
     content[len(content) // 2] ^= 1
@@ -115,7 +121,7 @@ def test_a_damaged_checkpoint_leaves_the_one_before_and_its_steps_stay_charged(
     Path(CHECKPOINT).unlink()
     metrics = cli("train dpsgd --out r --resume")
     assert (metrics["steps"], metrics["lost_steps"]) == (15, 5)
-    assert _storage.load(CHECKPOINT)["stream"]["key"] != key
+    assert storage.load(CHECKPOINT)["stream"]["key"] != key
 
 
 def test_a_full_disk_keeps_the_last_checkpoint(cli, break_at, monkeypatch, capsys):
@@ -125,7 +131,7 @@ def test_a_full_disk_keeps_the_last_checkpoint(cli, break_at, monkeypatch, capsy
     with monkeypatch.context() as patch:
         assert break_at(7, LINE, lambda: patch.setattr(os, "fsync", full), SystemExit).code == 2
     assert "No space left" in capsys.readouterr().err
-    assert _storage.load(CHECKPOINT)["step"] == 5
+    assert storage.load(CHECKPOINT)["step"] == 5
     assert not list(Path("r").rglob("*.partial"))
     assert "lost_steps" not in cli("train dpsgd --out r --resume")
 

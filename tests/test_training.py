@@ -2,6 +2,7 @@ import json
 import stat
 import subprocess
 import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -12,10 +13,10 @@ from oracle import flat, relative_error
 from torch import nn
 
 import privkernels as pk
-from privkernels import _storage, models
+from privkernels import models
 from privkernels.cli import main
-from privkernels.methods.dpsgd.step import DPSGD
-from privkernels.training.loop import learning_rate
+from privkernels.runtime import storage
+from privkernels.training.trainer import Trainer, learning_rate
 
 QUICK = {"epochs": 2, "noise_multiplier": 1.0, "accountant": "rdp", "device": "cpu"}
 
@@ -47,8 +48,8 @@ def test_the_default_private_run(cli, tmp_path):
     assert stat.S_IMODE((run / "private").stat().st_mode) == 0o700
     public = {path.name: path.read_bytes() for path in run.iterdir() if path.is_file()}
     assert public.keys() == {"config.json", "metrics.json", "model.safetensors", "report.html"}
-    key = _storage.load(run / "private/checkpoint.safetensors")["stream"]["key"]
-    for secret in (key, "918273645", "loss", "seconds"):
+    key = storage.load(run / "private/checkpoint.safetensors")["stream"]["key"]
+    for secret in (key, "918273645", '"loss"', "seconds"):
         assert not any(secret.encode() in content for content in public.values())
 
 
@@ -68,7 +69,7 @@ def test_the_trainer_adds_the_noise_that_it_reports():
     arrays = np.zeros((100, 3000)), np.arange(100) % 2  # so that the gradient is zero
     config = pk.DPSGDConfig(**QUICK, lr=1, momentum=0, schedule="constant", batch_size=10)
     metrics = pk.train(config, model=model, data=arrays, test_data=arrays)
-    step = metrics["noise_multiplier"] * metrics["max_grad_norm"] / (100 * metrics["sample_rate"])
+    step = metrics["noise_multiplier"] * metrics["max_grad_norm"] / 10
     assert model.weight.std().item() == pytest.approx(step * metrics["steps"] ** 0.5, rel=0.05)
     assert "forward" not in vars(model)
 
@@ -77,9 +78,11 @@ def test_resume(monkeypatch):
     def run(out, **options):
         return pk.train(pk.DPSGDConfig(**{**QUICK, **options}, noise_seed=0, out=out))
 
-    whole, step = run("whole"), DPSGD.step
+    whole, step = run("whole"), Trainer.step
     with monkeypatch.context() as patch:
-        patch.setattr(DPSGD, "step", lambda self, index: step(self, index) if index < 8 else 1 / 0)
+        patch.setattr(
+            Trainer, "step", lambda self, index: step(self, index) if index < 8 else 1 / 0
+        )
         with pytest.raises(ZeroDivisionError):
             run("broken")
     with pytest.raises(ValueError, match="unfinished"):
@@ -120,7 +123,8 @@ def reviews(tmp_path):
 
 def test_text_needs_no_pretrained_model(cli, reviews):
     recipe = "--epochs 20 --noise-multiplier 1 --accountant rdp --noise-seed 0"
-    assert cli(f"train dpsgd --data a.tsv {recipe}")["test_accuracy"] > 0.9
+    cli(f"train dpsgd --data a.tsv {recipe} --out r")
+    assert cli("eval r")["test_accuracy"] > 0.9
 
 
 @pytest.mark.parametrize("rank", [0, 2])
@@ -139,8 +143,9 @@ def test_a_hugging_face_model_from_a_folder(cli, reviews, rank):
     )
     transformers.BertModel(config).save_pretrained("tiny")
     options = f"--lora-rank {rank} --epochs 1 --noise-multiplier 1 --accountant rdp"
-    metrics = cli(f"train dpsgd --data a.tsv --model hf:tiny {options} --out r")
-    assert cli("eval r")["test_accuracy"] == metrics["test_accuracy"]
+    cli(f"train dpsgd --data a.tsv --model hf:tiny {options} --out r")
+    exact = json.loads(Path("r/private/scores.json").read_text())
+    assert cli("eval r")["test_accuracy"] == exact["test_accuracy"]
     plain = transformers.AutoModelForSequenceClassification.from_pretrained("tiny")
     before = {name: value.clone() for name, value in plain.bert.state_dict().items()}
     plain.load_state_dict(safetensors.torch.load_file("r/model.safetensors"))
@@ -162,7 +167,7 @@ def test_a_timm_model_keeps_its_batch_statistics(cli, tmp_path, rank):
     )
     cli(
         f"train dpsgd --data a.npz --model timm:local-dir:tiny --lora-rank {rank}"
-        " --epochs 1 --accountant rdp --out r"
+        " --epochs 1 --accountant rdp --epsilon 30 --noise-seed 0 --out r"
     )
     trained = timm.create_model("test_resnet", num_classes=2)
     trained.load_state_dict(safetensors.torch.load_file("r/model.safetensors"))

@@ -12,11 +12,13 @@ from typing import Any
 
 from .. import __version__
 from ..methods import CONFIGS
+from ..training.config import RunConfig
 from . import audits, runs, tuning
-from .commands import Bench, Epsilon, Info
+from .commands import Bench, Describe, Epsilon, Info
 
 COMMANDS: dict[str, Any] = {
     **{f"train {name}": config for name, config in CONFIGS.items()},
+    "describe": Describe,
     "eval": runs.Eval,
     "predict": runs.Predict,
     "probe": runs.Probe,
@@ -43,13 +45,18 @@ def _usage(prefix: str) -> str:
     return "\n".join(["usage: privkernels COMMAND [--help] [OPTIONS]", "", *rows])
 
 
-def _saved(config: Any) -> Any:
+def _saved(config: RunConfig, args: list[str]) -> Any:
     """The settings of the run that `config` resumes, so that they need not be given again."""
     from ..training.finished import saved_config
     from ..training.run_folder import RunFolder
 
-    folder = RunFolder(config.out)
+    folder = RunFolder(config.out or "")
     if not (folder.path / "config.json").exists():
+        if not any(arg.partition("=")[0] == "--data" for arg in args):
+            raise ValueError(
+                f"{folder.path} has no saved settings to resume: give the run's whole command "
+                "again, with --data"
+            )
         return None
     settings = folder.read_config()
     if settings.get("method") != config.method:
@@ -74,14 +81,14 @@ def _run(args: list[str]) -> tuple[Any, dict[str, Any]]:
         tyro.cli, COMMANDS[name], args=args[words:], prog=f"privkernels {name}", config=options
     )
     command = parse()
-    if args[0] == "train" and command.resume and (saved := _saved(command)):
+    if args[0] == "train" and command.resume and (saved := _saved(command, args)):
         switches = {f"--{k.replace('_', '-')}" for k, v in vars(saved).items() if v is True}
         rest = [arg for arg in args[words:] if arg.replace("_", "-") not in switches]
         command = parse(default=saved, args=rest)
     with contextlib.redirect_stdout(sys.stderr):  # a user's model may print
         if args[0] != "train":
             return command, command.run()
-        from ..training.run import train
+        from ..methods.registry import train
 
         return command, train(command)
 
@@ -111,7 +118,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         command, result = _run(args)
     except BrokenPipeError:  # as under `| head`
         raise SystemExit(1) from None
-    except (ValueError, OSError) as error:
+    except (ValueError, OSError, MemoryError) as error:
         print(f"privkernels: {' '.join(str(error).split())}", file=sys.stderr)
         raise SystemExit(2) from None
     except KeyboardInterrupt:

@@ -1,13 +1,54 @@
 """The small commands. Each imports what it needs only when it runs."""
 
+import json
 import math
 import platform
 from dataclasses import dataclass
 from typing import Annotated, Any, Literal
 
-from tyro.conf import arg
+from tyro.conf import Positional, arg
 
 from .. import __version__
+
+
+@dataclass(kw_only=True)
+class Dialect:
+    encoding: str | None = None
+    """Of a text file that is not UTF-8, such as cp1252."""
+    decimal: Literal["point", "comma"] | None = None
+    """A table's decimal mark, where its numbers leave a doubt."""
+    dates: Literal["day-first", "month-first"] | None = None
+    """How to read 01/02/2024, where a table's other dates do not show it."""
+    multiline: Literal["yes", "no"] | None = None
+    """Whether a CSV file's quoted cells may hold line breaks, where its quotes leave a doubt."""
+
+
+@dataclass(kw_only=True)
+class Describe(Dialect):
+    """Drafts a manifest of what is public about the data, to review and pass as --schema."""
+
+    data: Annotated[Positional[str], arg(metavar="PATH")]
+    out: str | None = None
+    """A file for the manifest, which is also printed."""
+    epsilon: float | None = None
+    """Learn the size, classes and ranges with this budget, which every run on the manifest then
+    includes. Without it, only the header is used."""
+    delta: float = 1e-5
+    label: str | None = None
+    unit: str | None = None
+    """The column that says whose a row is."""
+    task: Literal["classify", "multilabel", "regress"] | None = None
+    schema: str | None = None
+    """What is already known."""
+
+    def run(self) -> dict[str, Any]:
+        from ..deploy.describe import describe
+
+        return describe(**vars(self))
+
+    @staticmethod
+    def render(result: dict[str, Any]) -> str:
+        return json.dumps(result, indent=2, ensure_ascii=False)
 
 
 @dataclass

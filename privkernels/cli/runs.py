@@ -1,9 +1,11 @@
 """The commands that use finished runs."""
 
 from dataclasses import dataclass
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 from tyro.conf import Positional, arg
+
+from .commands import Dialect
 
 
 @dataclass(kw_only=True)
@@ -22,8 +24,8 @@ class OnModel(OnRun):
 
 
 @dataclass(kw_only=True)
-class Eval(OnModel):
-    """A finished run's accuracy, or its caption loss."""
+class Eval(OnModel, Dialect):
+    """A finished run's exact scores."""
 
     data: str | None = None
     """Its test part is used if it has one, otherwise all of it. By default the run's test data."""
@@ -32,14 +34,14 @@ class Eval(OnModel):
     device: str | None = None
 
     def run(self) -> dict[str, Any]:
-        from ..evaluation import evaluate
+        from ..deploy.evaluation import evaluate
 
         return evaluate(self.folder, **self._options())
 
 
 @dataclass(kw_only=True)
-class Predict(OnModel):
-    """Writes a class or a caption for each example to a CSV file."""
+class Predict(OnModel, Dialect):
+    """Writes a class, tags, a number or a caption for each example to a CSV file."""
 
     data: str
     """It needs no labels. Its test part is used if it has one, otherwise all of it."""
@@ -50,7 +52,7 @@ class Predict(OnModel):
     device: str | None = None
 
     def run(self) -> dict[str, Any]:
-        from ..evaluation import predict
+        from ..deploy.evaluation import predict
 
         return predict(self.folder, **self._options())
 
@@ -79,21 +81,31 @@ class Probe(OnRun):
 
 @dataclass(kw_only=True)
 class Export(OnModel):
-    """A split run's parts for torch.export, or a dpcap or vip run's encoder for timm."""
+    """A model with its preprocessing for ONNX, a split run's parts, or an encoder for timm."""
 
-    out: str
-    """The folder to write."""
+    out: str | None = None
+    """The folder to write. For onnx also a file, and by default RUN/model.onnx."""
+    format: Literal["onnx", "torch"] = "torch"
+    """torch gives a split run's parts for torch.export, and a dpcap or vip run's encoder."""
     device_number: int = 0
     """Which device's head and classifier, if a split run trained several."""
 
     def run(self) -> dict[str, Any]:
-        from ..export import export_split
+        from ..deploy.export import export_split
         from ..methods.dpcap import finished
         from ..training.run_folder import RunFolder
 
+        if self.format == "onnx":
+            from ..deploy.onnx import export_onnx
+
+            return export_onnx(self.folder, self.out, model=self.model)
+        if self.out is None:
+            raise ValueError("give --out FOLDER, or --format onnx")
         if RunFolder(self.folder).read_config().get("method") in finished.CONFIGS:
             return finished.export_encoder(self.folder, self.out)
-        return export_split(self.folder, **self._options())
+        return export_split(
+            self.folder, self.out, device_number=self.device_number, model=self.model
+        )
 
 
 @dataclass
@@ -108,6 +120,6 @@ class Compare:
     """Draw on the runs' membership audits too. The page is then not for publishing."""
 
     def run(self) -> dict[str, Any]:
-        from ..comparison import compare
+        from ..deploy.comparison import compare
 
         return compare(self.folders, self.out, audits=self.audits)

@@ -1,17 +1,87 @@
-"""NumPy archives, and scikit-learn's digits."""
+"""Arrays, NumPy archives, and scikit-learn's digits."""
 
 import contextlib
 import zipfile
 import zlib
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from . import spill
-from .examples import Examples, Splits, from_arrays
+from .labels import Labels
+from .lazy import Lazy
+from .source import Arrays, Sources
+from .tables.cells import Cells
+from .tables.table import typed
+
+CHANNELS = (1, 3, 4, 2)
 
 
-def digits() -> Examples:
+def as_array(values: Any) -> np.ndarray:
+    if hasattr(values, "detach"):
+        values = values.detach().cpu()
+        values = values.float() if str(values.dtype) == "torch.bfloat16" else values
+    return np.asarray(values)
+
+
+def _converted(x: np.ndarray, dtype: Any) -> np.ndarray:
+    if x.dtype == dtype and x.flags.c_contiguous and x.flags.writeable:
+        return x
+    scale = np.uint8(255 if x.dtype == bool and x.ndim == 4 else 1)
+    with np.errstate(over="ignore"):
+        return spill.gather((x[part] * scale for part in spill.chunks(x)), dtype, x.shape)
+
+
+def as_inputs(x: Any, where: object) -> Any:
+    """Checks an array of any source, and puts images' channels first."""
+    if isinstance(x, spill.Texts | Lazy):
+        return x
+    x = np.array(x, object) if isinstance(x, list | tuple) and x and isinstance(x[0], str) else x
+    if not (x := as_array(x)).ndim or 0 in x.shape:
+        raise ValueError(f"{where} holds no examples")
+    if x.ndim == 1 and x.dtype.kind in "UO":
+        return spill.Texts(map(str, x))
+    if x.dtype.kind not in "biuf" or x.ndim > 4:
+        raise ValueError(
+            f"{where}: x must be numbers in at most four dimensions, not {x.dtype} {x.shape}"
+        )
+    if x.ndim in (1, 3):
+        x = x[:, None]
+    elif x.ndim == 4 and x.shape[1] not in CHANNELS and x.shape[3] in CHANNELS:
+        x = x.transpose(0, 3, 1, 2)
+    if x.ndim == 4 and x.dtype.kind in "biu":
+        if x.min() < 0 or x.max() > 255:
+            raise ValueError(f"{where}: integer images must lie in 0 to 255; give others as floats")
+        return _converted(x, np.uint8)
+    x = _converted(x, np.float32)
+    finite = [np.isfinite(x[part]).all(tuple(range(1, x.ndim))) for part in spill.chunks(x)]
+    bad = np.flatnonzero(~np.concatenate(finite))
+    if len(bad):
+        raise ValueError(
+            f"{where}: row {bad[0]} of x has a NaN or an infinity ({len(bad)} rows in all)"
+        )
+    return x
+
+
+def from_arrays(x: Any, y: Any, where: object, ids: Any = None) -> Arrays:
+    """Without `y`, the examples have no labels."""
+    x, labels = as_inputs(x, where), None
+    if y is not None:
+        y = as_array(y)
+        if y.ndim not in (1, 2) or len(x) != len(y) or not y.size:
+            raise ValueError(
+                f"{where}: x {x.shape} and y {y.shape} must have one row and one label per example"
+            )
+        kind = {"f": np.float64, **dict.fromkeys("biu", np.int64)}.get(y.dtype.kind, str)
+        labels = Labels.of(y.astype(kind), str(where))
+    if ids is not None and (np.ndim(ids := as_array(ids)) != 1 or len(ids) != len(x)):
+        raise ValueError(f"{where} has {len(x)} rows, but its units have shape {ids.shape}")
+    cells = None if ids is None else Cells(typed(ids.tolist()))
+    return Arrays(where=str(where), x=x, labels=labels, ids=cells)
+
+
+def digits() -> Arrays:
     from sklearn.datasets import load_digits
 
     found = load_digits()
@@ -31,28 +101,31 @@ def _array(archive: zipfile.ZipFile, member: str) -> np.ndarray:
         return array.T if by_columns else array
 
 
-def npz(path: Path, labelled: bool) -> Splits:
+def npz(path: Path, labelled: bool, unit: str | None) -> Sources:
+    """`unit` names an array of ids."""
+    unit = unit.lower() if unit and labelled else None
     try:
         with zipfile.ZipFile(path) as archive:
             members = {name.lower().removesuffix(".npy"): name for name in archive.namelist()}
-            wanted = {"x", "y", "x_train", "y_train", "x_test", "y_test"} & members.keys()
-            arrays = {name: _array(archive, members[name]) for name in wanted}
+            wanted = {
+                f"{name}{part}" for name in ("x", "y", unit) for part in ("", "_train", "_test")
+            }
+            arrays = {name: _array(archive, members[name]) for name in wanted & members.keys()}
             with contextlib.suppress(KeyError, ValueError):  # absent, or pickled
                 arrays["names"] = _array(archive, members["class_names"]).ravel().astype(str)
     except (zipfile.BadZipFile, zlib.error, EOFError, ValueError, NotImplementedError) as error:
         raise ValueError(f"cannot read {path} as an .npz file: {error}") from error
 
-    def pair(suffix: str) -> Examples:
-        if not labelled and f"x{suffix}" in arrays:
-            arrays[f"y{suffix}"] = np.zeros(arrays[f"x{suffix}"].shape[:1], np.int64)
-        if not {f"x{suffix}", f"y{suffix}"} <= arrays.keys():
+    def pair(part: str) -> Arrays:
+        if f"x{part}" not in arrays or (labelled and f"y{part}" not in arrays):
             raise ValueError(
                 f"{path} must hold x and y, or x_train, y_train, x_test and y_test, "
                 f"but it has {', '.join(members) or 'nothing'}"
             )
-        examples = from_arrays(arrays[f"x{suffix}"], arrays[f"y{suffix}"], path)
-        examples.names = dict(enumerate(map(str, arrays.get("names", ()))))
-        return examples
+        y, ids = arrays[f"y{part}"] if labelled else None, arrays.get(f"{unit}{part}")
+        source = from_arrays(arrays[f"x{part}"], y, path, ids)
+        source.names = [*map(str, arrays.get("names", ()))]
+        return source
 
     has_test = bool({"x_test", "y_test"} & arrays.keys())
     return pair("_train" if "x_train" in arrays else ""), pair("_test") if has_test else None

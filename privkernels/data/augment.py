@@ -5,7 +5,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .._transfer import sent
+from ..runtime.transfer import sent
 
 
 def shift_and_flip(images: Tensor, words: np.ndarray) -> Tensor:

@@ -8,7 +8,8 @@ from pathlib import Path
 import numpy as np
 
 from . import spill
-from .examples import Examples, Splits, from_arrays
+from .arrays import from_arrays
+from .source import Arrays, Sources
 
 IDX_TYPES = {8: "u1", 9: "i1", 11: ">i2", 12: ">i4", 13: ">f4", 14: ">f8"}
 IDX_NAME = re.compile(r"(?:^|[-_])(train|t10k|test)[-_](images|labels)[-_.]idx\d[-_]ubyte(\.gz)?$")
@@ -33,7 +34,7 @@ def idx(path: Path) -> np.ndarray:
         raise ValueError(f"{path} is damaged: {error}") from error
 
 
-def idx_folder(folder: Path) -> Splits | None:
+def idx_folder(folder: Path) -> Sources | None:
     found: dict[tuple[bool, str], Path] = {}
     for path in _files(folder):
         if match := IDX_NAME.search(path.name.lower()):
@@ -43,7 +44,7 @@ def idx_folder(folder: Path) -> Splits | None:
                     f"{folder} holds both {other.name} and {path.name}: keep one data set"
                 )
 
-    def split(train: bool) -> Examples | None:
+    def split(train: bool) -> Arrays | None:
         images, labels = found.get((train, "images")), found.get((train, "labels"))
         if images and labels:
             return from_arrays(idx(images), idx(labels), images)
@@ -56,13 +57,13 @@ def idx_folder(folder: Path) -> Splits | None:
     return _pair(split(True), split(False))
 
 
-def _pair(train: Examples | None, test: Examples | None) -> Splits | None:
+def _pair(train: Arrays | None, test: Arrays | None) -> Sources | None:
     if train is None:
         return None if test is None else (test, None)
     return train, test
 
 
-def cifar(paths: list[Path]) -> Examples:
+def cifar(paths: list[Path]) -> Arrays:
     """Each record is a label (CIFAR-100: a coarse one, then the fine one) and 3,072 pixels."""
     parts = []
     for path in paths:
@@ -78,8 +79,8 @@ def cifar(paths: list[Path]) -> Examples:
     return from_arrays(records[:, 1:].reshape(-1, 3, 32, 32), records[:, 0], paths[0])
 
 
-def cifar_folder(folder: Path) -> Splits | None:
-    def split(pattern: str) -> Examples | None:
+def cifar_folder(folder: Path) -> Sources | None:
+    def split(pattern: str) -> Arrays | None:
         paths = [path for path in _files(folder) if re.fullmatch(pattern, path.name.lower())]
         return cifar(paths) if paths else None
 

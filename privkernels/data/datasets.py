@@ -1,12 +1,19 @@
 """Data given in Python: a pair of arrays, or any Dataset."""
 
+import contextlib
+import itertools
+import random
 from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
+import torch
 
 from . import spill
-from .examples import Examples, as_array, from_arrays
+from .arrays import as_array, as_inputs, from_arrays
+from .examples import digests
+from .lazy import Lazy
+from .source import Arrays
 
 TARGETS = ("label", "labels", "y", "target", "caption", "captions")
 
@@ -24,42 +31,79 @@ def pair(item: Any, where: object) -> tuple[Any, Any]:
     return item[0], item[1]
 
 
-def _items(dataset: Any, where: object) -> Iterator[Any]:
-    if hasattr(dataset, "__iter__") and not isinstance(dataset, str | Mapping):
-        return iter(dataset)
-    if isinstance(dataset, str | Mapping) or not hasattr(dataset, "__len__"):
-        raise ValueError(
-            f"{where} must be arrays (x, y) or a Dataset, not {type(dataset).__name__}"
-        )
-    return (dataset[row] for row in range(len(dataset)))
+@contextlib.contextmanager
+def _own_randomness() -> Iterator[None]:
+    states = random.getstate(), np.random.get_state(), torch.get_rng_state()
+    try:
+        yield
+    finally:
+        random.setstate(states[0])
+        np.random.set_state(states[1])
+        torch.set_rng_state(states[2])
 
 
-def given(data: Any, where: object) -> Examples:
-    """A Dataset is read once, so each record stays as it was first drawn."""
+def _drawn(dataset: Any, row: int, word: int, where: object) -> tuple[Any, Any]:
+    """The word fixes its augmentation, so that a step can be replayed, however its batch is cut."""
+    random.seed(word)
+    np.random.seed((word ^ word >> 32) % 2**32)
+    torch.default_generator.manual_seed(word)
+    return pair(dataset[row], where)
+
+
+def _checked(items: Iterator[Any], like: np.ndarray, where: object) -> Iterator[np.ndarray]:
+    for row, x in enumerate(map(as_array, items)):
+        if x.shape != like.shape or not np.can_cast(x.dtype, like.dtype, "same_kind"):
+            raise ValueError(
+                f"item {row} of {where} is {x.dtype} {x.shape}, but the first is "
+                f"{like.dtype} {like.shape}"
+            )
+        yield x.astype(like.dtype, copy=False)
+
+
+def given(data: Any, where: object, ids: Any = None, *, once: bool = False) -> Arrays:
+    """A Dataset of arrays that can be indexed is read again on each draw, unless `once`. Its labels
+    are those of a first pass."""
     if isinstance(data, tuple | list) and len(data) == 2:
-        return from_arrays(data[0], data[1], where)
+        return from_arrays(data[0], data[1], where, ids)
     if hasattr(data, "batch_sampler"):
         raise ValueError(f"{where} is a DataLoader: pass its dataset")
-    items, labels = (pair(item, where) for item in _items(data, where)), []
-    if (first := next(items, None)) is None:
-        raise ValueError(f"{where} holds no examples")
+    streamed = isinstance(data, torch.utils.data.IterableDataset) or not hasattr(data, "__len__")
+    if isinstance(data, str | Mapping) or (streamed and not hasattr(data, "__iter__")):
+        raise ValueError(f"{where} must be arrays (x, y) or a Dataset, not {type(data).__name__}")
+    streamed = streamed or not hasattr(data, "__getitem__")
+    labels: list[Any] = []
 
     def inputs() -> Iterator[Any]:
-        for x, y in (item for part in ([first], items) for item in part):
+        drawn = (_drawn(data, row, row, where) for row in range(0 if streamed else len(data)))
+        for x, y in (pair(item, where) for item in data) if streamed else drawn:
             labels.append(as_array(y).tolist())
             yield x
 
-    if isinstance(first[0], str):
-        return from_arrays(spill.Texts(inputs()), labels, where)
-    like = as_array(first[0])
-    if like.dtype.kind not in "biuf":
-        raise ValueError(f"the inputs of {where} must be numbers or text, not {like.dtype}")
-    rows = spill.Appender(like.dtype)
-    for x in map(as_array, inputs()):
-        if x.shape != like.shape or not np.can_cast(x.dtype, like.dtype, "same_kind"):
-            raise ValueError(
-                f"item {len(labels) - 1} of {where} is {x.dtype} {x.shape}, but the first is "
-                f"{like.dtype} {like.shape}"
-            )
-        rows.add(x)
-    return from_arrays(rows.finish((-1, *like.shape)), labels, where)
+    with _own_randomness():
+        if (first := next(rest := inputs(), None)) is None:
+            raise ValueError(f"{where} holds no examples")
+        items, like = itertools.chain([first], rest), as_array(first)
+        if isinstance(first, str):
+            return from_arrays(spill.Texts(items), labels, where, ids)
+        if like.dtype.kind not in "biuf":
+            raise ValueError(f"the inputs of {where} must be numbers or text, not {like.dtype}")
+        if streamed or once:
+            rows = spill.Appender(like.dtype)
+            for x in _checked(items, like, where):
+                rows.add(x)
+            return from_arrays(rows.finish((-1, *like.shape)), labels, where, ids)
+        found = digests(x.tobytes() for x in _checked(items, like, where))
+
+    def fetch(rows: np.ndarray, words: np.ndarray | None) -> np.ndarray:
+        if not len(rows):
+            return example[:0]
+        pairs = zip(
+            rows.tolist(), [0] * len(rows) if words is None else words.tolist(), strict=True
+        )
+        with _own_randomness():
+            drawn = [as_array(_drawn(data, row, word, where)[0]) for row, word in pairs]
+        return as_inputs(np.stack(drawn).astype(like.dtype, copy=False), where)
+
+    example = as_inputs(like[None], where)
+    lazy = Lazy(fetch, example.shape[1:], example.dtype, found, random=True)
+    return from_arrays(lazy, labels, where, ids)

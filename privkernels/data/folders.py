@@ -1,16 +1,43 @@
 """Image folders: CLASS/image, or train/CLASS/image beside test/CLASS/image."""
 
+import re
 import sys
+from collections.abc import Iterable
 from pathlib import Path
 
 import numpy as np
 
 from . import pictures, spill
-from .examples import Examples, Splits
+from .arrays import from_arrays
+from .examples import Problem, check_framing
+from .source import Arrays, Sources
+
+PARTS = ("train(?:ing)?", "test(?:ing)?", "val(?:id(?:ation)?)?|dev|eval(?:uation)?")
+
+
+def parts(paths: Iterable[Path]) -> tuple[list[Path], list[Path]]:
+    """Those named for training, and those for testing or else for validation."""
+    paths = sorted(paths)
+    train, test, validation = (
+        [
+            p
+            for p in paths
+            if re.search(rf"(?<![a-z])(?:{part})(?:set|data)?(?![a-z])", p.name.lower())
+        ]
+        for part in PARTS
+    )
+    return train, [path for path in test or validation if path not in train]
+
+
+def subfolders(folder: Path) -> list[Path]:
+    return [p for p in folder.iterdir() if p.is_dir() and not pictures.hidden(Path(p.name, "x"))]
 
 
 def image_files(folder: Path, pattern: str = "**/*") -> list[Path]:
     files = sorted(path.relative_to(folder) for path in folder.glob(pattern) if path.is_file())
+    for name in {path.parts[0] for path in files if len(path.parts) > 1}:
+        if name.lower() in ("thumbs", "thumbnails"):
+            print(f"{folder}: left out {name}; if it is a class, rename it", file=sys.stderr)
     files = [path for path in files if not pictures.hidden(path)]
     images = [path for path in files if path.suffix.lower() in pictures.SUFFIXES]
     if images and (skipped := len(files) - len(images)):
@@ -18,35 +45,43 @@ def image_files(folder: Path, pattern: str = "**/*") -> list[Path]:
     return images
 
 
-def _pixels(path: Path, size: int) -> np.ndarray:
-    try:
-        return pictures.square(pictures.decode(path), size)
-    except ValueError as error:
-        raise ValueError(f"cannot read image {path}: {error}") from error
+def from_files(folder: Path, images: list[Path], size: int, labelled: bool) -> Arrays:
+    spill.check_size(3 * size**2 * len(images), folder)
+    pixels, kept, problems = spill.Appender(np.uint8), [], []
+    for path in images:
+        try:
+            pixels.add(pictures.square(pictures.decode(folder / path), size))
+            kept.append(path)
+        except ValueError as error:
+            problems.append(Problem(str(folder / path), f"cannot read the image: {error}"))
+    check_framing(folder, problems, len(kept))
+    labels = [path.parts[0] for path in kept] if labelled else None
+    source = from_arrays(pixels.finish((-1, 3, size, size)), labels, folder)
+    source.files, source.problems = [*map(str, kept)], problems
+    return source
 
 
-def from_files(folder: Path, images: list[Path], size: int) -> Examples:
-    pixels = (_pixels(folder / path, size) for path in images)
-    x = spill.gather(pixels, np.uint8, (len(images), 3, size, size), folder)
-    return Examples(x, np.array([path.parts[0] for path in images]), files=[*map(str, images)])
+def _unwrapped(folder: Path) -> Path:
+    """An archive often unpacks into a folder that holds only the real one."""
+    while len(inner := subfolders(folder)) == 1 and subfolders(inner[0]):
+        folder = inner[0]
+    return folder
 
 
-def _classes(folder: Path, size: int, labelled: bool) -> Examples:
-    images = image_files(folder, "*/**/*")
-    if not labelled:
-        images = sorted({*images, *image_files(folder)})
+def _classes(folder: Path, size: int, labelled: bool) -> Arrays:
+    folder = _unwrapped(folder) if labelled else folder
+    images = image_files(folder, "*/**/*" if labelled else "**/*")
     if not images:
-        raise ValueError(f"{folder} holds no IDX files, no CIFAR files and no CLASS/image files")
-    return from_files(folder, images, size)
+        raise ValueError(
+            f"{folder} holds no table, no IDX files, no CIFAR files and no CLASS/image files"
+        )
+    return from_files(folder, images, size, labelled)
 
 
-def read(folder: Path, size: int, labelled: bool) -> Splits:
+def read(folder: Path, size: int, labelled: bool) -> Sources:
     """Every image becomes RGB and `size` square: a size taken from the data would leak."""
-    parts = {path.name.lower(): path for path in folder.iterdir() if path.is_dir()}
-    if "train" not in parts or not any(path.is_dir() for path in parts["train"].iterdir()):
+    train, test = parts(subfolders(_unwrapped(folder)))
+    if len(train) != 1 or not subfolders(train[0]):  # which may be a class, of trains
         return _classes(folder, size, labelled), None
-    test = next(
-        (parts[name] for name in ("test", "val", "valid", "validation") if name in parts), None
-    )
-    train = _classes(parts["train"], size, labelled)
-    return train, _classes(test, size, labelled) if test else None
+    test = [part for part in test if not labelled or subfolders(part)]
+    return _classes(train[0], size, labelled), _classes(test[0], size, labelled) if test else None

@@ -12,19 +12,37 @@ if TYPE_CHECKING:
 
 SUFFIXES = {
     ".png", ".jpg", ".jpeg", ".jfif", ".bmp", ".gif", ".webp", ".tif", ".tiff", ".ppm", ".pgm",
+    ".avif",
+}  # fmt: skip
+LITTER = {
+    "__macosx", "@eadir", "@__thumb", "thumbs", "thumbnails", "_thumbs", "_thumbnails",
+    "__pycache__", "$recycle.bin", "#recycle",
 }  # fmt: skip
 MOST_PIXELS = 10**8
 
 
 def hidden(path: PurePath) -> bool:
-    return any((part[0] == "." and part != "..") or part == "__MACOSX" for part in path.parts)
+    """Or among the thumbnails and the like that other programs leave."""
+    folders = (part.lower() in LITTER for part in path.parts[:-1])
+    return any(part[0] == "." and part != ".." for part in path.parts) or any(folders)
+
+
+def _eight_bits(pixels: np.ndarray) -> np.ndarray:
+    """By the least usual depth that holds this image's own values: a scanner's 12 bits come in files
+    of 16. Values from 0.0 to 1.0 span the scale, and negative ones shift it."""
+    pixels = np.nan_to_num(pixels.astype(np.float64), nan=0, posinf=0, neginf=0)
+    pixels, fractional = pixels - pixels.min(initial=0), (pixels % 1).any()
+    if pixels.max() <= 1 and fractional:
+        return np.rint(255 * pixels).astype(np.uint8)
+    depth = next((bits for bits in (8, 12, 16) if pixels.max() < 2**bits), None)
+    return (pixels * (2.0 ** (8 - depth) if depth else 255 / pixels.max())).astype(np.uint8)
 
 
 def rgb(image: "Picture") -> "Picture":
     from PIL import Image
 
-    if image.mode.startswith("I"):  # 16-bit grey, which convert() would clip
-        image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
+    if image.mode[0] in "IF":  # deep grey, which convert() would clip
+        image = Image.fromarray(_eight_bits(np.asarray(image)))
     if image.has_transparency_data:
         white = Image.new("RGBA", image.size, "white")
         image = Image.alpha_composite(white, image.convert("RGBA"))

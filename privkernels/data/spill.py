@@ -9,6 +9,8 @@ from typing import IO, Any
 
 import numpy as np
 
+from .lazy import Lazy
+
 IN_MEMORY = 2**28  # bytes of one array
 CHUNK = 2**24
 LIMIT = 10**12
@@ -95,6 +97,8 @@ def read(file: IO[bytes], dtype: Any, shape: Sequence[int], where: object) -> np
 def take(array: Any, rows: np.ndarray) -> Any:
     if isinstance(array, Texts):
         return array[rows]
+    if isinstance(array, Lazy):
+        return array.subset(rows)
     rows = np.flatnonzero(rows) if rows.dtype == bool else rows
     if len(rows) * array[:1].nbytes <= IN_MEMORY:
         return array[rows]

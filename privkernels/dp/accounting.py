@@ -233,7 +233,7 @@ def _loss_distribution(history: tuple[Entry, ...], renyi: float) -> Any:
     return dp.pld.PLDAccountant(value_discretization_interval=interval).compose(_events(history))
 
 
-@functools.lru_cache(maxsize=1)
+@functools.lru_cache(maxsize=4)
 def _one_step(sigma: float, rate: float, interval: float) -> Any:
     from dp_accounting.pld.privacy_loss_distribution import from_gaussian_mechanism
 
@@ -242,27 +242,57 @@ def _one_step(sigma: float, rate: float, interval: float) -> Any:
     )
 
 
-def epsilon_on_the_way(run: Entry, steps: int, delta: float, mechanism: str) -> float:
-    """ε after the first `steps` of a run. On the whole run's grid, one step's distribution, which
-    is most of the work, serves every time."""
-    sigma, rate, total = run
-    whole = _epsilon((run,), _delta("delta", delta), "rdp")
+def losses_on_the_way(run: Entry, steps: int, delta: float, mechanism: str, mu: float = 0.0) -> Any:
+    """The loss distribution of a run's first `steps`, and of a Gaussian release, if PLD applies.
+    On the whole run's grid, one step's distribution, which is most of the work, serves every time."""
+    sigma, rate, _ = run
+    whole = renyi_epsilon((run,), _delta("delta", delta))
     interval = _interval((run,), whole) if mechanism == "pld" and delta >= FINEST_PLD else None
-    if interval is None or rate == 1 or not 0 < steps < total:
-        return _epsilon(((sigma, rate, steps),), delta, mechanism)
-    return float(_one_step(sigma, rate, interval).self_compose(steps).get_epsilon_for_delta(delta))
+    if interval is None:
+        return None
+    if not mu:
+        return _one_step(sigma, rate, interval).self_compose(steps)
+    interval = 2.0 ** math.floor(math.log2(max(interval, mu / 2000)))
+    before = _one_step(1 / mu, 1.0, interval)
+    return _one_step(sigma, rate, interval).self_compose(steps).compose(before)
+
+
+def epsilon_on_the_way(run: Entry, steps: int, delta: float, mechanism: str) -> float:
+    sigma, rate, total = run
+    if (
+        rate < 1
+        and 0 < steps < total
+        and (losses := losses_on_the_way(run, steps, delta, mechanism))
+    ):
+        return float(losses.get_epsilon_for_delta(delta))
+    return _epsilon(((sigma, rate, steps),), _delta("delta", delta), mechanism)
+
+
+@functools.lru_cache(maxsize=16)
+def _renyi(history: tuple[Entry, ...]) -> Any:
+    import dp_accounting as dp
+
+    with _quiet():
+        return dp.rdp.RdpAccountant().compose(_events(history))
+
+
+def renyi_divergences(history: tuple[Entry, ...]) -> tuple[Any, Any]:
+    """The orders, and the divergence at each."""
+    return _renyi(history).orders, _renyi(history).rdp
+
+
+def renyi_epsilon(history: tuple[Entry, ...], delta: float) -> float:
+    return _epsilon(history, delta, "rdp")
 
 
 @functools.lru_cache(maxsize=256)
 def _epsilon(history: tuple[Entry, ...], delta: float, mechanism: str) -> float:
-    import dp_accounting as dp
-
     if not any(steps for *_, steps in history):
         return 0.0
     if min(sigma for sigma, _, _ in history) < 1e-6:
         return math.inf
     with _quiet():
-        renyi = float(dp.rdp.RdpAccountant().compose(_events(history)).get_epsilon(delta))
+        renyi = float(_renyi(history).get_epsilon(delta))
     losses = (
         _loss_distribution(history, renyi) if mechanism == "pld" and delta >= FINEST_PLD else None
     )
@@ -324,15 +354,18 @@ def get_noise_multiplier(
         check.positive("epsilon_tolerance", epsilon_tolerance)
         slack = min(slack, epsilon_tolerance / target_epsilon)
 
+    def spent(sigma: float) -> float:
+        return _epsilon(((sigma, float(sample_rate), count),), target_delta, kind)
+
+    kind, count = accountant_name(accountant), _steps(count)
+    return calibrate(spent, target_epsilon, slack)
+
+
+def calibrate(spent: Callable[[float], float], target: float, slack: float = 1e-3) -> float:
+    """The noise multiplier at which `spent` is at most the target, and within `slack` of it."""
+
     def excess(log_sigma: float) -> float:
-        spent = get_epsilon(
-            noise_multiplier=math.exp(log_sigma),
-            sample_rate=sample_rate,
-            steps=count,
-            delta=target_delta,
-            accountant=accountant,
-        )
-        return math.log(min(max(spent, 1e-12), 1e30) / target_epsilon)
+        return math.log(min(max(spent(math.exp(log_sigma)), 1e-12), 1e30) / target)
 
     # ln ε is nearly linear in ln σ, so secant steps need few of PLD's slow evaluations.
     low, high, aim = -math.inf, math.inf, -0.4 * slack
@@ -348,5 +381,5 @@ def get_noise_multiplier(
         new_gap = excess(there)
         here, gap, slope = there, new_gap, min(-0.1, (new_gap - gap) / (there - here))
     if high == math.inf:
-        raise ValueError(f"target_epsilon={target_epsilon} is too small to reach with {accountant}")
+        raise ValueError(f"target_epsilon={target} is too small to reach with this accountant")
     return math.exp(high)

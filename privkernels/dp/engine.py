@@ -10,10 +10,10 @@ from torch import nn
 from torch.optim import Optimizer
 from torch.utils.data import DataLoader
 
-from .. import _storage
-from .._ranks import Ranks
 from ..ops import _checks as check
 from ..ops.noise import NoiseStream
+from ..runtime import storage
+from ..runtime.ranks import Ranks
 from . import sharding
 from .accounting import Accountant, get_noise_multiplier
 from .clipping import AdaptiveClipping, AutomaticClipping, FlatClipping, PerLayerClipping
@@ -212,7 +212,7 @@ class PrivacyEngine:
     def save_checkpoint(
         self,
         *,
-        path: _storage.Target,
+        path: storage.Target,
         module: nn.Module,
         optimizer: DPOptimizer | None = None,
         noise_scheduler: Any = None,
@@ -236,12 +236,12 @@ class PrivacyEngine:
             optimizer._mechanism.clipping, AdaptiveClipping
         ):
             state["adapted_max_grad_norm"] = optimizer.max_grad_norm
-        _storage.save(sharding.lazily(state) if is_sharded(module) else state, path)
+        storage.save(sharding.lazily(state) if is_sharded(module) else state, path)
 
     def load_checkpoint(
         self,
         *,
-        path: _storage.Target,
+        path: storage.Target,
         module: nn.Module,
         optimizer: DPOptimizer | None = None,
         noise_scheduler: Any = None,
@@ -249,7 +249,7 @@ class PrivacyEngine:
         module_load_dict_kwargs: dict[str, Any] | None = None,
     ) -> dict[str, Any]:
         """Restores what `save_checkpoint` wrote, and returns it, `checkpoint_dict` included."""
-        state: dict[str, Any] = _storage.load(path, mapped=is_sharded(module))
+        state: dict[str, Any] = storage.load(path, mapped=is_sharded(module))
         wanted = _given(optimizer, noise_scheduler, grad_clip_scheduler)
         wanted["privacy_accountant_state_dict"] = self.accountant
         if missing := {"module_state_dict", *wanted} - state.keys():

@@ -25,8 +25,8 @@ from torch.utils.data import (
     get_worker_info,
 )
 
-from .._ranks import ALONE, Ranks
 from ..ops.noise import NoiseStream
+from ..runtime.ranks import ALONE, Ranks
 from .errors import PrivacyError
 from .loop.tape import identified
 from .per_example.trees import leaves, map_leaves, tensors

@@ -223,12 +223,6 @@ class Mechanism(Sink):
         )
         return noised
 
-    def planned(self, steps: int, growth: float = 1.0) -> Accountant:
-        """The ledger after so many sampled steps, with the batch and the noise times `growth`."""
-        ledger, rate = Accountant(self.accountant.mechanism()), min(1, self.sampler.rate * growth)
-        ledger.history = [(self.noise_multiplier * growth, rate, steps)]
-        return ledger
-
     def _charge(self, *, sampled: bool) -> None:
         sigma, rate = self.noise_multiplier, self.sampler.rate
         if not sampled:

@@ -14,7 +14,7 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from .accounting import Accountant
 from .clipping import AutomaticClipping, FlatClipping
-from .compiled.compiler import uncompiled
+from .compiled.frames import uncompiled
 from .errors import PrivacyError
 from .graphs.step import GraphedStep
 from .loop.state import holds_data

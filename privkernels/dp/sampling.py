@@ -13,8 +13,8 @@ from typing import Any, Protocol
 import numpy as np
 from torch import Tensor
 
-from .._ranks import ALONE, Ranks
 from ..ops.noise import NoiseStream
+from ..runtime.ranks import ALONE, Ranks
 from .errors import PrivacyError
 
 

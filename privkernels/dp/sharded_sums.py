@@ -11,10 +11,10 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
-from .._ranks import Ranks, buckets
 from ..ops import _checks as check
 from ..ops.layers.weights import Weights, cast
 from ..ops.noise import NoiseStream, noise_and_scale_parts_
+from ..runtime.ranks import Ranks, buckets
 from .per_example.ledger import Entry
 from .sums import Sums
 

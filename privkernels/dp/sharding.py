@@ -9,9 +9,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .. import _deferred
-from .._ranks import Ranks
-from .._storage import Lazy
+from ..runtime import deferred
+from ..runtime.ranks import Ranks
+from ..runtime.storage import Lazy
 from .per_example.trees import map_leaves
 
 
@@ -27,7 +27,7 @@ def shard(module: nn.Module, device: torch.device, ranks: Ranks) -> None:
 
     mesh = init_device_mesh(device.type, (ranks.size,))
     weights = {name: _from_first(p, device, ranks) for name, p in module.named_parameters()}
-    _deferred.replace_tensors(module, _unmade)
+    deferred.replace_tensors(module, _unmade)
     buffers = dict(module.named_buffers(remove_duplicate=False))
     uses = Counter(id(p) for _, p in module.named_parameters(remove_duplicate=False))
 
@@ -58,7 +58,7 @@ def shard(module: nn.Module, device: torch.device, ranks: Ranks) -> None:
 def _unmade(tensor: Tensor) -> Tensor:
     if isinstance(tensor, nn.Parameter):
         return torch.empty(tensor.shape, dtype=tensor.dtype, device="meta")
-    return _deferred.value(tensor)
+    return deferred.value(tensor)
 
 
 def _from_first(tensor: Tensor, device: torch.device, ranks: Ranks) -> Lazy:
@@ -66,7 +66,7 @@ def _from_first(tensor: Tensor, device: torch.device, ranks: Ranks) -> Lazy:
 
     def fetch() -> Tensor:
         if ranks.first:
-            own = _deferred.value(tensor).detach().to(device)
+            own = deferred.value(tensor).detach().to(device)
         else:
             own = torch.empty(tensor.shape, dtype=tensor.dtype, device=device)
         ranks.copy_first_([own])
@@ -149,7 +149,7 @@ def like(value: Any, template: Any) -> Any:
     """This rank's part of a whole tensor, if `template` is a shard of one with its shape."""
     if not isinstance(value, Tensor | Lazy) or _is_shard(value):
         return value
-    value = value.fetch() if isinstance(value, Lazy) else _deferred.value(value)
+    value = value.fetch() if isinstance(value, Lazy) else deferred.value(value)
     if not _is_shard(template) or value.shape != template.shape:
         return value.clone() if _is_shard(template) else value  # not a view of a file
     from torch.distributed.tensor import distribute_tensor

@@ -12,7 +12,7 @@ from torch import nn
 from torch._C._dynamo.eval_frame import get_eval_frame_callback, set_eval_frame
 from torch.compiler import is_dynamo_compiling
 
-from .compiled.compiler import count_as_compiled, never_compile, uncompiled, with_frame
+from .compiled.frames import count_as_compiled, never_compile, uncompiled, with_frame
 from .per_example.planner import Planner
 
 if TYPE_CHECKING:

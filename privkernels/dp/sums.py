@@ -5,10 +5,10 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from .._ranks import Ranks
 from ..ops import _checks as check
 from ..ops.layers.weights import Weights
 from ..ops.noise import NoiseStream, noise_and_scale_
+from ..runtime.ranks import Ranks
 from .clipping import add_weighted
 from .per_example.ledger import Entry
 

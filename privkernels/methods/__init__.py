@@ -1,4 +1,4 @@
-"""Training methods: each is a config, which imports no torch, and a step."""
+"""Training methods: each is a config, which imports no torch, and in step.py a recipe."""
 
 from ..training.config import RunConfig
 from .advreg import AdvRegConfig

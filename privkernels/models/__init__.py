@@ -2,6 +2,7 @@
 
 import importlib
 import inspect
+import math
 import re
 import runpy
 import sys
@@ -13,7 +14,7 @@ from torch import nn
 from . import pretrained
 from .classifier import Classifier, Shape, hashed_words
 from .resnet import cifar_resnet, imagenet_resnet, wide_resnet
-from .small import BagOfWords, cnn, mlp
+from .small import BagOfWords, Table, cnn, linear, mlp
 from .vit import ViT
 
 # A pattern's groups become the builder's last arguments.
@@ -24,7 +25,7 @@ IMAGE_MODELS: dict[str, Callable[..., nn.Module]] = {
     r"wrn-?(\d+)-(\d+)": wide_resnet,
     "vit": ViT,
 }
-NAMES = "mlp, cnn, resnet18, resnet20, wrn-16-4, vit, words, hf:NAME, timm:NAME or MODULE:FUNCTION"
+NAMES = "table, linear, mlp, cnn, resnet18, resnet20, wrn-16-4, vit, words, hf:NAME, timm:NAME or MODULE:FUNCTION"
 
 
 def default_name(shape: Shape) -> str:
@@ -50,6 +51,10 @@ def build(
     if name == "words":
         return Classifier(
             BagOfWords(classes), tokenise=lambda texts: hashed_words(texts, max_tokens)
+        )
+    if name in ("table", "linear"):
+        return Classifier(
+            Table(math.prod(shape), classes) if name == "table" else linear(shape, classes)
         )
     if match := re.fullmatch(r"mlp(?:-([1-9]))?", name):
         return Classifier(mlp(shape, classes, int(match[1] or 1)))

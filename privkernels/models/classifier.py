@@ -5,13 +5,14 @@ import re
 import zlib
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from .._transfer import sent
 from ..data import spill
+from ..runtime.transfer import sent
 
 Shape = tuple[int, ...]
 PADDING = -1
@@ -46,9 +47,10 @@ class Classifier:
         for layer in self.frozen_statistics:
             layer.eval()
 
-    def encode(self, x: np.ndarray) -> Tensor:
+    def encode(self, x: Any) -> Any:
+        """A tensor, unless the examples are made as they are needed."""
         if self.tokenise is None:
-            return torch.from_numpy(x)
+            return torch.from_numpy(x) if isinstance(x, np.ndarray) else x
         flat = spill.Appender(np.int32)
         lengths: list[int] = []
         for start in range(0, len(x), 4096):

@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
-from .._deferred import replace_tensors
+from ..runtime.deferred import replace_tensors
 from .classifier import PADDING, Classifier, Shape
 
 

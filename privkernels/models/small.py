@@ -21,6 +21,29 @@ def mlp(shape: Shape, classes: int, depth: int = 1) -> nn.Module:
     return nn.Sequential(nn.Flatten(), Squash(), *hidden, nn.Linear(128, classes))
 
 
+class Table(nn.Module):
+    """A linear model beside a small hidden layer. It starts as the linear one, at zero, so that
+    where the data is too scarce for more it loses little to it."""
+
+    def __init__(self, width: int, outputs: int, hidden: int = 16) -> None:
+        super().__init__()
+        self.linear = nn.Linear(width, outputs)
+        self.hidden, self.mix = nn.Linear(width, hidden), nn.Linear(hidden, outputs, bias=False)
+        for parameter in (*self.linear.parameters(), self.mix.weight):
+            nn.init.zeros_(parameter)
+
+    def forward(self, x: Tensor) -> Tensor:
+        x = x.flatten(1)
+        return self.linear(x) + self.mix(self.hidden(x).tanh()) * 0.5
+
+
+def linear(shape: Shape, classes: int) -> nn.Module:
+    layer = nn.Linear(math.prod(shape), classes)
+    for parameter in layer.parameters():
+        nn.init.zeros_(parameter)
+    return nn.Sequential(nn.Flatten(), layer)
+
+
 class ChannelsLast(nn.Module):
     """torch's CPU pooling is several times faster in this layout, which convolutions keep."""
 

@@ -104,11 +104,13 @@ def boundaries(
     return figure
 
 
-def reliability(confidence: Numbers, accuracy: Numbers) -> Figure:
+def reliability(
+    confidence: Numbers, accuracy: Numbers, names: tuple[str, str] = ("confidence", "accuracy")
+) -> Figure:
     figure, (axes,) = panels(1, 3.6, 3.4)
     axes.plot([0, 1], [0, 1], "--", color="grey")
     axes.plot(confidence, accuracy, marker="o", markersize=3)
-    axes.set(xlabel="confidence", ylabel="accuracy")
+    axes.set(xlabel=names[0], ylabel=names[1])
     return figure
 
 

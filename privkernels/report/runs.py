@@ -1,7 +1,6 @@
 """A run's two pages: the one that may be published, and the one under private/."""
 
 import math
-from collections.abc import Callable
 from pathlib import PurePath
 from typing import Any
 
@@ -9,34 +8,35 @@ from ..dp.statement import attack
 from . import plots
 from .page import Page
 
+NAMES = {"auc": "AUC", "rmse": "RMSE", "r2": "R²"}
 Curve = list[dict[str, Any]]
 NOT_FOR_PUBLISHING = (
     "This page depends on the training data outside any guarantee. Do not publish it."
 )
 
 
-def _curves(page: Page, curve: Curve) -> None:
+def curves(page: Page, curve: Curve) -> None:
     if curve:
         names = [name for name in curve[0] if name != "epoch"]
         series = {name: [point.get(name) for point in curve] for name in names}
         page.figure("During training", plots.lines("epoch", [p["epoch"] for p in curve], series))
 
 
-def _meaning(metrics: dict[str, Any]) -> str:
+def _meaning(metrics: dict[str, Any], unit: str | None) -> str:
     epsilon = metrics["epsilon"]
     if epsilon > 20:
         return "At an ε this large, the bound rules out next to nothing."
     # Without the privacy loss distribution, as for PD-SGD, (ε, δ) gives a looser bound.
     loose = (math.exp(epsilon) + metrics["delta"]) / (1 + math.exp(epsilon))
-    return (
-        f"In plain words: {attack(metrics.get('attack_success', loose), 'record')} That is a worst "
-        "case; a smaller ε brings it nearer to 50%. A person with several records is protected "
-        "less."
+    words = attack(metrics.get("attack_success", loose), unit or "record")
+    return f"In plain words: {words} That is a worst case; a smaller ε brings it nearer to 50%." + (
+        "" if unit else " A person with several records is protected less."
     )
 
 
 def _data(settings: dict[str, Any], metrics: dict[str, Any]) -> str:
-    return f"{PurePath(settings['data']).name}, {metrics['train_examples']:,} records"
+    about = "about " if settings.get("preparation") else ""
+    return f"{PurePath(settings['data']).name}, {about}{metrics['train_examples']:,} records"
 
 
 def audited(page: Page, settings: dict[str, Any], metrics: dict[str, Any]) -> None:
@@ -46,17 +46,13 @@ def audited(page: Page, settings: dict[str, Any], metrics: dict[str, Any]) -> No
 
 
 def public(
-    settings: dict[str, Any],
-    summary: str,
-    metrics: dict[str, Any],
-    curve: Curve,
-    illustrate: Callable[[Page], None],
-) -> str:
+    settings: dict[str, Any], summary: str, metrics: dict[str, Any], noised: list[str]
+) -> Page:
     """Takes only what may be published: nothing measured on the training data, and no timing."""
     page = Page(f"{settings['method']} run: {settings['model']}")
     page.notice("Privacy guarantee", metrics["guarantee"], good=metrics["private"])
     if metrics["private"]:
-        page.text(_meaning(metrics))
+        page.text(_meaning(metrics, settings.get("manifest", {}).get("unit")))
     page.table(
         "What was trained",
         {
@@ -68,17 +64,48 @@ def public(
             "below, with their paths and the names of labels and columns, are among them.",
         },
     )
-    page.table("Results", {k: v for k, v in metrics.items() if k not in ("guarantee", "method")})
-    page.text("The scores come from held-out data, which no guarantee covers.")
-    _curves(page, curve)
-    illustrate(page)
-    page.table("Settings", {k: v for k, v in settings.items() if v is not None}, folded=True)
-    return page.html()
+    if metrics.get("preparation_epsilon"):
+        lines = {"preparation alone: the count, classes and ranges": metrics["preparation_epsilon"]}
+        total = "in all, with training" + (" or with the scores" if noised else "")
+        page.table("What was spent, in ε", lines | {total: metrics["epsilon"]})
+    skipped = ("guarantee", "method", "test_", "baseline_", "validation_")
+    own = {k: v for k, v in metrics.items() if not k.startswith(skipped) or k.endswith("examples")}
+    page.table("The run", own)
+    return page
 
 
-def private(settings: dict[str, Any], curve: Curve, illustrate: Callable[[Page], None]) -> str:
+def scores(page: Page, parts: dict[str, dict[str, Any]], noised: list[str]) -> None:
+    """`parts` has the Scores of each part of the held-out data."""
+    test = parts["test"]
+    rows = [
+        {"score": NAMES.get(name, name.replace("_", " "))}
+        | {part: own["figures"].get(name, "") for part, own in parts.items()}
+        | ({"trivial baseline": test["baselines"].get(name, "")} if test["baselines"] else {})
+        for name in test["figures"]
+    ]
+    page.grid("Scores", rows)
+    if test["baselines"]:
+        page.text("The trivial baseline gives every example the same answer, the best there is.")
+    if noised:
+        page.text(
+            f"The {' and '.join(noised)} scores carry noise, and count each unit alike, since that "
+            "data is protected as the rest is. With few examples of a class they are rough. "
+            "The exact ones are in private/scores.json."
+        )
+    else:
+        page.text("The scores come from held-out data, which no guarantee covers.")
+    if test["calibration"]:
+        predicted, observed = zip(*test["calibration"], strict=True)
+        axes = "predicted probability", "observed share"
+        page.figure("Calibration", plots.reliability(predicted, observed, axes))
+
+
+def settings(page: Page, saved: dict[str, Any]) -> None:
+    shown = {k: v for k, v in saved.items() if v is not None and k != "manifest"}
+    page.table("Settings", shown, folded=True)
+
+
+def private(settings: dict[str, Any]) -> Page:
     page = Page(f"Private notes on the {settings['method']} run")
     page.notice("Not for release", NOT_FOR_PUBLISHING, good=False)
-    _curves(page, curve)
-    illustrate(page)
-    return page.html()
+    return page

@@ -6,24 +6,27 @@ from typing import Any
 
 import torch
 
-from .. import __version__, _storage
-from .._ranks import ALONE, Ranks
+from .. import __version__
 from ..dp import sharding
 from ..ops import _dispatch
 from ..ops.noise import NoiseStream
-from .method import Method
-from .run_folder import RunFolder
+from ..runtime import storage
+from ..runtime.ranks import ALONE, Ranks
+from .config import RunConfig, chosen
+from .run_folder import PREPARED, RunFolder
+from .trainer import Trainer
 
 RELEASED = "private/released.json"
 FREE_ON_RESUME = {
     "device", "micro_batch_size", "data", "test_data", "schema", "privkernels_version",
     "checkpoint_minutes", "tensorboard", "shard", "workers", "images", "class_names",
+    "encoding",
 }  # fmt: skip
 
 
-def environment(config: Any, ranks: Ranks = ALONE) -> list[str]:
+def environment(config: RunConfig, ranks: Ranks = ALONE) -> list[str]:
     """What rounding depends on, on every rank: a node may come back as another machine."""
-    device = torch.device(config.device)
+    device = torch.device(chosen(config.device))
     software = __version__, torch.__version__, _dispatch.describe(device)
     facts = [*map(str, [*software, device, torch.get_num_threads(), config.micro_batch_size])]
     if ranks.size == 1:
@@ -41,17 +44,17 @@ class Checkpoints:
     """
 
     def __init__(
-        self, folder: RunFolder, method: Method, settings: dict[str, Any], fingerprint: str
+        self, folder: RunFolder, trainer: Trainer, settings: dict[str, Any], fingerprint: str
     ) -> None:
-        self._folder, self._method, self._ranks = folder, method, method.ranks
+        self._folder, self._trainer, self._ranks = folder, trainer, trainer.task.ranks
         self._identity = {"settings": settings, "data": fingerprint}
-        self._environment = environment(method.config, self._ranks)
-        self._sharded = getattr(method.config, "shard", False)
+        self._environment = environment(trainer.config, self._ranks)
+        self._sharded = getattr(trainer.config, "shard", False)
         self._latest = folder.checkpoint
         self._previous = self._latest.with_stem("checkpoint-previous")
 
     def save(self, step: int, progress: dict[str, Any]) -> None:
-        method, module = self._method, self._method.task.module
+        trainer, module = self._trainer, self._trainer.task.module
         weights = module.state_dict()
         frozen = {name for name, p in module.named_parameters() if not p.requires_grad}
         state = {
@@ -60,9 +63,9 @@ class Checkpoints:
             "environment": self._environment,
             "step": step,
             "model": {k: v for k, v in weights.items() if k not in frozen},
-            "optimizer": method.optimizer.state_dict(),
-            "stream": method.stream.state_dict(),
-            "method": method.state_dict(),
+            "optimizer": trainer.optimizer.state_dict(),
+            "stream": trainer.rule.stream.state_dict(),
+            "method": trainer.state_dict(),
         }
         sharding.write_on_first(self._ranks, state, self._write)
         self._ranks.on_each(lambda: self._note(step))
@@ -72,9 +75,7 @@ class Checkpoints:
         rank's disk is lost."""
         note = json.loads(json.dumps({**self._identity, "step": step}))
         if self._noted() != note:
-            self._folder.path.mkdir(parents=True, exist_ok=True)
-            self._folder.private.mkdir(mode=0o700, exist_ok=True)
-            self._folder.write_json(RELEASED, note)
+            self._folder.keep(RELEASED, note)
 
     def _noted(self) -> dict[str, Any] | None:
         return self._folder.read_json(RELEASED) if (self._folder.path / RELEASED).exists() else None
@@ -82,7 +83,7 @@ class Checkpoints:
     def _write(self, state: dict[str, Any]) -> None:
         fresh = self._latest.with_stem("checkpoint-next")
         try:
-            _storage.save(state, fresh)
+            storage.save(state, fresh)
             if self._latest.exists():
                 self._latest.replace(self._previous)
             fresh.replace(self._latest)
@@ -97,7 +98,8 @@ class Checkpoints:
         if self._ranks.first:
             self._previous.unlink(missing_ok=True)
         elif not self._folder.private.joinpath("lock").exists():
-            (self._folder.path / RELEASED).unlink(missing_ok=True)
+            for name in (RELEASED, PREPARED):
+                (self._folder.path / name).unlink(missing_ok=True)
 
     def _path(self) -> Path | None:
         return next((path for path in (self._latest, self._previous) if path.exists()), None)
@@ -113,7 +115,7 @@ class Checkpoints:
                 "disk"
             )
         notes = [note for note in self._ranks.on_each(self._noted) if note]
-        if notes and not self._method.config.resume:
+        if notes and not self._trainer.config.resume:
             raise ValueError(
                 f"{self._folder.path} holds an unfinished run on another node: pass --resume, or "
                 "another --out"
@@ -125,7 +127,7 @@ class Checkpoints:
     def _read(self) -> dict[str, Any] | None:
         path = self._path()
         try:
-            return _storage.load(path, mapped=self._sharded) if path else None
+            return storage.load(path, mapped=self._sharded) if path else None
         except ValueError as error:
             spare = path == self._latest and self._previous.exists()
             start = f"the one before, {self._previous.name}" if spare else "the beginning"
@@ -142,9 +144,9 @@ class Checkpoints:
 
     def restore(self) -> tuple[int, int, dict[str, Any]]:
         """The step to go on from, the steps that were lost before it, and the saved progress."""
-        method, released = self._method, self._survey()
+        trainer, released = self._trainer, self._survey()
         if self._sharded:
-            device = torch.device(method.config.device)
+            device = torch.device(trainer.config.device)
             state = sharding.read_on_first(self._ranks, self._read, device)
             for name in [name for name in state or () if name not in ("model", "optimizer")]:
                 state[name] = sharding.fetched(state[name])
@@ -154,31 +156,31 @@ class Checkpoints:
             self._check_same(state)
             self._load(state)
         step = state["step"] if state else 0
-        if method.stream.seeded:
+        if trainer.rule.stream.seeded:
             if state:
-                method.stream.load_state_dict(state["stream"])
+                trainer.rule.stream.load_state_dict(state["stream"])
             return step, 0, state or {}
         # Steps beyond the checkpoint whose figures were shown have spent their share of the budget.
         lost = max(0, released["step"] - step) if released else 0
         # The same noise on gradients that were rounded otherwise would not be one release, and a
         # GPU's rounding varies from run to run.
         repeatable = state and state["environment"] == self._environment
-        replay = repeatable and not lost and method.config.device == "cpu"
+        replay = repeatable and not lost and trainer.config.device == "cpu"
         key = state["stream"] if state and replay else NoiseStream().state_dict()
-        method.stream.load_state_dict(self._ranks.broadcast(key))
+        trainer.rule.stream.load_state_dict(self._ranks.broadcast(key))
         return step + lost, lost, state or {}
 
     def _load(self, state: dict[str, Any]) -> None:
-        method = self._method
-        if state["stream"]["seeded"] != method.stream.seeded:
+        trainer = self._trainer
+        if state["stream"]["seeded"] != trainer.rule.stream.seeded:
             raise ValueError(
                 f"cannot resume {self._folder.path}: noise_seed must be given both times or neither"
             )
         try:
-            sharding.load_weights(method.task.module, state["model"])
+            sharding.load_weights(trainer.task.module, state["model"])
         except RuntimeError as error:
             raise ValueError(
                 f"cannot resume {self._folder.path} with this model: {error}"
             ) from error
-        method.load_state_dict(state["method"])  # first, since it may add parameters
-        sharding.load_optimizer(method.optimizer, state["optimizer"])
+        trainer.load_state_dict(state["method"])  # first, since it may add parameters
+        sharding.load_optimizer(trainer.optimizer, state["optimizer"])

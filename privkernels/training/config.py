@@ -2,14 +2,24 @@
 
 import math
 from dataclasses import dataclass, field, fields
-from typing import TYPE_CHECKING, Any, ClassVar, Literal, get_args, get_origin
+from typing import ClassVar, Literal, TypeVar, get_args, get_origin
 
-if TYPE_CHECKING:
-    from .._ranks import Ranks
-    from .method import Method
-    from .setup import Setup
+V = TypeVar("V")
 
 FROM_PYTHON = "(given in Python)"
+# Beyond these a setting is a mistake, which would otherwise show only when time or memory ran out.
+LIMITS = {
+    "epochs": 10**6, "steps": 10**9, "image_size": 4096, "max_tokens": 2**20, "lora_rank": 4096,
+    "augmentation_multiplicity": 1024, "rows_per_unit": 10**6, "noise_multiplier": 1e9,
+    "epsilon": 1e6, "max_grad_norm": 1e30, "lr": 1e30, "devices": 4096, "powers": 10**4,
+    "submodels": 10**4, "teacher_epochs": 10**6,
+}  # fmt: skip
+
+
+def chosen(value: V | None) -> V:
+    """A setting of a config that has been completed."""
+    assert value is not None
+    return value
 
 
 @dataclass(kw_only=True)
@@ -18,14 +28,21 @@ class RunConfig:
     beta2: ClassVar[float] = 0.999  # AdamW's
 
     data: str = "digits"
-    """digits, an .npz file, a CSV, TSV or Parquet table, or a folder of images, IDX or CIFAR
-    files."""
+    """digits, a table (CSV, TSV, .xlsx, JSON Lines or Parquet), an .npz or .zip file, or a folder
+    of images, IDX or CIFAR files."""
     test_data: str | None = None
     """Held-out data. Without it, the data's own test part, or else a share of its records."""
     validation: float = 0.0
     """Share of the training records to hold out as well, for tuning."""
+    schema: str | None = None
+    """A manifest of what is public about the data, such as its size, classes and ranges. What it
+    lacks is learnt, in a private run with noise. `privkernels describe` drafts one."""
+    encoding: str | None = None
+    """Of a text file that is not UTF-8, such as cp1252."""
+    multiline: Literal["yes", "no"] | None = None
+    """Whether a CSV file's quoted cells may hold line breaks, where its quotes leave a doubt."""
     model: str | None = None
-    """mlp, cnn, resnet18, resnet20, wrn-16-4, vit, words, hf:NAME, timm:NAME or MODULE:FUNCTION.
+    """table, linear, mlp, cnn, resnet18, resnet20, wrn-16-4, vit, words, hf:NAME, timm:NAME or MODULE:FUNCTION.
     This and every other setting left at None is chosen to suit the data's shape."""
     epochs: int | None = None
     batch_size: int | None = None
@@ -44,7 +61,7 @@ class RunConfig:
     augment: bool = False
     """Shift and mirror images at random."""
     seed: int = 0
-    """Public randomness only: initial weights and the held-out split."""
+    """Public randomness only: initial weights and, without privacy, the held-out split."""
     device: str | None = None
     """cpu, cuda or cuda:N. A GPU if there is one."""
     bfloat16: bool = False
@@ -67,6 +84,9 @@ class RunConfig:
                 )
         self._require_non_negative("weight_decay", "seed", "checkpoint_minutes")
         self._check_choices()
+        for name, limit in LIMITS.items():
+            if limit < (getattr(self, name, None) or 0) < math.inf:
+                raise ValueError(f"{name} is {getattr(self, name)}, over the limit of {limit:,}")
         if self.resume and self.out is None:
             raise ValueError("resume needs out, the folder of the run to go on with")
 
@@ -93,30 +113,31 @@ class RunConfig:
             if choices and value not in (*choices, entry.default):
                 raise ValueError(f"{entry.name} must be one of {', '.join(choices)}, not {value}")
 
-    def _method_class(self) -> "type[Method]":
-        raise NotImplementedError
-
-    def _prepare(self, ranks: "Ranks", *given: Any) -> "Setup":
-        """`given` is what `train` takes from Python: model, data, test_data and teacher."""
-        raise NotImplementedError
-
 
 @dataclass(kw_only=True)
 class TrainConfig(RunConfig):
-    """For the methods that train a classifier."""
+    """For the methods that learn from labels."""
 
+    any_task: ClassVar[bool] = False  # or it takes classes alone
+    learns_columns: ClassVar[bool] = True  # or it reads a table by fixed rules
+
+    task: Literal["classify", "multilabel", "regress"] | None = None
+    """Whether a label is a class, a set of tags or a number. By default what the labels suggest."""
+    unit: str | None = None
+    """The column that says whose a row is. A private run then protects that person, and every run
+    keeps a person's rows on one side of a split. It is never a feature."""
     lora_rank: int = 0
     """Train low-rank adapters and the head of an hf: or timm: model, not all its weights."""
     image_size: int = 32
     """Side that the images of a folder are resized to."""
     label: str = "label"
-    """A table's column of labels."""
+    """A table's column of labels; for multilabel, one of tags, or several columns, as in a,b,c."""
     text_column: str | None = None
     """Read only this column of a table, as texts."""
-    schema: str | None = None
-    """A JSON file that declares columns' ranges or categories, or leaves columns out."""
     decimal: Literal["point", "comma"] | None = None
     """A table's decimal mark, where its numbers leave a doubt."""
+    dates: Literal["day-first", "month-first"] | None = None
+    """How to read 01/02/2024, where a table's other dates do not show it."""
     max_tokens: int = 128
     """Texts are cut to this length."""
 
@@ -129,15 +150,23 @@ class TrainConfig(RunConfig):
         """A method's own choice for examples of this shape."""
         return None
 
-    def _prepare(self, ranks: "Ranks", *given: Any) -> "Setup":
-        from .setup import prepare
 
-        return prepare(self, *given, ranks=ranks)
+@dataclass(kw_only=True)
+class AnyTaskConfig(TrainConfig):
+    any_task: ClassVar[bool] = True
+
+    class_weights: tuple[str, ...] = ()
+    """balanced, or weights such as sick=10. They trade calibrated probabilities for recall."""
+    no_calibration: bool = False
+    """Leave the probabilities as the model gives them, with no temperature from held-out data."""
 
 
 @dataclass(kw_only=True)
 class PrivateConfig(RunConfig):
     """For the methods that take DP-SGD's step."""
+
+    usual_epsilon: ClassVar[float] = 3.0
+    record: ClassVar[str] = "one record"
 
     epsilon: float | None = None
     """The privacy budget, which sets the noise. Unless --noise-multiplier is given, 3 for a
@@ -146,8 +175,10 @@ class PrivateConfig(RunConfig):
     """1e-5, or 1 / (2 records) for 100,000 records and more."""
     noise_multiplier: float | None = None
     """The noise's standard deviation over the clip norm, in place of --epsilon."""
-    max_grad_norm: float = 0.1
-    """The bound on one example's gradient."""
+    max_grad_norm: float | None = None
+    """The bound on one unit's gradient: 1.5 for a table, and otherwise 0.1."""
+    rows_per_unit: int = 8
+    """With --unit, the most rows of a person whose gradients are averaged in one step."""
     clipping: Literal["flat", "automatic"] = "flat"
     accountant: Literal["pld", "rdp"] = "pld"
     augmentation_multiplicity: int = 1
@@ -160,13 +191,25 @@ class PrivateConfig(RunConfig):
     def __post_init__(self) -> None:
         super().__post_init__()
         self._require_positive(
-            "epsilon", "noise_multiplier", "max_grad_norm", "augmentation_multiplicity"
+            "epsilon",
+            "noise_multiplier",
+            "max_grad_norm",
+            "augmentation_multiplicity",
+            "rows_per_unit",
         )
         self._require_probability("delta")
         if self.epsilon is not None and self.noise_multiplier is not None:
             raise ValueError("give epsilon or noise_multiplier, not both")
         if self.augmentation_multiplicity > 1 and not self.augment:
             raise ValueError("augmentation_multiplicity needs augment")
+
+    @property
+    def is_private(self) -> bool:
+        """But for a seed."""
+        return True
+
+    def delta_for(self, units: int) -> float:
+        return self.delta or (1e-5 if units < 100_000 else 0.5 / units)
 
 
 @dataclass(kw_only=True)
@@ -197,3 +240,40 @@ class SplitModelConfig(TrainConfig):
 
     def _default_model(self, shape: tuple[int, ...]) -> str | None:
         return {1: "mlp-3", 3: "resnet8"}.get(len(shape))
+
+
+@dataclass(kw_only=True)
+class VisionConfig(RunConfig):
+    beta2: ClassVar[float] = 0.95
+
+    data: str = "scenes"
+    """WebDataset shards (a file, a folder or a pattern), COCO JSON, a CSV, TSV or JSON Lines file
+    beside its images, or the generated scenes or textures; scenes:N has N of them."""
+    images: str | None = None
+    """The folder of the images that a file lists, if it is not beside that file."""
+    test_share: float = 0.1
+    """Share of the images to hold out, without --test-data."""
+    model: Literal["micro", "mini", "tiny", "small", "base", "large"] | None = None
+    """micro and mini suit two cores; the others are the published sizes."""
+    steps: int | None = None
+    """In place of --epochs."""
+    weight_decay: float = 0.05
+    warmup: float = 0.1
+    """Share of the steps over which the learning rate rises from zero."""
+    horizon: float = 1.0
+    """The learning rate would reach zero after this many times the steps."""
+    augment: bool = False
+    """Crop, resize and mirror images at random."""
+    workers: int | None = None
+    """Threads that decode images. By default the cores that the model leaves free."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self._require_positive("steps")
+        self._require_probability("test_share")
+        if self.steps and self.epochs:
+            raise ValueError("give steps or epochs, not both")
+        if not 1 <= self.horizon < 1e6:
+            raise ValueError(f"horizon must be at least 1, not {self.horizon}")
+        if not 0 <= (self.workers or 0) <= 1024:
+            raise ValueError(f"workers must lie between 0 and 1024, not {self.workers}")

@@ -8,25 +8,33 @@ from pathlib import Path
 from types import SimpleNamespace
 from typing import Any, TypeVar
 
-from .. import _storage, data
-from ..data.examples import Examples, Splits
+from ..data import reading
+from ..data.examples import Examples
+from ..data.manifest import Manifest
+from ..data.source import Options, Source
+from ..data.statistics import EXACT
+from ..data.tabular import Tabular
 from ..models.classifier import Classifier
 from ..ops._dispatch import choose_device
-from .config import FROM_PYTHON, RunConfig, TrainConfig
-from .run_folder import RunFolder
-from .setup import build_model, check_like, make_task, split
-from .task import Task
+from ..runtime import storage
+from ..tasks.supervised import Classify, Supervised
+from .config import FROM_PYTHON, AnyTaskConfig, RunConfig, TrainConfig
+from .labelled import Labelled, build_model, check_like, make_task
+from .preparation import Prepared
+from .run_folder import PREPARED, RunFolder
+from .setup import Given
 
 Config = TypeVar("Config", bound=RunConfig)
 
 
-def saved_config(kind: type[Config], settings: Mapping[str, Any]) -> Config:
+def saved_values(kind: type[RunConfig], settings: Mapping[str, Any]) -> dict[str, Any]:
     """As far as `kind` has these settings. Those that it has gained since keep their defaults."""
     names = {field.name for field in dataclasses.fields(kind)}
-    known: Any = {
-        k: tuple(v) if isinstance(v, list) else v for k, v in settings.items() if k in names
-    }
-    return kind(**known)
+    return {k: tuple(v) if isinstance(v, list) else v for k, v in settings.items() if k in names}
+
+
+def saved_config(kind: type[Config], settings: Mapping[str, Any]) -> Config:
+    return kind(**saved_values(kind, settings))
 
 
 class OpenedRun:
@@ -36,13 +44,25 @@ class OpenedRun:
         if not self.folder.finished:
             raise ValueError(f"{self.folder.path} is unfinished: train it on with --resume")
         self.settings.device = str(choose_device(device))
+        self.prepared = Prepared.published(vars(self.settings))
+        self.manifest = self.prepared.manifest
+
+    def with_secret(self) -> Prepared:
+        """Which says who was held out."""
+        if self.prepared.cost is None:
+            return self.prepared
+        if not (self.folder.path / PREPARED).exists():
+            raise ValueError(
+                f"only {self.folder.path / PREPARED} says who was held out, and it is gone"
+            )
+        return Prepared.of(self.folder.read_json(PREPARED))
 
     def config(self, kind: type[Config]) -> Config:
         return saved_config(kind, vars(self.settings))
 
 
 class FinishedRun(OpenedRun):
-    """Of a classifier."""
+    """Of a model that learnt from labels."""
 
     def __init__(
         self, path: str | Path, *, model: str | None = None, device: str | None = None
@@ -55,40 +75,68 @@ class FinishedRun(OpenedRun):
         self.shape = tuple(self.settings.input_shape)
         if self.settings.model == FROM_PYTHON:
             raise ValueError("the run's model was given in Python: name it with --model")
+        self._recipe = self.config(AnyTaskConfig)
+        self.temperature = self.folder.read_json("metrics.json").get("calibration_temperature", 1.0)
 
-    def read(self, source: str, *, labelled: bool = True) -> Splits:
-        """Other data, by the rules of the training data."""
-        columns = getattr(self.settings, "columns", None)
-        return data.read(source, self.settings, columns=columns, labelled=labelled)
+    def read(
+        self, data: Any, *, labelled: bool = True, whole: bool = False, **dialect: str | None
+    ) -> tuple[Source, Manifest]:
+        """Other data, or its test part, and how to read it: by the rules of the training data, but
+        in the `dialect` that is given, or that its own cells prove."""
+        manifest, recipe = self.manifest, self._recipe
+        options = Options(labelled=labelled, image_size=recipe.image_size)
+        own = isinstance(data, str) and reading.absolute(data) in (recipe.data, recipe.test_data)
+        if not own:
+            manifest = manifest.but(encoding=None, multiline=None, decimal=None, dates=None)
+        multiline = dialect.pop("multiline", None)
+        manifest = manifest.given(**dialect, multiline=multiline and multiline == "yes")
+        if isinstance(data, str):
+            first, part = reading.read(data, manifest, options)
+            source = first if part is None or whole else part
+        else:
+            source = reading.given(data, "data", manifest, options)
+        if isinstance(source, Tabular) and not own:
+            manifest = source.with_dialect(manifest, EXACT, 1)
+        usual = {name: getattr(self.manifest, name) for name in ("decimal", "dates")}
+        return source, manifest.but(**{k: getattr(manifest, k) or v for k, v in usual.items()})
+
+    def examples(self, data: Any, **options: Any) -> Examples:
+        source, manifest = self.read(data, **options)
+        return source.examples(manifest, lenient=self.prepared.cost is not None)
 
     def checkpoint(self) -> dict[str, Any]:
-        return _storage.load(self.folder.checkpoint)
+        return storage.load(self.folder.checkpoint)
 
     def fresh(self, seed: int) -> Classifier:
         """The untrained model."""
-        return build_model(self.settings, self.shape, len(self.settings.classes), seed)
+        return build_model(self._recipe, self.shape, self.manifest, seed)
 
     @functools.cached_property
     def classifier(self) -> Classifier:
-        merged = SimpleNamespace(**{**vars(self.settings), "lora_rank": 0})
-        classifier = build_model(merged, self.shape, len(self.settings.classes), 0)
+        merged = dataclasses.replace(self._recipe, lora_rank=0)
+        classifier = build_model(merged, self.shape, self.manifest, 0)
         self.folder.load_weights(classifier.module)
         classifier.module.eval()
         return classifier
 
-    def task(self, examples: Examples, classifier: Classifier | None = None) -> Task:
+    def task(self, examples: Examples, classifier: Classifier | None = None) -> Supervised:
         check_like(examples, self.shape, self.settings.input_dtype)
         classifier = classifier or self.classifier
-        return make_task(classifier, examples, self.settings.classes, self.settings, self.fresh)
+        return make_task(classifier, examples, self.manifest, self._recipe, self.fresh)
 
-    def splits(self) -> dict[str, Examples]:
+    def classification(self, examples: Examples, classifier: Classifier | None = None) -> Classify:
+        if not isinstance(task := self.task(examples, classifier), Classify):
+            raise ValueError(f"this needs a classifier, but the run's task is {self.manifest.task}")
+        return task
+
+    def splits(self, *, checked: bool = True) -> dict[str, Examples]:
         """The data, cut as it was for training."""
         if FROM_PYTHON in (self.settings.data, self.settings.test_data):
             raise ValueError("the run's data was given in Python, so it cannot be read again")
-        splits = split(self.settings)
-        if not self.folder.checkpoint.exists():
+        splits = Labelled(self._recipe, Given(), self.manifest).split(self.with_secret())
+        if checked and not self.folder.checkpoint.exists():
             print("The run has no checkpoint to check the data against.", file=sys.stderr)
-        elif splits["train"].fingerprint() != self.checkpoint()["data"]:
+        elif checked and splits["train"].fingerprint() != self.checkpoint()["data"]:
             raise ValueError(
                 f"{self.settings.data} has changed since {self.folder.path} was trained"
             )

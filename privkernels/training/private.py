@@ -1,147 +1,194 @@
-"""DP-SGD's step, which every differentially private method builds on."""
+"""The private rule: DP-SGD's step, for any task."""
 
 import dataclasses
+import math
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.optim import Optimizer
 
-from ..dp import ModuleValidator, get_noise_multiplier
-from ..dp.accounting import Accountant, epsilon_on_the_way
+from ..dp import ModuleValidator
+from ..dp.accounting import Accountant
 from ..dp.clipping import AutomaticClipping, FlatClipping
 from ..dp.mechanism import Mechanism
 from ..dp.optimizer import DPOptimizer, is_sharded
-from ..dp.sampling import PoissonSampler
+from ..dp.preparation import Preparation, mu_for_scores, noise_for, total_epsilon
+from ..dp.sampling import PoissonSampler, Units, ranges
 from ..dp.stand_in import to_standard_module
 from ..dp.statement import rounded_up
 from ..ops.noise import NoiseStream
-from .method import Job, Method, total_steps
-from .task import Task
+from ..tasks.task import Batch, Task
+from .config import PrivateConfig, chosen
+from .trainer import Objective, Rule, T, total_steps
+
+P = TypeVar("P", bound=PrivateConfig)
 
 
-def with_budget(config: Any, records: int, epsilon: float) -> Any:
-    return dataclasses.replace(
-        config,
-        epsilon=config.epsilon or (None if config.noise_multiplier else epsilon),
-        delta=config.delta or (1e-5 if records < 100_000 else 0.5 / records),
+def _spent(task: Task) -> Preparation:
+    return task.public.preparation if task.public else Preparation()
+
+
+def with_budget(config: P, task: Task) -> P:
+    epsilon = config.epsilon or (None if config.noise_multiplier else config.usual_epsilon)
+    return dataclasses.replace(config, epsilon=epsilon, delta=config.delta_for(task.size))
+
+
+def noise_multiplier(config: PrivateConfig, task: Task) -> float:
+    rate, steps = chosen(config.batch_size) / task.size, total_steps(config, task.size)
+    return config.noise_multiplier or noise_for(
+        _spent(task), chosen(config.epsilon), rate, steps, chosen(config.delta), config.accountant
     )
 
 
-def noise_multiplier(config: Any, records: int) -> float:
-    return config.noise_multiplier or get_noise_multiplier(
-        target_epsilon=config.epsilon,
-        target_delta=config.delta,
-        sample_rate=config.batch_size / records,
-        steps=total_steps(config, records),
-        accountant=config.accountant,
-    )
+class Private(Rule[P, T]):
+    """With `config.simulate`, the batch and the noise shrink, which voids the guarantee."""
 
-
-class Private(Method):
-    unit = "one training record"
-    public = "The number of records and the set of labels count as public."
-
-    def __init__(
-        self, config: Any, task: Task, optimizer: torch.optim.Optimizer, shrink: float = 1.0
-    ) -> None:
-        """`shrink` divides the batch and the noise, which voids the guarantee."""
+    def __init__(self, config: P, task: T, optimizer: Optimizer) -> None:
         super().__init__(config, task, optimizer)
-        self.stream = NoiseStream(config.noise_seed)
-        self.rate = config.batch_size / len(task)
-        self.noise_multiplier = self.ranks.on_first(lambda: noise_multiplier(config, len(task)))
-        Private.start_training(self)
+        self.stream, self._spent = NoiseStream(config.noise_seed), _spent(task)
+        self._delta, self._shrink = chosen(config.delta), getattr(config, "simulate", 1.0)
+        self.preparation_epsilon = self._spent.epsilon(self._delta)
+        self.rate = chosen(config.batch_size) / task.size
+        self.noise_multiplier = self.ranks.on_first(lambda: noise_multiplier(config, task))
+        task.module.train()
+        self.start()
         module = to_standard_module(task.module)
         ModuleValidator.validate(module, strict=True)
-        views = config.augmentation_multiplicity
-        self._sampler = PoissonSampler(len(task), self.rate / shrink, views=views, ranks=self.ranks)
+        units = None if task.units is None else Units(task.units, len(task), config.rows_per_unit)
+        self._sampler = PoissonSampler(
+            len(task) if units is None else len(units),
+            self.rate / self._shrink,
+            units=units,
+            views=config.augmentation_multiplicity,
+            ranks=self.ranks,
+        )
+        self._sampler.expected = task.size * self._sampler.rate  # the true count is secret
         self._mechanism = Mechanism(
             self._sampler,
-            noise_multiplier=self.noise_multiplier / shrink,
-            max_grad_norm=config.max_grad_norm,
+            noise_multiplier=self.noise_multiplier / self._shrink,
+            max_grad_norm=chosen(config.max_grad_norm),
             clipping=FlatClipping() if config.clipping == "flat" else AutomaticClipping(),
             accountant=Accountant(config.accountant),
             stream=self.stream,
         )
         self._private = DPOptimizer(optimizer, module, self._mechanism, loss_reduction="mean")
         self._sharded = is_sharded(module)
-        self._plan = self._mechanism.planned(self.steps, shrink)
         self._earlier_steps = len(self._mechanism.accountant)
 
     def notices(self) -> list[str]:
+        if self.epsilon(self.steps) == math.inf:
+            raise ValueError(f"noise_multiplier {self.noise_multiplier:g} is too small for any ε")
         notices = super().notices()
-        if self.config.delta * len(self.task) >= 1:
+        if self._delta * self.task.size >= 1:
             notices.append("delta is at least 1 / records: that permits publishing whole records.")
-        return notices
+        return notices + ([self.guarantee()] if self._shrink > 1 else [])
 
-    def start_training(self) -> None:
-        Method.start_training(self)
+    def start(self) -> None:
         self.task.freeze_statistics()
 
-    def pieces(self, rows: np.ndarray, most: int) -> list[np.ndarray]:
-        """A sharded model communicates in every pass, so there no rank may skip an empty piece."""
-        parts = [p for p in self.task.pieces(rows, most, self.ranks) if len(p) or self._sharded]
-        ones = [(rows[part], np.ones(len(part), np.int64)) for part in parts]
-        self._pieces = self._sampler.pieces(ones or [(rows[:0], np.ones(0, np.int64))])
-        self._sampler.hand_out(self._pieces[0])
-        return parts
+    def _pieces(self, rows: np.ndarray, counts: np.ndarray) -> list[np.ndarray]:
+        """This rank's micro-batches, as places among the units."""
+        most = max(1, self.task.micro_batch_size // self._sampler.views)
+        if self.task.units is None:
+            parts = self.task.pieces(rows, most, self.ranks)
+        else:
+            most = max(1, most * len(counts) // max(1, len(rows)))
+            parts = self.ranks.cut(np.arange(len(counts)), most) if len(rows) else []
+        # A sharded model communicates in every pass, so there no rank may skip an empty piece.
+        return [part for part in parts if len(part) or self._sharded]
 
-    def _loss_of(self, job: Job, positions: np.ndarray) -> Tensor:
-        rows, words = job
-        return next(
-            self.job_losses([(rows[positions], None if words is None else words[positions])])
-        )
-
-    def step(self, index: int) -> Tensor:
-        rows, _ = self._sampler.sample(self.stream._child(f"sampling {index}"))
+    def step(self, index: int, objective: Objective[P, T]) -> Tensor:
+        sampler = self._sampler
+        rows, counts = sampler.sample(self.stream._child(f"sampling {index}"))
+        parts, starts = self._pieces(rows, counts), counts.cumsum() - counts
+        places = [ranges(starts[part], counts[part]) for part in parts]
+        own = [(rows[place], counts[part]) for place, part in zip(places, parts, strict=True)]
+        pieces = sampler.pieces(own or [(rows[:0], counts[:0])])
+        sampler.hand_out(pieces[0])
         self._mechanism.use(self.stream._child(f"noise {index}"))
         self._private.zero_grad()
         total, seen = torch.zeros((), device=self.config.device), 0
-        with self.jobs(index, rows, self.config.augmentation_multiplicity) as jobs:
-            for piece, job, loss in zip(self._pieces, jobs, self.job_losses(jobs), strict=False):
-                piece.again, self._sampler.announced = partial(self._loss_of, job), piece
+
+        def again(batch: Batch, positions: np.ndarray) -> Tensor:
+            return next(objective.losses([batch.taking(positions)]))
+
+        with self.batches(index, rows, places, sampler.views) as batches:
+            for piece, batch, loss in zip(pieces, batches, objective.losses(batches), strict=False):
+                piece.again, sampler.announced = partial(again, batch), piece
                 loss.backward()
-                total, seen = total + loss.detach() * len(piece.counts), seen + len(piece.counts)
+                total, seen = total + loss.detach() * len(piece.rows), seen + len(piece.rows)
         self._private.step()
         return total / seen
 
     def epsilon(self, steps: int) -> float:
         """Steps that were lost with a checkpoint stay charged, so ε goes by the step's number."""
-        (run,), kind = self._plan.history, self._plan.mechanism()
-        return epsilon_on_the_way(run, steps, self.config.delta, kind)
+        run = self.noise_multiplier, self.rate, self.steps
+        return total_epsilon(self._spent, run, steps, self._delta, self.config.accountant)
+
+    def mu_for_scores(self) -> float:
+        return mu_for_scores(self._spent, self.epsilon(self.steps), self._delta)
 
     def progress(self, steps: int) -> dict[str, float]:
-        return {"epsilon": self.epsilon(steps)}
+        return {} if self._shrink > 1 else {"epsilon": self.epsilon(steps)}
 
-    def metrics(self, test: Task) -> dict[str, Any]:
-        return {
-            "private": not self.stream.seeded,
+    def metrics(self, test: T) -> dict[str, Any]:
+        spent, ledger = self._spent, Accountant()
+        before = spent.entries(math.hypot(spent.first, spent.later))
+        ledger.history = [*before, (self.noise_multiplier, self.rate, self.steps)]
+        figures = {
             "epsilon": self.epsilon(self.steps),
-            "delta": self.config.delta,
-            "attack_success": self._plan.attack_success(),
+            "preparation_epsilon": self.preparation_epsilon,
+            "delta": self._delta,
+            "attack_success": min(1.0, ledger.attack_success() + spent.delta),
+            "noise": "independent",
             "noise_multiplier": self.noise_multiplier,
             "sample_rate": self.rate,
             "max_grad_norm": self.config.max_grad_norm,
             "accountant": self.config.accountant,
         }
+        if self._shrink > 1:
+            return {"private": False, "simulated": figures}
+        return {"private": not self.stream.seeded, **figures}
 
     def guarantee(self) -> str:
-        budget = f"ε = {rounded_up(self.epsilon(self.steps), 3)}, δ = {self.config.delta:g}"
+        config = self.config
+        budget = f"ε = {rounded_up(self.epsilon(self.steps), 3)}, δ = {self._delta:g}"
+        if self._shrink > 1:
+            return (
+                "None. This run is not private: it is a TAN simulation, with the batch and the "
+                f"noise of a private run divided by {self._shrink:g}."
+            )
         if self.stream.seeded:
             return (
                 "None. This run is not private: its noise came from --noise-seed, and whoever "
                 f"knows the seed can remove it. With secret noise it would have had {budget}."
             )
-        earlier = (
-            f" This model had already taken {self._earlier_steps} private steps. If they were on "
-            "the same data, their ε comes on top."
-        )
-        return (
-            f"Differential privacy with {budget}, for adding or removing {self.unit}. "
-            f"{self.public} Held-out data is not protected, and trying several settings on the "
-            f"same data spends more.{earlier if self._earlier_steps else ''}"
-        )
+        name = getattr(config, "unit", None) or "unit"
+        unit = config.record if self.task.units is None else f"all the records of one {name}"
+        sentences = [f"Differential privacy with {budget}, for adding or removing {unit}."]
+        if self.task.public:
+            sentences.append(
+                "That includes the counts, labels and ranges that were learnt, and the scores on "
+                "any share that the run held out. The header and the schema count as public, and "
+                "test data that was given apart is not protected. Nor is a refusal of the data."
+            )
+        else:
+            sentences.append(
+                "The number of records and the set of labels count as public, and held-out data is "
+                "not protected."
+            )
+        if (init := getattr(config, "init", "random")) not in ("synthetic", "random"):
+            sentences.append(f"The initial weights from {init}, and all they reveal, are public.")
+        sentences.append("Trying several settings on the same data spends more.")
+        if self._earlier_steps:
+            sentences.append(
+                f"This model had already taken {self._earlier_steps} private steps. If they were "
+                "on the same data, their ε comes on top."
+            )
+        return " ".join(sentences)
 
     def close(self) -> None:
         to_standard_module(self.task.module)

@@ -6,75 +6,99 @@ import importlib.util
 import math
 import sys
 import time
-from typing import Any
+from collections.abc import Callable
+from functools import partial
+from typing import Any, Generic
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from tqdm import tqdm
 
-from .. import __version__
-from .._ranks import Ranks
+from .. import __version__, report
 from ..dp import sharding
 from ..ops._dispatch import choose_device
+from ..runtime.ranks import Ranks
+from . import results
 from .checkpoints import FREE_ON_RESUME, Checkpoints
-from .config import RunConfig
-from .loop import advance
-from .method import Method, steps_per_epoch
-from .run_folder import FORMAT_VERSION, RunFolder
-from .setup import Setup, make_optimizer
+from .finished import saved_values
+from .preparation import Prepared
+from .results import Results
+from .run_folder import FORMAT_VERSION, PREPARED, RunFolder
+from .setup import Setup
 from .signals import Signals
+from .trainer import C, Method, T, Trainer, steps_per_epoch
 
 MOST_EVALUATIONS = 20
 FEWEST_STEPS = 10  # between two evaluations of a run that goes by steps
 UNSAVED = ("noise_seed", "out", "resume")  # the first is the key
 
 
-def train(
-    config: RunConfig,
-    *,
-    model: nn.Module | None = None,
-    data: Any = None,
-    test_data: Any = None,
-    teacher: nn.Module | None = None,
+def run(
+    method: Method[C, T], config: C, prepare: Callable[[C, Ranks, Prepared | None], Setup[C, T]]
 ) -> dict[str, Any]:
-    """Trains a model, writes its run folder, and returns the metrics with the folder as "run".
-
-    `model` is trained in place. `data` and `test_data` are each a tuple of arrays (x, y), or a
-    Dataset of such pairs. Each, and `teacher`, takes the place of the setting with its name.
-    Under torchrun, every rank makes the same call.
-    """
     if config.tensorboard and not importlib.util.find_spec("tensorboard"):
         raise ValueError("tensorboard is not installed: install privkernels[tensorboard]")
     ranks = Ranks.join(choose_device(config.device))
     folder = RunFolder(config.out or ranks.on_first(lambda: RunFolder.unused(config.method).path))
     ranks.on_first(lambda: folder.check_available(config.resume))
     with ranks.contact(), contextlib.ExitStack() as stack:
-        setup = config._prepare(ranks, model, data, test_data, teacher)
-        optimizer = make_optimizer(setup.config, setup.train.module)
-        method = config._method_class()(setup.config, setup.train, optimizer)
-        stack.callback(method.close)
-        run = _Run(setup, method, folder)
+        config, earlier = _begun(config, folder, ranks) if config.resume else (config, None)
+        setup = prepare(config, ranks, earlier)
+        trainer = method.trainer(setup.config, setup.train)
+        stack.callback(trainer.rule.close)
+        running = _Run(method, trainer, setup, folder)
         ranks.on_first(lambda: stack.enter_context(folder.claimed(config.resume)))
-        return run.finish()
+        return running.finish()
 
 
-class _Run:
+def _begun(config: C, folder: RunFolder, ranks: Ranks) -> tuple[C, Prepared | None]:
+    """A run keeps the choices that it made, and is never prepared twice: that would be unpaid."""
+
+    def read(name: str) -> Any:
+        return folder.read_json(name) if (folder.path / name).exists() else None
+
+    settings = ranks.on_first(lambda: read("config.json") and folder.read_config())
+    kept = next(filter(None, ranks.on_each(lambda: read(PREPARED))), None)
+    if not settings:
+        return config, kept and Prepared.of(kept)
+    if settings.get("method") != config.method:
+        raise ValueError(f"{folder.path} holds a {settings.get('method')} run")
+    if settings.get("preparation") and not kept:
+        raise ValueError(
+            f"cannot resume {folder.path} without {PREPARED}, which says who was held out"
+        )
+    open_ = {k for k, v in vars(config).items() if v is None and k not in FREE_ON_RESUME}
+    choices = {k: v for k, v in saved_values(type(config), settings).items() if k in open_}
+    prepared = Prepared.of(kept) if kept else Prepared.published(settings)
+    return dataclasses.replace(config, **choices), prepared
+
+
+class _Run(Generic[C, T]):
     """Every rank takes each step and evaluates; the first one writes and speaks."""
 
-    def __init__(self, setup: Setup, method: Method, folder: RunFolder) -> None:
-        self.setup, self.config, self.method, self.folder = setup, setup.config, method, folder
-        self.ranks = method.ranks
+    def __init__(
+        self, method: Method[C, T], trainer: Trainer[C, T], setup: Setup[C, T], folder: RunFolder
+    ) -> None:
+        self.method, self.trainer, self.setup, self.folder = method, trainer, setup, folder
+        self.config, self.rule, self.ranks = setup.config, trainer.rule, setup.train.ranks
         self.step = self.lost = 0
         self.curve: list[dict[str, float]] = []  # what may be published
         self.private_curve: list[dict[str, Any]] = []
         self.losses: list[Tensor] = []  # since the last evaluation
+        self.notices = [notice for part in trainer.parts for notice in part.notices()]
         settings = {k: v for k, v in dataclasses.asdict(self.config).items() if k not in UNSAVED}
+        prepared, current = setup.prepared.content(), setup.prepared.manifest.version
         self.settings = {
-            "format_version": FORMAT_VERSION,
+            "format_version": FORMAT_VERSION if current else 1,
             "privkernels_version": __version__,
             "method": self.config.method,
             **settings,
             **setup.facts,
+            **(
+                {"manifest": prepared["manifest"], "preparation": prepared["cost"]}
+                if current
+                else {}
+            ),
         }
         fixed = {k: v for k, v in self.settings.items() if k not in FREE_ON_RESUME}
         self.ranks.require_same(
@@ -86,45 +110,81 @@ class _Run:
                 **fixed,
             }
         )
-        self.checkpoints = Checkpoints(folder, method, self.settings, setup.fingerprint)
+        self.checkpoints = Checkpoints(folder, trainer, self.settings, setup.fingerprint)
+
+    def _keep_preparation(self) -> None:
+        """On every rank's disk, before anything that it holds is shown."""
+        if self.setup.prepared.cost is not None:
+            self.ranks.on_each(lambda: self.folder.keep(PREPARED, self.setup.prepared.content()))
 
     def finish(self) -> dict[str, Any]:
-        method, held_out = self.method, self.setup.held_out
+        trainer, setup = self.trainer, self.setup
+        for part in trainer.parts:
+            part.quiet = False
         self._restore()
-        self.ranks.on_first(lambda: self.folder.write_json("config.json", self.settings))
-        for notice in method.notices():
-            method.say(notice)
+        self._keep_preparation()
+        self.ranks.on_first(self._begin)
         self._train()
-        method.close()
-        metrics: dict[str, Any] = {"method": self.config.method}
-        for name, task in held_out.items():
-            metrics |= method.scores(name, task)
-        metrics |= {
-            "train_examples": len(self.setup.train),
-            **{f"{name}_examples": len(task) for name, task in held_out.items()},
-            "steps": method.steps,
+        self.rule.close()
+        public, exact = results.score(self.method, trainer, setup)
+        self._keep_preparation()
+        known = setup.train.public
+        metrics = {
+            "method": self.config.method,
+            **public.metrics(setup.held_out),
+            "train_examples": known.rows if known else len(setup.train),
+            **({"train_units": known.units} if known and setup.train.units is not None else {}),
+            "steps": trainer.steps,
             **({"lost_steps": self.lost} if self.lost else {}),
-            **method.metrics(held_out["test"]),
-            "guarantee": method.guarantee(),
         }
-        weights = self.setup.train.published().state_dict()
-        sharding.write_on_first(self.ranks, weights, lambda whole: self._write(metrics, whole))
+        for part in trainer.parts:
+            metrics |= part.metrics(setup.held_out["test"])
+        metrics["guarantee"] = trainer.objective.guarantee() or self.rule.guarantee()
+        weights = setup.train.published().state_dict()
+        sharding.write_on_first(self.ranks, weights, partial(self._write, metrics, public, exact))
         self.checkpoints.tidy()
         return {**self.ranks.broadcast(metrics), "run": str(self.folder.path)}
 
-    def _write(self, metrics: dict[str, Any], weights: dict[str, Any]) -> None:
+    def _begin(self) -> None:
+        self.folder.write_json("config.json", self.settings)
+        if problems := self.setup.problems:
+            rows = (problem[:2] for problem in problems)
+            self.folder.write("private/unusable.csv", report.csv(["record", "cause"], rows))
+            self.notices.append(
+                f"{len(problems)} records are unreadable or unusable, and add no gradient "
+                f"({'; '.join(map(str, problems[:3]))}). private/unusable.csv lists them."
+            )
+        for notice in self.notices:
+            self.rule.say(notice)
+
+    def _write(
+        self, metrics: dict[str, Any], public: Results, exact: Results, weights: dict[str, Any]
+    ) -> None:
         from ..report import runs
 
-        folder, method = self.folder, self.method
+        folder, test = self.folder, self.setup.held_out["test"]
         folder.write_weights(weights)
         folder.write_json("private/history.json", self.private_curve)
-        for name, content in method.private_files().items():
-            folder.write(f"private/{name}", content)
-        summary = self.config.__doc__.splitlines()[0]
-        page = runs.public(self.settings, summary, metrics, self.curve, method.illustrate)
-        folder.write("report.html", page)
-        page = runs.private(self.settings, self.private_curve, method.illustrate_privately)
-        folder.write("private/report.html", page)
+        noised = [name for name, task in self.setup.held_out.items() if task.public]
+        summary = (self.config.__doc__ or "").splitlines()[0]
+        shown = runs.public(self.settings, summary, metrics, noised)
+        hidden = runs.private(self.settings)
+        runs.scores(shown, {name: vars(own) for name, own in public.scores.items()}, noised)
+        if noised:
+            tasks = {k: dataclasses.replace(t, public=None) for k, t in self.setup.held_out.items()}
+            folder.write_json("private/scores.json", exact.metrics(tasks))
+            runs.scores(hidden, {name: vars(own) for name, own in exact.scores.items()}, [])
+        runs.curves(shown, self.curve)
+        runs.curves(hidden, self.private_curve)
+        # A share that was cut from the data is as confidential as the rest.
+        test.illustrate(shown if self.config.test_data or self.setup.is_public else hidden)
+        for part in self.trainer.parts:
+            part.illustrate(shown, hidden)
+            for name, content in part.private_files().items():
+                folder.write(f"private/{name}", content)
+        runs.settings(shown, self.settings)
+        folder.write("report.html", shown.html())
+        folder.write("private/report.html", hidden.html())
         folder.write_json("metrics.json", metrics)
 
     def _restore(self) -> None:
@@ -133,7 +193,7 @@ class _Run:
         self.losses = [loss.to(self.config.device) for loss in saved.get("losses", ())]
         self.lost = saved.get("lost", 0) + lost
         if lost:
-            self.method.say(
+            self.rule.say(
                 f"{lost} steps were lost with a checkpoint. Their results may have been seen, so "
                 "they stay charged, and the run will learn from that many fewer."
             )
@@ -144,28 +204,28 @@ class _Run:
         self.checkpoints.save(self.step, progress)
         self._saved_at = time.monotonic()
         # Only now, so that no step that was seen is ever taken again.
-        while self.method.findings:
-            self.method.say(self.method.findings.pop(0))
+        while self.rule.findings:
+            self.rule.say(self.rule.findings.pop(0))
 
     def _pause(self, signals: Signals, *, saved: bool) -> None:
         """Between steps: checkpoints if it is time, and stops if any rank was told to."""
         late = time.monotonic() - self._saved_at >= 60 * self.config.checkpoint_minutes
         number, due = self.ranks.table(signals.received, late).max(0)
-        if not saved and (number or due or self.method.findings):
+        if not saved and (number or due or self.rule.findings):
             self._save()
         if number:
-            self.method.say(f"Stopped and saved at step {self.step} in {self.folder.path}.")
+            self.rule.say(f"Stopped and saved at step {self.step} in {self.folder.path}.")
             signals.obey(int(number))
 
     def _train(self) -> None:
-        method, steps = self.method, self.method.steps
-        per_epoch = steps_per_epoch(self.config, len(self.setup.train))
+        trainer, steps = self.trainer, self.trainer.steps
+        per_epoch = steps_per_epoch(self.config, self.setup.train.size)
         stride = math.ceil(steps / MOST_EVALUATIONS)
         if hasattr(self.config, "steps"):
             stride = max(stride, FEWEST_STEPS)
         else:  # classifiers' epochs are short, and PKD goes by them
             stride = per_epoch * math.ceil(stride / per_epoch)
-        method.start_training()  # may train a teacher, which a signal need not wait for
+        trainer.start()  # may train a teacher, which a signal need not wait for
         self._saved_at = time.monotonic()
         hidden = None if self.ranks.first else True
         bar = tqdm(
@@ -174,9 +234,9 @@ class _Run:
         with bar, Signals() as signals:
             while self.step < steps:
                 stop, start = min((self.step // stride + 1) * stride, steps), time.perf_counter()
-                figures = method.progress(stop)
+                figures = self.rule.progress(stop)
                 bar.set_postfix_str(_format(figures, "≤"))
-                for loss in advance(method, range(self.step, stop)):
+                for loss in trainer.advance(range(self.step, stop)):
                     self.step += 1
                     self.losses.append(loss)
                     bar.update()
@@ -191,8 +251,15 @@ class _Run:
             {"epoch": epoch, "loss": loss if math.isfinite(loss) else None, "seconds": seconds}
         )
         name = "validation" if "validation" in self.setup.held_out else "test"
-        scores = self.method.scores(name, self.setup.held_out[name])
-        self.curve.append({"epoch": epoch, **scores, **figures, **self.method.observed()})
+        task = self.setup.held_out[name]
+        scores = task.named(name, task.headline(self.method.outputs(self.config, task)))
+        self.curve.append(
+            {"epoch": epoch, **({} if task.public else scores), **figures, **self.rule.observed()}
+        )
+        if task.public:
+            self.private_curve[-1] |= {
+                k: v if math.isfinite(v) else None for k, v in scores.items()
+            }
         self._save()
         if self.ranks.first:
             tqdm.write(_format(self.curve[-1], "="), file=sys.stderr)

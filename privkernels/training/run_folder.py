@@ -12,14 +12,15 @@ from typing import Any
 import safetensors.torch
 from torch import Tensor, nn
 
-from .. import _storage
 from ..report import Page
+from ..runtime import storage
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+PREPARED = "private/preparation.json"
 
 
 def weight_file(weights: dict[str, Tensor]) -> bytes:
-    _storage.write_tensors(buffer := io.BytesIO(), weights)
+    storage.write_tensors(buffer := io.BytesIO(), weights)
     return buffer.getvalue()
 
 
@@ -75,7 +76,7 @@ class RunFolder:
         with self._locked():
             if self.finished:
                 self.check_available(resume)
-            for leftover in self.path.rglob(f".*{_storage.PARTIAL}"):  # of a killed process
+            for leftover in self.path.rglob(f".*{storage.PARTIAL}"):  # of a killed process
                 leftover.unlink()
             yield
 
@@ -84,14 +85,20 @@ class RunFolder:
         if self._secret:
             self.path.mkdir(mode=0o700, parents=True, exist_ok=True)
         secret = self._secret or name.startswith("private/")
-        _storage.write_atomically(self.path / name, data, 0o600 if secret else 0o644)
+        storage.write_atomically(self.path / name, data, 0o600 if secret else 0o644)
 
     def write_weights(self, weights: dict[str, Any]) -> None:
-        with _storage.replacing(self.path / "model.safetensors") as file:
-            _storage.write_tensors(file, weights)
+        with storage.replacing(self.path / "model.safetensors") as file:
+            storage.write_tensors(file, weights)
 
     def write_json(self, name: str, content: Any) -> None:
         self.write(name, json.dumps(content, indent=2, ensure_ascii=False, allow_nan=False) + "\n")
+
+    def keep(self, name: str, content: Any) -> None:
+        """JSON under private/, also on a node whose disk does not hold the run."""
+        self.path.mkdir(parents=True, exist_ok=True)
+        self.private.mkdir(mode=0o700, exist_ok=True)
+        self.write_json(name, content)
 
     def audit(self, name: str) -> "RunFolder":
         """Where an audit of this run keeps its files."""
@@ -118,7 +125,7 @@ class RunFolder:
     def read_json(self, name: str) -> Any:
         try:
             return json.loads((self.path / name).read_text(encoding="utf-8-sig"))
-        except ValueError as error:
+        except (ValueError, RecursionError) as error:
             raise ValueError(f"{self.path / name} is damaged: {error}") from error
 
     def read_config(self) -> dict[str, Any]:

@@ -128,3 +128,28 @@ def test_a_cut_shard_is_refused():
     Path("a.tar").write_bytes(Path("a.tar").read_bytes()[:4096])
     with pytest.raises(ValueError, match="damaged"):
         pairs.read("a.tar")
+
+
+def test_no_listed_image_picks_the_folder_for_the_others(listed):
+    rows = [f"{name},{text.split(',')[0]}" for name, text in listed]
+    Path("a.csv").write_text("\n".join(["image,caption", *rows]))
+    Path("b.csv").write_text("\n".join(["image,caption", "stray.png,mine", ",no image", *rows]))
+    Path("stray.png").write_bytes(png(99))
+    added = [
+        each for each in contents(pairs.read("b.csv")) if each not in contents(pairs.read("a.csv"))
+    ]
+    assert sorted(added, key=str) == [(99, ["mine"]), (None, ["no image"])]
+
+
+def test_a_shards_keys_end_at_the_first_dot():
+    write_tar(
+        "a.tar",
+        {
+            "a.seg.png": png(9),
+            "a.jpg": png(1),
+            "a.en.txt": b"one",
+            "b.x.png": png(2),
+            "b.txt": b"two",
+        },
+    )
+    assert sorted(contents(pairs.read("a.tar"))) == [(1, ["one"]), (2, ["two"])]

@@ -1,5 +1,7 @@
 import gzip
 import io
+import itertools
+import shutil
 import tracemalloc
 import zipfile
 
@@ -7,20 +9,19 @@ import numpy as np
 import pytest
 import torch
 from PIL import Image
+from reading import examples_of, read
 
-from privkernels import PlainConfig, data
-from privkernels.data import spill
+from privkernels.data import datasets, pictures, spill
+from privkernels.data.arrays import from_arrays
 from privkernels.data.augment import shift_and_flip
-from privkernels.data.datasets import given
-from privkernels.data.examples import class_indices, find_classes, from_arrays
 
 RANDOM = np.random.default_rng(0)
 IMAGES = RANDOM.integers(256, size=(6, 3, 32, 32), dtype=np.uint8)
 LABELS = np.arange(6) % 3
 
 
-def read(path):
-    return data.read(str(path), PlainConfig(image_size=8))
+def given(dataset, where):
+    return examples_of(datasets.given(dataset, where))
 
 
 @pytest.mark.parametrize("x", [IMAGES, IMAGES.transpose(0, 2, 3, 1), IMAGES.astype(np.int64)])
@@ -43,7 +44,6 @@ def test_npz_with_channels_first_or_last(tmp_path, x):
         ({"images": IMAGES}, "must hold x and y"),
         ({"x": IMAGES, "y": LABELS[:5]}, "one label per example"),
         ({"x": np.array([[1.0], [np.nan]]), "y": [0, 1]}, "row 1"),
-        ({"x": IMAGES, "y": LABELS / 2}, "whole numbers"),
         ({"x": np.array([{}, {}]), "y": [0, 1]}, "pickled"),
         ({"x": IMAGES, "y": LABELS, "x_test": IMAGES}, "y_test"),
     ],
@@ -115,11 +115,51 @@ def test_image_folder(tmp_path):
     for stray in ("dog/notes.txt", "dog/._d.png", "README"):
         (tmp_path / stray).write_text("no image")
     train, _ = read(tmp_path)
-    assert train.y.tolist() == ["cat", "cat", "cat", "dog"]
+    assert (train.classes, train.y.tolist()) == (["cat", "dog"], [0, 0, 0, 1])
     assert train.x[:, :, 7, 7].tolist() == [[77] * 3, [255] * 3, [64] * 3, [255, 0, 0]]
     (tmp_path / "dog" / "e.jpg").write_text("broken")
     with pytest.raises(ValueError, match=r"e\.jpg"):
         read(tmp_path)
+    for number in range(9):
+        turned.save(tmp_path / "dog" / f"{number}.png")
+    assert [problem.place[-5:] for problem in read(tmp_path)[0].problems] == ["e.jpg"]
+
+
+@pytest.mark.parametrize(
+    ("layout", "tested"),
+    [
+        ("{}", 0),
+        ("archive/pets/{}", 0),
+        ("Training/{} Testing/{}", 2),
+        ("pets/seg_train/seg_train/{} pets/seg_test/seg_test/{}", 2),
+        ("train/{} valid/{}", 2),
+        ("{} {}/thumbnails {}/@eaDir .thumbs", 0),
+    ],
+)
+def test_only_class_folders_are_classes(tmp_path, layout, tested):
+    for pattern, name in itertools.product(layout.split(), ("cat", "dog")):
+        (folder := tmp_path / "data" / pattern.format(name)).mkdir(parents=True, exist_ok=True)
+        Image.new("L", (8, 8), 9).save(folder / "a.png")
+    for path in (tmp_path / "data", shutil.make_archive(tmp_path / "a", "zip", tmp_path / "data")):
+        train, test = read(path)
+        assert (train.classes, len(train), len(test or ())) == (["cat", "dog"], 2, tested)
+
+
+@pytest.mark.parametrize(
+    ("name", "pixels"),
+    [
+        ("a.tif", np.float32([0.0, 0.5, 1.0])),
+        ("a.tif", np.float32([0, 128, 255])),
+        ("a.png", np.uint16([0, 2048, 4095])),
+        ("a.png", np.uint16([0, 32768, 65535])),
+        ("a.tif", np.int32([-1024, 1024, 3071])),
+        ("a.avif", np.uint8([0, 128, 255])),
+    ],
+)
+def test_deep_and_float_images_keep_their_shades(tmp_path, name, pixels):
+    Image.fromarray(np.tile(pixels.repeat(8), (8, 1))).save(tmp_path / name)
+    shades = np.asarray(pictures.decode(tmp_path / name))[4, 4::8, 0]
+    np.testing.assert_allclose(shades, [0, 128, 255], atol=3)
 
 
 def test_large_data_streams_through_a_file(tmp_path, monkeypatch):
@@ -145,7 +185,7 @@ def test_any_dataset():
     tensors = torch.utils.data.TensorDataset(torch.tensor(IMAGES), torch.tensor(LABELS))
     for dataset in (tensors, Stream(), (IMAGES, LABELS)):
         examples = given(dataset, "data")
-        np.testing.assert_array_equal(examples.x, IMAGES, strict=True)
+        np.testing.assert_array_equal(examples.x[np.arange(6)], IMAGES, strict=True)
         assert examples.y.tolist() == LABELS.tolist()
     assert list(given([("é", "x"), ("", "y"), ("c", "x")], "data").x) == ["é", "", "c"]
     with pytest.raises(ValueError, match="item 2"):
@@ -155,7 +195,7 @@ def test_any_dataset():
 
 
 def test_a_records_side_of_the_split_ignores_the_others():
-    examples = from_arrays(RANDOM.normal(size=(2000, 3)), np.arange(2000) % 2, "test")
+    examples = examples_of(from_arrays(RANDOM.normal(size=(2000, 3)), np.arange(2000) % 2, "test"))
     held = examples.hold_out(0.2, "a")[1]
     assert 340 < len(held) < 460
     fewer = examples[np.arange(1999, 0, -1)].hold_out(0.2, "a")[1]
@@ -168,8 +208,7 @@ def test_a_records_side_of_the_split_ignores_the_others():
     [([3, 1, 3], [3, 1, 3]), ([1, -1, 1], [1, 0, 1]), (["b", "a", "b"], [1, 0, 1])],
 )
 def test_labels(labels, indices):
-    examples = from_arrays(np.zeros((3, 1)), labels, "test")
-    assert class_indices(examples, find_classes(examples)).tolist() == indices
+    assert examples_of(from_arrays(np.zeros((3, 1)), labels, "test")).y.tolist() == indices
 
 
 def test_augmentation_shifts_and_mirrors():

@@ -1,63 +1,124 @@
 import csv
+import gzip
+import io
+import itertools
 import json
+import zipfile
+from datetime import UTC, date, datetime, timedelta, timezone
 from pathlib import Path
 
 import numpy as np
-import pyarrow
-import pyarrow.parquet
+import openpyxl
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from reading import prepared
 
-from privkernels import PlainConfig, data
-from privkernels.data.cells import Cells
+from privkernels.data.tables import delimited
+from privkernels.data.tables.cells import Cells
 
 pytestmark = pytest.mark.usefixtures("scratch")
-CLEAN = "age,city,note,label\n31.5,Oslo,all is well,yes\n,Lima,,no\n-1200.125,,not so,no\n"
+HEADER = ["age", "cost", "city", "seen", "label"]
+ROWS = [
+    [20 + i, None if i == 3 else 1000.5 + 37 * i, ["Oslo", "Málaga"][i % 3 == 0],
+     date(2024, 1, 1) + timedelta(17 * i), ["well", "sick"][i % 4 == 0]]
+    for i in range(24)
+]  # fmt: skip
+
+
+def text(rows=ROWS, delimiter=",", cost=str, seen=str):
+    lines = [[a, "" if c is None else cost(c), t, seen(s), y] for a, c, t, s, y in rows]
+    return "".join(delimiter.join(map(str, line)) + "\n" for line in [HEADER, *lines])
 
 
 def read(content, name="a.csv", **settings):
-    Path(name).write_bytes(content if isinstance(content, bytes) else content.encode())
-    return data.read(name, PlainConfig(**settings))[0]
+    if content is not None:
+        Path(name).write_bytes(content if isinstance(content, bytes) else content.encode())
+    return prepared(name, **settings)
+
+
+def same(found):
+    manifest, train, _ = read(text(), "clean.csv")
+    assert found[0].columns == manifest.columns
+    assert found[1].fingerprint() == train.fingerprint()
+
+
+def german(cost):
+    return f"{cost:,.2f}".translate(str.maketrans(".,", ",."))
+
+
+CLEAN = text()
+
+
+def test_the_clean_file():
+    manifest, train, _ = read(CLEAN)
+    x, ages = train.x[:], np.arange(20, 44)
+    assert manifest.columns["city"] == {"categories": ["málaga", "oslo"]}
+    assert (manifest.classes, train.y[:5].tolist()) == (["sick", "well"], [0, 1, 1, 1, 0])
+    # Each column's flag and values: age, city, cost, seen.
+    np.testing.assert_allclose(x[:, 1], 0.75 * (ages - ages.mean()) / ages.std(), atol=0.02)
+    np.testing.assert_allclose(x[:, 8], x[:, 1], atol=0.02)
+    assert x[:4, 2:6].tolist() == [[0, 1, 0, 0], [0, 0, 1, 0], [0, 0, 1, 0], [0, 1, 0, 1]]
 
 
 @pytest.mark.parametrize(
     "content",
     [
-        CLEAN.replace(",", "\t"),
-        CLEAN.replace(",", "|").upper(),
-        CLEAN.replace(",", ";").replace(".", ","),
-        CLEAN.replace(",", ";").replace("-1200.125", "-1.200,125").replace("31.5", "31,50"),
-        CLEAN.replace("-1200.125", '"-1,200.125"').replace(",,", ",N/A,"),
-        CLEAN.replace(",", ", "),
+        text(delimiter="\t"),
+        text(delimiter="|").upper(),
+        text(delimiter=", "),
+        text(delimiter=";", cost=lambda c: f"{german(c)} €", seen=lambda d: f"{d:%d.%m.%Y}"),
+        text(cost=lambda c: f'"₹{c:,.2f}"', seen=lambda d: f"{d:%d/%m/%Y}"),
+        text(cost=lambda c: f'"USD {c:,}"', seen=lambda d: f"{d.month}/{d.day}/{d:%y}"),
+        text(delimiter=", ", seen=lambda d: f'"{d:%A, %B} {d.day}, {d.year}"'),
+        text(cost=lambda c: f"{c:e}", seen=lambda d: f"{d:%d-%b-%y} 12:00 AM"),
+        CLEAN.replace(",,", ",#REF!,"),
+        CLEAN.replace(",,", ",Not recorded,"),
         CLEAN.replace("\n", "\r\n\r\n").encode("utf-8-sig"),
+        CLEAN.replace("\n", "\r").rstrip(),
+        CLEAN.replace("\n", ",,\n"),
         CLEAN.encode("utf-16"),
         f"Export of label data, 2026\nlabel\n,,,\n{CLEAN},,,\n",
-        ",Label,note,city,ID,age\n0,Yes,all is well,oslo,7,31.5\n"
-        "1,no,,Lima,8,\n2,No,not so,?,9,-1200.125",
+        "# a comment, with commas\n" * 30 + CLEAN + "# the end\n",
+        f"# {CLEAN}",
+        text(ROWS[:9]) + "\ufeff" + text(ROWS[9:]),
     ],
+    ids=itertools.count(),
 )
 def test_a_file_as_people_save_it_reads_like_the_clean_one(content):
-    assert read(content).fingerprint() == read(CLEAN).fingerprint()
+    same(read(content))
 
 
-def test_parquet_reads_like_csv():
-    columns = {"Age": [31.5, None, -1200.125], "city": ["Oslo", "Lima", None]}
-    columns |= {"note": ["all is well", None, "not so"], "label": ["yes", "no", "no"]}
-    pyarrow.parquet.write_table(pyarrow.table(columns), "a.parquet")
-    content = Path("a.parquet").read_bytes()
-    assert read(content, "a.parquet").fingerprint() == read(CLEAN).fingerprint()
-    with pytest.raises(ValueError, match="as Parquet"):
-        read(content[:-9], "a.parquet")
-
-
-@given(
-    st.lists(
-        st.one_of(st.text("ab 0.-e", max_size=6), st.floats().map(str)), min_size=3, max_size=3
-    )
-)
-def test_no_record_changes_how_another_is_read(cells):
-    np.testing.assert_array_equal(read(f"{CLEAN}{','.join(cells)},no\n").x[:3], read(CLEAN).x)
+def test_every_format_reads_like_csv():
+    same(read(gzip.compress(CLEAN.encode()), "a.csv.gz"))
+    same(read(CLEAN.encode("cp1252"), encoding="cp1252"))
+    records = [dict(zip(HEADER, row, strict=True)) for row in ROWS]
+    lines = [json.dumps({k: v for k, v in r.items() if v}, default=str) for r in records]
+    same(read("\n".join(lines), "a.jsonl"))
+    with zipfile.ZipFile("a.zip", "w") as archive:
+        archive.writestr("export/visits.csv", CLEAN)
+        archive.writestr("README.txt", "hello")
+    same(read(None, "a.zip"))
+    book = openpyxl.Workbook()
+    book.active.append(["Notes"])
+    sheet = book.create_sheet()
+    for row in [["A title"], [], HEADER, *ROWS]:
+        sheet.append(row)
+    book.save("a.xlsx")
+    same(read(None, "a.xlsx"))
+    table = pa.Table.from_pylist(records)
+    pq.write_table(table, "a.parquet")
+    same(read(None, "a.parquet"))
+    Path("parts").mkdir()
+    for start in (0, 12):
+        pq.write_table(table[start : start + 12], f"parts/train-{start:02}.parquet")
+    pq.write_table(table[:5], "parts/test-00.parquet")
+    same(found := read(None, "parts"))
+    assert len(found[2]) == 5
+    pq.write_to_dataset(table, "hive", partition_cols=["city"])
+    assert read(None, "hive")[0].columns == found[0].columns
 
 
 @pytest.mark.parametrize(
@@ -66,12 +127,69 @@ def test_no_record_changes_how_another_is_read(cells):
         ("1,234", "point", 1234), ("1,234", "comma", 1.234), ("1.234", "comma", 1234),
         ("0,125", None, 0.125), ("1,234,567", None, 1234567), ("1 234,5", None, 1234.5),
         ("$-3", None, -3), ("(4.5)", None, -4.5), ("12%", None, 0.12), ("1,5E-2", None, 0.015),
-        ("73.5-", None, -73.5), ("\uff11\uff0e\uff15", None, 1.5), ("Cafe\u0301", None, "café"),
-        ("TRUE", None, 1), ("01.02.2024", None, "01.02.2024"), ("1e999", None, None),
+        ("73.5-", None, -73.5), ("\uff11\uff0e\uff15", None, 1.5), ("TRUE", None, 1),
+        ("$(1,234.50)", None, -1234.5), ("($ 12)", None, -12), (" $ -   ", None, 0),
+        ("$1,234", None, 1234), ("₹1,23,456", None, 123456), ("R$ 2,50", None, 2.5),
+        ("12,- €", None, 12), ("CHF 1'234.50", None, 1234.5), ("-1.234,5 zł", None, -1234.5),
+        ("'12", None, 12), ("+3", None, 3), ("1e-3", None, 0.001), (" 7 ", None, 7),
+        ("01.02.2024", None, None), ("1e999", None, None), ("1)", None, None), ("3-4", None, None),
     ],
 )  # fmt: skip
-def test_cells(cell, decimal, value):
-    assert Cells(decimal).value(cell, "here") == value
+def test_numbers(cell, decimal, value):
+    found = Cells(pa.array([cell])).values(decimal)[0]
+    assert np.isnan(found) if value is None else found == value
+
+
+@given(st.datetimes(datetime(1931, 1, 1), datetime(2029, 1, 1)))
+def test_dates_against_the_standard_library(moment):
+    moment = moment.replace(microsecond=0, tzinfo=UTC)
+    forms = ["%Y-%m-%d", "%Y/%m/%d", "%d.%m.%Y", "%d/%m/%y", "%d %B %Y", "%b %d, %Y", "%d%b%Y"]
+    times = [" %H:%M:%S", "T%H:%M:%S.000Z", " %I:%M:%S %p"]
+    cells = [moment.strftime(form + time) for form in forms for time in times]
+    cells += [moment.astimezone(timezone(timedelta(hours=-5.5))).isoformat()]
+    found = Cells(pa.array(cells)).dates.read("day-first")
+    np.testing.assert_allclose(found, moment.timestamp() / 86_400, rtol=0, atol=1e-6)
+
+
+def test_what_is_no_date():
+    cells = Cells(
+        pa.array(["2023-02-30", "1.2.10", "13/13/2020", "may", "12 apples 2020", "20240102x"])
+    )
+    assert np.isnan(cells.dates.read(None)).all()
+
+
+def framed(content, multiline=None, strict=True):
+    table = delimited.read(content.encode(), "a", ["label"], multiline, strict)
+    return [*zip(*(column.to_pylist() for column in table.columns.values()), strict=True)]
+
+
+@given(st.lists(st.lists(st.text('ab,"\n', max_size=5), min_size=2, max_size=2), max_size=8))
+def test_records_against_the_csv_module(cells):
+    rows = [(a, b, "1") for a, b in cells]
+    csv.writer(file := io.StringIO(), lineterminator="\n").writerows([("a", "b", "label"), *rows])
+    assert framed(file.getvalue(), multiline=True) == rows
+
+
+@given(st.text('1a,"\\ ;#\ufeff\0', max_size=12), st.integers(1, 5))
+def test_no_record_changes_how_another_is_read(line, place):
+    lines = ["a,b,label", '1,"x, y",0', '2,5ft 11",1', '3,"""so"" good",0', "4,,1"]
+    expected = framed("\n".join(lines) + "\n")
+    lines.insert(place, line)
+    try:
+        found = framed("\n".join(lines) + "\n")
+    except ValueError as refusal:
+        assert "--multiline" in str(refusal)  # noqa: PT017
+    else:
+        assert found == expected or found[: place - 1] + found[place:] == expected
+
+
+def test_two_stray_quotes_or_one_long_cell():
+    lines = [f"{i},visit,{i % 2}\n" for i in range(30)]
+    lines[2], lines[25] = '2,"see above,0\n', '25,5ft 11",1\n'
+    content = "".join(["a,b,label\n", *lines])
+    with pytest.raises(ValueError, match=r"lines 4 to 27.*--multiline"):
+        framed(content, strict=False)
+    assert (len(framed(content, multiline=False)), len(framed(content, multiline=True))) == (30, 7)
 
 
 @pytest.mark.parametrize(
@@ -84,69 +202,102 @@ def test_cells(cell, decimal, value):
     ],
 )
 def test_text_files(content):
-    train = read(content)
+    train = read(content)[1]
     assert (list(train.x), train.y.tolist()) == (['"so" good, café', "bad"], [1, 0])
+
+
+@pytest.mark.parametrize(
+    ("labels", "classes"),
+    [
+        ("007 010", ["007", "010"]),
+        ("1.0 2 2,0", [0, 1, 2]),
+        ("Yes no YES NA", ["no", "yes"]),
+        ("0 1 1 NA", [0, 1]),
+        ("EU NA APAC", ["apac", "eu", "na"]),
+        ("+ - none", ["+", "-", "none"]),
+    ],
+)
+def test_labels(labels, classes):
+    rows = [f"{i};{label}" for i, label in enumerate(labels.split() * 5)]
+    assert read("\n".join(["x;label", *rows]))[0].classes == classes
+
+
+def numbered(*lines, count=60):
+    return "\n".join(["who,x,label", *(f"p{i % 7},{i},{i % 2}" for i in range(count)), *lines])
+
+
+def test_a_bad_record_is_left_out_and_listed():
+    train = read(numbered("p1,2", "p1,2,", "p1,3,4,5"))[1]
+    assert len(train) == 60
+    assert sorted(problem.place[-7:] for problem in train.problems) == [
+        "line 62",
+        "line 63",
+        "line 64",
+    ]
 
 
 @pytest.mark.parametrize(
     ("content", "cause"),
     [
         (b"text,stars\na,1\n", "--label"),
-        (b"text,label\na,1\nb,c,0\n", "line 3"),
-        (b"text,label\na,\n", "line 2: the label is missing"),
-        (b"text,label\ncaf\xe9,1\n", "line 2: not UTF-8"),
-        (b"text,label\na,NaN\n", "the label is missing"),
-        (b"text,label\na,1\nb,1\nTotal,2\n", "totals"),
+        (b"Visits, 2026\na,b,stars\n1,2,3\n", "it has a, b, stars"),
+        (b"text,label\na,1\nb,c,0\nd,0\n", "line 3"),
+        (b"text,label\na,\nb,\nc,1\nd,0\n", "line 2: the label is missing"),
+        (b"text,label\ncaf\xe9,1\n", "line 2: not UTF-8.*--encoding"),
+        (b"PK\3\4\0\0", "Excel workbook"),
+        (numbered("Grand Total,5,1"), "line 62 is a row of totals"),
+        (numbered(",1770,1"), "line 62 is a row of totals"),
         (b'a,label\n"1,234",1\n2,0\n', "line 2: 1,234 .* --decimal"),
         (b"a;label\n1.234;1\n2,5;0\n", "line 2: 1.234 .* --decimal"),
+        (b"a;label\n1.234;1\n950;0\n", "line 2: 1.234 .* --decimal"),
+        (b"a,label\n01/02/2024,1\n03/04/2024,0\n", "line 2: 01/02/2024 .* --dates"),
         (b"a,A,label\n1,2,1\n", "two columns named 'a'"),
         (b"id,label\n1,1\n", "no column to learn from"),
         (b"a,label\n", "no examples"),
         (b"", "no column"),
+        ("a,label\n" + "".join(f"{i},{i * i}\n" for i in range(99)), "--task regress"),
     ],
+    ids=itertools.count(),
 )
 def test_bad_tables(content, cause):
     with pytest.raises(ValueError, match=cause):
         read(content)
 
 
+def test_input_past_a_limit_is_refused():
+    with pytest.raises(ValueError, match="16 MB for a line"):
+        read(gzip.compress(bytes(2**25), 1), "a.csv.gz")
+    with pytest.raises(ValueError, match="nested"):
+        read("[" * 100_000, "a.jsonl")
+    with pytest.raises(ValueError, match="limit of 20000"):
+        read(",".join(["label", *map(str, range(20_001))]))
+    Path("s.json").write_text("[" * 100_000)
+    with pytest.raises(ValueError, match="nested"):
+        read(CLEAN, schema="s.json")
+
+
 def test_a_schema():
-    schema = {"Age": {"range": [0, 63]}, "city": {"categories": ["Lima", "Oslo"]}, "note": "ignore"}
+    schema = {"Age": {"range": [20, 22]}, "city": {"categories": ["Lima", "Oslo"]}}
+    schema |= {
+        "cost": "ignore",
+        "seen": "ignore",
+        "label": {"categories": ["Well", "Sick", "Dead"]},
+    }
     Path("s.json").write_text(json.dumps(schema))
-    x = read(CLEAN, schema="s.json").x
-    assert x[:, :5].tolist() == [[0, 0, 0, 0, 1], [1, 0, 0, 1, 0], [0, -3, 1, 0, 0]]
-    assert not x[:, 5:].any()
+    manifest, train, _ = read(CLEAN, schema="s.json")
+    assert train.x[:4].tolist() == [
+        [0, -3, 0, 0, 0],
+        [0, 0, 0, 0, 1],
+        [0, 3, 0, 0, 1],
+        [0, 3, 0, 0, 0],
+    ]
+    assert (manifest.class_names, train.y[:2].tolist()) == (["Well", "Sick", "Dead"], [1, 0])
     for wrong, cause in (
         ({"age": {"range": [1, 1]}}, "rule for age"),
         ({"x": "text"}, "column 'x'"),
+        ({"manifest": 1, "size": -1}, "size"),
+        ({"manifest": 1, "sise": 9}, "sise"),
     ):
         Path("s.json").write_text(json.dumps(wrong))
         with pytest.raises(ValueError, match=cause):
             read(CLEAN, schema="s.json")
-
-
-def test_a_private_run_on_a_table_and_its_predictions(cli, refusal):
-    chance = np.random.default_rng(0)
-    income, city = (
-        chance.lognormal(10, 0.5, 1500).round(),
-        chance.choice(["Oslo", "Lima", ""], 1500),
-    )
-    labels = np.where((income > 22_000) & (city != "Lima"), "Approved", "=No")
-    rows = [f"{a:.0f},{b},{c}" for a, b, c in zip(income, city, labels, strict=True)]
-    Path("a.csv").write_text("\n".join(["income,city,outcome", *rows]))
-    line = "train dpsgd --data a.csv --label Outcome --epochs 10 --accountant rdp --noise-seed 0"
-    metrics = cli(f"{line} --out r")
-    assert metrics["test_accuracy"] > 0.9
-    assert cli("eval r")["test_accuracy"] == metrics["test_accuracy"]
-    assert not any(b"lima" in p.read_bytes().lower() for p in Path("r").glob("*.json"))
-
-    Path("new.csv").write_text("extra;City;income\nx;oslo;45000\ny;Lima;45000\nz;Oslo;11000\n")
-    assert cli("predict r --data new.csv") == {"predictions": "predictions.csv", "examples": 3}
-    with Path("predictions.csv").open() as file:
-        found = list(csv.DictReader(file))
-    assert [row["prediction"] for row in found] == ["Approved", "'=No", "'=No"]
-    assert found[0]["confidence"] == found[0]["p(Approved)"]
-    assert cli("predict r --data new.csv")["predictions"] == "predictions-2.csv"
-    assert "exists" in refusal("predict r --data new.csv --out a.csv")
-    Path("new.csv").write_text("income\n1\n")
-    assert "no column 'city'" in refusal("predict r --data new.csv")

@@ -18,6 +18,7 @@ from torch.utils.data import DataLoader, TensorDataset
 import privkernels as pk
 from privkernels.dp import sharding
 from privkernels.methods import CONFIGS
+from privkernels.training.trainer import Trainer
 
 DP = {"noise_multiplier": 1.0, "accountant": "rdp", "noise_seed": 0}
 VISION = {"data": "scenes:24", "steps": 2, "batch_size": 6, "optimizer": "sgd", "lr": 0.1}
@@ -68,9 +69,10 @@ def train(name, out, **changes):
 
 def interrupted(out, **changes):
     """Secret noise, stopped after the first of its two checkpoints."""
-    kind = pk.DPSGDConfig()._method_class()
-    step = kind.step
-    with mock.patch.object(kind, "step", lambda self, i: step(self, i) if i < 6 else 1 / 0):
+    step = Trainer.step
+    with mock.patch.object(
+        Trainer, "step", lambda self, i: step(self, i) if i < self.steps - 2 else 1 / 0
+    ):
         try:
             train("dpsgd", out, noise_seed=None, **changes)
         except ZeroDivisionError:

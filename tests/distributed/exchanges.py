@@ -13,9 +13,9 @@ from torch.distributed.fsdp import fully_shard
 from torch.utils.data import DataLoader, TensorDataset
 
 import privkernels as pk
-from privkernels import _ranks
 from privkernels.dp import sharding
 from privkernels.dp.sums import Sums
+from privkernels.runtime import ranks as _ranks
 
 LAYER = 4 * (8 * 7 + 8)  # the bytes of a layer's sums, with its 7 rows padded for two ranks
 LAYERS, STEPS = 5, 3

@@ -12,8 +12,9 @@ from memory import Allocations
 
 import privkernels as pk
 from privkernels.dp import sharding
+from privkernels.methods import registry
 from privkernels.training.checkpoints import Checkpoints
-from privkernels.training.private import Private
+from privkernels.training.trainer import Trainer
 
 STALLS_AT = 5  # of six steps, with a checkpoint after each third
 found = {"steps": [], "peaks": {}}
@@ -24,6 +25,8 @@ def train(out, key=None, **changes):
     labels = np.arange(12) % 2
     data = np.random.default_rng(0).normal(size=(12, 4)) + labels[:, None], labels
     settings = {"model": "mlp-9", "batch_size": 4, "epochs": 2, "shard": True, "resume": True}
+    Path("schema.json").write_text('{"manifest": 1, "size": 12}')
+    settings["schema"] = "schema.json"
     config = pk.DPSGDConfig(**settings | changes, noise_multiplier=1.0, accountant="rdp", out=out)
     urandom = os.urandom
     with mock.patch("os.urandom", lambda size: key * size if key and size == 32 else urandom(size)):
@@ -41,7 +44,7 @@ def measure(owner, name):
     setattr(owner, name, measured)
 
 
-def step(self, index, step=Private.step):
+def step(self, index, step=Trainer.step):
     found["steps"].append(index)
     if index == STALLS_AT and first_try and node == "1":
         Path("pid.part").write_text(str(os.getpid()))
@@ -59,13 +62,13 @@ def refusal(out, **changes):
 
 
 node, first_try = Path.cwd().name, not Path("run").exists()
-Private.step = step
+Trainer.step = step
 if first_try:
     train("run", key=b"k")
     raise AssertionError("the job was not broken")
 for copy in ("elsewhere", "lost", "slower"):
     shutil.copytree("run", copy)
-for owner, name in ((pk.DPSGDConfig, "_prepare"), (Checkpoints, "restore")):
+for owner, name in ((registry, "prepare"), (Checkpoints, "restore")):
     measure(owner, name)
 measure(sharding, "write_on_first")
 found["resumed"] = train("run")

@@ -7,8 +7,9 @@ import torch
 from distributed.memory import Allocations
 from torch import nn
 
-from privkernels import _deferred, models
+from privkernels import models
 from privkernels.models.vision import SIZES, Captioner
+from privkernels.runtime import deferred
 
 
 def habits():
@@ -49,19 +50,19 @@ def test_deferred_values_are_the_constructors(name, tmp_path):
     torch.manual_seed(0)
     expected, after = build(), torch.rand(3)
     torch.manual_seed(0)
-    with Allocations() as allocations, _deferred.deferring():
+    with Allocations() as allocations, deferred.deferring():
         model = build()
-    assert all(isinstance(p, _deferred.Deferred) for p in model.parameters())
+    assert all(isinstance(p, deferred.Deferred) for p in model.parameters())
     assert len([*model.parameters()]) == len([*expected.parameters()])
     assert allocations.peak < sum(p.nbytes for p in expected.parameters()) / 2 or name == "habits"
-    found = {k: _deferred.value(v) for k, v in reversed(model.state_dict(keep_vars=True).items())}
+    found = {k: deferred.value(v) for k, v in reversed(model.state_dict(keep_vars=True).items())}
     torch.testing.assert_close(found, expected.state_dict(), rtol=0, atol=0)
     assert torch.equal(torch.rand(3), after)
 
 
 def test_a_constant_that_changes_after_its_use_is_refused():
     scale = torch.ones(2)
-    with _deferred.deferring():
+    with deferred.deferring():
         torch.randn(2).mul_(scale)
         with pytest.raises(ValueError, match="cannot be built on the meta device"):
             scale.add_(1)

@@ -78,6 +78,6 @@ def test_a_node_is_killed_and_comes_back(tmp_path, subtests):
         model = sum(tensor.nbytes for tensor in expected.values())
         for disk in (first, second):
             peaks = json.loads((disk / "found.json").read_text())["peaks"]
-            assert peaks["_prepare"] < model
+            assert peaks["prepare"] < model
             assert peaks["write_on_first"] < model / 2
             assert peaks["restore"] < model  # the file holds the momentum too, so twice that

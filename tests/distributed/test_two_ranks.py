@@ -15,8 +15,8 @@ from distributed import cases, exchanges
 from oracle import flat, relative_error
 from safetensors.torch import load_file
 
-from privkernels import _storage
 from privkernels.data.pairs.generated import Scenes
+from privkernels.runtime import storage
 
 CHECKPOINT = "private/checkpoint.safetensors"
 
@@ -53,7 +53,7 @@ def test_two_ranks_train_as_one_process_does(tmp_path, scratch, subtests):
                 archive.add(f"{row}.png")
     two, one = tmp_path / "two", tmp_path / "one"
     cases.interrupted(two / "from one")
-    first_key = _storage.load(two / "from one" / CHECKPOINT)["stream"]["key"]
+    first_key = storage.load(two / "from one" / CHECKPOINT)["stream"]["key"]
     torchrun = [
         sys.executable,
         "-m",
@@ -101,10 +101,10 @@ def test_two_ranks_train_as_one_process_does(tmp_path, scratch, subtests):
             assert "another's gradient" in (two / f"refusal-{rank}.txt").read_text()
 
     with subtests.test("resuming on other ranks"):
-        second_key = _storage.load(two / "from two" / CHECKPOINT)["stream"]["key"]
+        second_key = storage.load(two / "from two" / CHECKPOINT)["stream"]["key"]
         cases.train("dpsgd", two / "from two", noise_seed=None, resume=True)
         for run, key in ((two / "from one", first_key), (two / "from two", second_key)):
-            assert _storage.load(run / CHECKPOINT)["stream"]["key"] != key
+            assert storage.load(run / CHECKPOINT)["stream"]["key"] != key
             assert metrics(run)["private"]
             assert metrics(run)["epsilon"] == metrics(one / "dpsgd")["epsilon"]
 

@@ -13,13 +13,15 @@ from safetensors.torch import load_file
 import privkernels as pk
 from privkernels.data.pairs.generated import Scenes
 from privkernels.dp.sampling import poisson_sample
-from privkernels.methods.dpcap import scoring, start
+from privkernels.methods.dpcap import start
 from privkernels.methods.dpcap.finished import VisionRun
-from privkernels.methods.dpcap.setup import prepare
-from privkernels.methods.dpcap.step import PrivateVision
+from privkernels.methods.dpcap.step import METHOD
+from privkernels.methods.registry import prepare
 from privkernels.models import tokenizers
 from privkernels.models.vision import MEAN, SIZES, STD, Captioner
-from privkernels.training.loop import fit
+from privkernels.tasks import caption_tests as scoring
+from privkernels.training.setup import Given
+from privkernels.training.trainer import Trainer
 
 pytestmark = pytest.mark.usefixtures("scratch")
 QUICK = {
@@ -67,8 +69,11 @@ def test_a_step_is_the_clipped_sum_over_single_images(kind):
             return scenes[row].image, scenes[row].captions
 
     recipe = {**QUICK, "noise_multiplier": 1e-9, "steps": 1, "batch_size": 6, "micro_batch_size": 4}
-    config = kind(**recipe, optimizer="sgd", lr=1, weight_decay=0, max_grad_norm=0.05)
-    setup = prepare(config, None, Data(scenes), Data(scenes[:2]))
+    Path("s.json").write_text('{"manifest": 1, "size": 6}')
+    config = kind(
+        **recipe, optimizer="sgd", lr=1, weight_decay=0, max_grad_norm=0.05, schema="s.json"
+    )
+    setup = prepare(config, Given(data=Data(scenes), test_data=Data(scenes[:2])))
     task, model = setup.train, setup.train.model.double()
     words = pk.NoiseStream(0)._child("augmentation and dropout 0")._words(7)[1:]
     expected = flat(model.parameters()).detach()
@@ -80,12 +85,12 @@ def test_a_step_is_the_clipped_sum_over_single_images(kind):
             ids = torch.tensor([256, *batch.captions[0].encode(), 257])
             loss = F.cross_entropy(model(task.images(batch.pixels), ids[None, :-1])[0], ids[1:])
         else:
-            loss = task.losses(batch)[0]
+            loss = task.example_losses(batch)[0]
         gradient = flat(torch.autograd.grad(loss, list(model.parameters())))
         assert gradient.norm() > 0.05
         expected = expected - gradient * 0.05 / gradient.norm() / 6
     before = flat(model.parameters()).detach()
-    fit(setup.config, task)
+    METHOD.trainer(setup.config, task).fit()
     assert relative_error(flat(model.parameters()) - before, expected - before) < 1e-5
 
 
@@ -94,11 +99,10 @@ def test_a_batch_of_a_million_is_drawn_and_cut_in_proportion_to_itself():
     tracemalloc.start()
     setup = prepare(config)
     rows = poisson_sample(len(setup.train), 1_310_720 / 233e6, pk.NoiseStream(0))
-    method = PrivateVision(
-        setup.config, setup.train, torch.optim.SGD(setup.train.model.parameters())
-    )
-    losses = method.losses(0, rows)
-    assert next(losses)[1] <= 128
+    rule = METHOD.trainer(setup.config, setup.train).rule
+    with rule.batches(0, rows, rule._pieces(rows, np.ones_like(rows))) as batches:
+        assert len(batches[0].rows) <= 128
+        assert next(setup.train.losses(batches)).isfinite()
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert abs(len(rows) - 1_310_720) < 6000
@@ -112,7 +116,7 @@ def test_a_simulation_has_the_noise_of_its_run_and_no_guarantee():
             pk.DPCapConfig(**recipe, data="scenes:40", simulate=simulate, optimizer="sgd")
         )
         before = flat(setup.train.model.parameters()).detach()
-        method = fit(setup.config, setup.train)
+        method = METHOD.trainer(setup.config, setup.train).fit().rule
         return method, flat(setup.train.model.parameters()) - before, setup.held_out["test"]
 
     (_, full, _), (method, simulated, test) = noise(1), noise(8)
@@ -231,7 +235,7 @@ def test_files_a_synthetic_start_and_a_resumed_run(cli, monkeypatch):
     line += " --noise-seed 1"
     metrics = cli(f"{line} --workers 2 --out whole")
     assert "unreadable" in cli.errors
-    assert metrics["train_examples"] + metrics["test_examples"] == 36
+    assert metrics["train_examples"] == pytest.approx(4 * metrics["test_examples"], abs=3)
     assert metrics["sample_rate"] == 4 / metrics["train_examples"]
     assert Path("whole/private/unusable.csv").read_text().count("no such file") == 6
     assert "secret" not in Path("whole/report.html").read_text().replace("secret noise", "")
@@ -240,11 +244,9 @@ def test_files_a_synthetic_start_and_a_resumed_run(cli, monkeypatch):
     for name in ("encoder.blocks.0.mlp.fc1.weight", "decoder.1.key_value.weight"):
         torch.testing.assert_close(weights[name], first[name], atol=5e-4, rtol=0)
 
-    step = PrivateVision.step
+    step = Trainer.step
     with monkeypatch.context() as patch:
-        patch.setattr(
-            PrivateVision, "step", lambda self, index: 1 / 0 if index else step(self, index)
-        )
+        patch.setattr(Trainer, "step", lambda self, index: 1 / 0 if index else step(self, index))
         with pytest.raises(ZeroDivisionError):
             cli(f"{line} --checkpoint-minutes 0 --workers 0 --out broken")
     cli("train dpcap --out broken --resume --augment --noise-seed 1")

@@ -9,6 +9,7 @@ import pytest
 import privkernels as pk
 from privkernels import methods
 from privkernels.training.config import TrainConfig
+from privkernels.training.trainer import Trainer
 
 CONFIGS = {name: kind for name, kind in methods.CONFIGS.items() if issubclass(kind, TrainConfig)}
 QUICK = {
@@ -45,17 +46,16 @@ def test_a_resumed_run_ends_like_an_unbroken_one(images, monkeypatch, name):
         ]
         return {path.name: path.read_bytes() for path in paths}
 
-    whole, kind = run("whole"), CONFIGS[name]()._method_class()
-    step = kind.step
-    for stop, resume in ((13, False), (25, True)):
+    whole, step = run("whole"), Trainer.step
+    for stop, resume in ((13, False), (23, True)):
 
         def interrupted(self, index, stop=stop):
-            if index == stop and not self.quiet:
+            if index == stop and not self.rule.quiet:
                 raise KeyboardInterrupt
             return step(self, index)
 
         with monkeypatch.context() as patch:
-            patch.setattr(kind, "step", interrupted)
+            patch.setattr(Trainer, "step", interrupted)
             with pytest.raises(KeyboardInterrupt):
                 run("broken", resume=resume)
     run("broken", resume=True)
@@ -63,7 +63,8 @@ def test_a_resumed_run_ends_like_an_unbroken_one(images, monkeypatch, name):
     Path("broken/metrics.json").unlink()  # as if it died while writing its results
     run("broken", resume=True)
     assert files("broken") == files("whole")
-    assert pk.evaluate("whole")["test_accuracy"] == whole["test_accuracy"]
+    exact = json.loads(files("whole")["scores.json"]) if name == "dpsgd" else whole
+    assert pk.evaluate("whole")["test_accuracy"] == exact["test_accuracy"]
     assert json.loads(Path("whole/config.json").read_text())["method"] == name
 
 
@@ -77,4 +78,4 @@ def test_it_learns_under_bfloat16_in_micro_batches(images, name):
         "model": "mlp-2",
     }
     metrics = pk.train(CONFIGS[name](**shared, **QUICK.get(name, {}), bfloat16=True))
-    assert metrics["test_accuracy"] > 0.8
+    assert pk.evaluate(metrics["run"])["test_accuracy"] > 0.8

@@ -4,9 +4,9 @@ import torch
 from scipy import stats
 
 import privkernels as pk
-from privkernels.methods.hamp.step import Hamp, smoothing_for
-from privkernels.training.loop import fit
-from privkernels.training.setup import prepare
+from privkernels.methods.hamp.step import ranks_alone, smoothing_for
+from privkernels.methods.registry import method_of, prepare
+from privkernels.training.setup import Given
 
 
 @pytest.fixture
@@ -17,8 +17,8 @@ def noise():
 
 
 def trained(config, arrays):
-    setup = prepare(config, None, arrays, arrays)
-    return fit(setup.config, setup.train), setup.train
+    setup = prepare(config, Given(data=arrays, test_data=arrays))
+    return method_of(config).trainer(setup.config, setup.train).fit().objective, setup.train
 
 
 def test_selena_labels_a_record_only_with_models_that_never_saw_it(noise):
@@ -46,7 +46,7 @@ def test_hamp_answers_with_ranks_alone(noise):
     )
     method, task = trained(pk.HampConfig(epochs=20), noise)
     answers, reordered = (
-        Hamp.answers(method.config, t) for t in (task, task[np.arange(199, -1, -1)])
+        ranks_alone(method.config, t) for t in (task, task[np.arange(199, -1, -1)])
     )
     assert torch.equal(answers.argsort(1), task.outputs(512).argsort(1))
     assert torch.equal(answers.sort(1).values, reordered.sort(1).values)

@@ -11,8 +11,8 @@ import torch
 from torch import nn
 
 import privkernels as pk
-from privkernels import _storage
-from privkernels.methods.pdsgd.step import PlausiblyDeniable
+from privkernels.runtime import storage
+from privkernels.training.trainer import Trainer
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*attempts? (was|were) rejected")
 X = torch.randn(48, 3, generator=torch.Generator().manual_seed(0))
@@ -156,19 +156,19 @@ def test_a_run_resumes_from_a_checkpoint_with_only_totals(scratch, monkeypatch):
         metrics = pk.train(pk.PDSGDConfig(**recipe, **BOUNDED, candidates=10, out=out, **options))
         return {**metrics, "run": None}
 
-    def interrupted(self, index, step=PlausiblyDeniable.step):
+    def interrupted(self, index, step=Trainer.step):
         if index == self.steps - 2:
             raise KeyboardInterrupt
         return step(self, index)
 
     with monkeypatch.context() as patch:
-        patch.setattr(PlausiblyDeniable, "step", interrupted)
+        patch.setattr(Trainer, "step", interrupted)
         with pytest.raises(KeyboardInterrupt):
             run("broken")
-    state = _storage.load(path := "broken/private/checkpoint.safetensors")
+    state = storage.load(path := "broken/private/checkpoint.safetensors")
     del state["method"]["wrapper"]["tallies"]
     state["method"]["wrapper"]["optimizer"] = None
-    _storage.save(state, path)
+    storage.save(state, path)
     with warnings.catch_warnings():
         warnings.filterwarnings("error", ".*privacy")
         assert run("broken", resume=True) == run("whole")

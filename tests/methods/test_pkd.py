@@ -9,7 +9,7 @@ from torch import nn
 
 import privkernels as pk
 from privkernels.methods.pkd import plan
-from privkernels.methods.pkd.step import PKD
+from privkernels.training.trainer import Trainer
 
 pytestmark = pytest.mark.usefixtures("scratch")
 
@@ -53,7 +53,7 @@ def order(metrics, side="student"):
 
 
 def test_a_stage_moves_only_its_own_module(monkeypatch):
-    student, teacher, moved, step = convnet(1, 2, 1), convnet(1, 1, 2), [], PKD.step
+    student, teacher, moved, step = convnet(1, 2, 1), convnet(1, 1, 2), [], Trainer.step
     untouched = copy.deepcopy(teacher.state_dict())
 
     def watched(self, index):
@@ -64,7 +64,7 @@ def test_a_stage_moves_only_its_own_module(monkeypatch):
         moved.append([i for i in range(4) if not torch.equal(before[i], after[i])])
         return loss
 
-    monkeypatch.setattr(PKD, "step", watched)
+    monkeypatch.setattr(Trainer, "step", watched)
     assert order(distil(student, teacher, one_to_one=True, weight_decay=0.1)) == [[0], [1], [2]]
     assert moved[::2] == moved[1::2] == [[0, 1, 2, 3], [0], [1], [2], *[[0, 1, 2, 3]] * 3]
     torch.testing.assert_close(teacher.state_dict(), untouched)

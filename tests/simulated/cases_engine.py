@@ -11,8 +11,8 @@ from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 import privkernels as pk
-from privkernels._transfer import sent
 from privkernels.bench.simulation import second_device
+from privkernels.runtime.transfer import sent
 
 pytestmark = pytest.mark.filterwarnings("ignore:noise_generator is seeded")
 

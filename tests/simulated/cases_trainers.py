@@ -10,6 +10,7 @@ import privkernels as pk
 from privkernels import methods
 from privkernels.methods.pdsgd.gradients import Gradients
 from privkernels.training.config import TrainConfig
+from privkernels.training.trainer import Trainer
 
 PRIVATE = {"noise_multiplier": 1.0, "accountant": "rdp", "noise_seed": 0}
 VISION = {"model": "micro", "steps": 2, "batch_size": 4, "workers": 0}
@@ -43,8 +44,7 @@ def train(name, device=GPU, **options):
 
 @pytest.mark.parametrize("name", methods.CONFIGS)
 def test_a_trainer_runs_without_waiting(name, monkeypatch):
-    kind, syncs = methods.CONFIGS[name]()._method_class(), []
-    step = kind.step
+    step, syncs = Trainer.step, []
 
     def watched(self, index):
         machine.reset()
@@ -53,7 +53,7 @@ def test_a_trainer_runs_without_waiting(name, monkeypatch):
         syncs.append(dict(machine.syncs))
         return loss
 
-    monkeypatch.setattr(kind, "step", watched)
+    monkeypatch.setattr(Trainer, "step", watched)
     train(name, bfloat16=True)
     assert name in WAITING or not syncs[-1], syncs[-1]
 

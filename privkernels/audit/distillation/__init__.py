@@ -13,22 +13,21 @@ from torch import Tensor
 from tqdm import tqdm
 
 from ... import models
-from ...data.examples import Examples
 from ...methods import CONFIGS, PlainConfig
+from ...methods.registry import method_of
 from ...ops import _checks as check
 from ...ops import power_cmi
+from ...tasks.supervised import Classify
 from ...training.finished import FinishedRun
-from ...training.loop import fit
-from ...training.method import seeded
-from ...training.setup import build_model
-from ...training.shuffled import Shuffled
-from ...training.task import Task
+from ...training.labelled import build_model
+from ...training.plain import Plain, complete
+from ...training.trainer import Method, Objective, seeded
 from . import findings
 from .attacks import BASELINE, Attack, available
 from .defences import DEFENCES
 
 
-class _Student(Shuffled):
+class _Student(Objective[PlainConfig, Classify]):
     """Asks about each query once, so an augmented image keeps its original's answer."""
 
     def __init__(self, *shared: Any, attack: Attack, answers: Tensor) -> None:
@@ -37,8 +36,8 @@ class _Student(Shuffled):
             self._targets = attack.targets(answers, self.task.y).to(self.config.device)
         self._loss = attack.loss
 
-    def loss(self, rows: np.ndarray, augmentation: np.ndarray | None) -> Tensor:
-        logits = self.task.logits(rows, augmentation)
+    def loss(self, rows: np.ndarray, words: np.ndarray | None) -> Tensor:
+        logits = self.task.logits(rows, words)
         return self._loss(logits, self._targets[rows], self.task.labels(rows))
 
 
@@ -75,13 +74,15 @@ def audit_distillation(
     check.positive("seeds", seeds)
     chosen, finished = _chosen(attacks, temperatures), FinishedRun(run, model=model, device=device)
     config, splits = finished.config(CONFIGS[finished.settings.method]), finished.splits()
-    asked = finished.read(queries, labelled=not unlabelled)[0] if queries else splits["train"]
-    if unlabelled:
-        asked = Examples(asked.x, np.full(len(asked), finished.settings.classes[0]))
-    task, test = finished.task(asked), finished.task(splits["test"])
+    asked = (
+        finished.examples(queries, labelled=not unlabelled, whole=True)
+        if queries
+        else splits["train"]
+    )
+    task, test = finished.classification(asked), finished.classification(splits["test"])
 
-    def ask(about: Task) -> Tensor:
-        answers = config._method_class().answers(config, about)[:, : len(about.classes)]
+    def ask(about: Classify) -> Tensor:
+        answers = method_of(config).outputs(config, about)[:, : len(about.classes)]
         return DEFENCES[defence](answers)
 
     answers, on_test = ask(task), ask(test)
@@ -96,13 +97,13 @@ def audit_distillation(
         epochs=epochs,
         batch_size=batch_size,
     )
-    recipe = Shuffled.complete(recipe, len(task), models.is_pretrained(name))
+    recipe = complete(recipe, dataclasses.replace(task, pretrained=models.is_pretrained(name)))
     accuracies: dict[str, list[float]] = {key: [] for key in chosen}
     for seed, key in tqdm([(s, k) for s in range(seeds) for k in chosen], "students", disable=None):
-        learner = build_model(recipe, finished.shape, len(task.classes), seed)
-        kind = partial(_Student, attack=chosen[key], answers=answers)
-        fit(dataclasses.replace(recipe, seed=seed), task.with_model(learner), kind=kind)
-        accuracies[key].append(test.with_model(learner).accuracy(recipe.micro_batch_size))
+        learner = build_model(recipe, finished.shape, task.manifest, seed)
+        method = Method(Plain, complete, partial(_Student, attack=chosen[key], answers=answers))
+        method.trainer(dataclasses.replace(recipe, seed=seed), task.with_model(learner)).fit()
+        accuracies[key].append(test.with_model(learner).accuracy())
     results = {
         **findings.judge(accuracies),
         "teacher_accuracy": test.score(on_test),

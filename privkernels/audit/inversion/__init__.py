@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from pathlib import Path
-from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -12,15 +11,16 @@ from tqdm import tqdm
 
 from ...data.spill import check_fits
 from ...methods import CONFIGS
+from ...methods.registry import method_of
+from ...methods.splitting import deployed
 from ...models.blocks import pooled
 from ...models.split import SplitModel
 from ...ops import _checks as check
 from ...report import Page, plots
+from ...tasks.supervised import Classify
+from ...training.config import SplitModelConfig
 from ...training.finished import FinishedRun
-from ...training.loop import fit
-from ...training.method import Method, seeded
-from ...training.splitting import Split, split_of
-from ...training.task import Task
+from ...training.trainer import seeded
 from . import completion, quality, reconstruction
 
 FEW = 40  # the published attacker's samples
@@ -30,11 +30,11 @@ SHOWN = 8
 class _Server:
     """Sees r and z for its own labelled images and for the victims, which are held out."""
 
-    def __init__(self, split: SplitModel, own: Task, victims: Task, most: int) -> None:
+    def __init__(self, split: SplitModel, own: Classify, victims: Classify, most: int) -> None:
         self.split, self.own, self.victims, self._most = split.eval(), own, victims, most
 
     @torch.no_grad()
-    def observe(self, task: Task, labels: bool) -> Tensor:
+    def observe(self, task: Classify, labels: bool) -> Tensor:
         def seen(rows: np.ndarray) -> Tensor:
             r = self.split.head(task.inputs(rows))
             return pooled(self.split.encoder(r), completion.GRID) if labels else r
@@ -113,24 +113,19 @@ def audit_inversion(
             f"inversion needs images, but the run's examples have shape {finished.shape}"
         )
     config, splits = finished.config(CONFIGS[finished.settings.method]), finished.splits()
-    kind, most = config._method_class(), finished.settings.micro_batch_size
-    if issubclass(kind, Split) and (head_end or encoder_end):
+    method, most = method_of(config), finished.settings.micro_batch_size
+    if isinstance(config, SplitModelConfig) and (head_end or encoder_end):
         raise ValueError("the run was trained split: head_end and encoder_end are fixed")
-    train, test = finished.task(splits["train"]), finished.task(splits["test"])
+    train, test = finished.classification(splits["train"]), finished.classification(splits["test"])
     sizes, draws = _sizes(samples, len(train)), np.random.default_rng(seed)
     own, test = (
         train[draws.permutation(len(train))[: sizes[-1]]],
         test[draws.permutation(len(test))],
     )
 
-    def cut(task: Task) -> SplitModel:
-        if issubclass(kind, Split):
-            return kind.deployed(config, task)
-        return split_of(SimpleNamespace(head_end=head_end, encoder_end=encoder_end), task)
-
-    def with_greedy_server(settings: Any, task: Task, optimizer: Any) -> Method:
-        completion.make_greedy(optimizer, cut(task).encoder.parameters())
-        return kind(settings, task, optimizer)
+    def cut(task: Classify) -> SplitModel:
+        asked = SplitModelConfig(head_end=head_end, encoder_end=encoder_end)
+        return deployed(config if isinstance(config, SplitModelConfig) else asked, task)
 
     with seeded(seed):
         server = _Server(cut(test), own, test, most)
@@ -138,7 +133,10 @@ def audit_inversion(
         thefts = server.steal_labels("passive", sizes, steps)
         if not passive_only:
             again = train.with_model(finished.fresh(config.seed))
-            fit(config, again, kind=with_greedy_server)
+            config.batch_size = min(len(again), config.batch_size or 1)
+            encoder, trainer = cut(again).encoder, method.trainer(config, again)
+            completion.make_greedy(trainer.optimizer, encoder.parameters())
+            trainer.fit()
             thefts += _Server(cut(again), own, test, most).steal_labels("active", sizes, steps)
     inversions: list[dict[str, Any]] = [
         {
@@ -156,7 +154,7 @@ def audit_inversion(
         "ssim_40": quality.ssim(found["decoder", few], originals).mean().item(),
         "completion_accuracy": max(row["accuracy"] for row in thefts),
         "completion_accuracy_40": max(row["accuracy"] for row in thefts if row["samples"] == few),
-        "test_accuracy": kind.accuracy(config, test),
+        "test_accuracy": test.score(method.outputs(config, test)),
         "chance_accuracy": test.y.bincount().max().item() / len(test),
         "head_end": server.split.head_end,
         "encoder_end": server.split.encoder_end,

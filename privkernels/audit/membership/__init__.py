@@ -10,15 +10,16 @@ import torch
 from torch import Tensor, nn
 
 from ... import __version__
-from ...data import spill
 from ...data.examples import Examples
-from ...methods import CONFIGS, DPSGDConfig
+from ...methods import CONFIGS, AdvRegConfig, DPSGDConfig
+from ...methods.advreg.step import members as kept_by_advreg
+from ...methods.registry import method_of
 from ...models.blocks import evaluating
 from ...training.checkpoints import FREE_ON_RESUME
+from ...training.config import RunConfig
 from ...training.finished import FinishedRun
-from ...training.loop import fit
-from ...training.method import seeded
 from ...training.run_folder import RunFolder
+from ...training.trainer import seeded
 from . import attacks, findings, roc
 from .canaries import canary_audit
 from .shadows import shadow_outputs
@@ -27,7 +28,14 @@ Pair = tuple[Any, Any]
 Model = Callable[[Tensor], Tensor]
 FEWEST = 10
 # What a shadow model does not depend on. The records are named by their fingerprint.
-INCIDENTAL = {"seed", "validation", "record", *FREE_ON_RESUME}
+INCIDENTAL = {"seed", "validation", "record", "preparation", *FREE_ON_RESUME}
+
+
+def _members(config: RunConfig, records: int) -> np.ndarray:
+    """The training rows that the model learns from."""
+    return (
+        kept_by_advreg(config, records) if isinstance(config, AdvRegConfig) else np.arange(records)
+    )
 
 
 def _check(member: np.ndarray, shadows: int) -> None:
@@ -84,14 +92,14 @@ def audit_membership(
         raise ValueError("canaries and seed must be at least 0")
     finished = FinishedRun(run, model=model, device=device)
     config, splits = finished.config(CONFIGS[finished.settings.method]), finished.splits()
-    kind, train, test = config._method_class(), splits["train"], splits["test"]
-    pool = Examples(spill.concatenate([train.x, test.x]), np.concatenate([train.y, test.y]))
+    method, train, test = method_of(config), splits["train"], splits["test"]
+    pool = train.followed_by(test)
     # Records that the recipe set aside are neither members nor strangers.
-    rows = np.concatenate([kind.members(config, len(train)), np.arange(len(train), len(pool))])
+    rows = np.concatenate([_members(config, len(train)), np.arange(len(train), len(pool))])
     _check(rows < len(train), shadows)
     # In an order that says nothing of the split, so that runs with other seeds share shadows.
-    order = pool.hashes("membership").argsort(kind="stable")
-    task, places = finished.task(pool[order]), order.argsort()[rows]
+    order = dataclasses.replace(pool, units=None).hashes("membership").argsort(kind="stable")
+    task, places = finished.classification(pool[order]), order.argsort()[rows]
 
     def train_shadow(number: int, half: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         own: Any = dataclasses.replace(
@@ -99,10 +107,10 @@ def audit_membership(
         )
         if hasattr(own, "noise_seed"):
             own.noise_seed = number
-        learner = task.with_model(finished.fresh(own.seed))
-        fit(own, learner[half])
-        trained_on = half[kind.members(own, len(half))]
-        return attacks.confidence(kind.answers(own, learner), task.y), trained_on
+        learner = dataclasses.replace(task.with_model(finished.fresh(own.seed)), units=None)
+        method.trainer(own, learner[half]).fit()
+        trained_on = half[_members(own, len(half))]
+        return attacks.confidence(method.outputs(own, learner), task.y), trained_on
 
     folder = finished.folder.audit("membership")
     recipe = {k: v for k, v in vars(finished.settings).items() if k not in INCIDENTAL}
@@ -113,14 +121,16 @@ def audit_membership(
         Path(cache).expanduser() if cache else folder.path / "shadows",
         [__version__, recipe, pool[order].fingerprint()],
     )
-    target = attacks.confidence(kind.answers(config, task), task.y)
+    target = attacks.confidence(method.outputs(config, task), task.y)
     member, seen = rows < len(train), (outputs[:, places], inside[:, places])
     results, scores = _attack(target[places], task.y[places].numpy(), member, seen, seed)
     if isinstance(config, DPSGDConfig) and canaries:
-        planted = finished.task(train, finished.fresh(config.seed))
+        by_row = dataclasses.replace(train, units=None)
+        planted = finished.classification(by_row, finished.fresh(config.seed))
         results |= canary_audit(config, planted, canaries, seed)
         results["epsilon"] = finished.folder.read_json("metrics.json")["epsilon"]
-    return findings.write(folder, results, scores, member, rows[member], train.y[rows[member]])
+    labels = np.array(train.classes)[train.y[rows[member]]]
+    return findings.write(folder, results, scores, member, rows[member], labels)
 
 
 def audit_model_membership(

@@ -13,9 +13,11 @@ import torch.nn.functional as F
 from scipy import optimize, stats
 from torch import Tensor, nn
 
+from ...methods import DPSGDConfig
+from ...methods.dpsgd.step import METHOD
 from ...models.classifier import Classifier
-from ...training.loop import fit
-from ...training.task import Task
+from ...tasks.supervised import Classify
+from ...training.config import chosen
 
 RISK = 0.05
 GUESSED = (1, 0.5, 0.2, 0.1, 0.05)  # shares of the canaries to guess about, the surest first
@@ -60,32 +62,33 @@ class _WithCanaries(nn.Module):
         return torch.where(canary[:, None] > 0, hopeless, logits)
 
 
-def _planted(task: Task, numbers: np.ndarray, count: int, slope: float) -> Task:
+def _planted(task: Classify, numbers: np.ndarray, count: int, slope: float) -> Classify:
     """Canaries take the place of the first records, which keeps the sampling rate and the noise."""
     canary = torch.zeros_like(task.y)
     canary[: len(numbers)] = torch.from_numpy(numbers + 1)
     inner = task.classifier
     module = _WithCanaries(inner, count, slope).to(inner.device)
 
-    class Planted(Task):
-        def logits(self, rows: np.ndarray, augmentation: np.ndarray | None = None) -> Tensor:
+    class Planted(Classify):
+        def logits(self, rows: np.ndarray, words: np.ndarray | None = None) -> Tensor:
             with self.autocast():
-                return module(self.inputs(rows, augmentation), canary[rows].to(inner.device))
+                return module(self.inputs(rows, words), canary[rows].to(inner.device))
 
     classifier = dataclasses.replace(inner, module=module)
     return Planted(**{**vars(task), "classifier": classifier, "y": task.y.where(canary == 0, 0)})
 
 
-def canary_audit(config: Any, task: Task, count: int, seed: int) -> dict[str, Any]:
+def canary_audit(config: DPSGDConfig, task: Classify, count: int, seed: int) -> dict[str, Any]:
     """Trains `task`'s untrained model once more by the DP-SGD recipe in `config`."""
     count = min(count, len(task))
     included = np.random.default_rng(seed).random(count) < 0.5
-    task = _planted(task, np.flatnonzero(included), count, SLOPE * config.max_grad_norm)
-    fit(dataclasses.replace(config, noise_seed=seed), task)
+    task = _planted(task, np.flatnonzero(included), count, SLOPE * chosen(config.max_grad_norm))
+    batch_size = min(len(task), chosen(config.batch_size))
+    METHOD.trainer(dataclasses.replace(config, noise_seed=seed, batch_size=batch_size), task).fit()
     module: Any = task.classifier.module
     scores = module.marks.weight[1:, 0].detach().cpu().numpy()
     return {
         "canaries": count,
-        "epsilon_lower_bound": best_bound(scores, included, config.delta),
-        "epsilon_detectable": best_bound(included.astype(float), included, config.delta),
+        "epsilon_lower_bound": best_bound(scores, included, chosen(config.delta)),
+        "epsilon_detectable": best_bound(included.astype(float), included, chosen(config.delta)),
     }

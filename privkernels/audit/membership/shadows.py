@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from tqdm import tqdm
 
-from ... import _storage
+from ...runtime import storage
 
 # (number, rows to train on) -> every record's confidence, and the rows that it really trained on
 Trainer = Callable[[int, np.ndarray], tuple[np.ndarray, np.ndarray]]
@@ -28,12 +28,12 @@ def shadow_outputs(
     for number in tqdm(range(count), "shadow models", disable=None):
         path = cache / f"{digest}-{number}.safetensors" if cache else None
         if path and path.exists():
-            outputs[number], rows = _storage.load(path)
+            outputs[number], rows = storage.load(path)
         else:
             halves = np.array_split(np.random.default_rng(number // 2).permutation(records), 2)
             outputs[number], rows = train(number, halves[number % 2])
             if path:
                 path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-                _storage.save([outputs[number], rows], path)
+                storage.save([outputs[number], rows], path)
         inside[number, rows] = True
     return outputs, inside

@@ -210,7 +210,12 @@ def _tf32(tensor: Any) -> Any:
 def _caller() -> str:
     """The innermost line outside torch and the simulation. Autograd's thread may have none."""
     frame: Any = sys._getframe()
-    skipped = ("torch.", __package__, "privkernels.ops._gpu.triton_launch", "privkernels._transfer")
+    skipped = (
+        "torch.",
+        __package__,
+        "privkernels.ops._gpu.triton_launch",
+        "privkernels.runtime.transfer",
+    )
     while frame and frame.f_globals.get("__name__", "").startswith(skipped):
         frame = frame.f_back
     return f"{frame.f_globals.get('__name__')}:{frame.f_lineno}" if frame else "autograd"

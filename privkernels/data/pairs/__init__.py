@@ -8,10 +8,12 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from ..._ranks import ALONE, Ranks
-from .. import folders, pictures, rows
+from ...runtime.ranks import ALONE, Ranks
+from .. import folders, pictures
+from ..arrays import as_array
 from ..datasets import pair
-from ..examples import as_array
+from ..manifest import Manifest
+from ..tables import files
 from . import listings, shards
 from .base import Pair, Pairs
 from .generated import Scenes, Textures
@@ -29,36 +31,39 @@ def _shard_paths(source: str) -> list[Path]:
     return sorted(map(Path, glob.glob(source)))  # noqa: PTH207
 
 
-def _folder(path: Path, images: Path | None, workers: int, captioned: bool, ranks: Ranks) -> Pairs:
-    files = sorted(file for file in path.iterdir() if file.is_file() and file.name[0] != ".")
-    if archives := [file for file in files if file.name.lower().endswith(shards.SUFFIXES)]:
+def _folder(path: Path, manifest: Manifest, workers: int, captioned: bool, ranks: Ranks) -> Pairs:
+    own = sorted(file for file in path.iterdir() if file.is_file() and file.name[0] != ".")
+    if archives := [file for file in own if file.name.lower().endswith(shards.SUFFIXES)]:
         return shards.read(archives, workers, ranks)
-    named = [file for file in files if re.match("metadata|captions|annotations", file.name.lower())]
+    named = [file for file in own if re.match("metadata|captions|annotations", file.name.lower())]
     if len(named := [file for file in named if file.suffix.lower() in listings.SUFFIXES]) > 1:
         raise ValueError(
             f"{path} has both {named[0].name} and {named[1].name}: name the one to read"
         )
     if named:
-        return listings.read(named[0], images, workers, captioned)
+        return listings.read(named[0], manifest, workers, captioned)
 
     def beside(name: Path) -> list[str]:
         text = (path / name).with_suffix(".txt")
-        return cleaned([*rows.lines(text)]) if text.is_file() else []
+        try:
+            return cleaned(text.read_text(manifest.encoding or "utf-8-sig").splitlines())
+        except (OSError, UnicodeError):  # reported as an image without a caption
+            return []
 
     listed = ((str(name), beside(name)) for name in folders.image_files(path))
-    return listings.from_list(listed, path, path, workers)
+    return listings.from_list(listed, path, [path], workers)
 
 
 def read(
     source: str,
-    images: str | None = None,
+    manifest: Manifest = Manifest(),  # noqa: B008
     workers: int = 0,
     *,
     captioned: bool = True,
     ranks: Ranks = ALONE,
 ) -> Pairs:
-    """`images` is the folder of the images that a listing names. `ranks` index shards together."""
-    path, folder = Path(source).expanduser(), Path(images).expanduser() if images else None
+    """`ranks` index shards together."""
+    path = Path(source).expanduser()
     if match := re.fullmatch(r"(scenes|textures)(?::(\d+))?", source):
         kind, usual = GENERATED[match[1]]
         if not 2 <= (count := int(match[2] or usual)) <= MOST_GENERATED:
@@ -67,14 +72,14 @@ def read(
             raise ValueError("textures have no captions")
         return kind(count)
     if path.is_dir():
-        return _folder(path, folder, workers, captioned, ranks)
+        return _folder(path, manifest, workers, captioned, ranks)
     if path.name.lower().endswith(shards.SUFFIXES):
         if paths := [path] if path.exists() else _shard_paths(str(path)):
             return shards.read(paths, workers, ranks)
-    elif path.exists() and path.suffix.lower() in listings.SUFFIXES:
-        return listings.read(path, folder, workers, captioned)
+    elif path.exists() and files.suffix(path) in listings.SUFFIXES:
+        return listings.read(path, manifest, workers, captioned)
     elif path.exists() and path.suffix.lower() in pictures.SUFFIXES and not captioned:
-        return listings.from_list([(path.name, [])], path, path.parent, workers)
+        return listings.from_list([(path.name, [])], path, [path.parent], workers)
     raise ValueError(
         f"{source} {'holds no captioned images' if path.exists() else 'does not exist'}: give "
         "WebDataset shards, COCO JSON, a CSV, TSV or JSON Lines file beside its images, or scenes"

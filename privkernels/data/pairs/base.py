@@ -7,6 +7,8 @@ from typing import NamedTuple
 import numpy as np
 from PIL.Image import Image as Picture
 
+from ..examples import Problem
+
 
 class Pair(NamedTuple):
     image: Picture | None  # None if it cannot be read
@@ -16,6 +18,7 @@ class Pair(NamedTuple):
 
 class Pairs(ABC):
     generated = False
+    malformed: Sequence[Problem] = ()  # lines of a listing that name no record
 
     @abstractmethod
     def __len__(self) -> int: ...
@@ -29,6 +32,10 @@ class Pairs(ABC):
 
     @abstractmethod
     def hold_out(self, share: float, purpose: str) -> tuple["Pairs", "Pairs"]: ...
+
+    def words(self, rows: np.ndarray) -> np.ndarray:
+        """For scoring: a fixed word for each record, which no other record changes."""
+        return rows.astype(np.uint64)
 
     def lengths(self, rows: np.ndarray) -> np.ndarray:
         """Numbers that grow with the records' captions."""

@@ -10,13 +10,13 @@ import numpy as np
 from PIL import Image
 
 from .. import pictures
+from ..lazy import scrambled
 from .base import Pair, Pairs
-from .indexed import scrambled
 
 CACHE_BYTES = 2**28
 
 
-class Batch(NamedTuple):
+class Decoded(NamedTuple):
     pixels: np.ndarray  # uint8 [B, 3, side, side]
     captions: list[str]  # empty where there is none
     readable: np.ndarray
@@ -69,7 +69,7 @@ class Loader:
             self._cache[row] = example
         return example
 
-    def load(self, rows: np.ndarray, words: np.ndarray | None = None) -> Batch:
+    def load(self, rows: np.ndarray, words: np.ndarray | None = None) -> Decoded:
         """Each word picks its example's caption and crop. Without, each has a fixed caption."""
         augment = self._augment and words is not None
         words = rows.astype(np.uint64) if words is None else words
@@ -81,13 +81,13 @@ class Loader:
                 pixels[i], readable[i] = image, True
             captions.append(texts[int(chance[5] * len(texts))] if texts else "")
             names.append(name)
-        return Batch(pixels, captions, readable, words, names)
+        return Decoded(pixels, captions, readable, words, names)
 
-    def ahead(self, jobs: Iterable[tuple[np.ndarray, np.ndarray | None]]) -> Iterator[Batch]:
+    def ahead(self, jobs: Iterable[tuple[np.ndarray, np.ndarray | None]]) -> Iterator[Decoded]:
         if not self._workers:
             yield from (self.load(*job) for job in jobs)
             return
-        pending: deque[Future[Batch]] = deque()
+        pending: deque[Future[Decoded]] = deque()
         with ThreadPoolExecutor(self._workers) as pool:
             for job in jobs:
                 pending.append(pool.submit(self.load, *job))

@@ -8,6 +8,7 @@ import numpy as np
 from PIL import Image, ImageDraw
 
 from ..examples import Examples
+from ..manifest import Label
 from ..pictures import square
 from .base import Pair, Pairs
 
@@ -73,10 +74,12 @@ class Scenes(_Generated):
 
 
 def labelled_scenes(count: int, side: int, part: str) -> Examples:
-    """Single shapes, with their names as labels."""
+    """Single shapes."""
     pairs = [Scenes(count, f"labelled {part}").get(row, side, objects=1) for row in range(count)]
     x = np.stack([square(pair.image, side) for pair in pairs if pair.image])
-    return Examples(x, np.array([pair.captions[0].removeprefix("a ") for pair in pairs]))
+    classes: list[Label] = [*sorted(CLASSES)]
+    y = [classes.index(pair.captions[0].removeprefix("a ")) for pair in pairs]
+    return Examples(x, np.array(y), classes)
 
 
 class Textures(_Generated):

@@ -12,6 +12,7 @@ import numpy as np
 from PIL.Image import Image as Picture
 
 from .. import pictures, spill
+from ..lazy import scrambled
 from .base import Pair, Pairs
 
 # What is known of an entry without reading it.
@@ -55,13 +56,6 @@ class Entry:
 
 def _digest(content: bytes) -> int:
     return int.from_bytes(hashlib.blake2b(content, digest_size=8).digest())
-
-
-def scrambled(words: np.ndarray) -> np.ndarray:
-    """SplitMix64's last step."""
-    for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB)):
-        words = (words ^ words >> np.uint64(shift)) * np.uint64(factor)
-    return words ^ words >> np.uint64(31)
 
 
 def summarise(entry: Callable[[int], Entry], count: int, workers: int) -> np.ndarray:
@@ -131,6 +125,9 @@ class Indexed(Pairs):
                 self._lost.add(first.name)
                 print(f"{first.name} can no longer be read: {error}", file=sys.stderr)
         return Pair(image, captions, first.name)
+
+    def words(self, rows: np.ndarray) -> np.ndarray:
+        return self.summaries["image"][self.order[self.spans[rows, 0]]]
 
     def lengths(self, rows: np.ndarray) -> np.ndarray:
         return self.summaries["length"][self.order[self.spans[rows, 0]]]

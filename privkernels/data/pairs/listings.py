@@ -5,11 +5,16 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
-from .. import rows, spill
+from .. import spill
+from ..examples import Problem, check_framing
+from ..manifest import Manifest
+from ..tables import files
+from ..tables.cells import normal
+from ..tables.table import NoHeader
 from .indexed import Entry, Indexed, cleaned, summarise
 
 Listed = tuple[str, list[str]]  # a file's name, and captions
-SUFFIXES = (".json", ".jsonl", ".ndjson", *rows.DELIMITED, *rows.PARQUET)
+SUFFIXES = (".json", *files.SUFFIXES)
 IMAGE_NAMES = (
     "file_name",
     "filename",
@@ -23,29 +28,24 @@ IMAGE_NAMES = (
 CAPTION_NAMES = ("caption", "captions", "text", "comment", "title")
 
 
-def _parsed(content: bytes | str, where: object) -> Any:
-    try:
-        return json.loads(content)
-    except (ValueError, RecursionError) as error:
-        raise ValueError(f"{where} is not JSON: {error}") from None
-
-
-def _object(item: Any, where: object) -> Listed:
-    fields = {rows.normal(k): v for k, v in item.items()} if isinstance(item, dict) else {}
+def _object(item: Any) -> Listed:
+    """One that names no image stays a record, with nothing to learn from."""
+    fields = {normal(k): v for k, v in item.items()} if isinstance(item, dict) else {}
     name = next((fields[key] for key in IMAGE_NAMES if key in fields), None)
-    if not isinstance(name, str):
-        raise ValueError(f"{where} names no image: it needs one of {', '.join(IMAGE_NAMES)}")
-    return name, cleaned(fields)
+    return name if isinstance(name, str) else "", cleaned(fields)
 
 
 def _json(path: Path) -> Iterator[Listed]:
     spill.check_fits(8 * path.stat().st_size, f"{path}, once parsed,")
-    content = _parsed(path.read_bytes(), path)
+    try:
+        content = json.loads(path.read_bytes())
+    except (ValueError, RecursionError) as error:
+        raise ValueError(f"{path} is not JSON: {error}") from None
     if isinstance(content, list):
-        yield from (_object(item, f"{path}, item {i}") for i, item in enumerate(content))
+        yield from map(_object, content)
         return
     try:
-        images = {str(image["id"]): _object(image, path) for image in content["images"]}
+        images = {str(image["id"]): _object(image) for image in content["images"]}
         if len(images) < len(content["images"]):
             raise ValueError(f"{path} gives two images the same id")
         for note in content.get("annotations", ()):
@@ -58,59 +58,63 @@ def _json(path: Path) -> Iterator[Listed]:
     yield from images.values()
 
 
-def _json_lines(path: Path) -> Iterator[Listed]:
-    for number, line in enumerate(rows.lines(path), 1):
-        if line.strip():
-            yield _object(_parsed(line, where := f"{path}, line {number}"), where)
-
-
-def _table(path: Path, captioned: bool) -> Iterator[Listed]:
+def _table(path: Path, manifest: Manifest, captioned: bool) -> tuple[list[Listed], list[Problem]]:
+    if files.suffix(path) in files.JSON_LINES:
+        records, malformed = files.json_records(path, manifest.encoding)
+        return [*map(_object, records.values())], malformed
     needs = f"{path} needs a column such as file_name or image, and one such as caption or text"
     try:
-        header, source = rows.read(path, IMAGE_NAMES + CAPTION_NAMES)
-    except LookupError as error:
+        table = files.read([path], path, IMAGE_NAMES + CAPTION_NAMES, manifest, strict=True)
+    except NoHeader as error:
         raise ValueError(f"{needs} ({error})") from None
     image, caption = (
-        [header.index(n) for n in names if n in header] for names in (IMAGE_NAMES, CAPTION_NAMES)
+        [table.column(name).to_pylist() for name in names if name in table.spellings]
+        for names in (IMAGE_NAMES, CAPTION_NAMES)
     )
     if not image or (captioned and not caption):
-        raise ValueError(f"{needs} (it has {', '.join(header[:12])})")
-    for where, cells in source:
-        if not (name := str(cells[image[0]] or "").strip()):
-            raise ValueError(f"{where} names no image")
-        yield name, cleaned([cells[place] for place in caption[:1]])
+        raise ValueError(f"{needs} (it has {', '.join([*table.spellings][:12])})")
+    rows = zip(image[0], *caption[:1], strict=True)
+    return [(str(name or "").strip(), cleaned(texts)) for name, *texts in rows], table.malformed
 
 
-def _image_folder(listing: Path, names: Iterable[str]) -> Path:
-    """Beside the listing, or where COCO has it: annotations/captions_X.json and X/."""
+def _image_folders(listing: Path) -> list[Path]:
+    """Beside the listing, or where COCO has them: annotations/captions_X.json and X/."""
     near, part = listing.resolve().parent, listing.stem.rpartition("_")[2]
     folders = [near, near / "images", near / "Images", near / part, near / listing.stem]
     folders += [near.parent / name for name in (part, "images", f"images/{part}")]
-    for name in names:
-        if folder := next((f for f in folders if "\0" not in name and (f / name).is_file()), None):
-            return folder
-    raise ValueError(f"the images that {listing} lists are not beside it: give --images FOLDER")
+    return [folder for folder in dict.fromkeys(folders) if folder.is_dir()]
 
 
-def from_list(listed: Iterable[Listed], where: Path, folder: Path | None, workers: int) -> Indexed:
+def from_list(listed: Iterable[Listed], where: Path, folders: list[Path], workers: int) -> Indexed:
+    """Each image is sought in the folders by itself, so that none decides for the others."""
     lines = spill.Texts(json.dumps([name.replace("\\", "/"), texts]) for name, texts in listed)
     if not len(lines):
         raise ValueError(f"{where} lists no images")
-    root = folder or _image_folder(where, (json.loads(line)[0] for line in lines[:1000]))
 
     def entry(number: int) -> Entry:
         name, captions = json.loads(lines[number])
         try:
-            if not (root / name).is_file():
-                raise OSError(f"no such file in {root}")
-            return Entry(name, (root / name).read_bytes(), captions)
+            for path in (folder / name for folder in folders if "\0" not in name):
+                if path.is_file():
+                    return Entry(name, path.read_bytes(), captions)
+            raise OSError(f"no such file in {folders[0]}")
         except OSError as error:
             return Entry(name, error, captions)
 
-    return Indexed.of(entry, summarise(entry, len(lines), workers), where)
+    if not (summaries := summarise(entry, len(lines), workers))["readable"].any():
+        raise ValueError(
+            f"no image that {where} lists can be read, such as {entry(0).name!r}: if they are not "
+            "beside it, give --images FOLDER"
+        )
+    return Indexed.of(entry, summaries, where)
 
 
-def read(path: Path, folder: Path | None, workers: int, captioned: bool) -> Indexed:
-    readers = {".json": _json, ".jsonl": _json_lines, ".ndjson": _json_lines}
-    reader = readers.get(path.suffix.lower())
-    return from_list(reader(path) if reader else _table(path, captioned), path, folder, workers)
+def read(path: Path, manifest: Manifest, workers: int, captioned: bool) -> Indexed:
+    folders = [Path(manifest.images).expanduser()] if manifest.images else _image_folders(path)
+    if path.suffix.lower() == ".json":
+        return from_list(_json(path), path, folders, workers)
+    listed, malformed = _table(path, manifest, captioned)
+    check_framing(path, malformed, len(listed))
+    found = from_list(listed, path, folders, workers)
+    found.malformed = malformed
+    return found

@@ -16,8 +16,8 @@ from pathlib import Path, PurePosixPath
 
 import numpy as np
 
-from ... import _storage
-from ..._ranks import Ranks
+from ...runtime import storage
+from ...runtime.ranks import Ranks
 from .. import pictures, spill
 from .indexed import SUMMARY, Entry, Indexed, cleaned, summarise
 
@@ -30,7 +30,7 @@ INDEX = np.dtype([("spans", "<i8", (3, 2)), ("summary", SUMMARY)])
 
 def _cache(path: Path) -> Path:
     status = path.stat()
-    identity = ascii([1, path.resolve(), status.st_size, status.st_mtime_ns, status.st_ctime_ns])
+    identity = ascii([2, path.resolve(), status.st_size, status.st_mtime_ns, status.st_ctime_ns])
     home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
     return home / "privkernels" / f"{hashlib.sha256(identity.encode()).hexdigest()[:32]}.index"
 
@@ -60,14 +60,14 @@ class _Shard:
     def find_index(self, workers: int) -> np.ndarray:
         cache = _cache(self._path)
         if cache.exists():
-            return _storage.load(cache).view(INDEX)
+            return storage.load(cache).view(INDEX)
         spans = self._scan()
         self.index = np.zeros(len(spans), INDEX)
         self.index["spans"] = spans
         self.index["summary"] = summarise(self.entry, len(spans), workers)
         try:
             cache.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-            _storage.save(self.index.view(np.uint8), cache)
+            storage.save(self.index.view(np.uint8), cache)
         except OSError as error:
             print(f"{self._path} will be indexed again next time: {error}", file=sys.stderr)
         return self.index
@@ -83,10 +83,11 @@ class _Shard:
                     continue
                 if member.size > LARGEST_MEMBER:
                     raise ValueError(f"{self._path}: {name} claims more than the limit of 256 MB")
-                spans = samples.setdefault(str(name.with_suffix("")), np.zeros((3, 2), np.int64))
-                if spans[kind, 0]:
-                    raise ValueError(f"{self._path} has two members like {name} for one sample")
-                spans[kind] = member.offset_data, member.size
+                key, _, field = name.name.partition(".")
+                spans = samples.setdefault(str(name.parent / key), np.zeros((3, 2), np.int64))
+                # KEY.jpg goes before KEY.depth.png.
+                if not spans[kind, 0] or "." not in field:
+                    spans[kind] = member.offset_data, member.size
             # tarfile takes a cut or damaged header for the end.
             if self._read(archive.offset, 512) != bytes(512):
                 raise tarfile.ReadError("it ends early")

@@ -20,7 +20,7 @@ from ..per_example.plan import Unplanned
 from ..per_example.recorder import Recorder, Recorders
 from ..per_example.trees import tensors
 from ..stand_in import StandIn
-from .compiler import current_recorder, never_compile
+from .frames import current_recorder, never_compile
 from .graph import Graph, without_modes
 from .rewriter import Rewriter
 

@@ -24,7 +24,7 @@ from ..per_example import divisors
 from ..per_example.interceptor import results
 from ..per_example.plan import Func, Unplanned, name_of
 from ..per_example.recorder import Recorder, Recorders
-from .compiler import current_recorder
+from .frames import current_recorder
 
 Autocast = tuple[tuple[bool, torch.dtype], ...]
 DEVICES = ("cpu", "cuda")

@@ -9,8 +9,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..._transfer import sent
 from ...ops.layers.weights import Weights
+from ...runtime.transfer import sent
 from .ledger import Entry, Use, merged
 from .terms import Dense, Term
 

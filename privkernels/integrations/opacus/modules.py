@@ -8,8 +8,8 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, nn
 
-from ..._ranks import Ranks
 from ...dp import ModuleValidator
+from ...runtime.ranks import Ranks
 
 F = TypeVar("F", bound=Callable[..., Any])
 

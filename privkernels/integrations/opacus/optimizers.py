@@ -8,7 +8,6 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from ..._ranks import ALONE, Ranks
 from ...dp import PrivacyEngine, PrivacyError
 from ...dp import optimizer as core
 from ...dp.accounting import Accountant
@@ -18,6 +17,7 @@ from ...dp.mechanism import Mechanism
 from ...dp.per_example.units import Gradients
 from ...dp.sampling import Draw, Sampler
 from ...ops import _checks as check
+from ...runtime.ranks import ALONE, Ranks
 from .accountants import AccountingHook
 from .grad_sample import Samples
 from .sampling import Generator, Source, root_stream

@@ -9,12 +9,12 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader, Dataset, IterableDataset, Sampler
 
-from ..._ranks import ALONE, Ranks
 from ...dp import BatchMemoryManager, PrivacyEngine, PrivacyError
 from ...dp.loader import _OPTIONS, PrivateLoader, make_sampler
 from ...dp.sampling import Draw, Piece, PoissonSampler
 from ...ops import _checks as check
 from ...ops.noise import NoiseStream
+from ...runtime.ranks import ALONE, Ranks
 
 Generator = NoiseStream | torch.Generator | None
 

@@ -1,10 +1,7 @@
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, ClassVar
+from typing import ClassVar
 
 from ...training.config import TrainConfig
-
-if TYPE_CHECKING:
-    from ...training.method import Method
 
 
 @dataclass(kw_only=True)
@@ -25,8 +22,3 @@ class AdvRegConfig(TrainConfig):
             raise ValueError(
                 f"reference_share must lie between 0 and 1, not {self.reference_share}"
             )
-
-    def _method_class(self) -> "type[Method]":
-        from .step import AdvReg
-
-        return AdvReg

@@ -1,4 +1,5 @@
-from typing import Any
+import contextlib
+from collections.abc import Iterator
 
 import numpy as np
 import torch
@@ -6,9 +7,10 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ...ops.noise import NoiseStream
-from ...training.method import seeded
-from ...training.shuffled import Shuffled
-from ...training.task import Task
+from ...tasks.supervised import Classify
+from ...training.plain import Plain, complete
+from ...training.trainer import Method, Objective, seeded
+from . import AdvRegConfig
 
 
 class Adversary(nn.Module):
@@ -24,9 +26,17 @@ class Adversary(nn.Module):
         return self.layers(torch.cat([p.gather(1, labels[:, None]), p.sort(1).values], 1))[:, 0]
 
 
-class AdvReg(Shuffled):
-    def __init__(self, config: Any, task: Task, optimizer: torch.optim.Optimizer) -> None:
+def members(config: AdvRegConfig, records: int) -> np.ndarray:
+    order = NoiseStream(config.seed)._child("reference")._words(records).argsort()
+    return np.sort(order[round(config.reference_share * records) :])
+
+
+class AdvReg(Objective[AdvRegConfig, Classify]):
+    def __init__(
+        self, config: AdvRegConfig, task: Classify, optimizer: torch.optim.Optimizer
+    ) -> None:
         super().__init__(config, task, optimizer)
+        self._rows = members(config, len(task))
         self._reference = np.setdiff1d(np.arange(len(task)), self._rows)
         if not len(self._reference) or not len(self._rows):
             raise ValueError("reference_share must leave some records on each side")
@@ -34,23 +44,22 @@ class AdvReg(Shuffled):
             self._adversary = Adversary(task.width()).to(config.device)
         self._fitter = torch.optim.Adam(self._adversary.parameters(), 1e-3, fused=True)
         self.keep_in_step(self._fitter)
-        self.companions = {"adversary": self._adversary, "fitter": self._fitter}
+        self.saved = {"adversary": self._adversary, "fitter": self._fitter}
 
-    @classmethod
-    def members(cls, config: Any, records: int) -> np.ndarray:
-        order = NoiseStream(config.seed)._child("reference")._words(records).argsort()
-        return np.sort(order[round(config.reference_share * records) :])
+    def members(self) -> np.ndarray:
+        return self._rows
 
-    def step(self, index: int) -> Tensor:
+    @contextlib.contextmanager
+    def stepping(self, index: int, rows: np.ndarray) -> Iterator[None]:
         picks = np.random.default_rng(self.stream._child(f"reference {index}")._words(1))
-        self._others = picks.choice(self._reference, len(self.batch(index)))
-        return super().step(index)
+        self._others = picks.choice(self._reference, len(rows))
+        yield
 
-    def loss(self, rows: np.ndarray, augmentation: np.ndarray | None) -> Tensor:
-        logits, labels = self.task.logits(rows, augmentation), self.task.labels(rows)
-        others = self._others[self.piece if len(self.piece) else [0]]
+    def loss(self, rows: np.ndarray, words: np.ndarray | None) -> Tensor:
+        logits, labels = self.task.logits(rows, words), self.task.labels(rows)
+        others = self._others[self.positions if len(self.positions) else [0]]
         with torch.no_grad():
-            outside = self.task.logits(others, augmentation)
+            outside = self.task.logits(others, words)
         guesses = self._adversary(
             torch.cat([logits.detach(), outside]), torch.cat([labels, self.task.labels(others)])
         )
@@ -61,3 +70,6 @@ class AdvReg(Shuffled):
         # The gain as a probability: its logarithm has no floor, which lets the model run away.
         gain = self._adversary(logits, labels).sigmoid().mean()
         return F.cross_entropy(logits, labels) + self.config.adversary_weight * gain
+
+
+METHOD = Method(Plain, complete, AdvReg)

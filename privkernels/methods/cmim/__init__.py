@@ -1,10 +1,7 @@
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, ClassVar, Literal
+from typing import ClassVar, Literal
 
 from ...training.config import TrainConfig
-
-if TYPE_CHECKING:
-    from ...training.method import Method
 
 
 @dataclass(kw_only=True)
@@ -32,8 +29,3 @@ class CMIMConfig(TrainConfig):
         self._require_non_negative("cmi_weight")
         if not 0 <= self.centroid_momentum <= 1:
             raise ValueError(f"centroid_momentum must be from 0 to 1, not {self.centroid_momentum}")
-
-    def _method_class(self) -> "type[Method]":
-        from .step import CMIM
-
-        return CMIM

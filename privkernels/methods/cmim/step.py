@@ -1,18 +1,22 @@
-from typing import Any
+import contextlib
+from collections.abc import Iterator
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from ...data.spill import check_fits
-from ...training.method import seeded
-from ...training.shuffled import Shuffled
-from ...training.task import Task
+from ...tasks.supervised import Classify
+from ...training.plain import Plain, complete
+from ...training.trainer import Method, Objective, seeded
+from . import CMIMConfig
 from .loss import CMIMLoss
 
 
-class CMIM(Shuffled):
-    def __init__(self, config: Any, task: Task, optimizer: torch.optim.Optimizer) -> None:
+class CMIM(Objective[CMIMConfig, Classify]):
+    def __init__(
+        self, config: CMIMConfig, task: Classify, optimizer: torch.optim.Optimizer
+    ) -> None:
         super().__init__(config, task, optimizer)
         classes, self._balanced = task.width(), config.centroids == "balanced"
         check_fits(4 * classes**2 * config.powers, f"a table of {classes} classes' centroids")
@@ -23,23 +27,24 @@ class CMIM(Shuffled):
             powers=config.powers,
             omega=config.omega,
         )
-        self._loss.to(config.device).eval()  # `step` moves the centroids, once for the whole batch
-        self.companions = {"loss": self._loss}
+        self._loss.to(
+            config.device
+        ).eval()  # `stepping` moves the centroids, once for the whole batch
+        self.saved = {"loss": self._loss}
         self._by_class = task.y.argsort(stable=True).numpy()
         self._sizes = task.y.bincount().numpy()
 
-    def step(self, index: int) -> Tensor:
-        rows = self.batch(index)
+    @contextlib.contextmanager
+    def stepping(self, index: int, rows: np.ndarray) -> Iterator[None]:
         if self._balanced:
             self._place(self._draw(rows, index), index)
         elif (new := ~self._loss.seen.cpu()[self.task.y[rows]].numpy()).any():
             self._place(rows[new], index)
         self._answers: list[tuple[Tensor, Tensor]] = []
-        loss = super().step(index)
+        yield
         if not self._balanced and self.config.centroid_momentum < 1:
             logits, labels = map(torch.cat, zip(*self._answers, strict=True))
             self._loss.update(logits, labels, self.config.centroid_momentum)
-        return loss
 
     def _draw(self, rows: np.ndarray, index: int) -> np.ndarray:
         """A few examples of each class that is among `rows`."""
@@ -55,13 +60,16 @@ class CMIM(Shuffled):
         words = self.stream._child(f"centroid views {index}")._words(len(rows))
         logits, labels = [self._loss.log_centroids[:0, 0]], [task.labels(rows[:0])]
         with seeded(int(words[0])):
-            for p in filter(len, task.pieces(rows, config.micro_batch_size, self.ranks)):
+            for p in filter(len, task.pieces(rows, task.micro_batch_size, self.ranks)):
                 logits.append(task.logits(rows[p], words[p] if config.augment else None))
                 labels.append(task.labels(rows[p]))
         # The ranks exchange logits, which are far smaller than the centroids.
         self._loss.update(*self.ranks.stacked([torch.cat(logits), torch.cat(labels)]))  # type: ignore[arg-type]
 
-    def loss(self, rows: np.ndarray, augmentation: np.ndarray | None) -> Tensor:
-        logits, labels = self.together(self.task.logits(rows, augmentation), self.task.labels(rows))
+    def loss(self, rows: np.ndarray, words: np.ndarray | None) -> Tensor:
+        logits, labels = self.together(self.task.logits(rows, words), self.task.labels(rows))
         self._answers.append((logits.detach(), labels))
         return self._loss(logits, labels)
+
+
+METHOD = Method(Plain, complete, CMIM)

@@ -1,56 +1,9 @@
 """DP-Cap, its synthetic pre-training, and the ViP baseline, which share models and data."""
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, ClassVar, Literal
+from typing import ClassVar, Literal
 
-from ...training.config import PrivateConfig, RunConfig
-
-if TYPE_CHECKING:
-    from ..._ranks import Ranks
-    from ...training.method import Method
-    from ...training.setup import Setup
-
-
-@dataclass(kw_only=True)
-class VisionConfig(RunConfig):
-    beta2: ClassVar[float] = 0.95
-
-    data: str = "scenes"
-    """WebDataset shards (a file, a folder or a pattern), COCO JSON, a CSV, TSV or JSON Lines file
-    beside its images, or the generated scenes or textures; scenes:N has N of them."""
-    images: str | None = None
-    """The folder of the images that a file lists, if it is not beside that file."""
-    test_share: float = 0.1
-    """Share of the images to hold out, without --test-data."""
-    model: Literal["micro", "mini", "tiny", "small", "base", "large"] | None = None
-    """micro and mini suit two cores; the others are the published sizes."""
-    steps: int | None = None
-    """In place of --epochs."""
-    weight_decay: float = 0.05
-    warmup: float = 0.1
-    """Share of the steps over which the learning rate rises from zero."""
-    horizon: float = 1.0
-    """The learning rate would reach zero after this many times the steps."""
-    augment: bool = False
-    """Crop, resize and mirror images at random."""
-    workers: int | None = None
-    """Threads that decode images. By default the cores that the model leaves free."""
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        self._require_positive("steps")
-        self._require_probability("test_share")
-        if self.steps and self.epochs:
-            raise ValueError("give steps or epochs, not both")
-        if not 1 <= self.horizon < 1e6:
-            raise ValueError(f"horizon must be at least 1, not {self.horizon}")
-        if not 0 <= (self.workers or 0) <= 1024:
-            raise ValueError(f"workers must lie between 0 and 1024, not {self.workers}")
-
-    def _prepare(self, ranks: "Ranks", *given: Any) -> "Setup":
-        from .setup import prepare
-
-        return prepare(self, *given, ranks=ranks)
+from ...training.config import PrivateConfig, VisionConfig
 
 
 @dataclass(kw_only=True)
@@ -64,14 +17,12 @@ class SyntheticConfig(VisionConfig):
     decoder: Literal["dpcap", "vip"] = "dpcap"
     """The method whose decoder is trained with the encoder."""
 
-    def _method_class(self) -> "type[Method]":
-        from .step import PlainVision
-
-        return PlainVision
-
 
 @dataclass(kw_only=True)
 class PrivateVisionConfig(VisionConfig, PrivateConfig):
+    usual_epsilon: ClassVar[float] = 8.0
+    record: ClassVar[str] = "one image with all its captions"
+
     init: str = "synthetic"
     """The public start: synthetic (a short pre-training, done first), random, a run folder, or a
     ViT of the encoder's shape as timm:NAME or hf:NAME."""
@@ -93,10 +44,9 @@ class PrivateVisionConfig(VisionConfig, PrivateConfig):
         if self.no_privacy and given:
             raise ValueError(f"give no_privacy or {given[0]}, not both")
 
-    def _method_class(self) -> "type[Method]":
-        from .step import PlainVision, PrivateVision
-
-        return PlainVision if self.no_privacy else PrivateVision
+    @property
+    def is_private(self) -> bool:
+        return not self.no_privacy and self.simulate == 1
 
 
 @dataclass(kw_only=True)
@@ -126,3 +76,5 @@ class ViPConfig(PrivateVisionConfig):
     method: ClassVar[str] = "vip"
 
     weight_decay: float = 0.005
+    max_grad_norm: float = 0.1
+    """The bound on one example's gradient."""

@@ -4,14 +4,20 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from ...data.pairs import Pairs
+from ...data import pairs
+from ...data.manifest import Manifest
 from ...data.pairs.generated import Textures
+from ...data.statistics import EXACT
 from ...models.vision import MEAN, STD
-from ...training.config import FROM_PYTHON
+from ...tasks import caption_tests
+from ...tasks.caption import Captioning
+from ...tasks.vision import VisionTask
+from ...training import captioned
+from ...training.config import FROM_PYTHON, VisionConfig
 from ...training.finished import OpenedRun
 from ...training.run_folder import RunFolder, weight_file
-from . import DPCapConfig, SyntheticConfig, ViPConfig, scoring, setup
-from .tasks import Captioning
+from ...training.setup import Given
+from . import DPCapConfig, SyntheticConfig, ViPConfig
 
 CONFIGS = {kind.method: kind for kind in (DPCapConfig, ViPConfig, SyntheticConfig)}
 
@@ -21,39 +27,44 @@ class VisionRun(OpenedRun):
         super().__init__(path, device=device)
         if self.settings.method not in CONFIGS:
             raise ValueError(f"{path} is a {self.settings.method} run, not dpcap, vip or synthetic")
-        self.recipe: Any = self.config(CONFIGS[self.settings.method])
-        self.task = setup.make_task(self.recipe, Textures(0))
+        self.recipe: VisionConfig = self.config(CONFIGS[self.settings.method])
+        self.task = captioned.make_task(self.recipe, Textures(0))
         self.folder.load_weights(self.task.model)
         self.task.model.to(self.settings.device).eval()
 
-    def _images(self, data: str, images: str | None, captioned: bool | None = None) -> Pairs:
-        self.recipe.images = images
-        return setup.read(data, self.recipe, captioned=captioned)
+    def _on(
+        self, data: str, images: str | None, encoding: str | None, *, needs_captions: bool
+    ) -> VisionTask:
+        manifest, workers = Manifest(images=images, encoding=encoding), self.recipe.workers or 0
+        found = pairs.read(data, manifest, workers, captioned=needs_captions)
+        return captioned.on_images(self.task, found, self.recipe)
 
-    def evaluate(self, data: str | None, images: str | None) -> dict[str, Any]:
-        recipe, most = self.recipe, self.recipe.micro_batch_size
+    def evaluate(
+        self, data: str | None, images: str | None, encoding: str | None
+    ) -> dict[str, Any]:
+        recipe = self.recipe
         if data is None and (recipe.test_data or recipe.data) == FROM_PYTHON:
             raise ValueError("the run's data was given in Python: name it with --data")
-        pairs = self._images(data, images) if data else setup.split(recipe)["test"]
-        task = setup.on_images(self.task, pairs, recipe)
-        unusable = pairs.problems(isinstance(task, Captioning))
-        if len(unusable) == len(pairs):
-            raise ValueError(f"no image of {data} can be used; {': '.join(unusable[0])}")
-        if isinstance(task, Captioning):
-            scores = scoring.caption_tests(task, most, None)
+        if data or recipe.data == FROM_PYTHON:
+            source = data or recipe.test_data or ""
+            task = self._on(source, images, encoding, needs_captions=self.task.captioned)
         else:
-            scores = {task.score_name: task.mean_loss(most)}
-        return {**scores, "test_examples": len(pairs), "unusable_examples": len(unusable)}
+            reader = captioned.Captioned(recipe, Given())
+            task = captioned.on_images(self.task, reader.split(self.with_secret())["test"], recipe)
+        if len(unusable := task.loader.pairs.problems(task.captioned)) == len(task):
+            raise ValueError(f"no image of {data} can be used; {': '.join(unusable[0])}")
+        scores = task.scores(task.outputs(), EXACT).figures
+        return {**scores, "test_examples": len(task), "unusable_examples": len(unusable)}
 
-    def captions(self, data: str, images: str | None) -> Iterator[list[str]]:
+    def captions(self, data: str, images: str | None, encoding: str | None) -> Iterator[list[str]]:
         """Rows of an image's name, its caption, and a remark."""
         if not isinstance(self.task, Captioning):
             raise ValueError(
                 f"a {self.recipe.method} run predicts nothing: see `privkernels probe`"
             )
-        task = setup.on_images(self.task, self._images(data, images, False), self.recipe)
-        for batch in task.batches(self.recipe.micro_batch_size):
-            written = scoring.write_captions(task, batch.pixels)
+        task: Any = self._on(data, images, encoding, needs_captions=False)
+        for batch in task.batches():
+            written = caption_tests.write_captions(task, batch.pixels)
             for name, caption, readable in zip(batch.names, written, batch.readable, strict=True):
                 yield [name, caption, ""] if readable else [name, "", "unreadable"]
 

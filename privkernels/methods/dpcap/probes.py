@@ -11,19 +11,20 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ...data.examples import Examples, class_indices, find_classes
+from ...data.examples import Examples
+from ...data.manifest import Manifest
 from ...data.pairs.generated import labelled_scenes
 from ...models.classifier import Classifier
 from ...models.vision import normalised
+from ...tasks import caption_tests
+from ...tasks.caption import Captioning
+from ...tasks.supervised import Classify
 from ...training.config import TrainConfig
-from ...training.loop import fit
-from ...training.method import seeded
-from ...training.setup import split
-from ...training.shuffled import Shuffled
-from ...training.task import Task
-from . import scoring
+from ...training.labelled import Labelled
+from ...training.plain import ORDINARY
+from ...training.setup import Given
+from ...training.trainer import seeded
 from .finished import VisionRun
-from .tasks import Captioning
 
 FEW_SHOT_PENALTY = 0.0025
 LINEAR_PENALTIES = (1000.0, 100.0, 10.0, 1.0)
@@ -39,7 +40,7 @@ def _resized(x: np.ndarray, side: int) -> np.ndarray:
 
 
 def _pieces(run: VisionRun, examples: Examples) -> Iterator[np.ndarray]:
-    most, side = run.recipe.micro_batch_size, run.task.model.size.side
+    most, side = run.task.micro_batch_size, run.task.model.size.side
     return (_resized(examples.x[i : i + most], side) for i in range(0, len(examples), most))
 
 
@@ -96,37 +97,43 @@ class _Tuned(nn.Module):
 
 
 def _fine_tuned(
-    run: VisionRun, train: Examples, test: Examples, classes: list[Any], seed: int
+    run: VisionRun, train: Examples, test: Examples, manifest: Manifest, seed: int
 ) -> float:
-    model, most = run.task.model, run.recipe.micro_batch_size
+    model, most = run.task.model, run.task.micro_batch_size
     with seeded(seed):
-        tuned = _Tuned(model.encoder, model.size.encoder.width, len(classes))
+        tuned = _Tuned(model.encoder, model.size.encoder.width, len(manifest.classes or ()))
     classifier = Classifier(tuned.to(run.settings.device))
 
-    def task(examples: Examples, pixels: np.ndarray) -> Task:
-        labels = torch.from_numpy(class_indices(examples, classes))
-        return Task(classifier, torch.from_numpy(pixels), labels, classes, lambda _: classifier)
+    def task(examples: Examples, pixels: np.ndarray) -> Classify:
+        x, y = torch.from_numpy(pixels), torch.from_numpy(examples.y)
+        return Classify(classifier, x, y, manifest, lambda _: classifier, micro_batch_size=most)
 
     recipe = TrainConfig(
         epochs=50, batch_size=min(32, len(train)), micro_batch_size=most, optimizer="adamw",
         lr=0.06 / model.size.encoder.width, weight_decay=0.05, warmup=0.1, seed=seed,
     )  # fmt: skip
-    fit(recipe, task(train, np.concatenate([*_pieces(run, train)])), kind=Shuffled)
+    ORDINARY.trainer(recipe, task(train, np.concatenate([*_pieces(run, train)]))).fit()
     parts = [test[np.arange(i, min(len(test), i + most))] for i in range(0, len(test), most)]
     right = sum(task(p, next(_pieces(run, p))).accuracy(most) * len(p) for p in parts)
     return right / len(test)
 
 
-def _labelled(data: str, test_data: str | None, side: int, seed: int) -> tuple[Examples, Examples]:
+def _labelled(
+    data: str, test_data: str | None, side: int, seed: int
+) -> tuple[Examples, Examples, Manifest]:
     if data == "scenes" and not test_data:
-        return labelled_scenes(1200, side, "train"), labelled_scenes(480, side, "test")
-    splits = split(TrainConfig(data=data, test_data=test_data, image_size=side, seed=seed))
+        train, test = labelled_scenes(1200, side, "train"), labelled_scenes(480, side, "test")
+        return train, test, Manifest(task="classify", classes=train.classes)
+    reader = Labelled(
+        TrainConfig(data=data, test_data=test_data, image_size=side, seed=seed), Given()
+    )
+    splits = reader.split(prepared := reader.prepare())
     for part in splits.values():
         if part.kind != "image":
             raise ValueError(f"{data} holds no images")
         if part.x.dtype != np.uint8 and not 0 <= part.x.min() <= part.x.max() <= 1:
             raise ValueError(f"{data}: a probe needs pixels of 8 bits, or floats from 0 to 1")
-    return splits["train"], splits["test"]
+    return splits["train"], splits["test"], prepared.manifest
 
 
 def probe(
@@ -145,9 +152,8 @@ def probe(
     if min((*shots, *fine_tune), default=1) < 1 or seed < 0:
         raise ValueError("shots must be positive, and seed at least 0")
     opened = VisionRun(run, device=device)
-    train, test = _labelled(data, test_data, opened.task.model.size.side, seed)
-    classes = find_classes(train, test)
-    y, test_y = class_indices(train, classes), class_indices(test, classes)
+    train, test, manifest = _labelled(data, test_data, opened.task.model.size.side, seed)
+    y, test_y = train.y, test.y
     order = np.random.default_rng(seed).permutation(len(train))
     counts = np.unique(y, return_counts=True)[1]
     if (most := max((*shots, *fine_tune), default=1)) > counts.min():
@@ -163,13 +169,13 @@ def probe(
             str(k): _few_shot(bridged[few(k)], y[few(k)], test_bridged, test_y) for k in shots
         },
         "fine_tuned": {
-            str(k): _fine_tuned(opened, train[few(k)], test, classes, seed) for k in fine_tune
+            str(k): _fine_tuned(opened, train[few(k)], test, manifest, seed) for k in fine_tune
         },
     }
-    names = [(test.names | train.names).get(label, label) for label in classes]
+    names = manifest.class_names or manifest.classes or []
     if isinstance(opened.task, Captioning) and all(isinstance(name, str) for name in names):
-        prompt = ("a" if data == "scenes" else scoring.PROMPT) if prompt is None else prompt
-        results |= scoring.zero_shot(
+        prompt = ("a" if data == "scenes" else caption_tests.PROMPT) if prompt is None else prompt
+        results |= caption_tests.zero_shot(
             opened.task, _pieces(opened, test), test_y, [*map(str, names)], prompt
         )
     return {**results, "train_examples": len(train), "test_examples": len(test)}

@@ -8,9 +8,10 @@ from collections.abc import Sequence
 from typing import Any
 
 from ...report.page import readable
-from ...training.loop import fit
+from ...training.captioned import Captioned
+from ...training.setup import Given, prepare
 from . import DPCapConfig, start
-from .setup import prepare
+from .step import METHOD
 
 NOTE = (
     "These runs are not private, and their weights were not kept. The choice of settings depends "
@@ -30,7 +31,8 @@ def tune_dpcap(
     if config.no_privacy or config.shard or config.resume or config.out:
         raise ValueError("a search takes none of no_privacy, shard, resume and out")
     scale = config.simulate if config.simulate > 1 else 8
-    setup = prepare(dataclasses.replace(config, validation=config.validation or 0.1))
+    validated = dataclasses.replace(config, validation=config.validation or 0.1)
+    setup: Any = prepare(METHOD, Captioned(validated, Given()))
     usual, model = setup.config, setup.train.model
     grid = itertools.product(
         batch_sizes or [usual.batch_size],
@@ -39,7 +41,7 @@ def tune_dpcap(
     )
     plans = [
         dataclasses.replace(
-            usual, batch_size=min(batch, len(setup.train)), steps=steps, lr=lr, init="random",
+            usual, batch_size=min(batch, setup.train.size), steps=steps, lr=lr, init="random",
             epochs=None if steps else usual.epochs, simulate=min(scale, max(batch, 1)),
         )
         for batch, steps, lr in grid
@@ -51,14 +53,14 @@ def tune_dpcap(
     initial, trials = {k: v.clone() for k, v in model.state_dict().items()}, []
     for plan in plans:
         model.load_state_dict(initial)
-        method: Any = fit(plan, setup.train)
-        loss = method.scores("test", setup.held_out["validation"])["caption_loss"]
+        rule: Any = METHOD.trainer(plan, setup.train).fit().rule
+        loss = setup.held_out["validation"].outputs().double().mean().item()
         trials.append(
             {
                 "batch_size": plan.batch_size,
-                "steps": method.steps,
+                "steps": rule.steps,
                 "lr": plan.lr,
-                "noise_multiplier": method.noise_multiplier,
+                "noise_multiplier": rule.noise_multiplier,
                 "validation_caption_loss": loss if math.isfinite(loss) else None,
                 "private": False,
             }

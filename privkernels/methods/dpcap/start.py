@@ -9,14 +9,15 @@ import safetensors.torch
 import torch
 from torch import Tensor
 
-from ..._ranks import ALONE, Ranks
 from ...models.pretrained import require
 from ...models.vision import MEAN, STD, quietened
+from ...runtime.ranks import ALONE, Ranks
+from ...training.captioned import Captioned
 from ...training.config import FROM_PYTHON
 from ...training.finished import OpenedRun
-from ...training.loop import fit
-from . import SyntheticConfig
-from .setup import prepare
+from ...training.setup import Given, prepare
+from . import PrivateVisionConfig, SyntheticConfig
+from .synthetic import METHOD
 
 Weights = dict[str, Tensor]
 HF_NAMES = {
@@ -34,19 +35,22 @@ HF_NAMES = {
 }
 
 
-def synthetic(config: Any, ranks: Ranks) -> Weights:
+def synthetic(config: PrivateVisionConfig, ranks: Ranks) -> Weights:
     """A short pre-training, in memory."""
     shared = {
         name: getattr(config, name) for name in ("model", "seed", "device", "bfloat16", "workers")
     }
     textures = f"textures:{16 * config.init_steps}"  # each is seen four times
     recipe = SyntheticConfig(
-        **shared, data=textures, decoder=config.method, steps=config.init_steps
+        **shared,
+        data=textures,
+        decoder="dpcap" if config.method == "dpcap" else "vip",
+        steps=config.init_steps,
     )
-    setup = prepare(recipe, holders=ranks if config.shard else ALONE)
+    setup = prepare(METHOD, Captioned(recipe, Given(), holders=ranks if config.shard else ALONE))
     # As one process would, so that the start does not depend on the number of ranks.
     if ranks.first or config.shard:
-        fit(setup.config, setup.train)
+        METHOD.trainer(setup.config, setup.train).fit()
     weights = setup.train.model.state_dict()
     if not config.shard:
         ranks.copy_first_(list(weights.values()))
@@ -103,7 +107,7 @@ def _pretrained(name: str, model: Any) -> Weights:
     return {f"encoder.{key}": value for key, value in weights.items()}
 
 
-def stored(config: Any, model: Any) -> Weights:
+def stored(config: PrivateVisionConfig, model: Any) -> Weights:
     """From a run folder or a model hub. What `model` lacks is left out, such as a pixel head."""
     if config.init.startswith(("timm:", "hf:")):
         return _pretrained(config.init, model)
@@ -125,7 +129,7 @@ def stored(config: Any, model: Any) -> Weights:
     weights = run.folder.read_weights()
     if getattr(earlier, "decoder", earlier.method) != config.method:
         return {key: value for key, value in weights.items() if key.startswith("encoder.")}
-    if hasattr(earlier, "tokenizer") and earlier.tokenizer != config.tokenizer:
+    if hasattr(earlier, "tokenizer") and earlier.tokenizer != vars(config)["tokenizer"]:
         raise ValueError(f"{config.init} has the tokenizer {earlier.tokenizer}: give the same")
     weights.pop("text_table", None)  # its length follows max_tokens
     return quietened(weights) if earlier.method == "synthetic" else weights

@@ -1,14 +1,11 @@
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, ClassVar
+from typing import ClassVar
 
-from ...training.config import PrivateConfig, TrainConfig
-
-if TYPE_CHECKING:
-    from ...training.method import Method
+from ...training.config import AnyTaskConfig, PrivateConfig
 
 
 @dataclass(kw_only=True)
-class DPSGDConfig(PrivateConfig, TrainConfig):
+class DPSGDConfig(PrivateConfig, AnyTaskConfig):
     """Differentially private training: Poisson batches, per-example clipping and Gaussian noise."""
 
     method: ClassVar[str] = "dpsgd"
@@ -17,8 +14,3 @@ class DPSGDConfig(PrivateConfig, TrainConfig):
         super().__post_init__()
         if self.shard and self.lora_rank:
             raise ValueError("give shard or lora_rank, not both")
-
-    def _method_class(self) -> "type[Method]":
-        from .step import DPSGD
-
-        return DPSGD

@@ -1,10 +1,7 @@
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, ClassVar
+from typing import ClassVar
 
 from ...training.config import TrainConfig
-
-if TYPE_CHECKING:
-    from ...training.method import Method
 
 
 @dataclass(kw_only=True)
@@ -23,8 +20,3 @@ class HampConfig(TrainConfig):
         self._require_non_negative("entropy_bonus")
         if not 0 < self.entropy < 1:
             raise ValueError(f"entropy must lie between 0 and 1, not {self.entropy}")
-
-    def _method_class(self) -> "type[Method]":
-        from .step import Hamp
-
-        return Hamp

@@ -1,10 +1,7 @@
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, ClassVar, Literal
+from typing import ClassVar, Literal
 
 from ...training.config import SplitModelConfig
-
-if TYPE_CHECKING:
-    from ...training.method import Method
 
 
 @dataclass(kw_only=True)
@@ -32,8 +29,3 @@ class InfoScissorsConfig(SplitModelConfig):
     def __post_init__(self) -> None:
         super().__post_init__()
         self._require_positive("variational_steps", "variational_lr", "max_grad_norm")
-
-    def _method_class(self) -> "type[Method]":
-        from .step import InfoScissors
-
-        return InfoScissors

@@ -1,20 +1,27 @@
+import contextlib
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from ...training.method import seeded
-from ...training.splitting import Split
-from ...training.task import Task
+from ...tasks.supervised import Classify
+from ...training.config import chosen
+from ...training.plain import Plain, complete
+from ...training.trainer import Method, seeded
+from ..splitting import Split, outputs
+from . import InfoScissorsConfig
 from .loss import InfoScissorsLoss
 
 
-class InfoScissors(Split):
-    def __init__(self, config: Any, task: Task, optimizer: torch.optim.Optimizer) -> None:
+class InfoScissors(Split[InfoScissorsConfig]):
+    def __init__(
+        self, config: InfoScissorsConfig, task: Classify, optimizer: torch.optim.Optimizer
+    ) -> None:
         super().__init__(config, task, optimizer)
         with seeded(config.seed):
-            self._losses = self.companions["losses"] = nn.ModuleList(
+            self._losses = self.saved["losses"] = nn.ModuleList(
                 InfoScissorsLoss(
                     split,
                     lambda_d=config.lambda_d,
@@ -40,34 +47,40 @@ class InfoScissors(Split):
             f"lambda_l is no less than the task's weight, {task_weight:g}, so the encoder does "
             "best by dropping the label: accuracy may fall as training goes on."
         )
-        return super().notices() + ([warning] if self.config.lambda_l >= task_weight else [])
+        return [warning] if self.config.lambda_l >= task_weight else []
 
     def _clip(self, *_: Any) -> None:
-        nn.utils.clip_grad_norm_(self.splits[self.turn].parameters(), self.config.max_grad_norm)
+        nn.utils.clip_grad_norm_(
+            self.splits[self.turn].parameters(), chosen(self.config.max_grad_norm)
+        )
 
     def _standardised(self, features: Tensor) -> Tensor:
         """By the statistics of all ranks' rows."""
         count = int(self.counts().sum()) * features[0, 0].numel()
 
         def mean(values: Tensor) -> Tensor:
-            own = values[: len(self.piece)].sum([0, *range(2, values.ndim)], keepdim=True)
+            own = values[: len(self.positions)].sum([0, *range(2, values.ndim)], keepdim=True)
             return self.ranks.summed(own) / count
 
         centred = features.float() - mean(features.float())
         return (centred * (mean(centred.square()) + 1e-5).rsqrt()).to(features.dtype)
 
-    def step(self, index: int) -> Tensor:
-        words = self.stream._child(f"negatives {index}")._words(2 * self.config.batch_size)
+    @contextlib.contextmanager
+    def stepping(self, index: int, rows: np.ndarray) -> Iterator[None]:
+        words = self.stream._child(f"negatives {index}")._words(2 * chosen(self.config.batch_size))
         self._picks = words.reshape(2, -1)
-        return super().step(index)
+        yield
 
-    def loss(self, rows: np.ndarray, augmentation: np.ndarray | None) -> Tensor:
+    def loss(self, rows: np.ndarray, words: np.ndarray | None) -> Tensor:
         task, negatives = self.task, None
         if self.config.bound == "sampled":
             own = self.shares[self.turn]
-            picks = self._picks[:, self.piece if len(self.piece) else [0]]
+            picks = self._picks[:, self.positions if len(self.positions) else [0]]
             for_x, for_y = own[picks % np.uint64(len(own))]
-            negatives = task.inputs(for_x, augmentation), task.labels(for_y)
-        x = task.inputs(rows, augmentation)
+            negatives = task.inputs(for_x, words), task.labels(for_y)
+        x = task.inputs(rows, words)
         with task.autocast():
             return self._losses[self.turn](x, task.labels(rows), negatives)
+
+
+METHOD = Method(Plain, complete, InfoScissors, outputs)

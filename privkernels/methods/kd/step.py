@@ -1,5 +1,4 @@
 import dataclasses
-from typing import Any
 
 import numpy as np
 import torch
@@ -8,9 +7,12 @@ from torch import Tensor, nn
 
 from ...losses import dist_loss, dkd_loss, kd_loss, ofa_loss
 from ...models.blocks import as_map, evaluating, find_blocks, tap
-from ...training.method import seeded
-from ...training.task import Task
-from ...training.teaching import Distilled
+from ...tasks.supervised import Classify
+from ...training.config import chosen
+from ...training.plain import Plain
+from ...training.trainer import Method, seeded
+from ..teaching import Distillation, with_larger_teacher
+from . import KDConfig
 
 STAGES = 4
 
@@ -34,20 +36,13 @@ class Branch(nn.Module):
         return self.layers(as_map(features).float())
 
 
-class KD(Distilled):
-    def __init__(self, config: Any, task: Task, optimizer: torch.optim.Optimizer) -> None:
+class KD(Distillation[KDConfig]):
+    def __init__(self, config: KDConfig, task: Classify, optimizer: torch.optim.Optimizer) -> None:
         super().__init__(config, task, optimizer)
         self._stages: list[str] = []
         self._branches = nn.ModuleList()
         if config.loss == "ofa":
             self._attach_branches()
-
-    @classmethod
-    def complete(cls, config: Any, records: int, pretrained: bool) -> Any:
-        temperature = config.temperature or (4.0 if config.loss in ("kd", "dkd") else 1.0)
-        return super().complete(
-            dataclasses.replace(config, temperature=temperature), records, pretrained
-        )
 
     def _attach_branches(self) -> None:
         module, rows = self.task.classifier.module, np.zeros(2, np.int64)
@@ -59,12 +54,16 @@ class KD(Distilled):
         self.optimizer.add_param_group(
             {"params": self._branches.to(self.config.device).parameters()}
         )
-        self.companions = {"branches": self._branches}
+        self.saved = {"branches": self._branches}
 
-    def loss(self, rows: np.ndarray, augmentation: np.ndarray | None) -> Tensor:
-        config, module, heat = self.config, self.task.classifier.module, self.config.temperature
-        outputs, logits = tap(module, self._stages, lambda: self.task.logits(rows, augmentation))
-        teacher, labels = self.targets(rows, augmentation), self.task.labels(rows)
+    def loss(self, rows: np.ndarray, words: np.ndarray | None) -> Tensor:
+        config, module, heat = (
+            self.config,
+            self.task.classifier.module,
+            chosen(self.config.temperature),
+        )
+        outputs, logits = tap(module, self._stages, lambda: self.task.logits(rows, words))
+        teacher, labels = self.targets(rows, words), self.task.labels(rows)
         if config.loss == "kd":
             term = kd_loss(logits, teacher, heat)
         elif config.loss == "dkd":
@@ -78,3 +77,11 @@ class KD(Distilled):
             ]
             term = torch.stack(terms).sum()
         return F.cross_entropy(logits, labels) + term
+
+
+def _complete(config: KDConfig, task: Classify) -> KDConfig:
+    temperature = config.temperature or (4.0 if config.loss in ("kd", "dkd") else 1.0)
+    return with_larger_teacher(dataclasses.replace(config, temperature=temperature), task)
+
+
+METHOD = Method(Plain, _complete, KD)

@@ -1,10 +1,7 @@
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, ClassVar
+from typing import ClassVar
 
 from ...training.config import TaughtConfig
-
-if TYPE_CHECKING:
-    from ...training.method import Method
 
 
 @dataclass(kw_only=True)
@@ -19,8 +16,3 @@ class NastyConfig(TaughtConfig):
     def __post_init__(self) -> None:
         super().__post_init__()
         self._require_positive("divergence_weight")
-
-    def _method_class(self) -> "type[Method]":
-        from .step import Nasty
-
-        return Nasty

@@ -1,10 +1,7 @@
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, ClassVar, Literal
+from typing import ClassVar, Literal
 
 from ...training.config import TrainConfig
-
-if TYPE_CHECKING:
-    from ...training.method import Method
 
 
 @dataclass(kw_only=True)
@@ -12,6 +9,7 @@ class PDSGDConfig(TrainConfig):
     """Plausibly deniable training: a noised gradient is used only if other batches explain it."""
 
     method: ClassVar[str] = "pdsgd"
+    learns_columns: ClassVar[bool] = False  # its bound has no room for their statistics
 
     sigma: float | None = None
     """The noise's standard deviation on each coordinate of a batch's mean gradient."""
@@ -45,8 +43,3 @@ class PDSGDConfig(TrainConfig):
         if self.gamma is None and (self.threshold_epsilon or self.ceiling < 1):
             raise ValueError("threshold_epsilon and ceiling need a fixed gamma")
         self._require_probability("delta")
-
-    def _method_class(self) -> "type[Method]":
-        from .step import PlausiblyDeniable
-
-        return PlausiblyDeniable

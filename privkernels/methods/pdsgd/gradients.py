@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Iterator
 import torch
 from torch import Tensor, nn
 
-from ...training.method import seeded
+from ...training.trainer import seeded
 
 # Row numbers -> their loss, or parts that add up to it and are backpropagated one by one.
 BatchLoss = Callable[[Tensor], Tensor | Iterable[Tensor]]

@@ -13,10 +13,10 @@ import torch
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _NormBase
 
-from ..._ranks import ALONE
 from ...dp.errors import PrivacyError
 from ...ops import add_noise_, plausibility_log_ratios
 from ...ops.noise import NoiseStream
+from ...runtime.ranks import ALONE
 from . import tallies
 from .criterion import Criterion
 from .gradients import BatchLoss, Gradients

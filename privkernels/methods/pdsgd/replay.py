@@ -9,13 +9,13 @@ from torch import Tensor
 
 from ...ops.plausibility.reference import count_similar
 from ...training.checkpoints import environment
+from ...training.config import chosen
 from ...training.finished import FinishedRun
-from ...training.loop import set_learning_rate
 from ...training.run_folder import RunFolder
-from ...training.setup import make_optimizer
+from ...training.trainer import Trainer
 from . import PDSGDConfig
 from .gradients import Gradients
-from .step import RECORD, PlausiblyDeniable
+from .step import METHOD, RECORD, PlausiblyDeniable
 
 SLACK = 1e-3  # of gamma, for gradients that are summed in another order
 
@@ -43,16 +43,17 @@ def _read(path: Path) -> dict[int, dict[str, Any]]:
 
 
 class _Replay:
-    def __init__(self, method: PlausiblyDeniable, record: dict[int, dict[str, Any]]) -> None:
-        self.method, self.record, self.index = method, record, 0
-        method.optimizer.register_step_pre_hook(self._check_batches)
+    def __init__(self, trainer: Trainer, record: dict[int, dict[str, Any]]) -> None:
+        assert isinstance(trainer.rule, PlausiblyDeniable)
+        self.trainer, self.rule, self.record, self.index = trainer, trainer.rule, record, 0
+        trainer.optimizer.register_step_pre_hook(self._check_batches)
 
     def run(self) -> None:
-        self.method.start_training()
+        self.trainer.start()
         unseen = set(self.record)
-        for self.index in range(self.method.steps):  # noqa: B020
-            set_learning_rate(self.method, self.index)
-            if attempt := self.method.attempt(self.index):
+        for self.index in range(self.trainer.steps):  # noqa: B020
+            self.trainer.set_learning_rate(self.index)
+            if attempt := self.rule.attempt(self.index, self.trainer.objective):
                 entry = self.record[self.index]
                 unseen.remove(self.index)
                 if entry["claim"] != (
@@ -68,21 +69,21 @@ class _Replay:
 
     def _check_batches(self, *_: Any) -> None:
         """Runs when `p.grad` is the released gradient and the weights have not yet moved."""
-        method, config, name = self.method, self.method.config, f"attempt {self.index}"
+        rule, config, name = self.rule, self.rule.config, f"attempt {self.index}"
         if self.index not in self.record:
             raise _Mismatch(f"{name} was accepted, but is not in the record")
-        entry, parameters = self.record[self.index], method.wrapper._parameters
+        entry, parameters = self.record[self.index], rule.wrapper._parameters
         batches, (needed, offset, gamma) = entry["batches"], entry["claim"]
         rows = batches.unique()
         if batches.shape[1:] != (config.batch_size,) or len(rows) < batches.numel():
             raise _Mismatch(f"the batches of {name} overlap, or have the wrong size")
-        if rows[0] < 0 or rows[-1] >= len(method.task):
+        if rows[0] < 0 or rows[-1] >= len(rule.task):
             raise _Mismatch(f"{name} names rows that the data does not have")
         released: list[Any] = [p.grad for p in parameters]
-        method.optimizer.zero_grad()
-        seed = int(method.stream._child(f"attempt {self.index}")._words(5)[4])
+        rule.optimizer.zero_grad()
+        seed = int(rule.stream._child(f"attempt {self.index}")._words(5)[4])
         gradients = Gradients(
-            method.task.classifier.module, parameters, method.batch_loss(self.index), seed
+            rule.task.module, parameters, rule.batch_loss(self.index, self.trainer.objective), seed
         )
 
         def distance(batch: Tensor) -> float:
@@ -90,7 +91,7 @@ class _Replay:
             return sum((y.double() - g[0].double()).square().sum().item() for y, g in pairs)
 
         distances = torch.tensor([distance(batch) for batch in batches], dtype=torch.float64)
-        ratios = (distances[1:] - distances[0]) / (2 * config.sigma**2)
+        ratios = (distances[1:] - distances[0]) / (2 * chosen(config.sigma) ** 2)
         if ratios.shape != entry["ratios"].shape or not torch.allclose(
             ratios, entry["ratios"], rtol=0, atol=SLACK * max(1, gamma)
         ):
@@ -111,12 +112,12 @@ def audit_deniability(run: str | Path, *, model: str | None = None) -> dict[str,
         raise ValueError(f"{run} is a {finished.settings.method} run, not a pdsgd one")
     record = _read(finished.folder.private / RECORD)
     config, state = finished.config(PDSGDConfig), finished.checkpoint()
-    task = finished.task(finished.splits()["train"], finished.fresh(config.seed))
-    method = PlausiblyDeniable(config, task, make_optimizer(config, task.classifier.module))
-    method.stream.load_state_dict(state["stream"])
+    task = finished.classification(finished.splits()["train"], finished.fresh(config.seed))
+    trainer = METHOD.trainer(config, task)
+    trainer.rule.stream.load_state_dict(state["stream"])
     problem = None
     try:
-        _Replay(method, record).run()
+        _Replay(trainer, record).run()
         replayed = task.classifier.plain(task.classifier.module).state_dict()
         published = finished.classifier.module.state_dict()
         if not all(torch.equal(replayed[name], value) for name, value in published.items()):
@@ -128,7 +129,7 @@ def audit_deniability(run: str | Path, *, model: str | None = None) -> dict[str,
     return {
         "verified": problem is None,
         "problem": problem,
-        "attempts": method.steps,
+        "attempts": trainer.steps,
         "accepted_steps": len(record),
         "fewest_alternatives": min((len(entry["ratios"]) for entry in record.values()), default=0),
     }

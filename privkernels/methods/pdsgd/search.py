@@ -6,10 +6,10 @@ import sys
 from collections.abc import Sequence
 from typing import Any
 
-from ...models import is_pretrained
-from ...training.loop import fit
-from ...training.setup import prepare
+from ...training.labelled import Labelled
+from ...training.setup import Given, prepare
 from . import PDSGDConfig
+from .step import METHOD
 
 
 def tune_pdsgd(
@@ -31,26 +31,24 @@ def tune_pdsgd(
     if not 0 <= tolerance <= 1 or trial_attempts < 1 or not thresholds:
         raise ValueError("give a tolerance from 0 to 1, a trial of some attempts, and a threshold")
     config = dataclasses.replace(config, validation=config.validation or 0.2, record=False)
-    setup = prepare(config)
-    records, pretrained = len(setup.train), is_pretrained(setup.config.model)
+    setup: Any = prepare(METHOD, Labelled(config, Given()))  # type: ignore[arg-type]
     # These follow from the settings that are searched, unless the user fixed them.
     chosen = {name: getattr(config, name) for name in ("gamma", "candidates", "target_rejection")}
     config = dataclasses.replace(setup.config, **chosen)
 
-    def completed(**changes: Any) -> Any:
-        changed = dataclasses.replace(config, **changes)
-        return changed._method_class().complete(changed, records, pretrained)
+    def completed(**changes: Any) -> PDSGDConfig:
+        return METHOD.complete(dataclasses.replace(config, **changes), setup.train)
 
-    def trial(settings: Any, attempts: int | None = None) -> dict[str, Any]:
+    def trial(settings: PDSGDConfig, attempts: int | None = None) -> dict[str, Any]:
         task = setup.train.with_model(setup.train.fresh(config.seed))
-        method: Any = fit(settings, task, steps=attempts)
+        rule: Any = METHOD.trainer(settings, task).fit(attempts).rule
         row = {name: getattr(settings, name) for name in ("sigma", "gamma", "threshold")}
         if settings.target_rejection:
-            row["gamma"] = method.largest_gamma or None
-        row["rejection_rate"], row["validation_accuracy"] = method.wrapper.rejection_rate, None
+            row["gamma"] = rule.largest_gamma or None
+        row["rejection_rate"], row["validation_accuracy"] = rule.wrapper.rejection_rate, None
         if attempts is None:
             validation = setup.held_out["validation"].with_model(task.classifier)
-            row["validation_accuracy"] = validation.accuracy(settings.micro_batch_size)
+            row["validation_accuracy"] = validation.accuracy()
         print(", ".join(f"{k} {v:.4g}" for k, v in row.items() if v is not None), file=sys.stderr)
         return row
 

@@ -12,17 +12,22 @@ from torch import Tensor
 from ... import report
 from ...dp.errors import PrivacyError
 from ...ops.noise import NoiseStream
-from ...training.method import Method
-from ...training.task import Task
+from ...tasks.supervised import Classify
+from ...tasks.task import Batch
+from ...training.config import chosen
+from ...training.trainer import Method, Objective, Rule
 from . import PDSGDConfig
 from .gradients import BatchLoss
 from .optimizer import EARLY, PDSGD, Attempt
 
 RECORD = "deniability.jsonl"
+Loss = Objective[PDSGDConfig, Classify]
 
 
-class PlausiblyDeniable(Method):
-    def __init__(self, config: PDSGDConfig, task: Task, optimizer: torch.optim.Optimizer) -> None:
+class PlausiblyDeniable(Rule[PDSGDConfig, Classify]):
+    def __init__(
+        self, config: PDSGDConfig, task: Classify, optimizer: torch.optim.Optimizer
+    ) -> None:
         super().__init__(config, task, optimizer)
         if config.record and config.sketch_rank:
             raise ValueError("a sketch shows no deniability: give record or sketch_rank, not both")
@@ -49,26 +54,7 @@ class PlausiblyDeniable(Method):
         except PrivacyError as error:
             self._no_bound = str(error)
 
-    @classmethod
-    def complete(cls, config: PDSGDConfig, records: int, pretrained: bool) -> PDSGDConfig:
-        batch = config.batch_size or max(1, min(32 if pretrained else 128, records // 16))
-        sigma = config.sigma or (0.001 if pretrained else 0.02)
-        optimizer = config.optimizer or ("adamw" if pretrained else "sgd")
-        return dataclasses.replace(
-            config,
-            batch_size=batch,
-            epochs=config.epochs or (3 if pretrained else 10 if records > 10_000 else 30),
-            optimizer=optimizer,
-            lr=config.lr or (0.03 if optimizer == "sgd" else 1e-3),
-            sigma=sigma,
-            gamma=config.gamma or 1 / (batch * sigma**2),
-            target_rejection=config.target_rejection or (None if config.gamma else 0.3),
-            candidates=config.candidates or min(records // batch, 3 * config.threshold - 1),
-            group=config.group or (4 if config.model == "mlp" else 1),  # only there is it faster
-        )
-
-    def start_training(self) -> None:
-        super().start_training()
+    def start(self) -> None:
         self.task.freeze_statistics()
 
     def notices(self) -> list[str]:
@@ -77,26 +63,26 @@ class PlausiblyDeniable(Method):
             notices.append(f"This run will have no ε: {self._no_bound}.")
         return notices
 
-    def batch_loss(self, index: int) -> BatchLoss:
+    def batch_loss(self, index: int, objective: Loss) -> BatchLoss:
         config, task, words = self.config, self.task, None
-        if config.augment:
-            words = self.stream._child(f"augmentation {index}")._words(config.batch_size)
+        if config.augment or task.takes_words:
+            words = self.stream._child(f"augmentation {index}")._words(chosen(config.batch_size))
 
         def parts(rows: Any) -> Iterator[Tensor]:
-            for piece in task.pieces(rows, config.micro_batch_size):
-                loss = task.loss(rows[piece], None if words is None else words[piece])
-                yield loss * (len(piece) / len(rows))
+            for piece in task.pieces(rows, task.micro_batch_size):
+                batch = Batch(rows[piece], None if words is None else words[piece], piece)
+                yield next(objective.losses([batch])) * (len(piece) / len(rows))
 
         return parts
 
-    def attempt(self, index: int) -> Attempt:
+    def attempt(self, index: int, objective: Loss) -> Attempt:
         stream = self.stream._child(f"attempt {index}")
         replayable = self.config.record and self.config.device != "cpu"
         with _deterministic() if replayable else contextlib.nullcontext():
-            return self.wrapper._attempt(self.batch_loss(index), stream)
+            return self.wrapper._attempt(self.batch_loss(index, objective), stream)
 
-    def step(self, index: int) -> Tensor:
-        attempt = self.attempt(index)
+    def step(self, index: int, objective: Loss) -> Tensor:
+        attempt = self.attempt(index, objective)
         if attempt.loss is not None:
             self.seeded[attempt.seed_rows] += 1
             self.rejected[attempt.seed_rows] += not attempt.accepted
@@ -112,7 +98,7 @@ class PlausiblyDeniable(Method):
     def observed(self) -> dict[str, float]:
         return {"rejection_rate": self.wrapper.rejection_rate, "gamma": self.wrapper.gamma}
 
-    def metrics(self, test: Task) -> dict[str, Any]:
+    def metrics(self, test: Classify) -> dict[str, Any]:
         advice = self.wrapper._advice()
         return {
             "private": bool(self._bound) and not self.stream.seeded,
@@ -157,18 +143,20 @@ class PlausiblyDeniable(Method):
         self.wrapper._add_spent(state["wrapper"])  # the run has checked that the settings agree
         self.seeded, self.rejected, self.record, self.largest_gamma = state["own"]
 
-    def illustrate_privately(self, page: report.Page) -> None:
+    def illustrate(self, public: report.Page, private: report.Page) -> None:
         from ...report import plots
 
         rates = self.rejected[self.seeded > 0] / self.seeded[self.seeded > 0]
-        page.figure(
+        private.figure(
             "How often each record's batch was rejected",
             plots.histogram(rates, "share of attempts"),
         )
 
-    def private_files(self) -> dict[str, str]:
+    def private_files(self) -> dict[str, str | bytes]:
         rows = zip(range(len(self.task)), self.seeded.tolist(), self.rejected.tolist(), strict=True)
-        files = {"rejections.csv": report.csv(["training_row", "in_seed_batch", "rejected"], rows)}
+        files: dict[str, str | bytes] = {
+            "rejections.csv": report.csv(["training_row", "in_seed_batch", "rejected"], rows)
+        }
         if self.config.record:
             files[RECORD] = "".join(f"{line}\n" for line in self.record)
         return files
@@ -200,3 +188,25 @@ def entry(index: int, attempt: Attempt) -> dict[str, Any]:
         "alternatives": [rows.tolist() for rows, _ in attempt.alternatives],
         "log_ratios": [ratio for _, ratio in attempt.alternatives],
     }
+
+
+def _complete(config: PDSGDConfig, task: Classify) -> PDSGDConfig:
+    records, pretrained = len(task), task.pretrained
+    batch = config.batch_size or max(1, min(32 if pretrained else 128, records // 16))
+    sigma = config.sigma or (0.001 if pretrained else 0.02)
+    optimizer = config.optimizer or ("adamw" if pretrained else "sgd")
+    return dataclasses.replace(
+        config,
+        batch_size=batch,
+        epochs=config.epochs or (3 if pretrained else 10 if records > 10_000 else 30),
+        optimizer=optimizer,
+        lr=config.lr or (0.03 if optimizer == "sgd" else 1e-3),
+        sigma=sigma,
+        gamma=config.gamma or 1 / (batch * sigma**2),
+        target_rejection=config.target_rejection or (None if config.gamma else 0.3),
+        candidates=config.candidates or min(records // batch, 3 * config.threshold - 1),
+        group=config.group or (4 if config.model == "mlp" else 1),  # only there is it faster
+    )
+
+
+METHOD = Method(PlausiblyDeniable, _complete)

@@ -1,10 +1,7 @@
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, ClassVar, Literal
+from typing import ClassVar, Literal
 
 from ...training.config import TaughtConfig
-
-if TYPE_CHECKING:
-    from ...training.method import Method
 
 
 @dataclass(kw_only=True)
@@ -65,8 +62,3 @@ class PKDConfig(TaughtConfig):
 
     def _default_model(self, shape: tuple[int, ...]) -> str | None:
         return {1: "mlp-2", 3: "resnet8"}.get(len(shape))
-
-    def _method_class(self) -> "type[Method]":
-        from .step import PKD
-
-        return PKD

@@ -1,7 +1,6 @@
 """The teacher as the stages see it: each module's pooled features and linear probe."""
 
 import dataclasses
-from typing import Any
 
 import numpy as np
 import torch
@@ -9,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ...models.blocks import pooled, tap
-from ...training.teaching import frozen_outputs
+from ..teaching import frozen_outputs
 from .probe import Network
 
 GRID = 2  # features are pooled over this many regions each way
@@ -39,7 +38,7 @@ def fit_probe(features: Tensor, labels: Tensor, classes: int) -> tuple[Tensor, T
 
 
 class Mentor:
-    def __init__(self, teacher: Network, ends: list[str], config: Any, rows: np.ndarray) -> None:
+    def __init__(self, teacher: Network, ends: list[str], rows: np.ndarray) -> None:
         """`ends` names each module's last block. The probes are fitted on the first of `rows`."""
         inner = teacher.task.classifier
 
@@ -50,17 +49,17 @@ class Mentor:
             return torch.cat(parts, 1)
 
         task = teacher.task.with_model(dataclasses.replace(inner, call=call))
-        self._outputs, rows = frozen_outputs(task, config), rows[:MOST_FITTED]
-        pieces = [rows[piece] for piece in task.pieces(rows, config.micro_batch_size)]
+        self._outputs, rows = frozen_outputs(task), rows[:MOST_FITTED]
+        pieces = [rows[piece] for piece in task.pieces(rows, task.micro_batch_size)]
         seen = torch.cat([self._outputs(piece, None) for piece in pieces])
         *features, logits = seen.split(self._widths, 1)
         labels = task.labels(np.concatenate(pieces))
         self._probes = [fit_probe(part, labels, logits.shape[1]) for part in features[:-1]]
 
     def __call__(
-        self, rows: np.ndarray, augmentation: np.ndarray | None
+        self, rows: np.ndarray, words: np.ndarray | None
     ) -> tuple[list[Tensor], list[Tensor]]:
         """Each module's features and logits. The last module's logits are the teacher's own."""
-        *features, logits = self._outputs(rows, augmentation).split(self._widths, 1)
+        *features, logits = self._outputs(rows, words).split(self._widths, 1)
         pairs = zip(features, self._probes, strict=False)
         return features, [*(F.linear(part, *probe) for part, probe in pairs), logits]

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ...models.blocks import evaluating, find_blocks, tap
-from ...training.task import Task
+from ...tasks.supervised import Classify
 
 
 def probe_rows(labels: np.ndarray, per_class: int, words: np.ndarray) -> np.ndarray:
@@ -20,12 +20,12 @@ def probe_rows(labels: np.ndarray, per_class: int, words: np.ndarray) -> np.ndar
 
 @dataclass
 class Network:
-    task: Task
+    task: Classify
     blocks: list[str]
     masks: dict[str, Tensor] | None = None  # the informative features of each block
 
     @classmethod
-    def of(cls, task: Task, named: Sequence[str]) -> "Network":
+    def of(cls, task: Classify, named: Sequence[str]) -> "Network":
         rows = np.zeros(2, np.int64)
         network = cls(
             task, list(named) or find_blocks(task.classifier.module, lambda: task.logits(rows))
@@ -34,12 +34,10 @@ class Network:
         return network
 
     def tap(
-        self, names: Sequence[str], rows: np.ndarray, augmentation: np.ndarray | None, stop: bool
+        self, names: Sequence[str], rows: np.ndarray, words: np.ndarray | None, stop: bool
     ) -> tuple[list[Tensor], Tensor]:
         module = self.task.classifier.module
-        outputs, logits = tap(
-            module, names, lambda: self.task.logits(rows, augmentation), stop=stop
-        )
+        outputs, logits = tap(module, names, lambda: self.task.logits(rows, words), stop=stop)
         return self.masked(names, outputs), logits
 
     def masked(self, names: Sequence[str], outputs: list[Tensor]) -> list[Tensor]:

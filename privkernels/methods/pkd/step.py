@@ -19,10 +19,12 @@ from ...report import Page, plots
 from ...similarity import grouped
 from ...similarity.boundaries import THRESHOLDS, partition
 from ...similarity.streaming import informative, similarities, variances
-from ...training.method import steps_per_epoch
-from ...training.task import Task
-from ...training.teaching import Distilled
-from . import plan
+from ...tasks.supervised import Classify
+from ...training.config import chosen
+from ...training.plain import Plain
+from ...training.trainer import Method, steps_per_epoch
+from ..teaching import Distillation, with_larger_teacher
+from . import PKDConfig, plan
 from .mentor import GRID, Mentor
 from .probe import Network, in_batches, probe_rows
 
@@ -39,11 +41,12 @@ class Progress:
     log: list[dict[str, Any]]  # finished stages
 
 
-class PKD(Distilled):
-    def __init__(self, config: Any, task: Task, optimizer: torch.optim.Optimizer) -> None:
+class PKD(Distillation[PKDConfig]):
+    def __init__(self, config: PKDConfig, task: Classify, optimizer: torch.optim.Optimizer) -> None:
         super().__init__(config, task, optimizer)
-        self._warmup = math.ceil(config.warmup_share * config.epochs)
-        if config.epochs < self._warmup + 2:
+        self._epochs = chosen(config.epochs)
+        self._warmup = math.ceil(config.warmup_share * self._epochs)
+        if self._epochs < self._warmup + 2:
             raise ValueError(f"pkd needs at least {self._warmup + 2} epochs, for its three phases")
         self._teacher = Network.of(self.teacher, config.teacher_blocks)
         self._student = Network.of(task, config.student_blocks)
@@ -56,20 +59,14 @@ class PKD(Distilled):
         self._progress: Progress | None = None
         self._heads = nn.ModuleList()
 
-    @classmethod
-    def complete(cls, config: Any, records: int, pretrained: bool) -> Any:
-        level, heat = config.keep_level or KEEP_LEVELS[config.keep], config.temperature or 4.0
-        config = dataclasses.replace(config, keep_level=level, temperature=heat)
-        return super().complete(config, records, pretrained)
-
     def _probe_batches(self) -> Iterator[np.ndarray]:
-        return in_batches(self._probe, self.config.micro_batch_size)
+        return in_batches(self._probe, self.task.micro_batch_size)
 
     def meet_teacher(self) -> None:
         config, teacher = self.config, self._teacher
         spreads = variances(map(teacher.read, self._probe_batches()))
         teacher.masks = {
-            name: informative(spread, config.keep, config.keep_level)
+            name: informative(spread, config.keep, chosen(config.keep_level))
             for name, spread in zip(teacher.blocks, spreads, strict=True)
         }
         if config.teacher_boundaries:
@@ -81,9 +78,7 @@ class PKD(Distilled):
             cka = similarities(map(teacher.read, self._probe_batches()), names)
             ends = plan.by_cka(cka, config.distance_threshold)
         self._teacher_ends = ends
-        self._mentor = Mentor(
-            teacher, [teacher.blocks[i] for i in ends], config, self._words.argsort()
-        )
+        self._mentor = Mentor(teacher, [teacher.blocks[i] for i in ends], self._words.argsort())
 
     def _compare(self, teacher: list[str], student: list[str]) -> Tensor:
         batches = (
@@ -104,17 +99,17 @@ class PKD(Distilled):
         if config.one_to_one and len(ends) != count:
             raise ValueError(f"one_to_one needs {count} student modules, not {len(ends)}")
         own = [n + end for end in ends]
-        chosen = plan.select(cka[own][:, own], count if config.one_to_one else config.min_selected)
-        partners = plan.assign(cka[[own[i] for i in chosen]][:, self._teacher_ends])
+        picked = plan.select(cka[own][:, own], count if config.one_to_one else config.min_selected)
+        partners = plan.assign(cka[[own[i] for i in picked]][:, self._teacher_ends])
         if config.features == "last":
-            partners = [count - 1] * len(chosen)
-        stages = [[i] for i in range(len(chosen))]
+            partners = [count - 1] * len(picked)
+        stages = [[i] for i in range(len(picked))]
         orders = {
             "forward": stages,
             "reverse": stages[::-1],
-            "simultaneous": [[*range(len(chosen))]],
+            "simultaneous": [[*range(len(picked))]],
         }
-        pairs = list(zip(chosen, partners, strict=True))
+        pairs = list(zip(picked, partners, strict=True))
         return Progress(cka, ends, pairs, orders[config.order], [], [])
 
     def _adopt(self, progress: Progress) -> None:
@@ -135,12 +130,12 @@ class PKD(Distilled):
         self.optimizer.add_param_group(
             {"params": self._heads.parameters(), "lr": self.optimizer.param_groups[0]["lr"]}
         )
-        self.companions = {"heads": self._heads}
+        self.saved = {"heads": self._heads}
 
     def _begin_epoch(self, epoch: int) -> None:
         if epoch == self._warmup:
             self._adopt(self._make_plan())
-            self.start_training()
+            self.task.module.train()
         elif (progress := self._progress) and progress.waiting:
             progress.trace.append(self._similarity(progress))
             if reason := self._reason_to_stop(progress, epoch):
@@ -153,7 +148,7 @@ class PKD(Distilled):
                     "ended_by": reason,
                 })  # fmt: skip
                 progress.trace = []
-            if epoch == self.config.epochs - 1:  # the last epoch is always the final phase's
+            if epoch == self._epochs - 1:  # the last epoch is always the final phase's
                 progress.waiting = []
 
     def _similarity(self, progress: Progress) -> float:
@@ -172,8 +167,8 @@ class PKD(Distilled):
             return "similarity"
         if len(trace) - 1 - int(np.argmax(trace)) >= config.patience:
             return "no gain"
-        spent = len(trace) + 1 > config.stage_share * config.epochs / stages
-        return "budget" if spent or epoch == config.epochs - 1 else None
+        spent = len(trace) + 1 > config.stage_share * self._epochs / stages
+        return "budget" if spent or epoch == self._epochs - 1 else None
 
     @property
     def _stage(self) -> list[int]:
@@ -201,26 +196,25 @@ class PKD(Distilled):
             for layer in resting:
                 layer.training = True
 
-    def step(self, index: int) -> Tensor:
+    def stepping(self, index: int, rows: np.ndarray) -> contextlib.AbstractContextManager[None]:
         epoch, position = divmod(index, steps_per_epoch(self.config, len(self.task)))
         if not position:
             self._begin_epoch(epoch)
         if not self._stage:
-            return super().step(index)
-        with self._only({p for i in self._stage for p in self._owned[i]}):
-            return super().step(index)
+            return contextlib.nullcontext()
+        return self._only({p for i in self._stage for p in self._owned[i]})
 
     def _base_loss(self, logits: Tensor, target: Tensor, labels: Tensor) -> Tensor:
-        heat, plain = self.config.temperature, self.config.loss == "kd"
+        heat, plain = chosen(self.config.temperature), self.config.loss == "kd"
         term = kd_loss(logits, target, heat) if plain else dkd_loss(logits, target, labels, heat)
         return F.cross_entropy(logits, labels) + term
 
-    def loss(self, rows: np.ndarray, augmentation: np.ndarray | None) -> Tensor:
+    def loss(self, rows: np.ndarray, words: np.ndarray | None) -> Tensor:
         config, stage, labels = self.config, self._stage, self.task.labels(rows)
-        features, targets = self._mentor(rows, augmentation)
+        features, targets = self._mentor(rows, words)
         guided = stage or (range(len(self._heads)) if config.guidance else [])
         names = [self._taps[i] for i in guided]
-        outputs, logits = self._student.tap(names, rows, augmentation, stop=bool(stage))
+        outputs, logits = self._student.tap(names, rows, words, stop=bool(stage))
         terms = []
         for i, output in zip(guided, outputs, strict=True):
             assert self._progress is not None
@@ -238,9 +232,9 @@ class PKD(Distilled):
         teacher = grouped(self._teacher.blocks, self._teacher_ends)
         return teacher, grouped(self._student.blocks, self._progress.student_ends)
 
-    def metrics(self, test: Task) -> dict[str, Any]:
+    def metrics(self, test: Classify) -> dict[str, Any]:
         assert self._progress is not None
-        self.start_training()  # a run resumed after its last step has not met the teacher
+        self.start()  # a run resumed after its last step has not met the teacher
         teacher, student = self._modules()
         kept = torch.cat(list((self._teacher.masks or {}).values())).float().mean().item()
         return {
@@ -251,7 +245,7 @@ class PKD(Distilled):
             "stages": self._progress.log,
         }
 
-    def illustrate(self, page: Page) -> None:
+    def illustrate(self, page: Page, private: Page) -> None:
         assert self._progress is not None
         cka, n, (teacher, student) = self._progress.cka, len(self._teacher.blocks), self._modules()
         heat_map = plots.heat_map(cka[:n, n:], ("teacher", teacher), ("student", student))
@@ -272,3 +266,13 @@ class PKD(Distilled):
         if state["progress"]:
             self._adopt(Progress(**state["progress"]))
         super().load_state_dict(state)
+
+
+def _complete(config: PKDConfig, task: Classify) -> PKDConfig:
+    level, heat = config.keep_level or KEEP_LEVELS[config.keep], config.temperature or 4.0
+    return with_larger_teacher(
+        dataclasses.replace(config, keep_level=level, temperature=heat), task
+    )
+
+
+METHOD = Method(Plain, _complete, PKD)

@@ -1,14 +1,11 @@
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, ClassVar
+from typing import ClassVar
 
-from ...training.config import TrainConfig
-
-if TYPE_CHECKING:
-    from ...training.method import Method
+from ...training.config import AnyTaskConfig
 
 
 @dataclass(kw_only=True)
-class PlainConfig(TrainConfig):
+class PlainConfig(AnyTaskConfig):
     """Ordinary training, with no privacy: the baseline for every other method."""
 
     method: ClassVar[str] = "plain"
@@ -22,8 +19,3 @@ class PlainConfig(TrainConfig):
             raise ValueError(
                 f"label_smoothing must be at least 0 and under 1, not {self.label_smoothing}"
             )
-
-    def _method_class(self) -> "type[Method]":
-        from .step import Plain
-
-        return Plain

@@ -1,10 +1,7 @@
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, ClassVar
+from typing import ClassVar
 
 from ...training.config import TrainConfig
-
-if TYPE_CHECKING:
-    from ...training.method import Method
 
 
 @dataclass(kw_only=True)
@@ -21,8 +18,3 @@ class SelenaConfig(TrainConfig):
         super().__post_init__()
         if not 0 < self.left_out < self.submodels:
             raise ValueError(f"left_out must be from 1 to submodels - 1, not {self.left_out}")
-
-    def _method_class(self) -> "type[Method]":
-        from .step import Selena
-
-        return Selena

@@ -6,18 +6,19 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..._transfer import sent
-from ...training.loop import fit
-from ...training.shuffled import Shuffled
+from ...runtime.transfer import sent
+from ...tasks.supervised import Classify
+from ...training.plain import ORDINARY, Plain, complete
+from ...training.trainer import Method, Objective
+from . import SelenaConfig
 
 
-class Selena(Shuffled):
+class Selena(Objective[SelenaConfig, Classify]):
     soft_labels: Tensor | None = None
 
-    def start_training(self) -> None:
+    def start(self) -> None:
         if self.soft_labels is None:
             self.soft_labels = self._label()
-        super().start_training()
 
     def _label(self) -> Tensor:
         config, task = self.config, self.task
@@ -32,13 +33,13 @@ class Selena(Shuffled):
             self.say(f"sub-model {number} of {config.submodels}")
             settings = dataclasses.replace(config, seed=config.seed + number)
             learner = task.with_model(task.fresh(settings.seed))
-            fit(settings, learner[~unseen], kind=Shuffled)
-            labels[unseen] += learner[unseen].outputs(config.micro_batch_size).softmax(1)
+            ORDINARY.trainer(settings, learner[~unseen]).fit()
+            labels[unseen] += learner[unseen].outputs().softmax(1)
         return labels / config.left_out
 
-    def loss(self, rows: np.ndarray, augmentation: np.ndarray | None) -> Tensor:
+    def loss(self, rows: np.ndarray, words: np.ndarray | None) -> Tensor:
         assert self.soft_labels is not None
-        logits = self.task.logits(rows, augmentation)
+        logits = self.task.logits(rows, words)
         return F.cross_entropy(logits, sent(self.soft_labels[rows], logits.device))
 
     def state_dict(self) -> dict[str, Any]:
@@ -46,3 +47,6 @@ class Selena(Shuffled):
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.soft_labels = state["soft_labels"]
+
+
+METHOD = Method(Plain, complete, Selena)

@@ -1,10 +1,7 @@
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, ClassVar, Literal
+from typing import ClassVar, Literal
 
 from ...training.config import SplitModelConfig
-
-if TYPE_CHECKING:
-    from ...training.method import Method
 
 
 @dataclass(kw_only=True)
@@ -25,8 +22,3 @@ class SplitConfig(SplitModelConfig):
             raise ValueError("strength needs a defence")
         if self.defence in ("compression", "ppdl") and (self.strength or 0) >= 1:
             raise ValueError(f"strength must be under 1 for {self.defence}, not {self.strength}")
-
-    def _method_class(self) -> "type[Method]":
-        from .step import Baseline
-
-        return Baseline

@@ -3,30 +3,20 @@ from typing import Any
 
 import numpy as np
 import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import Tensor
 
-from ...models.split import SplitModel
-from ...training.splitting import Split
-from ...training.task import Task
-from .channels import CHANNELS, Channel
+from ...tasks.supervised import Classify
+from ...training.config import chosen
+from ...training.plain import Plain, complete
+from ...training.trainer import Method
+from ..splitting import Split, outputs
+from . import SplitConfig
+from .channels import CHANNELS
 
 
-class Baseline(Split):
-    @classmethod
-    def complete(cls, config: Any, records: int, pretrained: bool) -> Any:
-        if config.defence != "none" and config.strength is None:
-            config = dataclasses.replace(config, strength=CHANNELS[config.defence][1])
-        return super().complete(config, records, pretrained)
-
-    @classmethod
-    def deployed(cls, config: Any, task: Task) -> SplitModel:
-        split = super().deployed(config, task)
-        if config.defence != "none":
-            split.head = nn.Sequential(split.head, Channel(config.defence, config.strength))
-        return split
-
-    def loss(self, rows: np.ndarray, augmentation: np.ndarray | None) -> Tensor:
-        config, x = self.config, self.task.inputs(rows, augmentation)
+class Baseline(Split[SplitConfig]):
+    def loss(self, rows: np.ndarray, words: np.ndarray | None) -> Tensor:
+        config, x = self.config, self.task.inputs(rows, words)
         split: Any = self.splits[self.turn]
         with self.task.autocast():
             if config.defence == "none":
@@ -39,5 +29,16 @@ class Baseline(Split):
             loss = F.cross_entropy(split.classifier(z).float(), self.task.labels(rows))
         # KL(N(r, I) ‖ N(0, I)), for each value of r.
         return (
-            loss + config.strength * clean.square().mean() / 2 if config.defence == "mid" else loss
+            loss + chosen(config.strength) * clean.square().mean() / 2
+            if config.defence == "mid"
+            else loss
         )
+
+
+def _complete(config: SplitConfig, task: Classify) -> SplitConfig:
+    if config.defence != "none" and config.strength is None:
+        config = dataclasses.replace(config, strength=CHANNELS[config.defence][1])
+    return complete(config, task)
+
+
+METHOD = Method(Plain, _complete, Baseline, outputs)

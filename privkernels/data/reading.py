@@ -1,0 +1,153 @@
+"""From a name, a path or a Python object to its records."""
+
+import contextlib
+import dataclasses
+import tempfile
+import zipfile
+import zlib
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+from . import arrays, binary, datasets, folders, pictures, spill
+from .manifest import Manifest
+from .source import Options, Source, Sources
+from .tables import features, files
+from .tables.cells import normal
+from .tables.table import NoHeader, from_python
+from .tabular import Tabular, label_names
+
+BUILT_IN = {"digits": arrays.digits}
+MOST_MEMBERS = 5_000_000
+
+
+def read(name: str, manifest: Manifest, options: Options) -> Sources:
+    """Its training records, and its test records if it has any."""
+    train, test = _read(name, manifest, options)
+    train.declare(manifest, options)
+    return train, test
+
+
+def read_unlabelled(name: str, manifest: Manifest, options: Options) -> Source:
+    """For a table whose label may be still unknown."""
+    try:
+        return read(name, manifest, options)[0]
+    except ValueError as error:
+        if "--label" not in str(error):
+            raise
+    return read(name, manifest.but(label=None), dataclasses.replace(options, labelled=False))[0]
+
+
+def _read(name: str, manifest: Manifest, options: Options) -> Sources:
+    if name in BUILT_IN:
+        return BUILT_IN[name](), None
+    path = Path(name).expanduser()
+    if not path.exists():
+        raise ValueError(f"{name} is neither a path nor built-in data ({', '.join(BUILT_IN)})")
+    if path.is_dir():
+        return _folder(path, manifest, options)
+    suffix = files.suffix(path)
+    if suffix == ".npz":
+        return arrays.npz(path, options.labelled, manifest.unit)
+    if suffix == ".bin":
+        return binary.cifar([path]), None
+    if suffix in files.SUFFIXES:
+        return _table([path], path, manifest, options), None
+    if suffix == ".zip":
+        with unpacked(path) as folder:
+            return _folder(folder, manifest, options)
+    if suffix in pictures.SUFFIXES and not options.labelled:
+        return folders.from_files(path.parent, [Path(path.name)], options.image_size, False), None
+    raise ValueError(
+        f"cannot read {name}: give a CSV, TSV, .xlsx, JSON Lines or Parquet table, an .npz or .zip "
+        "file, or a folder of images, IDX files or CIFAR's .bin files"
+    )
+
+
+@contextlib.contextmanager
+def unpacked(path: Path) -> Iterator[Path]:
+    """Messages name the archive, and not the folder that it was in for a moment."""
+    with tempfile.TemporaryDirectory() as temporary:
+        try:
+            with zipfile.ZipFile(path) as archive:
+                if len(members := archive.infolist()) > MOST_MEMBERS:
+                    raise ValueError(f"{path} has over the limit of {MOST_MEMBERS:,} members")
+                size = sum(member.file_size for member in members)
+                spill.check_size(size, path)
+                if size > max(2**28, 200 * path.stat().st_size):
+                    raise ValueError(f"{path} unpacks to over 200 times its size: unpack it first")
+                archive.extractall(folder := Path(temporary, path.name))
+                folder.mkdir(exist_ok=True)
+        except (zipfile.BadZipFile, zlib.error, EOFError, RuntimeError) as error:
+            raise ValueError(f"cannot unpack {path}: {error}") from error
+        try:
+            yield folder
+        except ValueError as error:
+            raise ValueError(str(error).replace(str(folder), str(path))) from error
+
+
+def table_files(folder: Path) -> list[Path]:
+    """None if the folder holds images, beside which a table is a stray file."""
+    found = []
+    for path in folder.rglob("*"):
+        if path.is_file() and not pictures.hidden(path.relative_to(folder)):
+            if path.suffix.lower() in pictures.SUFFIXES:
+                return []
+            if files.suffix(path) in files.SUFFIXES and not path.name.startswith(("_", "~$")):
+                found.append(path)
+    return sorted([path for path in found if files.suffix(path) != ".txt"] or found)
+
+
+def _folder(folder: Path, manifest: Manifest, options: Options) -> Sources:
+    if found := binary.idx_folder(folder) or binary.cifar_folder(folder):
+        return found
+    if not (tables := table_files(folder)):
+        return folders.read(folder, options.image_size, options.labelled)
+    train, test = folders.parts(tables)
+    if not train:
+        inner = folders.parts({path.parent for path in tables} - {folder})
+        train, test = ([path for path in tables if path.parent in own] for own in inner)
+    first = _table(train or tables, folder, manifest, options)
+    if not (train and test):
+        return first, None
+    return first, _table(test, folder, manifest, Options(labelled=options.labelled))
+
+
+def _table(paths: list[Path], where: Path, manifest: Manifest, options: Options) -> Source:
+    wanted = [] if options.training else [*features.used(manifest)]
+    if options.labelled and manifest.label:
+        wanted = [normal(manifest.label), *label_names(manifest.label, [])]
+    try:
+        table = files.read(paths, where, wanted, manifest, options.strict)
+    except NoHeader as error:
+        advice = ": name it with --label" if options.labelled else ""
+        raise ValueError(f"{where} has no column {[*wanted, ''][0]!r} ({error}){advice}") from None
+    if not wanted and len(table.malformed) > len(table):
+        raise ValueError(
+            f"{where}: its first line is a title, it seems; name a column with --label"
+        )
+    return Tabular.of(table, manifest, options)
+
+
+def is_table(data: Any) -> bool:
+    return isinstance(data, Mapping) or hasattr(data, "columns")
+
+
+def given(data: Any, where: str, manifest: Manifest, options: Options, ids: Any = None) -> Source:
+    """A DataFrame or the like, arrays (x, y), or a Dataset."""
+    source: Source
+    if not is_table(data):
+        source = datasets.given(data, where, ids, once=not manifest.version)
+    elif ids is None:
+        source = Tabular.of(from_python(where, data), manifest, options)
+    else:
+        raise ValueError(f"{where} is a table: name the column of its units in the setting unit")
+    source.declare(manifest, options)
+    return source
+
+
+def absolute(source: str | None) -> str | None:
+    """A path in the form that finds it from any folder. A name stays as it is."""
+    if source is None or source in BUILT_IN or not Path(source).expanduser().exists():
+        return source
+    return str(Path(source).expanduser().resolve())

@@ -1,0 +1,227 @@
+"""Records that have been framed but not yet interpreted, and the one way to their examples."""
+
+import warnings
+from abc import ABC, abstractmethod
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from . import spill
+from .examples import Examples, Problem, Units, check_framing, digests
+from .labels import Labels
+from .manifest import Manifest
+from .statistics import EXACT, Statistics
+from .tables.cells import Cells
+
+
+@dataclass(frozen=True)
+class Options:
+    """How to read, beside what the manifest says."""
+
+    training: bool = False  # or the manifest is complete
+    labelled: bool = True
+    strict: bool = False  # about where a record ends, as a private run is
+    image_size: int = 32
+    text_column: str | None = None
+    text_model: bool = False
+
+
+def units_of(cells: Cells) -> tuple[np.ndarray, np.ndarray]:
+    """A digest of each row's id, and whether it has one. A person who was split in two would be
+    protected less, so case, spaces, leading zeros and a spreadsheet's .0 make no difference."""
+    keys = pc.replace_substring_regex(cells.keys, r"^0*(\d+?)(\.0+(e0)?)?$", r"\1")
+    named = ~pc.is_in(
+        keys, pa.array(["", "nan", "null", "n/a", "#n/a", "<na>"], keys.type)
+    ).to_numpy(zero_copy_only=False)
+    return digests(key.encode() for key in keys.to_pylist())[cells.codes], named[cells.codes]
+
+
+@dataclass(kw_only=True)
+class Source(ABC):
+    where: str
+    labels: Labels | None
+    ids: Cells | None = None
+    problems: list[Problem] = field(default_factory=list)
+    declared: Manifest = field(default_factory=Manifest)
+
+    patient: bool = False  # it makes do with too few records, as an estimator has to
+    names_own_columns: bool = False  # each record does, for lack of a header
+
+    def __post_init__(self) -> None:
+        check_framing(self.where, self.problems, len(self))
+        self._digests: np.ndarray | None = None
+        self._named: np.ndarray | None = None
+        if self.ids is not None:
+            self._digests, self._named = units_of(self.ids)
+        self.units = None if self._digests is None else Units.of(self._digests).codes
+
+    @abstractmethod
+    def __len__(self) -> int: ...
+
+    @abstractmethod
+    def inputs(self, manifest: Manifest, rows: np.ndarray) -> Any: ...
+
+    def problem(self, record: int, cause: str) -> Problem:
+        return Problem(f"{self.where}, row {record}", cause, record)
+
+    def declare(self, manifest: Manifest, options: Options) -> None:
+        """Adds what the header says to what the user has."""
+        if self.labels and len(self.labels.columns) > 1:
+            if manifest.task not in (None, "multilabel"):
+                raise ValueError(f"{self.where} has several labels a row, as only multilabel takes")
+            manifest = manifest.but(task="multilabel", classes=[*self.labels.columns])
+        elif self.labels and manifest.classes and options.training:
+            manifest = self.labels.with_declared(manifest)
+        usual = "classify" if manifest.classes else "regress" if manifest.target_range else None
+        self.declared = manifest.but(task=manifest.task or usual)
+
+    def warn(self, manifest: Manifest) -> None:  # noqa: B027
+        """Of what the owner should know."""
+
+    def questions(self, manifest: Manifest) -> int:
+        """About how many columns are to be learnt. The header and the manifest settle that."""
+        return 0
+
+    def with_keys(self, manifest: Manifest, statistics: Statistics, share: float) -> Manifest:
+        return manifest
+
+    def with_dialect(self, manifest: Manifest, statistics: Statistics, share: float) -> Manifest:
+        return manifest
+
+    def with_columns(self, manifest: Manifest, statistics: Statistics, share: float) -> Manifest:
+        return manifest
+
+    def check(self, manifest: Manifest, rows: np.ndarray) -> None:  # noqa: B027
+        """Refuses what may be misread. Only the data's owner sees that."""
+
+    def with_size(self, manifest: Manifest, statistics: Statistics, share: float) -> Manifest:
+        if self.units is None:
+            count = max(2, round(statistics.total(np.ones((len(self), 1)), None, 1, share)[0]))
+            return manifest.but(size=count, rows=count)
+        sizes = np.bincount(self.units)[:, None]
+        count = max(2, round(statistics.total(np.ones_like(sizes), None, 1, 0.8 * share)[0]))
+        # Only for the report, so units count for no more than this.
+        rows = statistics.total(sizes, None, 16, 0.2 * share)[0]
+        return manifest.but(size=count, rows=max(count, round(rows)))
+
+    def learn(
+        self,
+        manifest: Manifest,
+        statistics: Statistics,
+        *,
+        columns: bool = True,
+        test: "Source | None" = None,
+        spare: Callable[[], int] | None = None,
+    ) -> Manifest:
+        """Completes a manifest that has its size. `columns` are otherwise read by fixed rules.
+        Exact classes are also taken from the `test` data."""
+        assert self.labels is not None
+        labels, open_columns = self.labels, self.questions(manifest) if columns else 0
+        for_keys = 0.15 if self.names_own_columns and not manifest.columns else 0
+        manifest = self.with_keys(manifest, statistics, for_keys)
+        left = 0.9 - for_keys
+        for_labels = 0.0 if not lacks_target(manifest) else left / 3 if open_columns else left
+        if columns:
+            manifest = self.with_dialect(manifest, statistics, 0.05)
+        if manifest.task is None:
+            manifest = self._with_task(manifest, statistics, 0.05)
+        if manifest.task == "regress" and not manifest.target_range:
+            manifest = labels.with_range(manifest, self.units, statistics, for_labels)
+            manifest = manifest if manifest.target_range else self._without_range(manifest)
+        elif manifest.task != "regress" and not manifest.classes:
+            counts = Counter(labels.count(manifest, self.units, statistics, for_labels))
+            if test and test.labels and not statistics.noised:
+                counts.update(test.labels.count(manifest, None, EXACT, 1))
+            indices = labels.verbatim and not labels.cells.is_text and statistics.noised
+            manifest = labels.with_classes(manifest, counts, spare if indices else None)
+        return self.with_columns(manifest, statistics, left - for_labels) if columns else manifest
+
+    def _without_range(self, manifest: Manifest) -> Manifest:
+        message = (
+            f"{self.where} has too few numeric labels to learn their range. Declare it in the "
+            'schema, as {"manifest": 1, "target_range": [LOW, HIGH]}'
+        )
+        if not self.patient:
+            raise ValueError(message)
+        warnings.warn(f"{message}. For now it is taken to be -4 to 4.", stacklevel=1)
+        return manifest.but(target_range=[-4, 4])
+
+    def _with_task(self, manifest: Manifest, statistics: Statistics, share: float) -> Manifest:
+        assert self.labels is not None
+        if self.labels.verbatim and str(self.labels.cells.distinct.type) != "double":
+            return manifest.but(task="classify")
+        fractions = self.labels.fractions(manifest.decimal)[:, None]
+        least = (manifest.size if statistics.noised else manifest.rows) or 0
+        if statistics.total(fractions, self.units, 1, share)[0] > max(
+            least / 4, 3 * statistics.noise(1, share)
+        ):
+            return manifest.but(task="regress")
+        if not self.labels.verbatim:
+            self.labels.refuse_measurements(manifest.decimal)
+        return manifest.but(task="classify")
+
+    def examples(self, manifest: Manifest, *, lenient: bool = True) -> Examples:
+        """Those that can be used, with the others as its problems. Unless `lenient`, a class that
+        the manifest lacks is an error."""
+        y, usable = np.zeros(len(self), np.int64), np.ones(len(self), bool)
+        causes = {}
+        if self.labels:
+            y, usable = self.labels.parse(manifest)
+            causes = {
+                row: self.labels.cause(row, manifest) for row in np.flatnonzero(~usable).tolist()
+            }
+        if self._named is not None:
+            causes |= dict.fromkeys(np.flatnonzero(~self._named), f"it has no {manifest.unit}")
+            usable &= self._named
+        own = [self.problem(int(row), cause) for row, cause in sorted(causes.items())]
+        rows, problems = np.flatnonzero(usable), self.problems + own
+        if not lenient and (unknown := [p for p in own if "classes" in p.cause]):
+            raise ValueError(f"{unknown[0]}, which the model was not trained on")
+        if own and len(own) >= (len(self) if self.patient else len(rows)):
+            advice = ": declare them in --schema" if "classes" in own[0].cause else ""
+            raise ValueError(f"{own[0]}{advice} ({len(own)} such records, {len(rows)} usable)")
+        self.check(manifest, rows)
+        units = None if self._digests is None else self._digests[rows]
+        classes = manifest.classes if manifest.task == "classify" and self.labels else None
+        return Examples(self.inputs(manifest, rows), y[rows], classes, units, problems)
+
+
+def lacks_target(manifest: Manifest) -> bool:
+    return not (manifest.target_range if manifest.task == "regress" else manifest.classes)
+
+
+@dataclass(kw_only=True)
+class Arrays(Source):
+    x: Any
+    files: list[str] | None = None  # an image folder's
+    names: list[str] = field(default_factory=list)  # of the class indices, from a header
+
+    def __len__(self) -> int:
+        return len(self.x)
+
+    def problem(self, record: int, cause: str) -> Problem:
+        own = super().problem(record, cause)
+        return own._replace(place=f"{self.where}/{self.files[record]}") if self.files else own
+
+    def declare(self, manifest: Manifest, options: Options) -> None:
+        """Names for the class indices say how many there are."""
+        indexed = self.labels and not self.labels.cells.is_text and len(self.labels.columns) == 1
+        if indexed and len(self.names) > 1 and not manifest.classes and manifest.task != "regress":
+            manifest = manifest.but(task="classify", class_names=self.names)
+            manifest = manifest.but(classes=[*range(len(self.names))] if options.strict else None)
+        if manifest.columns and options.training:
+            raise ValueError(f"the schema has rules for columns, but {self.where} is no table")
+        if manifest.unit and self.ids is None and options.training:
+            raise ValueError(f"{self.where} has no column or array {manifest.unit!r} for --unit")
+        super().declare(manifest, options)
+
+    def inputs(self, manifest: Manifest, rows: np.ndarray) -> Any:
+        return self.x if len(rows) == len(self) else spill.take(self.x, rows)
+
+
+Sources = tuple[Source, Source | None]  # for training, and for testing if the data has such a part

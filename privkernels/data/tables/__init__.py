@@ -1,0 +1,1 @@
+"""Tables: their formats, what their cells say, and the vectors that a model gets."""

@@ -1,0 +1,202 @@
+"""CSV and its kin. A record is a line, unless a quoted cell plainly runs on over several."""
+
+import csv
+import itertools
+import re
+from collections.abc import Sequence
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.csv
+
+from ..examples import Problem
+from .cells import flags, normal
+from .table import MOST_TITLE_LINES, Table, check_header, find_header
+
+DELIMITERS = "\t,;|"
+LONGEST_LINE = 2**24
+MOST_COMMENT_LINES = 1000
+BLOCK = 2**21  # bytes that are mended and parsed at a time
+QUOTED = '"(?:[^"]|"")*"'
+
+
+def lines(content: bytes, where: object) -> pa.Array:
+    """A view of UTF-8 text whose every line ends in a line feed."""
+    data = np.frombuffer(content, np.uint8)
+    ends = [np.flatnonzero(data[i : i + BLOCK] == 10) + i + 1 for i in range(0, len(data), BLOCK)]
+    found = _between(np.concatenate([[0], *ends]).astype(np.int64), pa.py_buffer(content))
+    if len(long := np.flatnonzero(pc.binary_length(found).to_numpy() > LONGEST_LINE)):
+        raise ValueError(f"{where}, line {long[0] + 1}: over the limit of 16 MB for a line")
+    return found
+
+
+def _between(ends: np.ndarray, content: pa.Buffer) -> pa.Array:
+    return pa.LargeStringArray.from_buffers(len(ends) - 1, pa.py_buffer(ends), content)
+
+
+def _ends(texts: pa.Array) -> np.ndarray:
+    return np.frombuffer(texts.buffers()[1], np.int64)[texts.offset :][: len(texts) + 1]
+
+
+def _header(text: pa.Array, wanted: Sequence[str]) -> tuple[list[str], str, int]:
+    """Its cells, its delimiter, and the number of lines up to its end."""
+    first = [line.as_py() for line in text[: MOST_COMMENT_LINES + 2 * MOST_TITLE_LINES]]
+    starts = [i for i, line in enumerate(first) if line.strip(f' \n"{DELIMITERS}')]
+    plain = [i for i in starts if not first[i].startswith("#")][:MOST_TITLE_LINES]
+    # NumPy writes its header as a comment.
+    starts = sorted([*plain, *[i for i in starts if wanted and plain and i < plain[0]][-1:]])
+
+    def parsed(start: int, delimiter: str) -> tuple[list[str], str, int]:
+        own = [first[start].removeprefix("# "), *first[start + 1 : start + MOST_TITLE_LINES]]
+        reader = csv.reader(own, delimiter=delimiter, skipinitialspace=True, strict=True)
+        try:
+            return next(reader, []), delimiter, start + reader.line_num
+        except csv.Error:
+            return own[0].rstrip("\n").split(delimiter), delimiter, start + 1
+
+    def merit(choice: tuple[list[str], str, int]) -> tuple[int, int]:
+        return len(set(wanted).intersection(map(normal, choice[0]))), len(choice[0])
+
+    found = [max((parsed(start, d) for d in DELIMITERS), key=merit) for start in starts]
+    if len(found) > 1 and first[starts[0]].startswith("#") and merit(found[1])[0]:
+        found = found[1:]
+    return found[find_header([cells for cells, _, _ in found], wanted)]
+
+
+class _Grammar:
+    def __init__(self, delimiter: str, width: int) -> None:
+        self.delimiter, self.width, self._mark = delimiter, width, re.escape(delimiter)
+        self._mark = r"\t" if delimiter == "\t" else self._mark
+        cell = rf'(?: *{QUOTED} *| *(?:[^" \n{self._mark}][^\n{self._mark}]*)?)'
+        self._sound = rf"^{cell}(?:{self._mark}{cell})*\n$"
+
+    def sound(self, records: pa.Array) -> np.ndarray:
+        """Whether each cell that opens with a quote ends with its partner."""
+        return flags(pc.match_substring_regex(records, self._sound))
+
+    def mended(self, records: pa.Array) -> tuple[pa.Array, np.ndarray]:
+        """As strict CSV, and the number of cells in each. Quotes that are not sound are text."""
+        mark, delimiter, bare = self._mark, self.delimiter, records
+        if (quoted := pc.match_substring(records, '"')).true_count:
+            own = records.filter(quoted)
+            literal = pa.array(~self.sound(own))
+            if pc.match_substring_regex(own, rf'(^|{mark}) +"|" +({mark}|\n)').true_count:
+                padded = rf"(^|{mark}) *({QUOTED}) *"
+                own = pc.if_else(literal, own, pc.replace_substring_regex(own, padded, r"\1\2"))
+            if literal.true_count:
+                cells = pc.replace_substring(own.filter(literal), '"', '""')
+                cells = pc.replace_substring_regex(cells, rf"([^\n{mark}]+)", r'"\1"')
+                own = pc.replace_with_mask(own, literal, cells)
+            records = pc.replace_with_mask(records, quoted, own)
+            own = pc.replace_substring_regex(own, rf"(^|{mark}){QUOTED}", r"\1x")
+            bare = pc.replace_with_mask(bare, quoted, own)
+        counts = pc.count_substring(bare, delimiter).to_numpy() + 1
+        if (uneven := counts > self.width).any():  # empty cells beyond the header's do no harm
+            rest = rf'(?:{mark} *(?:"")?)+\n$'
+            spare = pc.extract_regex(records.filter(uneven), f"(?P<rest>{rest})").field("rest")
+            kept = counts[uneven] - pc.count_substring(spare.fill_null(""), delimiter).to_numpy()
+            ending = [delimiter * max(0, self.width - n) + "\n" for n in range(self.width + 1)]
+            stems = pc.replace_substring_regex(records.filter(uneven), rf"{rest}|\n$", "")
+            endings = pa.array(ending, stems.type).take(kept.clip(max=self.width))
+            whole = pc.binary_join_element_wise(stems, endings, pa.scalar("", stems.type))
+            records = pc.replace_with_mask(records, uneven, whole)
+            counts[uneven] = kept.clip(min=self.width)
+        return records, counts
+
+    def fits(self, records: pa.Array) -> np.ndarray:
+        return self.mended(records)[1] == self.width
+
+
+def _starts(
+    text: pa.Array, grammar: _Grammar, where: str, before: int, multiline: bool | None, strict: bool
+) -> np.ndarray:
+    """The lines that begin a record. Two with an odd number of quotes enclose one if that is
+    sound CSV. It may also be two stray quotes with other people's records between them."""
+    quoted = np.flatnonzero(flags(pc.match_substring(text, '"')))
+    odd = quoted[pc.count_substring(text.take(quoted), '"').to_numpy() % 2 == 1]
+    if multiline is False or len(odd) < 2:
+        return np.arange(len(text))
+    ends, content = _ends(text), text.buffers()[2]
+    spans, opens = np.stack([odd[:-1], odd[1:] + 1], 1), np.zeros(len(odd) - 1, bool)
+    for parity in (0, 1):  # neighbouring spans overlap
+        if len(own := spans[parity::2]):
+            records = _between(ends[own.ravel()], content)[::2]
+            opens[parity::2] = grammar.sound(records) & grammar.fits(records)
+    begins, enclosed, end = np.ones(len(text), bool), [], 0
+    for start, stop in spans[opens].tolist():
+        if start >= end:
+            begins[start + 1 : stop], end = False, stop
+            enclosed.append((start, stop))
+    if enclosed and multiline is None:
+        alike = np.zeros(len(text) + 1, int)
+        alike[1:][~begins] = grammar.fits(text.filter(~begins))
+        first, last = np.array(enclosed).T
+        swallowed = alike.cumsum()[last] - alike.cumsum()[first]
+        # A program that quotes line breaks leaves no stray quotes, so many such cells settle it.
+        doubtful = (swallowed >= 10) & (2 * swallowed > last - first)
+        doubtful |= (swallowed > 0) & strict & (len(enclosed) < 3)
+        for start, stop in np.array(enclosed)[doubtful][:1]:
+            raise ValueError(
+                f"{where}, lines {before + start + 1} to {before + stop}: these may be one quoted "
+                "cell, or records between two stray quotes. Pass --multiline yes or --multiline no"
+            )
+    return np.flatnonzero(begins)
+
+
+def read(
+    content: bytes, where: str, wanted: Sequence[str], multiline: bool | None, strict: bool
+) -> Table:
+    """`strict` refuses any doubt about where a record ends."""
+    text = lines(content, where)
+    header, delimiter, before = _header(text, wanted)
+    check_header(where, header)
+    header = header[: max(i for i, name in enumerate(header) if normal(name)) + 1]
+    grammar, text = _Grammar(delimiter, len(header)), text[before:]
+    starts = _starts(text, grammar, where, before, multiline, strict)
+    ends = _ends(text)[np.r_[starts, len(text)]]
+    records, names = _between(ends, text.buffers()[2]), [str(i) for i in range(len(header))]
+    options = {
+        "read_options": pa.csv.ReadOptions(column_names=names, block_size=2**30, use_threads=False),
+        "parse_options": pa.csv.ParseOptions(delimiter=delimiter, newlines_in_values=True),
+        "convert_options": pa.csv.ConvertOptions(column_types=dict.fromkeys(names, pa.string())),
+    }
+    parts, rows, malformed = [], [], []
+    cuts = np.unique(np.r_[ends.searchsorted(np.arange(0, ends[-1], BLOCK)), len(records)])
+    for start, stop in itertools.pairwise(cuts):
+        block, counts = grammar.mended(records[start:stop])
+        blank = flags(pc.equal(pc.ascii_trim(block, f' \t\n"{delimiter}'), ""))
+        good = ~blank & (counts == len(header))
+        for row in np.flatnonzero(~blank & ~good & ~flags(pc.starts_with(block, "#"))):
+            cause = (
+                f"{counts[row]} cells do not fit the header's {len(header)}; a cell that holds the "
+                "delimiter, such as a decimal comma, needs quotes"
+            )
+            line = before + starts[start + row] + 1
+            malformed.append(Problem(f"{where}, line {line}", cause, int(start + row)))
+        if good.any():
+            block = block if good.all() else block.filter(good)
+            first, last = _ends(block)[[0, -1]]
+            # The parser would drop a byte-order mark from the block's first record alone.
+            source = pa.py_buffer(b"\n" + block.buffers()[2][first:last].to_pybytes())
+            part = pa.csv.read_csv(source, **options)
+            kept = ~_repeats(part, header)
+            parts.append(part if kept.all() else part.filter(kept))
+            rows.append(start + np.flatnonzero(good)[kept])
+    found = np.concatenate([np.zeros(0, int), *rows])
+    columns = {
+        name: pa.chunked_array([a for part in parts for a in part[i].chunks], pa.string())
+        for i, name in enumerate(header)
+        if normal(name)  # a column with no name is an index
+    }
+    return Table(where, columns, found, before + starts[found] + 1, malformed, delimiter)
+
+
+def _repeats(part: pa.Table, header: list[str]) -> np.ndarray:
+    """Files that were joined end to end have the header again."""
+    last = pc.utf8_lower(pc.utf8_trim_whitespace(part[-1]))
+    found = pc.equal(last, header[-1].strip().lower()).to_numpy()
+    for row in np.flatnonzero(found):
+        cells = [normal(column[row].as_py().lstrip("\ufeff")) for column in part.columns]
+        found[row] = cells == [*map(normal, header)]
+    return found

@@ -1,0 +1,194 @@
+"""A table's records as vectors, each by its own cells and the manifest's rules."""
+
+import functools
+import hashlib
+import math
+import re
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from ..lazy import Lazy, scrambled
+from ..manifest import UNUSED, Manifest, Rule
+from . import dates
+from .cells import Cells, spread
+from .table import typed
+
+BUCKETS = 1024  # shared by the hashed columns
+HASHED = ("auto", "category", "text")
+# Where a number's scale is unknown, it is shown at several resolutions of its logarithm.
+FREQUENCIES = np.array([1.0, 2.5, 6.0, 15.0])
+AMPLITUDES = np.array([0.6, 0.6, 0.4, 0.15])
+REACH = 3  # a range is mapped to ± this
+ROWS_AT_ONCE = 2**15
+
+
+class Block(NamedTuple):
+    """A sparse row for each of a column's distinct cells."""
+
+    ends: np.ndarray
+    places: np.ndarray
+    values: np.ndarray
+
+    @classmethod
+    def of(cls, cells: int, owners: np.ndarray, places: np.ndarray, values: np.ndarray) -> "Block":
+        ends = np.r_[0, np.bincount(owners, minlength=cells).cumsum()].astype(np.int32)
+        return cls(ends, places.astype(np.int32), values.astype(np.float32))
+
+
+def used(manifest: Manifest) -> dict[str, Rule]:
+    return {name: rule for name, rule in manifest.columns.items() if rule not in UNUSED}
+
+
+def width(rule: Rule) -> int:
+    """With the flag for a missing cell, which comes first, and without hashed values."""
+    match rule:
+        case {"categories": names} | {"words": names}:
+            return 1 + len(names)
+        case "auto" | "number":
+            return 3 + 2 * len(FREQUENCIES)
+    return 1 if rule in HASHED else 2
+
+
+def total_width(manifest: Manifest) -> int:
+    rules = used(manifest).values()
+    hashed = not manifest.version or any(rule in HASHED for rule in rules)
+    return sum(map(width, rules)) + BUCKETS * hashed
+
+
+def _scale_free(x: np.ndarray) -> np.ndarray:
+    """Odd in x, and zero at zero, so that a sparse row stays sparse."""
+    size, sign = np.abs(x)[:, None], np.sign(x)[:, None]
+    phases = np.log(np.maximum(size, 1e-30)) * FREQUENCIES
+    waves = np.hstack([np.sin(phases), np.cos(phases)]) * np.tile(AMPLITUDES, 2)
+    return sign * np.hstack([np.tanh(size), np.log1p(np.log1p(size)), waves])
+
+
+def _scaled(x: np.ndarray, low: float, high: float) -> np.ndarray:
+    return (2 * REACH * ((x.clip(low, high) - low) / (high - low)) - REACH)[:, None]
+
+
+def category_keys(cells: Cells, decimal: str | None) -> pa.Array:
+    """Equal for cells that say the same, such as 1 and 1.0. Empty for a missing one."""
+    numbers, keys = cells.values(decimal) + 0.0, cells.keys
+    written = pa.array(numbers).cast(keys.type)
+    keys = pc.if_else(np.isnan(numbers), keys, written)
+    return pc.if_else(cells.missing, "", keys)
+
+
+def _places(keys: pa.Array, known: pa.Array) -> np.ndarray:
+    return pc.index_in(keys, known.cast(keys.type)).fill_null(-1).to_numpy()
+
+
+def _block(cells: Cells, rule: Rule, manifest: Manifest) -> Block:
+    missing, dense = cells.missing, np.zeros((len(cells), 0))
+    match rule:
+        case {"categories": names}:
+            declared = Cells(typed(names), manifest.version)
+            known = category_keys(declared, manifest.decimal).take(declared.codes)
+            places = _places(category_keys(cells, manifest.decimal), known)
+            owners = np.flatnonzero(places >= 0)
+            return _flagged(missing, owners, 1 + places[owners], np.ones(len(owners)))
+        case {"words": names}:
+            ends, words = cells.words()
+            places = _places(words, pa.array([str(name).casefold() for name in names]))
+            owners = np.repeat(np.arange(len(cells)), np.diff(ends))[places >= 0]
+            places, owners = places[places >= 0][~missing[owners]], owners[~missing[owners]]
+            return _flagged(missing, owners, 1 + places, np.bincount(owners)[owners] ** -0.5)
+        case {"range": [low, high]}:
+            dense = _scaled(numbers := cells.values(manifest.decimal), low, high)
+            missing = np.isnan(numbers) if manifest.version else missing
+        case {"dates": [first, last]}:
+            dense = _scaled(cells.dates.read(manifest.dates), dates.days(first), dates.days(last))
+            missing = np.isnan(dense[:, 0])
+        case "auto" | "number":
+            dense = _scale_free(np.nan_to_num(cells.values(manifest.decimal)))
+    dense = np.nan_to_num(dense).astype(np.float32 if manifest.version else np.float16)
+    owners, places = np.nonzero(dense)
+    return _flagged(missing, owners, 1 + places, dense[owners, places])
+
+
+def _flagged(
+    missing: np.ndarray, owners: np.ndarray, places: np.ndarray, values: np.ndarray
+) -> Block:
+    gaps = np.flatnonzero(missing)
+    order = np.r_[gaps, owners].argsort(kind="stable")
+    parts = np.r_[gaps, owners], np.r_[0 * gaps, places], np.r_[np.ones(len(gaps)), values]
+    return Block.of(len(missing), *(part[order] for part in parts))
+
+
+@functools.lru_cache(maxsize=2**16)
+def _bucket(column: str, token: str) -> tuple[int, int]:
+    digest = hashlib.blake2b(f"{column}\0{token}".encode(errors="replace"), digest_size=4).digest()
+    return int.from_bytes(digest[:3]) % BUCKETS, digest[3] % 2 * 2 - 1
+
+
+def _hashed(cells: Cells, name: str, rule: Rule, decimal: str | None) -> Block:
+    numbers, found = cells.values(decimal), []
+    wanted = np.flatnonzero(~cells.missing & (np.isnan(numbers) | (rule in ("category", "text"))))
+    for cell, key in zip(wanted.tolist(), cells.keys.take(wanted).to_pylist(), strict=True):
+        text = key if math.isnan(numbers[cell]) else f"{numbers[cell]:.17g}"
+        words = [] if rule == "category" else re.findall(r"\w+", text)
+        # Twice, so that two categories seldom share both buckets.
+        tokens = words + ([f"={text}", f"=={text}"] if len(words) < 4 else [])
+        for bucket, sign in (_bucket(name, token) for token in tokens):
+            found.append((cell, bucket, 2 * sign / math.sqrt(len(tokens))))
+    owners, places, values = np.array(found).reshape(-1, 3).T
+    return Block.of(len(cells), owners.astype(int), places, values)
+
+
+def _joined(blocks: Sequence[tuple[np.ndarray, Block]], rows: np.ndarray) -> Block:
+    """Side by side, in order, for these rows."""
+    lengths = sum(np.diff(block.ends)[codes[rows]] for codes, block in blocks)
+    ends = np.r_[0, np.cumsum(lengths)]
+    whole = Block(ends, np.empty(ends[-1], np.int32), np.empty(ends[-1], np.float32))
+    for start in range(0, len(rows), ROWS_AT_ONCE):
+        some = rows[start : start + ROWS_AT_ONCE]
+        cursor = ends[start : start + len(some)].copy()
+        for codes, block in blocks:
+            own = codes[some]
+            owners, sources = spread(block.ends, own)
+            targets = (cursor - block.ends[own])[owners] + sources
+            whole.places[targets], whole.values[targets] = (
+                block.places[sources],
+                block.values[sources],
+            )
+            cursor += block.ends[own + 1] - block.ends[own]
+    return whole
+
+
+def _digests(block: Block) -> np.ndarray:
+    parts = []
+    for start in range(0, len(block.ends) - 1, ROWS_AT_ONCE):
+        ends = block.ends[start : start + ROWS_AT_ONCE + 1]
+        places, values = (array[ends[0] : ends[-1]] for array in block[1:])
+        words = scrambled(places.astype(np.uint64) << np.uint64(32) | values.view(np.uint32))
+        parts.append(np.diff(np.r_[np.uint64(0), words.cumsum()][ends - ends[0]]))
+    return np.concatenate(parts)
+
+
+def encode(cells_of: Callable[[str], Cells], manifest: Manifest, rows: np.ndarray) -> Lazy:
+    """Stored sparsely, so that a category takes one number, and made dense a batch at a time."""
+    from scipy.sparse import csr_array
+
+    blocks, start, size = [], 0, total_width(manifest)
+    for name, rule in used(manifest).items():
+        cells = cells_of(name)
+        block = _block(cells, rule, manifest)
+        blocks.append((cells.codes, block._replace(places=block.places + start)))
+        if rule in HASHED or (not manifest.version and "range" in rule):
+            block = _hashed(cells, name, rule, manifest.decimal)
+            blocks.append((cells.codes, block._replace(places=block.places + size - BUCKETS)))
+        start += width(rule)
+    whole = _joined(blocks, rows)
+    ends = whole.ends.astype(np.int32) if whole.ends[-1] < 2**31 else whole.ends
+    matrix = csr_array((whole.values, whole.places, ends), (len(rows), size))
+    dtype = np.dtype(np.float32 if manifest.version else np.float16)
+
+    def fetch(wanted: np.ndarray, _: np.ndarray | None) -> np.ndarray:
+        return matrix[wanted].toarray().astype(dtype, copy=False)
+
+    return Lazy(fetch, (size,), dtype, _digests(whole))

@@ -1,0 +1,180 @@
+"""Completes a table's manifest. What it publishes comes from the statistics alone."""
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from .. import ranges
+from ..manifest import Manifest, Rule
+from ..statistics import Statistics
+from . import dates
+from .cells import Cells, flags, spread
+from .features import category_keys
+from .numbers import COMMA, POINT
+from .table import MOST_COLUMNS, Table
+
+MISSING, NEGATIVE, ZERO, POSITIVE, DATE, NAME, PROSE = range(7)
+MOST_CATEGORIES, MOST_WORDS = 1000, 4000
+KEYS_OF_A_UNIT = 64
+EPOCH = dates.days("2035-01-01")  # dates are sized by their distance from it
+
+
+def owners(units: np.ndarray | None, rows: np.ndarray) -> np.ndarray:
+    return rows if units is None else units[rows]
+
+
+def dialect(
+    columns: list[Cells],
+    manifest: Manifest,
+    units: np.ndarray | None,
+    statistics: Statistics,
+    share: float,
+) -> Manifest:
+    """The decimal mark and the order of day and month, if enough records prove one of each."""
+    votes = np.zeros((len(columns[0].codes) if columns else 0, 4), bool)
+    for cells in columns:
+        for first, shows in ((0, cells.numbers.shows), (2, cells.dates.shows)):
+            for choice in (0, 1) if shows.any() else ():
+                votes[:, first + choice] |= (shows == choice + 1)[cells.codes]
+    counts = statistics.total(votes, units, 2**0.5, share)
+    least = 5 + 4 * statistics.noise(2**0.5, share)
+
+    def winner(own: np.ndarray, names: tuple[str, str]) -> str | None:
+        return names[own.argmax()] if own.max() >= max(least, 5 * own.min()) else None
+
+    return manifest.but(
+        decimal=manifest.decimal or winner(counts[:2], ("point", "comma")),
+        dates=manifest.dates or winner(counts[2:], ("day-first", "month-first")),
+    )
+
+
+def refuse_doubt(table: Table, manifest: Manifest, numeric: list[str], dated: list[str]) -> None:
+    """A refusal goes to the data's owner alone, so it may look at every cell."""
+
+    def refuse(name: str, doubtful: np.ndarray, advice: str) -> None:
+        if doubtful.any():
+            row = int(doubtful[table.cells(name).codes].argmax())
+            raise ValueError(f"{table.place(row)}: {table.column(name)[row]} may {advice}")
+
+    numeric = [] if manifest.decimal else numeric
+    proofs = sum(np.bincount(table.cells(n).numbers.shows, minlength=3) for n in numeric)
+    for name in numeric:
+        found = table.cells(name).numbers
+        point, comma = np.asarray(proofs)[[POINT, COMMA]]
+        whole = (found.doubt == 0) & (found.values >= 10)
+        german = table.delimiter == ";" or (whole.any() and (found.doubt == POINT).sum() >= 5)
+        points = 10 * comma > point or (not point and german and bool(manifest.version))
+        commas = 10 * point > comma or not comma
+        refuse(
+            name,
+            (found.doubt == POINT) & points | (found.doubt == COMMA) & commas,
+            "have a decimal mark or a thousands separator: pass --decimal point or --decimal comma",
+        )
+    for name in [] if manifest.dates else dated:
+        advice = "have the day or the month first: pass --dates day-first or --dates month-first"
+        refuse(name, table.cells(name).dates.doubt, advice)
+
+
+def keys(table: Table, units: np.ndarray | None, statistics: Statistics, share: float) -> list[str]:
+    """The columns of a file with no header, whose records each name their own."""
+    assert table.keys is not None
+    rows, places = table.keys
+    order, names = np.lexsort((_ranks(list(table.columns))[places], rows)), list(table.columns)
+    found = statistics.frequent(places[order], owners(units, rows[order]), MOST_COLUMNS, share)
+    return [names[place] for place in found][:MOST_COLUMNS]
+
+
+def _ranks(names: list[str]) -> np.ndarray:
+    return pc.sort_indices(pa.array(names, pa.string())).to_numpy().argsort()
+
+
+def kinds(cells: Cells, decimal: str | None) -> np.ndarray:
+    """Of each distinct cell."""
+    numbers = cells.values(decimal)
+    found = np.where(np.isnan(numbers), NAME, ZERO + np.sign(np.nan_to_num(numbers))).astype(int)
+    if (found == NAME).any():
+        found[np.isfinite(cells.dates.read(None))] = DATE
+        texts = np.flatnonzero(found == NAME)
+        spelled = Cells(cells.distinct.take(texts)).spelled
+        found[texts[flags(pc.greater_equal(pc.count_substring(spelled, " "), 3))]] = PROSE
+    found[cells.missing] = MISSING
+    return found
+
+
+class Column:
+    """`size` is the public number of units, or of rows if the statistics are exact."""
+
+    def __init__(
+        self,
+        cells: Cells,
+        manifest: Manifest,
+        size: float,
+        units: np.ndarray | None,
+        statistics: Statistics,
+    ) -> None:
+        self._cells, self._manifest, self._size = cells, manifest, size
+        self._units, self._statistics = units, statistics
+
+    def count_kinds(self, share: float) -> None:
+        found = kinds(self._cells, self._manifest.decimal)[self._cells.codes]
+        self._counts = self._statistics.histogram(found, PROSE + 1, self._units, share)
+        self._least = 3 * self._statistics.noise(1, share)
+
+    def _present(self, own: float, others: float) -> float:
+        return max(1.0, own if others > 2 * self._least or not self._least else self._size)
+
+    def range(self, share: float, *, dated: bool = False) -> tuple[float, float] | None:
+        cells, counts, manifest = self._cells, self._counts, self._manifest
+        own = counts[DATE] if dated else counts[NEGATIVE : POSITIVE + 1].sum()
+        signs = counts[NEGATIVE : POSITIVE + 1] > max(self._least, own / 1000)
+        values = (
+            cells.dates.read(manifest.dates) - EPOCH if dated else cells.values(manifest.decimal)
+        )
+        return ranges.learn(
+            values[cells.codes],
+            (True, False, False) if dated else signs.tolist(),
+            self._present(own, counts.sum() - own),
+            self._units,
+            self._statistics,
+            share,
+        )
+
+    def _frequent(
+        self, names: pa.Array, places: np.ndarray, rows: np.ndarray, share: float
+    ) -> list[str]:
+        encoded = names.dictionary_encode()
+        codes, named = encoded.indices.to_numpy()[places], flags(pc.not_equal(names, ""))[places]
+        found = self._statistics.frequent(
+            codes[named], owners(self._units, rows[named]), KEYS_OF_A_UNIT, share, least=2
+        )
+        chosen = encoded.dictionary.take(np.array([*found], int)).to_pylist()
+        return [name for _, name in sorted(zip((-n for n in found.values()), chosen, strict=True))]
+
+    def rule(self, share: float) -> Rule:
+        cells, counts = self._cells, self._counts
+        numbers, texts = counts[NEGATIVE : POSITIVE + 1].max(), counts[NAME:].max()
+        if max(numbers, texts, counts[DATE]) <= self._least:
+            return "ignore" if counts[MISSING] > 10 * self._least else "auto"
+        if counts[DATE] > max(numbers, texts):
+            low, high = self.range(share, dated=True) or (-25_000, 0)
+            return {"dates": [dates.iso(EPOCH + low - 1), dates.iso(EPOCH + high + 1)]}
+        if counts[NEGATIVE : POSITIVE + 1].sum() > counts[NAME:].sum():
+            found = self.range(share)
+            return {"range": list(found)} if found else "number"
+        rows = np.arange(len(cells.codes))
+        if counts[PROSE] <= max(self._least, counts[NAME] / 10):
+            share, left = share, 0.0
+        else:
+            share, left = share / 3, 2 * share / 3
+        names = category_keys(cells, self._manifest.decimal)
+        categories = self._frequent(names, cells.codes, rows, share)
+        if left and not 0 < len(categories) <= min(50, self._size / 20):
+            ends, words = cells.words()
+            rows, places = spread(ends, cells.codes)
+            known = self._frequent(words, places, rows, left)
+            return {"words": sorted(known[:MOST_WORDS])} if known else "ignore"
+        if categories:
+            return {"categories": sorted(categories[:MOST_CATEGORIES])}
+        # A category of one record in fifty would have shown.
+        many = self._size > 50 * (2 + 6 * self._statistics.noise(1, share))
+        return "identifier" if many else "category"

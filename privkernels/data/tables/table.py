@@ -1,0 +1,148 @@
+"""Named columns, from whichever format, with each record's place in its file."""
+
+import functools
+import itertools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any, TypeAlias
+
+import numpy as np
+import pyarrow as pa
+
+from ..examples import Problem
+from .cells import Cells, as_text, normal
+
+MOST_COLUMNS = 20_000
+MOST_TITLE_LINES = 20
+Column: TypeAlias = pa.Array | pa.ChunkedArray
+
+
+class NoHeader(LookupError):
+    """No line names any of the wanted columns. Its text says what the file has instead."""
+
+
+@dataclass
+class Table:
+    where: str
+    columns: dict[str, Column | Callable[[], Column]]  # by the names as the file spells them
+    rows: np.ndarray  # counted from 0 below the header, empty and unreadable ones too
+    lines: np.ndarray | None = None
+    malformed: list[Problem] = field(default_factory=list)
+    delimiter: str | None = None
+    # Where there is no header, the keys that the records have: rows, and places in `columns`.
+    keys: tuple[np.ndarray, np.ndarray] | None = None
+    version: int = 1
+
+    def __post_init__(self) -> None:
+        self.spellings = {normal(name): name for name in self.columns}
+        self.cells = functools.cache(lambda name: Cells(self.column(name), self.version))
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def column(self, name: str) -> Column:
+        if name not in self.spellings:  # a key that no record has
+            return pa.nulls(len(self), pa.large_string())
+        found = self.columns[self.spellings[name]]
+        found = found() if callable(found) else found
+        if pa.types.is_nested(found.type) or "binary" in str(found.type):
+            if "list" not in str(found.type):
+                raise ValueError(f"{self.where}: column {name} holds {found.type}, not cells")
+            return typed(found.to_pylist())
+        return found
+
+    def place(self, record: int) -> str:
+        if self.lines is None:
+            return f"{self.where}, row {self.rows[record] + 1}"
+        return f"{self.where}, line {self.lines[record]}"
+
+
+def check_header(where: object, header: Sequence[str]) -> None:
+    if len(header) > MOST_COLUMNS:
+        raise ValueError(f"{where} has {len(header)} columns, over the limit of {MOST_COLUMNS}")
+    names = sorted(filter(None, map(normal, header)))
+    if twice := [a for a, b in itertools.pairwise(names) if a == b]:
+        raise ValueError(f"{where} has two columns named {twice[0]!r}")
+
+
+def find_header(candidates: Sequence[Sequence[Any]], wanted: Sequence[str]) -> int:
+    """The first candidate with several names, one of them wanted. It stands above every record, so
+    that none of those can take its place."""
+    named = [[*filter(None, map(normal, cells))] for cells in candidates]
+    for least in (2, 1):
+        for place, names in enumerate(named):
+            if len(names) >= least and (not wanted or set(wanted).intersection(names)):
+                return place
+    widest = max(named, key=len, default=[])
+    raise NoHeader(f"it has {', '.join(widest[:12]):.200}" if widest else "it is empty")
+
+
+def _text(value: Any) -> str | None:
+    if isinstance(value, float):  # with an exponent, its point cannot be taken for a separator
+        return (
+            f"{value!r}e0" if repr(value)[-4:-3] == "." and "e" not in repr(value) else repr(value)
+        )
+    if isinstance(value, list | tuple | np.ndarray):
+        return ";".join(str(item) for item in value)
+    return None if value is None else str(value)
+
+
+def typed(values: Sequence[Any]) -> pa.Array:
+    """Cells that each have their own type, as in a spreadsheet."""
+    texts = (text and text.encode(errors="replace") for text in map(_text, values))
+    return pa.array(texts, pa.large_string(), size=len(values))
+
+
+def from_arrow(where: object, table: pa.Table) -> Table:
+    check_header(where, table.column_names)
+    filled = np.zeros(len(table), bool)
+    for column in table.columns:
+        filled |= column.is_valid().to_numpy()
+    table = table if filled.all() else table.filter(filled)
+    columns = dict(zip(table.column_names, table.columns, strict=True))
+    return Table(str(where), columns, np.flatnonzero(filled))
+
+
+def from_python(where: str, data: Any) -> Table:
+    """A DataFrame, an Arrow table or a dict of columns. Every row is kept."""
+    if not hasattr(data, "items"):
+        data = pa.table(data)
+        data = dict(zip(data.column_names, data.columns, strict=True))
+
+    def column(values: Any) -> Column:
+        if isinstance(values, Column):
+            return values
+        if str(getattr(values, "dtype", "object")) == "object":
+            blank = values.isna() if hasattr(values, "isna") else [False] * len(values)
+            return typed([None if gap else v for v, gap in zip(values, blank, strict=True)])
+        return pa.array(values, from_pandas=True)
+
+    check_header(where, [str(name) for name, _ in data.items()])
+    columns: dict[str, Any] = {str(name): column(values) for name, values in data.items()}
+    if len(lengths := set(map(len, columns.values()))) != 1:
+        raise ValueError(f"{where} must have columns, all of one length")
+    return Table(where, columns, np.arange(lengths.pop()))
+
+
+def joined(where: object, parts: list[Table]) -> Table:
+    """Files of one table, end to end."""
+    first = parts[0]
+    if len(parts) == 1:
+        return first
+    for part in parts:
+        if part.spellings.keys() != first.spellings.keys() or part.keys:
+            raise ValueError(f"{first.where} and {part.where} have no common header: name one file")
+
+    def column(name: str) -> Column:
+        own = [part.column(name) for part in parts]
+        own = own if len({c.type for c in own}) == 1 else [*map(as_text, own)]
+        return pa.chunked_array([a for c in own for a in getattr(c, "chunks", [c])], own[0].type)
+
+    starts = np.cumsum([0, *(part.rows.max(initial=-1) + 1 for part in parts)])
+    return Table(
+        str(where),
+        {spelled: functools.partial(column, name) for name, spelled in first.spellings.items()},
+        np.concatenate([part.rows + start for part, start in zip(parts, starts, strict=False)]),
+        malformed=[problem for part in parts for problem in part.malformed],
+        delimiter=first.delimiter,
+    )

@@ -1,0 +1,244 @@
+"""A table as a source of examples."""
+
+import re
+import sys
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pyarrow.compute as pc
+
+from . import spill
+from .examples import Problem, check_framing
+from .labels import Labels
+from .manifest import UNUSED, Manifest, Rule
+from .source import Options, Source
+from .statistics import Statistics
+from .tables import features, learning
+from .tables.cells import Cells, as_text, flags, normal
+from .tables.table import Table
+
+ONLY_TEXT = "only text"  # the rule of a column that goes to a text model, and stands alone
+TEXT_NAMES = ("text", "sentence", "review", "content")
+ROW_NAMES = re.compile(r"id|idx|index|unnamed: \d+|__index_level_\d+__")
+ID_NAMES = re.compile(
+    r"(^|[^a-z])(id|uuid|guid|mrn|ssn|nhs|e-?mail)($|[^a-z])|^(name|(patient|customer|person|user|"
+    r"subject|member|client|account|case|visit|record)[ _-]?(id|key|no\.?|nr\.?|number|name|#)?)$"
+)
+TOTALS = (
+    r"^((grand|sub|overall|column)[ -]?)?totals?\b.{0,20}$|^(sum|summe|gesamt\w*|insgesamt|somme|"
+    r"suma|totale|totaal|合计|合計|总计):?$"
+)
+
+
+def label_names(label: str | None, header: Sequence[str]) -> list[str]:
+    """One column, or several that commas separate."""
+    if label is None:
+        return []
+    several = [normal(name) for name in label.split(",")]
+    return several if normal(label) not in header and len(several) > 1 else [normal(label)]
+
+
+def _with_target(manifest: Manifest) -> Manifest:
+    """A schema may declare the classes or the range as a rule for the label's column."""
+    columns = {normal(name): rule for name, rule in manifest.columns.items()}
+    match columns.pop(normal(manifest.label), None):
+        case {"categories": names} if manifest.version:
+            manifest = manifest.given(classes=manifest.classes or names)
+        case {"range": ends} if manifest.version and manifest.task in (None, "regress"):
+            manifest = manifest.but(task="regress", target_range=ends)
+    return manifest.but(columns=columns)
+
+
+@dataclass(kw_only=True)
+class Tabular(Source):
+    table: Table
+    text_column: str | None = None
+    text_model: bool = False
+
+    @classmethod
+    def of(cls, table: Table, manifest: Manifest, options: Options) -> "Tabular":
+        """Checks the header against the manifest."""
+        if table.keys:  # or a key would be missed that only unreadable records have
+            check_framing(table.where, table.malformed, len(table))
+        labelled, training = options.labelled, options.training
+        manifest, header = _with_target(manifest), list(table.spellings)
+        names = label_names(manifest.label, header) if labelled else []
+        unit = normal(manifest.unit) if manifest.unit and labelled else None
+        needed = dict.fromkeys(names, ": name it with --label")
+        needed |= {unit: ", which --unit names"} if unit and training else {}
+        if not table.keys:  # otherwise a record may lack any
+            declared = manifest.columns if training else features.used(manifest)
+            needed |= dict.fromkeys(declared, "" if training else ", which the training data has")
+        for name, advice in needed.items():
+            if name not in header:
+                listed = ", ".join(header[:12])
+                raise ValueError(f"{table.where} has no column {name!r}{advice} (it has {listed})")
+        if unit in names:
+            raise ValueError("label and unit must be two columns")
+        columns = {table.spellings[name] if len(names) > 1 else name: name for name in names}
+        labels = Labels(table.where, {key: table.cells(name) for key, name in columns.items()})
+        return cls(
+            where=table.where,
+            labels=labels if names else None,
+            ids=Cells(table.column(unit)) if unit in header else None,
+            problems=table.malformed,
+            names_own_columns=bool(table.keys),
+            table=table,
+            text_column=options.text_column,
+            text_model=options.text_model,
+        )
+
+    def declare(self, manifest: Manifest, options: Options) -> None:
+        if options.training:
+            manifest = _with_target(manifest)
+        if options.training and not self.table.keys:
+            manifest = self._with_header(manifest, list(self.table.spellings))
+        super().declare(manifest, options)
+
+    def __len__(self) -> int:
+        return len(self.table)
+
+    def problem(self, record: int, cause: str) -> Problem:
+        return Problem(self.table.place(record), cause, int(self.table.rows[record]))
+
+    def _with_header(self, manifest: Manifest, header: Sequence[str]) -> Manifest:
+        """A rule for every column but the label's. The unit's is never a feature."""
+        labels, only = label_names(manifest.label, header), normal(self.text_column)
+        if only and only not in header:
+            raise ValueError(
+                f"{self.where} has no column {only!r}: it has {', '.join(header[:12])}"
+            )
+        if only in labels:
+            raise ValueError("label and text_column must be two columns")
+        rules: dict[str, Rule] = {
+            name: manifest.columns.get(name, "identifier" if ROW_NAMES.fullmatch(name) else "auto")
+            for name in sorted({*header, *manifest.columns} - {*labels, ""})
+        }
+        rules |= {normal(manifest.unit): "identifier"} if manifest.unit else {}
+        used = [name for name, rule in rules.items() if rule not in UNUSED]
+        if only and only == normal(manifest.unit):
+            raise ValueError("unit and text_column must be two columns")
+        if not only and self.text_model:
+            if len(named := [name for name in used if name in TEXT_NAMES] or used) != 1:
+                raise ValueError(f"{self.where}: a text model reads one column: give --text-column")
+            only = named[0]
+        if not only and len(used) == 1 and used[0] in TEXT_NAMES and rules[used[0]] == "auto":
+            only = used[0]
+        if only:
+            rules = {name: rule for name, rule in rules.items() if rule == "identifier"}
+            return manifest.but(columns=rules | {only: ONLY_TEXT})
+        if not used:
+            raise ValueError(f"{self.where} has no column to learn from beside {manifest.label!r}")
+        return manifest.but(columns=rules)
+
+    def _open(self, manifest: Manifest) -> list[str]:
+        return [name for name, rule in manifest.columns.items() if rule == "auto"]
+
+    def questions(self, manifest: Manifest) -> int:
+        if self.table.keys and not manifest.columns:
+            return 30
+        return len(self._open(manifest))
+
+    def with_keys(self, manifest: Manifest, statistics: Statistics, share: float) -> Manifest:
+        if not self.table.keys:
+            return manifest
+        names = [*manifest.columns, *label_names(manifest.label, [])]
+        if not manifest.columns:
+            names += learning.keys(self.table, self.units, statistics, share)
+        return self._with_header(manifest, [*names, *filter(None, [normal(self.text_column)])])
+
+    def with_dialect(self, manifest: Manifest, statistics: Statistics, share: float) -> Manifest:
+        names = [name for name, rule in features.used(manifest).items() if rule != ONLY_TEXT]
+        columns = [
+            *map(self.table.cells, names),
+            *(self.labels.columns.values() if self.labels else ()),
+        ]
+        return learning.dialect(columns, manifest, self.units, statistics, share)
+
+    def with_columns(self, manifest: Manifest, statistics: Statistics, share: float) -> Manifest:
+        names, rules = self._open(manifest), dict(manifest.columns)
+        size = (manifest.size if statistics.noised else manifest.rows) or 1
+        for name in names:
+            column = learning.Column(self.table.cells(name), manifest, size, self.units, statistics)
+            column.count_kinds(0.2 * share / len(names))
+            rules[name] = column.rule(0.8 * share / len(names))
+        if all(rule in UNUSED for rule in rules.values()):
+            raise ValueError(f"{self.where}: no column has values that records share: see --schema")
+        return manifest.but(columns=rules)
+
+    def check(self, manifest: Manifest, rows: np.ndarray) -> None:
+        rules = features.used(manifest)
+        numeric = [n for n, rule in rules.items() if rule in ("auto", "number") or "range" in rule]
+        if self.labels and manifest.task == "regress":
+            numeric += [name for name in self.labels.columns if name in self.table.spellings]
+        dated = [name for name, rule in rules.items() if "dates" in rule]
+        learning.refuse_doubt(self.table, manifest, numeric, dated)
+        if self.labels and manifest.version:
+            self._refuse_totals(manifest, rows, numeric)
+
+    def _refuse_totals(self, manifest: Manifest, rows: np.ndarray, numeric: list[str]) -> None:
+        """Leaving such a row out would depend on the rows around it."""
+        found = None
+        for name in list(self.table.spellings)[:2]:
+            cells = self.table.cells(name)
+            if cells.is_text and np.isnan(cells.numbers.values).any():
+                keys = cells.keys
+                named = flags(pc.match_substring_regex(keys, TOTALS))[cells.codes[rows]]
+                parts = flags(pc.match_substring_regex(keys, "^(sub|grand).?total"))
+                if (named[-1] and named.sum() == 1) or parts[cells.codes[rows]].any():
+                    found = rows[named.argmax()]
+        for cells in map(self.table.cells, numeric):
+            values = cells.values(manifest.decimal)[cells.codes]
+            above, last = values[:-1], values[-1]
+            summed = np.isclose(np.nansum(above), last) and last > 2 * np.nanmax(above, initial=0)
+            if summed and np.count_nonzero(above) >= 10 and rows[-1] == len(self) - 1 and last > 9:
+                found = rows[-1]
+        if found is not None:
+            raise ValueError(f"{self.table.place(found)} is a row of totals: remove it")
+
+    def identifiers(self, manifest: Manifest) -> list[str]:
+        """The columns that say whose a row is."""
+        return [
+            name
+            for name in self.table.spellings
+            if manifest.columns.get(name) == "identifier"
+            or ROW_NAMES.fullmatch(name)
+            or ID_NAMES.search(name)
+        ]
+
+    def warn(self, manifest: Manifest) -> None:
+        """To the owner, who may see the data."""
+        for name, rule in manifest.columns.items():
+            if name == normal(manifest.unit) or name not in self.table.spellings:
+                continue
+            cells = self.table.cells(name)
+            whole = not (cells.values(manifest.decimal) % 1 > 0).any() and "range" in rule
+            serial = whole and len(cells) == len(self) > 100
+            if rule == "identifier" or (rule != "ignore" and (ID_NAMES.search(name) or serial)):
+                use = "left out" if rule in UNUSED else 'a feature unless --schema says "ignore"'
+                repeats = len(cells) < len(self) and not manifest.unit
+                advice = f" If it names a person, pass --unit {name!r}." if repeats else ""
+                print(
+                    f"Column {name!r} looks like an identifier, and is {use}.{advice}",
+                    file=sys.stderr,
+                )
+            elif (
+                "range" in rule
+                and (texts := np.isnan(cells.values(manifest.decimal)) & ~cells.missing).any()
+            ):
+                row = int(texts[cells.codes].argmax())
+                print(
+                    f"{self.table.place(row)}: {self.table.column(name)[row]!s:.40} is no number, "
+                    f"so {texts[cells.codes].sum()} such cells of {name!r} count as missing.",
+                    file=sys.stderr,
+                )
+
+    def inputs(self, manifest: Manifest, rows: np.ndarray) -> Any:
+        name, rule = next(iter(features.used(manifest).items()))
+        if rule == ONLY_TEXT:
+            texts = as_text(self.table.column(name)).take(rows)
+            return spill.Texts(text.as_py().strip() for text in texts)
+        x = features.encode(self.table.cells, manifest, rows)
+        return x if manifest.version else spill.concatenate([x])

@@ -1,0 +1,1 @@
+"""Using finished runs: loading, predicting, scoring, comparing and exporting."""

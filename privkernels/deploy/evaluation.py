@@ -1,0 +1,148 @@
+"""A finished run's scores and predictions."""
+
+import heapq
+import itertools
+import sys
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from .. import report
+from ..data.source import Arrays
+from ..data.statistics import EXACT
+from ..data.tables.cells import as_text
+from ..data.tabular import Tabular
+from ..methods import CONFIGS
+from ..methods.dpcap.finished import VisionRun
+from ..runtime import storage
+from ..training.config import FROM_PYTHON, TrainConfig
+from ..training.finished import FinishedRun
+from ..training.run_folder import RunFolder
+from .predictor import Predictor
+
+LISTED_CLASSES = 100  # beyond which only the chosen one's probability is written
+Rows = tuple[list[str], Iterable[Sequence[Any]]]
+
+
+def _open(run: str | Path, model: str | None, device: str | None) -> FinishedRun | VisionRun:
+    method = RunFolder(run).read_config().get("method")
+    if method not in CONFIGS:
+        raise ValueError(f"{run} has the unknown method {method!r}: upgrade privkernels")
+    if issubclass(CONFIGS[method], TrainConfig):
+        return FinishedRun(run, model=model, device=device)
+    return VisionRun(run, device=device)
+
+
+def _dialect(**settings: Any) -> dict[str, Any]:
+    TrainConfig(**settings)  # which checks them
+    return settings
+
+
+def evaluate(
+    run: str | Path,
+    data: str | None = None,
+    *,
+    model: str | None = None,
+    images: str | None = None,
+    device: str | None = None,
+    encoding: str | None = None,
+    decimal: str | None = None,
+    dates: str | None = None,
+    multiline: str | None = None,
+) -> dict[str, Any]:
+    """The run's exact scores on `data`: on its test part if it has one, otherwise on all of it.
+
+    Without `data`, on the run's own test data. `model` names the architecture if the run cannot,
+    and `images` the folder of the images that a file of captions lists. No guarantee covers these.
+    """
+    dialect = _dialect(encoding=encoding, decimal=decimal, dates=dates, multiline=multiline)
+    finished = _open(run, model, device)
+    settings = finished.settings
+    if not data and not settings.test_data and finished.prepared.cost is not None:
+        print("These scores are exact, so they are not for publishing.", file=sys.stderr)
+    if isinstance(finished, VisionRun):
+        return finished.evaluate(data and str(data), images, encoding)
+    if (data or settings.test_data or settings.data) == FROM_PYTHON:
+        raise ValueError("the run's data was given in Python: name it with --data")
+    if source := data or settings.test_data:
+        examples = finished.examples(str(source), **dialect)
+        if problems := examples.problems:
+            print(f"Left out {len(problems)} records, such as {problems[0]}.", file=sys.stderr)
+    else:
+        examples = finished.splits(checked=False)["test"]
+    task, outputs = Predictor(finished)._outputs(examples)
+    scores = task.scores(outputs, EXACT)
+    baselines = task.named("baseline", scores.baselines)
+    return {**task.named("test", scores.figures), **baselines, "test_examples": len(examples)}
+
+
+def _answered(predictor: Predictor, answers: np.ndarray) -> Rows:
+    names = predictor.classes
+    if predictor.task == "regress":
+        return ["prediction"], ([float(f"{value:.8g}")] for value in answers)
+    listed = names if len(names) <= LISTED_CLASSES or predictor.task == "multilabel" else []
+
+    def cells(chances: np.ndarray) -> list[Any]:
+        shown = chances[: len(listed)].round(6).tolist()
+        if predictor.task == "multilabel":
+            return [";".join(str(names[i]) for i in np.flatnonzero(chances > 0.5)), *shown]
+        return [names[chances.argmax()], chances.max().round(6).item(), *shown]
+
+    first = ["prediction"] if predictor.task == "multilabel" else ["prediction", "confidence"]
+    return [*first, *(f"p({name})" for name in listed)], map(cells, answers)
+
+
+def _predicted(run: FinishedRun, data: str, dialect: dict[str, Any]) -> Rows:
+    """A record that cannot be read keeps its place, with no answer."""
+    predictor, (source, manifest) = Predictor(run), run.read(data, labelled=False, **dialect)
+    header, answers = _answered(predictor, predictor._answers(source, manifest))
+    first, places, copied = "row", range(len(source)), dict[str, list[str]]()
+    unread: list[Any] = [problem.row for problem in source.problems]
+    if isinstance(source, Tabular):
+        table, places = source.table, source.table.rows.tolist()
+        for name in source.identifiers(manifest):
+            copied[table.spellings[name]] = as_text(table.column(name)).to_pylist()
+    elif isinstance(source, Arrays) and source.files:
+        first, places = "file", source.files  # type: ignore[assignment]
+        unread = [problem.place.removeprefix(f"{source.where}/") for problem in source.problems]
+    if problems := source.problems:
+        print(f"{len(problems)} records have no answer, such as {problems[0]}.", file=sys.stderr)
+    rows = (
+        [place, *cells, *ids]
+        for place, cells, *ids in zip(places, answers, *copied.values(), strict=True)
+    )
+    blanks = ([place, *[""] * (len(header) + len(copied))] for place in unread)
+    return [first, *header, *copied], heapq.merge(rows, blanks, key=lambda row: row[0])
+
+
+def predict(
+    run: str | Path,
+    data: str,
+    out: str | Path | None = None,
+    *,
+    model: str | None = None,
+    images: str | None = None,
+    device: str | None = None,
+    encoding: str | None = None,
+    decimal: str | None = None,
+    dates: str | None = None,
+    multiline: str | None = None,
+) -> dict[str, Any]:
+    """Writes a CSV file with an answer for each example of `data`, or of its test part.
+
+    It needs no labels. `out` is never overwritten; by default it is a new predictions.csv.
+    """
+    dialect = _dialect(encoding=encoding, decimal=decimal, dates=dates, multiline=multiline)
+    path = storage.new_file(out, "predictions.csv")
+    finished, counter = _open(run, model, device), itertools.count()
+    header, rows = (
+        (["file", "caption", "remark"], finished.captions(str(data), images, encoding))
+        if isinstance(finished, VisionRun)
+        else _predicted(finished, str(data), dialect)
+    )
+    with storage.replacing(path) as file:
+        for line, _ in zip(report.csv_lines(header, rows), counter, strict=False):
+            file.write(line.encode(errors="replace"))
+    return {"predictions": str(path), "examples": next(counter) - 1}

@@ -1,0 +1,34 @@
+"""A finished run as separate programs for the device and the server."""
+
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from ..data.examples import Examples
+from ..methods import CONFIGS
+from ..methods.splitting import deployed
+from ..training.config import SplitModelConfig
+from ..training.finished import FinishedRun
+
+
+def export_split(
+    run: str | Path, out: str | Path, *, device_number: int = 0, model: str | None = None
+) -> dict[str, Any]:
+    """Writes the parts of an infoscissors or split run under `out`, with torch.export."""
+    finished = FinishedRun(run, model=model, device="cpu")
+    settings = finished.settings
+    config = finished.config(CONFIGS[settings.method])
+    if not isinstance(config, SplitModelConfig):
+        raise ValueError(
+            f"{run} is a {settings.method} run: only split models are exported in parts; see --format onnx"
+        )
+    if not 0 <= device_number < settings.devices:
+        raise ValueError(f"device_number must be under the run's {settings.devices} devices")
+    blank = Examples(np.zeros((1, *finished.shape), settings.input_dtype), np.zeros(1, np.int64))
+    split = deployed(config, finished.classification(blank))
+    if device_number:
+        finished.folder.load_weights(
+            split.on_device(), f"private/device-{device_number}.safetensors"
+        )
+    return {**split.export(Path(out).expanduser()), **split.costs()}

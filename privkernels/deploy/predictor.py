@@ -1,0 +1,104 @@
+"""A trained model with its preprocessing."""
+
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from torch import Tensor, nn
+
+from ..data import pictures
+from ..data.arrays import from_arrays
+from ..data.examples import Examples
+from ..data.manifest import Label, Manifest
+from ..data.reading import is_table
+from ..data.source import Source
+from ..methods import CONFIGS
+from ..methods.registry import method_of
+from ..tasks.supervised import TASKS, Supervised, names
+from ..training.finished import FinishedRun
+
+
+def decisions(answers: np.ndarray, manifest: Manifest) -> np.ndarray:
+    if manifest.task == "classify":
+        return np.array(names(manifest))[answers.argmax(1)]
+    return answers > 0.5 if manifest.task == "multilabel" else answers
+
+
+class Predictor:
+    """What `load` returns. `data` is a path; for a table a DataFrame, a dict of columns or a list
+    of dicts; and otherwise an array, or a list of texts or of PIL images."""
+
+    def __init__(self, run: FinishedRun) -> None:
+        if run.settings.method not in CONFIGS:
+            raise ValueError(
+                f"the run has the unknown method {run.settings.method!r}: upgrade privkernels"
+            )
+        self._run, self._config = run, run.config(CONFIGS[run.settings.method])
+
+    @property
+    def module(self) -> nn.Module:
+        """The network alone, which takes preprocessed inputs."""
+        return self._run.classifier.module
+
+    @property
+    def task(self) -> str | None:
+        return self._run.manifest.task
+
+    @property
+    def classes(self) -> list[Label]:
+        """In the order of the probabilities."""
+        return names(self._run.manifest)
+
+    def _outputs(self, examples: Examples) -> tuple[Supervised, Tensor]:
+        task = self._run.task(examples)
+        return task, method_of(self._config).outputs(self._config, task) / self._run.temperature
+
+    def _answers(self, source: Source, manifest: Manifest) -> np.ndarray:
+        outputs = self._outputs(source.examples(manifest))[1]
+        return TASKS[manifest.task].answers(outputs.double(), manifest).numpy()
+
+    def _read(self, data: Any) -> tuple[Source, Manifest]:
+        run, first = self._run, data[0] if isinstance(data, list) and data else None
+        texts = not run.shape and not is_table(data) and not isinstance(first, dict)
+        if isinstance(data, str | Path):
+            return run.read(str(data), labelled=False)
+        if run.manifest.columns and not texts:
+            if not (is_table(data) or isinstance(first, dict)):
+                raise ValueError("this model reads named columns: pass a DataFrame, or dicts")
+            return run.read(as_columns(data), labelled=False)
+        if hasattr(first, "getbands"):
+            data = np.stack([pictures.square(pictures.rgb(image), run.shape[-1]) for image in data])
+        return from_arrays(data, None, "data"), run.manifest
+
+    def _whole(self, data: Any) -> np.ndarray:
+        source, manifest = self._read(data)
+        if source.problems:  # the answers would not line up with the records
+            raise ValueError(str(source.problems[0]))
+        return self._answers(source, manifest)
+
+    def predict_proba(self, data: Any) -> np.ndarray:
+        """[rows, classes]. For multilabel, each tag's own probability."""
+        if self.task == "regress":
+            raise ValueError("a regression has no probabilities: call predict")
+        return self._whole(data)
+
+    def predict(self, data: Any) -> np.ndarray:
+        """Each row's class or number, or for multilabel its flags [rows, classes]."""
+        return decisions(self._whole(data), self._run.manifest)
+
+    __call__ = predict
+
+
+def as_columns(data: Any) -> Any:
+    if isinstance(data, list):
+        keys = dict.fromkeys(key for record in data for key in record)
+        return {key: [record.get(key) for record in data] for key in keys}
+    return data
+
+
+def load(run: str | Path, *, model: str | None = None, device: str | None = None) -> Predictor:
+    """A finished run's model with its preprocessing. It needs nothing under private/.
+
+    `model` names the architecture, as MODULE:FUNCTION, if the run's was given in Python.
+    """
+    return Predictor(FinishedRun(run, model=model, device=device))

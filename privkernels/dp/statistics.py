@@ -1,0 +1,75 @@
+"""Counts, sums and frequent values under Gaussian noise, for preparing data and for scoring."""
+
+import math
+from statistics import NormalDist
+
+import numpy as np
+import torch
+
+from ..data.statistics import Statistics, by_count
+from ..ops.noise import NoiseStream, add_noise_
+
+
+class NoisedStatistics(Statistics):
+    """All its answers together are `mu`-GDP for adding or removing one unit, but for a chance of
+    `delta`, however each question depends on earlier answers. A unit counts as its rows' mean."""
+
+    noised = True
+
+    def __init__(self, mu: float, delta: float, stream: NoiseStream) -> None:
+        self._mu, self._delta, self._stream, self._left = mu, delta, stream, 1.0
+
+    def noise(self, bound: float, share: float) -> float:
+        return bound / (self._mu * math.sqrt(share))
+
+    def _release(self, exact: np.ndarray, bound: float, share: float) -> np.ndarray:
+        self._left -= share
+        if self._left < -1e-9:
+            raise RuntimeError("these statistics have used more than their budget")
+        values = torch.from_numpy(exact.astype(np.float64))
+        return add_noise_(values, self.noise(bound, share), stream=self._stream).numpy()
+
+    def total(
+        self, values: np.ndarray, units: np.ndarray | None, bound: float, share: float
+    ) -> np.ndarray:
+        values = np.nan_to_num(values.astype(np.float64), nan=0, posinf=0, neginf=0)
+        factors = bound / np.linalg.norm(values, axis=1).clip(min=bound)
+        return self._release((factors * _weights(units, len(values))) @ values, bound, share)
+
+    def histogram(
+        self, bins: np.ndarray, size: int, units: np.ndarray | None, share: float
+    ) -> np.ndarray:
+        counts = np.bincount(bins, _weights(units, len(bins)), size)
+        return self._release(counts[:size], 1, share)
+
+    def frequent(
+        self, keys: np.ndarray, owners: np.ndarray, most: int, share: float, least: int = 1
+    ) -> dict[int, float]:
+        """The weighted Gaussian mechanism of Gopi et al. (2020). A key that one owner could have
+        made is never considered, so one that an owner brings into play has a count of at most 2."""
+        keys, owners = _first_keys(keys, owners, most)
+        counts = np.bincount(keys, np.bincount(owners)[owners] ** -0.5)
+        candidates = np.flatnonzero(counts > 1)
+        candidates = candidates[np.argsort(-counts[candidates], kind="stable")]
+        noised = self._release(counts[candidates], 1, share)
+        chance = self._delta * share / most
+        threshold = 2 - (self.noise(1, share) * 1.001) * NormalDist().inv_cdf(chance)
+        kept = noised > max(threshold, least)
+        return by_count(candidates[kept], noised[kept])
+
+
+def _weights(units: np.ndarray | None, rows: int) -> np.ndarray:
+    return np.ones(rows) if units is None else 1 / np.bincount(units)[units]
+
+
+def _first_keys(keys: np.ndarray, owners: np.ndarray, most: int) -> tuple[np.ndarray, np.ndarray]:
+    """Each owner's first `most` distinct keys. Their numbers, which follow the other records, have
+    no say in that."""
+    if np.bincount(owners).max(initial=0) <= 1:
+        return keys, owners
+    pairs = owners.astype(np.int64) * (int(keys.max()) + 1) + keys
+    firsts = np.sort(np.unique(pairs, return_index=True)[1])
+    firsts = firsts[owners[firsts].argsort(kind="stable")]
+    keys, owners = keys[firsts], owners[firsts]
+    kept = np.arange(len(keys)) - owners.searchsorted(owners) < most
+    return keys[kept], owners[kept]

@@ -1,0 +1,218 @@
+"""DP-SGD behind scikit-learn's interface. docs/tables.md lists where it departs from that."""
+
+import dataclasses
+import warnings
+from collections.abc import Mapping, Sequence
+from typing import Any, Self
+
+import numpy as np
+from sklearn.base import BaseEstimator, ClassifierMixin, RegressorMixin
+from sklearn.utils import check_random_state, column_or_1d
+from sklearn.utils.multiclass import check_classification_targets
+from sklearn.utils.validation import check_array, check_is_fitted, validate_data
+
+from ..data import manifest as manifests
+from ..data.examples import Units
+from ..data.labels import Labels
+from ..data.manifest import Manifest
+from ..data.source import Options, units_of
+from ..data.tables.cells import Cells
+from ..data.tables.table import from_python, typed
+from ..data.tabular import Tabular
+from ..methods import DPSGDConfig
+from ..methods.dpsgd.step import METHOD
+from ..models.classifier import Classifier
+from ..tasks.supervised import TASKS
+from ..training import setup
+from ..training.labelled import Labelled, make_task
+
+
+class _Reader(Labelled[DPSGDConfig]):
+    """Trains on every row: scikit-learn's users hold out their own."""
+
+    def shares(self) -> dict[str, float]:
+        return {"train": 1.0}
+
+    def split(self, prepared: Any) -> dict[str, Any]:
+        train = self.parse(prepared.manifest)[0]
+        return {"train": train, "test": train[np.arange(1)]}
+
+
+class _Private(BaseEstimator):
+    _task: str
+
+    def __init__(
+        self,
+        epsilon: float = 3.0,
+        *,
+        delta: float | None = None,
+        schema: Mapping[Any, Any] | None = None,
+        model: str | None = None,
+        epochs: int | None = None,
+        batch_size: int | None = None,
+        lr: float | None = None,
+        max_grad_norm: float | None = None,
+        rows_per_unit: int = 8,
+        random_state: Any = None,
+        noise_seed: int | None = None,
+    ) -> None:
+        self.epsilon, self.delta, self.schema, self.model = epsilon, delta, schema, model
+        self.epochs, self.batch_size, self.lr = epochs, batch_size, lr
+        self.max_grad_norm, self.rows_per_unit = max_grad_norm, rows_per_unit
+        self.random_state, self.noise_seed = random_state, noise_seed
+
+    def __sklearn_tags__(self) -> Any:
+        tags = super().__sklearn_tags__()
+        tags.non_deterministic, tags.input_tags.allow_nan = self.noise_seed is None, True
+        return tags
+
+    def _columns(self, X: Any, *, reset: bool) -> dict[str, Any]:
+        """A DataFrame's columns keep their types, so that texts and dates can be among them."""
+        if hasattr(X, "iloc") and X.ndim == 2 and X.size:
+            validate_data(self, X, reset=reset, skip_check_array=True)
+            columns = [X.iloc[:, place] for place in range(X.shape[1])]
+        else:
+            X = validate_data(self, X, reset=reset, ensure_all_finite="allow-nan")
+            columns = list(X.T)
+        names = getattr(self, "feature_names_in_", range(len(columns)))
+        return {f"{name}": column for name, column in zip(names, columns, strict=True)}
+
+    def _manifest(self, rows: int, groups: Any) -> Manifest:
+        """The numbers of rows and of groups count as public."""
+        content = {str(name): rule for name, rule in (self.schema or {}).items()}
+        size = rows
+        if groups is not None:
+            size = Units.of(units_of(Cells(typed(list(groups))))[0]).size
+        return manifests.checked(content, "schema").but(task=self._task, size=size, rows=rows)
+
+    def _fit(self, X: Any, y: np.ndarray, groups: Any, **declared: Any) -> Manifest:
+        columns = self._columns(X, reset=True)
+        table = from_python("X", columns)
+        if len(y) != len(table) or (groups is not None and len(groups) != len(y)):
+            raise ValueError("X, y and groups have inconsistent numbers of samples")
+        manifest = self._manifest(len(y), groups).given(**declared)
+        source = Tabular.of(table, manifest, Options(training=True, labelled=False))
+        source = dataclasses.replace(
+            source,
+            labels=Labels.of(y, "y"),
+            ids=None if groups is None else Cells(typed(list(groups))),
+            patient=True,
+        )
+        source.declare(manifest, Options(training=True))
+        names = ("epsilon", "delta", "model", "epochs", "batch_size", "lr", "max_grad_norm")
+        config = DPSGDConfig(
+            **{name: getattr(self, name) for name in (*names, "rows_per_unit", "noise_seed")},
+            seed=int(check_random_state(self.random_state).randint(2**31)),
+            device="cpu",
+        )
+        found = setup.prepare(METHOD, _Reader(config, setup.Given(data=source)))
+        if found.problems:
+            warnings.warn(
+                f"{len(found.problems)} rows added nothing, such as {found.problems[0]}. A class "
+                "that too few rows have is not learnt unless it is declared.",
+                stacklevel=3,
+            )
+        rule: Any = METHOD.trainer(found.config, found.train).fit().rule
+        self.epsilon_, self.delta_ = rule.epsilon(rule.steps), found.config.delta
+        self.preparation_epsilon_ = rule.preparation_epsilon
+        self.module_ = found.train.module.eval()
+        self.module_.zero_grad()
+        self._learnt = found.prepared.manifest
+        return self._learnt
+
+    def _answers(self, X: Any) -> np.ndarray:
+        check_is_fitted(self)
+        manifest, table = self._learnt, from_python("X", self._columns(X, reset=False))
+        examples = Tabular.of(table, manifest, Options(labelled=False)).examples(manifest)
+        classifier = Classifier(self.module_)
+        task = make_task(classifier, examples, manifest, DPSGDConfig(), lambda _: classifier)
+        return TASKS[self._task].answers(task.outputs().double(), manifest).numpy()
+
+
+def _targets(estimator: BaseEstimator, y: Any, dtype: Any) -> np.ndarray:
+    if y is None:
+        raise ValueError(
+            f"{type(estimator).__name__} requires y to be passed, but the target y is None"
+        )
+    return check_array(column_or_1d(y, warn=True), ensure_2d=False, dtype=dtype, input_name="y")
+
+
+class PrivateClassifier(ClassifierMixin, _Private):
+    """A classifier that is (`epsilon`, `delta`)-differentially private for one row, or for one of
+    the `groups` that `fit` is given. It takes unscaled arrays and DataFrames, with gaps.
+
+    The classes, and the columns' types and ranges, are learnt within that budget unless `classes`
+    and `schema` declare them. `random_state` fixes the initial weights, and never the noise.
+    `noise_seed` does, for tests, and the model is then not private.
+    Every fit, as in a cross-validation, spends its own budget, and so would a fitted scaler.
+    """
+
+    _task = "classify"
+
+    def __init__(
+        self,
+        epsilon: float = 3.0,
+        *,
+        delta: float | None = None,
+        classes: Sequence[Any] | None = None,
+        schema: Mapping[Any, Any] | None = None,
+        model: str | None = None,
+        epochs: int | None = None,
+        batch_size: int | None = None,
+        lr: float | None = None,
+        max_grad_norm: float | None = None,
+        rows_per_unit: int = 8,
+        random_state: Any = None,
+        noise_seed: int | None = None,
+    ) -> None:
+        super().__init__(
+            epsilon, delta=delta, schema=schema, model=model, epochs=epochs, batch_size=batch_size,
+            lr=lr, max_grad_norm=max_grad_norm, rows_per_unit=rows_per_unit, random_state=random_state,
+            noise_seed=noise_seed,
+        )  # fmt: skip
+        self.classes = classes
+
+    def __sklearn_tags__(self) -> Any:
+        tags = super().__sklearn_tags__()
+        tags.classifier_tags.poor_score = True  # on the few dozen rows of scikit-learn's checks
+        return tags
+
+    def fit(self, X: Any, y: Any, groups: Any = None) -> Self:
+        check_classification_targets(y := _targets(self, y, None))
+        kind = str if y.dtype.kind in "OUS" else np.int64
+        classes = (
+            None
+            if self.classes is None
+            else np.unique(np.asarray(self.classes).astype(kind)).tolist()
+        )
+        found = np.array(self._fit(X, y.astype(kind), groups, classes=classes).classes)
+        self.classes_ = found.astype(
+            object if y.dtype.kind == "O" else found.dtype if kind is str else y.dtype
+        )
+        return self
+
+    def predict_proba(self, X: Any) -> np.ndarray:
+        return self._answers(X)
+
+    def predict(self, X: Any) -> np.ndarray:
+        best = self._answers(X).argmax(1)
+        return self.classes_[best]
+
+
+class PrivateRegressor(RegressorMixin, _Private):
+    """As PrivateClassifier, for a number. Its range is learnt unless `schema` is a manifest with
+    a `target_range`."""
+
+    _task = "regress"
+
+    def __sklearn_tags__(self) -> Any:
+        tags = super().__sklearn_tags__()
+        tags.regressor_tags.poor_score = True
+        return tags
+
+    def fit(self, X: Any, y: Any, groups: Any = None) -> Self:
+        self._fit(X, _targets(self, y, np.float64), groups)
+        return self
+
+    def predict(self, X: Any) -> np.ndarray:
+        return self._answers(X)

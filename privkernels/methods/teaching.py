@@ -1,0 +1,133 @@
+"""What the methods with a frozen teacher share."""
+
+import dataclasses
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, TypeVar
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from .. import models
+from ..models.classifier import Classifier
+from ..runtime.transfer import sent
+from ..tasks.supervised import Classify
+from ..training.config import TaughtConfig, chosen
+from ..training.finished import FinishedRun
+from ..training.labelled import build_model, try_out
+from ..training.plain import ORDINARY, complete
+from ..training.trainer import Objective, seeded
+
+Config = TypeVar("Config", bound=TaughtConfig)
+
+
+def frozen_outputs(task: Classify) -> Callable[[np.ndarray, np.ndarray | None], Tensor]:
+    """(rows, words) -> the model's outputs, computed once if the inputs never vary."""
+    if not (task.augment or task.takes_words):
+        cached = task.outputs()
+        return lambda rows, _: sent(cached[rows], task.classifier.device)
+    task.classifier.module.eval()
+    return torch.no_grad()(task.logits)
+
+
+class Distillation(Objective[Config, Classify]):
+    """`config.teacher` is a run folder, or the name of a model that is first trained here."""
+
+    def __init__(self, config: Config, task: Classify, optimizer: torch.optim.Optimizer) -> None:
+        super().__init__(config, task, optimizer)
+        self._notices: list[str] = []
+        self._own = self._untrained = task.teacher is None and not _is_folder(
+            chosen(config.teacher)
+        )
+        self.teacher = task.with_model(task.teacher or self._find_teacher())
+        if self.teacher.classifier.module is task.classifier.module:
+            raise ValueError("the teacher and the student must be two modules")
+        with seeded(config.seed):
+            try_out(self.teacher, config.teacher)
+        if self.teacher.width() != task.width():
+            raise ValueError(
+                f"the teacher has {self.teacher.width()} logits, and the student {task.width()}"
+            )
+        self._ready = False
+
+    def _find_teacher(self) -> Classifier:
+        config, task = self.config, self.task
+        if self._own:
+            if config.teacher == config.model:
+                return task.fresh(config.seed + 1)
+            settings = dataclasses.replace(config, model=config.teacher, lora_rank=0)
+            try:
+                return build_model(settings, task.shape, task.manifest, config.seed + 1)
+            except ValueError as error:
+                raise ValueError(f"teacher is no run folder, nor a model: {error}") from error
+        run = FinishedRun(chosen(config.teacher), device=config.device)
+        if (run.settings.classes, run.shape) != (task.classes, task.shape):
+            raise ValueError(f"{config.teacher} was trained on other classes, or another shape")
+        if run.manifest.columns != task.manifest.columns or run.manifest.task != "classify":
+            raise ValueError(f"{config.teacher} has another task, or reads a table by other rules")
+        if (run.settings.data, run.settings.test_data) == (config.data, None) and (
+            run.settings.seed != config.seed
+        ):
+            self._notices.append(
+                f"The teacher had --seed {run.settings.seed}. Unless the data has its own test "
+                "part, it trained on records that this run holds out."
+            )
+        return run.classifier
+
+    def notices(self) -> list[str]:
+        return self._notices
+
+    def start(self) -> None:
+        if self._untrained:
+            config = self.config
+            self.say(f"Training the teacher, {config.teacher}.")
+            pretrained = models.is_pretrained(chosen(config.teacher))
+            recipe = dataclasses.replace(
+                config,
+                model=config.teacher,
+                lora_rank=0,
+                epochs=config.teacher_epochs or (None if pretrained else config.epochs),
+                optimizer=None,
+                lr=None,
+            )
+            teacher = dataclasses.replace(self.teacher, pretrained=pretrained)
+            ORDINARY.trainer(complete(recipe, teacher), teacher).fit()
+            self._untrained = False
+        if not self._ready:
+            self.meet_teacher()
+            self._ready = True
+
+    def meet_teacher(self) -> None:
+        """Runs once in a process, when the teacher is trained."""
+        self.targets = frozen_outputs(self.teacher)
+
+    def metrics(self, test: Classify) -> dict[str, Any]:
+        teacher = test.with_model(self.teacher.classifier)
+        return {"teacher_accuracy": teacher.accuracy()}
+
+    def state_dict(self) -> dict[str, Any]:
+        weights = self.teacher.classifier.module.state_dict() if self._own else None
+        return {**super().state_dict(), "teacher": weights}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        super().load_state_dict(state)
+        if self._own:
+            self.teacher.classifier.module.load_state_dict(state["teacher"])
+            self._untrained = False
+
+
+def _is_folder(name: str) -> bool:
+    return Path(name).expanduser().is_dir()
+
+
+def with_teacher(config: Config, task: Classify) -> Config:
+    if _is_folder(teacher := chosen(config.teacher)):
+        config = dataclasses.replace(config, teacher=str(Path(teacher).expanduser().resolve()))
+    return complete(config, task)
+
+
+def with_larger_teacher(config: Config, task: Classify) -> Config:
+    larger = {"resnet8": "resnet14", "cnn": "resnet14", "mlp-2": "mlp-4"}
+    teacher = config.teacher or larger.get(config.model or "", config.model)
+    return with_teacher(dataclasses.replace(config, teacher=teacher), task)

@@ -1,0 +1,1 @@
+"""What every layer may use: ranks, files, uploads and deferred initialisation."""

@@ -1,0 +1,5 @@
+"""scikit-learn estimators with differential privacy."""
+
+from .integrations.sklearn import PrivateClassifier, PrivateRegressor
+
+__all__ = ["PrivateClassifier", "PrivateRegressor"]

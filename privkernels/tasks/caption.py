@@ -1,0 +1,76 @@
+"""Writing a caption for an image."""
+
+import functools
+import math
+from dataclasses import dataclass
+from typing import ClassVar
+
+import numpy as np
+from torch import Tensor
+
+from ..data.pairs.batches import Decoded
+from ..data.pairs.generated import CLASSES, Scenes, labelled_scenes
+from ..data.statistics import Statistics
+from ..models.classifier import PADDING
+from ..models.tokenizers import Tokenizer
+from ..models.vision import caption_losses
+from ..report import Page
+from . import caption_tests
+from .task import Scores
+from .vision import VisionTask
+
+GALLERY = 12
+
+
+@dataclass
+class Captioning(VisionTask):
+    score_name: ClassVar[str] = "caption_loss"
+    captioned: ClassVar[bool] = True
+    largest_loss: ClassVar[float] = 11.0
+
+    tokenizer: Tokenizer
+
+    def _order(self, rows: np.ndarray, most: int) -> np.ndarray:
+        """Captions of like length go together, to save padding."""
+        return self.loader.pairs.lengths(rows).argsort(kind="stable")
+
+    def usable(self, batch: Decoded) -> np.ndarray:
+        return batch.readable & np.array([*map(bool, batch.captions)], bool)
+
+    def example_losses(self, batch: Decoded) -> Tensor:
+        ids = self.tokenizer(batch.captions)
+        ids[~self.usable(batch), 1:] = PADDING
+        return self.token_losses(self.images(batch.pixels), self.tensor(ids))
+
+    def logits(self, images: Tensor, ids: Tensor | None = None, **options: bool) -> Tensor:
+        with self.autocast():
+            return self.model(images, None if ids is None else ids.clamp(min=0), **options)
+
+    def token_losses(self, images: Tensor, ids: Tensor, **options: bool) -> Tensor:
+        return caption_losses(self.logits(images, ids[:, :-1], **options), ids[:, 1:])
+
+    @functools.cached_property
+    def findings(self) -> dict[str, Tensor]:
+        return super().findings | caption_tests.use_of_image_and_order(self)
+
+    @functools.cached_property
+    def gallery(self) -> list[tuple[np.ndarray, dict[str, str]]]:
+        batch = self.loader.load(np.arange(min(GALLERY, len(self))))
+        written = caption_tests.write_captions(self, batch.pixels)
+        return [
+            (batch.pixels[i], {"model": written[i], "reference": batch.captions[i]})
+            for i in np.flatnonzero(batch.readable)
+        ]
+
+    def scores(self, outputs: Tensor, statistics: Statistics, share: float = 1.0) -> Scores:
+        found = super().scores(outputs, statistics, share)
+        self.gallery  # noqa: B018 (now, since a sharded model needs every rank)
+        generated = isinstance(self.loader.pairs, Scenes)
+        if generated and self.untrained and caption_tests.fits(self, CLASSES, "a"):
+            scenes = labelled_scenes(min(480, len(self)), self.model.size.side, "test")
+            pixels = np.array_split(scenes.x, math.ceil(len(scenes) / self.micro_batch_size))
+            found.figures |= caption_tests.zero_shot(self, pixels, scenes.y, sorted(CLASSES), "a")
+        return found
+
+    def illustrate(self, page: Page) -> None:
+        page.pictures("Captions of held-out images", self.gallery)

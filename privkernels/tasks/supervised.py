@@ -1,0 +1,245 @@
+"""Inputs with something to predict: a class, a set of tags or a number."""
+
+import dataclasses
+from abc import abstractmethod
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, field
+from typing import Any, Self
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from ..data import spill
+from ..data.augment import shift_and_flip
+from ..data.lazy import Lazy
+from ..data.manifest import Label, Manifest
+from ..data.statistics import Statistics
+from ..models.classifier import PADDING, Classifier, Shape
+from ..runtime.ranks import ALONE
+from ..runtime.transfer import sent
+from . import scores
+from .task import Batch, Scores, Task
+
+
+@dataclass
+class Supervised(Task):
+    classifier: Classifier
+    x: Any  # a tensor, or Lazy
+    y: Tensor
+    manifest: Manifest
+    fresh: Callable[[int], Classifier]  # seed -> an untrained model of the same kind
+    texts: Any = None  # kept, since another model may cut them into other tokens
+    teacher: Classifier | None = None  # one that was given in Python
+    augment: bool = field(default=False, kw_only=True)
+    class_weights: Tensor | None = field(default=None, kw_only=True)
+
+    def __len__(self) -> int:
+        return len(self.y)
+
+    @property
+    def classes(self) -> list[Label]:
+        return self.manifest.classes or []
+
+    @property
+    def module(self) -> nn.Module:
+        return self.classifier.module
+
+    @property
+    def takes_words(self) -> bool:
+        return isinstance(self.x, Lazy) and self.x.random
+
+    def published(self) -> nn.Module:
+        return self.classifier.plain(self.module)
+
+    def freeze_statistics(self) -> None:
+        self.classifier.freeze_statistics()
+
+    def __getitem__(self, rows: np.ndarray) -> Self:
+        rows, lazy = np.asarray(rows), isinstance(self.x, Lazy)
+        x = self.x.subset(rows) if lazy else torch.from_numpy(spill.take(self.x.numpy(), rows))
+        texts, units = (None if part is None else part[rows] for part in (self.texts, self.units))
+        return dataclasses.replace(self, x=x, y=self.y[rows], texts=texts, units=units, public=None)
+
+    def with_model(self, classifier: Classifier) -> Self:
+        x = self.x
+        if self.texts is not None and classifier.tokenise is not self.classifier.tokenise:
+            x = classifier.encode(self.texts)
+        return dataclasses.replace(self, classifier=classifier, x=x)
+
+    @property
+    def shape(self) -> Shape:
+        return tuple(self.x.shape[1:]) if self.texts is None else ()
+
+    def _order(self, rows: np.ndarray, most: int) -> np.ndarray:
+        """Texts of like length go together, to save padding."""
+        if not self.classifier.tokenise or len(rows) <= most:
+            return np.arange(len(rows))
+        lengths = [(self.x[part] != PADDING).sum(1) for part in ALONE.cut(rows, 2**16)]
+        return torch.cat(lengths).argsort(stable=True).numpy()
+
+    def inputs(self, rows: np.ndarray, words: np.ndarray | None = None) -> Tensor:
+        x = (
+            torch.from_numpy(self.x.drawn(rows, words))
+            if isinstance(self.x, Lazy)
+            else self.x[rows]
+        )
+        x = self.classifier.inputs(x)
+        return shift_and_flip(x, words) if self.augment and words is not None else x
+
+    def labels(self, rows: np.ndarray) -> Tensor:
+        return sent(self.y[rows], self.classifier.device)
+
+    def logits(self, rows: np.ndarray, words: np.ndarray | None = None) -> Tensor:
+        x = self.inputs(rows, words)
+        with self.autocast():
+            return self.classifier.call(self.classifier.module, x).float()
+
+    @abstractmethod
+    def criterion(self, logits: Tensor, labels: Tensor) -> Tensor: ...
+
+    def losses(self, batches: Iterable[Batch]) -> Iterator[Tensor]:
+        return (self.criterion(self.logits(b.rows, b.words), self.labels(b.rows)) for b in batches)
+
+    @torch.no_grad()
+    def outputs(self, most: int | None = None) -> Tensor:
+        self.classifier.module.eval()
+        found = torch.empty(0)
+        # Filled in place: small results between large inputs would keep the heap from shrinking.
+        for rows in self.pieces(np.arange(len(self)), most or self.micro_batch_size):
+            logits = self.logits(rows).cpu()
+            found = found if len(found) else logits.new_empty(len(self), *logits.shape[1:])
+            found[rows] = logits
+        return found
+
+    def width(self) -> int:
+        """The number of logits, which a user's model may make more than the classes."""
+        return self[np.zeros(2, np.int64)].outputs().shape[1]
+
+    @classmethod
+    def targets(cls, y: np.ndarray, manifest: Manifest) -> Tensor:
+        return torch.from_numpy(y)
+
+    @classmethod
+    @abstractmethod
+    def answers(cls, outputs: Tensor, manifest: Manifest) -> Tensor:
+        """Probabilities [N, classes] or values [N]. It is exported, so it takes torch calls only."""
+
+
+class Classify(Supervised):
+    def criterion(self, logits: Tensor, labels: Tensor, smoothing: float = 0.0) -> Tensor:
+        if self.class_weights is None:
+            return F.cross_entropy(logits, labels, label_smoothing=smoothing)
+        losses = F.cross_entropy(logits, labels, label_smoothing=smoothing, reduction="none")
+        return (losses * self.class_weights[labels]).mean()
+
+    def score(self, logits: Tensor) -> float:
+        """The accuracy of these logits, one row for each example."""
+        return (logits.argmax(1) == self.y).double().mean().item()
+
+    def accuracy(self, most: int | None = None) -> float:
+        return self.score(self.outputs(most))
+
+    def headline(self, outputs: Tensor) -> dict[str, float]:
+        return {"accuracy": self.score(outputs)}
+
+    @classmethod
+    def answers(cls, outputs: Tensor, manifest: Manifest) -> Tensor:
+        return outputs[:, : len(manifest.classes or ())].softmax(1)
+
+    def calibrate(self, outputs: Tensor, statistics: Statistics, share: float) -> float:
+        def squared_errors(temperature: float) -> np.ndarray:
+            p = self.answers(outputs.double() / temperature, self.manifest)
+            return (p.square().sum(1) / 2 - p.gather(1, self.y[:, None])[:, 0]).numpy()
+
+        return scores.temperature(squared_errors, self.units, statistics, share)
+
+    def scores(self, outputs: Tensor, statistics: Statistics, share: float = 1.0) -> Scores:
+        p, y = self.answers(outputs.double(), self.manifest).numpy(), self.y.numpy()
+        right = outputs.argmax(1).numpy() == y
+        found = scores.of_classes(p, y, right, self.units, statistics, share)
+        if "positive_class" in found.figures:
+            found.figures["positive_class"] = names(self.manifest)[found.figures["positive_class"]]
+        return found
+
+
+class Multilabel(Supervised):
+    """Each pair of a row and a tag counts as one yes-or-no question."""
+
+    def criterion(self, logits: Tensor, labels: Tensor) -> Tensor:
+        logits, labels = logits[:, : labels.shape[1]], labels.to(logits.dtype)
+        losses = F.binary_cross_entropy_with_logits(
+            logits, labels, pos_weight=self.class_weights, reduction="none"
+        )
+        return losses.sum(1).mean()
+
+    @classmethod
+    def answers(cls, outputs: Tensor, manifest: Manifest) -> Tensor:
+        return outputs[:, : len(manifest.classes or ())].sigmoid()
+
+    def headline(self, outputs: Tensor) -> dict[str, float]:
+        right = (self.answers(outputs, self.manifest) > 0.5) == self.y
+        return {"accuracy": right.double().mean().item()}
+
+    def calibrate(self, outputs: Tensor, statistics: Statistics, share: float) -> float:
+        def squared_errors(temperature: float) -> np.ndarray:
+            p = self.answers(outputs.double() / temperature, self.manifest)
+            return (p - self.y.double()).square().mean(1).numpy()
+
+        return scores.temperature(squared_errors, self.units, statistics, share)
+
+    def scores(self, outputs: Tensor, statistics: Statistics, share: float = 1.0) -> Scores:
+        p = self.answers(outputs.double(), self.manifest).numpy().ravel()
+        y, tags = self.y.numpy().ravel().astype(int), self.y.shape[1]
+        units = (np.arange(len(self)) if self.units is None else self.units).repeat(tags)
+        pairs, right = np.stack([1 - p, p], 1), (p > 0.5) == y
+        found = scores.of_classes(pairs, y, right, units, statistics, share, positive=1)
+        del found.figures["positive_class"]
+        return found
+
+
+class Regress(Supervised):
+    """The model's output is in eighths of the target's range, from its middle."""
+
+    @staticmethod
+    def _scale(manifest: Manifest) -> tuple[float, float]:
+        low, high = manifest.target_range or (-4, 4)
+        return (low + high) / 2, (high - low) / 8
+
+    @classmethod
+    def targets(cls, y: np.ndarray, manifest: Manifest) -> Tensor:
+        middle, unit = cls._scale(manifest)
+        return torch.from_numpy(((y - middle) / unit).clip(-1e15, 1e15))
+
+    def criterion(self, logits: Tensor, labels: Tensor) -> Tensor:
+        # A mistyped target must not swamp the others.
+        return F.mse_loss(logits[:, 0], labels.clamp(-20, 20).to(logits.dtype)) / 2
+
+    @classmethod
+    def answers(cls, outputs: Tensor, manifest: Manifest) -> Tensor:
+        middle, unit = cls._scale(manifest)
+        return outputs[:, 0].double() * unit + middle
+
+    def headline(self, outputs: Tensor) -> dict[str, float]:
+        error = (outputs[:, 0] - self.y).square().mean().sqrt().item()
+        return {"rmse": error * self._scale(self.manifest)[1]}
+
+    def scores(self, outputs: Tensor, statistics: Statistics, share: float = 1.0) -> Scores:
+        predicted, unit = outputs[:, 0].double().numpy(), self._scale(self.manifest)[1]
+        return scores.of_numbers(predicted, self.y.numpy(), unit, self.units, statistics, share)
+
+
+TASKS: dict[str | None, type[Supervised]] = {
+    "classify": Classify,
+    "multilabel": Multilabel,
+    "regress": Regress,
+}
+
+
+def names(manifest: Manifest) -> list[Label]:
+    """The classes as the user spells them."""
+    classes = manifest.classes or []
+    if not manifest.class_names or not isinstance(classes[0], str):
+        return classes
+    return [*manifest.class_names]

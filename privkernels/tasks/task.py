@@ -1,0 +1,117 @@
+"""A model together with examples for it."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from ..data.examples import Problem
+from ..data.statistics import Statistics
+from ..dp.preparation import Preparation
+from ..report import Page
+from ..runtime.ranks import ALONE, Ranks
+
+
+class Batch(NamedTuple):
+    """A micro-batch."""
+
+    rows: np.ndarray
+    words: np.ndarray | None = None  # a random one for each row
+    positions: np.ndarray | None = None  # in the step's whole batch
+
+    def taking(self, places: np.ndarray) -> "Batch":
+        return Batch(*(None if part is None else part[places] for part in self))  # type: ignore[arg-type]
+
+
+@dataclass
+class Scores:
+    figures: dict[str, Any]
+    baselines: dict[str, float] = field(default_factory=dict)  # of a model that ignores its input
+    calibration: list[list[float]] = field(default_factory=list)  # predicted and observed shares
+
+
+@dataclass(frozen=True)
+class Public:
+    """What stands in for the exact size of a private run's training data, and what that cost."""
+
+    units: int
+    rows: int
+    preparation: Preparation
+
+
+@dataclass(kw_only=True)
+class Task(ABC):
+    bfloat16: bool = False
+    micro_batch_size: int = 512
+    ranks: Ranks = ALONE  # those that train on it together
+    units: np.ndarray | None = None  # numbers each row's unit, unless each row is one
+    public: Public | None = None
+    pretrained: bool = False
+
+    @abstractmethod
+    def __len__(self) -> int: ...
+
+    @property
+    def size(self) -> int:
+        """In rows, unless it is a private run's: then in units, and perhaps noised."""
+        return self.public.units if self.public else len(self)
+
+    @property
+    @abstractmethod
+    def module(self) -> nn.Module: ...
+
+    @property
+    def takes_words(self) -> bool:
+        """Even without augmentation."""
+        return False
+
+    @abstractmethod
+    def losses(self, batches: Iterable[Batch]) -> Iterator[Tensor]:
+        """Each one's mean."""
+
+    @abstractmethod
+    def outputs(self, most: int | None = None) -> Tensor:
+        """What the scores are taken from, on the CPU. Leaves the module in eval mode."""
+
+    @abstractmethod
+    def headline(self, outputs: Tensor) -> dict[str, float]:
+        """The one exact score that is followed during training."""
+
+    @abstractmethod
+    def scores(self, outputs: Tensor, statistics: Statistics, share: float = 1.0) -> Scores: ...
+
+    def calibrate(self, outputs: Tensor, statistics: Statistics, share: float) -> float | None:
+        """The temperature that suits these examples' probabilities, if the task has any."""
+        return None
+
+    def named(self, part: str, figures: dict[str, Any]) -> dict[str, Any]:
+        """As metrics.json has the figures of this part of the data."""
+        return {f"{part}_{name}": value for name, value in figures.items()}
+
+    def problems(self) -> list[Problem]:
+        """Records that it holds but cannot learn from."""
+        return []
+
+    def illustrate(self, page: Page) -> None:  # noqa: B027
+        """With the examples themselves."""
+
+    def published(self) -> nn.Module:
+        return self.module
+
+    def freeze_statistics(self) -> None:  # noqa: B027
+        """Keeps the layers with running statistics from taking in private data."""
+
+    def _order(self, rows: np.ndarray, most: int) -> np.ndarray:
+        return np.arange(len(rows))
+
+    def pieces(self, rows: np.ndarray, most: int, ranks: Ranks = ALONE) -> list[np.ndarray]:
+        """This rank's positions in `rows`, in even runs. Only with several ranks are any empty."""
+        return ranks.cut(self._order(rows, most), most) if len(rows) else []
+
+    def autocast(self) -> torch.autocast:
+        device = next(self.module.parameters()).device
+        return torch.autocast(device.type, torch.bfloat16, enabled=self.bfloat16)

@@ -1,0 +1,123 @@
+"""Images that are decoded as they are needed, for a captioner or a masked autoencoder."""
+
+import functools
+from abc import abstractmethod
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, field
+from typing import Any, ClassVar
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from ..data.examples import Problem
+from ..data.pairs.batches import Decoded, Loader, uniforms
+from ..data.statistics import Statistics
+from ..models.vision import masked_pixels, normalised
+from ..runtime.transfer import sent
+from .task import Batch, Scores, Task
+
+MOST_SCORED = 2000  # held-out images
+
+
+@dataclass
+class VisionTask(Task):
+    score_name: ClassVar[str]
+    captioned: ClassVar[bool] = False
+    largest_loss: ClassVar[float]  # in a noised mean
+
+    model: Any
+    loader: Loader
+    most_scored: int | None = field(default=None, kw_only=True)
+    # The same images with the model as it was before any training.
+    untrained: Callable[["VisionTask"], "VisionTask"] | None = field(default=None, kw_only=True)
+
+    def __len__(self) -> int:
+        return len(self.loader.pairs)
+
+    @property
+    def module(self) -> nn.Module:
+        return self.model
+
+    @property
+    def takes_words(self) -> bool:
+        return True
+
+    def tensor(self, array: np.ndarray) -> Tensor:
+        return sent(torch.from_numpy(array), self.model.image_table.device)
+
+    def images(self, pixels: np.ndarray) -> Tensor:
+        return normalised(self.tensor(pixels)).to(self.model.image_table.dtype)
+
+    def usable(self, batch: Decoded) -> np.ndarray:
+        return batch.readable
+
+    @abstractmethod
+    def example_losses(self, batch: Decoded) -> Tensor:
+        """That of an example which is not usable is a constant zero."""
+
+    def losses(self, batches: Iterable[Batch]) -> Iterator[Tensor]:
+        decoded = self.loader.ahead((batch.rows, batch.words) for batch in batches)
+        return (self.example_losses(batch).mean() for batch in decoded)
+
+    def batches(self, most: int | None = None) -> Iterator[Decoded]:
+        """For evaluation, in which it leaves the model."""
+        self.model.eval()
+        rows = np.arange(min(len(self), self.most_scored or len(self)))
+        pieces = self.pieces(rows, most or self.micro_batch_size)
+        return self.loader.ahead(
+            (rows[piece], self.loader.pairs.words(rows[piece])) for piece in pieces
+        )
+
+    @torch.no_grad()
+    def outputs(self, most: int | None = None) -> Tensor:
+        """Each usable image's loss."""
+        return torch.cat([self.example_losses(b).cpu()[self.usable(b)] for b in self.batches(most)])
+
+    def headline(self, outputs: Tensor) -> dict[str, float]:
+        return {self.score_name: outputs.double().mean().item()}
+
+    def named(self, part: str, figures: dict[str, Any]) -> dict[str, Any]:
+        return figures if part == "test" else super().named(part, figures)
+
+    @functools.cached_property
+    def findings(self) -> dict[str, Tensor]:
+        """More values for each usable image, of the finished model."""
+        return (
+            {f"untrained_{self.score_name}": self.untrained(self).outputs()}
+            if self.untrained
+            else {}
+        )
+
+    def scores(self, outputs: Tensor, statistics: Statistics, share: float = 1.0) -> Scores:
+        values, figures = {self.score_name: outputs, **self.findings}, {}
+        own = share / len(values)
+        for name, each in values.items():
+            kept = each[each.isfinite()].double().numpy()[:, None]
+            bound = 1.0 if name.endswith("accuracy") else self.largest_loss
+            count = statistics.total(np.ones_like(kept), None, 1, 0.2 * own)[0]
+            # One more image also changes which image its neighbour's caption is tried on.
+            reach = 2 if name.startswith("mismatched") else 1
+            kept = kept.clip(0, bound) if statistics.noised else kept
+            total = statistics.total(kept, None, reach * bound, 0.8 * own)[0]
+            if statistics.noised or count:
+                figures[name] = max(0.0, float(total / max(1, count)))
+        return Scores(figures)
+
+    def problems(self) -> list[Problem]:
+        pairs = self.loader.pairs
+        return [*pairs.malformed, *(Problem(*each) for each in pairs.problems(self.captioned))]
+
+
+@dataclass
+class Reconstruction(VisionTask):
+    score_name: ClassVar[str] = "reconstruction_loss"
+    largest_loss: ClassVar[float] = 4.0
+
+    def example_losses(self, batch: Decoded) -> Tensor:
+        size, images = self.model.size, self.images(batch.pixels)
+        order = self.tensor(uniforms(batch.words, size.grid**2, 1).argsort(1))
+        with self.autocast():
+            predicted = self.model(images, order)
+        errors = predicted.to(images.dtype) - masked_pixels(images, order, size.patch)
+        return errors.square().mean((1, 2)) * self.tensor(batch.readable)

@@ -1,0 +1,167 @@
+"""Images with captions, from their files to their tasks."""
+
+import dataclasses
+import os
+from pathlib import Path
+from typing import Any, TypeVar
+
+import numpy as np
+import torch
+
+from ..data import pairs, reading
+from ..data.manifest import Manifest
+from ..data.pairs import Pairs
+from ..data.pairs.batches import Loader
+from ..data.statistics import Statistics
+from ..dp import sharding
+from ..models import tokenizers
+from ..models.vision import SIZES, Captioner, CrossAutoencoder, MaskedAutoencoder
+from ..ops._dispatch import choose_device
+from ..runtime.deferred import deferring
+from ..runtime.ranks import ALONE, Ranks
+from ..tasks.caption import Captioning
+from ..tasks.vision import MOST_SCORED, Reconstruction, VisionTask
+from .config import FROM_PYTHON, VisionConfig, chosen
+from .preparation import Prepared
+from .setup import Given, Reader, declared
+from .trainer import seeded
+
+Config = TypeVar("Config", bound=VisionConfig)
+SMALL = ("micro", "mini")
+
+
+class Captioned(Reader[Config, VisionTask]):
+    """Several `holders` shard the model, and all do its work as one process would."""
+
+    def __init__(
+        self, config: Config, given: Given, ranks: Ranks = ALONE, holders: Ranks = ALONE
+    ) -> None:
+        if given.model is not None or given.teacher is not None or given.units is not None:
+            raise ValueError(
+                f"{config.method} builds its own model: see the settings model and init"
+            )
+        cores = (os.cpu_count() or 1) // int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+        busy = torch.get_num_threads() if choose_device(config.device).type == "cpu" else 1
+        workers = min(8, max(0, cores - busy)) if config.workers is None else config.workers
+        self.config, self._given = dataclasses.replace(config, workers=workers), given
+        self.declared = declared(config).given(images=reading.absolute(config.images))
+        self._holders, self._captioned = holders, config.method == "dpcap"
+
+        def read(own: Any, name: str) -> Pairs:
+            if own is not None:
+                return pairs.given(own, name, workers)
+            source = getattr(config, name)
+            return pairs.read(
+                source, self.declared, workers, captioned=self._captioned, ranks=ranks
+            )
+
+        self._train, self._test = read(given.data, "data"), None
+        if given.test_data is not None or config.test_data:
+            test = read(given.test_data, "test_data")
+            self._test = type(test)(len(test), "test") if test.generated else test  # type: ignore[call-arg]
+        self.test_share = config.test_share if self._test is None else 0.0
+        self.is_public = self._train.generated
+
+    def with_size(self, statistics: Statistics) -> Manifest:
+        count = len(self._train)
+        if statistics.noised:
+            count = max(2, round(statistics.total(np.ones((count, 1), bool), None, 1, 1)[0]))
+        return self.declared.but(size=count, rows=count)
+
+    def parse(self, manifest: Manifest) -> tuple[Pairs, Pairs | None]:
+        return self._train, self._test
+
+    def _settled(self, size: int) -> Config:
+        config, given = self.config, self._given
+        small = self.is_public or size < 200_000
+        name = config.model or ("micro" if small else "mini" if size < 2_000_000 else "tiny")
+        more: dict[str, Any] = {"model": name}
+        if self._captioned:
+            tokenizer = getattr(config, "tokenizer", None) or ("bytes" if name in SMALL else "bert")
+            more["tokenizer"] = (
+                tokenizer if tokenizer in ("bytes", "bert") else reading.absolute(tokenizer)
+            )
+            more["max_tokens"] = getattr(config, "max_tokens", None) or (
+                65 if tokenizer == "bytes" else 40
+            )
+        if (init := getattr(config, "init", "random")) not in ("synthetic", "random"):
+            more["init"] = reading.absolute(init)
+        return dataclasses.replace(
+            config,
+            micro_batch_size=config.micro_batch_size or {"micro": 128, "mini": 64}.get(name, 16),
+            data=FROM_PYTHON if given.data is not None else _located(config.data),
+            test_data=FROM_PYTHON
+            if given.test_data is not None
+            else config.test_data and _located(config.test_data),
+            images=self.declared.images,
+            schema=reading.absolute(config.schema),
+            **more,
+        )
+
+    def tasks(
+        self, splits: dict[str, Pairs], prepared: Prepared, size: int
+    ) -> dict[str, VisionTask]:
+        for name, part in splits.items():
+            if len(problems := part.problems(self._captioned)) == len(part):
+                raise ValueError(f"no {name} image can be used; {': '.join(problems[0])}")
+        config = self.config = self._settled(size)
+        sharded = getattr(config, "shard", False)
+        if sharded:
+            train = make_task(config, splits["train"], deferred=True)
+        else:
+            train = placed_task(config, splits["train"], self._holders)
+        tasks = {"train": train}
+        for name, part in list(splits.items())[1:]:
+            tasks[name] = task = on_images(train, part, config)
+            task.most_scored = MOST_SCORED
+            if prepared.cost is not None and name in self.shares():
+                # Taking the first ones would let one more image displace another.
+                share = MOST_SCORED / (chosen(prepared.manifest.size) * self.shares()[name])
+                some = part.hold_out(share, f"scored {prepared.split}")[1]
+                tasks[name] = on_images(train, some, config)
+
+        def untrained(test: VisionTask) -> VisionTask:
+            fresh = placed_task(config, test.loader.pairs, train.ranks if sharded else ALONE)
+            return dataclasses.replace(test, model=fresh.model)
+
+        tasks["test"].untrained = untrained
+        return tasks
+
+
+def make_task(config: VisionConfig, images: Pairs, *, deferred: bool = False) -> VisionTask:
+    """With an untrained model, on the CPU unless it is `deferred`, to be sharded."""
+    size = SIZES[chosen(config.model)]
+    loader = Loader(images, size.side, config.workers or 0, config.augment)
+    shared: dict[str, Any] = {
+        "bfloat16": config.bfloat16,
+        "micro_batch_size": config.micro_batch_size,
+    }
+    with seeded(config.seed), deferring(deferred):
+        if config.method == "dpcap":
+            settings = vars(config)
+            tokenizer = tokenizers.load(settings["tokenizer"], settings["max_tokens"])
+            return Captioning(
+                Captioner(size, tokenizer.size, tokenizer.limit), loader, tokenizer, **shared
+            )
+        kind = CrossAutoencoder if getattr(config, "decoder", "") == "dpcap" else MaskedAutoencoder
+        return Reconstruction(kind(size), loader, **shared)
+
+
+def placed_task(config: VisionConfig, images: Pairs, holders: Ranks) -> VisionTask:
+    task = make_task(config, images, deferred=holders.size > 1)
+    if holders.size > 1:
+        sharding.shard(task.model, torch.device(chosen(config.device)), holders)
+    else:
+        task.model.to(config.device)
+    return task
+
+
+def on_images(task: VisionTask, images: Pairs, config: VisionConfig) -> VisionTask:
+    loader = Loader(images, task.model.size.side, config.workers or 0, augment=False)
+    return dataclasses.replace(task, loader=loader, ranks=ALONE, public=None)
+
+
+def _located(source: str) -> str:
+    """A pattern of shards is a path too, though it does not exist."""
+    generated = source.partition(":")[0] in pairs.GENERATED
+    return source if generated else str(Path(source).expanduser().resolve())

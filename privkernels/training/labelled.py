@@ -1,0 +1,293 @@
+"""Labelled data, from its files to its tasks."""
+
+import copy
+import dataclasses
+import functools
+import math
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from .. import models
+from ..data import reading
+from ..data.examples import Examples, Units
+from ..data.manifest import Manifest
+from ..data.source import Arrays, Options, Source, lacks_target
+from ..data.statistics import Statistics
+from ..data.tables import features
+from ..data.tables.cells import normal
+from ..models.classifier import Classifier, Shape
+from ..runtime.deferred import deferring
+from ..tasks.supervised import TASKS, Supervised, names
+from .config import FROM_PYTHON, TrainConfig
+from .preparation import Prepared
+from .setup import Given, Reader, declared
+from .trainer import seeded
+
+Config = TypeVar("Config", bound=TrainConfig)
+TEST_SHARE = 0.2
+
+
+def manifest_of(config: TrainConfig) -> Manifest:
+    found = declared(config)
+    label = found.label if found.label and config.label == TrainConfig.label else config.label
+    found = found.given(
+        label=label, task=config.task, unit=config.unit, decimal=config.decimal, dates=config.dates
+    )
+    if not config.any_task and found.task not in (None, "classify"):
+        raise ValueError(f"only plain and dpsgd take the task {found.task}")
+    if found.unit and not config.learns_columns:
+        raise ValueError("pdsgd protects single records, so it takes no unit")
+    return found.but(task=found.task or (None if config.any_task else "classify"))
+
+
+class Labelled(Reader[Config, Supervised]):
+    def __init__(self, config: Config, given: Given, earlier: Manifest | None = None) -> None:
+        self.config, self._given = config, given
+        if given.teacher is not None and not hasattr(config, "teacher"):
+            raise ValueError(f"the method {config.method} takes no teacher")
+        if given.units is not None and (given.data is None or not config.learns_columns):
+            raise ValueError("units goes with data that is given in Python, and not with pdsgd")
+        self.is_public = given.data is None and config.data in reading.BUILT_IN
+        self._options = Options(
+            training=earlier is None,
+            strict=getattr(config, "is_private", False),
+            image_size=config.image_size,
+            text_column=config.text_column,
+            text_model=config.model == "words" or str(config.model).startswith("hf:"),
+        )
+        manifest, self._test = earlier or manifest_of(config), None
+        if given.data is None:
+            self._train, self._test = reading.read(config.data, manifest, self._options)
+        elif isinstance(given.data, Source):
+            self._train = given.data
+        else:
+            self._train = reading.given(given.data, "data", manifest, self._options, given.units)
+        self.declared = self._train.declared
+        if given.units is not None:
+            self.declared = self.declared.but(unit=self.declared.unit or "unit")
+        if manifest.unit and self._train.ids is None:
+            raise ValueError(f"the run protects each {manifest.unit}, so it needs those ids again")
+        if given.test_data is not None or config.test_data:
+            self._test = self._test_data(self.declared)
+        self.test_share = 0.0 if self._test is not None else TEST_SHARE
+
+    def _test_data(self, manifest: Manifest) -> Source:
+        options = Options(image_size=self.config.image_size)
+        if self._given.test_data is not None:
+            return reading.given(self._given.test_data, "test_data", manifest, options)
+        whole, part = reading.read(self.config.test_data or "", manifest, options)
+        return whole if part is None else part
+
+    def with_size(self, statistics: Statistics) -> Manifest:
+        return self._train.with_size(self.declared, statistics, 1)
+
+    def questions(self) -> int | None:
+        columns = self._train.questions(self.declared)
+        return columns if columns or lacks_target(self.declared) else None
+
+    def _width(self) -> int:
+        """A given model says how many classes it has."""
+        module, train = self._given.model, self._train
+        if module is None or not isinstance(train, Arrays):
+            return 2
+        classifier = Classifier(module.eval())
+        with torch.no_grad(), seeded(self.config.seed):
+            return module(classifier.inputs(torch.as_tensor(train.x[np.zeros(2, int)]))).shape[-1]
+
+    def learn(self, manifest: Manifest, statistics: Statistics) -> Manifest:
+        columns = self.config.learns_columns and not (statistics.noised and not self.questions())
+        found = self._train.learn(
+            manifest, statistics, columns=columns, test=self._test, spare=self._width
+        )
+        if not self._train.patient:
+            self._train.warn(found)
+        return found
+
+    def parse(self, manifest: Manifest) -> tuple[Examples, Examples | None]:
+        train = self._train.examples(manifest)
+        test = None if self._test is None else self._test.examples(manifest)
+        self.problems = train.problems + (test.problems if test else [])
+        del self._train, self._test
+        return train, test
+
+    def _settled(self, shape: Shape, manifest: Manifest) -> Config:
+        config, given = self.config, self._given
+        usual = "table" if manifest.columns and shape and config.any_task else None
+        name = config.model or config._default_model(shape) or usual or models.default_name(shape)
+        name = name if given.model is None else FROM_PYTHON
+        small = name in ("mlp", "cnn", "words", "table", "linear") and math.prod(shape) <= 4096
+        most = 512 if small else 16 if models.is_pretrained(name) and shape else 64
+        taught: dict[str, Any] = {} if given.teacher is None else {"teacher": FROM_PYTHON}
+        return dataclasses.replace(
+            config,
+            data=FROM_PYTHON if given.data is not None else reading.absolute(config.data) or "",
+            test_data=FROM_PYTHON
+            if given.test_data is not None
+            else reading.absolute(config.test_data),
+            schema=reading.absolute(config.schema),
+            model=name,
+            unit=manifest.unit if given.units is None else None,
+            micro_batch_size=config.micro_batch_size
+            or (4096 if name == "table" and small else most),
+            **taught,
+        )
+
+    def _classifier(self, shape: Shape, manifest: Manifest) -> Classifier:
+        config, module = self.config, self._given.model
+        sharded = getattr(config, "shard", False)
+        if module is None:
+            with deferring(sharded):
+                place = dataclasses.replace(config, device="cpu") if sharded else config
+                return build_model(place, shape, manifest, config.seed)
+        if any(p.is_meta for p in module.parameters()):
+            raise ValueError(
+                "the model is on the meta device, so it has no weights: name the function that "
+                "builds it, as model='MODULE:FUNCTION', and shard will keep it from ever being whole"
+            )
+        return Classifier(module if sharded else module.to(config.device))
+
+    def tasks(
+        self, splits: dict[str, Examples], prepared: Prepared, size: int
+    ) -> dict[str, Supervised]:
+        manifest, train, given = prepared.manifest, splits["train"], self._given
+        shape = train.x.shape[1:]
+        for examples in splits.values():
+            check_like(examples, shape, train.x.dtype.name)
+        if self.config.augment and train.kind != "image":
+            raise ValueError("augment applies to images only")
+        config = self.config = self._settled(shape, manifest)
+        classifier = self._classifier(shape, manifest)
+        if not any(p.requires_grad for p in classifier.module.parameters()):
+            raise ValueError(f"model {config.model} has no trainable parameter")
+        fresh = functools.partial(build_model, config, shape, manifest)
+        tasks = {
+            k: make_task(classifier, part, manifest, config, fresh) for k, part in splits.items()
+        }
+        sharded = getattr(config, "shard", False)
+        if not sharded or any(map(nn.parameter.is_lazy, classifier.module.parameters())):
+            with seeded(config.seed):  # a lazy module draws its weights here
+                try_out(tasks["test"], config.model)
+        if given.model is not None and not sharded:
+            tasks["train"].fresh = _copier(given.model)
+        if given.teacher is not None:
+            tasks["train"].teacher = Classifier(given.teacher.to(config.device))
+        return tasks
+
+    def placed(self, tasks: dict[str, Supervised]) -> None:
+        if getattr(self.config, "shard", False):
+            try_out(tasks["test"], self.config.model)
+
+    def facts(self, train: Examples, manifest: Manifest) -> dict[str, Any]:
+        optional = {"class_names": manifest.class_names, "columns": features.used(manifest)}
+        return {
+            "classes": manifest.classes or [],
+            "input_shape": list(train.x.shape[1:]),
+            "input_dtype": train.x.dtype.name,
+            **{name: value for name, value in optional.items() if value},
+        }
+
+
+def check_like(examples: Examples, shape: Shape, dtype: str) -> None:
+    if (examples.x.shape[1:], examples.x.dtype.name) != (shape, dtype):
+        raise ValueError(
+            f"the held-out examples are {examples.x.dtype} of shape {examples.x.shape[1:]}, but "
+            f"the training examples {dtype} of shape {shape}"
+        )
+
+
+def build_model(config: TrainConfig, shape: Shape, manifest: Manifest, seed: int) -> Classifier:
+    outputs = len(manifest.classes or ()) if manifest.task != "regress" else 1
+    with seeded(seed):
+        classifier = models.build(
+            config.model or "",
+            shape,
+            outputs,
+            lora_rank=config.lora_rank,
+            max_tokens=config.max_tokens,
+        )
+    classifier.module.to(config.device)
+    return classifier
+
+
+def _class_weights(wishes: tuple[str, ...], manifest: Manifest) -> list[float]:
+    """Public, since they come from the user or the manifest. An example weighs 1 on average."""
+    classes, shares = [normal(name) for name in names(manifest)], manifest.class_shares
+    if manifest.task == "regress":
+        raise ValueError("class_weights needs classes, but the task is regress")
+    if wishes == ("balanced",):
+        if not shares:
+            raise ValueError(
+                "balanced needs the classes' shares, which declared classes lack: give weights"
+            )
+        return [1 / (len(shares) * max(share, 0.01 / len(shares))) for share in shares]
+    weights = [1.0] * len(classes)
+    for name, _, number in (wish.rpartition("=") for wish in wishes):
+        try:
+            weights[classes.index(normal(name))] = weight = float(number)
+        except ValueError:
+            weight = math.nan
+        if not 0 < weight < 1e9:
+            raise ValueError(
+                f"class_weights takes balanced, or CLASS=WEIGHT with one of {', '.join(classes[:12])}"
+            )
+    mean = np.dot(weights, shares) if shares and manifest.task == "classify" else 1
+    return [weight / float(mean) for weight in weights]
+
+
+def make_task(
+    classifier: Classifier,
+    examples: Examples,
+    manifest: Manifest,
+    config: TrainConfig,
+    fresh: Callable[[int], Classifier],
+) -> Supervised:
+    kind, weights = TASKS[manifest.task], getattr(config, "class_weights", ())
+    weighted: Tensor | None = None
+    if weights:
+        weighted = torch.tensor(_class_weights(tuple(weights), manifest), device=config.device)
+    return kind(
+        classifier,
+        classifier.encode(examples.x),
+        kind.targets(examples.y, manifest),
+        manifest,
+        fresh,
+        examples.x if examples.kind == "text" else None,
+        bfloat16=config.bfloat16,
+        micro_batch_size=config.micro_batch_size or 512,
+        units=None if examples.units is None else Units.of(examples.units).codes,
+        pretrained=models.is_pretrained(config.model or ""),
+        augment=config.augment,
+        class_weights=weighted,
+    )
+
+
+def try_out(task: Supervised, name: str | None) -> None:
+    outputs = 1 if task.manifest.task == "regress" else len(task.classes)
+    task.classifier.module.eval()
+    try:
+        with torch.no_grad():
+            shape = task.logits(np.zeros(2, np.int64)).shape
+    except (RuntimeError, TypeError, AttributeError, IndexError) as error:
+        raise ValueError(
+            f"model {name} fails on examples of shape {tuple(task.x.shape[1:])}: {error}"
+        ) from error
+    if len(shape) != 2 or shape[1] < outputs:
+        raise ValueError(
+            f"model {name} must return logits of shape [B, {outputs}], not {list(shape)}"
+        )
+
+
+def _copier(module: nn.Module) -> Callable[[int], Classifier]:
+    """A user's module has no recipe, so other models of its kind start from its own weights."""
+    initial = {name: value.to("cpu", copy=True) for name, value in module.state_dict().items()}
+
+    def fresh(seed: int) -> Classifier:
+        twin = copy.deepcopy(module)
+        twin.load_state_dict(initial)
+        return Classifier(twin)
+
+    return fresh

@@ -1,0 +1,77 @@
+"""The plain rule: ordinary minibatch descent, which visits every record once an epoch."""
+
+import dataclasses
+from typing import Any, TypeVar
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from ..ops import power_cmi
+from ..tasks.supervised import Classify
+from ..tasks.task import Task
+from .config import TrainConfig
+from .trainer import C, Method, Objective, Rule, T, steps_per_epoch
+
+Config = TypeVar("Config", bound=TrainConfig)
+
+
+class Plain(Rule[C, T]):
+    def __init__(self, config: C, task: T, optimizer: Optimizer) -> None:
+        super().__init__(config, task, optimizer)
+        self._epoch, self._batches = -1, list[np.ndarray]()
+
+    def _shuffled(self, index: int, members: np.ndarray | None) -> np.ndarray:
+        count = steps_per_epoch(self.config, len(self.task))
+        if self._epoch != index // count:
+            self._epoch, rows = (
+                index // count,
+                np.arange(len(self.task)) if members is None else members,
+            )
+            order = self.stream._child(f"order {self._epoch}")._words(len(rows)).argsort()
+            self._batches = np.array_split(np.resize(rows[order], max(len(order), count)), count)
+        return self._batches[index % count]
+
+    def step(self, index: int, objective: Objective[C, T]) -> Tensor:
+        if (rows := objective.rows(index)) is None:
+            rows = self._shuffled(index, objective.members())
+        share, parts = self.task.pieces(rows, self.task.micro_batch_size, self.ranks), []
+        # A rank with nothing to do repeats the first example, so that a loss may communicate.
+        pieces = [piece if len(piece) else np.zeros(1, np.int64) for piece in share]
+        with objective.stepping(index, rows):
+            self.optimizer.zero_grad()
+            with self.batches(index, rows, pieces) as batches:
+                own = [b._replace(positions=p) for b, p in zip(batches, share, strict=True)]
+                for loss, piece in zip(objective.losses(own), share, strict=True):
+                    (part := loss * (len(piece) / len(rows))).backward()
+                    parts.append(part.detach())
+            self.ranks.sum_gradients(self.optimizer)
+            self.optimizer.step()
+        return torch.stack(parts).sum() * len(rows) / sum(map(len, share))
+
+    def metrics(self, test: T) -> dict[str, Any]:
+        if not isinstance(test, Classify):
+            return {"private": False}
+        return {"private": False, "cmi": power_cmi(test.outputs(), test.y, [1.0]).item()}
+
+    def guarantee(self) -> str:
+        return "None. This model was trained without privacy, and can reveal its training data."
+
+
+def complete(config: Config, task: Task) -> Config:
+    records, pretrained, optimizer = len(task), task.pretrained, config.optimizer or "adamw"
+    fine_tuning = 5e-4 if config.lora_rank else 5e-5
+    from_scratch = 3e-3 if config.model in ("mlp", "cnn", "words", "table", "linear") else 1e-3
+    return dataclasses.replace(
+        config,
+        epochs=config.epochs or (3 if pretrained else 10 if records > 10_000 else 30),
+        batch_size=config.batch_size
+        or min(records, 128 if records > 10_000 and not pretrained else 32),
+        optimizer=optimizer,
+        lr=config.lr
+        or (fine_tuning if pretrained else from_scratch) * (20 if optimizer == "sgd" else 1),
+    )
+
+
+ORDINARY: Method[TrainConfig, Any] = Method(Plain, complete)

@@ -1,0 +1,99 @@
+"""Completes a manifest: exactly for a run with no guarantee, and otherwise under noise."""
+
+import dataclasses
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any, Protocol
+
+from ..data.manifest import Manifest
+from ..data.statistics import Statistics
+from ..dp.preparation import Preparation, gaussian_mu
+from ..dp.statistics import NoisedStatistics
+from ..ops.noise import NoiseStream
+from .config import PrivateConfig
+
+# Shares of the budget, in μ², for the count and for all the rest. Training then needs about half
+# as many per cent more noise.
+COUNT, LEAST, MOST_FOR_LABELS, MOST = 0.01, 0.03, 0.12, 0.25
+RARE_VALUES = 0.05  # their share of δ
+
+
+class Learner(Protocol):
+    declared: Manifest
+
+    def with_size(self, statistics: Statistics) -> Manifest: ...
+
+    def questions(self) -> int | None:
+        """How many columns are to be learnt beside the labels, or None if nothing is."""
+
+    def learn(self, manifest: Manifest, statistics: Statistics) -> Manifest: ...
+
+
+@dataclass
+class Prepared:
+    """All that must be the same when a run goes on."""
+
+    manifest: Manifest
+    cost: Preparation | None = None  # None for data that is treated as public
+    split: str | None = None  # the secret that decides who is held out
+    released: dict[str, Any] = field(default_factory=dict)  # the noised scores, once drawn
+
+    def content(self) -> dict[str, Any]:
+        cost = self.cost if self.cost is None else dataclasses.asdict(self.cost)
+        return {**vars(self), "manifest": self.manifest.content(), "cost": cost}
+
+    @classmethod
+    def of(cls, content: dict[str, Any]) -> "Prepared":
+        cost = content["cost"] and Preparation(**content["cost"])
+        return cls(
+            Manifest.of(content["manifest"]),
+            cost,
+            content.get("split"),
+            content.get("released", {}),
+        )
+
+    @classmethod
+    def published(cls, settings: dict[str, Any]) -> "Prepared":
+        """From config.json, which lacks the secret."""
+        if "manifest" in settings:
+            return cls.of({"manifest": settings["manifest"], "cost": settings.get("preparation")})
+        names = ("label", "decimal", "classes", "class_names", "images")
+        known = {name: settings.get(name) for name in names}
+        columns = settings.get("columns", {})
+        return cls(Manifest(**known, task="classify", columns=columns, multiline=True, version=0))
+
+
+def privately(
+    learner: Learner, config: PrivateConfig, delta_of: Callable[[int], float]
+) -> Prepared:
+    """The count comes first, at a fixed cost, and decides what the rest may cost."""
+    manifest, stream = learner.declared, NoiseStream(config.noise_seed)._child("preparation")
+    spent = manifest.spent or {"mu": 0.0, "delta": 0.0, "unit": manifest.unit}
+    if spent["unit"] != manifest.unit:
+        raise ValueError(
+            f"the schema was learnt with --unit {spent['unit']}, and protects no other unit: "
+            "describe the data again"
+        )
+    if config.noise_multiplier:
+        budget = min(4, max(0.5, 1 / config.noise_multiplier))
+    else:
+        budget = gaussian_mu(config.epsilon or config.usual_epsilon, config.delta or 1e-5)
+    count = 0.0 if manifest.size else budget * math.sqrt(COUNT)
+    if count:
+        manifest = learner.with_size(NoisedStatistics(count, 0, stream))
+    size, columns = manifest.size or 0, learner.questions()
+    later, delta = 0.0, delta_of(size)
+    if columns is not None:
+        wanted = max(1200, 400 * math.sqrt(columns)) / size
+        most = MOST if columns else MOST_FOR_LABELS
+        later = min(max(wanted, budget * math.sqrt(LEAST)), budget * math.sqrt(most))
+    rare = RARE_VALUES * delta if later else 0.0
+    if spent["delta"] + rare > delta / 2:
+        raise ValueError(
+            f"the schema has spent δ = {spent['delta']:g}: delta must be 2.5 times that"
+        )
+    manifest = learner.learn(manifest, NoisedStatistics(later, rare, stream))
+    order = 4.3 / math.hypot(budget, spent["mu"] if config.noise_multiplier else 0)
+    cost = Preparation(math.hypot(count, spent["mu"]), later, spent["delta"] + rare, order)
+    return Prepared(manifest, cost, stream._child("split")._words(4).tobytes().hex())

@@ -1,0 +1,279 @@
+"""A trainer is a task, an objective and an update rule."""
+
+import contextlib
+import math
+import sys
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from typing import Any, Generic, TypeVar
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+from tqdm import tqdm
+
+from ..dp.sharding import local
+from ..ops.noise import NoiseStream
+from ..report import Page
+from ..tasks.task import Batch, Task
+from .config import RunConfig, chosen
+
+C = TypeVar("C", bound=RunConfig)
+T = TypeVar("T", bound=Task)
+
+
+class Part(Generic[C, T]):
+    """What an objective and a rule have in common. All randomness comes from children of a stream,
+    named by purpose and step, so that a step can be replayed however its batch is cut."""
+
+    quiet = True
+
+    def __init__(self, config: C, task: T, optimizer: Optimizer) -> None:
+        self.config, self.task, self.optimizer, self.ranks = config, task, optimizer, task.ranks
+        self.stream = NoiseStream(config.seed)
+        self.saved: dict[str, Any] = {}  # other modules and optimizers to checkpoint
+
+    def start(self) -> None:
+        """Called before the first step, and again after each evaluation."""
+
+    def say(self, text: str) -> None:
+        if not self.quiet and self.ranks.first:
+            tqdm.write(text, file=sys.stderr)
+
+    def notices(self) -> list[str]:
+        """What the user should know before the run starts."""
+        return []
+
+    def metrics(self, test: T) -> dict[str, Any]:
+        return {}
+
+    def guarantee(self) -> str | None:
+        """In plain words. An objective's goes before the rule's."""
+        return None
+
+    def illustrate(self, public: Page, private: Page) -> None:
+        """Adds sections to the two reports."""
+
+    def private_files(self) -> dict[str, str | bytes]:
+        return {}
+
+    def state_dict(self) -> dict[str, Any]:
+        """What a resumed run needs beside the model, the optimizer and the stream."""
+        return {name: part.state_dict() for name, part in self.saved.items()}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        for name, part in self.saved.items():
+            part.load_state_dict(state[name])
+
+
+class Objective(Part[C, T]):
+    """What is minimised: here the task's own loss, and in a subclass what `loss` returns."""
+
+    batch: Batch  # while `loss` runs. A rank with nothing to do has a row but no positions.
+
+    def losses(self, batches: Iterable[Batch]) -> Iterator[Tensor]:
+        if type(self).loss is Objective.loss:
+            yield from self.task.losses(batches)
+            return
+        for self.batch in batches:
+            yield self.loss(self.batch.rows, self.batch.words)
+
+    def loss(self, rows: np.ndarray, words: np.ndarray | None) -> Tensor:
+        raise NotImplementedError
+
+    def members(self) -> np.ndarray | None:
+        """The rows that the model learns from, if not all."""
+        return None
+
+    def rows(self, index: int) -> np.ndarray | None:
+        """This step's batch, if it is not the plain rule's choice."""
+        return None
+
+    def stepping(self, index: int, rows: np.ndarray) -> contextlib.AbstractContextManager[None]:
+        """Around each of the plain rule's steps."""
+        return contextlib.nullcontext()
+
+    @property
+    def positions(self) -> np.ndarray:
+        return chosen(self.batch.positions)
+
+    def counts(self) -> np.ndarray:
+        """Each rank's examples in the micro-batch in hand."""
+        return self.ranks.table(len(self.positions))[:, 0].astype(int)
+
+    def together(self, *tensors: Tensor) -> list[Tensor]:
+        """All ranks' rows of the micro-batch in hand, for a loss that compares examples. This
+        rank's rows get the gradient that one process would give them."""
+        if self.ranks.size == 1:
+            return list(tensors)
+        counts, own = self.counts(), [t[: len(self.positions)] for t in tensors]
+        scale = counts.sum() / max(1, len(self.positions))  # the rule weights by this rank's rows
+        joined = []
+        for whole, rows in zip(self.ranks.stacked(own), own, strict=True):
+            parts = list(whole.split(counts.tolist()))
+            if rows.requires_grad:
+                parts[self.ranks.rank] = rows.detach() + (rows - rows.detach()) * scale
+            joined.append(torch.cat(parts))
+        return joined
+
+    def keep_in_step(self, helper: Optimizer) -> None:
+        """For an optimizer that steps inside `loss`: it takes the mean gradient of all ranks."""
+
+        def average(*_: Any) -> None:
+            self.ranks.sum_gradients(helper, len(self.positions) / self.counts().sum())
+
+        if self.ranks.size > 1:
+            helper.register_step_pre_hook(average)
+
+
+class Rule(Part[C, T], ABC):
+    """How batches are drawn, and how their gradients become an update."""
+
+    def __init__(self, config: C, task: T, optimizer: Optimizer) -> None:
+        super().__init__(config, task, optimizer)
+        self.steps = total_steps(config, task.size)
+        self.findings: list[str] = []  # about the steps so far, so shown only after a checkpoint
+
+    @abstractmethod
+    def step(self, index: int, objective: Objective[C, T]) -> Tensor:
+        """Updates the weights, and returns the mean loss of this rank's examples."""
+
+    @contextlib.contextmanager
+    def batches(
+        self, index: int, rows: np.ndarray, pieces: list[np.ndarray], views: int = 1
+    ) -> Iterator[list[Batch]]:
+        """These positions of `rows`, to be run within the context, which seeds their dropout."""
+        words = self.stream._child(f"augmentation and dropout {index}")._words(
+            1 + len(rows) * views
+        )
+        seed, words = int(words[0]), words[1:].reshape(-1, views)
+        random = self.config.augment or self.task.takes_words
+        with seeded((seed + self.ranks.rank) % 2**64):
+            yield [
+                Batch(rows[p].repeat(views), words[p].ravel() if random else None, p.repeat(views))
+                for p in pieces
+            ]
+
+    def notices(self) -> list[str]:
+        seeded_noise = getattr(self.config, "noise_seed", None) is not None
+        return ["The noise is seeded: this run is NOT private."] if seeded_noise else []
+
+    def progress(self, steps: int) -> dict[str, float]:
+        """Figures that hold up to this many steps, known in advance."""
+        return {}
+
+    def observed(self) -> dict[str, float]:
+        """Figures about the steps so far that may be published."""
+        return {}
+
+    def close(self) -> None:
+        """Leaves the module as an ordinary one."""
+
+
+@dataclass
+class Trainer(Generic[C, T]):
+    task: T
+    objective: Objective[C, T]
+    rule: Rule[C, T]
+
+    def __post_init__(self) -> None:
+        self.config, self.optimizer, self.steps = (
+            self.rule.config,
+            self.rule.optimizer,
+            self.rule.steps,
+        )
+        self.parts: tuple[Part[C, T], ...] = self.rule, self.objective
+
+    def start(self) -> None:
+        self.objective.start()
+        self.task.module.train()
+        self.rule.start()
+
+    def set_learning_rate(self, index: int) -> None:
+        for group in self.optimizer.param_groups:
+            group["lr"] = learning_rate(self.config, index, self.steps)
+
+    def step(self, index: int) -> Tensor:
+        self.set_learning_rate(index)
+        return self.rule.step(index, self.objective)
+
+    def advance(self, indices: range) -> Iterator[Tensor]:
+        """The one training loop. It takes these steps, and yields their losses."""
+        self.start()
+        yield from map(self.step, indices)
+        finite = all(local(p).isfinite().all() for p in self.task.module.parameters())
+        if not self.task.ranks.table(finite).all():
+            raise ValueError("training diverged, and the weights are not finite: lower lr")
+
+    def fit(self, steps: int | None = None) -> "Trainer[C, T]":
+        """In memory and in silence: a shadow model, a student, a trial. `steps` stops early."""
+        try:
+            for _ in self.advance(range(min(self.steps, steps or self.steps))):
+                pass
+        finally:
+            self.rule.close()
+        return self
+
+    def state_dict(self) -> dict[str, Any]:
+        return self.objective.state_dict() | self.rule.state_dict()
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        for part in self.parts:
+            part.load_state_dict(state)
+
+
+@dataclass(frozen=True)
+class Method(Generic[C, T]):
+    """A recipe for a trainer."""
+
+    rule: Callable[[C, T, Optimizer], Rule[C, T]]
+    complete: Callable[[C, T], C]  # fills in the batch size, epochs, optimizer and learning rate
+    objective: Callable[[C, T, Optimizer], Objective[C, T]] = Objective
+    outputs: Callable[[C, T], Tensor] = lambda config, task: task.outputs()  # as it is deployed
+
+    def trainer(self, config: C, task: T) -> Trainer[C, T]:
+        """`config` leaves nothing to choose."""
+        optimizer = make_optimizer(config, task.module)
+        objective = self.objective(config, task, optimizer)  # which may add parameters
+        return Trainer(task, objective, self.rule(config, task, optimizer))
+
+
+def make_optimizer(config: RunConfig, module: nn.Module) -> Optimizer:
+    parameters, lr = [p for p in module.parameters() if p.requires_grad], chosen(config.lr)
+    if config.optimizer == "sgd":
+        return torch.optim.SGD(parameters, lr, config.momentum, weight_decay=config.weight_decay)
+    betas = config.momentum, config.beta2
+    return torch.optim.AdamW(parameters, lr, betas, weight_decay=config.weight_decay, fused=True)
+
+
+@contextlib.contextmanager
+def seeded(seed: int) -> Iterator[None]:
+    """As fork_rng with manual_seed, which together cost more than a small model's step."""
+    gpus = torch.cuda.default_generators if torch.cuda.is_initialized() else ()
+    states = [(generator, generator.get_state()) for generator in (torch.default_generator, *gpus)]
+    try:
+        for generator, _ in states:
+            generator.manual_seed(seed)
+        yield
+    finally:
+        for generator, state in states:
+            generator.set_state(state)
+
+
+def steps_per_epoch(config: RunConfig, size: int) -> int:
+    return math.ceil(size / chosen(config.batch_size))
+
+
+def total_steps(config: RunConfig, size: int) -> int:
+    return getattr(config, "steps", None) or chosen(config.epochs) * steps_per_epoch(config, size)
+
+
+def learning_rate(config: RunConfig, step: int, steps: int) -> float:
+    rising, peak = int(config.warmup * steps), chosen(config.lr)
+    if step < rising:
+        return peak * (step + 1) / rising
+    done = (step - rising) / (steps * getattr(config, "horizon", 1) - rising)
+    shapes = {"constant": 1, "linear": 1 - done, "cosine": (1 + math.cos(math.pi * done)) / 2}
+    return peak * shapes[config.schedule]

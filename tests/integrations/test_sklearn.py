@@ -1,0 +1,47 @@
+import pickle
+
+import numpy as np
+import pandas as pd
+import pytest
+from sklearn.datasets import load_breast_cancer
+from sklearn.model_selection import train_test_split
+from sklearn.pipeline import make_pipeline
+from sklearn.preprocessing import FunctionTransformer
+from sklearn.utils.estimator_checks import check_estimator
+
+from privkernels.sklearn import PrivateClassifier, PrivateRegressor
+
+pytestmark = pytest.mark.filterwarnings("ignore:.*rows added nothing", "ignore:.*too few")
+
+
+@pytest.mark.parametrize("kind", [PrivateClassifier, PrivateRegressor])
+def test_scikit_learns_own_checks(kind):
+    results = check_estimator(kind(epochs=2, noise_seed=0), on_fail=None, on_skip=None)
+    failed = {r["check_name"]: r["exception"] for r in results if r["status"] == "failed"}
+    assert failed.keys() <= {"check_classifiers_classes"}, failed
+    assert len(results) > 40
+
+
+def test_breast_cancer_unscaled_and_in_a_pipeline():
+    x, new, y, truth = train_test_split(*load_breast_cancer(return_X_y=True), random_state=0)
+    model = make_pipeline(
+        FunctionTransformer(lambda x: 1000 * x), PrivateClassifier(noise_seed=0)
+    ).fit(x, y)
+    assert model.score(new, truth) >= 0.92
+    assert 0 < model[-1].preparation_epsilon_ < model[-1].epsilon_ <= 3
+
+
+def test_a_data_frame_with_groups_and_a_rare_class():
+    draws = np.random.default_rng(0)
+    frame = pd.DataFrame(
+        {"ward": draws.choice(["a", "b", None], 1500), "age": draws.normal(60, 9, 1500)}
+    )
+    stay = frame.age * 50 + 900 * (frame.ward == "a")
+    labels = np.where(stay > 3300, "long", "short").astype(object)
+    labels[:200], groups = "Rare Syndrome", np.r_[np.zeros(200), np.arange(1300)]
+    with pytest.warns(UserWarning, match="200 rows added nothing"):
+        classifier = PrivateClassifier(noise_seed=0).fit(frame, labels, groups)
+    assert classifier.classes_.tolist() == ["long", "short"]
+    assert b"Rare" not in pickle.dumps(classifier)
+    assert classifier.score(frame[200:], labels[200:]) > 0.9
+    assert PrivateRegressor(noise_seed=0).fit(frame, stay).score(frame, stay) > 0.9

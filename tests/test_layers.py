@@ -1,0 +1,38 @@
+"""Imports run one way."""
+
+import ast
+import graphlib
+from pathlib import Path
+
+import privkernels
+
+ROOT = Path(privkernels.__file__).parent
+LAYERS = [
+    "cli", "audit integrations deploy bench", "methods", "training", "tasks", "report similarity",
+    "dp", "models losses", "data", "runtime", "ops",
+]  # fmt: skip
+DEPTH = {name: depth for depth, names in enumerate(LAYERS) for name in names.split()}
+
+
+def imported(path):
+    """The modules that it imports when it runs, those within functions among them."""
+    pending, package = [ast.parse(path.read_text())], path.relative_to(ROOT).parent.parts
+    while pending:
+        node = pending.pop()
+        if isinstance(node, ast.ImportFrom) and node.level:
+            base = [*package[: len(package) + 1 - node.level], *(node.module or "").split(".")]
+            for alias in node.names:
+                folder, own = ROOT.joinpath(*base), ROOT.joinpath(*base, alias.name)
+                places = own.with_suffix(".py"), own / "__init__.py", folder / "__init__.py"
+                yield next(filter(Path.exists, (*places, folder.with_suffix(".py"))))
+        elif not (isinstance(node, ast.If) and "TYPE_CHECKING" in ast.dump(node.test)):
+            pending += ast.iter_child_nodes(node)
+
+
+def test_imports_run_one_way():
+    graph = {path: set(imported(path)) for path in ROOT.rglob("*.py")}
+    for path, targets in graph.items():
+        for target in targets:
+            own, other = (p.relative_to(ROOT).parts[0].removesuffix(".py") for p in (path, target))
+            assert DEPTH.get(own, -1) <= DEPTH.get(other, 99), f"{path} imports {target}"
+    graphlib.TopologicalSorter(graph).prepare()
