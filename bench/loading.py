@@ -81,7 +81,9 @@ if __name__ == "__main__":
     args = parser.parse_args()
     if args.one:
         name, ending, *paths = args.one
-        print(json.dumps(measure(ours if name == "ours" else FORMATS[ending][1], *map(Path, paths))))
+        print(
+            json.dumps(measure(ours if name == "ours" else FORMATS[ending][1], *map(Path, paths)))
+        )
     else:
         print("| format | rows | time | ÷ pandas | memory | ÷ pandas |\n" + "| --- " * 6 + "|")
         for ending, rows in (case.split(":") for case in args.cases):

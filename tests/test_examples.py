@@ -8,9 +8,9 @@ from pathlib import Path
 
 import pytest
 import torch
-from PIL import Image
 
 import privkernels as pk
+from experiments.visits import visits
 from privkernels.bench import ops
 
 ROOT = Path(__file__).parents[1]
@@ -25,13 +25,10 @@ def test_readme(tmp_path, monkeypatch):
 
 
 def test_readme_commands(cli):
-    for folder, count in (("my-images", 100), ("new-images", 2)):
-        for number in range(count):
-            path = Path(folder, "ab"[number % 2], f"{number}.png")
-            path.parent.mkdir(parents=True, exist_ok=True)
-            Image.new("L", (8, 8), number + 150 * (number % 2)).save(path)
+    visits(1500, 1000, 0).assign(readmitted=[0, 1] * 750).to_excel("visits.xlsx", index=False)
+    visits(9, 5, 1).to_csv("new-visits.csv", index=False)
     shorter = {
-        "train dpsgd": "--epochs 1 --image-size 8 --accountant rdp",
+        "train dpsgd": "--epochs 1 --accountant rdp",
         "audit membership": "--shadows 0",
         "bench --suite": "--only mlp --seconds 0.01",
     }

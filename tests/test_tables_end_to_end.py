@@ -120,7 +120,7 @@ def test_one_added_unit_shows_in_nothing_published(cli, no_plots, flags, hostile
 def test_a_key_of_one_json_record_is_no_column(cli, no_plots):
     names = ("who", "age", "place", "label")
     records = [
-        {"hostile": 1, "label": "well"},
+        {"hostile": 1, "hostile\ud800": 1, "label": "well"},
         *(dict(zip(names, r.split(","), strict=True)) for r in ROWS),
     ]
     Path("a.jsonl").write_text("\n".join([*map(json.dumps, records), "{broken"]))
@@ -128,6 +128,63 @@ def test_a_key_of_one_json_record_is_no_column(cli, no_plots):
     assert "hostile" not in published("r")
     assert {"age", "place"} <= saved("r")["columns"].keys()
     assert "line 902" in Path("r/private/unusable.csv").read_text()
+
+
+def test_a_key_of_one_json_record_is_no_label(cli, no_plots):
+    records = [{"x,y": "1"}, *({"age": i % 60, "x": i % 2, "y": i % 3 // 2} for i in range(900))]
+    Path("a.jsonl").write_text("\n".join(map(json.dumps, records)))
+    cli(f"train dpsgd --data a.jsonl --label x,y {QUICK} --noise-seed 0 --out r")
+    assert saved("r")["classes"] == ["x", "y"]
+
+
+def test_a_partition_is_no_split(cli, no_plots):
+    for job, rows in (("train driver", 1), ("tester", 1), ("cook", 98)):
+        Path(f"d/job={job}").mkdir(parents=True)
+        pd.DataFrame({"x": range(rows), "label": np.arange(rows) % 2}).to_parquet(
+            f"d/job={job}/0.parquet"
+        )
+    found = cli("train plain --data d --epochs 1")
+    assert found["train_examples"] + found["test_examples"] == 100
+
+
+def test_rows_without_an_id_count_in_nothing(cli, no_plots):
+    manifests = []
+    for extra in ([], [f"{who},1e6,Hostile,sick" for who in ("", "nan", "null")]):
+        table("P1,3,bar,well", *extra)
+        run = cli(f"train dpsgd --data a.csv {QUICK} --unit who --noise-seed 0")["run"]
+        manifests.append(saved(run)["manifest"])
+    assert manifests[0] == manifests[1]
+    assert "1 ids differ from another only by case" in cli.errors
+
+
+def test_one_item_changes_no_type(no_plots):
+    x, y = np.zeros((600, 2)), [0, 1] * 300
+    config = pk.DPSGDConfig(noise_multiplier=1, accountant="rdp", epochs=1, noise_seed=0)
+    assert saved(pk.train(config, data=(x, [None, *y[1:]]))["run"])["classes"] == [0, 1]
+    with pytest.raises(ValueError, match="both numbers and texts"):
+        pk.train(config, data=(x, ["?", *y[1:]]))
+    images = [(np.zeros((1, 4, 4), np.uint8 if i else np.float32), i % 2) for i in range(9)]
+    with pytest.raises(ValueError, match="the first is float32"):
+        pk.train(config, data=images)
+
+
+@pytest.mark.parametrize(
+    ("first", "then", "cause"),
+    [
+        ("a.npz --noise-seed 0", None, "noise_seed"),
+        ("digits", None, "without privacy"),
+        ("a.npz", "who", "unit is the row"),
+    ],
+)
+def test_a_preparation_is_not_reused_on_other_terms(cli, monkeypatch, first, then, cause):
+    rows = np.arange(900)
+    np.savez("a.npz", x=np.random.default_rng(0).normal(size=(900, 8, 8)), y=rows % 2, who=rows)
+    monkeypatch.setattr(Trainer, "step", lambda *_: 1 / 0)
+    with pytest.raises(ZeroDivisionError):
+        cli(f"train dpsgd --data {first} {QUICK} --out r")
+    config = pk.DPSGDConfig(data="a.npz", out="r", resume=True, unit=then)
+    with pytest.raises(ValueError, match=cause):
+        pk.train(config)
 
 
 def test_counts_and_the_split_are_secret_and_a_person_is_one_unit(cli, no_plots, monkeypatch):
@@ -177,6 +234,10 @@ def test_describe_tells_the_header_or_charges_for_more(cli, refusal, no_plots):
     assert draft["size"] is draft["classes"] is draft["spent"] is None
     Path("b.csv").write_text("a,outcome\n1,2\n")
     assert cli("describe b.csv")["columns"].keys() == {"a", "outcome"}
+    Path("b.csv").write_text("#,name,outcome\n1,Ann,2\n")
+    assert cli("describe b.csv")["columns"].keys() == {"#", "name", "outcome"}
+    Path("b.csv").write_text("# name,outcome\nAnn,2\n")
+    assert "may be the header" in refusal("describe b.csv")
 
     draft["columns"] = {
         "age": {"range": [0, 99]},

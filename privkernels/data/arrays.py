@@ -3,6 +3,7 @@
 import contextlib
 import zipfile
 import zlib
+from numbers import Real
 from pathlib import Path
 from typing import Any
 
@@ -64,11 +65,22 @@ def as_inputs(x: Any, where: object) -> Any:
     return x
 
 
+def _as_labels(y: Any) -> tuple[np.ndarray, bool]:
+    """Also whether texts and numbers are mixed. A None among numbers leaves them numbers."""
+    if (found := as_array(y)).dtype.kind not in "OU":
+        return found, False
+    cells = np.asarray(y, object).ravel()
+    numbers = [isinstance(cell, Real) for cell in cells if cell is not None and str(cell) != "nan"]
+    if numbers and all(numbers):
+        return found.astype(np.float64), False
+    return found, any(numbers)
+
+
 def from_arrays(x: Any, y: Any, where: object, ids: Any = None) -> Arrays:
     """Without `y`, the examples have no labels."""
-    x, labels = as_inputs(x, where), None
+    x, labels, mixed = as_inputs(x, where), None, False
     if y is not None:
-        y = as_array(y)
+        y, mixed = _as_labels(y)
         if y.ndim not in (1, 2) or len(x) != len(y) or not y.size:
             raise ValueError(
                 f"{where}: x {x.shape} and y {y.shape} must have one row and one label per example"
@@ -78,7 +90,7 @@ def from_arrays(x: Any, y: Any, where: object, ids: Any = None) -> Arrays:
     if ids is not None and (np.ndim(ids := as_array(ids)) != 1 or len(ids) != len(x)):
         raise ValueError(f"{where} has {len(x)} rows, but its units have shape {ids.shape}")
     cells = None if ids is None else Cells(typed(ids.tolist()))
-    return Arrays(where=str(where), x=x, labels=labels, ids=cells)
+    return Arrays(where=str(where), x=x, labels=labels, ids=cells, mixed_labels=mixed)
 
 
 def digits() -> Arrays:

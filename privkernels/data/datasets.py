@@ -52,7 +52,8 @@ def _drawn(dataset: Any, row: int, word: int, where: object) -> tuple[Any, Any]:
 
 def _checked(items: Iterator[Any], like: np.ndarray, where: object) -> Iterator[np.ndarray]:
     for row, x in enumerate(map(as_array, items)):
-        if x.shape != like.shape or not np.can_cast(x.dtype, like.dtype, "same_kind"):
+        rescaled = x.ndim > 1 and (x.dtype.kind == "f") != (like.dtype.kind == "f")  # as pixels are
+        if x.shape != like.shape or rescaled or not np.can_cast(x.dtype, like.dtype, "same_kind"):
             raise ValueError(
                 f"item {row} of {where} is {x.dtype} {x.shape}, but the first is "
                 f"{like.dtype} {like.shape}"

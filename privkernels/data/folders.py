@@ -17,7 +17,7 @@ PARTS = ("train(?:ing)?", "test(?:ing)?", "val(?:id(?:ation)?)?|dev|eval(?:uatio
 
 def parts(paths: Iterable[Path]) -> tuple[list[Path], list[Path]]:
     """Those named for training, and those for testing or else for validation."""
-    paths = sorted(paths)
+    paths = sorted(path for path in paths if "=" not in path.name)  # that names a cell, as in Hive
     train, test, validation = (
         [
             p

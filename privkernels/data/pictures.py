@@ -28,8 +28,8 @@ def hidden(path: PurePath) -> bool:
 
 
 def _eight_bits(pixels: np.ndarray) -> np.ndarray:
-    """By the least usual depth that holds this image's own values: a scanner's 12 bits come in files
-    of 16. Values from 0.0 to 1.0 span the scale, and negative ones shift it."""
+    """By the least usual depth that holds this image's own values: a scanner's 12 bits come in
+    files of 16. Values from 0.0 to 1.0 span the scale, and negative ones shift it."""
     pixels = np.nan_to_num(pixels.astype(np.float64), nan=0, posinf=0, neginf=0)
     pixels, fractional = pixels - pixels.min(initial=0), (pixels % 1).any()
     if pixels.max() <= 1 and fractional:

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import sys
 import tempfile
 import zipfile
 import zlib
@@ -107,6 +108,8 @@ def _folder(folder: Path, manifest: Manifest, options: Options) -> Sources:
     if not train:
         inner = folders.parts({path.parent for path in tables} - {folder})
         train, test = ([path for path in tables if path.parent in own] for own in inner)
+    if train and (others := [path for path in tables if path not in train + test]):
+        print(f"{folder}: left out {len(others)} tables, as {others[0].name}", file=sys.stderr)
     first = _table(train or tables, folder, manifest, options)
     if not (train and test):
         return first, None

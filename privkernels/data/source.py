@@ -1,5 +1,6 @@
 """Records that have been framed but not yet interpreted, and the one way to their examples."""
 
+import sys
 import warnings
 from abc import ABC, abstractmethod
 from collections import Counter
@@ -15,7 +16,7 @@ from . import spill
 from .examples import Examples, Problem, Units, check_framing, digests
 from .labels import Labels
 from .manifest import Manifest
-from .statistics import EXACT, Statistics
+from .statistics import EXACT, NOBODY, Statistics
 from .tables.cells import Cells
 
 
@@ -56,9 +57,11 @@ class Source(ABC):
         check_framing(self.where, self.problems, len(self))
         self._digests: np.ndarray | None = None
         self._named: np.ndarray | None = None
+        self.units: np.ndarray | None = None
         if self.ids is not None:
             self._digests, self._named = units_of(self.ids)
-        self.units = None if self._digests is None else Units.of(self._digests).codes
+            # A row without an id may be anyone's, so it counts in no statistic.
+            self.units = np.where(self._named, Units.of(self._digests).codes, NOBODY)
 
     @abstractmethod
     def __len__(self) -> int: ...
@@ -80,8 +83,16 @@ class Source(ABC):
         usual = "classify" if manifest.classes else "regress" if manifest.target_range else None
         self.declared = manifest.but(task=manifest.task or usual)
 
-    def warn(self, manifest: Manifest) -> None:  # noqa: B027
+    def warn(self, manifest: Manifest) -> None:
         """Of what the owner should know."""
+        if self.ids is not None and self.units is not None:
+            named = self.units != NOBODY
+            if merged := len(np.unique(self.ids.codes[named])) - len(np.unique(self.units[named])):
+                print(
+                    f"{merged} ids differ from another only by case, spaces or zeros, and count as "
+                    "the same person. If they are other people, rename them.",
+                    file=sys.stderr,
+                )
 
     def questions(self, manifest: Manifest) -> int:
         """About how many columns are to be learnt. The header and the manifest settle that."""
@@ -103,7 +114,7 @@ class Source(ABC):
         if self.units is None:
             count = max(2, round(statistics.total(np.ones((len(self), 1)), None, 1, share)[0]))
             return manifest.but(size=count, rows=count)
-        sizes = np.bincount(self.units)[:, None]
+        sizes = np.unique(self.units[self.units != NOBODY], return_counts=True)[1][:, None]
         count = max(2, round(statistics.total(np.ones_like(sizes), None, 1, 0.8 * share)[0]))
         # Only for the report, so units count for no more than this.
         rows = statistics.total(sizes, None, 16, 0.2 * share)[0]
@@ -200,6 +211,7 @@ class Arrays(Source):
     x: Any
     files: list[str] | None = None  # an image folder's
     names: list[str] = field(default_factory=list)  # of the class indices, from a header
+    mixed_labels: bool = False  # numbers beside texts, all of which are then read as texts
 
     def __len__(self) -> int:
         return len(self.x)
@@ -214,6 +226,11 @@ class Arrays(Source):
         if indexed and len(self.names) > 1 and not manifest.classes and manifest.task != "regress":
             manifest = manifest.but(task="classify", class_names=self.names)
             manifest = manifest.but(classes=[*range(len(self.names))] if options.strict else None)
+        if self.mixed_labels and options.strict:
+            raise ValueError(
+                f"{self.where} has both numbers and texts as labels, so one record could change "
+                "how the others are read: give them one type"
+            )
         if manifest.columns and options.training:
             raise ValueError(f"the schema has rules for columns, but {self.where} is no table")
         if manifest.unit and self.ids is None and options.training:

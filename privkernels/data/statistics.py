@@ -1,6 +1,8 @@
-"""The only questions that are asked of a whole data set. dp/statistics.py answers them with noise."""
+"""The only questions that are asked of a whole data set. dp/statistics.py adds the noise."""
 
 import numpy as np
+
+NOBODY = -1  # the unit of a row that has none
 
 
 class Statistics:

@@ -64,7 +64,7 @@ class Tabular(Source):
             check_framing(table.where, table.malformed, len(table))
         labelled, training = options.labelled, options.training
         manifest, header = _with_target(manifest), list(table.spellings)
-        names = label_names(manifest.label, header) if labelled else []
+        names = label_names(manifest.label, [] if table.keys else header) if labelled else []
         unit = normal(manifest.unit) if manifest.unit and labelled else None
         needed = dict.fromkeys(names, ": name it with --label")
         needed |= {unit: ", which --unit names"} if unit and training else {}
@@ -105,7 +105,8 @@ class Tabular(Source):
 
     def _with_header(self, manifest: Manifest, header: Sequence[str]) -> Manifest:
         """A rule for every column but the label's. The unit's is never a feature."""
-        labels, only = label_names(manifest.label, header), normal(self.text_column)
+        labels = label_names(manifest.label, [] if self.table.keys else header)
+        only = normal(self.text_column)
         if only and only not in header:
             raise ValueError(
                 f"{self.where} has no column {only!r}: it has {', '.join(header[:12])}"
@@ -210,6 +211,7 @@ class Tabular(Source):
 
     def warn(self, manifest: Manifest) -> None:
         """To the owner, who may see the data."""
+        super().warn(manifest)
         for name, rule in manifest.columns.items():
             if name == normal(manifest.unit) or name not in self.table.spellings:
                 continue

@@ -21,7 +21,8 @@ def export_split(
     config = finished.config(CONFIGS[settings.method])
     if not isinstance(config, SplitModelConfig):
         raise ValueError(
-            f"{run} is a {settings.method} run: only split models are exported in parts; see --format onnx"
+            f"{run} is a {settings.method} run: only split models are exported in parts; see "
+            "--format onnx"
         )
     if not 0 <= device_number < settings.devices:
         raise ValueError(f"device_number must be under the run's {settings.devices} devices")

@@ -98,7 +98,7 @@ def _scale_free(g: _Graph, x: str) -> str:
 
 
 def _block(g: _Graph, name: str, rule: Rule) -> tuple[int, str, str]:
-    """The input's type, the flag for a missing cell, and the rest, as data/tables/features.py has them."""
+    """The input's type, the flag for a missing cell, and the rest, as in features.py."""
     if rule == "number" or "range" in rule:
         missing = g.Or(g.IsNaN(name), g.IsInf(name))
         x = g.Where(missing, 0.0, name)
@@ -109,8 +109,8 @@ def _block(g: _Graph, name: str, rule: Rule) -> tuple[int, str, str]:
         )
     if not isinstance(rule, dict):
         raise ValueError(
-            f"column {name} is read by hashing (the rule {rule}), which ONNX lacks. Give it a range "
-            'or categories in --schema, or "ignore" it, and train again'
+            f"column {name} is read by hashing (the rule {rule}), which ONNX lacks. Give it a "
+            'range or categories in --schema, or "ignore" it, and train again'
         )
     lower = g.StringNormalizer(name, case_change_action="LOWER", is_case_sensitive=1, locale="C")
     missing = g.Equal(g.lookup(lower, dict.fromkeys(MISSING, 0)), 0)

@@ -244,7 +244,7 @@ def _one_step(sigma: float, rate: float, interval: float) -> Any:
 
 def losses_on_the_way(run: Entry, steps: int, delta: float, mechanism: str, mu: float = 0.0) -> Any:
     """The loss distribution of a run's first `steps`, and of a Gaussian release, if PLD applies.
-    On the whole run's grid, one step's distribution, which is most of the work, serves every time."""
+    On the whole run's grid, one step's distribution (most of the work) serves every time."""
     sigma, rate, _ = run
     whole = renyi_epsilon((run,), _delta("delta", delta))
     interval = _interval((run,), whole) if mechanism == "pld" and delta >= FINEST_PLD else None

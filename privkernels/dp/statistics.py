@@ -6,7 +6,7 @@ from statistics import NormalDist
 import numpy as np
 import torch
 
-from ..data.statistics import Statistics, by_count
+from ..data.statistics import NOBODY, Statistics, by_count
 from ..ops.noise import NoiseStream, add_noise_
 
 
@@ -47,7 +47,7 @@ class NoisedStatistics(Statistics):
     ) -> dict[int, float]:
         """The weighted Gaussian mechanism of Gopi et al. (2020). A key that one owner could have
         made is never considered, so one that an owner brings into play has a count of at most 2."""
-        keys, owners = _first_keys(keys, owners, most)
+        keys, owners = _first_keys(keys[owners != NOBODY], owners[owners != NOBODY], most)
         counts = np.bincount(keys, np.bincount(owners)[owners] ** -0.5)
         candidates = np.flatnonzero(counts > 1)
         candidates = candidates[np.argsort(-counts[candidates], kind="stable")]
@@ -59,7 +59,9 @@ class NoisedStatistics(Statistics):
 
 
 def _weights(units: np.ndarray | None, rows: int) -> np.ndarray:
-    return np.ones(rows) if units is None else 1 / np.bincount(units)[units]
+    if units is None:
+        return np.ones(rows)
+    return (units != NOBODY) / np.bincount(units - NOBODY)[units - NOBODY]
 
 
 def _first_keys(keys: np.ndarray, owners: np.ndarray, most: int) -> tuple[np.ndarray, np.ndarray]:

@@ -78,12 +78,17 @@ class _Private(BaseEstimator):
         return {f"{name}": column for name, column in zip(names, columns, strict=True)}
 
     def _manifest(self, rows: int, groups: Any) -> Manifest:
-        """The numbers of rows and of groups count as public."""
+        """The numbers of rows and of groups count as public, unless the schema has them."""
         content = {str(name): rule for name, rule in (self.schema or {}).items()}
-        size = rows
+        found, size = manifests.checked(content, "schema"), rows
+        if (found.unit or found.spent) and bool(found.unit) != (groups is not None):
+            raise ValueError(
+                f"the schema protects each {found.unit or 'row'}, so fit "
+                f"{'needs those ids as' if found.unit else 'takes no'} groups"
+            )
         if groups is not None:
             size = Units.of(units_of(Cells(typed(list(groups))))[0]).size
-        return manifests.checked(content, "schema").but(task=self._task, size=size, rows=rows)
+        return found.but(task=self._task, size=found.size or size, rows=found.rows or rows)
 
     def _fit(self, X: Any, y: np.ndarray, groups: Any, **declared: Any) -> Manifest:
         columns = self._columns(X, reset=True)
@@ -142,7 +147,8 @@ class PrivateClassifier(ClassifierMixin, _Private):
     the `groups` that `fit` is given. It takes unscaled arrays and DataFrames, with gaps.
 
     The classes, and the columns' types and ranges, are learnt within that budget unless `classes`
-    and `schema` declare them. `random_state` fixes the initial weights, and never the noise.
+    and `schema` declare them. The numbers of rows and groups count as public.
+    `random_state` fixes the initial weights, and never the noise.
     `noise_seed` does, for tests, and the model is then not private.
     Every fit, as in a cross-validation, spends its own budget, and so would a fitted scaler.
     """
@@ -167,8 +173,8 @@ class PrivateClassifier(ClassifierMixin, _Private):
     ) -> None:
         super().__init__(
             epsilon, delta=delta, schema=schema, model=model, epochs=epochs, batch_size=batch_size,
-            lr=lr, max_grad_norm=max_grad_norm, rows_per_unit=rows_per_unit, random_state=random_state,
-            noise_seed=noise_seed,
+            lr=lr, max_grad_norm=max_grad_norm, rows_per_unit=rows_per_unit,
+            random_state=random_state, noise_seed=noise_seed,
         )  # fmt: skip
         self.classes = classes
 

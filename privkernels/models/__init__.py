@@ -25,7 +25,10 @@ IMAGE_MODELS: dict[str, Callable[..., nn.Module]] = {
     r"wrn-?(\d+)-(\d+)": wide_resnet,
     "vit": ViT,
 }
-NAMES = "table, linear, mlp, cnn, resnet18, resnet20, wrn-16-4, vit, words, hf:NAME, timm:NAME or MODULE:FUNCTION"
+NAMES = (
+    "table, linear, mlp, cnn, resnet18, resnet20, wrn-16-4, vit, words, hf:NAME, timm:NAME or "
+    "MODULE:FUNCTION"
+)
 
 
 def default_name(shape: Shape) -> str:

@@ -51,8 +51,8 @@ def _noised_ranking(
     share: float,
 ) -> tuple[float, float]:  # fmt: skip
     """AUC and average precision. The negatives' histogram says where the false-positive rate
-    reaches a few fixed values, and the positives, which may be scarce, are counted between those."""
-    from scipy.special import logit
+    reaches a few fixed values, and the positives, which may be scarce, are counted in between."""
+    from scipy.special import logit, ndtr, ndtri
 
     def counted(bins: np.ndarray, size: int, rows: np.ndarray, own: float) -> np.ndarray:
         found = statistics.histogram(bins[rows], size, None if units is None else units[rows], own)
@@ -62,9 +62,13 @@ def _noised_ranking(
     logits = logit(p).clip(LOGIT_EDGES[0], LOGIT_EDGES[-1])
     size = len(LOGIT_EDGES) - 1
     below = counted(LOGIT_EDGES[1:-1].searchsorted(logits), size, ~hits, 0.2 * share)
-    rates = 1 - np.interp(logits, LOGIT_EDGES, below)
+    rates = ndtr(-np.interp(logits, LOGIT_EDGES, ndtri(below.clip(1e-5, 1 - 1e-5))))
     true = counted(FALSE_RATES[1:-1].searchsorted(rates), len(FALSE_RATES) - 1, hits, 0.8 * share)
-    middle, false = ((edges[1:] + edges[:-1]) / 2 for edges in (true, FALSE_RATES))
+    # Between the counts, a ROC curve is nearly straight in normal quantiles.
+    known, grid = ndtri(FALSE_RATES[1:-1]), np.linspace(-7, 7, 561)
+    lead = np.interp(grid, known, ndtri(true[1:-1].clip(1e-5, 1 - 1e-5)) - known)
+    true, false = np.r_[0, ndtr(grid + lead), 1], np.r_[0, ndtr(grid), 1]
+    middle, false = ((edges[1:] + edges[:-1]) / 2 for edges in (true, false))
     found, wrong = prevalence * middle, (1 - prevalence) * false
     return float(np.diff(true) @ (1 - false)), float(np.diff(true) @ (found / (found + wrong)))
 
@@ -120,14 +124,18 @@ def of_numbers(
     predicted: np.ndarray, y: np.ndarray, unit: float, units: Units, statistics: Statistics,
     share: float,
 ) -> Scores:  # fmt: skip
-    """Both are in eighths of the range, which is `unit` long. Noised errors count up to three."""
+    """Both are in eighths of the range, which is `unit` long."""
 
     def mean(values: np.ndarray, bound: float, own: float) -> float:
         return float(statistics.total(values[:, None], units, bound, own * share)[0]) / count
 
+    def mean_square(errors: np.ndarray, own: float) -> float:
+        """Noised errors count up to four times their mean size, which scales the noise to them."""
+        size = mean(abs(errors), 2, 0.15 * own) + statistics.noise(2, 0.15 * own * share) / count
+        return mean(errors**2, float(np.clip(4 * size, 0.05, 4)) ** 2, 0.85 * own)
+
     count = max(1.0, statistics.total(np.ones((len(y), 1)), units, 1, 0.05 * share)[0])
-    centre = mean(y, 4, 0.05)
-    error = max(0.0, mean((predicted - y) ** 2, 9, 0.5))
-    spread = max(1e-12, mean((y - centre) ** 2, 16, 0.4))
+    error = max(0.0, mean_square(predicted - y, 0.45))
+    spread = max(1e-12, mean_square(y - mean(y, 4, 0.05), 0.45))
     figures = {"rmse": math.sqrt(error) * unit, "r2": float(1 - error / spread)}
     return Scores(figures, {"rmse": math.sqrt(spread) * unit, "r2": 0.0})

@@ -124,7 +124,7 @@ class Supervised(Task):
     @classmethod
     @abstractmethod
     def answers(cls, outputs: Tensor, manifest: Manifest) -> Tensor:
-        """Probabilities [N, classes] or values [N]. It is exported, so it takes torch calls only."""
+        """Probabilities [N, classes] or values [N]. It is exported, so it uses torch alone."""
 
 
 class Classify(Supervised):

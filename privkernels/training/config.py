@@ -42,8 +42,8 @@ class RunConfig:
     multiline: Literal["yes", "no"] | None = None
     """Whether a CSV file's quoted cells may hold line breaks, where its quotes leave a doubt."""
     model: str | None = None
-    """table, linear, mlp, cnn, resnet18, resnet20, wrn-16-4, vit, words, hf:NAME, timm:NAME or MODULE:FUNCTION.
-    This and every other setting left at None is chosen to suit the data's shape."""
+    """table, linear, mlp, cnn, resnet18, resnet20, wrn-16-4, vit, words, hf:NAME, timm:NAME or
+    MODULE:FUNCTION. This and every other setting left at None is chosen to suit the data."""
     epochs: int | None = None
     batch_size: int | None = None
     """Examples per step; under Poisson sampling, their expected number."""

@@ -51,6 +51,9 @@ class Labelled(Reader[Config, Supervised]):
             raise ValueError(f"the method {config.method} takes no teacher")
         if given.units is not None and (given.data is None or not config.learns_columns):
             raise ValueError("units goes with data that is given in Python, and not with pdsgd")
+        by_unit = config.unit or given.units is not None
+        if earlier and by_unit and (config.unit or earlier.unit or "unit") != earlier.unit:
+            raise ValueError(f"the run's unit is {earlier.unit or 'the row'}, and cannot change")
         self.is_public = given.data is None and config.data in reading.BUILT_IN
         self._options = Options(
             training=earlier is None,
@@ -146,7 +149,7 @@ class Labelled(Reader[Config, Supervised]):
         if any(p.is_meta for p in module.parameters()):
             raise ValueError(
                 "the model is on the meta device, so it has no weights: name the function that "
-                "builds it, as model='MODULE:FUNCTION', and shard will keep it from ever being whole"
+                "builds it, as model='MODULE:FUNCTION', and shard keeps it from ever being whole"
             )
         return Classifier(module if sharded else module.to(config.device))
 
@@ -232,7 +235,8 @@ def _class_weights(wishes: tuple[str, ...], manifest: Manifest) -> list[float]:
             weight = math.nan
         if not 0 < weight < 1e9:
             raise ValueError(
-                f"class_weights takes balanced, or CLASS=WEIGHT with one of {', '.join(classes[:12])}"
+                "class_weights takes balanced, or CLASS=WEIGHT with one of "
+                + ", ".join(classes[:12])
             )
     mean = np.dot(weights, shares) if shares and manifest.task == "classify" else 1
     return [weight / float(mean) for weight in weights]

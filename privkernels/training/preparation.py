@@ -38,6 +38,7 @@ class Prepared:
     cost: Preparation | None = None  # None for data that is treated as public
     split: str | None = None  # the secret that decides who is held out
     released: dict[str, Any] = field(default_factory=dict)  # the noised scores, once drawn
+    seeded: bool = False  # its noise came from noise_seed, and protects nothing
 
     def content(self) -> dict[str, Any]:
         cost = self.cost if self.cost is None else dataclasses.asdict(self.cost)
@@ -51,6 +52,7 @@ class Prepared:
             cost,
             content.get("split"),
             content.get("released", {}),
+            content.get("seeded", False),
         )
 
     @classmethod
@@ -96,4 +98,5 @@ def privately(
     manifest = learner.learn(manifest, NoisedStatistics(later, rare, stream))
     order = 4.3 / math.hypot(budget, spent["mu"] if config.noise_multiplier else 0)
     cost = Preparation(math.hypot(count, spent["mu"]), later, spent["delta"] + rare, order)
-    return Prepared(manifest, cost, stream._child("split")._words(4).tobytes().hex())
+    split = stream._child("split")._words(4).tobytes().hex()
+    return Prepared(manifest, cost, split, seeded=config.noise_seed is not None)

@@ -45,7 +45,7 @@ def score(
     part has the whole budget."""
     config, rule, ranks = setup.config, trainer.rule, trainer.task.ranks
     outputs = {name: method.outputs(config, task) for name, task in setup.held_out.items()}
-    # Not from the run's key, so that no noise meets other figures if the run is ever finished twice.
+    # Not from the run's key, so that no noise meets other figures if the run is finished twice.
     stream = NoiseStream(getattr(config, "noise_seed", None))._child("scores")
 
     def statistics_for(task: Task) -> Statistics:

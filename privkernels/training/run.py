@@ -44,6 +44,8 @@ def run(
     with ranks.contact(), contextlib.ExitStack() as stack:
         config, earlier = _begun(config, folder, ranks) if config.resume else (config, None)
         setup = prepare(config, ranks, earlier)
+        if earlier and earlier.manifest.version:
+            _check_terms(setup, folder)
         trainer = method.trainer(setup.config, setup.train)
         stack.callback(trainer.rule.close)
         running = _Run(method, trainer, setup, folder)
@@ -71,6 +73,19 @@ def _begun(config: C, folder: RunFolder, ranks: Ranks) -> tuple[C, Prepared | No
     choices = {k: v for k, v in saved_values(type(config), settings).items() if k in open_}
     prepared = Prepared.of(kept) if kept else Prepared.published(settings)
     return dataclasses.replace(config, **choices), prepared
+
+
+def _check_terms(setup: Setup[C, T], folder: RunFolder) -> None:
+    """A run with no checkpoint yet may take other settings, but not those of its preparation."""
+    config, prepared = setup.config, setup.prepared
+    private = getattr(config, "is_private", False) and not setup.is_public
+    if private != (prepared.cost is not None):
+        how = "without" if private else "with"
+        raise ValueError(f"cannot resume {folder.path}: its data was prepared {how} privacy")
+    if private and prepared.seeded != (getattr(config, "noise_seed", None) is not None):
+        raise ValueError(
+            f"cannot resume {folder.path}: noise_seed must be given both times or neither"
+        )
 
 
 class _Run(Generic[C, T]):

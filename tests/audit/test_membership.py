@@ -116,7 +116,7 @@ def test_a_run(cli, refusal, monkeypatch):
     assert sorted(int(row["training_row"]) for row in rows) == list(range(result["members"]))
     assert {row["label"] for row in rows} == {"'=1+1", "<b>", "c"}
 
-    monkeypatch.setattr("privkernels.audit.membership.fit", None)  # the cache must do
+    monkeypatch.setattr("privkernels.training.trainer.Trainer.fit", None)  # the cache must do
     assert cli("audit membership r0 --shadows 4 --cache shared") == result
     assert cli("audit membership r1 --shadows 4 --cache shared")["attacks"]["lira"]["auc"] > 0.85
     assert "even number" in refusal("audit membership r0 --shadows 3")

@@ -192,6 +192,24 @@ def test_two_stray_quotes_or_one_long_cell():
     assert (len(framed(content, multiline=False)), len(framed(content, multiline=True))) == (30, 7)
 
 
+@pytest.mark.parametrize("between", ["{0},visit,{1}\n", "\n\n{0},visit,{1}\n"])
+def test_stray_quotes_among_true_long_cells(between):
+    long = "".join(f'{i},"seen, today\nwell, fed, rested\nleft",1\n' for i in range(4))
+    assert len(framed(f"a,b,label\n{long}")) == 4
+    lines = ['7,"see above,0\n', *(between.format(i, i % 2) for i in range(3)), '9,5ft 11",1\n']
+    with pytest.raises(ValueError, match="--multiline"):
+        framed("".join(["a,b,label\n", long, *lines]))
+
+
+@pytest.mark.parametrize(
+    "content",
+    ["# a,b,label\n1,Ann,label\n", "# a,b,label\n#1,Ann,label\n2,Bo,1\n", "a,b,c\n1,Ann,label\n"],
+)
+def test_a_record_never_becomes_the_header(content):
+    with pytest.raises(ValueError, match="line 1 or line 2 may be the header"):
+        framed(content)
+
+
 @pytest.mark.parametrize(
     "content",
     [

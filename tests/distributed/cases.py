@@ -61,6 +61,8 @@ def train(name, out, **changes):
         settings = {"model": "mlp", "epochs": 2, "batch_size": 8, "optimizer": "sgd"} | settings
     if name == "dpcap sharded":
         settings["init"] = str(out.with_name("synthetic"))
+    if name == "dpsgd":  # so that its ε does not follow a count under secret noise
+        settings["schema"] = str(Path(__file__).with_name("schema.json"))
     if "shard" in settings and "RANK" not in os.environ:
         settings["shard"] = False
     config = CONFIGS[name.split()[0]](**settings, out=str(out))

@@ -45,3 +45,10 @@ def test_a_data_frame_with_groups_and_a_rare_class():
     assert b"Rare" not in pickle.dumps(classifier)
     assert classifier.score(frame[200:], labels[200:]) > 0.9
     assert PrivateRegressor(noise_seed=0).fit(frame, stay).score(frame, stay) > 0.9
+
+
+@pytest.mark.parametrize(("unit", "groups"), [(None, [0, 0, 1, 1]), ("patient", None)])
+def test_a_learnt_schema_protects_its_own_unit_only(unit, groups):
+    schema = {"manifest": 1, "unit": unit, "spent": {"mu": 0.1, "delta": 0, "unit": unit}}
+    with pytest.raises(ValueError, match="the schema protects each"):
+        PrivateClassifier(schema=schema).fit(np.eye(4), [0, 1, 0, 1], groups)

@@ -18,6 +18,7 @@ DELIMITERS = "\t,;|"
 LONGEST_LINE = 2**24
 MOST_COMMENT_LINES = 1000
 BLOCK = 2**21  # bytes that are mended and parsed at a time
+COMMENT = re.compile(rf"#(?! *[{DELIMITERS}] *\w)")  # a column may be called #
 QUOTED = '"(?:[^"]|"")*"'
 
 
@@ -39,13 +40,14 @@ def _ends(texts: pa.Array) -> np.ndarray:
     return np.frombuffer(texts.buffers()[1], np.int64)[texts.offset :][: len(texts) + 1]
 
 
-def _header(text: pa.Array, wanted: Sequence[str]) -> tuple[list[str], str, int]:
-    """Its cells, its delimiter, and the number of lines up to its end."""
+def _header(
+    text: pa.Array, where: str, wanted: Sequence[str], strict: bool
+) -> tuple[list[str], str, int]:
+    """Its cells, its delimiter, and the number of lines up to its end. A header is published, so
+    `strict` refuses where a record might be taken for it."""
     first = [line.as_py() for line in text[: MOST_COMMENT_LINES + 2 * MOST_TITLE_LINES]]
     starts = [i for i, line in enumerate(first) if line.strip(f' \n"{DELIMITERS}')]
-    plain = [i for i in starts if not first[i].startswith("#")][:MOST_TITLE_LINES]
-    # NumPy writes its header as a comment.
-    starts = sorted([*plain, *[i for i in starts if wanted and plain and i < plain[0]][-1:]])
+    plain = [i for i in starts if not COMMENT.match(first[i])][:MOST_TITLE_LINES]
 
     def parsed(start: int, delimiter: str) -> tuple[list[str], str, int]:
         own = [first[start].removeprefix("# "), *first[start + 1 : start + MOST_TITLE_LINES]]
@@ -58,15 +60,33 @@ def _header(text: pa.Array, wanted: Sequence[str]) -> tuple[list[str], str, int]
     def merit(choice: tuple[list[str], str, int]) -> tuple[int, int]:
         return len(set(wanted).intersection(map(normal, choice[0]))), len(choice[0])
 
-    found = [max((parsed(start, d) for d in DELIMITERS), key=merit) for start in starts]
-    if len(found) > 1 and first[starts[0]].startswith("#") and merit(found[1])[0]:
-        found = found[1:]
-    return found[find_header([cells for cells, _, _ in found], wanted)]
+    def best(start: int) -> tuple[list[str], str, int]:
+        return max((parsed(start, delimiter) for delimiter in DELIMITERS), key=merit)
+
+    def names(choice: tuple[list[str], str, int]) -> list[str]:
+        return [*filter(None, map(normal, choice[0]))]
+
+    found = [*map(best, plain)]
+    # NumPy writes its header as a comment.
+    comments = [best(i) for i in starts if plain and i < plain[0]]
+    comments = [own for own in comments if merit(own)[0] or not wanted]
+    below = not wanted or (found and merit(found[0])[0])
+    candidates = found if below else comments[-1:] + found
+    chosen = candidates[find_header([cells for cells, _, _ in candidates], wanted)]
+    for other in comments + found if strict else ():
+        as_wide = len(names(other)) >= max(len(names(chosen)), 2 if other in comments else 3)
+        if as_wide and other[2] < chosen[2] and names(other) != names(chosen):
+            raise ValueError(
+                f"{where}: either line {other[2]} or line {chosen[2]} may be the header. Check "
+                "--label, and delete what stands above the header"
+            )
+    return chosen
 
 
 class _Grammar:
-    def __init__(self, delimiter: str, width: int) -> None:
-        self.delimiter, self.width, self._mark = delimiter, width, re.escape(delimiter)
+    def __init__(self, delimiter: str, header: list[str], wanted: Sequence[str]) -> None:
+        self.delimiter, self.width, self._mark = delimiter, len(header), re.escape(delimiter)
+        self._label = next((i for i, name in enumerate(header) if normal(name) in wanted), -1)
         self._mark = r"\t" if delimiter == "\t" else self._mark
         cell = rf'(?: *{QUOTED} *| *(?:[^" \n{self._mark}][^\n{self._mark}]*)?)'
         self._sound = rf"^{cell}(?:{self._mark}{cell})*\n$"
@@ -107,6 +127,13 @@ class _Grammar:
     def fits(self, records: pa.Array) -> np.ndarray:
         return self.mended(records)[1] == self.width
 
+    def label_shapes(self, records: pa.Array) -> list[str]:
+        """Of records that fit: their labels, with all numbers alike."""
+        mark = self._mark
+        bare = pc.replace_substring_regex(self.mended(records)[0], rf"(^|{mark}){QUOTED}", r"\1x")
+        cells = pc.list_element(pc.split_pattern(bare, self.delimiter), self._label % self.width)
+        return pc.replace_substring_regex(pc.utf8_trim_whitespace(cells), r"\d+", "0").to_pylist()
+
 
 def _starts(
     text: pa.Array, grammar: _Grammar, where: str, before: int, multiline: bool | None, strict: bool
@@ -129,13 +156,24 @@ def _starts(
             begins[start + 1 : stop], end = False, stop
             enclosed.append((start, stop))
     if enclosed and multiline is None:
-        alike = np.zeros(len(text) + 1, int)
-        alike[1:][~begins] = grammar.fits(text.filter(~begins))
         first, last = np.array(enclosed).T
-        swallowed = alike.cumsum()[last] - alike.cumsum()[first]
-        # A program that quotes line breaks leaves no stray quotes, so many such cells settle it.
-        doubtful = (swallowed >= 10) & (2 * swallowed > last - first)
-        doubtful |= (swallowed > 0) & strict & (len(enclosed) < 3)
+
+        def count(marked: np.ndarray) -> np.ndarray:
+            sums = np.r_[0, marked.cumsum()]
+            return sums[last] - sums[first]
+
+        alike = np.zeros(len(text), bool)
+        alike[~begins] = grammar.fits(text.filter(~begins))
+        swallowed, filled = count(alike), count(pc.binary_length(text).to_numpy() > 1)
+        doubtful = (swallowed >= 10) & (2 * swallowed > filled)
+        if strict and len(enclosed) < 3:
+            doubtful |= swallowed > 0
+        elif strict:  # so many come from a program, and only lines with a true label are in doubt
+            alike[last - 1] = False
+            records = _between(ends[np.r_[np.flatnonzero(begins), len(text)]], content)[:10_000]
+            usual = set(grammar.label_shapes(records.filter(grammar.fits(records)))) - {""}
+            alike[alike] = [shape in usual for shape in grammar.label_shapes(text.filter(alike))]
+            doubtful |= count(alike) > 0
         for start, stop in np.array(enclosed)[doubtful][:1]:
             raise ValueError(
                 f"{where}, lines {before + start + 1} to {before + stop}: these may be one quoted "
@@ -149,10 +187,10 @@ def read(
 ) -> Table:
     """`strict` refuses any doubt about where a record ends."""
     text = lines(content, where)
-    header, delimiter, before = _header(text, wanted)
+    header, delimiter, before = _header(text, where, wanted, strict)
     check_header(where, header)
     header = header[: max(i for i, name in enumerate(header) if normal(name)) + 1]
-    grammar, text = _Grammar(delimiter, len(header)), text[before:]
+    grammar, text = _Grammar(delimiter, header, wanted), text[before:]
     starts = _starts(text, grammar, where, before, multiline, strict)
     ends = _ends(text)[np.r_[starts, len(text)]]
     records, names = _between(ends, text.buffers()[2]), [str(i) for i in range(len(header))]

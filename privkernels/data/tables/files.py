@@ -109,7 +109,7 @@ def _depth(line: bytes) -> int:
 def _json_lines(path: Path, encoding: str | None) -> Table:
     records, malformed = json_records(path, encoding)
     found: dict[str, dict[int, Any]] = {}
-    name_of = functools.cache(normal)
+    name_of = functools.cache(lambda key: normal(key.encode(errors="replace").decode()))
     for place, record in enumerate(records.values()):
         for key, value in record.items():
             found.setdefault(name_of(key), {})[place] = value
