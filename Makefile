@@ -9,9 +9,10 @@ NATIVE := $(wildcard csrc/*/* python/*.cpp tests/gpu/host/* tests/ops/*.cpp)
 demo: $(VENV)/.built
 	$(BIN)/privkernels train dpsgd --epsilon 3
 
-# Most tests are too small to use two threads, so each core takes its own.
+# Most tests are too small to use two threads, so each core takes its own. Many start Python anew,
+# which bytecode makes quicker.
 test: $(VENV)/.dev
-	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -q -n 2 --dist worksteal
+	OMP_NUM_THREADS=1 PYTHONDONTWRITEBYTECODE= $(BIN)/python -m pytest -q -n 2 --dist worksteal
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .

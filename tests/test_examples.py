@@ -24,7 +24,8 @@ def test_readme(tmp_path, monkeypatch):
     assert 2.9 < scope["engine"].get_epsilon(1e-5) <= 3
 
 
-def test_readme_commands(cli):
+def test_readme_commands(cli, monkeypatch):
+    monkeypatch.setattr("privkernels.bench.steps.Workload.suits_opacus", False)  # it takes 30 s
     visits(1500, 1000, 0).assign(readmitted=[0, 1] * 750).to_excel("visits.xlsx", index=False)
     visits(9, 5, 1).to_csv("new-visits.csv", index=False)
     shorter = {

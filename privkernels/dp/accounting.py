@@ -212,7 +212,7 @@ def _events(history: tuple[Entry, ...]) -> Any:
     return dp.ComposedDpEvent([event(*entry) for entry in _coarsened(history)])
 
 
-def _interval(history: tuple[Entry, ...], renyi: float) -> float | None:
+def _interval(history: tuple[Entry, ...], renyi: float, coarsest: float = 1e-4) -> float | None:
     """PLD's grid, given RDP's ε. None far beyond any useful guarantee, where the losses overflow
     its exponentials."""
     least_noise = min(sigma for sigma, _, _ in history)
@@ -222,7 +222,7 @@ def _interval(history: tuple[Entry, ...], renyi: float) -> float | None:
     # Any grid gives an upper bound.
     one_step = 0.5 / least_noise**2 + 10 / least_noise
     steps = sum(steps for *_, steps in history)
-    return max(renyi * min(1e-4, 4e-3 / math.sqrt(steps)), one_step / 200_000)
+    return max(renyi * min(coarsest, 4e-3 / math.sqrt(steps)), one_step / 200_000)
 
 
 def _loss_distribution(history: tuple[Entry, ...], renyi: float) -> Any:
@@ -247,12 +247,13 @@ def losses_on_the_way(run: Entry, steps: int, delta: float, mechanism: str, mu: 
     On the whole run's grid, one step's distribution (most of the work) serves every time."""
     sigma, rate, _ = run
     whole = renyi_epsilon((run,), _delta("delta", delta))
-    interval = _interval((run,), whole) if mechanism == "pld" and delta >= FINEST_PLD else None
-    if interval is None:
+    # A run with a preparation needs whole curves, which dp-accounting sums in Python.
+    interval = _interval((run,), whole, 1e-3 if mu else 1e-4)
+    if interval is None or mechanism != "pld" or delta < FINEST_PLD:
         return None
     if not mu:
         return _one_step(sigma, rate, interval).self_compose(steps)
-    interval = 2.0 ** math.floor(math.log2(max(interval, mu / 2000)))
+    interval = 2.0 ** math.floor(math.log2(max(interval, mu / 500)))
     before = _one_step(1 / mu, 1.0, interval)
     return _one_step(sigma, rate, interval).self_compose(steps).compose(before)
 

@@ -82,12 +82,16 @@ def _allotment(spent: Preparation, delta: float) -> tuple[np.ndarray, np.ndarray
 def _total(spent: Preparation, delta: float, curve: Curve, largest: float) -> float:
     """The least ε at which `curve` keeps to the allotment. `largest` is about its own ε."""
     losses, deltas = _allotment(spent, delta - spent.delta)
-    grid = np.linspace(-losses[-1], 3 * largest, 2**15)
+    grid = np.linspace(-losses[-1], 3 * largest, 2**10)
     reached = np.minimum.accumulate(curve(grid))
     places = np.searchsorted(-reached, -deltas)
     if places.max() == len(grid):
         return math.inf
-    return float((losses + grid[places])[deltas < 1].max(initial=0))
+    # δ is convex in exp(ε), so between two points of the grid it lies under their chord.
+    above, below = reached[(places - 1).clip(min=0)], reached[places]
+    back = (deltas - below) / (above - below).clip(min=1e-300) * (places > 0)
+    epsilons = grid[places] + np.log1p(back.clip(max=0.999) * np.expm1(grid[0] - grid[1]))
+    return float((losses + epsilons)[deltas < 1].max(initial=0))
 
 
 def _renyi_curve(history: tuple[Entry, ...]) -> Curve:
@@ -122,12 +126,13 @@ def total_epsilon(
         return math.inf
     if rate == 1 and mechanism == "pld":
         return _gaussian_total(spent, math.sqrt(steps) / sigma, delta)
+    if losses := accounting.losses_on_the_way(run, steps, delta, mechanism, spent.later):
+        largest = accounting.renyi_epsilon((run,), delta) + spent.epsilon(delta)
+        if (found := _total(spent, delta, losses.get_delta_for_epsilon, largest)) < math.inf:
+            return found
     history = (*spent.entries(spent.later), (sigma, rate, steps))
-    renyi = accounting.renyi_epsilon(history, delta)
-    losses = accounting.losses_on_the_way(run, steps, delta, mechanism, spent.later)
-    curve = losses.get_delta_for_epsilon if losses else _renyi_curve(history)
-    found = _total(spent, delta, curve, renyi)
-    return found if found < math.inf else _total(spent, delta, _renyi_curve(history), 10 * renyi)
+    curve, renyi = _renyi_curve(history), accounting.renyi_epsilon(history, delta)
+    return min(_total(spent, delta, curve, reach * renyi) for reach in (1, 10))
 
 
 @functools.lru_cache(maxsize=16)

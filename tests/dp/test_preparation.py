@@ -95,16 +95,17 @@ def test_the_total_is_just_above_that_of_a_fixed_plan(run):
 @pytest.mark.parametrize("first", [0.07, 0.6])
 def test_no_choice_of_plans_by_the_counts_noise_exceeds_delta(first):
     """For each loss of the count, take whichever permitted plan is worst just there."""
-    spent, epsilon = Preparation(first=first, order=6.0), 3.0
+    spent, epsilon = Preparation(first=first, later=0.1, order=6.0), 3.0
     losses = first * (np.linspace(-9, 9, 3001) + first / 2)
     chances = stats.norm.pdf(losses, first**2 / 2, first) * (losses[1] - losses[0])
-    curves = []
+    curves, later = [], from_gaussian_mechanism(1 / spent.later, value_discretization_interval=1e-3)
     for rate, steps in ((1.0, 1), (0.2, 3), (0.01, 50)):
         sigma = preparation.noise_for(spent, epsilon, rate, steps, DELTA, "pld")
         plan = from_gaussian_mechanism(
             sigma, sampling_prob=rate, value_discretization_interval=1e-3
         )
-        curves.append(plan.self_compose(steps).get_delta_for_epsilon(epsilon - losses[::-1])[::-1])
+        plan = plan.self_compose(steps).compose(later)
+        curves.append(plan.get_delta_for_epsilon(epsilon - losses[::-1])[::-1])
     assert 0.3 * DELTA < chances @ np.max(curves, 0) <= DELTA
 
 
