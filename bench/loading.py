@@ -12,6 +12,7 @@ import tempfile
 import time
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import pandas as pd
 
@@ -30,14 +31,18 @@ FORMATS = {
 }
 
 
-def ours(path: Path) -> object:
-    """All that a private run does before it has a model: framing, preparation and encoding."""
+def reader(path: Path) -> Any:
     from privkernels import DPSGDConfig
     from privkernels.training.labelled import Labelled
     from privkernels.training.setup import Given
 
-    reader = Labelled(DPSGDConfig(data=str(path), label="readmitted", unit="patient"), Given())
-    return reader.parse(reader.prepare().manifest)
+    return Labelled(DPSGDConfig(data=str(path), label="readmitted", unit="patient"), Given())
+
+
+def ready(path: Path) -> object:
+    """All that a private run does before it has a model: framing, preparation and encoding."""
+    found = reader(path)
+    return found.parse(found.prepare().manifest)
 
 
 def resident(field: str) -> float:
@@ -58,23 +63,23 @@ def compare(ending: str, rows: int, repeats: int) -> str:
         paths = [f"{folder}/{name}.{ending}" for name in ("small", "table")]
         for path, size in zip(paths, (5000, rows), strict=True):
             FORMATS[ending][0](visits(size, size * 2 // 5, 0), path)
-        runs: dict[str, list[list[float]]] = {"ours": [], "pandas": []}
+        runs: dict[str, list[list[float]]] = {"read": [], "ready": [], "pandas": []}
         for _ in range(repeats):
             for name, own in runs.items():
                 command = [sys.executable, __file__, "--one", name, ending, *paths]
                 own.append(json.loads(subprocess.check_output(command, stderr=subprocess.DEVNULL)))
-    (seconds, memory), (theirs, their_memory) = (
+    (read, _), (seconds, memory), (theirs, their_memory) = (
         map(statistics.median, zip(*own, strict=True)) for own in runs.values()
     )
     return (
-        f"| {ending} | {rows:,} | {seconds:.2f} s | {seconds / theirs:.1f} | {memory:.0f} MB | "
-        f"{memory / their_memory:.1f} |"
+        f"| {ending} | {rows:,} | {theirs:.2f} s | {read / theirs:.1f} | {seconds / theirs:.1f} | "
+        f"{their_memory:.0f} MB | {memory / their_memory:.1f} |"
     )
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    usual = "csv:500000 csv:5000000 parquet:500000 jsonl:500000 xlsx:50000"
+    usual = "csv:500000 csv:5000000 parquet:500000 jsonl:100000 xlsx:20000"
     parser.add_argument("cases", nargs="*", default=usual.split(), metavar="FORMAT:ROWS")
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--one", nargs=4, help=argparse.SUPPRESS)
@@ -82,9 +87,15 @@ if __name__ == "__main__":
     if args.one:
         name, ending, *paths = args.one
         print(
-            json.dumps(measure(ours if name == "ours" else FORMATS[ending][1], *map(Path, paths)))
+            json.dumps(
+                measure(
+                    {"read": reader, "ready": ready, "pandas": FORMATS[ending][1]}[name],
+                    *map(Path, paths),
+                )
+            )
         )
     else:
-        print("| format | rows | time | ÷ pandas | memory | ÷ pandas |\n" + "| --- " * 6 + "|")
+        print("| format | rows | pandas' time | read ÷ that | ready ÷ that | its memory | ÷ that |")
+        print("| --- " * 7 + "|")
         for ending, rows in (case.split(":") for case in args.cases):
             print(compare(ending, int(rows), args.repeats), flush=True)

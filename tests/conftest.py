@@ -26,6 +26,32 @@ def _seeded():
     torch.manual_seed(0)
 
 
+@pytest.fixture(autouse=True, scope="session")
+def _each_figure_drawn_once():
+    """Drawing is a quarter of a small run, so figures with the same words share one drawing."""
+    from privkernels.report import Page
+
+    draw, drawn = Page.figure, {}
+
+    def figure(page, heading, figure):
+        words = (
+            heading,
+            *(
+                (a.get_title(), a.get_xlabel(), a.get_ylabel(), *a.get_legend_handles_labels()[1])
+                for a in figure.axes
+            ),
+        )
+        if words in drawn:
+            page._sections.append(drawn[words])
+        else:
+            draw(page, heading, figure)
+            drawn[words] = page._sections[-1]
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(Page, "figure", figure)
+        yield
+
+
 @pytest.fixture
 def threads():
     before = torch.get_num_threads()

@@ -13,11 +13,12 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from . import spill
-from .examples import Examples, Problem, Units, check_framing, digests
+from .examples import Examples, Problem, Units, check_framing
 from .labels import Labels
+from .lazy import scrambled
 from .manifest import Manifest
 from .statistics import EXACT, NOBODY, Statistics
-from .tables.cells import Cells
+from .tables.cells import Cells, flags
 
 
 @dataclass(frozen=True)
@@ -33,13 +34,15 @@ class Options:
 
 
 def units_of(cells: Cells) -> tuple[np.ndarray, np.ndarray]:
-    """A digest of each row's id, and whether it has one. A person who was split in two would be
+    """A digest of each distinct id, and whether it is one. A person who was split in two would be
     protected less, so case, spaces, leading zeros and a spreadsheet's .0 make no difference."""
     keys = pc.replace_substring_regex(cells.keys, r"^0*(\d+?)(\.0+(e0)?)?$", r"\1")
-    named = ~pc.is_in(
-        keys, pa.array(["", "nan", "null", "n/a", "#n/a", "<na>"], keys.type)
-    ).to_numpy(zero_copy_only=False)
-    return digests(key.encode() for key in keys.to_pylist())[cells.codes], named[cells.codes]
+    blanks = pa.array(["", "nan", "null", "n/a", "#n/a", "<na>"], keys.type)
+    ends = np.r_[0, pc.binary_length(keys).to_numpy().cumsum()]
+    letters = np.frombuffer(keys.buffers()[2] or b"", np.uint8)[: ends[-1]]
+    places = np.arange(1, len(letters) + 1) - np.repeat(ends[:-1], np.diff(ends))
+    sums = np.r_[np.uint64(0), scrambled((places << 8 | letters).view(np.uint64)).cumsum()]
+    return np.diff(sums[ends]), ~flags(pc.is_in(keys, blanks))
 
 
 @dataclass(kw_only=True)
@@ -59,9 +62,10 @@ class Source(ABC):
         self._named: np.ndarray | None = None
         self.units: np.ndarray | None = None
         if self.ids is not None:
-            self._digests, self._named = units_of(self.ids)
+            digests, named = units_of(self.ids)
+            self._digests, self._named = digests[self.ids.codes], named[self.ids.codes]
             # A row without an id may be anyone's, so it counts in no statistic.
-            self.units = np.where(self._named, Units.of(self._digests).codes, NOBODY)
+            self.units = np.where(named, Units.of(digests).codes, NOBODY)[self.ids.codes]
 
     @abstractmethod
     def __len__(self) -> int: ...
@@ -86,8 +90,9 @@ class Source(ABC):
     def warn(self, manifest: Manifest) -> None:
         """Of what the owner should know."""
         if self.ids is not None and self.units is not None:
-            named = self.units != NOBODY
-            if merged := len(np.unique(self.ids.codes[named])) - len(np.unique(self.units[named])):
+            own = self.ids.codes[self._named], self.units[self._named]
+            spellings, people = (np.count_nonzero(np.bincount(codes)) for codes in own)
+            if merged := spellings - people:
                 print(
                     f"{merged} ids differ from another only by case, spaces or zeros, and count as "
                     "the same person. If they are other people, rename them.",
@@ -114,7 +119,8 @@ class Source(ABC):
         if self.units is None:
             count = max(2, round(statistics.total(np.ones((len(self), 1)), None, 1, share)[0]))
             return manifest.but(size=count, rows=count)
-        sizes = np.unique(self.units[self.units != NOBODY], return_counts=True)[1][:, None]
+        sizes = np.bincount(self.units[self._named])
+        sizes = sizes[sizes > 0, None]
         count = max(2, round(statistics.total(np.ones_like(sizes), None, 1, 0.8 * share)[0]))
         # Only for the report, so units count for no more than this.
         rows = statistics.total(sizes, None, 16, 0.2 * share)[0]

@@ -16,8 +16,8 @@ from .manifest import UNUSED, Manifest, Rule
 from .source import Options, Source
 from .statistics import Statistics
 from .tables import features, learning
-from .tables.cells import Cells, as_text, flags, normal
-from .tables.table import Table
+from .tables.cells import as_text, flags, normal
+from .tables.table import Table, in_threads
 
 ONLY_TEXT = "only text"  # the rule of a column that goes to a text model, and stands alone
 TEXT_NAMES = ("text", "sentence", "review", "content")
@@ -82,7 +82,7 @@ class Tabular(Source):
         return cls(
             where=table.where,
             labels=labels if names else None,
-            ids=Cells(table.column(unit)) if unit in header else None,
+            ids=table.cells(unit) if unit in header else None,
             problems=table.malformed,
             names_own_columns=bool(table.keys),
             table=table,
@@ -152,10 +152,8 @@ class Tabular(Source):
 
     def with_dialect(self, manifest: Manifest, statistics: Statistics, share: float) -> Manifest:
         names = [name for name, rule in features.used(manifest).items() if rule != ONLY_TEXT]
-        columns = [
-            *map(self.table.cells, names),
-            *(self.labels.columns.values() if self.labels else ()),
-        ]
+        columns = in_threads(self.table.cells, names)
+        columns += self.labels.columns.values() if self.labels else ()
         return learning.dialect(columns, manifest, self.units, statistics, share)
 
     def with_columns(self, manifest: Manifest, statistics: Statistics, share: float) -> Manifest:
@@ -184,7 +182,7 @@ class Tabular(Source):
         found = None
         for name in list(self.table.spellings)[:2]:
             cells = self.table.cells(name)
-            if cells.is_text and np.isnan(cells.numbers.values).any():
+            if cells.is_text:
                 keys = cells.keys
                 named = flags(pc.match_substring_regex(keys, TOTALS))[cells.codes[rows]]
                 parts = flags(pc.match_substring_regex(keys, "^(sub|grand).?total"))

@@ -18,6 +18,7 @@ class NoisedStatistics(Statistics):
 
     def __init__(self, mu: float, delta: float, stream: NoiseStream) -> None:
         self._mu, self._delta, self._stream, self._left = mu, delta, stream, 1.0
+        self._weighted: tuple[np.ndarray, np.ndarray] | None = None
 
     def noise(self, bound: float, share: float) -> float:
         return bound / (self._mu * math.sqrt(share))
@@ -29,17 +30,24 @@ class NoisedStatistics(Statistics):
         values = torch.from_numpy(exact.astype(np.float64))
         return add_noise_(values, self.noise(bound, share), stream=self._stream).numpy()
 
+    def _weights(self, units: np.ndarray | None, rows: int) -> np.ndarray:
+        if units is None:
+            return np.ones(rows)
+        if self._weighted is None or self._weighted[0] is not units:
+            self._weighted = units, (units != NOBODY) / np.bincount(units - NOBODY)[units - NOBODY]
+        return self._weighted[1]
+
     def total(
         self, values: np.ndarray, units: np.ndarray | None, bound: float, share: float
     ) -> np.ndarray:
-        values = np.nan_to_num(values.astype(np.float64), nan=0, posinf=0, neginf=0)
-        factors = bound / np.linalg.norm(values, axis=1).clip(min=bound)
-        return self._release((factors * _weights(units, len(values))) @ values, bound, share)
+        values = np.where(np.isfinite(values), values, np.float64(0))
+        factors = bound / np.sqrt(np.einsum("ij,ij->i", values, values)).clip(min=bound)
+        return self._release((factors * self._weights(units, len(values))) @ values, bound, share)
 
     def histogram(
         self, bins: np.ndarray, size: int, units: np.ndarray | None, share: float
     ) -> np.ndarray:
-        counts = np.bincount(bins, _weights(units, len(bins)), size)
+        counts = np.bincount(bins, self._weights(units, len(bins)), size)
         return self._release(counts[:size], 1, share)
 
     def frequent(
@@ -58,18 +66,16 @@ class NoisedStatistics(Statistics):
         return by_count(candidates[kept], noised[kept])
 
 
-def _weights(units: np.ndarray | None, rows: int) -> np.ndarray:
-    if units is None:
-        return np.ones(rows)
-    return (units != NOBODY) / np.bincount(units - NOBODY)[units - NOBODY]
-
-
 def _first_keys(keys: np.ndarray, owners: np.ndarray, most: int) -> tuple[np.ndarray, np.ndarray]:
     """Each owner's first `most` distinct keys. Their numbers, which follow the other records, have
     no say in that."""
     if np.bincount(owners).max(initial=0) <= 1:
         return keys, owners
-    pairs = owners.astype(np.int64) * (int(keys.max()) + 1) + keys
+    pairs = owners.astype(np.int64) * (width := int(keys.max()) + 1) + keys
+    ordered = np.sort(pairs)
+    everyone, every_key = np.divmod(ordered[np.diff(ordered, prepend=-1) > 0], width)
+    if np.bincount(everyone).max() <= most:
+        return every_key, everyone
     firsts = np.sort(np.unique(pairs, return_index=True)[1])
     firsts = firsts[owners[firsts].argsort(kind="stable")]
     keys, owners = keys[firsts], owners[firsts]

@@ -154,6 +154,7 @@ if __name__ == "__main__":
     import exchanges
 
     folder = Path(sys.argv[1])
+    mock.patch("privkernels.report.Page.figure").start()  # slow, and the first rank's alone
     for trainer in TRAINERS:
         train(trainer, folder / trainer)
     interrupted(folder / "from two")

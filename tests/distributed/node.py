@@ -63,6 +63,7 @@ def refusal(out, **changes):
 
 node, first_try = Path.cwd().name, not Path("run").exists()
 Trainer.step = step
+mock.patch("privkernels.report.Page.figure").start()  # slow, and the first rank's alone
 if first_try:
     train("run", key=b"k")
     raise AssertionError("the job was not broken")

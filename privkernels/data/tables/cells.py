@@ -17,8 +17,8 @@ MISSING_IN_FORMAT_1 = (
 MISSING = (
     *MISSING_IN_FORMAT_1, "#ref!", "#name?", "#num!", "#null!", "#spill!", "#calc!", "#error!",
     "#field!", "#blocked!", "#getting_data", "#na", "#n/a n/a", "#nv", "#wert!", "#bezug!",
-    "#zahl!",
-    "#valeur!", "#¡valor!", "#¡div/0!", "#n/d", "n.a.", "n.a", "n/d", "n.d.", "k.a.", "n/k", "nil",
+    "#zahl!", "#valeur!", "#¡valor!", "#¡div/0!", "#n/d", "n.a.", "n.a", "n/d", "n.d.", "k.a.",
+    "n/k", "nil",
     "missing", "unknown", "undefined", "not available", "not applicable", "not recorded", "no data",
     "(blank)", "(empty)", "(null)", "<null>", "[null]", "---", "..", "...", "??", "???", "-nan",
     "+inf", "infinity", "-infinity", "∞", "-∞", "1.#ind", "-1.#ind", "1.#qnan", "-1.#qnan",

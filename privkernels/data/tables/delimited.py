@@ -1,7 +1,6 @@
 """CSV and its kin. A record is a line, unless a quoted cell plainly runs on over several."""
 
 import csv
-import itertools
 import re
 from collections.abc import Sequence
 
@@ -12,7 +11,7 @@ import pyarrow.csv
 
 from ..examples import Problem
 from .cells import flags, normal
-from .table import MOST_TITLE_LINES, Table, check_header, find_header
+from .table import MOST_TITLE_LINES, Table, check_header, find_header, in_threads
 
 DELIMITERS = "\t,;|"
 LONGEST_LINE = 2**24
@@ -38,6 +37,17 @@ def _between(ends: np.ndarray, content: pa.Buffer) -> pa.Array:
 
 def _ends(texts: pa.Array) -> np.ndarray:
     return np.frombuffer(texts.buffers()[1], np.int64)[texts.offset :][: len(texts) + 1]
+
+
+def _count(texts: pa.Array, letter: str) -> np.ndarray:
+    """In each text, none of which is empty. Several times as fast as Arrow's search."""
+    ends, data, found = _ends(texts), np.frombuffer(texts.buffers()[2] or b"", np.uint8), []
+    for start in range(0, len(texts), 2**14):
+        own = ends[start : start + 2**14 + 1]
+        hits = data[own[0] : own[-1]] == ord(letter)
+        some = np.add.reduceat(hits, own[:-1] - own[0], dtype=np.int32) if hits.any() else 0
+        found.append(np.broadcast_to(some, len(own) - 1))
+    return np.concatenate([np.zeros(0, np.int32), *found], dtype=np.int32)
 
 
 def _header(
@@ -98,7 +108,7 @@ class _Grammar:
     def mended(self, records: pa.Array) -> tuple[pa.Array, np.ndarray]:
         """As strict CSV, and the number of cells in each. Quotes that are not sound are text."""
         mark, delimiter, bare = self._mark, self.delimiter, records
-        if (quoted := pc.match_substring(records, '"')).true_count:
+        if (quoted := pa.array(_count(records, '"') > 0)).true_count:
             own = records.filter(quoted)
             literal = pa.array(~self.sound(own))
             if pc.match_substring_regex(own, rf'(^|{mark}) +"|" +({mark}|\n)').true_count:
@@ -111,7 +121,7 @@ class _Grammar:
             records = pc.replace_with_mask(records, quoted, own)
             own = pc.replace_substring_regex(own, rf"(^|{mark}){QUOTED}", r"\1x")
             bare = pc.replace_with_mask(bare, quoted, own)
-        counts = pc.count_substring(bare, delimiter).to_numpy() + 1
+        counts = _count(bare, delimiter) + 1
         if (uneven := counts > self.width).any():  # empty cells beyond the header's do no harm
             rest = rf'(?:{mark} *(?:"")?)+\n$'
             spare = pc.extract_regex(records.filter(uneven), f"(?P<rest>{rest})").field("rest")
@@ -140,8 +150,7 @@ def _starts(
 ) -> np.ndarray:
     """The lines that begin a record. Two with an odd number of quotes enclose one if that is
     sound CSV. It may also be two stray quotes with other people's records between them."""
-    quoted = np.flatnonzero(flags(pc.match_substring(text, '"')))
-    odd = quoted[pc.count_substring(text.take(quoted), '"').to_numpy() % 2 == 1]
+    odd = np.flatnonzero(_count(text, '"') % 2)
     if multiline is False or len(odd) < 2:
         return np.arange(len(text))
     ends, content = _ends(text), text.buffers()[2]
@@ -199,28 +208,33 @@ def read(
         "parse_options": pa.csv.ParseOptions(delimiter=delimiter, newlines_in_values=True),
         "convert_options": pa.csv.ConvertOptions(column_types=dict.fromkeys(names, pa.string())),
     }
-    parts, rows, malformed = [], [], []
     cuts = np.unique(np.r_[ends.searchsorted(np.arange(0, ends[-1], BLOCK)), len(records)])
-    for start, stop in itertools.pairwise(cuts):
+
+    def parse(start: int, stop: int) -> tuple[list[pa.Table], np.ndarray, list[Problem]]:
         block, counts = grammar.mended(records[start:stop])
         blank = flags(pc.equal(pc.ascii_trim(block, f' \t\n"{delimiter}'), ""))
-        good = ~blank & (counts == len(header))
+        good, problems = ~blank & (counts == len(header)), []
         for row in np.flatnonzero(~blank & ~good & ~flags(pc.starts_with(block, "#"))):
             cause = (
                 f"{counts[row]} cells do not fit the header's {len(header)}; a cell that holds the "
                 "delimiter, such as a decimal comma, needs quotes"
             )
             line = before + starts[start + row] + 1
-            malformed.append(Problem(f"{where}, line {line}", cause, int(start + row)))
-        if good.any():
-            block = block if good.all() else block.filter(good)
-            first, last = _ends(block)[[0, -1]]
-            # The parser would drop a byte-order mark from the block's first record alone.
-            source = pa.py_buffer(b"\n" + block.buffers()[2][first:last].to_pybytes())
-            part = pa.csv.read_csv(source, **options)
-            kept = ~_repeats(part, header)
-            parts.append(part if kept.all() else part.filter(kept))
-            rows.append(start + np.flatnonzero(good)[kept])
+            problems.append(Problem(f"{where}, line {line}", cause, int(start + row)))
+        if not good.any():
+            return [], np.zeros(0, int), problems
+        block = block if good.all() else block.filter(good)
+        first, last = _ends(block)[[0, -1]]
+        # The parser would drop a byte-order mark from the block's first record alone.
+        source = pa.py_buffer(b"\n" + block.buffers()[2][first:last].to_pybytes())
+        part = pa.csv.read_csv(source, **options)
+        kept = ~_repeats(part, header)
+        part = part if kept.all() else part.filter(kept)
+        return [part], start + np.flatnonzero(good)[kept], problems
+
+    blocks = in_threads(parse, cuts[:-1], cuts[1:])
+    parts, rows = [part for own, _, _ in blocks for part in own], [own for _, own, _ in blocks]
+    malformed = [problem for _, _, own in blocks for problem in own]
     found = np.concatenate([np.zeros(0, int), *rows])
     columns = {
         name: pa.chunked_array([a for part in parts for a in part[i].chunks], pa.string())

@@ -15,7 +15,7 @@ from ..lazy import Lazy, scrambled
 from ..manifest import UNUSED, Manifest, Rule
 from . import dates
 from .cells import Cells, spread
-from .table import typed
+from .table import in_threads, typed
 
 BUCKETS = 1024  # shared by the hashed columns
 HASHED = ("auto", "category", "text")
@@ -145,18 +145,24 @@ def _joined(blocks: Sequence[tuple[np.ndarray, Block]], rows: np.ndarray) -> Blo
     lengths = sum(np.diff(block.ends)[codes[rows]] for codes, block in blocks)
     ends = np.r_[0, np.cumsum(lengths)]
     whole = Block(ends, np.empty(ends[-1], np.int32), np.empty(ends[-1], np.float32))
-    for start in range(0, len(rows), ROWS_AT_ONCE):
+
+    def fill(start: int) -> None:
         some = rows[start : start + ROWS_AT_ONCE]
         cursor = ends[start : start + len(some)].copy()
         for codes, block in blocks:
             own = codes[some]
-            owners, sources = spread(block.ends, own)
-            targets = (cursor - block.ends[own])[owners] + sources
+            sources, targets = block.ends[own], cursor
+            counts = block.ends[own + 1] - sources
+            if (counts != 1).any():
+                owners, places = spread(block.ends, own)
+                sources, targets = places, (cursor - sources)[owners] + places
             whole.places[targets], whole.values[targets] = (
                 block.places[sources],
                 block.values[sources],
             )
-            cursor += block.ends[own + 1] - block.ends[own]
+            cursor += counts
+
+    in_threads(fill, range(0, len(rows), ROWS_AT_ONCE))
     return whole
 
 

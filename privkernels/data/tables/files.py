@@ -125,9 +125,10 @@ def _json_lines(path: Path, encoding: str | None) -> Table:
 
 
 def _parquet(path: Path, folder: Path) -> Table:
+    from pyarrow.parquet import ParquetFile
 
     try:
-        with pa.parquet.ParquetFile(path) as file:
+        with ParquetFile(path) as file:
             spill.check_fits(
                 8 * file.metadata.num_rows * file.metadata.num_columns, f"{path}, once parsed,"
             )

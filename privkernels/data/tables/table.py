@@ -2,9 +2,10 @@
 
 import functools
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
 import pyarrow as pa
@@ -15,6 +16,7 @@ from .cells import Cells, as_text, normal
 MOST_COLUMNS = 20_000
 MOST_TITLE_LINES = 20
 Column: TypeAlias = pa.Array | pa.ChunkedArray
+T = TypeVar("T")
 
 
 class NoHeader(LookupError):
@@ -55,6 +57,12 @@ class Table:
         if self.lines is None:
             return f"{self.where}, row {self.rows[record] + 1}"
         return f"{self.where}, line {self.lines[record]}"
+
+
+def in_threads(function: Callable[..., T], *arguments: Iterable[Any]) -> list[T]:
+    """Arrow and NumPy let go of the interpreter. More threads would only take more memory."""
+    with ThreadPoolExecutor(min(4, pa.cpu_count())) as pool:
+        return [*pool.map(function, *arguments)]
 
 
 def check_header(where: object, header: Sequence[str]) -> None:
