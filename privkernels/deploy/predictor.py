@@ -34,11 +34,7 @@ class Predictor:
                 f"the run has the unknown method {run.settings.method!r}: upgrade privkernels"
             )
         self._run, self._config = run, run.config(CONFIGS[run.settings.method])
-
-    @property
-    def module(self) -> nn.Module:
-        """The network alone, which takes preprocessed inputs."""
-        return self._run.classifier.module
+        self.module: nn.Module = run.classifier.module  # alone, so it takes preprocessed inputs
 
     @property
     def task(self) -> str | None:
