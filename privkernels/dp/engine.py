@@ -18,7 +18,7 @@ from . import sharding
 from .accounting import Accountant, get_noise_multiplier
 from .clipping import AdaptiveClipping, AutomaticClipping, FlatClipping, PerLayerClipping
 from .errors import PrivacyError
-from .loader import PrivateLoader, make_sampler
+from .loader import PrivateLoader, make_sampler, plain_loader
 from .mechanism import Mechanism, unsampled_sensitivity
 from .optimizer import DPOptimizer, is_sharded
 from .sampling import PoissonSampler
@@ -98,7 +98,7 @@ class PrivacyEngine:
         _check_supported(module, optimizer)
         rule, bound = _clipping(clipping, max_grad_norm, optimizer, clipping_options)
         ranks, inner = Ranks.current(), _unwrapped(module)
-        source = getattr(data_loader, "source", data_loader)
+        source, device = _source(data_loader, poisson_sampling)
         sampler = make_sampler(
             source,
             poisson=poisson_sampling,
@@ -129,6 +129,9 @@ class PrivacyEngine:
         )
         streams = root._child("sampling"), root._child(f"augmentation {ranks.rank}")
         loader = PrivateLoader(source, sampler, *streams)
+        loader.device = device
+        if isinstance(data_loader, PrivateLoader):
+            data_loader.successor = loader
         if grad_sample_mode.startswith("ghost"):
             criterion = criterion or nn.CrossEntropyLoss(reduction=loss_reduction)
             return module, private, _Criterion(criterion), loader
@@ -152,7 +155,7 @@ class PrivacyEngine:
         With `units`, an epoch is as many steps as draw each unit once, on average.
         """
         check.positive("epochs", epochs)
-        source = getattr(data_loader, "source", data_loader)
+        source = _source(data_loader, poisson_sampling)[0]
         people = {"units": units, "rows_per_unit": rows_per_unit}
         sampler = make_sampler(source, poisson=poisson_sampling, ranks=Ranks.current(), **people)
         steps = sampler.steps if isinstance(sampler, PoissonSampler) else len(source)
@@ -281,6 +284,11 @@ class PrivacyEngine:
             warnings.warn("noise_generator is seeded: this run is not private", stacklevel=3)
         # A draw of its own, so that one stream can serve several calls.
         return stream._child(f"engine {int(stream._draw()[4])} {len(self.accountant)}")
+
+
+def _source(loader: DataLoader, poisson: bool) -> tuple[DataLoader, torch.device | None]:
+    """Without Poisson sampling, Accelerate's dealing of the batches stays."""
+    return plain_loader(loader) if poisson or isinstance(loader, PrivateLoader) else (loader, None)
 
 
 def _given(*parts: Any) -> dict[str, Any]:

@@ -42,6 +42,10 @@ _OPTIONS = (
 )  # fmt: skip
 
 
+def options_of(loader: DataLoader) -> dict[str, Any]:
+    return {name: getattr(loader, name) for name in _OPTIONS}
+
+
 class _Records:
     """The user's data set and collator, for the loader and for the check's replays."""
 
@@ -169,6 +173,9 @@ def _deliver(batch: Any, key: int, rows: int, worker: int, workers: int) -> Any:
 class PrivateLoader(DataLoader):
     """`most` cuts the draws into micro-batches, of which it tells `optimizer`."""
 
+    successor: "PrivateLoader | None" = None  # what make_private returned for it
+    device: torch.device | None = None  # to which it moves its batches
+
     def __init__(
         self,
         source: DataLoader,
@@ -185,7 +192,7 @@ class PrivateLoader(DataLoader):
         self._augmentation = augmentation
         self._in_loop = SecretGenerators(augmentation)
         self._in_records = SecretGenerators(augmentation, everywhere=True)
-        options = {name: getattr(source, name) for name in _OPTIONS}
+        options = options_of(source)
         options["generator"] = secret_generator(self._augmentation)  # the workers' seeds
         self._own = DataLoader(
             source.dataset, batch_sampler=_Pieces(self), collate_fn=self._records, **options
@@ -219,7 +226,22 @@ class PrivateLoader(DataLoader):
             if batch is waiting:
                 return
             self._announce(piece := waiting.popleft()[1])
-            yield identified(batch, piece, self._in_loop)
+            batch = identified(batch, piece, self._in_loop)
+            yield batch if self.device is None else _moved(batch, self.device)
+
+    @property
+    def _is_accelerate_prepared(self) -> bool:
+        """Accelerate asks this before it deals whole batches to its processes, which have their
+        shares of each draw already. Only its moving of the batches is taken over."""
+        if self._sampler.ranks.size > 1:
+            from accelerate import PartialState
+
+            self.device = PartialState().device
+        return self.device is not None
+
+    @_is_accelerate_prepared.setter
+    def _is_accelerate_prepared(self, _: bool) -> None:
+        pass
 
     def _begin(self) -> None:
         if self._optimizer:
@@ -242,6 +264,32 @@ class PrivateLoader(DataLoader):
         self._sampler.hand_out(piece)
         if self._optimizer:
             self._optimizer.signal_skip_step(not piece.last)
+
+
+def _moved(batch: Any, device: torch.device) -> Any:
+    from accelerate.utils import send_to_device
+
+    return send_to_device(batch, device)
+
+
+def plain_loader(loader: DataLoader) -> tuple[DataLoader, torch.device | None]:
+    """The user's own, from a private one or from Accelerate's, and where that moves its batches."""
+    if isinstance(loader, PrivateLoader):
+        return loader.source, loader.device
+    if not hasattr(loader, "base_dataloader"):
+        return loader, None
+    prepared: Any = loader
+    base, device = prepared.base_dataloader, getattr(prepared, "device", None)
+    batches = getattr(base.batch_sampler, "batch_sampler", base.batch_sampler)
+    if type(batches) is not BatchSampler:
+        return base, device
+    own: Any = batches.sampler
+    seedable = type(own).__name__ == "SeedableRandomSampler"
+    if seedable and not own.replacement and len(own) == len(base.dataset):
+        own = RandomSampler(base.dataset)
+    whole = BatchSampler(own, prepared.total_batch_size, batches.drop_last)
+    options = {"batch_sampler": whole, "collate_fn": base.collate_fn, **options_of(base)}
+    return DataLoader(base.dataset, **options), device
 
 
 _REPEATS = "data_loader's sampler can repeat a record in a batch: draw without replacement"
@@ -352,6 +400,7 @@ class BatchMemoryManager:
         self._loader = PrivateLoader(
             data_loader.source, sampler, *streams, max_physical_batch_size, optimizer
         )
+        self._loader.device = data_loader.device
 
     def __enter__(self) -> DataLoader:
         return self._loader

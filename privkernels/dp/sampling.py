@@ -135,6 +135,8 @@ class Sampler:
     amplifies = False
     rate = 1.0
     units: Units | None = None
+    least_pieces = 1  # of a draw on each rank
+    length_of: Callable[[int], int] | None = None  # a row's; like ones then share a piece
 
     def __init__(self, expected: float = 1.0, *, views: int = 1, ranks: Ranks = ALONE) -> None:
         self.expected, self.views, self.ranks = expected, views, ranks
@@ -149,13 +151,17 @@ class Sampler:
     def _pieces(
         self, rows: np.ndarray, counts: np.ndarray, most: int | None, ranks: Ranks
     ) -> list[Piece]:
-        if most is None and ranks.size == 1:
+        if most is None and ranks.size == self.least_pieces == 1:
             return self.pieces([(rows, counts)])
         ends = np.concatenate([[0], counts.cumsum()])
         widest = self.units.rows_per_unit if self.units else 1
-        parts = ranks.cut(np.arange(len(counts)), most and max(1, most // widest))
+        order = np.arange(len(counts))
+        if self.length_of and len(rows):
+            lengths = np.array([*map(self.length_of, rows.tolist())])
+            order = np.maximum.reduceat(lengths, ends[:-1]).argsort(kind="stable")
+        parts = ranks.cut(order, most and max(1, most // widest), self.least_pieces)
         return self.pieces(
-            [(rows[ranges(ends[part], counts[part])], counts[part]) for part in parts]
+            [(rows[ranges(ends[part], counts[part])], counts[part]) for part in map(np.sort, parts)]
         )
 
     def pieces(self, parts: Sequence[tuple[np.ndarray, np.ndarray]]) -> list[Piece]:

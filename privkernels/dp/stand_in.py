@@ -13,6 +13,7 @@ from torch._C._dynamo.eval_frame import get_eval_frame_callback, set_eval_frame
 from torch.compiler import is_dynamo_compiling
 
 from .compiled.frames import count_as_compiled, never_compile, uncompiled, with_frame
+from .per_example import hugging_face
 from .per_example.planner import Planner
 
 if TYPE_CHECKING:
@@ -36,11 +37,12 @@ class StandIn:
     def __init__(self, model: "PrivateModel", module: nn.Module, path: str, method: str) -> None:
         self.model, self.module, self.path, self._method = model, module, path, method
         self._own = vars(module).get(method)
-        self.inner = getattr(module, method)
+        self._plain = getattr(module, method)
+        self.inner = hugging_face.fitted(module, self._plain)
         self.planner = Planner(model, self.inner)
         self.callback: Any = None  # dynamo's, if the loop's latest call came from compiled code
         self._is_container = bool(module._modules)
-        update_wrapper(self, self.inner, updated=())  # libraries inspect the signature
+        update_wrapper(self, self._plain, updated=())  # libraries inspect the signature
         self._added: dict[str, Any] = {
             "__getstate__": partial(_plain_state, module),
             "__prepare_scriptable__": partial(_plain_twin, module),
@@ -69,7 +71,7 @@ class StandIn:
 
     @property
     def __code__(self) -> types.CodeType:
-        return self.inner.__code__  # torch.export names its graph from this
+        return self._plain.__code__  # torch.export names its graph from this
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A copied or pickled model is a plain one."""
@@ -79,9 +81,10 @@ class StandIn:
         model = self.model
         passive = model.running or model.paused or not torch.is_grad_enabled()
         if passive or torch.compiler.is_exporting() or torch.jit.is_tracing():
+            inner = self.inner if model.running else self._plain
             if self._is_container and not is_dynamo_compiling() and get_eval_frame_callback():
-                return with_frame(self.inner)(*args, **kwargs)
-            return self.inner(*args, **kwargs)
+                return with_frame(inner)(*args, **kwargs)
+            return inner(*args, **kwargs)
         if is_dynamo_compiling():
             torch._dynamo.graph_break(msg=_OWN_GRAPH)
         callback = set_eval_frame(None)

@@ -83,9 +83,10 @@ class Ranks:
     def first(self) -> bool:
         return self.rank == 0
 
-    def cut(self, rows: Rows, most: int | None) -> list[Rows]:
-        """This rank's part of `rows`, in pieces of at most `most`. All ranks get equally many."""
-        count = self.size * (max(1, -(-len(rows) // (most * self.size))) if most else 1)
+    def cut(self, rows: Rows, most: int | None, least: int = 1) -> list[Rows]:
+        """This rank's part of `rows`, in `least` or more pieces of at most `most`. All ranks get
+        equally many."""
+        count = self.size * max(least, -(-len(rows) // (most * self.size)) if most else 1)
         bounds = [-(-len(rows) * i // count) for i in range(count + 1)]
         return [rows[bounds[i] : bounds[i + 1]] for i in range(self.rank, count, self.size)]
 

@@ -309,17 +309,6 @@ def test_gpt2_with_dropout_autocast_and_an_empty_batch():
     assert model.eval().generate(ids[:1], max_new_tokens=2).shape[1] > T
 
 
-def test_the_built_in_loss_over_padded_labels_is_refused():
-    model = gpt2()
-    with pytest.raises(pk.PrivacyError, match="unmasked"):
-        step(
-            model,
-            private(model),
-            lambda model, ids, mask: model(ids, labels=ids.where(mask > 0, -100)).loss,
-            text(),
-        )
-
-
 @pytest.mark.parametrize(
     ("name", "options"),
     [

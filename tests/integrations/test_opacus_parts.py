@@ -322,7 +322,7 @@ def test_opacus_examples_find_their_names():
                 exec(f"from privkernels{line}", {})
             except ImportError:
                 failing.add(script.stem)
-    assert failing <= {"mnist_lightning", "tensor_parallelism_llama", "tensor_parallelism_toy"}
+    assert failing <= {"tensor_parallelism_llama", "tensor_parallelism_toy"}
 
 
 def test_the_loop_in_the_docs():

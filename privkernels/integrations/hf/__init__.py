@@ -1,0 +1,49 @@
+"""Hugging Face's trainers, with differential privacy. See docs/trainers.md."""
+
+import functools
+import importlib
+from typing import Any
+
+TESTED = "transformers 5.27 and TRL 1.20"
+
+
+@functools.cache
+def private(trainer: type) -> Any:
+    """A subclass of `trainer` that also takes `privacy=Privacy(...)`, and has a `privacy_engine`.
+
+    `trainer` is transformers' Trainer or Seq2SeqTrainer, TRL's SFTTrainer or DPOTrainer, or a
+    subclass of your own. Each step is one Poisson draw, whose expected size is the per-device batch
+    size times the accumulation steps and the ranks. The numbers of rows and units, and the
+    evaluation data, count as public.
+
+    Raises:
+        TypeError: if it is no such trainer, or draws its own batches.
+        ImportError: if the library lacks a method that this relies on.
+    """
+    names = {(kind.__module__.split(".")[0], kind.__name__): kind for kind in trainer.__mro__}
+    if ("transformers", "Trainer") not in names:
+        raise TypeError(f"private takes a subclass of transformers.Trainer, not {trainer!r}")
+    from .trainer import HOOKS, PrivateTrainer
+
+    if issubclass(trainer, PrivateTrainer):
+        return trainer
+    library, name = next(key for key in names if key[0] in ("transformers", "trl"))
+    base, hooks = names[library, name], HOOKS
+    bases: list[Any] = [PrivateTrainer, trainer]
+    if library == "trl" and name not in ("SFTTrainer", "DPOTrainer"):
+        raise TypeError(f"of TRL's trainers, private takes SFTTrainer and DPOTrainer, not {name}")
+    if library == "trl":  # just above TRL's class, so that a user's compute_loss still goes first
+        losses = getattr(importlib.import_module(".trl", __name__), name)
+        bases, hooks = (
+            [PrivateTrainer, *[trainer] * (trainer is not base), losses],
+            hooks + losses.HOOKS,
+        )
+    if missing := [hook for hook in hooks if not hasattr(base, hook)]:
+        raise ImportError(f"this {name} has no {missing[0]}, which privacy relies on: use {TESTED}")
+    for hook in ("get_train_dataloader", "_get_train_sampler", "get_batch_samples"):
+        if getattr(trainer, hook, None) is not getattr(base, hook, None):
+            raise TypeError(
+                f"{trainer.__name__} has its own {hook}, but a private run draws the batches: "
+                "remove it"
+            )
+    return type(f"Private{trainer.__name__}", tuple(bases), {"__module__": __name__})

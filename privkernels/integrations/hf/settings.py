@@ -1,0 +1,53 @@
+"""The training arguments under which no guarantee would hold."""
+
+from typing import Any
+
+from ...dp import PrivacyError
+
+JOINS = "joins several records in one row, so that none can be clipped by itself"
+REFUSED = {
+    "packing": JOINS,
+    "padding_free": JOINS,
+    "neftune_noise_alpha": "scales its noise by the batch's padded length",
+    "label_smoothing_factor": "divides by the batch's number of tokens",
+    "auto_find_batch_size": "chooses the sampling rate from the data's lengths",
+    "fp16": "skips the steps that overflow, which shows the data; bf16 does not",
+    "deepspeed": "reduces the gradients before they are clipped; FSDP2 does not",
+    "use_liger_kernel": "computes gradients where they cannot be clipped",
+    "sync_ref_model": "changes the reference, whose answers are computed once",
+}
+
+
+def refuse(setting: str, why: str) -> None:
+    raise PrivacyError(f"a private run cannot have {setting}: it {why}")
+
+
+def check_arguments(args: Any) -> None:
+    for name, why in REFUSED.items():
+        if getattr(args, name, None):
+            refuse(name, why)
+    if getattr(args, "include_num_input_tokens_seen", None) not in (None, False, "no"):
+        refuse("include_num_input_tokens_seen", "publishes a count without noise")
+    if any(kind in str(getattr(args, "optim", "")).lower() for kind in ("lomo", "layerwise")):
+        refuse(f"optim={args.optim}", "steps during the backward pass, before the clipping")
+
+
+def check_trainer(trainer: Any) -> None:
+    """Also what its launcher has set."""
+    check_arguments(trainer.args)
+    accelerator = trainer.accelerator
+    if trainer.is_deepspeed_enabled or accelerator.mixed_precision == "fp16":
+        name = "deepspeed" if trainer.is_deepspeed_enabled else "fp16"
+        refuse(name, REFUSED[name])
+    if trainer.is_fsdp_enabled and accelerator.state.fsdp_plugin.fsdp_version != 2:
+        refuse("FSDP 1", "flattens the parameters; FSDP2 does not")
+    if trainer.args.n_gpu > 1:
+        refuse("several GPUs in one process", "needs one for each, as torchrun starts them")
+    if getattr(getattr(accelerator, "parallelism_config", None), "non_data_parallel_size", 1) > 1:
+        refuse("tensor, context or sequence parallelism", "spreads one example over ranks")
+    if "Flattening" in type(trainer.data_collator).__name__:
+        refuse(type(trainer.data_collator).__name__, JOINS)
+    if getattr(trainer, "padding_free", False):
+        refuse("padding_free", JOINS)
+    if getattr(trainer, "aux_loss_enabled", False):
+        refuse("router_aux_loss_coef", "balances the experts over the whole batch")

@@ -1,0 +1,188 @@
+"""What `private` puts in front of a Trainer. The loop and the optimizer stay the library's."""
+
+import contextlib
+import copy
+import itertools
+import math
+from collections.abc import Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor, nn
+from transformers import Trainer, TrainerCallback
+from transformers.trainer_utils import get_last_checkpoint
+
+from ...dp import PrivacyEngine, PrivacyError
+from ...runtime.ranks import Ranks
+from .. import records
+from ..privacy import Privacy
+from ..steps import PrivateSteps, with_rows
+from . import settings
+
+HOOKS = ("get_batch_samples", "get_resumed_dataloader", "training_step", "floating_point_ops")
+PUBLIC = ("learning_rate", "epoch")  # of what is logged about the training data
+_Base: Any = Trainer if TYPE_CHECKING else object
+
+
+class _Turns:
+    """Stands for the training loader. A step's last turn draws and runs all its micro-batches."""
+
+    def __init__(self, dataset: Any, steps: int, each: int) -> None:
+        self.dataset, self._steps, self._each = dataset, steps, each
+
+    def __len__(self) -> int:
+        return self._steps * self._each
+
+    def __iter__(self) -> Iterator[dict[str, bool]]:
+        return ({"last": not (turn + 1) % self._each} for turn in range(len(self)))
+
+
+class _Begin(TrainerCallback):
+    """By then the model is wrapped or sharded, and a checkpoint is loaded."""
+
+    def __init__(self, trainer: "PrivateTrainer") -> None:
+        self._trainer = trainer
+
+    def on_train_begin(self, *_: Any, **__: Any) -> None:
+        self._trainer._begin()
+
+
+class PrivateTrainer(_Base):
+    def __init__(self, *arguments: Any, privacy: Privacy, **options: Any) -> None:
+        if not isinstance(privacy, Privacy):
+            raise TypeError(f"privacy must be a privkernels.Privacy, not {privacy!r:.40}")
+        given = (*arguments, *options.values())
+        for args in (value for value in given if hasattr(value, "per_device_train_batch_size")):
+            settings.check_arguments(args)  # before any data is packed
+        self.privacy, self.privacy_engine = privacy, PrivacyEngine(accountant=privacy.accountant)
+        self._steps: PrivateSteps | None = None
+        self._evaluating = self._running = False
+        super().__init__(*arguments, **options)
+        # Each unit is clipped already, and clipping the noised mean would only shorten the step.
+        self.args: Any = copy.copy(self.args)
+        self.args.max_grad_norm = 0.0
+        settings.check_trainer(self)
+        self.callback_handler.callbacks.insert(0, _Begin(self))
+
+    def get_train_dataloader(self) -> Any:
+        args, dataset = self.args, self.train_dataset
+        if dataset is None:
+            raise ValueError("training needs a train_dataset")
+        with_rows(dataset)
+        turns = args.gradient_accumulation_steps
+        batch = args.per_device_train_batch_size * turns * args.world_size
+        loader = self._with_collator(super().get_train_dataloader())
+        steps = PrivateSteps(self.privacy, self.privacy_engine, loader, dataset, batch)
+        self._steps = self._steps if self._running else steps
+        return _Turns(dataset, steps.per_epoch, turns)
+
+    def _with_collator(self, loader: Any) -> Any:
+        own = getattr(loader, "base_dataloader", loader)
+        own.collate_fn = getattr(self, "by_record", lambda collate: collate)(own.collate_fn)
+        return own
+
+    def get_resumed_dataloader(self, dataloader: Any, num_batches: int) -> Any:
+        """Draws are independent, so none is skipped."""
+        return itertools.islice(dataloader, num_batches, None)
+
+    def get_batch_samples(self, epoch_iterator: Any, num_batches: int, *_: Any) -> Any:
+        """Without the batch's number of tokens, which no example's loss may depend on."""
+        return [*itertools.islice(epoch_iterator, num_batches)], None
+
+    def floating_point_ops(self, inputs: Any) -> int:
+        return 0
+
+    def train(self, resume_from_checkpoint: Any = None, *arguments: Any, **options: Any) -> Any:
+        """Its `training_loss` is NaN: that figure would have no noise."""
+        settings.check_trainer(self)
+        checkpoint, output = resume_from_checkpoint, Path(self.args.output_dir)
+        if checkpoint is True and not (checkpoint := get_last_checkpoint(output)):
+            raise ValueError(f"{output} has no checkpoint to resume from")
+        if checkpoint:
+            saved = records.read(Path(checkpoint, records.STATEMENT))
+            if saved["unit"] != (self.privacy.unit or "row"):
+                raise PrivacyError(f"{checkpoint} protects each {saved['unit']}: keep that unit")
+            folders = [Path(checkpoint).parent, output]
+            records.resume(self.privacy_engine.accountant, saved["ledger"], folders)
+        try:
+            result = super().train(checkpoint and str(checkpoint), *arguments, **options)
+        finally:
+            if self._running and self._steps:
+                self._steps.close()
+            self._running = False
+        return result._replace(training_loss=math.nan)
+
+    def _begin(self) -> None:
+        assert self._steps is not None
+        ledger = self.privacy_engine.accountant
+        # Only the first rank's disk has the notes on later steps.
+        ledger.load_state_dict(Ranks.current().broadcast(ledger.state_dict()))
+        self._steps.begin(self.model_wrapped, most=self.args.per_device_train_batch_size)
+        self._running = True
+        self._steps.plan(self.state.max_steps, self.state.global_step)
+
+    def training_step(self, model: nn.Module, inputs: Any, *_: Any, **__: Any) -> Tensor:
+        if not (self._running and self._steps):
+            raise PrivacyError("a private trainer draws its own batches: call train()")
+        self.current_gradient_accumulation_steps = 1  # the engine takes each micro-batch's mean
+        for batch in self._steps.batches if inputs["last"] else ():
+            super().training_step(model, batch, None)
+            if self._steps.end_micro_batch():
+                break
+        return torch.zeros((), device=self.args.device)
+
+    def log(self, logs: dict[str, float], *arguments: Any, **options: Any) -> None:
+        """Of the training data it keeps nothing, not even the time that it took."""
+        for name in () if self._evaluating else logs.keys() - PUBLIC:
+            del logs[name]
+        if self._running and self._steps:
+            logs["epsilon"] = self._steps.epsilon()
+        super().log(logs, *arguments, **options)
+
+    def evaluate(self, eval_dataset: Any = None, *arguments: Any, **options: Any) -> Any:
+        chosen = self.eval_dataset if eval_dataset is None else eval_dataset
+        for dataset in chosen.values() if isinstance(chosen, dict) else [chosen]:
+            if dataset is not None and _same(dataset, self.train_dataset):
+                raise PrivacyError(
+                    "scores on the training data would be logged without noise: evaluate on other "
+                    "people's data, which counts as public"
+                )
+        self._note_seen()
+        with self._evaluation():
+            return super().evaluate(eval_dataset, *arguments, **options)
+
+    @contextlib.contextmanager
+    def _evaluation(self) -> Iterator[None]:
+        before, self._evaluating = self._evaluating, True
+        try:
+            yield
+        finally:
+            self._evaluating = before
+
+    def _note_seen(self) -> None:
+        if self.args.should_save and len(self.privacy_engine.accountant):
+            records.note_seen(Path(self.args.output_dir), self.privacy_engine.accountant)
+
+    def _state_privacy(self, folder: Any) -> None:
+        if self.args.should_save:
+            records.write_statement(Path(folder), self.privacy_engine, self.privacy)
+
+    def save_model(self, output_dir: Any = None, _internal_call: bool = False) -> None:
+        """Also writes privacy.json, and that statement into the model card."""
+        self.privacy_engine.accountant.check_models()
+        self._note_seen()
+        super().save_model(output_dir, _internal_call=True)
+        self._state_privacy(output_dir or self.args.output_dir)
+        if self.args.push_to_hub and not _internal_call:
+            self.push_to_hub(commit_message="Model save", revision=self.args.hub_revision)
+
+    def create_model_card(self, *arguments: Any, **options: Any) -> None:
+        super().create_model_card(*arguments, **options)
+        if Path(self.args.output_dir, records.STATEMENT).exists():
+            self._state_privacy(self.args.output_dir)
+
+
+def _same(dataset: Any, other: Any) -> bool:
+    mark = getattr(dataset, "_fingerprint", None)
+    return dataset is other or (mark is not None and mark == getattr(other, "_fingerprint", None))

@@ -1,0 +1,115 @@
+"""TRL's losses, one for each record. Its own fuse the model's head into a function that the engine
+cannot see into, and gather figures about the training data."""
+
+import collections
+import copy
+import functools
+from collections.abc import Callable
+from types import SimpleNamespace
+from typing import Any
+
+import numpy as np
+import torch
+import trl
+from torch import Tensor
+
+from ...ops.tokens import IGNORED, example_means, shifted, token_losses
+from ...runtime.ranks import Ranks
+from ..steps import with_rows
+
+
+def _losses(model: Any, labels: Tensor, inputs: dict[str, Any]) -> tuple[Tensor, Tensor]:
+    """Of each position's next token, and those tokens."""
+    logits, targets = model(**inputs | {"use_cache": False}).logits, shifted(labels)
+    extra = logits.shape[1] - targets.shape[1]  # a tuned prompt's tokens come first
+    targets = torch.nn.functional.pad(targets, (extra, 0), value=IGNORED) if extra else targets
+    return token_losses(logits, targets, consume=True), targets
+
+
+def _learning(trainer: Any) -> bool:
+    return trainer.model.training and torch.is_grad_enabled()
+
+
+class SFTTrainer(trl.SFTTrainer):
+    HOOKS = ("compute_loss",)
+
+    def compute_loss(
+        self, model: Any, inputs: Any, return_outputs: bool = False, num_items_in_batch: Any = None
+    ) -> Any:
+        if not _learning(self):
+            return super().compute_loss(model, inputs, return_outputs, num_items_in_batch)
+        inputs = dict(inputs)
+        labels = inputs.pop("labels")
+        if self.compute_loss_func or return_outputs:
+            outputs = model(**inputs, **{} if self.compute_loss_func else {"labels": labels})
+            own = self.compute_loss_func
+            loss = own(outputs, labels, num_items_in_batch=None) if own else outputs.loss
+            return (loss, outputs) if return_outputs else loss
+        losses, targets = _losses(model, labels, inputs)
+        if self.args.loss_type == "dft":
+            losses = losses * (-losses).exp().detach()
+        return example_means(losses, targets).mean()
+
+
+def _paired(collate: Callable[[Any], Any], records: Any) -> dict[str, Tensor]:
+    """TRL lists all chosen answers and then all rejected ones. Here a record is one row of two."""
+    return {
+        name: torch.stack(value.chunk(2), 1) if len(value) > len(records) else value
+        for name, value in collate(records).items()
+    }
+
+
+def _fused(model: Any, *, labels: Tensor, fused_lm_head: bool, **inputs: Any) -> Any:
+    """Answers as TRL's fused head does, but for the figures that it only logs."""
+    log_probs = -_losses(model, labels, inputs)[0][:, :-1]
+    unknown = torch.zeros(log_probs.shape, device=log_probs.device)
+    return SimpleNamespace(
+        log_probs=log_probs, entropy=unknown, mean_logits=unknown, is_top1=unknown.bool()
+    )
+
+
+class DPOTrainer(trl.DPOTrainer):
+    HOOKS = ("_compute_loss", "_precompute_ref_logps", "compute_ref_log_probs")
+
+    def __init__(
+        self, model: Any = None, ref_model: Any = None, args: Any = None, *more: Any, **options: Any
+    ) -> None:
+        """The reference's answers are computed once, and are then a part of each record."""
+        args = copy.copy(args) or trl.DPOConfig()
+        args.precompute_ref_log_probs = True
+        if args.use_weighting or "sft" in args.loss_type:
+            raise ValueError("a private DPOTrainer takes neither use_weighting nor the sft loss")
+        super().__init__(model, ref_model, args, *more, **options)
+
+    def _precompute_ref_logps(self, dataset: Any, name: str, batch_size: int) -> Any:
+        """TRL goes through a file, which the ranks do not share if the data is in memory."""
+        ranks, own = Ranks.current(), dict[int, list[float]]()
+        for part in ranks.cut(np.arange(len(with_rows(dataset))), batch_size):
+            rows = part.tolist() or [0]  # a sharded reference needs every rank
+            batch = self._prepare_inputs(self.data_collator([dataset[row] for row in rows]))
+            pair = self.compute_ref_log_probs(self.ref_model or self.model, batch)
+            own.update(zip(rows, torch.stack(pair, 1).tolist(), strict=True))
+        found = collections.ChainMap(*ranks.gather(own))
+        for side, column in enumerate(("ref_chosen_logps", "ref_rejected_logps")):
+            dataset = dataset.add_column(column, [found[row][side] for row in range(len(dataset))])
+        return dataset
+
+    def by_record(self, collate: Callable[[Any], Any]) -> Callable[[Any], Any]:
+        return functools.partial(_paired, collate)
+
+    def _compute_loss(self, model: Any, inputs: Any, return_outputs: bool) -> Any:
+        if not _learning(self):
+            return super()._compute_loss(model, inputs, return_outputs)
+        inputs = {k: torch.cat([v[:, 0], v[:, 1]]) if v.ndim > 1 else v for k, v in inputs.items()}
+        # TRL's own formulas, on a twin whose figures go nowhere.
+        twin: Any = copy.copy(self)
+        twin._metrics = collections.defaultdict(lambda: collections.defaultdict(list))
+        twin.accelerator = SimpleNamespace(
+            device=self.accelerator.device, gather=_nothing, gather_for_metrics=_nothing
+        )
+        head = functools.partial(_fused, model)
+        return trl.DPOTrainer._compute_loss(twin, head, inputs, return_outputs)
+
+
+def _nothing(_: Tensor) -> Tensor:
+    return torch.zeros(())

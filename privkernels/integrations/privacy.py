@@ -1,0 +1,52 @@
+"""What a private run in another library's trainer is to guarantee."""
+
+from dataclasses import KW_ONLY, dataclass
+
+from ..dp.accounting import accountant_name
+from ..ops import _checks as check
+
+
+@dataclass(frozen=True)
+class Privacy:
+    """The settings of `private` trainers and of Lightning's `PrivacyCallback`.
+
+    The numbers of rows and units count as public, and so does all evaluation data.
+
+    Args:
+        epsilon: the budget of the whole run. Give this or `noise_multiplier`.
+        max_grad_norm: the bound on one unit's gradient.
+        unit: the column that says whose a row is, to protect all of a person's rows together.
+            The batch size then counts units.
+        rows_per_unit: each sampled unit gives up to this many of its rows, drawn secretly.
+        noise: "independent", as in DP-SGD.
+        accountant: "pld" or "rdp".
+        noise_seed: for tests; a run with one protects nothing.
+    """
+
+    epsilon: float | None = None
+    delta: float = 1e-5
+    _: KW_ONLY
+    noise_multiplier: float | None = None
+    max_grad_norm: float = 1.0
+    unit: str | None = None
+    rows_per_unit: int = 1
+    noise: str = "independent"
+    accountant: str = "pld"
+    noise_seed: int | None = None
+
+    def __post_init__(self) -> None:
+        if (self.epsilon is None) == (self.noise_multiplier is None):
+            raise ValueError("give either epsilon or noise_multiplier")
+        if self.epsilon is not None:
+            check.positive("epsilon", check.number("epsilon", self.epsilon))
+        if self.noise_multiplier is not None:
+            check.non_negative("noise_multiplier", self.noise_multiplier)
+        if not 0 < check.number("delta", self.delta) < 1:
+            raise ValueError(f"delta must lie between 0 and 1, not {self.delta}")
+        check.positive("max_grad_norm", self.max_grad_norm)
+        if self.unit is not None and not isinstance(self.unit, str):
+            raise TypeError(f"unit must be a column's name, not a {type(self.unit).__name__}")
+        if self.unit is None and self.rows_per_unit != 1:
+            raise ValueError("rows_per_unit needs unit: the column that says whose a row is")
+        check.one_of("noise", self.noise, ("independent",))
+        accountant_name(self.accountant)

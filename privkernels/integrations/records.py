@@ -1,0 +1,68 @@
+"""What another library's trainer keeps of the budget, beside a model and its checkpoints."""
+
+import json
+import math
+import re
+from pathlib import Path
+from typing import Any
+
+from ..dp import PrivacyEngine
+from ..dp.accounting import Accountant
+from ..runtime import storage
+from .privacy import Privacy
+
+STATEMENT, SEEN = "privacy.json", "privacy-ledger.json"
+HEADING = "## Differential privacy"
+
+
+def _write(path: Path, content: Any) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    storage.write_atomically(path, json.dumps(content, indent=2, ensure_ascii=False).encode())
+
+
+def read(path: Path) -> Any:
+    try:
+        return json.loads(path.read_bytes())
+    except (OSError, ValueError) as error:
+        raise ValueError(f"cannot read {path}, which says what was spent: {error}") from error
+
+
+def write_statement(folder: Path, engine: PrivacyEngine, privacy: Privacy) -> None:
+    """As JSON, and as a section of the model card."""
+    ledger, text = engine.accountant, engine.statement(privacy.delta)
+    epsilon, last = engine.get_epsilon(privacy.delta), [(None, None), *ledger.history][-1]
+    content = {
+        "private": epsilon < math.inf and "seeded" not in ledger.caveats,
+        "epsilon": epsilon if epsilon < math.inf else None,
+        "delta": privacy.delta,
+        "unit": privacy.unit or "row",
+        "rows_per_unit": privacy.rows_per_unit,
+        "steps": len(ledger),
+        "noise": privacy.noise,
+        "noise_multiplier": last[0],
+        "sample_rate": last[1],
+        "max_grad_norm": privacy.max_grad_norm,
+        "accountant": ledger.mechanism(),
+        "statement": text,
+        "ledger": ledger.state_dict(),
+    }
+    _write(folder / STATEMENT, content)
+    card = folder / "README.md"
+    rest = card.read_text("utf-8") if card.exists() else ""
+    rest = re.sub(rf"^{HEADING}\n(?:[^#\n].*\n?|\n)*", "", rest, flags=re.MULTILINE).rstrip()
+    storage.write_atomically(card, f"{rest}\n\n{HEADING}\n\n{text}\n".lstrip().encode())
+
+
+def note_seen(folder: Path, ledger: Accountant) -> None:
+    """Before these steps' results are saved or shown. It outlasts checkpoints that are deleted."""
+    known = read(folder / SEEN) if (folder / SEEN).exists() else {}
+    _write(folder / SEEN, known | {ledger.name: ledger.state_dict()})
+
+
+def resume(ledger: Accountant, saved: dict[str, Any], folders: list[Path]) -> None:
+    """Charges a checkpoint's steps, and those of every run that went on from any of them."""
+    ledger.load_state_dict(saved)
+    for path in (folder / SEEN for folder in folders):
+        for other in read(path).values() if path.exists() else ():
+            if other["signed"].keys() & saved["signed"].keys():
+                ledger.load_state_dict(other)

@@ -1,0 +1,180 @@
+"""The engine, for a trainer that keeps its own loop and optimizer: it only finds the noised
+gradient in `p.grad`."""
+
+import functools
+import itertools
+import math
+import warnings
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import torch
+from torch import nn
+from torch.utils.data import DataLoader, IterableDataset
+
+from ..dp import PrivacyEngine, PrivacyError, accounting
+from ..dp.loader import PrivateLoader, options_of
+from ..dp.sampling import PoissonSampler, Units
+from ..dp.stand_in import to_standard_module
+from ..ops.noise import NoiseStream
+from .privacy import Privacy
+
+
+class _NoUpdate(torch.optim.SGD):
+    def step(self, closure: Any = None) -> None:  # type: ignore[override]
+        pass
+
+
+class _AtRate(list[list[int]]):
+    """A batch sampler that only names its rate, for the engine to take over."""
+
+    def __init__(self, rows: int, rate: float) -> None:
+        super().__init__([[0]])
+        self.poisson = PoissonSampler(rows, rate)
+
+
+class _Without:
+    """A collator that never sees the ids."""
+
+    def __init__(self, column: str, collate: Callable[[list[Any]], Any]) -> None:
+        self._column, self._collate = column, collate
+
+    def __call__(self, records: list[Any]) -> Any:
+        return self._collate([{k: v for k, v in r.items() if k != self._column} for r in records])
+
+
+def _column(dataset: Any, name: str) -> list[Any]:
+    try:
+        if hasattr(dataset, "column_names"):
+            return list(dataset[name])
+        return [dataset[row][name] for row in range(len(dataset))]
+    except (KeyError, TypeError, IndexError, ValueError):
+        raise ValueError(f"the training data has no column {name!r}, which unit names") from None
+
+
+def _length(dataset: Any, row: int) -> int:
+    record = dataset[row]
+    texts = (v for k, v in record.items() if k.endswith("_ids") and hasattr(v, "__len__"))
+    return sum(map(len, texts))
+
+
+def with_rows(dataset: Any) -> Any:
+    if isinstance(dataset, IterableDataset) or not hasattr(dataset, "__len__"):
+        raise PrivacyError(
+            "the training data is a stream, which cannot be sampled: pass a data set that can be "
+            "indexed"
+        )
+    if not len(dataset):
+        raise ValueError("the training data is empty")
+    return dataset
+
+
+class PrivateSteps:
+    """`batch` is the expected number of units in a step. `whole` is the loader's data set while it
+    still has the unit's column."""
+
+    def __init__(
+        self, privacy: Privacy, engine: PrivacyEngine, loader: Any, whole: Any, batch: int
+    ) -> None:
+        self.privacy, self.engine, rows = privacy, engine, len(with_rows(whole))
+        self._ids = _column(whole, privacy.unit) if privacy.unit else None
+        self.units = rows if self._ids is None else len(Units(self._ids, rows, 1))
+        self.rate, self.per_epoch = min(1.0, batch / self.units), math.ceil(self.units / batch)
+        collate = _Without(privacy.unit, loader.collate_fn) if privacy.unit else loader.collate_fn
+        self.source = DataLoader(
+            loader.dataset,
+            batch_sampler=_AtRate(rows, self.rate),
+            collate_fn=collate,
+            **options_of(loader),
+        )
+        if privacy.delta * self.units >= 1:
+            warnings.warn(
+                "delta is at least 1 / units: that permits publishing whole ones", stacklevel=2
+            )
+
+    def begin(
+        self, module: nn.Module, *, most: int | None = None, pieces: int = 1, scale: float = 1.0
+    ) -> None:
+        """Draws come in `pieces` or more micro-batches of at most `most` units. `scale` is what the
+        trainer multiplies each one's mean loss by."""
+        privacy, self._module, self._scale = self.privacy, module, scale
+        seed = privacy.noise_seed
+        _, self._optimizer, loader = self.engine.make_private(
+            module=module,
+            optimizer=_NoUpdate(module.parameters()),
+            data_loader=self.source,
+            noise_multiplier=privacy.noise_multiplier or 0.0,
+            max_grad_norm=privacy.max_grad_norm * scale,
+            units=self._ids,
+            rows_per_unit=privacy.rows_per_unit,
+            noise_generator=None if seed is None else NoiseStream(seed),
+        )
+        self.engine._delta, sampler = privacy.delta, loader._sampler
+        sampler.steps, sampler.least_pieces = self.per_epoch, pieces
+        if isinstance(self.source.dataset[0], Mapping):
+            sampler.length_of = functools.cache(functools.partial(_length, self.source.dataset))
+        most = most and most * privacy.rows_per_unit
+        streams = loader._stream, loader._augmentation
+        cut = PrivateLoader(self.source, sampler, *streams, most, self._optimizer)
+        self.batches: Iterator[Any] = itertools.chain.from_iterable(itertools.repeat(cut))
+
+    def plan(self, steps: int, done: int) -> None:
+        """Sets the noise for a run of `steps`, which goes on after `done` of them. Call it once the
+        ledger holds all that was spent."""
+        privacy, ledger, self.steps = self.privacy, self.engine.accountant, steps
+        if len(ledger) > done:
+            warnings.warn(
+                f"{len(ledger) - done} other steps on these weights may have been seen, and stay "
+                "charged",
+                stacklevel=2,
+            )
+        if privacy.epsilon is not None and steps > done:
+            self._optimizer.noise_multiplier = self._noise(privacy.epsilon, steps, done)
+
+    def _noise(self, target: float, steps: int, done: int) -> float:
+        ledger, delta = self.engine.accountant, self.privacy.delta
+        kind, history = ledger.mechanism(), ledger._entries()
+        sigma = accounting.get_noise_multiplier(
+            target_epsilon=target,
+            target_delta=delta,
+            sample_rate=self.rate,
+            steps=steps,
+            accountant=kind,
+        )
+        as_planned = done and all(math.isclose(s, sigma) and q == self.rate for s, q, _ in history)
+        if as_planned or not history:
+            return history[0][0] if history else sigma
+        if (spent := ledger.get_epsilon(delta)) >= 0.99 * target:
+            raise PrivacyError(
+                f"this model has already spent ε = {spent:.3g}, which leaves nothing of "
+                f"epsilon = {target:g}: that is the total, so raise it to train on"
+            )
+        return accounting.calibrate(
+            lambda own: accounting._epsilon(
+                (*history, (own, self.rate, steps - done)), delta, kind
+            ),
+            target,
+        )
+
+    def end_micro_batch(self) -> bool:
+        """After its backward pass. True if it was a draw's last, and `p.grad` is ready."""
+        last = not self._optimizer._skips[0]
+        self._optimizer.step()
+        if last and self._scale != 1:
+            grads = [p.grad for p in self._module.parameters() if p.grad is not None]
+            torch._foreach_div_(grads, self._scale)
+        return last
+
+    def epsilon(self) -> float:
+        """Quicker than the engine's, which matters when every step is logged."""
+        ledger, delta = self.engine.accountant, self.privacy.delta
+        if len(ledger.history) != 1 or not ledger.history[0][0]:
+            return ledger.get_epsilon(delta)
+        ledger.check_models()
+        sigma, rate, taken = ledger.history[0]
+        run = sigma, rate, max(taken, self.steps)
+        return accounting.epsilon_on_the_way(run, taken, delta, ledger.mechanism())
+
+    def close(self) -> None:
+        self.batches = iter(())
+        to_standard_module(self._module)

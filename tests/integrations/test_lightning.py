@@ -1,0 +1,142 @@
+import copy
+from pathlib import Path
+
+import lightning
+import pytest
+import pytorch_lightning
+import torch
+import torch.nn.functional as F
+from integrations import tiny
+from lightning.pytorch.callbacks import ModelCheckpoint
+from oracle import flat, relative_error
+from torch import nn
+from torch.utils.data import DataLoader
+
+import privkernels as pk
+from privkernels.lightning import DPLightningDataModule, PrivacyCallback
+
+pytestmark = [
+    pytest.mark.usefixtures("scratch"),
+    pytest.mark.filterwarnings("ignore:noise_generator is seeded", "ignore:.*many workers"),
+]
+QUIET = {
+    "accelerator": "cpu", "logger": False, "enable_progress_bar": False,
+    "enable_model_summary": False,
+}  # fmt: skip
+DRAWS = torch.Generator().manual_seed(0)
+DATA = [{"x": torch.randn(3, generator=DRAWS), "y": i % 2, "who": f"p{i % 7}"} for i in range(12)]
+
+
+def loss(model, batch):
+    return F.cross_entropy(model.net(batch["x"].to(model.dtype)), torch.as_tensor(batch["y"]))
+
+
+class Model(lightning.LightningModule):
+    def __init__(self):
+        super().__init__()
+        torch.manual_seed(0)
+        self.net = nn.Sequential(nn.Linear(3, 4), nn.Tanh(), nn.Linear(4, 2))
+
+    def training_step(self, batch, _):
+        return loss(self, batch)
+
+    def configure_optimizers(self):
+        assert self.trainer.estimated_stepping_batches  # which makes Lightning take its loader
+        return torch.optim.SGD(self.parameters(), 0.5)
+
+
+def fit(privacy, model=None, callbacks=(), path=None, batch_size=2, **changes):
+    settings = {"accumulate_grad_batches": 2, "max_epochs": 2, **QUIET, **changes}
+    own = PrivacyCallback(privacy)
+    trainer = lightning.Trainer(
+        callbacks=[own, *callbacks], enable_checkpointing=bool(callbacks), **settings
+    )
+    trainer.fit(model or Model(), DataLoader(DATA, batch_size, shuffle=True), ckpt_path=path)
+    return own.privacy_engine
+
+
+def check_steps(people, batch, **changes):
+    model = Model()
+    before = copy.deepcopy(model)
+    privacy = pk.Privacy(noise_multiplier=0.0, max_grad_norm=tiny.BOUND, noise_seed=0, **people)
+    with tiny.drawn() as draws:
+        ledger = fit(privacy, model, **changes).accountant
+    units = 7 if people else 12
+    assert ledger.history == [(0, batch / units, 2 * -(-units // batch))]
+    assert (len(draws), ledger.caveats) == (len(ledger), {"seeded"})
+    change = (flat(model.parameters()) - flat(before.parameters())).detach()
+    assert relative_error(change, tiny.expected_change(before, DATA, draws, batch, loss)) < 1e-5
+
+
+@pytest.mark.parametrize("people", [{}, {"unit": "who", "rows_per_unit": 2}])
+def test_it_takes_dp_sgds_steps(people):
+    check_steps(people, 4)
+
+
+def test_resuming():
+    privacy = pk.Privacy(8, accountant="rdp")
+    saving = ModelCheckpoint("saved", "{step}", save_top_k=-1, every_n_train_steps=2)
+    whole = fit(privacy, callbacks=[saving])
+    assert 7.9 < whole.get_epsilon(1e-5) <= 8
+    with pytest.warns(UserWarning, match="4 other steps"):
+        assert len(fit(privacy, path="saved/step=2.ckpt").accountant) == 10
+    for step in (2, 4):
+        Path("privacy-ledger.json").unlink()  # as if the run had stopped there
+        resumed = fit(privacy, path=f"saved/step={step}.ckpt")
+        assert resumed.accountant.history == whole.accountant.history
+
+
+@pytest.mark.parametrize(
+    ("changes", "cause"),
+    [
+        ({"gradient_clip_val": 1}, "gradient_clip_val"),
+        ({"limit_train_batches": 3}, "one whole draw"),
+    ],
+)
+def test_refusals(changes, cause):
+    with pytest.raises(pk.PrivacyError, match=cause):
+        fit(pk.Privacy(noise_multiplier=1), **changes)
+
+
+def test_what_a_step_logs_is_pointed_out():
+    class Logging(Model):
+        def training_step(self, batch, _):
+            self.log("loss", found := loss(self, batch))
+            return found
+
+    with pytest.warns(UserWarning, match="loss: what training_step logs has no noise"):
+        fit(pk.Privacy(noise_multiplier=1, accountant="rdp"), Logging())
+
+
+@pytest.mark.parametrize("package", [lightning, pytorch_lightning])
+def test_opacuss_way(package):
+    engine = pk.PrivacyEngine()
+
+    class Data(package.LightningDataModule):
+        def train_dataloader(self):
+            return DataLoader(DATA, 4)
+
+    class Own(package.LightningModule):
+        def __init__(self):
+            super().__init__()
+            self.net = Model().net
+
+        def training_step(self, batch, _):
+            return loss(self, batch)
+
+        def configure_optimizers(self):
+            return engine.make_private(
+                module=self,
+                optimizer=torch.optim.SGD(self.parameters(), 0.5),
+                data_loader=self.trainer.datamodule.train_dataloader(),
+                noise_multiplier=0.0,
+                max_grad_norm=tiny.BOUND,
+            )[1]
+
+    model, before = Own(), Own()
+    with tiny.drawn() as draws:
+        trainer = package.Trainer(max_epochs=2, enable_checkpointing=False, **QUIET)
+        trainer.fit(model, DPLightningDataModule(Data()))
+    assert engine.accountant.history == [(0, 1 / 3, 6)]
+    change = (flat(model.parameters()) - flat(before.parameters())).detach()
+    assert relative_error(change, tiny.expected_change(before, DATA, draws, 4, loss)) < 1e-5
