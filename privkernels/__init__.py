@@ -26,6 +26,7 @@ __all__ = [
     "PDSGDConfig",
     "PKDConfig",
     "PlainConfig",
+    "Privacy",
     "PrivacyEngine",
     "PrivacyError",
     "SelenaConfig",
@@ -37,6 +38,7 @@ __all__ = [
     "ViPConfig",
     "audit_deniability",
     "audit_distillation",
+    "audit_extraction",
     "audit_inversion",
     "audit_membership",
     "audit_model_membership",
@@ -53,6 +55,7 @@ __all__ = [
     "losses",
     "ops",
     "predict",
+    "private",
     "probe",
     "register_rule",
     "train",
@@ -64,6 +67,7 @@ __all__ = [
 if TYPE_CHECKING:
     from . import losses, ops
     from .audit.distillation import audit_distillation
+    from .audit.extraction import audit_extraction
     from .audit.inversion import audit_inversion
     from .audit.membership import audit_membership, audit_model_membership
     from .deploy.comparison import compare
@@ -89,6 +93,8 @@ if TYPE_CHECKING:
         verify,
     )
     from .grad_sample import GradSampleModule, GradSampleModuleFastGradientClipping  # noqa: F401
+    from .integrations.hf import private
+    from .integrations.privacy import Privacy
     from .methods import (
         AdvRegConfig,
         CMIMConfig,
@@ -143,6 +149,9 @@ _HOMES = {
     "SplitModel": ".models.split",
     "audit_inversion": ".audit.inversion",
     "export_split": ".deploy.export",
+    "audit_extraction": ".audit.extraction",
+    "Privacy": ".integrations.privacy",
+    "private": ".integrations.hf",
     # At the top as in Opacus, but not in __all__: new code should use PrivacyEngine.
     "GradSampleModule": ".grad_sample",
     "GradSampleModuleFastGradientClipping": ".grad_sample",

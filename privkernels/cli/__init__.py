@@ -26,6 +26,7 @@ COMMANDS: dict[str, Any] = {
     "audit membership": audits.Membership,
     "audit distillation": audits.Distillation,
     "audit inversion": audits.Inversion,
+    "audit extraction": audits.Extraction,
     "audit deniability": audits.Deniability,
     "tune pdsgd": tuning.TunePDSGD,
     "tune dpcap": tuning.TuneDPCap,

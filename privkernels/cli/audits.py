@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from .runs import OnModel
+from .runs import OnModel, OnRun
 
 
 @dataclass
@@ -74,6 +74,31 @@ class Inversion(OnModel):
         from ..audit.inversion import audit_inversion
 
         return audit_inversion(self.folder, **self._options())
+
+
+@dataclass
+class Extraction(OnRun):
+    """Whether a language model gives away planted secrets, with and without privacy."""
+
+    repeats: tuple[int, ...] = (1, 4, 16)
+    """How often a secret is planted."""
+    canaries: int = 4
+    """Secrets for each of those numbers, and controls that are never planted."""
+    digits: int = 6
+    """Of a secret."""
+    references: int = 255
+    """Other secrets that each is ranked among."""
+    share: float = 1.0
+    """Of the run's units to train on, to save time."""
+    epsilon: float | None = None
+    """For the private model. By default the run's, or 8."""
+    seed: int = 0
+    device: str | None = None
+
+    def run(self) -> dict[str, Any]:
+        from ..audit.extraction import audit_extraction
+
+        return audit_extraction(self.folder, **self._options())
 
 
 @dataclass

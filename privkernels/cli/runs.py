@@ -41,7 +41,7 @@ class Eval(OnModel, Dialect):
 
 @dataclass(kw_only=True)
 class Predict(OnModel, Dialect):
-    """Writes a class, tags, a number or a caption for each example to a CSV file."""
+    """Writes a class, tags, a number, a caption or an answer for each example to a CSV file."""
 
     data: str
     """It needs no labels. Its test part is used if it has one, otherwise all of it."""
@@ -49,6 +49,12 @@ class Predict(OnModel, Dialect):
     """The file. By default a new predictions.csv."""
     images: str | None = None
     """The folder of the images that a file lists, if it is not beside that file."""
+    max_new_tokens: int | None = None
+    """The most that a language model writes, by default 128."""
+    temperature: float | None = None
+    """Has a language model sample. Without it, each token is the likeliest."""
+    seed: int | None = None
+    """For that sampling."""
     device: str | None = None
 
     def run(self) -> dict[str, Any]:

@@ -99,19 +99,25 @@ def table_files(folder: Path) -> list[Path]:
     return sorted([path for path in found if files.suffix(path) != ".txt"] or found)
 
 
-def _folder(folder: Path, manifest: Manifest, options: Options) -> Sources:
-    if found := binary.idx_folder(folder) or binary.cifar_folder(folder):
-        return found
-    if not (tables := table_files(folder)):
-        return folders.read(folder, options.image_size, options.labelled)
+def table_parts(folder: Path, tables: list[Path]) -> tuple[list[Path], list[Path]]:
+    """Those for training and for testing."""
     train, test = folders.parts(tables)
     if not train:
         inner = folders.parts({path.parent for path in tables} - {folder})
         train, test = ([path for path in tables if path.parent in own] for own in inner)
     if train and (others := [path for path in tables if path not in train + test]):
         print(f"{folder}: left out {len(others)} tables, as {others[0].name}", file=sys.stderr)
-    first = _table(train or tables, folder, manifest, options)
-    if not (train and test):
+    return (train, test) if train else (tables, [])
+
+
+def _folder(folder: Path, manifest: Manifest, options: Options) -> Sources:
+    if found := binary.idx_folder(folder) or binary.cifar_folder(folder):
+        return found
+    if not (tables := table_files(folder)):
+        return folders.read(folder, options.image_size, options.labelled)
+    train, test = table_parts(folder, tables)
+    first = _table(train, folder, manifest, options)
+    if not test:
         return first, None
     return first, _table(test, folder, manifest, Options(labelled=options.labelled))
 

@@ -76,6 +76,10 @@ class Source(ABC):
     def problem(self, record: int, cause: str) -> Problem:
         return Problem(f"{self.where}, row {record}", cause, record)
 
+    def unusable(self) -> dict[int, str]:
+        """The records that give no input, with their causes."""
+        return {}
+
     def declare(self, manifest: Manifest, options: Options) -> None:
         """Adds what the header says to what the user has."""
         if self.labels and len(self.labels.columns) > 1:
@@ -186,7 +190,8 @@ class Source(ABC):
         """Those that can be used, with the others as its problems. Unless `lenient`, a class that
         the manifest lacks is an error."""
         y, usable = np.zeros(len(self), np.int64), np.ones(len(self), bool)
-        causes = {}
+        causes = dict(self.unusable())
+        usable[[*causes]] = False
         if self.labels:
             y, usable = self.labels.parse(manifest)
             causes = {

@@ -28,6 +28,8 @@ def _row(path: str | Path, audits: bool) -> dict[str, Any]:
     row = {"run": str(path), **{name: settings.get(name) for name in ("method", "model", "data")}}
     row |= {name: metrics.get(name) if private else None for name in ("epsilon", "delta")}
     row |= {name: metrics[name] for name in SCORES if name in metrics}
+    if settings.get("task") == "language":
+        row["test_loss"] = metrics.get("test_loss")
     if audits and (folder.path / AUDIT).exists():
         row["attack_auc"] = folder.read_json(AUDIT)["auc"]
     # A seeded run has the accuracy of its ε, though not the privacy.
@@ -72,7 +74,7 @@ def compare(
     )
     if len({row["data"] for row in rows}) > 1:
         page.text("These runs were trained on different data, so their scores may not compare.")
-    for score in SCORES:
+    for score in (*SCORES, "test_loss"):
         if scored := [row for row in rows if score in row]:
             _draw(page, scored, score)
     columns = [c for c in dict.fromkeys(itertools.chain(*rows)) if c not in ("data", "guarantee")]

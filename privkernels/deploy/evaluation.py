@@ -18,18 +18,23 @@ from ..methods import CONFIGS
 from ..methods.dpcap.finished import VisionRun
 from ..runtime import storage
 from ..training.config import FROM_PYTHON, TrainConfig
-from ..training.finished import FinishedRun
+from ..training.finished import FinishedRun, LanguageRun, holds_language
 from ..training.run_folder import RunFolder
 from .predictor import Predictor
+from .writer import Writer
 
 LISTED_CLASSES = 100  # beyond which only the chosen one's probability is written
 Rows = tuple[list[str], Iterable[Sequence[Any]]]
 
 
-def _open(run: str | Path, model: str | None, device: str | None) -> FinishedRun | VisionRun:
+def _open(
+    run: str | Path, model: str | None, device: str | None
+) -> FinishedRun | LanguageRun | VisionRun:
     method = RunFolder(run).read_config().get("method")
     if method not in CONFIGS:
         raise ValueError(f"{run} has the unknown method {method!r}: upgrade privkernels")
+    if holds_language(run):
+        return LanguageRun(run, device=device)
     if issubclass(CONFIGS[method], TrainConfig):
         return FinishedRun(run, model=model, device=device)
     return VisionRun(run, device=device)
@@ -66,6 +71,8 @@ def evaluate(
         return finished.evaluate(data and str(data), images, encoding)
     if (data or settings.test_data or settings.data) == FROM_PYTHON:
         raise ValueError("the run's data was given in Python: name it with --data")
+    if isinstance(finished, LanguageRun):
+        return Writer(finished)._evaluate(data or settings.test_data, dialect)
     if source := data or settings.test_data:
         examples = finished.examples(str(source), **dialect)
         if problems := examples.problems:
@@ -129,19 +136,29 @@ def predict(
     decimal: str | None = None,
     dates: str | None = None,
     multiline: str | None = None,
+    max_new_tokens: int | None = None,
+    temperature: float | None = None,
+    seed: int | None = None,
 ) -> dict[str, Any]:
     """Writes a CSV file with an answer for each example of `data`, or of its test part.
 
-    It needs no labels. `out` is never overwritten; by default it is a new predictions.csv.
+    It needs no labels. `out` is never overwritten; by default it is a new predictions.csv. A
+    language model writes up to `max_new_tokens` (128): the likeliest, or drawn at a `temperature`.
     """
     dialect = _dialect(encoding=encoding, decimal=decimal, dates=dates, multiline=multiline)
     path = storage.new_file(out, "predictions.csv")
     finished, counter = _open(run, model, device), itertools.count()
-    header, rows = (
-        (["file", "caption", "remark"], finished.captions(str(data), images, encoding))
-        if isinstance(finished, VisionRun)
-        else _predicted(finished, str(data), dialect)
-    )
+    how = {"max_new_tokens": max_new_tokens, "temperature": temperature, "seed": seed}
+    how = {name: value for name, value in how.items() if value is not None}
+    rows: Iterable[Sequence[Any]]
+    if isinstance(finished, LanguageRun):
+        header, rows = ["row", "prediction"], Writer(finished)._rows(str(data), dialect, **how)
+    elif how:
+        raise ValueError(f"{next(iter(how))} applies to language models only")
+    elif isinstance(finished, VisionRun):
+        header, rows = ["file", "caption", "remark"], finished.captions(str(data), images, encoding)
+    else:
+        header, rows = _predicted(finished, str(data), dialect)
     with storage.replacing(path) as file:
         for line, _ in zip(report.csv_lines(header, rows), counter, strict=False):
             file.write(line.encode(errors="replace"))

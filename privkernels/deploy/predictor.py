@@ -15,7 +15,8 @@ from ..data.source import Source
 from ..methods import CONFIGS
 from ..methods.registry import method_of
 from ..tasks.supervised import TASKS, Supervised, names
-from ..training.finished import FinishedRun
+from ..training.finished import FinishedRun, LanguageRun, holds_language
+from .writer import Writer
 
 
 def decisions(answers: np.ndarray, manifest: Manifest) -> np.ndarray:
@@ -92,9 +93,13 @@ def as_columns(data: Any) -> Any:
     return data
 
 
-def load(run: str | Path, *, model: str | None = None, device: str | None = None) -> Predictor:
+def load(
+    run: str | Path, *, model: str | None = None, device: str | None = None
+) -> Predictor | Writer:
     """A finished run's model with its preprocessing. It needs nothing under private/.
 
     `model` names the architecture, as MODULE:FUNCTION, if the run's was given in Python.
     """
+    if holds_language(run):
+        return Writer(LanguageRun(run, device=device))
     return Predictor(FinishedRun(run, model=model, device=device))

@@ -7,12 +7,13 @@ from torch import nn
 from ..runtime.ranks import ALONE, Ranks
 from ..training import setup
 from ..training.captioned import Captioned
-from ..training.config import RunConfig, TrainConfig, VisionConfig
+from ..training.config import AnyTaskConfig, RunConfig, TrainConfig, VisionConfig
 from ..training.labelled import Labelled
 from ..training.preparation import Prepared
 from ..training.run import run
 from ..training.setup import Given, Setup
 from ..training.trainer import Method
+from ..training.written import Written, is_language
 from .advreg import step as advreg
 from .cmim import step as cmim
 from .dpcap import step as dpcap
@@ -58,11 +59,14 @@ def prepare(
     earlier: Prepared | None = None,
 ) -> Setup:
     reader: setup.Reader
-    if isinstance(config, TrainConfig):
-        reader = Labelled(config, given or Given(), earlier.manifest if earlier else None)
+    given, manifest = given or Given(), earlier.manifest if earlier else None
+    if isinstance(config, AnyTaskConfig) and is_language(config, given, manifest):
+        reader = Written(config, given, manifest, ranks)
+    elif isinstance(config, TrainConfig):
+        reader = Labelled(config, given, manifest)
     else:
         assert isinstance(config, VisionConfig)
-        reader = Captioned(config, given or Given(), ranks)
+        reader = Captioned(config, given, ranks)
     return setup.prepare(method_of(config), reader, ranks, earlier)
 
 
@@ -78,9 +82,9 @@ def train(
     """Trains a model, writes its run folder, and returns the metrics with the folder as "run".
 
     `model` is trained in place. `data` and `test_data` are each a DataFrame, a tuple of arrays
-    (x, y), or a Dataset of such pairs. Each, and `teacher`, takes the place of the setting with its
-    name. `units` has a person's id for each row of `data`. Under torchrun, every rank makes the
-    same call.
+    (x, y), or a Dataset of such pairs; for language, a DataFrame or records that are dicts. Each,
+    and `teacher`, takes the place of the setting with its name. `units` has a person's id for each
+    row of `data`. Under torchrun, every rank makes the same call.
     """
     given = Given(model, data, test_data, teacher, units)
     return run(method_of(config), config, lambda own, *rest: prepare(own, given, *rest))

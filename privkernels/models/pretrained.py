@@ -104,15 +104,8 @@ def _timm(model_id: str, classes: int) -> Classifier:
     return Classifier(module, lambda model, x: model(adapt(x)))
 
 
-def _add_lora(classifier: Classifier, rank: int, extra: str) -> None:
-    """Adapts the body's linear layers (or its convolutions, if it has none) and trains the head."""
-    peft, module = require("peft", extra), classifier.module
-    parts: Any = module
-    body = (
-        set(parts.base_model.modules())
-        if extra == "hf"
-        else set(module.modules()) - set(parts.get_classifier().modules())
-    )
+def lora_layers(module: nn.Module, body: set[nn.Module], rank: int) -> dict[str, Any]:
+    """LoraConfig's settings for the body's linear layers, or its convolutions if it has none."""
 
     def named(*kinds: str) -> list[str]:
         layers = [(name, m) for name, m in module.named_modules() if m in body]
@@ -120,13 +113,25 @@ def _add_lora(classifier: Classifier, rank: int, extra: str) -> None:
             name for name, m in layers if type(m).__name__ in kinds and getattr(m, "groups", 1) == 1
         ]
 
-    head = [p for m in module.modules() if m not in body for p in m.parameters(recurse=False)]
-    config = peft.LoraConfig(
-        r=rank,
-        lora_alpha=2 * rank,
-        target_modules=named("Linear", "Conv1D") or named("Conv2d"),
-        fan_in_fan_out=bool(named("Conv1D")),
+    return {
+        "r": rank,
+        "lora_alpha": 2 * rank,
+        "target_modules": named("Linear", "Conv1D") or named("Conv2d"),
+        "fan_in_fan_out": bool(named("Conv1D")),
+    }
+
+
+def _add_lora(classifier: Classifier, rank: int, extra: str) -> None:
+    """Adapts the body and trains the head."""
+    peft, module = require("peft", extra), classifier.module
+    parts: Any = module
+    body = (
+        set(parts.base_model.modules())
+        if extra == "hf"
+        else set(module.modules()) - set(parts.get_classifier().modules())
     )
+    head = [p for m in module.modules() if m not in body for p in m.parameters(recurse=False)]
+    config = peft.LoraConfig(**lora_layers(module, body, rank))
     classifier.module = peft.get_peft_model(module, config)
     for parameter in head:
         parameter.requires_grad_(True)

@@ -57,6 +57,22 @@ def trade_off(x_name: str, y_name: str, series: Mapping[str, list[tuple[float, f
     return figure
 
 
+def exposure(repeats: Numbers, series: Mapping[str, Numbers], largest: float) -> Figure:
+    """A dot for each canary, and a line through the means at each number of repeats."""
+    figure, (axes,) = panels(1, 7, 3.6)
+    levels, places = np.unique(repeats, return_inverse=True)
+    for number, (name, values) in enumerate(series.items()):
+        shift, means = 0.08 * number - 0.04, np.bincount(places, values) / np.bincount(places)
+        axes.scatter(places + shift, values, s=14, alpha=0.5, color=f"C{number}")
+        axes.plot(np.arange(len(levels)) + shift, means, color=f"C{number}", label=name)
+    axes.axhline(largest, linestyle=":", color="grey", label="first of all candidates")
+    axes.axhline(np.log2(np.e), linestyle="--", color="grey", label="chance")
+    axes.set_xticks(range(len(levels)), map(str, levels))
+    axes.set(xlabel="copies in the training data", ylabel="exposure, in bits")
+    figure.legend(frameon=False, loc="outside right upper")
+    return figure
+
+
 def roc(curves: Mapping[str, tuple[Numbers, Numbers]], least: float) -> Figure:
     figure, (axes,) = panels(1, 5.5, 5)
     axes.loglog([least, 1], [least, 1], "--", color="grey", label="chance")

@@ -68,7 +68,7 @@ def public(
         lines = {"preparation alone: the count, classes and ranges": metrics["preparation_epsilon"]}
         total = "in all, with training" + (" or with the scores" if noised else "")
         page.table("What was spent, in ε", lines | {total: metrics["epsilon"]})
-    skipped = ("guarantee", "method", "test_", "baseline_", "validation_")
+    skipped = ("guarantee", "method", "test_", "baseline_", "validation_", "untrained_test_")
     own = {k: v for k, v in metrics.items() if not k.startswith(skipped) or k.endswith("examples")}
     page.table("The run", own)
     return page

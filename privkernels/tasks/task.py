@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -102,6 +103,9 @@ class Task(ABC):
     def published(self) -> nn.Module:
         return self.module
 
+    def export(self, weights: Path) -> None:  # noqa: B027
+        """Writes what other libraries need beside the published weights."""
+
     def freeze_statistics(self) -> None:  # noqa: B027
         """Keeps the layers with running statistics from taking in private data."""
 
@@ -111,6 +115,13 @@ class Task(ABC):
     def pieces(self, rows: np.ndarray, most: int, ranks: Ranks = ALONE) -> list[np.ndarray]:
         """This rank's positions in `rows`, in even runs. Only with several ranks are any empty."""
         return ranks.cut(self._order(rows, most), most) if len(rows) else []
+
+    def unit_pieces(
+        self, rows: np.ndarray, counts: np.ndarray, most: int, ranks: Ranks = ALONE
+    ) -> list[np.ndarray]:
+        """Likewise, as places among units that have `counts` of the rows each, side by side."""
+        most = max(1, most * len(counts) // max(1, len(rows)))
+        return ranks.cut(np.arange(len(counts)), most) if len(rows) else []
 
     def autocast(self) -> torch.autocast:
         device = next(self.module.parameters()).device

@@ -20,7 +20,7 @@ RELEASED = "private/released.json"
 FREE_ON_RESUME = {
     "device", "micro_batch_size", "data", "test_data", "schema", "privkernels_version",
     "checkpoint_minutes", "tensorboard", "shard", "workers", "images", "class_names",
-    "encoding",
+    "encoding", "micro_batch_tokens",
 }  # fmt: skip
 
 
@@ -29,6 +29,8 @@ def environment(config: RunConfig, ranks: Ranks = ALONE) -> list[str]:
     device = torch.device(chosen(config.device))
     software = __version__, torch.__version__, _dispatch.describe(device)
     facts = [*map(str, [*software, device, torch.get_num_threads(), config.micro_batch_size])]
+    if tokens := getattr(config, "micro_batch_tokens", None):
+        facts.append(f"{tokens} tokens")
     if ranks.size == 1:
         return facts
     first, *rest = ranks.gather(facts)

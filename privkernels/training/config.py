@@ -97,7 +97,7 @@ class RunConfig:
 
     def _require_non_negative(self, *names: str) -> None:
         for name in names:
-            if not 0 <= getattr(self, name) < 2**62:
+            if not 0 <= (getattr(self, name) or 0) < 2**62:
                 raise ValueError(f"{name} must be at least 0, not {getattr(self, name)}")
 
     def _require_probability(self, name: str) -> None:
@@ -121,13 +121,15 @@ class TrainConfig(RunConfig):
     any_task: ClassVar[bool] = False  # or it takes classes alone
     learns_columns: ClassVar[bool] = True  # or it reads a table by fixed rules
 
-    task: Literal["classify", "multilabel", "regress"] | None = None
-    """Whether a label is a class, a set of tags or a number. By default what the labels suggest."""
+    task: Literal["classify", "multilabel", "regress", "language"] | None = None
+    """Whether a label is a class, a set of tags or a number, or a language model learns from chats
+    or texts. By default what the labels suggest, and language for such a model without labels."""
     unit: str | None = None
     """The column that says whose a row is. A private run then protects that person, and every run
     keeps a person's rows on one side of a split. It is never a feature."""
-    lora_rank: int = 0
-    """Train low-rank adapters and the head of an hf: or timm: model, not all its weights."""
+    lora_rank: int | None = None
+    """Train low-rank adapters of an hf: or timm: model, and a classifier's head. 0 trains all the
+    weights. By default 8 for language, and otherwise 0."""
     image_size: int = 32
     """Side that the images of a folder are resized to."""
     label: str = "label"
@@ -138,8 +140,9 @@ class TrainConfig(RunConfig):
     """A table's decimal mark, where its numbers leave a doubt."""
     dates: Literal["day-first", "month-first"] | None = None
     """How to read 01/02/2024, where a table's other dates do not show it."""
-    max_tokens: int = 128
-    """Texts are cut to this length."""
+    max_tokens: int | None = None
+    """A classifier's texts are cut to this length, by default 128. For language a longer record is
+    left out; by default 1,024, or the model's limit if that is lower."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -159,6 +162,12 @@ class AnyTaskConfig(TrainConfig):
     """balanced, or weights such as sick=10. They trade calibrated probabilities for recall."""
     no_calibration: bool = False
     """Leave the probabilities as the model gives them, with no temperature from held-out data."""
+    micro_batch_tokens: int | None = None
+    """For language, the most tokens in memory at once. By default what fits the device."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self._require_positive("micro_batch_tokens")
 
 
 @dataclass(kw_only=True)
@@ -169,8 +178,8 @@ class PrivateConfig(RunConfig):
     record: ClassVar[str] = "one record"
 
     epsilon: float | None = None
-    """The privacy budget, which sets the noise. Unless --noise-multiplier is given, 3 for a
-    classifier and 8 otherwise."""
+    """The privacy budget, which sets the noise. Unless --noise-multiplier is given, 3 for
+    labelled data and 8 otherwise."""
     delta: float | None = None
     """1e-5, or 1 / (2 records) for 100,000 records and more."""
     noise_multiplier: float | None = None

@@ -14,15 +14,19 @@ from ..data.manifest import Manifest
 from ..data.source import Options, Source
 from ..data.statistics import EXACT
 from ..data.tabular import Tabular
+from ..models import language
+from ..models.chat_format import ChatFormat
 from ..models.classifier import Classifier
 from ..ops._dispatch import choose_device
 from ..runtime import storage
+from ..tasks.language import MODEL
 from ..tasks.supervised import Classify, Supervised
 from .config import FROM_PYTHON, AnyTaskConfig, RunConfig, TrainConfig
 from .labelled import Labelled, build_model, check_like, make_task
 from .preparation import Prepared
 from .run_folder import PREPARED, RunFolder
-from .setup import Given
+from .setup import Given, Reader
+from .written import Written
 
 Config = TypeVar("Config", bound=RunConfig)
 
@@ -60,6 +64,25 @@ class OpenedRun:
     def config(self, kind: type[Config]) -> Config:
         return saved_config(kind, vars(self.settings))
 
+    def checkpoint(self) -> dict[str, Any]:
+        return storage.load(self.folder.checkpoint)
+
+    def _reader(self) -> Reader:
+        raise NotImplementedError
+
+    def splits(self, *, checked: bool = True) -> dict[str, Examples]:
+        """The data, cut as it was for training."""
+        if FROM_PYTHON in (self.settings.data, self.settings.test_data):
+            raise ValueError("the run's data was given in Python, so it cannot be read again")
+        splits = self._reader().split(self.with_secret())
+        if checked and not self.folder.checkpoint.exists():
+            print("The run has no checkpoint to check the data against.", file=sys.stderr)
+        elif checked and splits["train"].fingerprint() != self.checkpoint()["data"]:
+            raise ValueError(
+                f"{self.settings.data} has changed since {self.folder.path} was trained"
+            )
+        return splits
+
 
 class FinishedRun(OpenedRun):
     """Of a model that learnt from labels."""
@@ -69,7 +92,8 @@ class FinishedRun(OpenedRun):
     ) -> None:
         super().__init__(path, device=device)
         if "classes" not in vars(self.settings):
-            raise ValueError(f"{path} is a {self.settings.method} run, but this needs a classifier")
+            kind = "language" if self.manifest.task == "language" else self.settings.method
+            raise ValueError(f"{path} is a {kind} run, but this needs a classifier")
         self.settings = SimpleNamespace(**vars(TrainConfig()) | vars(self.settings))
         self.settings.model = model or self.settings.model
         self.shape = tuple(self.settings.input_shape)
@@ -104,9 +128,6 @@ class FinishedRun(OpenedRun):
         source, manifest = self.read(data, **options)
         return source.examples(manifest, lenient=self.prepared.cost is not None)
 
-    def checkpoint(self) -> dict[str, Any]:
-        return storage.load(self.folder.checkpoint)
-
     def fresh(self, seed: int) -> Classifier:
         """The untrained model."""
         return build_model(self._recipe, self.shape, self.manifest, seed)
@@ -129,15 +150,44 @@ class FinishedRun(OpenedRun):
             raise ValueError(f"this needs a classifier, but the run's task is {self.manifest.task}")
         return task
 
-    def splits(self, *, checked: bool = True) -> dict[str, Examples]:
-        """The data, cut as it was for training."""
-        if FROM_PYTHON in (self.settings.data, self.settings.test_data):
-            raise ValueError("the run's data was given in Python, so it cannot be read again")
-        splits = Labelled(self._recipe, Given(), self.manifest).split(self.with_secret())
-        if checked and not self.folder.checkpoint.exists():
-            print("The run has no checkpoint to check the data against.", file=sys.stderr)
-        elif checked and splits["train"].fingerprint() != self.checkpoint()["data"]:
-            raise ValueError(
-                f"{self.settings.data} has changed since {self.folder.path} was trained"
-            )
-        return splits
+    def _reader(self) -> Reader:
+        return Labelled(self._recipe, Given(), self.manifest)
+
+
+class LanguageRun(OpenedRun):
+    def __init__(self, path: str | Path, *, device: str | None = None) -> None:
+        super().__init__(path, device=device)
+        if self.manifest.task != "language":
+            raise ValueError(f"{path} holds no language model, which this needs")
+        if not (self.folder.path / MODEL).is_dir():
+            raise ValueError(f"cannot load {path} without its folder {MODEL}")
+        self.saved_model = f"hf:{self.folder.path / MODEL}"
+        self._recipe = self.config(AnyTaskConfig)
+
+    @functools.cached_property
+    def format(self) -> ChatFormat:
+        return language.chat_format(self.saved_model, self._recipe.max_tokens)
+
+    def recipe_for(self, model: Any) -> AnyTaskConfig:
+        """With a micro-batch that fits this machine."""
+        fitting = language.tokens_that_fit(model, model.device)
+        tokens = min(fitting, self._recipe.micro_batch_tokens or fitting)
+        return dataclasses.replace(self._recipe, micro_batch_tokens=tokens)
+
+    def dialect(
+        self, data: Any, encoding: str | None = None, multiline: str | None = None, **_: Any
+    ) -> Manifest:
+        """How to read `data`. Only the run's own files are in the run's dialect."""
+        files = self._recipe.data, self._recipe.test_data
+        own = isinstance(data, str) and reading.absolute(data) in files
+        manifest = self.manifest if own else self.manifest.but(encoding=None, multiline=None)
+        return manifest.given(encoding=encoding, multiline=multiline and multiline == "yes")
+
+    def _reader(self) -> Reader:
+        return Written(
+            dataclasses.replace(self._recipe, model=self.saved_model), Given(), self.manifest
+        )
+
+
+def holds_language(run: str | Path) -> bool:
+    return RunFolder(run).read_config().get("task") == "language"

@@ -29,6 +29,7 @@ from .trainer import seeded
 
 Config = TypeVar("Config", bound=TrainConfig)
 TEST_SHARE = 0.2
+MAX_TOKENS = 128
 
 
 def manifest_of(config: TrainConfig) -> Manifest:
@@ -133,6 +134,8 @@ class Labelled(Reader[Config, Supervised]):
             else reading.absolute(config.test_data),
             schema=reading.absolute(config.schema),
             model=name,
+            lora_rank=config.lora_rank or 0,
+            max_tokens=config.max_tokens or MAX_TOKENS,
             unit=manifest.unit if given.units is None else None,
             micro_batch_size=config.micro_batch_size
             or (4096 if name == "table" and small else most),
@@ -209,8 +212,8 @@ def build_model(config: TrainConfig, shape: Shape, manifest: Manifest, seed: int
             config.model or "",
             shape,
             outputs,
-            lora_rank=config.lora_rank,
-            max_tokens=config.max_tokens,
+            lora_rank=config.lora_rank or 0,
+            max_tokens=config.max_tokens or MAX_TOKENS,
         )
     classifier.module.to(config.device)
     return classifier

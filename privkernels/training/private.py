@@ -95,8 +95,7 @@ class Private(Rule[P, T]):
         if self.task.units is None:
             parts = self.task.pieces(rows, most, self.ranks)
         else:
-            most = max(1, most * len(counts) // max(1, len(rows)))
-            parts = self.ranks.cut(np.arange(len(counts)), most) if len(rows) else []
+            parts = self.task.unit_pieces(rows, counts, most, self.ranks)
         # A sharded model communicates in every pass, so there no rank may skip an empty piece.
         return [part for part in parts if len(part) or self._sharded]
 

@@ -121,6 +121,7 @@ class _Run(Generic[C, T]):
                 "training data": setup.fingerprint,
                 "held-out data": [len(task) for task in setup.held_out.values()],
                 "micro_batch_size": self.config.micro_batch_size,
+                "micro_batch_tokens": getattr(self.config, "micro_batch_tokens", None),
                 "noise_seed": getattr(self.config, "noise_seed", None),
                 **fixed,
             }
@@ -179,6 +180,7 @@ class _Run(Generic[C, T]):
 
         folder, test = self.folder, self.setup.held_out["test"]
         folder.write_weights(weights)
+        test.export(folder.path / "model.safetensors")
         folder.write_json("private/history.json", self.private_curve)
         noised = [name for name, task in self.setup.held_out.items() if task.public]
         summary = (self.config.__doc__ or "").splitlines()[0]

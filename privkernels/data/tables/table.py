@@ -15,6 +15,7 @@ from .cells import Cells, as_text, normal
 
 MOST_COLUMNS = 20_000
 MOST_TITLE_LINES = 20
+ALONE = {"text", "messages", "prompt"}  # may be a table's only column, and so are not its title
 Column: TypeAlias = pa.Array | pa.ChunkedArray
 T = TypeVar("T")
 
@@ -77,6 +78,8 @@ def find_header(candidates: Sequence[Sequence[Any]], wanted: Sequence[str]) -> i
     """The first candidate with several names, one of them wanted. It stands above every record, so
     that none of those can take its place."""
     named = [[*filter(None, map(normal, cells))] for cells in candidates]
+    if named and len(named[0]) == 1 and named[0][0] in set(wanted) & ALONE:
+        return 0
     for least in (2, 1):
         for place, names in enumerate(named):
             if len(names) >= least and (not wanted or set(wanted).intersection(names)):

@@ -1,6 +1,8 @@
 import dataclasses
 import math
+from typing import Any
 
+from ...tasks.language import Language
 from ...tasks.supervised import Supervised
 from ...training.config import chosen
 from ...training.private import Private, noise_multiplier, with_budget
@@ -16,14 +18,27 @@ LARGE, LARGE_NOISE_DRIFT = 10_000, 0.19
 # so drives the probabilities to 0 and 1.
 TABLE_BOUND, TABLE_NOISE_DRIFT = 1.5, 0.3
 LONGEST_STEP = 3.0  # with momentum. Where there is little noise, a higher rate only oscillates.
+LANGUAGE_EPSILON = 8.0
 
 
-def _complete(config: DPSGDConfig, task: Supervised) -> DPSGDConfig:
+def _for_language(config: DPSGDConfig, size: int) -> DPSGDConfig:
+    adam = config.optimizer != "sgd"
+    return dataclasses.replace(
+        config,
+        epsilon=config.epsilon or (None if config.noise_multiplier else LANGUAGE_EPSILON),
+        batch_size=config.batch_size or min(size, 2 ** round(math.log2(2 * size**0.5))),
+        lr=config.lr or ((5e-3 if config.lora_rank else 3e-4) if adam else None),
+    )
+
+
+def _complete(config: DPSGDConfig, task: Supervised | Language) -> DPSGDConfig:
     """The batch, the steps and so the noise follow from the count and the header alone."""
-    size, pretrained = task.size, task.pretrained
-    # A rate that was given was chosen for the usual bound.
-    tabular = bool(task.manifest.columns and task.shape) and not config.lr
-    exact = tabular or (task.manifest.task != "classify" and not config.lr)
+    size, pretrained, tabular, exact = task.size, task.pretrained, False, False
+    if isinstance(task, Language):
+        config = _for_language(config, size)
+    elif not config.lr:  # a rate that was given was chosen for the usual bound
+        tabular = bool(task.manifest.columns and task.shape)
+        exact = tabular or task.manifest.task != "classify"
     filled = dataclasses.replace(
         with_budget(config, task),
         epochs=config.epochs or (3 if pretrained else 20 if size > LARGE else 40),
@@ -44,4 +59,4 @@ def _complete(config: DPSGDConfig, task: Supervised) -> DPSGDConfig:
     return filled
 
 
-METHOD = Method(Private, _complete)
+METHOD: Method[DPSGDConfig, Any] = Method(Private, _complete)

@@ -1,0 +1,178 @@
+"""The records of the language task, from tables, JSON Lines or Python."""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from . import chats, reading
+from .examples import Problem
+from .manifest import Manifest
+from .source import Options, Source
+from .tables import files
+from .tables.cells import Cells, normal
+from .tables.table import NoHeader, check_header, typed
+
+Encode = Callable[[chats.Record], Any]
+
+
+@dataclass
+class Framed:
+    """Records that are told apart but not yet read, each with its wanted fields."""
+
+    where: str
+    header: list[str] | None = None  # None where each record names its own fields
+    fields: list[dict[str, Any]] = field(default_factory=list)
+    places: list[tuple[str, int]] = field(default_factory=list)  # in words, and as a row from 0
+    malformed: list[Problem] = field(default_factory=list)
+
+    def add(self, place: str, row: int, record: Mapping[Any, Any], wanted: Sequence[str]) -> None:
+        self.fields.append({name: v for k, v in record.items() if (name := normal(k)) in wanted})
+        self.places.append((place, row))
+
+    def rename(self, old: str, new: str) -> None:
+        """A record that has the field `old` is then that alone."""
+        old = normal(old)
+        self.header = self.header and [new if name == old else name for name in self.header]
+        self.fields = [{new: own[old]} if old in own else own for own in self.fields]
+
+
+def _file(path: Path, where: Path, wanted: list[str], manifest: Manifest, strict: bool) -> Framed:
+    if files.suffix(path) in files.JSON_LINES:
+        records, malformed = files.json_records(path, manifest.encoding)
+        found = Framed(str(path), malformed=malformed)
+        for row, record in records.items():
+            found.add(f"{path}, line {row + 1}", row, record, wanted)
+        return found
+    try:
+        table = files.read([path], where, wanted, manifest, strict)
+    except NoHeader as error:
+        raise ValueError(_lacks(path, str(error))) from None
+    found = Framed(str(path), [*table.spellings], malformed=table.malformed)
+    # Not by Table.column, which would flatten a Parquet file's lists of messages.
+    arrays: dict[str, Any] = {k: v for k, v in table.columns.items() if normal(k) in wanted}
+    columns = {name: array.to_pylist() for name, array in arrays.items()}
+    for i, row in enumerate(table.rows.tolist()):
+        found.add(table.place(i), row, {name: cells[i] for name, cells in columns.items()}, wanted)
+    return found
+
+
+def _joined(where: Path, parts: list[Framed]) -> Framed:
+    whole, start = Framed(str(where), parts[0].header), 0
+    for part in parts:
+        if set(part.header or ()) != set(whole.header or ()):
+            raise ValueError(f"{parts[0].where} and {part.where} have no common header")
+        whole.fields += part.fields
+        whole.places += [(place, start + row) for place, row in part.places]
+        whole.malformed += [each._replace(row=start + each.row) for each in part.malformed]
+        rows = [*(row for _, row in part.places), *(each.row for each in part.malformed)]
+        start += max(rows, default=-1) + 1
+    return whole
+
+
+def _given(data: Any, where: str, wanted: list[str]) -> Framed:
+    found = Framed(where)
+    if reading.is_table(data):
+        columns = data.to_pydict() if hasattr(data, "to_pydict") else dict(data.items())
+        check_header(where, [*map(str, columns)])
+        if len(set(map(len, columns.values()))) != 1:
+            raise ValueError(f"{where} must have columns, all of one length")
+        found.header = [*map(normal, columns)]
+        data = (dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True))
+    elif not isinstance(data, Iterable):
+        raise ValueError(f"{where} must be a DataFrame, or records that are dicts")
+    for row, record in enumerate(data):
+        if isinstance(record, Mapping):
+            found.add(f"{where}, row {row}", row, record, wanted)
+        else:
+            found.malformed.append(Problem(f"{where}, row {row}", "it is no dict", row))
+    return found
+
+
+def frame(
+    data: Any, name: str, manifest: Manifest, options: Options, also: Sequence[str] = ()
+) -> tuple[Framed, Framed | None]:
+    """A path's records for training and for testing, or those of the Python object `name`."""
+    wanted = [
+        *map(normal, filter(None, [*chats.FIELDS, manifest.unit, options.text_column, *also]))
+    ]
+    if not isinstance(data, str | Path):
+        return _given(data, name, wanted), None
+    if not (path := Path(data).expanduser()).exists():
+        raise ValueError(f"{data} is not a path: the task language needs a file of chats or texts")
+    tables = reading.table_files(path) if path.is_dir() else [path]
+    if not tables or files.suffix(tables[0]) not in files.SUFFIXES:
+        raise ValueError(f"cannot read {data}: give chats or texts as JSON Lines, CSV or Parquet")
+    train, test = reading.table_parts(path, tables) if path.is_dir() else (tables, [])
+
+    def read(paths: list[Path]) -> Framed:
+        return _joined(path, [_file(p, path, wanted, manifest, options.strict) for p in paths])
+
+    return read(train), read(test) if test else None
+
+
+def _lacks(where: object, instead: str) -> str:
+    return (
+        f"{where} has no column messages, text, or prompt with completion ({instead}): name the "
+        "texts' column with --text-column, or for a classifier the labels' with --label"
+    )
+
+
+@dataclass(kw_only=True)
+class Corpus(Source):
+    """Its inputs are what `encode` makes of each record, or refuses with a ValueError."""
+
+    places: list[tuple[str, int]]
+    encoded: np.ndarray  # of objects
+    causes: dict[int, str]
+
+    @classmethod
+    def of(cls, framed: Framed, manifest: Manifest, options: Options, encode: Encode) -> "Corpus":
+        unit = normal(manifest.unit) if options.labelled else ""
+        only, header = normal(options.text_column), framed.header
+        if only and only == unit:
+            raise ValueError("unit and text_column must be two columns")
+        if header is not None:
+            listed = f"it has {', '.join(header[:12])}"
+            pair = {"prompt", "completion"} if options.labelled else {"prompt"}
+            if not any(
+                own <= set(header) for own in ([{only}] if only else [{"messages"}, {"text"}, pair])
+            ):
+                raise ValueError(_lacks(framed.where, listed))
+            if unit and unit not in header and options.training:
+                raise ValueError(
+                    f"{framed.where} has no column {unit!r}, which --unit names ({listed})"
+                )
+        encoded, causes = np.empty(len(framed.fields), object), {}
+        for i, fields in enumerate(framed.fields):
+            try:
+                encoded[i] = encode(chats.parse({"text": fields.get(only)} if only else fields))
+            except ValueError as error:
+                causes[i] = str(error)
+        ids = [fields.get(unit) for fields in framed.fields]
+        return cls(
+            where=framed.where,
+            labels=None,
+            ids=Cells(typed(ids)) if unit and options.training else None,
+            problems=framed.malformed,
+            places=framed.places,
+            encoded=encoded,
+            causes=causes,
+        )
+
+    def __len__(self) -> int:
+        return len(self.encoded)
+
+    def problem(self, record: int, cause: str) -> Problem:
+        return Problem(self.places[record][0], cause, self.places[record][1])
+
+    def unusable(self) -> dict[int, str]:
+        return self.causes
+
+    def left_out(self) -> list[Problem]:
+        return [*self.problems, *(self.problem(*each) for each in self.causes.items())]
+
+    def inputs(self, manifest: Manifest, rows: np.ndarray) -> np.ndarray:
+        return self.encoded[rows]

@@ -1,0 +1,93 @@
+"""Causal language models from Hugging Face."""
+
+import contextlib
+import os
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from ..runtime.deferred import replace_tensors
+from .chat_format import ChatFormat
+from .pretrained import lora_layers, require
+
+USUAL_TOKENS = 1024
+# Values that a layer keeps for each token's backward pass, in units of the model's width.
+KEPT_BY_A_LAYER = 48
+CPU_TOKENS = 4096  # more at once are no faster there
+MEMORY_LIMIT = Path("/sys/fs/cgroup/memory.max")
+
+
+@contextlib.contextmanager
+def _loading(name: str) -> Iterator[Any]:
+    transformers = require("transformers", "hf")
+    transformers.logging.disable_progress_bar()
+    try:
+        yield transformers
+    except (OSError, RuntimeError, ValueError) as error:
+        raise ValueError(f"cannot load model {name}: {error}") from error
+
+
+def _config(name: str) -> Any:
+    with _loading(name) as transformers:
+        return transformers.AutoConfig.from_pretrained(name.removeprefix("hf:"))
+
+
+def is_causal(name: str) -> bool:
+    """Whether its config says that it was trained to write."""
+    kinds = _config(name).architectures or ()
+    return any(kind.endswith(("ForCausalLM", "LMHeadModel")) for kind in kinds)
+
+
+def context(config: Any) -> int | None:
+    """The most tokens that the model takes, if it has a limit."""
+    return getattr(config.get_text_config(), "max_position_embeddings", None)
+
+
+def chat_format(name: str, max_tokens: int | None) -> ChatFormat:
+    most = context(config := _config(name))
+    if most and max_tokens and max_tokens > most:
+        raise ValueError(f"max_tokens is {max_tokens}, but model {name} takes {most} at most")
+    with _loading(name) as transformers:
+        tokenizer = transformers.AutoTokenizer.from_pretrained(name.removeprefix("hf:"))
+    max_tokens = max_tokens or min(most or USUAL_TOKENS, USUAL_TOKENS)
+    return ChatFormat(tokenizer, max_tokens, config.get_text_config().vocab_size)
+
+
+def load(name: str, lora_rank: int = 0) -> Any:
+    with _loading(name) as transformers:
+        model = transformers.AutoModelForCausalLM.from_pretrained(
+            name.removeprefix("hf:"), use_safetensors=True
+        )
+    replace_tensors(model, lambda t: t.float() if t.is_floating_point() else t)
+    model.config.dtype = torch.float32  # or the saved weights would be rounded as they are loaded
+    for layer in model.modules():
+        if isinstance(layer, nn.Dropout):  # a few epochs need none
+            layer.p = 0.0
+    if not lora_rank:
+        return model
+    peft, body = require("peft", "hf"), set(model.base_model.modules())
+    settings = lora_layers(model, body, lora_rank)
+    return peft.get_peft_model(model, peft.LoraConfig(task_type="CAUSAL_LM", **settings))
+
+
+def _memory(device: torch.device) -> int:
+    """All of it, and not what is free, so that a run can be repeated."""
+    if device.type == "cuda":
+        return torch.cuda.get_device_properties(device).total_memory
+    whole = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    limit = MEMORY_LIMIT.read_text().strip() if MEMORY_LIMIT.exists() else ""
+    own = min(whole, int(limit)) if limit.isdigit() else whole
+    return own // int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+
+
+def tokens_that_fit(model: Any, device: torch.device, holders: int = 1) -> int:
+    """In a micro-batch, by an estimate that leaves half of the memory spare. `holders` share the
+    weights, beside each trained one of which lie its gradient, its sum and Adam's two moments."""
+    config = model.config.get_text_config()
+    weights = sum(p.nbytes * (5 if p.requires_grad else 1) for p in model.parameters()) // holders
+    layers = KEPT_BY_A_LAYER * config.num_hidden_layers * config.hidden_size
+    fitting = max(1, (_memory(device) - weights) // 2 // (4 * (layers + 2 * config.vocab_size)))
+    return min(1 << fitting.bit_length() - 1, CPU_TOKENS if device.type == "cpu" else fitting)

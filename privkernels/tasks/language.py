@@ -1,0 +1,133 @@
+"""Writing answers, or going on with a text."""
+
+import copy
+import functools
+import math
+import os
+import shutil
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from tqdm import tqdm
+
+from ..data.statistics import Statistics
+from ..models.chat_format import ChatFormat
+from ..ops.tokens import IGNORED, example_means, shifted, token_losses
+from ..runtime.ranks import ALONE, Ranks
+from ..runtime.transfer import sent
+from .task import Batch, Scores, Task
+
+MODEL, ADAPTER = "model", "adapter"  # folders of a run
+
+
+@dataclass
+class Language(Task):
+    model: Any
+    format: ChatFormat
+    examples: np.ndarray  # each is ids and labels [2, tokens]
+    micro_batch_tokens: int
+    untrained: Tensor | None = None  # each example's loss before the first step
+
+    def __len__(self) -> int:
+        return len(self.examples)
+
+    @property
+    def module(self) -> nn.Module:
+        return self.model
+
+    @functools.cached_property
+    def widths(self) -> np.ndarray:
+        """Each example's padded length. Eight in an octave, since the engine probes each once."""
+        lengths = np.array([example.shape[1] for example in self.examples], np.int64)
+        grain = 2 ** np.maximum(3, np.log2(lengths).astype(int) - 3)
+        return np.minimum(-(-lengths // grain) * grain, self.format.max_tokens)
+
+    def pieces(self, rows: np.ndarray, most: int, ranks: Ranks = ALONE) -> list[np.ndarray]:
+        return self.unit_pieces(rows, np.ones(len(rows), np.int64), most, ranks)
+
+    def unit_pieces(
+        self, rows: np.ndarray, counts: np.ndarray, most: int, ranks: Ranks = ALONE
+    ) -> list[np.ndarray]:
+        """Units of like length go together, up to `most` rows and the tokens that fit."""
+        if not len(rows):
+            return []
+        widths = np.maximum.reduceat(self.widths[rows], counts.cumsum() - counts)
+        most, parts, room = min(most, -(-len(rows) // ranks.size)), list[list[int]](), 0
+        for unit in (-widths).argsort(kind="stable").tolist():
+            if counts[unit] > room:
+                parts.append([])
+                room = min(most, self.micro_batch_tokens // widths[unit])
+            parts[-1].append(unit)
+            room -= counts[unit]
+        parts += [[]] * (-len(parts) % ranks.size)
+        # Back in the draw's order, in which units with equally many rows are clipped together.
+        return [np.array(sorted(part), np.int64) for part in parts[ranks.rank :: ranks.size]]
+
+    def example_losses(self, rows: np.ndarray) -> Tensor:
+        """Each one's mean over its own answers. The padding comes last, so it needs no mask."""
+        padded = np.zeros((2, len(rows), self.widths[rows].max(initial=2)), np.int64)
+        padded[1] = IGNORED
+        for place, example in enumerate(self.examples[rows]):
+            padded[:, place, : example.shape[1]] = example
+        ids, labels = (sent(torch.from_numpy(part), self.model.device) for part in padded)
+        with self.autocast():
+            logits = self.model(input_ids=ids, use_cache=False).logits
+        labels = shifted(labels)
+        return example_means(token_losses(logits, labels, consume=True), labels)
+
+    def losses(self, batches: Iterable[Batch]) -> Iterator[Tensor]:
+        return (self.example_losses(batch.rows).mean() for batch in batches)
+
+    @torch.no_grad()
+    def outputs(self, most: int | None = None) -> Tensor:
+        """Each example's loss."""
+        self.model.eval()
+        found = torch.empty(len(self), dtype=torch.float64, device="cpu")
+        pieces = self.pieces(np.arange(len(self)), most or self.micro_batch_size)
+        # The bar has no count, since that of the held-out records may be secret.
+        for rows in tqdm(pieces, bar_format="scoring: {l_bar}{bar}|", leave=False, disable=None):
+            found[rows] = self.example_losses(rows).cpu().double()
+        return found
+
+    def headline(self, outputs: Tensor) -> dict[str, float]:
+        return {"loss": outputs.mean().item()}
+
+    def named(self, part: str, figures: dict[str, Any]) -> dict[str, Any]:
+        return {name.replace("loss", f"{part}_loss"): value for name, value in figures.items()}
+
+    def scores(self, outputs: Tensor, statistics: Statistics, share: float = 1.0) -> Scores:
+        values = {"loss": outputs, "untrained_loss": self.untrained}
+        losses = {name: each.numpy()[:, None] for name, each in values.items() if each is not None}
+        bound = math.log(self.format.vocabulary) + 1  # a little over a blind guess's loss
+        count = max(1, statistics.total(np.ones((len(self), 1)), self.units, 1, 0.2 * share)[0])
+        own = 0.8 * share / len(losses)
+        totals = {k: statistics.total(v, self.units, bound, own)[0] for k, v in losses.items()}
+        return Scores({name: max(0.0, float(total / count)) for name, total in totals.items()})
+
+    @property
+    def _adapted(self) -> bool:
+        return hasattr(self.model, "peft_config")
+
+    def published(self) -> nn.Module:
+        return copy.deepcopy(self.model).merge_and_unload() if self._adapted else self.model
+
+    def export(self, weights: Path) -> None:
+        """transformers wants its own config.json beside the weights, so they get a second name."""
+        folder = weights.with_name(MODEL)
+        for part in (self.model.config, self.model.generation_config, self.format.tokenizer):
+            part.save_pretrained(folder)
+        (folder / weights.name).unlink(missing_ok=True)
+        try:
+            os.link(weights, folder / weights.name)
+        except OSError:  # a file system without links
+            shutil.copyfile(weights, folder / weights.name)
+        if self._adapted:
+            folder = weights.with_name(ADAPTER)
+            self.model.save_pretrained(folder, save_embedding_layers=False)
+            self.format.tokenizer.save_pretrained(folder)
+            shutil.copymode(weights, folder / "adapter_model.safetensors")

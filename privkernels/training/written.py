@@ -1,0 +1,150 @@
+"""Chats and texts, from their files to their tasks."""
+
+import dataclasses
+from pathlib import Path
+from typing import Any, TypeVar
+
+import numpy as np
+import torch
+
+from ..data import corpus, reading
+from ..data.corpus import Corpus, Framed
+from ..data.examples import Examples, Units
+from ..data.manifest import Manifest
+from ..data.source import Options, units_of
+from ..data.statistics import Statistics
+from ..data.tables import files
+from ..data.tables.cells import Cells, normal
+from ..data.tables.table import typed
+from ..models import language
+from ..models.chat_format import ChatFormat
+from ..runtime.deferred import deferring
+from ..runtime.ranks import ALONE, Ranks
+from ..tasks.language import Language
+from .config import FROM_PYTHON, AnyTaskConfig, TrainConfig, chosen
+from .labelled import TEST_SHARE, manifest_of
+from .preparation import Prepared
+from .setup import Given, Reader
+from .trainer import seeded
+
+Config = TypeVar("Config", bound=AnyTaskConfig)
+LORA_RANK = 8
+FOR_CLASSIFIERS = ("augment", "class_weights", "label_smoothing")
+
+
+def _is_labelled(framed: Framed, manifest: Manifest) -> bool:
+    """Without a header, most units must agree. The shares between the two answers are refused, so
+    that no unit can turn one task into the other."""
+    if framed.header is not None:
+        return TrainConfig.label in framed.header
+    has, owners = [TrainConfig.label in own for own in framed.fields], np.arange(len(framed.fields))
+    if manifest.unit and has:
+        ids = Cells(typed([own.get(normal(manifest.unit)) for own in framed.fields]))
+        owners = Units.of(units_of(ids)[0]).codes[ids.codes]
+    share = (np.bincount(owners, has) / np.bincount(owners)).mean() if has else 0
+    if 0.25 <= share <= 0.5:
+        raise ValueError(f"{framed.where}: some records have a label and some none: give --task")
+    return share > 0.5
+
+
+def is_language(config: TrainConfig, given: Given, earlier: Manifest | None) -> bool:
+    """If the task says so, or if a model that writes is given data that has no labels."""
+    manifest = earlier or manifest_of(config)
+    if manifest.task or manifest.classes or manifest.target_range:
+        return manifest.task == "language"
+    if manifest.label != TrainConfig.label or not str(config.model).startswith("hf:"):
+        return False
+    if given.data is None:
+        path = Path(config.data).expanduser()
+        tables = reading.table_files(path) if path.is_dir() else [path] * path.exists()
+        records = bool(tables) and files.suffix(tables[0]) in files.SUFFIXES
+    else:  # a list of dicts or a datasets.Dataset, but no pairs of inputs and labels
+        dicts = isinstance(given.data, list) and any(isinstance(own, dict) for own in given.data)
+        records = dicts or reading.is_table(given.data) or hasattr(given.data, "column_names")
+    if not records or given.model is not None or not language.is_causal(chosen(config.model)):
+        return False
+    data = config.data if given.data is None else given.data
+    options = Options(text_column=config.text_column)
+    framed = corpus.frame(data, "data", manifest, options, [TrainConfig.label])[0]
+    return not _is_labelled(framed, manifest)
+
+
+class Written(Reader[Config, Language]):
+    def __init__(
+        self, config: Config, given: Given, earlier: Manifest | None = None, ranks: Ranks = ALONE
+    ) -> None:
+        if given.model is not None or not str(config.model).startswith("hf:"):
+            raise ValueError("the task language needs --model hf:NAME, or hf:FOLDER for your own")
+        if given.teacher is not None or given.units is not None:
+            raise ValueError("the task language takes no teacher, and its units from a column")
+        if unsuited := [name for name in FOR_CLASSIFIERS if getattr(config, name, None)]:
+            raise ValueError(f"{unsuited[0]} does not apply to the task language")
+        if earlier and config.unit and config.unit != earlier.unit:
+            raise ValueError(f"the run's unit is {earlier.unit or 'the row'}, and cannot change")
+        self.config, self._given, self._ranks = config, given, ranks
+        self.declared = manifest = earlier or manifest_of(config).but(task="language", label=None)
+        self._format = language.chat_format(chosen(config.model), config.max_tokens)
+        apart = Options(text_column=config.text_column)
+        own = dataclasses.replace(apart, training=True, strict=getattr(config, "is_private", False))
+        data = config.data if given.data is None else given.data
+        train, test = corpus.frame(data, "data", manifest, own)
+        if (data := config.test_data if given.test_data is None else given.test_data) is not None:
+            whole, part = corpus.frame(data, "test_data", manifest, apart)
+            test = part or whole
+        self._train = Corpus.of(train, manifest, own, self._format.example)
+        self._test = (
+            None if test is None else Corpus.of(test, manifest, apart, self._format.example)
+        )
+        self.test_share = TEST_SHARE if test is None else 0.0
+
+    def with_size(self, statistics: Statistics) -> Manifest:
+        return self._train.with_size(self.declared, statistics, 1)
+
+    def parse(self, manifest: Manifest) -> tuple[Examples, Examples | None]:
+        train = self._train.examples(manifest)
+        test = None if self._test is None else self._test.examples(manifest)
+        self.problems = train.problems + (test.problems if test else [])
+        self._train.warn(manifest)
+        return train, test
+
+    def tasks(
+        self, splits: dict[str, Examples], prepared: Prepared, size: int
+    ) -> dict[str, Language]:
+        config, given = self.config, self._given
+        sharded, device = getattr(config, "shard", False), torch.device(chosen(config.device))
+        rank = (0 if sharded else LORA_RANK) if config.lora_rank is None else config.lora_rank
+        with seeded(config.seed), deferring(sharded):
+            model = language.load(chosen(config.model), rank)
+        model = model if sharded else model.to(device)
+        fitting = language.tokens_that_fit(model, device, self._ranks.size if sharded else 1)
+        self.config = config = dataclasses.replace(
+            config,
+            task="language",
+            data=FROM_PYTHON if given.data is not None else reading.absolute(config.data) or "",
+            test_data=FROM_PYTHON
+            if given.test_data is not None
+            else reading.absolute(config.test_data),
+            schema=reading.absolute(config.schema),
+            unit=prepared.manifest.unit,
+            lora_rank=rank,
+            max_tokens=self._format.max_tokens,
+            micro_batch_size=config.micro_batch_size or (16 if device.type == "cpu" else 256),
+            micro_batch_tokens=config.micro_batch_tokens or int(self._ranks.table(fitting).min()),
+        )
+        return {name: make_task(model, self._format, part, config) for name, part in splits.items()}
+
+    def placed(self, tasks: dict[str, Language]) -> None:
+        tasks["test"].untrained = tasks["test"].outputs()
+
+
+def make_task(model: Any, form: ChatFormat, examples: Examples, config: AnyTaskConfig) -> Language:
+    return Language(
+        model,
+        form,
+        examples.x,
+        chosen(config.micro_batch_tokens),
+        bfloat16=config.bfloat16,
+        micro_batch_size=chosen(config.micro_batch_size),
+        units=None if examples.units is None else Units.of(examples.units).codes,
+        pretrained=True,
+    )
