@@ -323,6 +323,7 @@ def make_sampler(
         raise ValueError("data_loader yields no batch")
     people = None if units is None else Units(units, records, int(rows_per_unit))
     _refuse_repeats(loader.dataset, people)
+    refuse_seeded(loader.collate_fn)
     own: Any = getattr(loader.batch_sampler, "sampler", None)
     if not poisson:
         if getattr(own, "replacement", False):
@@ -342,6 +343,16 @@ def make_sampler(
     batches = loader.batch_sampler
     steps = max(1, len(BatchSampler(range(count), batches.batch_size, batches.drop_last)))
     return PoissonSampler(count, 1 / steps, units=people, views=views, ranks=ranks)
+
+
+def refuse_seeded(collate: Any) -> None:
+    """Hugging Face's masking collators, given a seed, keep a generator of their own."""
+    collate = getattr(collate, "data_collator", collate)
+    if getattr(collate, "mlm", False) and getattr(collate, "seed", None) is not None:
+        raise PrivacyError(
+            "the collator has a seed of its own, with which one record shifts every other's masks "
+            "in a way that can be foreseen: leave seed out"
+        )
 
 
 def _refuse_repeats(dataset: Any, units: Units | None) -> None:
@@ -389,6 +400,11 @@ class BatchMemoryManager:
         max_physical_batch_size: int,
         optimizer: "DPOptimizer",
     ) -> None:
+        device = getattr(data_loader, "device", None)
+        if hasattr(data_loader, "base_dataloader"):  # Accelerate's, around ours
+            data_loader = _LOADERS.get(getattr(data_loader.collate_fn, "_key", 0), data_loader)
+        if not hasattr(optimizer, "signal_skip_step"):
+            optimizer = getattr(optimizer, "optimizer", optimizer)
         if not isinstance(data_loader, PrivateLoader) or not hasattr(optimizer, "signal_skip_step"):
             raise TypeError("data_loader and optimizer must be those that make_private returned")
         if not isinstance(max_physical_batch_size, int) or max_physical_batch_size < 1:
@@ -400,7 +416,7 @@ class BatchMemoryManager:
         self._loader = PrivateLoader(
             data_loader.source, sampler, *streams, max_physical_batch_size, optimizer
         )
-        self._loader.device = data_loader.device
+        self._loader.device = device
 
     def __enter__(self) -> DataLoader:
         return self._loader

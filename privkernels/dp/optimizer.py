@@ -41,12 +41,12 @@ def _innermost(optimizer: Any) -> Optimizer:
     return _innermost(inner) if isinstance(inner, Optimizer) else optimizer
 
 
-def _inherit_spending(accountant: Accountant, module: nn.Module, optimizer: Optimizer) -> None:
-    """Charges `accountant` with the private steps that these two have behind them."""
-    earlier = (_LEDGERS.get(part) for part in (_innermost(optimizer), *module.modules()))
-    for ledger in {id(each): each for each in earlier if each is not None}.values():
+def inherit_spending(accountant: Accountant, *parts: nn.Module | Optimizer) -> None:
+    """Charges `accountant` with the private steps that these have behind them."""
+    for ledger in {
+        id(each): each for each in map(_LEDGERS.get, parts) if each is not None
+    }.values():
         accountant.load_state_dict(ledger.state_dict())
-    _load_spending(accountant, optimizer.param_groups)
 
 
 def _load_spending(accountant: Accountant, groups: list[dict[str, Any]]) -> None:
@@ -93,7 +93,8 @@ class DPOptimizer(Optimizer):
         self._skips: deque[bool] = deque()
         self._step_hooks: list[Callable[[DPOptimizer], Any]] = []
         self._watch: Callable[[], Any] | None = None
-        _inherit_spending(mechanism.accountant, module, optimizer)
+        inherit_spending(mechanism.accountant, _innermost(optimizer), *module.modules())
+        _load_spending(mechanism.accountant, optimizer.param_groups)
         kind = PrivateModel
         if is_sharded(module):
             from .sharded import ShardedModel as kind  # type: ignore[assignment]
@@ -267,6 +268,12 @@ class DPOptimizer(Optimizer):
             self._mechanism.check_sound()
             self._mechanism.mid_batch = True
             return loss
+        accelerated = getattr(self.original_optimizer, "gradient_state", None)
+        if accelerated and not accelerated.sync_gradients:
+            raise PrivacyError(
+                "accelerator.accumulate would discard this step after it was charged: leave it "
+                "out, raise batch_size and use BatchMemoryManager"
+            )
         try:
             self._privatise()
         finally:

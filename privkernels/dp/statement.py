@@ -23,6 +23,10 @@ CAVEATS = {
         "random numbers or the loop builds values from that length."
     ),
     "size": "It could not be confirmed that the loss is the mean or the sum that was declared.",
+    "evaluated": (
+        "The run was evaluated on rows or units that it also trained on. Those scores have no "
+        "noise, and are not covered."
+    ),
     "unsampled": (
         "Some steps took batches that the private loader had not freshly drawn. They are charged "
         "without amplification, and assume that no record stands twice in a step."
@@ -65,7 +69,7 @@ def statement(accountant: Accountant, delta: float) -> str:
         )
     assumptions = [
         f"The number{' of rows is' if unit == 'row' else 's of rows and units are'} public, as are "
-        "the initial weights, the settings and any preprocessing.",
+        "the initial weights, the settings, any preprocessing and any evaluation data.",
         "Nothing else that the loop computes from the data is shown or acted on: no loss, no batch "
         "size, no refusal. Other runs on the same data, as for tuning, spend their own ε.",
         "Each unit's gradient depends on its own rows alone. That was checked on some steps; the "

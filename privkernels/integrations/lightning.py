@@ -9,14 +9,15 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from lightning.pytorch import Callback, LightningModule, Trainer, strategies
+from lightning.pytorch import Callback, LightningModule, Trainer, callbacks, strategies
 from torch.utils.data import DataLoader
 
 from ..dp import PrivacyEngine, PrivacyError
 from ..dp.loader import make_sampler
+from ..dp.per_example.trees import leaves
 from . import records
 from .privacy import Privacy
-from .steps import PrivateSteps, with_rows
+from .steps import PrivateSteps, note_overlap, with_rows
 
 TESTED = "Lightning 2.6"
 WHOLE_DRAWS = (
@@ -64,7 +65,8 @@ class PrivacyCallback(Callback):
         self.privacy, self.privacy_engine = privacy, PrivacyEngine(accountant=privacy.accountant)
         self._draws: Any = None
         self._saved: dict[str, Any] | None = None
-        self._running = self._ready = self._passed = self._warned = False
+        self._running = self._ready = self._passed = False
+        self._logged = {"epsilon"}
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         if stage != "fit":
@@ -102,13 +104,15 @@ class PrivacyCallback(Callback):
         if not self._passed:
             raise PrivacyError(WHOLE_DRAWS)
         self._passed = False
-        if not self._warned and (names := [*trainer.callback_metrics]):
+        if names := sorted(
+            {key.partition(".")[2] for key in trainer._results or ()} - self._logged
+        ):
+            self._logged.update(names)
             warnings.warn(
                 f"{', '.join(names)}: what training_step logs has no noise, and ε does not cover "
                 "it. Publish no such log, and choose nothing by it.",
                 stacklevel=1,
             )
-        self._warned = True
 
     def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         pl_module.log("epsilon", self._draws.steps.epsilon(), prog_bar=True, sync_dist=True)
@@ -118,7 +122,13 @@ class PrivacyCallback(Callback):
         if trainer.is_global_zero and self._running:
             records.note_seen(Path(trainer.default_root_dir), self.privacy_engine.accountant)
 
-    on_validation_start = on_save_checkpoint = _note_seen  # type: ignore[assignment]
+    on_save_checkpoint = _note_seen  # type: ignore[assignment]
+
+    def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        for loader in leaves(trainer.val_dataloaders) if self._running else ():
+            training, held = [self._draws.steps.source.dataset], getattr(loader, "dataset", None)
+            note_overlap(self.privacy_engine, self.privacy.unit, training, held)
+        self._note_seen(trainer)
 
     def on_train_end(self, trainer: Trainer, *_: Any) -> None:
         self._note_seen(trainer)
@@ -148,7 +158,14 @@ def _check(trainer: Any, module: LightningModule) -> None:
     loop, strategy = trainer.fit_loop, trainer.strategy
     if not (hasattr(loop, "_data_source") and hasattr(loop, "_combined_loader")):
         raise ImportError(f"this Lightning has no way to replace the training loader: use {TESTED}")
+    if not any(kind is Trainer for kind in type(trainer).__mro__):
+        raise TypeError("PrivacyCallback needs the package lightning, not pytorch_lightning")
+    tuners = callbacks.LearningRateFinder, callbacks.BatchSizeFinder
     refused = {
+        "the tuner, which chooses by the exact loss": any(
+            isinstance(each, tuners) for each in trainer.callbacks
+        ),
+        "reload_dataloaders_every_n_epochs": trainer.reload_dataloaders_every_n_epochs,
         f"the strategy {type(strategy).__name__}: use one device, or ddp": type(strategy)
         not in (strategies.SingleDeviceStrategy, strategies.DDPStrategy),
         "spawned processes, whose ε never reaches this one: use strategy='ddp'": "MultiProcessing"

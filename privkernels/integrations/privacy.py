@@ -18,6 +18,8 @@ class Privacy:
         unit: the column that says whose a row is, to protect all of a person's rows together.
             The batch size then counts units.
         rows_per_unit: each sampled unit gives up to this many of its rows, drawn secretly.
+        other_people: a model that is loaded from a private run's folder was trained on other
+            people, so that run's ε does not count.
         noise: "independent", as in DP-SGD.
         accountant: "pld" or "rdp".
         noise_seed: for tests; a run with one protects nothing.
@@ -30,6 +32,7 @@ class Privacy:
     max_grad_norm: float = 1.0
     unit: str | None = None
     rows_per_unit: int = 1
+    other_people: bool = False
     noise: str = "independent"
     accountant: str = "pld"
     noise_seed: int | None = None

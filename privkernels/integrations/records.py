@@ -1,5 +1,6 @@
 """What another library's trainer keeps of the budget, beside a model and its checkpoints."""
 
+import hashlib
 import json
 import math
 import re
@@ -44,10 +45,24 @@ def write_statement(folder: Path, engine: PrivacyEngine, privacy: Privacy) -> No
         "max_grad_norm": privacy.max_grad_norm,
         "accountant": ledger.mechanism(),
         "statement": text,
+        "sha256": digests(folder),
         "ledger": ledger.state_dict(),
     }
     _write(folder / STATEMENT, content)
-    card = folder / "README.md"
+    add_to_card(folder)
+
+
+def digests(folder: Path) -> dict[str, str]:
+    """Of the weights that a statement is about."""
+    found = {}
+    for path in sorted(folder.glob("*.safetensors")):
+        with path.open("rb") as file:
+            found[path.name] = hashlib.file_digest(file, "sha256").hexdigest()
+    return found
+
+
+def add_to_card(folder: Path) -> None:
+    card, text = folder / "README.md", read(folder / STATEMENT)["statement"]
     rest = card.read_text("utf-8") if card.exists() else ""
     rest = re.sub(rf"^{HEADING}\n(?:[^#\n].*\n?|\n)*", "", rest, flags=re.MULTILINE).rstrip()
     storage.write_atomically(card, f"{rest}\n\n{HEADING}\n\n{text}\n".lstrip().encode())

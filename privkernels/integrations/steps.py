@@ -1,6 +1,7 @@
 """The engine, for a trainer that keeps its own loop and optimizer: it only finds the noised
 gradient in `p.grad`."""
 
+import contextlib
 import functools
 import itertools
 import math
@@ -13,7 +14,7 @@ from torch import nn
 from torch.utils.data import DataLoader, IterableDataset
 
 from ..dp import PrivacyEngine, PrivacyError, accounting
-from ..dp.loader import PrivateLoader, options_of
+from ..dp.loader import PrivateLoader, options_of, refuse_seeded
 from ..dp.sampling import PoissonSampler, Units
 from ..dp.stand_in import to_standard_module
 from ..ops.noise import NoiseStream
@@ -58,6 +59,28 @@ def _length(dataset: Any, row: int) -> int:
     return sum(map(len, texts))
 
 
+def _same(dataset: Any, other: Any) -> bool:
+    mark = getattr(dataset, "_fingerprint", None)
+    return dataset is other or (mark is not None and mark == getattr(other, "_fingerprint", None))
+
+
+def note_overlap(engine: PrivacyEngine, unit: str | None, training: list[Any], held: Any) -> None:
+    """Of evaluation data that is, or shares people with, one of the forms of the training data."""
+    training = [dataset for dataset in training if dataset is not None]
+    if held is None or not training or "evaluated" in engine.accountant.caveats:
+        return
+    shared = any(_same(held, dataset) for dataset in training)
+    with contextlib.suppress(ValueError):  # it need not have the column
+        shared = shared or bool(unit and {*_column(held, unit)} & {*_column(training[0], unit)})
+    if shared:
+        engine.accountant.caveats.add("evaluated")
+        warnings.warn(
+            "the evaluation data shares rows or people with the training data. Its scores have no "
+            "noise, and ε does not cover them: evaluate on other people, or publish no scores.",
+            stacklevel=2,
+        )
+
+
 def with_rows(dataset: Any) -> Any:
     if isinstance(dataset, IterableDataset) or not hasattr(dataset, "__len__"):
         raise PrivacyError(
@@ -80,6 +103,15 @@ class PrivateSteps:
         self._ids = _column(whole, privacy.unit) if privacy.unit else None
         self.units = rows if self._ids is None else len(Units(self._ids, rows, 1))
         self.rate, self.per_epoch = min(1.0, batch / self.units), math.ceil(self.units / batch)
+        if len({str(own).strip().casefold() for own in self._ids or ()}) < self.units * bool(
+            self._ids
+        ):
+            warnings.warn(
+                f"some ids in {privacy.unit!r} differ only by case or spaces, and count as several "
+                "people, each of whom is protected by itself",
+                stacklevel=2,
+            )
+        refuse_seeded(loader.collate_fn)
         collate = _Without(privacy.unit, loader.collate_fn) if privacy.unit else loader.collate_fn
         self.source = DataLoader(
             loader.dataset,
@@ -147,7 +179,8 @@ class PrivateSteps:
         if (spent := ledger.get_epsilon(delta)) >= 0.99 * target:
             raise PrivacyError(
                 f"this model has already spent ε = {spent:.3g}, which leaves nothing of "
-                f"epsilon = {target:g}: that is the total, so raise it to train on"
+                f"epsilon = {target:g}: that is the total, so raise it to train on. If it was "
+                "loaded from a run on other people, pass other_people=True"
             )
         return accounting.calibrate(
             lambda own: accounting._epsilon(

@@ -25,10 +25,10 @@ pytestmark = [
 ]
 EXACT = {"noise_multiplier": 0.0, "max_grad_norm": tiny.BOUND, "noise_seed": 0}
 PEOPLE = {"unit": "who", "rows_per_unit": 2}
-BUDGET = pk.Privacy(8, accountant="rdp")
+BUDGET, NOISY = pk.Privacy(0.5, accountant="rdp"), pk.Privacy(noise_multiplier=2, accountant="rdp")
 
 
-def trainer(privacy=BUDGET, model=None, kind=hf.Trainer, data=None, more=(), **changes):
+def trainer(privacy=NOISY, model=None, kind=hf.Trainer, data=None, more=(), **changes):
     config = hf.Seq2SeqTrainingArguments if kind is hf.Seq2SeqTrainer else hf.TrainingArguments
     return pk.private(kind)(
         model=model or tiny.model(),
@@ -176,7 +176,13 @@ def test_the_manual(capsys):
 
 
 def test_resuming():
-    saving = {"max_steps": 6, "save_strategy": "steps", "save_steps": 2}
+    saving = {
+        "privacy": BUDGET,
+        "data": tiny.records(200),
+        "max_steps": 6,
+        "save_strategy": "steps",
+        "save_steps": 2,
+    }
     (whole := trainer(**saving)).train()
     spent = whole.privacy_engine.accountant.history
 
@@ -203,12 +209,49 @@ def test_resuming():
     longer = trainer(output_dir="e", **saving | {"max_steps": 9})
     shutil.copytree("c/checkpoint-4", "e/checkpoint-4")
     longer.train("e/checkpoint-4")
-    assert 7.9 < longer.privacy_engine.get_epsilon(1e-5) <= 8
+    assert 0.499 < longer.privacy_engine.get_epsilon(1e-5) <= 0.5
     with pytest.raises(pk.PrivacyError, match="keep that unit"):
         trainer(pk.Privacy(8, unit="who")).train("out/checkpoint-2")
     Path("out/checkpoint-2/privacy.json").unlink()
     with pytest.raises(ValueError, match="what was spent"):
         trainer().train("out/checkpoint-2")
+
+
+def test_a_saved_model_keeps_what_it_spent():
+    def spent(folder):
+        return json.loads(Path(folder, "privacy.json").read_text())["steps"]
+
+    trainer(NOISY).save_model("untrained")
+    assert not Path("untrained/privacy.json").exists()
+    (first := trainer(NOISY)).train()
+    first.save_model()
+    again = trainer(NOISY, hf.LlamaForCausalLM.from_pretrained("out"))
+    again.create_model_card()
+    again.save_model("copy")
+    assert spent("out") == spent("copy") == 3
+    assert "After 3 steps" in Path("out/README.md").read_text()
+    with pytest.warns(UserWarning, match="3 other steps"):
+        again.train()
+    again.save_model()
+    assert spent("out") == 6
+    fresh = pk.Privacy(noise_multiplier=1, other_people=True)
+    assert not len(trainer(fresh, first.model.from_pretrained("out")).privacy_engine.accountant)
+
+    torch.nn.init.ones_(first.model.lm_head.weight)
+    with pytest.raises(pk.PrivacyError, match="weights have changed"):
+        first.save_model()
+    first.model.save_pretrained("out")
+    with pytest.raises(pk.PrivacyError, match="not those that its ε is about"):
+        trainer(NOISY).train("out")
+
+
+@pytest.mark.parametrize("unit", [None, "who"])
+def test_scores_on_the_training_people_are_pointed_out(unit):
+    own = trainer(pk.Privacy(noise_multiplier=1, unit=unit))
+    own.eval_dataset = {"a": tiny.records(2) if unit else own.train_dataset}
+    with pytest.warns(UserWarning, match="shares rows or people"):
+        own.evaluate("a")
+    assert "also trained on" in own.privacy_engine.statement()
 
 
 def test_micro_batches_hold_like_lengths():
@@ -250,10 +293,13 @@ def test_other_refusals(monkeypatch):
         trainer(pk.Privacy(8, unit="patient")).train()
     with pytest.raises(pk.PrivacyError, match="stream"):
         trainer(data=datasets.Dataset.from_list(tiny.records()).to_iterable_dataset()).train()
-    with pytest.raises(pk.PrivacyError, match="scores on the training data"):
-        (own := trainer()).evaluate(own.train_dataset)
-    with pytest.raises(TypeError, match="draws the batches"):
-        pk.private(type("Own", (hf.Trainer,), {"_get_train_sampler": lambda _: None}))
+    for base in (hf.Trainer, pk.private(hf.Trainer)):
+        with pytest.raises(pk.PrivacyError, match="draw the batches"):
+            trainer(kind=type("Own", (base,), {"_get_train_sampler": lambda _: None}))
+    (words := tiny.tokenizer()).mask_token = "j"
+    (own := trainer()).data_collator = hf.DataCollatorForLanguageModeling(words, seed=1)
+    with pytest.raises(pk.PrivacyError, match="seed of its own"):
+        own.train()
     with pytest.raises(TypeError, match="not KTOTrainer"):
         pk.private(trl.KTOTrainer)
     with pytest.raises(ValueError, match="either epsilon or"):

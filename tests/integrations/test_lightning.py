@@ -90,6 +90,7 @@ def test_resuming():
     ("changes", "cause"),
     [
         ({"gradient_clip_val": 1}, "gradient_clip_val"),
+        ({"reload_dataloaders_every_n_epochs": 1}, "reload"),
         ({"limit_train_batches": 3}, "one whole draw"),
     ],
 )
@@ -101,7 +102,7 @@ def test_refusals(changes, cause):
 def test_what_a_step_logs_is_pointed_out():
     class Logging(Model):
         def training_step(self, batch, _):
-            self.log("loss", found := loss(self, batch))
+            self.log("loss", found := loss(self, batch), on_step=False, on_epoch=True, batch_size=1)
             return found
 
     with pytest.warns(UserWarning, match="loss: what training_step logs has no noise"):

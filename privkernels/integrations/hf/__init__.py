@@ -17,7 +17,7 @@ def private(trainer: type) -> Any:
     evaluation data, count as public.
 
     Raises:
-        TypeError: if it is no such trainer, or draws its own batches.
+        TypeError: if it is no such trainer.
         ImportError: if the library lacks a method that this relies on.
     """
     names = {(kind.__module__.split(".")[0], kind.__name__): kind for kind in trainer.__mro__}
@@ -40,10 +40,4 @@ def private(trainer: type) -> Any:
         )
     if missing := [hook for hook in hooks if not hasattr(base, hook)]:
         raise ImportError(f"this {name} has no {missing[0]}, which privacy relies on: use {TESTED}")
-    for hook in ("get_train_dataloader", "_get_train_sampler", "get_batch_samples"):
-        if getattr(trainer, hook, None) is not getattr(base, hook, None):
-            raise TypeError(
-                f"{trainer.__name__} has its own {hook}, but a private run draws the batches: "
-                "remove it"
-            )
     return type(f"Private{trainer.__name__}", tuple(bases), {"__module__": __name__})

@@ -4,6 +4,7 @@ from typing import Any
 
 from ...dp import PrivacyError
 
+DRAWING = {"get_train_dataloader", "_get_train_sampler", "get_batch_samples"}
 JOINS = "joins several records in one row, so that none can be clipped by itself"
 REFUSED = {
     "packing": JOINS,
@@ -35,6 +36,10 @@ def check_arguments(args: Any) -> None:
 def check_trainer(trainer: Any) -> None:
     """Also what its launcher has set."""
     check_arguments(trainer.args)
+    for kind in type(trainer).__mro__:
+        if kind.__module__.split(".")[0] not in ("privkernels", "transformers", "trl"):
+            for hook in vars(kind).keys() & DRAWING:
+                refuse(f"{kind.__name__}.{hook}", "must draw the batches itself")
     accelerator = trainer.accelerator
     if trainer.is_deepspeed_enabled or accelerator.mixed_precision == "fp16":
         name = "deepspeed" if trainer.is_deepspeed_enabled else "fp16"

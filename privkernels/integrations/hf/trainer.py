@@ -4,6 +4,7 @@ import contextlib
 import copy
 import itertools
 import math
+import warnings
 from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -14,10 +15,12 @@ from transformers import Trainer, TrainerCallback
 from transformers.trainer_utils import get_last_checkpoint
 
 from ...dp import PrivacyEngine, PrivacyError
+from ...dp.optimizer import inherit_spending
+from ...dp.sharding import local
 from ...runtime.ranks import Ranks
 from .. import records
 from ..privacy import Privacy
-from ..steps import PrivateSteps, with_rows
+from ..steps import PrivateSteps, note_overlap, with_rows
 from . import settings
 
 HOOKS = ("get_batch_samples", "get_resumed_dataloader", "training_step", "floating_point_ops")
@@ -64,6 +67,31 @@ class PrivateTrainer(_Base):
         self.args.max_grad_norm = 0.0
         settings.check_trainer(self)
         self.callback_handler.callbacks.insert(0, _Begin(self))
+        self._given = options.get("train_dataset")  # as it was before TRL prepared it
+        self._note_overlap(options.get("eval_dataset"))
+        self._trained: Any = None
+        self._inherit()
+
+    def _inherit(self) -> None:
+        """What the model has behind it, in this process or in the folder that it came from."""
+        ledger = self.privacy_engine.accountant
+        inherit_spending(ledger, *self.model.modules())
+        origin = getattr(self.model, "name_or_path", None)
+        if origin and Path(origin, records.STATEMENT).exists() and not self.privacy.other_people:
+            self._charge(Path(origin))
+
+    def _charge(self, folder: Path, *others: Path) -> None:
+        saved = records.read(folder / records.STATEMENT)
+        if saved["unit"] != (self.privacy.unit or "row"):
+            raise PrivacyError(
+                f"{folder} protects each {saved['unit']}: keep that unit, or if it was trained on "
+                "other people, load it and pass other_people=True"
+            )
+        records.resume(self.privacy_engine.accountant, saved["ledger"], [*others])
+
+    def _checksums(self) -> dict[Any, float]:
+        trained = ((name, p) for name, p in self.model.named_parameters() if p.requires_grad)
+        return {(name, p.dtype, p.device): local(p.detach()).sum().item() for name, p in trained}
 
     def get_train_dataloader(self) -> Any:
         args, dataset = self.args, self.train_dataset
@@ -100,16 +128,17 @@ class PrivateTrainer(_Base):
         if checkpoint is True and not (checkpoint := get_last_checkpoint(output)):
             raise ValueError(f"{output} has no checkpoint to resume from")
         if checkpoint:
-            saved = records.read(Path(checkpoint, records.STATEMENT))
-            if saved["unit"] != (self.privacy.unit or "row"):
-                raise PrivacyError(f"{checkpoint} protects each {saved['unit']}: keep that unit")
-            folders = [Path(checkpoint).parent, output]
-            records.resume(self.privacy_engine.accountant, saved["ledger"], folders)
+            folder = Path(checkpoint)
+            if records.read(folder / records.STATEMENT)["sha256"] != records.digests(folder):
+                raise PrivacyError(f"the weights in {folder} are not those that its ε is about")
+            self._charge(folder, folder.parent, output)
+        self._check_weights()
         try:
             result = super().train(checkpoint and str(checkpoint), *arguments, **options)
         finally:
             if self._running and self._steps:
                 self._steps.close()
+                self._trained = self._checksums()
             self._running = False
         return result._replace(training_loss=math.nan)
 
@@ -120,6 +149,13 @@ class PrivateTrainer(_Base):
         ledger.load_state_dict(Ranks.current().broadcast(ledger.state_dict()))
         self._steps.begin(self.model_wrapped, most=self.args.per_device_train_batch_size)
         self._running = True
+        ups = (p for name, p in self.model.named_parameters() if ".lora_B." in name)
+        if not len(ledger) and not self.privacy.other_people and any(local(p).any() for p in ups):
+            warnings.warn(
+                "the adapter seems to be trained already, and counts as public. If that was on the "
+                "same people, add that run's ε, or go on from it with resume_from_checkpoint.",
+                stacklevel=1,
+            )
         self._steps.plan(self.state.max_steps, self.state.global_step)
 
     def training_step(self, model: nn.Module, inputs: Any, *_: Any, **__: Any) -> Tensor:
@@ -140,14 +176,21 @@ class PrivateTrainer(_Base):
             logs["epsilon"] = self._steps.epsilon()
         super().log(logs, *arguments, **options)
 
+    def _note_overlap(self, held: Any) -> None:
+        held = self.eval_dataset[held] if isinstance(held, str) else held
+        training = [self.train_dataset, self._given]
+        for dataset in held.values() if isinstance(held, dict) else [held]:
+            note_overlap(self.privacy_engine, self.privacy.unit, training, dataset)
+
+    def predict(self, *arguments: Any, **options: Any) -> Any:
+        try:
+            return super().predict(*arguments, **options)
+        finally:
+            for figures in getattr(self, "_metrics", {}).values():
+                figures.clear()  # or TRL would add them to its next log
+
     def evaluate(self, eval_dataset: Any = None, *arguments: Any, **options: Any) -> Any:
-        chosen = self.eval_dataset if eval_dataset is None else eval_dataset
-        for dataset in chosen.values() if isinstance(chosen, dict) else [chosen]:
-            if dataset is not None and _same(dataset, self.train_dataset):
-                raise PrivacyError(
-                    "scores on the training data would be logged without noise: evaluate on other "
-                    "people's data, which counts as public"
-                )
+        self._note_overlap(self.eval_dataset if eval_dataset is None else eval_dataset)
         self._note_seen()
         with self._evaluation():
             return super().evaluate(eval_dataset, *arguments, **options)
@@ -164,25 +207,30 @@ class PrivateTrainer(_Base):
         if self.args.should_save and len(self.privacy_engine.accountant):
             records.note_seen(Path(self.args.output_dir), self.privacy_engine.accountant)
 
-    def _state_privacy(self, folder: Any) -> None:
-        if self.args.should_save:
-            records.write_statement(Path(folder), self.privacy_engine, self.privacy)
+    def _check_weights(self) -> None:
+        self.privacy_engine.accountant.check_models()
+        now = self._checksums() if self._trained and not self._running else {}
+        if any(
+            abs(self._trained.get(key, own) - own) > 1e-6 * abs(own) for key, own in now.items()
+        ):
+            raise PrivacyError(
+                "the weights have changed since this trainer's last step, so its ε may not cover "
+                "them: use a new trainer, or save them with the model's save_pretrained"
+            )
 
     def save_model(self, output_dir: Any = None, _internal_call: bool = False) -> None:
         """Also writes privacy.json, and that statement into the model card."""
-        self.privacy_engine.accountant.check_models()
+        self._check_weights()
         self._note_seen()
         super().save_model(output_dir, _internal_call=True)
-        self._state_privacy(output_dir or self.args.output_dir)
+        if self.args.should_save and len(self.privacy_engine.accountant):
+            folder = Path(output_dir or self.args.output_dir)
+            records.write_statement(folder, self.privacy_engine, self.privacy)
         if self.args.push_to_hub and not _internal_call:
             self.push_to_hub(commit_message="Model save", revision=self.args.hub_revision)
 
     def create_model_card(self, *arguments: Any, **options: Any) -> None:
         super().create_model_card(*arguments, **options)
-        if Path(self.args.output_dir, records.STATEMENT).exists():
-            self._state_privacy(self.args.output_dir)
-
-
-def _same(dataset: Any, other: Any) -> bool:
-    mark = getattr(dataset, "_fingerprint", None)
-    return dataset is other or (mark is not None and mark == getattr(other, "_fingerprint", None))
+        folder = Path(self.args.output_dir)
+        if self.args.should_save and (folder / records.STATEMENT).exists():
+            records.add_to_card(folder)
