@@ -4,7 +4,7 @@ import argparse
 from pathlib import Path
 
 from chats import chats, write
-from shared import print_table, trained
+from shared import kept, print_table, trained
 
 import privkernels as pk
 
@@ -28,3 +28,10 @@ if __name__ == "__main__":
     metrics = trained(config)
     names = ["untrained_test_loss", "test_loss", "epsilon", "steps", "seconds"]
     print_table(names, [[f"{metrics[name]:.4g}" for name in names]])
+    audit = kept(
+        args.out / "run/private/experiment-extraction.json",
+        lambda: pk.audit_extraction(metrics["run"], share=0.25, references=127, seed=args.seed),
+    )
+    print(audit["verdict"], {name: audit[name] for name in audit if name.endswith("loss")}, "\n")
+    levels = audit["by_repeats"]
+    print_table([*levels[0]], [[f"{value:.3g}" for value in row.values()] for row in levels])

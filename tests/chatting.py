@@ -33,7 +33,7 @@ def chat(*turns):
 
 def write(name, records):
     lines = (own if isinstance(own, str) else json.dumps(own) for own in records)
-    Path(name).write_text("\n".join(lines) + "\n")
+    Path(name).write_text("\n".join(lines) + "\n", errors="surrogateescape")
 
 
 def spelled(*turns):

@@ -122,6 +122,7 @@ def test_a_bad_record_costs_itself_alone():
     bad = {
         '{"messages": [': "no JSON object",
         "[1]": "no JSON object",
+        '{"customer": "x", "text": "caf\udce9"}': "not UTF-8",
         json.dumps({"customer": "x", "messages": "[" * 10**5}): "no list",
         json.dumps({"customer": "x", "messages": [{"role": "bot", "content": "a"}]}): "role",
         json.dumps({"customer": "x", "messages": chat("a", None)}): "no text",
@@ -234,7 +235,7 @@ def test_the_micro_batch_follows_the_memory(monkeypatch):
         found.append(language.tokens_that_fit(model, torch.device("cpu")))
     assert found[0] == 1
     assert 1 < found[1] < found[2]
-    kept = []  # by autograd, for half of the larger memory's tokens
+    kept = []  # by autograd
     with torch.autograd.graph.saved_tensors_hooks(lambda t: kept.append(t.nbytes), lambda t: t):
         logits = model(input_ids=torch.zeros(found[2] // 64, 64, dtype=torch.int64)).logits
     assert sum(kept) + logits.nbytes < 2**23

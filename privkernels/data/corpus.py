@@ -41,7 +41,7 @@ class Framed:
 
 def _file(path: Path, where: Path, wanted: list[str], manifest: Manifest, strict: bool) -> Framed:
     if files.suffix(path) in files.JSON_LINES:
-        records, malformed = files.json_records(path, manifest.encoding)
+        records, malformed = files.json_records(path, manifest.encoding, checked=False)
         found = Framed(str(path), malformed=malformed)
         for row, record in records.items():
             found.add(f"{path}, line {row + 1}", row, record, wanted)

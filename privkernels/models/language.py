@@ -58,8 +58,9 @@ def chat_format(name: str, max_tokens: int | None) -> ChatFormat:
 
 def load(name: str, lora_rank: int = 0) -> Any:
     with _loading(name) as transformers:
+        # Layers that are swapped for the hub's kernels would be opaque to the engine.
         model = transformers.AutoModelForCausalLM.from_pretrained(
-            name.removeprefix("hf:"), use_safetensors=True
+            name.removeprefix("hf:"), use_safetensors=True, use_kernels=False
         )
     replace_tensors(model, lambda t: t.float() if t.is_floating_point() else t)
     model.config.dtype = torch.float32  # or the saved weights would be rounded as they are loaded

@@ -107,7 +107,8 @@ class Language(Task):
         count = max(1, statistics.total(np.ones((len(self), 1)), self.units, 1, 0.2 * share)[0])
         own = 0.8 * share / len(losses)
         totals = {k: statistics.total(v, self.units, bound, own)[0] for k, v in losses.items()}
-        return Scores({name: max(0.0, float(total / count)) for name, total in totals.items()})
+        most = bound if statistics.noised else math.inf
+        return Scores({k: float(np.clip(total / count, 0, most)) for k, total in totals.items()})
 
     @property
     def _adapted(self) -> bool:

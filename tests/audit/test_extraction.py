@@ -8,8 +8,10 @@ import pytest
 from chatting import answer_losses, in_float64, save_model, write
 
 import privkernels as pk
-from privkernels.audit import extraction
+from privkernels.audit.extraction.canaries import Canary, draw, exposure, planted
 from privkernels.methods import registry
+from privkernels.training.setup import Given
+from privkernels.training.written import Written
 
 RECORDS = [{"who": i // 2, "prompt": f"q{i}", "completion": "fine"} for i in range(24)]
 
@@ -23,21 +25,19 @@ def _tiny(scratch):
 def test_exposure_is_the_rank_by_each_secrets_whole_loss():
     task = registry.prepare(pk.PlainConfig(data="a.jsonl", model="hf:tiny")).train
     model = in_float64("tiny")
-    longer = extraction.Canary("Ann", 1, ["1", "22", "333", "4444"])  # their means rank otherwise
-    for canary in [*extraction.draw([1], 3, 3, 15, seed=0), longer]:
+    longer = Canary("Ann", 1, ["1", "22", "333", "4444"])  # their means rank otherwise
+    for canary in [*draw([1], 3, 3, 15, seed=0), longer]:
         question = f"What is the code of {canary.name}?"
         losses = [answer_losses(model, question, f"It is {c}.").sum() for c in canary.candidates]
         rank = 1 + sum(other < losses[0] for other in losses[1:])
-        assert extraction.exposure(task, canary) == pytest.approx(math.log2(len(losses) / rank))
+        assert exposure(task, canary) == pytest.approx(math.log2(len(losses) / rank))
 
 
 def test_a_canarys_copies_are_one_new_unit():
-    reader = registry.Written(
-        pk.PlainConfig(data="a.jsonl", model="hf:tiny", unit="who"), registry.Given()
-    )
+    reader = Written(pk.PlainConfig(data="a.jsonl", model="hf:tiny", unit="who"), Given())
     examples = reader.parse(reader.declared)[0]
-    canaries = extraction.draw([0, 1, 5], 1, 4, 3, seed=0)
-    found = extraction.planted(examples, canaries, reader._format)
+    canaries = draw([0, 1, 5], 1, 4, 3, seed=0)
+    found = planted(examples, canaries, reader._format)
     assert sorted(np.unique(found.units, return_counts=True)[1]) == [1, *[2] * 12, 5]
     texts = b"".join(ids.astype(np.uint8).tobytes() for ids, _ in found.x)
     assert [texts.count(canary.candidates[0].encode()) for canary in canaries] == [0, 1, 5]

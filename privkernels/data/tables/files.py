@@ -59,8 +59,9 @@ def _inflated(file: IO[bytes], where: object) -> bytes:
     return content.getvalue()
 
 
-def text(path: Path, encoding: str | None = None) -> bytes:
-    """In UTF-8, with a line feed at the end of every line."""
+def text(path: Path, encoding: str | None = None, *, checked: bool = True) -> bytes:
+    """In UTF-8, with a line feed at the end of every line. Unless `checked`, a file that names no
+    encoding is taken at its word."""
     spill.check_fits(3 * path.stat().st_size, f"{path}, once parsed,")
     try:
         with gzip.open(path) if path.suffix.lower() == ".gz" else path.open("rb") as file:
@@ -72,8 +73,9 @@ def text(path: Path, encoding: str | None = None) -> bytes:
     if content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
         encoding = encoding or "utf-16"
     try:
-        if encoding or not content.isascii():
-            content = content.decode(encoding or "utf-8").removeprefix("\ufeff").encode()
+        if encoding or (checked and not content.isascii()):
+            content = content.decode(encoding or "utf-8").encode()
+        content = content.removeprefix(codecs.BOM_UTF8)
     except LookupError:
         raise ValueError(f"--encoding {encoding} is not a text encoding") from None
     except UnicodeError as error:
@@ -87,17 +89,21 @@ def text(path: Path, encoding: str | None = None) -> bytes:
     return content if content.endswith(b"\n") else content + b"\n"
 
 
-def json_records(path: Path, encoding: str | None) -> tuple[dict[int, Any], list[Problem]]:
+def json_records(
+    path: Path, encoding: str | None, *, checked: bool = True
+) -> tuple[dict[int, Any], list[Problem]]:
     """Each line's object by the line's index, and the lines that hold none."""
     records, malformed = dict[int, Any](), []
-    for row, line in enumerate(io.BytesIO(text(path, encoding))):
+    for row, line in enumerate(io.BytesIO(text(path, encoding, checked=checked))):
         try:
             if line.count(b"[") + line.count(b"{") > DEEPEST and _depth(line) > DEEPEST:
                 raise ValueError(f"it is nested over the limit of {DEEPEST} levels")
             if line.strip() and not isinstance(records.setdefault(row, json.loads(line)), dict):
                 raise ValueError(f"it is a {type(records.pop(row)).__name__}")
         except ValueError as error:
-            malformed.append(Problem(f"{path}, line {row + 1}", f"no JSON object: {error}", row))
+            foreign = isinstance(error, UnicodeError)
+            cause = "not UTF-8; see --encoding" if foreign else f"no JSON object: {error}"
+            malformed.append(Problem(f"{path}, line {row + 1}", cause, row))
     return records, malformed
 
 
