@@ -34,7 +34,7 @@ def write(
     results = summary(repeats > 0) | results
     verdict = (
         "Of {canaries} planted secrets, the model without privacy writes out {plain_extracted}, "
-        "and the one with ε = {epsilon:.3g} {private_extracted}. Their mean exposures are "
+        "and the private one (ε = {epsilon:.3g}) {private_extracted}. Their mean exposures are "
         "{plain_exposure:.1f} and {private_exposure:.1f} bits, where chance gives about 1.4 and "
         "this audit can show {largest_exposure:.1f} at most."
     ).format(**results)
