@@ -26,17 +26,17 @@ from torch.utils.data import DataLoader
 import privkernels as pk
 
 SIZES = {
-    "vocab_size": 16_000, "hidden_size": 384, "intermediate_size": 1024, "num_hidden_layers": 4,
-    "num_attention_heads": 6, "use_cache": False,
+    "vocab_size": 8000, "hidden_size": 256, "intermediate_size": 704, "num_hidden_layers": 4,
+    "num_attention_heads": 4, "use_cache": False,
 }  # fmt: skip
-MICRO_BATCH, ACCUMULATION, WARM_UP = 8, 4, 6
+MICRO_BATCH, ACCUMULATION, WARM_UP = 8, 4, 4
 KINDS = ("stock", "stock, by length", "private", "opacus")
 
 
 def texts() -> list[dict[str, Any]]:
     draws = np.random.default_rng(0)
     lengths = draws.lognormal(4, 0.5, 3200).clip(8, 192).astype(int)
-    return [{"input_ids": torch.from_numpy(draws.integers(1, 16_000, n))} for n in lengths]
+    return [{"input_ids": torch.from_numpy(draws.integers(1, 8000, n))} for n in lengths]
 
 
 def collate(records: list[dict[str, Any]]) -> dict[str, torch.Tensor]:

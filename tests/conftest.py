@@ -1,4 +1,5 @@
 import contextlib
+import gc
 import json
 import os
 
@@ -19,6 +20,10 @@ with contextlib.suppress(ImportError):  # the GPU check does without it
         suppress_health_check=list(HealthCheck),
     )  # fmt: skip
     settings.load_profile("quick")
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or every full collection walks all the libraries that the tests have imported
 
 
 @pytest.fixture(autouse=True)

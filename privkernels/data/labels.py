@@ -6,10 +6,11 @@ from dataclasses import dataclass
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from .manifest import MOST_CLASSES, Label, Manifest
 from .statistics import Statistics
-from .tables.cells import MISSING, Cells, spelling, spread
+from .tables.cells import MISSING, Cells, flags, spelling, spread
 from .tables.learning import Column, owners
 
 WHOLE = re.compile(r"([-+]?(?:0|[1-9]\d{0,17}))([.,]0+(?=e)|[.,]0{1,2})?(e\+?0+)?", re.IGNORECASE)
@@ -74,6 +75,12 @@ class Labels:
         most = 1 if single else TAGS_OF_A_UNIT
         found = statistics.frequent(places, owners(units, rows), most, share)
         return {spellings[place]: count for place, count in found.items()}
+
+    def blank(self, manifest: Manifest) -> np.ndarray | bool:
+        """The rows whose label is empty, where that leaves a row out."""
+        if self.verbatim or manifest.task == "multilabel":
+            return False
+        return flags(pc.equal(self.cells.keys, ""))[self.cells.codes]
 
     def fractions(self, decimal: str | None) -> np.ndarray:
         """For each row, whether its label is a number but no whole one."""

@@ -159,8 +159,10 @@ class Tabular(Source):
     def with_columns(self, manifest: Manifest, statistics: Statistics, share: float) -> Manifest:
         names, rules = self._open(manifest), dict(manifest.columns)
         size = (manifest.size if statistics.noised else manifest.rows) or 1
+        unused = self.labels.blank(manifest) if self.labels else False
         for name in names:
-            column = learning.Column(self.table.cells(name), manifest, size, self.units, statistics)
+            cells = self.table.cells(name)
+            column = learning.Column(cells, manifest, size, self.units, statistics, unused)
             column.count_kinds(0.2 * share / len(names))
             rules[name] = column.rule(0.8 * share / len(names))
         if all(rule in UNUSED for rule in rules.values()):

@@ -4,6 +4,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.overrides import handle_torch_function, has_torch_function_variadic
 
 IGNORED = -100
 CHUNK = 2**20  # logits that are widened at a time on a CPU, which keeps them in its cache
@@ -42,6 +43,10 @@ class _TokenLosses(torch.autograd.Function):
 def token_losses(logits: Tensor, labels: Tensor, *, consume: bool = False) -> Tensor:
     """[B, T] from logits [B, T, V], and zero where the label is -100. With `consume` the backward
     pass writes its gradient over the logits."""
+    if has_torch_function_variadic(logits, labels):  # the engine must see one call, not the chunks
+        return handle_torch_function(
+            token_losses, (logits, labels), logits, labels, consume=consume
+        )
     return _TokenLosses.apply(logits, labels, consume)
 
 

@@ -91,6 +91,11 @@ def test_a_file_as_people_save_it_reads_like_the_clean_one(content):
     same(read(content))
 
 
+def test_a_row_of_totals_without_a_label_stretches_no_range():
+    clean = read(CLEAN)[0].columns
+    assert read(f"{CLEAN}756,33000,Total,,\n")[0].columns == clean
+
+
 def test_every_format_reads_like_csv():
     same(read(gzip.compress(CLEAN.encode()), "a.csv.gz"))
     same(read(CLEAN.encode("cp1252"), encoding="cp1252"))

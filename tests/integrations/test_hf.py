@@ -28,6 +28,11 @@ PEOPLE = {"unit": "who", "rows_per_unit": 2}
 BUDGET, NOISY = pk.Privacy(0.5, accountant="rdp"), pk.Privacy(noise_multiplier=2, accountant="rdp")
 
 
+@pytest.fixture(autouse=True)
+def _several_chunks(monkeypatch):
+    monkeypatch.setattr("privkernels.ops.tokens.CHUNK", 60)
+
+
 def trainer(privacy=NOISY, model=None, kind=hf.Trainer, data=None, more=(), **changes):
     config = hf.Seq2SeqTrainingArguments if kind is hf.Seq2SeqTrainer else hf.TrainingArguments
     return pk.private(kind)(

@@ -102,7 +102,8 @@ def kinds(cells: Cells, decimal: str | None) -> np.ndarray:
 
 
 class Column:
-    """`size` is the public number of units, or of rows if the statistics are exact."""
+    """`size` is the public number of units, or of rows if the statistics are exact. The cells of
+    `unused` rows count as missing: a row of totals, say, would stretch the range."""
 
     def __init__(
         self,
@@ -111,12 +112,15 @@ class Column:
         size: float,
         units: np.ndarray | None,
         statistics: Statistics,
+        unused: np.ndarray | bool = False,
     ) -> None:
         self._cells, self._manifest, self._size = cells, manifest, size
         self._units, self._statistics = units, statistics
+        self._unused = unused
 
     def count_kinds(self, share: float) -> None:
         found = kinds(self._cells, self._manifest.decimal)[self._cells.codes]
+        found = np.where(self._unused, MISSING, found)
         self._counts = self._statistics.histogram(found, PROSE + 1, self._units, share)
         self._least = 3 * self._statistics.noise(1, share)
 
@@ -131,7 +135,7 @@ class Column:
             cells.dates.read(manifest.dates) - EPOCH if dated else cells.values(manifest.decimal)
         )
         return ranges.learn(
-            values[cells.codes],
+            np.where(self._unused, np.nan, values[cells.codes]),
             (True, False, False) if dated else signs.tolist(),
             self._present(own, counts.sum() - own),
             self._units,
