@@ -71,6 +71,15 @@ struct type_caster<pk::Key> {
 };
 
 template <>
+struct type_caster<pk::Band> {
+  PYBIND11_TYPE_CASTER(pk::Band, const_name("tuple[Tensor, float]"));
+  bool load(handle source, bool) {
+    std::tie(value.key, value.weight) = source.cast<std::pair<pk::Key, double>>();
+    return true;
+  }
+};
+
+template <>
 struct type_caster<pk::ConvGeometry> {
   PYBIND11_TYPE_CASTER(pk::ConvGeometry, const_name("ConvGeometry"));
   bool load(handle source, bool) {

@@ -57,6 +57,11 @@ def _each_figure_drawn_once():
         yield
 
 
+@pytest.fixture(autouse=True, scope="session")
+def _keys_apart(tmp_path_factory):
+    os.environ["PRIVKERNELS_KEYS"] = str(tmp_path_factory.mktemp("keys"))
+
+
 @pytest.fixture
 def threads():
     before = torch.get_num_threads()

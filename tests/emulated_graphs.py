@@ -104,7 +104,9 @@ def graph(cuda_graph, pool=None, stream=None, capture_error_mode="global"):
 
 
 def _add_noise_from(tensors, header):
-    cpu.add_noise(tensors, *header[5:].view(torch.float64).tolist(), header[:5])
+    bands = header[8:].view(-1, 6)[: header[7]]
+    earlier = [(band[:5], band.view(torch.float64)[5].item()) for band in bands]
+    cpu.add_noise(tensors, *header[5:7].view(torch.float64).tolist(), header[:5], 0, earlier)
 
 
 def install(monkeypatch):

@@ -19,6 +19,12 @@ struct Key {
   uint32_t nonce[2];
 };
 
+// An earlier step's draw, which correlated noise makes again and adds with this weight.
+struct Band {
+  Key key;
+  double weight;
+};
+
 // `Lanes` supplies the type Word and rotate_left<bits>(Word).
 template <class Lanes, class Word>
 PK_INLINE void quarter_round(Word& a, Word& b, Word& c, Word& d) {

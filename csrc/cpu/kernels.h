@@ -17,9 +17,9 @@ void keystream(const Key& key, uint64_t first_block, const Tensor& out, int thre
 void dropout_mask(const Key& key, double p, const Tensor& out, int threads);
 
 // tensor = (tensor + std * noise, rounded to std's grid) * scale, with the tensors laid end to end
-// in the stream from position `start`.
+// in the stream from position `start`. The noise is the key's, plus the weighted ones of `earlier`.
 void add_noise(const Tensors& tensors, double std, double scale, const Key& key, int64_t start,
-               int threads);
+               const std::vector<Band>& earlier, int threads);
 
 // grads: [B, ...] each; sums: the same without B. `gain` is clipping/reference.py's.
 void clip_and_noise(const Tensors& grads, double max_norm, double gain, double std, const Key& key,

@@ -51,7 +51,7 @@ void gaussian_group(const Key& key, uint64_t first_block, float std, float* radi
 
 template <class T>
 void add_noise_at(T* values, int64_t count, int64_t position, double std, double scale,
-                  const Key& key) {
+                  const Key& key, const std::vector<Band>& earlier) {
   if (std == 0) {
     for (int64_t i = 0; i < count; ++i) values[i] *= T(scale);
     return;
@@ -64,6 +64,14 @@ void add_noise_at(T* values, int64_t count, int64_t position, double std, double
     const int64_t n = std::min(kGroupValues - skip, count - done);
     T* to = values + done;
     for (int64_t i = 0; i < n; i += 64 / sizeof(T)) __builtin_prefetch(to + i, 1);
+    if (!earlier.empty()) {
+      alignas(64) float past[kGroupValues] = {};  // apart, so that a large value rounds it once
+      for (const Band& band : earlier) {
+        gaussian_group(band.key, group * kGroupBlocks, std * band.weight, radii, directions);
+        for (int i = 0; i < kGroupValues; ++i) past[i] += radii[i] * directions[i];
+      }
+      for (int64_t i = 0; i < n; ++i) to[i] += past[skip + i];
+    }
     gaussian_group(key, group * kGroupBlocks, std, radii, directions);
     for (int64_t i = 0; i < n; ++i)
       to[i] = grid.noised(to[i], radii[skip + i], directions[skip + i]) * T(scale);
@@ -71,21 +79,23 @@ void add_noise_at(T* values, int64_t count, int64_t position, double std, double
   }
 }
 
-template void add_noise_at(float*, int64_t, int64_t, double, double, const Key&);
-template void add_noise_at(double*, int64_t, int64_t, double, double, const Key&);
+template void add_noise_at(float*, int64_t, int64_t, double, double, const Key&,
+                           const std::vector<Band>&);
+template void add_noise_at(double*, int64_t, int64_t, double, double, const Key&,
+                           const std::vector<Band>&);
 
 void add_noise(const Tensors& tensors, double std, double scale, const Key& key, int64_t start,
-               int threads) {
+               const std::vector<Band>& earlier, int threads) {
   const Matrices flat = as_matrices(tensors, 0);
   const Pieces pieces(flat);
-  parallel_for(pieces.size, 8.0 * pieces.width, threads, [&](int64_t index) {
+  parallel_for(pieces.size, 8.0 * pieces.width * (1 + earlier.size()), threads, [&](int64_t index) {
     const auto piece = pieces[index];
     const Matrix& m = flat[piece.matrix];
     const auto add = [&](auto zero) {
       using T = decltype(zero);
       T buffer[Pieces::kMost];
       T* values = const_cast<T*>(m.read(0, piece.col, piece.count, buffer));
-      add_noise_at(values, piece.count, start + piece.position, std, scale, key);
+      add_noise_at(values, piece.count, start + piece.position, std, scale, key, earlier);
       m.write(0, piece.col, piece.count, values);
     };
     m.holds<double>() ? add(double{}) : add(float{});

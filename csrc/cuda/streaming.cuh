@@ -54,14 +54,13 @@ __global__ void __launch_bounds__(kThreads, 2)
   }
 }
 
-// Adds the stream's noise from `position` on, and rounds to the grid. Each thread makes one
-// ChaCha20 block, whose values are spread over its group, so they change hands in shared memory.
-template <int Run, class T>
-__device__ void add_noise(T (&total)[kPerThread], const Key& key, int64_t position, double std) {
-  __shared__ float radii[kBlockValues + kGroupValues], directions[kBlockValues + kGroupValues];
-  const int skip = position % kGroupValues;
+// The two factors of a block's noise from `position` on. Each thread makes one ChaCha20 block,
+// whose values are spread over its group, so they change hands in shared memory.
+inline __device__ void draw(const Key& key, int64_t position, float std, float* radii,
+                            float* directions) {
   const uint64_t first = position / kGroupValues * kGroupBlocks;
-  for (int i = threadIdx.x; i < kThreads + (skip ? kGroupBlocks : 0); i += kThreads) {
+  const int blocks = kThreads + (position % kGroupValues ? kGroupBlocks : 0);
+  for (int i = threadIdx.x; i < blocks; i += kThreads) {
     uint32_t words[16];
     chacha20<ScalarLanes>(key, uint32_t(first + i), uint32_t((first + i) >> 32), words);
 #pragma unroll
@@ -75,7 +74,28 @@ __device__ void add_noise(T (&total)[kPerThread], const Key& key, int64_t positi
     }
   }
   __syncthreads();
-  const Grid<T> grid(std);
+}
+
+// Adds the earlier bands' noise and then the key's, and rounds to the grid.
+template <int Run, class T>
+__device__ void add_noise(T (&total)[kPerThread], const Header& table, int64_t position) {
+  __shared__ float radii[kBlockValues + kGroupValues], directions[kBlockValues + kGroupValues];
+  const int skip = position % kGroupValues;
+  float past[kPerThread] = {};
+  for (int band = 0; band < table.bands; ++band) {
+    const Band& earlier = table.earlier[band];
+    draw(earlier.key, position, table.std * earlier.weight, radii, directions);
+#pragma unroll
+    for (int i = 0; i < kPerThread; ++i) {
+      const int at = skip + column_in_block<Run>(i);
+      past[i] += radii[at] * directions[at];
+    }
+    __syncthreads();
+  }
+#pragma unroll
+  for (int i = 0; i < kPerThread; ++i) total[i] += past[i];
+  draw(table.key, position, table.std, radii, directions);
+  const Grid<T> grid(table.std);
 #pragma unroll
   for (int i = 0; i < kPerThread; ++i) {
     const int at = skip + column_in_block<Run>(i);
@@ -100,7 +120,7 @@ __global__ void __launch_bounds__(kThreads, 2)
 #pragma unroll
     for (int i = 0; i < kPerThread; ++i) total[i] += factor * x[i];
   }
-  if (table->std != 0) add_noise<kRun>(total, table->key, entry.position + first, table->std);
+  if (table->std != 0) add_noise<kRun>(total, *table, entry.position + first);
 #pragma unroll
   for (int i = 0; i < kPerThread; ++i) total[i] *= T(table->scale);
   Slice<Out, kRun>(entry.views[1], 0, first, entry.width).store(total);

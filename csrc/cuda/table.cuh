@@ -31,6 +31,8 @@ struct Entry {
 struct Header {
   Key key;
   double std, scale;
+  int64_t bands;  // of `earlier` that are in use
+  Band earlier[15];
   int64_t count;
 
   __device__ const Entry& entry_of(int64_t block) const {
@@ -44,7 +46,7 @@ struct Header {
   }
 };
 
-static_assert(sizeof(Header) == 8 * 8 && sizeof(Entry) == 30 * 8);
+static_assert(sizeof(Header) == 99 * 8 && sizeof(Entry) == 30 * 8);
 
 // A thread's values lie in runs of Run columns, and neighbouring threads take neighbouring runs.
 template <int Run>

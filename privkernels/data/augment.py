@@ -1,4 +1,8 @@
-"""Image augmentation from given random words, so that a private run can keep them secret."""
+"""Resizing images, and augmenting them from given random words, which a private run keeps secret."""
+
+import dataclasses
+import math
+from typing import Any
 
 import numpy as np
 import torch
@@ -6,6 +10,26 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ..runtime.transfer import sent
+from . import spill
+from .lazy import Lazy
+
+
+def resized(images: Any, side: int) -> Any:
+    """[N, C, H, W] -> [N, C, side, side], of the same type."""
+
+    def change(part: np.ndarray) -> np.ndarray:
+        values = torch.from_numpy(part.astype(np.float32))
+        values = F.interpolate(values, (side, side), mode="bilinear", antialias=True)
+        return (values if part.dtype.kind == "f" else values.round()).numpy().astype(part.dtype)
+
+    if images.shape[2:] == (side, side):
+        return images
+    each = images.shape[1], side, side
+    if isinstance(images, Lazy):
+        return dataclasses.replace(images, fetch=lambda *a: change(images.fetch(*a)), each=each)
+    rows = max(1, 2**22 // math.prod(each))
+    parts = (change(images[start : start + rows]) for start in range(0, len(images), rows))
+    return spill.gather(parts, images.dtype, (len(images), *each))
 
 
 def shift_and_flip(images: Tensor, words: np.ndarray) -> Tensor:

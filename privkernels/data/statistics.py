@@ -1,6 +1,10 @@
 """The only questions that are asked of a whole data set. dp/statistics.py adds the noise."""
 
+from collections.abc import Iterable
+
 import numpy as np
+import torch
+from torch import Tensor
 
 NOBODY = -1  # the unit of a row that has none
 
@@ -21,6 +25,13 @@ class Statistics:
         """The sum of the rows of `values`, whose norms should be at most `bound`."""
         return values.sum(0, dtype=np.float64)
 
+    def moments(
+        self, parts: Iterable[Tensor], rows: int, units: np.ndarray | None, share: float
+    ) -> Tensor:
+        """The sum of x xᵀ over the rows, which come in `parts` of [rows, channels, positions]. Each
+        is first scaled to norm 1, so the bound is 1."""
+        return weighted_moments(parts, np.ones(rows))
+
     def histogram(
         self, bins: np.ndarray, size: int, units: np.ndarray | None, share: float
     ) -> np.ndarray:
@@ -34,6 +45,16 @@ class Statistics:
         unit or a row, and up to `most` of its keys count."""
         counts = np.bincount(keys)
         return by_count(np.flatnonzero(counts >= least), counts[counts >= least])
+
+
+def weighted_moments(parts: Iterable[Tensor], weights: np.ndarray) -> Tensor:
+    total, done = torch.zeros((), dtype=torch.float64, device="cpu"), 0
+    for part in parts:
+        part, roots = part.double(), torch.from_numpy(weights[done : done + len(part)] ** 0.5)
+        factors = roots / part.norm(dim=(1, 2))
+        scaled = (part * factors[:, None, None]).nan_to_num_(0, 0, 0).transpose(0, 1).flatten(1)
+        total, done = total + scaled @ scaled.T, done + len(part)
+    return total
 
 
 def by_count(keys: np.ndarray, counts: np.ndarray) -> dict[int, float]:

@@ -1,6 +1,7 @@
-"""ε for the Poisson-subsampled Gaussian mechanism, through dp-accounting."""
+"""ε for Gaussian noise on sampled batches, through dp-accounting."""
 
 import contextlib
+import copy
 import functools
 import logging
 import math
@@ -8,10 +9,13 @@ import os
 import weakref
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 from ..ops import _checks as check
 from ..ops.noise import SMALLEST_DELTA
+from . import bins
+from .bins import Release
+from .correlation import Plan
 from .errors import PrivacyError
 
 Entry = tuple[float, float, int]  # noise multiplier, sample rate, steps
@@ -26,12 +30,33 @@ def accountant_name(name: str) -> str:
     return name
 
 
+class CorrelatedRun(NamedTuple):
+    """`spans` names each unbroken stretch of steps. Stretches overlap where steps were redone."""
+
+    plan: Plan
+    spans: dict[str, tuple[int, int]]
+
+    def release(self) -> Release:
+        joined: list[tuple[int, int]] = []
+        for first, end in sorted(self.spans.values()):
+            before = next((span for span in joined if span[1] == first), None)
+            joined = [
+                *(s for s in joined if s is not before),
+                (before[0] if before else first, end),
+            ]
+        assert self.plan.correlation
+        return Release(self.plan.sigma, self.plan.correlation, tuple(sorted(joined)))
+
+
 class Accountant:
-    """The ledger of what was spent. `history` lists (noise multiplier, sample rate, steps)."""
+    """The ledger of what was spent. `history` lists (noise multiplier, sample rate, steps) for the
+    steps with independent noise. Those with correlated noise are in `runs`."""
 
     def __init__(self, mechanism: str = "pld") -> None:
         self._mechanism = accountant_name(mechanism)
         self.history: list[Entry] = []
+        self.runs: dict[str, CorrelatedRun] = {}
+        self.position: dict[str, Any] | None = None  # of the latest correlated step, for resuming
         self.unit: str | None = None  # "row" or "person"
         self.caveats: set[str] = set()
         self.optimizers: weakref.WeakSet[Any] = weakref.WeakSet()  # those that spend from it
@@ -49,7 +74,14 @@ class Accountant:
         self.history.append((sigma, rate, steps))
 
     def __len__(self) -> int:
-        return sum(steps for *_, steps in self.history)
+        spans = (span for run in self.runs.values() for span in run.spans.values())
+        return sum(steps for *_, steps in self.history) + sum(end - first for first, end in spans)
+
+    def cover(self, run: str, plan: Plan, span: str, first: int, end: int) -> None:
+        """Charges these steps of a correlated run, if they are not yet charged."""
+        spans = self.runs.setdefault(run, CorrelatedRun(plan, {})).spans
+        if _steps(end) > _steps(first):
+            spans[span] = max(spans.get(span, ()), (first, end))
 
     def mechanism(self) -> str:
         return self._mechanism
@@ -60,7 +92,7 @@ class Accountant:
 
     def protect(self, unit: str | None) -> None:
         """An ε for rows says nothing of people, nor the reverse, so the two do not add up."""
-        if unit and self.history and self.unit not in (None, unit):
+        if unit and len(self) and self.unit not in (None, unit):
             raise _other_unit(self.unit, unit)
         self.unit = unit or self.unit
 
@@ -69,16 +101,34 @@ class Accountant:
         for optimizer in list(self.optimizers):
             optimizer._check_model()
 
+    def saving(self) -> None:
+        """Has the mechanisms keep what they need to resume from this point."""
+        for optimizer in list(self.optimizers):
+            optimizer._mechanism.saving()
+
     def get_epsilon(self, delta: float) -> float:
         self.check_models()
-        return _epsilon(self._entries(), _delta("delta", delta), self._mechanism)
+        history, releases = self.parts()
+        delta, (run, *others) = _delta("delta", delta), self.runs.values() or [None]
+        if run and not others and (ahead := self._ahead(run)):
+            soon = joint_epsilon(history, releases, delta, self._mechanism, bins.QUICK)
+            return min(soon, joint_epsilon(history, ahead, delta, self._mechanism))
+        return joint_epsilon(history, releases, delta, self._mechanism)
+
+    @staticmethod
+    def _ahead(run: CorrelatedRun) -> tuple[Release, ...]:
+        """The whole of a run that is on its way, which bounds the steps so far too."""
+        (first, end), *redone = run.release().spans
+        on_its_way = not first and not redone and end < run.plan.steps
+        return parts_of(run.plan, run.plan.steps)[1] if on_its_way else ()
 
     def attack_success(self) -> float:
         """The most often that anyone can tell, at even odds, whether a given unit was used."""
-        return _attack_success(self._entries())
+        return attack_success(*self.parts())
 
-    def _entries(self) -> tuple[Entry, ...]:
-        return tuple((sigma, rate, steps) for sigma, rate, steps in self.history)
+    def parts(self) -> tuple[tuple[Entry, ...], tuple[Release, ...]]:
+        history = tuple((sigma, rate, steps) for sigma, rate, steps in self.history)
+        return history, tuple(run.release() for run in self.runs.values())
 
     def _signed(self) -> dict[str, Counter[tuple[float, float]]]:
         own = _totals(self.history)
@@ -91,7 +141,12 @@ class Accountant:
             name: [(*setting, count) for setting, count in steps.items()]
             for name, steps in self._signed().items()
         }
+        runs = {
+            name: {**plan.figures(), "steps": plan.steps, "spans": dict(spans)}
+            for name, (plan, spans) in self.runs.items()
+        }
         return {
+            **({"runs": runs, "position": self.position} if runs else {}),
             "history": list(self.history),
             "mechanism": self._mechanism,
             "signed": signed,
@@ -103,8 +158,12 @@ class Accountant:
         """Never refunds: it adds the saved steps that this accountant has not yet counted."""
         saved = _checked(state_dict["history"])
         unit = state_dict.get("unit") or "row"
-        if saved and self.unit not in (None, unit):
+        runs = state_dict.get("runs", {})
+        if (saved or runs) and self.unit not in (None, unit):
             raise _other_unit(unit, self.unit)
+        for name, run in runs.items():
+            for span, (first, end) in run["spans"].items():
+                self.cover(name, Plan.of(run), span, first, end)
         if "signed" in state_dict and _totals(saved) == _totals(
             entry for steps in state_dict["signed"].values() for entry in _checked(steps)
         ):
@@ -117,12 +176,12 @@ class Accountant:
                     self._inherited[name] = counted + new
         elif not _extends(self.history, saved):  # Opacus's, or one from before they were signed
             self.history = saved if _extends(saved, self.history) else saved + self.history
-        self.unit = unit if saved else self.unit
+        self.unit = unit if saved or runs else self.unit
         self.caveats |= set(state_dict.get("caveats", ()))
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy signs its own steps."""
-        own = {"history": list(self.history), "caveats": set(self.caveats)}
+        own = copy.deepcopy({name: vars(self)[name] for name in ("history", "caveats", "runs")})
         kept = {name: value for name, value in vars(self).items() if name != "optimizers"}
         return {**kept, **own, "_inherited": self._signed(), "name": os.urandom(8).hex()}
 
@@ -233,7 +292,7 @@ def _loss_distribution(history: tuple[Entry, ...], renyi: float) -> Any:
     return dp.pld.PLDAccountant(value_discretization_interval=interval).compose(_events(history))
 
 
-@functools.lru_cache(maxsize=4)
+@functools.lru_cache(maxsize=8)
 def _one_step(sigma: float, rate: float, interval: float) -> Any:
     from dp_accounting.pld.privacy_loss_distribution import from_gaussian_mechanism
 
@@ -300,9 +359,59 @@ def _epsilon(history: tuple[Entry, ...], delta: float, mechanism: str) -> float:
     return min(renyi, float(losses.get_epsilon(delta))) if losses else renyi
 
 
+def unamplified(history: tuple[Entry, ...], releases: tuple[Release, ...]) -> tuple[Entry, ...]:
+    return *history, *(release.unamplified() for release in releases)
+
+
+def joint_losses(
+    history: tuple[Entry, ...], releases: tuple[Release, ...], delta: float, work: int = bins.WORK
+) -> Any:
+    """The loss distribution of independent steps and correlated runs, if PLD applies."""
+    whole = unamplified(history, releases)
+    interval = _interval(whole, renyi_epsilon(whole, delta), 2e-4)
+    if interval is None or delta < FINEST_PLD:
+        return None
+    interval = 2.0 ** math.floor(math.log2(interval))  # so that a search meets the same steps again
+    plain = unamplified(history, tuple(each for each in releases if not each.is_amplified()))
+    parts = [
+        _one_step(sigma, rate, interval).self_compose(n)
+        for sigma, rate, n in (_coarsened(plain) if plain else ())
+    ]
+    parts += [
+        bins.loss_distribution(r, delta, interval, work) for r in releases if r.is_amplified()
+    ]
+    return functools.reduce(lambda one, other: one.compose(other), parts)
+
+
+@functools.lru_cache(maxsize=64)
+def joint_epsilon(
+    history: tuple[Entry, ...],
+    releases: tuple[Release, ...],
+    delta: float,
+    mechanism: str,
+    work: int = bins.WORK,
+) -> float:
+    cap = _epsilon(unamplified(history, releases), delta, mechanism)
+    if not any(release.is_amplified() for release in releases) or cap == math.inf:
+        return cap
+    losses = joint_losses(history, releases, delta, work)
+    return min(cap, float(losses.get_epsilon_for_delta(delta))) if losses else cap
+
+
+def parts_of(plan: Plan, steps: int) -> tuple[tuple[Entry, ...], tuple[Release, ...]]:
+    """A run's first `steps`, as `joint_epsilon` takes them."""
+    if plan.correlation and steps:
+        return (), (Release(plan.sigma, plan.correlation, ((0, steps),)),)
+    return ((plan.sigma, plan.rate, steps),), ()
+
+
 @functools.lru_cache(maxsize=16)
-def _attack_success(history: tuple[Entry, ...]) -> float:
+def attack_success(history: tuple[Entry, ...], releases: tuple[Release, ...] = ()) -> float:
     """δ at ε = 0 is the total variation between the two worlds: the best test's advantage."""
+    if releases:
+        cap = attack_success(unamplified(history, releases))
+        losses = cap < 1 and joint_losses(history, releases, 1e-5, bins.QUICK)
+        return min(cap, (1 + float(losses.get_delta_for_epsilon(0))) / 2) if losses else cap
     renyi = _epsilon(history, 1e-5, "rdp")
     if not renyi:
         return (1 + 1e-5 * bool(history)) / 2
@@ -328,6 +437,16 @@ def get_epsilon(
     return _epsilon((entry,), _delta("delta", delta), accountant_name(accountant))
 
 
+def check_target(epsilon: float, delta: float, tolerance: float | None = None) -> float:
+    """Returns the share of ε by which a run may fall short of it."""
+    check.positive("target_epsilon", epsilon)
+    _delta("target_delta", delta)
+    if tolerance is None:
+        return 1e-3
+    check.positive("epsilon_tolerance", tolerance)
+    return min(1e-3, tolerance / epsilon)
+
+
 def get_noise_multiplier(
     *,
     target_epsilon: float,
@@ -342,18 +461,12 @@ def get_noise_multiplier(
 
     `epsilon_tolerance` asks for an ε that is closer still, by this much at most.
     """
-    check.positive("target_epsilon", target_epsilon)
-    _delta("target_delta", target_delta)
+    slack = check_target(target_epsilon, target_delta, epsilon_tolerance)
     _probability("sample_rate", sample_rate, allow_one=True)
     if (epochs is None) == (steps is None):
         raise ValueError("give either epochs or steps")
     count = math.ceil(epochs / sample_rate - 1e-9) if epochs is not None else steps or 0
     check.positive("steps" if epochs is None else "epochs", count)
-
-    slack = 1e-3
-    if epsilon_tolerance is not None:
-        check.positive("epsilon_tolerance", epsilon_tolerance)
-        slack = min(slack, epsilon_tolerance / target_epsilon)
 
     def spent(sigma: float) -> float:
         return _epsilon(((sigma, float(sample_rate), count),), target_delta, kind)
@@ -362,7 +475,13 @@ def get_noise_multiplier(
     return calibrate(spent, target_epsilon, slack)
 
 
-def calibrate(spent: Callable[[float], float], target: float, slack: float = 1e-3) -> float:
+def calibrate(
+    spent: Callable[[float], float],
+    target: float,
+    slack: float = 1e-3,
+    start: float = 1.0,
+    tries: int = 61,
+) -> float:
     """The noise multiplier at which `spent` is at most the target, and within `slack` of it."""
 
     def excess(log_sigma: float) -> float:
@@ -370,9 +489,9 @@ def calibrate(spent: Callable[[float], float], target: float, slack: float = 1e-
 
     # ln ε is nearly linear in ln σ, so secant steps need few of PLD's slow evaluations.
     low, high, aim = -math.inf, math.inf, -0.4 * slack
-    here, slope = 0.0, -1.5
+    here, slope = math.log(start), -1.5
     gap = excess(here)
-    for _ in range(60):
+    for _ in range(tries - 1):
         low, high = (here, high) if gap > 0 else (low, here)
         if -slack <= gap <= 0 or high - low < slack / 10 or low > math.log(1e7):
             break

@@ -14,12 +14,14 @@ from ..ops import _checks as check
 from ..ops.noise import NoiseStream
 from ..runtime import storage
 from ..runtime.ranks import Ranks
-from . import sharding
-from .accounting import Accountant, get_noise_multiplier
+from . import planning, sharding
+from .accounting import Accountant, check_target
 from .clipping import AdaptiveClipping, AutomaticClipping, FlatClipping, PerLayerClipping
+from .correlated import mechanism_for
+from .correlation import Plan
 from .errors import PrivacyError
 from .loader import PrivateLoader, make_sampler, plain_loader
-from .mechanism import Mechanism, unsampled_sensitivity
+from .mechanism import unsampled_sensitivity
 from .optimizer import DPOptimizer, is_sharded
 from .sampling import PoissonSampler
 from .stand_in import to_standard_module as to_standard_module  # named by 0.1.0's pickles
@@ -70,6 +72,7 @@ class PrivacyEngine:
         augmentation_multiplicity: int = 1,
         units: Any = None,
         rows_per_unit: int = 1,
+        _plan: Plan | None = None,
         **clipping_options: float,
     ) -> tuple[Any, ...]:
         """Returns (module, optimizer, data_loader), to be used in an unchanged training loop.
@@ -92,6 +95,8 @@ class PrivacyEngine:
             rows_per_unit: each sampled unit gives up to this many of its rows, drawn secretly.
                 Their gradients are averaged, and clipped once.
         """
+        if "noise" in clipping_options:
+            raise TypeError("noise needs the run's length: use make_private_with_epsilon")
         check.one_of("loss_reduction", loss_reduction, ("mean", "sum"))
         check.one_of("grad_sample_mode", grad_sample_mode, _MODES)
         optimizer = _plain(optimizer)
@@ -114,9 +119,11 @@ class PrivacyEngine:
         ranks.require_same(
             {"dataset size": len(source.dataset), "batch size": sampler.expected, "units": people}  # type: ignore[arg-type]
         )
-        mechanism = Mechanism(
-            sampler,
-            noise_multiplier=noise_multiplier,
+        mechanism = mechanism_for(
+            _plan or Plan(noise_multiplier, sampler.rate, 0),
+            sampler,  # type: ignore[arg-type]
+            root._child("correlated"),
+            keeps_key=True,
             max_grad_norm=bound,
             clipping=rule,
             accountant=self.accountant,
@@ -128,7 +135,7 @@ class PrivacyEngine:
             optimizer, inner, mechanism, loss_reduction=loss_reduction, batch_first=batch_first
         )
         streams = root._child("sampling"), root._child(f"augmentation {ranks.rank}")
-        loader = PrivateLoader(source, sampler, *streams)
+        loader = PrivateLoader(source, mechanism.sampler, *streams)
         loader.device = device
         if isinstance(data_loader, PrivateLoader):
             data_loader.successor = loader
@@ -148,28 +155,45 @@ class PrivacyEngine:
         units: Any = None,
         rows_per_unit: int = 1,
         epsilon_tolerance: float | None = None,
+        noise: str = "independent",
         **arguments: Any,
     ) -> tuple[Any, ...]:
         """`make_private`, with the least noise that keeps `epochs` within the target.
 
         With `units`, an epoch is as many steps as draw each unit once, on average.
+
+        Args:
+            noise: "independent" is DP-SGD's. "correlated" takes back most of the earlier steps'
+                noise, and gives each unit one place in every epoch. The loop must then step on
+                every batch, and the data set keep its order. "auto" picks by the predicted error.
         """
         check.positive("epochs", epochs)
+        check.one_of("noise", noise, planning.NOISES)
+        if noise == "correlated" and not poisson_sampling:
+            raise ValueError("correlated noise draws its own batches: leave out poisson_sampling")
+        if noise == "auto" and (not poisson_sampling or arguments.get("clipping") == "adaptive"):
+            noise = "independent"
+        slack = check_target(target_epsilon, target_delta, epsilon_tolerance)
         source = _source(data_loader, poisson_sampling)[0]
         people = {"units": units, "rows_per_unit": rows_per_unit}
         sampler = make_sampler(source, poisson=poisson_sampling, ranks=Ranks.current(), **people)
         steps = sampler.steps if isinstance(sampler, PoissonSampler) else len(source)
-        noise_multiplier = get_noise_multiplier(
-            target_epsilon=target_epsilon,
-            target_delta=target_delta,
-            sample_rate=sampler.rate,
-            steps=math.ceil(epochs * steps),
-            accountant=self.accountant.mechanism(),
-            epsilon_tolerance=epsilon_tolerance,
+        plan = sampler.ranks.on_first(
+            lambda: planning.plan(
+                noise,
+                planning.after(Accountant(self.accountant.mechanism()), target_delta),
+                epsilon=target_epsilon,
+                delta=target_delta,
+                rate=sampler.rate,
+                per_epoch=steps,
+                steps=math.ceil(epochs * steps),
+                slack=slack,
+            )
         )
         made = self.make_private(
             data_loader=data_loader,
-            noise_multiplier=noise_multiplier
+            _plan=plan if plan.correlation else None,
+            noise_multiplier=plan.sigma
             * (1 if poisson_sampling else unsampled_sensitivity(sampler)),
             poisson_sampling=poisson_sampling,
             **people,
@@ -228,6 +252,7 @@ class PrivacyEngine:
         Every rank of a sharded model must call this. The file holds whole tensors.
         """
         self.accountant.check_models()
+        self.accountant.saving()
         state = {
             **(checkpoint_dict or {}),
             "module_state_dict": module.state_dict(**(module_state_dict_kwargs or {})),
@@ -267,7 +292,7 @@ class PrivacyEngine:
         if isinstance(optimizer, DPOptimizer) and "adapted_max_grad_norm" in state:
             optimizer.max_grad_norm = state["adapted_max_grad_norm"]
         for private in self.accountant.optimizers:
-            private._resumed()
+            private._resumed(state["privacy_accountant_state_dict"])
         return state
 
     def _root_stream(self, generator: NoiseStream | torch.Generator | None) -> NoiseStream:

@@ -244,6 +244,7 @@ class PrivateLoader(DataLoader):
         pass
 
     def _begin(self) -> None:
+        self._sampler.begin_epoch()
         if self._optimizer:
             self._optimizer._abandon_batch()
 

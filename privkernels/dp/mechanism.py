@@ -1,8 +1,8 @@
 """The Gaussian mechanism on sampled units. Nothing else adds noise to a gradient or spends ε."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import replace
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
@@ -210,20 +210,21 @@ class Mechanism(Sink):
                 "the ranks differ in noise_multiplier, max_grad_norm, trainable parameters or "
                 "the batches drawn: every rank must run the same loop, on the private loader"
             )
-        self._charge(sampled=bool(votes[:, 0].all()))
+        stream = self._charge(sampled=bool(votes[:, 0].all()))
         bound = float(votes[:, 1].max()) or self.max_grad_norm
         std = self.clipping.gradient_noise(self.noise_multiplier) * bound
         scale = 1 / sampler.expected if mean else 1.0
         if step.static:
-            noised = step.static.noised(trainable, std, scale, self.stream)
+            noised = step.static.noised(trainable, std, scale, stream)
         else:
-            noised = self.sums.noised(trainable, step.sums, std, scale, self.stream)
+            noised = self.sums.noised(trainable, step.sums, std, scale, stream)
         self.max_grad_norm = self.clipping.next_bound(
             self.max_grad_norm, float(votes[:, 2].sum()), sampler.expected, self.stream
         )
         return noised
 
-    def _charge(self, *, sampled: bool) -> None:
+    def _charge(self, *, sampled: bool) -> NoiseStream:
+        """Returns where the step's noise comes from."""
         sigma, rate = self.noise_multiplier, self.sampler.rate
         if not sampled:
             sigma, rate = sigma / unsampled_sensitivity(self.sampler), 1.0
@@ -231,6 +232,14 @@ class Mechanism(Sink):
         if self.stream.seeded:
             self.note("seeded")
         self.accountant.step(noise_multiplier=sigma, sample_rate=rate)
+        self.accountant.position = None
+        return self.stream
+
+    def saving(self) -> None:
+        """Called as the ledger is saved."""
+
+    def resume(self, ledger: Mapping[str, Any]) -> None:
+        """Called with the ledger of a state that was loaded, once its steps are charged."""
 
 
 def unsampled_sensitivity(sampler: Sampler) -> int:

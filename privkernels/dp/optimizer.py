@@ -49,21 +49,25 @@ def inherit_spending(accountant: Accountant, *parts: nn.Module | Optimizer) -> N
         accountant.load_state_dict(ledger.state_dict())
 
 
-def _load_spending(accountant: Accountant, groups: list[dict[str, Any]]) -> None:
+def _load_spending(accountant: Accountant, groups: list[dict[str, Any]]) -> dict[str, Any]:
+    """Returns the saved ledger."""
+    saved: dict[str, Any] = {}
     for group in groups:
         if SPENT in group:
-            accountant.load_state_dict(json.loads(group[SPENT]))
+            accountant.load_state_dict(saved := json.loads(group[SPENT]))
+    return saved
 
 
 def _save_spending(optimizer: Optimizer, state: dict[str, Any]) -> None:
+    _LEDGERS[optimizer].saving()
     state["param_groups"][0][SPENT] = json.dumps(_LEDGERS[optimizer].state_dict())
 
 
 def _resume(private: "weakref.ref[DPOptimizer]", optimizer: Optimizer, state: Any) -> None:
     """Before any load, through the wrapper or not."""
-    _load_spending(_LEDGERS[optimizer], state["param_groups"])
+    saved = _load_spending(_LEDGERS[optimizer], state["param_groups"])
     if (wrapper := private()) is not None:
-        wrapper._resumed()
+        wrapper._resumed(saved)
 
 
 def _refuse_other_optimizer(private: "weakref.ref[DPOptimizer]", other: Any, *_: Any) -> None:
@@ -94,7 +98,7 @@ class DPOptimizer(Optimizer):
         self._step_hooks: list[Callable[[DPOptimizer], Any]] = []
         self._watch: Callable[[], Any] | None = None
         inherit_spending(mechanism.accountant, _innermost(optimizer), *module.modules())
-        _load_spending(mechanism.accountant, optimizer.param_groups)
+        mechanism.resume(_load_spending(mechanism.accountant, optimizer.param_groups))
         kind = PrivateModel
         if is_sharded(module):
             from .sharded import ShardedModel as kind  # type: ignore[assignment]
@@ -178,9 +182,10 @@ class DPOptimizer(Optimizer):
         _load_spending(self._mechanism.accountant, state_dict["param_groups"])
         self.original_optimizer.load_state_dict(state_dict)
 
-    def _resumed(self) -> None:
+    def _resumed(self, ledger: dict[str, Any]) -> None:
         """Even a seeded run must not replay its first steps' noise."""
         mechanism = self._mechanism
+        mechanism.resume(ledger)
         if steps := len(mechanism.accountant):
             mechanism.use(mechanism.stream._child(f"resumed at {steps}"))
 

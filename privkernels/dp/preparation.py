@@ -7,12 +7,13 @@ each value of the count's privacy loss is allotted a δ beforehand, and any plan
 import functools
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
-from . import accounting
+from . import accounting, bins
 from .accounting import Entry
+from .correlation import Plan
 
 Curve = Callable[[np.ndarray], np.ndarray]  # δ at each ε
 
@@ -29,12 +30,20 @@ class Preparation:
     later: float = 0.0  # on classes, types and ranges; itself a part of the plan
     delta: float = 0.0  # the chance that a rare value passed its threshold
     order: float = 1.0  # near the slope of ln δ in ε, and fixed before the count
+    trials: tuple[Entry, ...] = ()  # the runs of a search for settings, which are not Gaussian
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "trials", tuple(map(tuple, self.trials)))  # JSON has lists
 
     def __bool__(self) -> bool:
-        return bool(self.first or self.later)
+        return bool(self.first or self.later or self.trials)
+
+    def then(self, mu: float = 0.0, trials: tuple[Entry, ...] = ()) -> "Preparation":
+        """With more releases, whose number and noise the plan has fixed."""
+        return replace(self, later=math.hypot(self.later, mu), trials=self.trials + trials)
 
     def epsilon(self, delta: float) -> float:
-        """Of the preparation alone."""
+        """Of the preparation alone, without any trials."""
         mu = math.hypot(self.first, self.later)
         return gaussian_epsilon(mu, delta - self.delta) if mu else 0.0
 
@@ -116,38 +125,43 @@ def _gaussian_total(spent: Preparation, mu: float, delta: float) -> float:
 
 @functools.lru_cache(maxsize=256)
 def total_epsilon(
-    spent: Preparation, run: Entry, steps: int, delta: float, mechanism: str
+    spent: Preparation, plan: Plan, steps: int, delta: float, mechanism: str
 ) -> float:
     """Of the preparation and the first `steps` of a run."""
-    sigma, rate, _ = run
+    sigma, rate, run = plan.sigma, plan.rate, plan[:3]
+    own, releases = accounting.parts_of(plan, steps)
+    work, most = bins.WORK, math.inf
+    if releases and steps < plan.steps:
+        work, most = bins.QUICK, total_epsilon(spent, plan, plan.steps, delta, mechanism)
+    if not spent and releases:
+        return min(most, accounting.joint_epsilon((), releases, delta, mechanism, work))
     if not spent:
         return accounting.epsilon_on_the_way(run, steps, delta, mechanism)
     if sigma < 1e-6:
         return math.inf
-    if rate == 1 and mechanism == "pld":
+    history = (*spent.trials, *spent.entries(spent.later), *own)
+    whole = accounting.unamplified(history, releases)
+    if releases or (spent.trials and mechanism == "pld"):
+        losses = accounting.joint_losses(history, releases, delta, work)
+    elif rate == 1 and mechanism == "pld":
         return _gaussian_total(spent, math.sqrt(steps) / sigma, delta)
-    if losses := accounting.losses_on_the_way(run, steps, delta, mechanism, spent.later):
-        largest = accounting.renyi_epsilon((run,), delta) + spent.epsilon(delta)
+    else:
+        losses = accounting.losses_on_the_way(run, steps, delta, mechanism, spent.later)
+    if losses:
+        planned = whole if releases or spent.trials else (run,)
+        largest = accounting.renyi_epsilon(planned, delta) + spent.epsilon(delta)
         if (found := _total(spent, delta, losses.get_delta_for_epsilon, largest)) < math.inf:
-            return found
-    history = (*spent.entries(spent.later), (sigma, rate, steps))
-    curve, renyi = _renyi_curve(history), accounting.renyi_epsilon(history, delta)
-    return min(_total(spent, delta, curve, reach * renyi) for reach in (1, 10))
+            return min(most, found)
+    curve, renyi = _renyi_curve(whole), accounting.renyi_epsilon(whole, delta)
+    return min(most, *(_total(spent, delta, curve, reach * renyi) for reach in (1, 10)))
 
 
-@functools.lru_cache(maxsize=16)
-def noise_for(
-    spent: Preparation, epsilon: float, rate: float, steps: int, delta: float, mechanism: str
-) -> float:
-    """The noise multiplier with which the total is `epsilon`."""
+def check_room(spent: Preparation, epsilon: float, delta: float) -> None:
     if spent and _gaussian_total(spent, 1e-6, delta) >= 0.99 * epsilon:
         raise ValueError(
             f"the manifest and the preparation cost ε = {spent.epsilon(delta):.3g}, which leaves "
             f"nothing of epsilon = {epsilon:g} for training"
         )
-    return accounting.calibrate(
-        lambda sigma: total_epsilon(spent, (sigma, rate, steps), steps, delta, mechanism), epsilon
-    )
 
 
 def mu_for_scores(spent: Preparation, epsilon: float, delta: float) -> float:

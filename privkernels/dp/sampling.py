@@ -100,6 +100,7 @@ class Draw:
     sampler: "Sampler | None" = None
     number: int = 0  # counted as the loop receives them
     stepped: bool = False
+    turn: int = 0  # the step that it is meant for, where that matters
 
 
 class Records(Protocol):
@@ -172,6 +173,9 @@ class Sampler:
             for i, (rows, counts) in enumerate(parts)
         ]
 
+    def begin_epoch(self) -> None:
+        """Called as the loop starts on the loader."""
+
     def hand_out(self, piece: Piece) -> None:
         """Called as the loop receives a piece."""
 
@@ -212,9 +216,12 @@ class PoissonSampler(Sampler):
         self._unidentified: deque[Piece] = deque(maxlen=1024)
         self._passed = self._warned_up_to = 0
 
+    def _units(self, stream: NoiseStream) -> np.ndarray:
+        return poisson_sample(self.count, self.rate, stream)
+
     def sample(self, stream: NoiseStream) -> tuple[np.ndarray, np.ndarray]:
         """The rows of one draw, and their counts by unit. Every rank gets the same."""
-        drawn = poisson_sample(self.count, self.rate, stream)
+        drawn = self._units(stream)
         return self.units.choose(drawn, stream) if self.units else (drawn, np.ones_like(drawn))
 
     def draw(self, stream: NoiseStream, most: int | None) -> list[Piece]:

@@ -32,6 +32,10 @@ CAVEATS = {
         "without amplification, and assume that no record stands twice in a step."
     ),
 }
+CORRELATED = (
+    "The noise is correlated across steps, and each unit has one secret place in every epoch. The "
+    "data set kept its order throughout. ε is a Monte Carlo bound, whose chance of failing is in δ."
+)
 
 
 def rounded_up(value: float, digits: int) -> str:
@@ -74,6 +78,7 @@ def statement(accountant: Accountant, delta: float) -> str:
         "size, no refusal. Other runs on the same data, as for tuning, spend their own ε.",
         "Each unit's gradient depends on its own rows alone. That was checked on some steps; the "
         "check cannot see a Python number computed from a batch.",
+        *([CORRELATED] if accountant.runs else []),
         *(text for name, text in CAVEATS.items() if name in accountant.caveats),
     ]
     return "\n- ".join([f"{guarantee}\n\nAssumptions:", *assumptions])

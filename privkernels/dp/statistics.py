@@ -1,12 +1,15 @@
 """Counts, sums and frequent values under Gaussian noise, for preparing data and for scoring."""
 
 import math
+from collections.abc import Iterable
 from statistics import NormalDist
 
 import numpy as np
 import torch
+from torch import Tensor
 
-from ..data.statistics import NOBODY, Statistics, by_count
+from ..data import spill
+from ..data.statistics import NOBODY, Statistics, by_count, weighted_moments
 from ..ops.noise import NoiseStream, add_noise_
 
 
@@ -40,9 +43,19 @@ class NoisedStatistics(Statistics):
     def total(
         self, values: np.ndarray, units: np.ndarray | None, bound: float, share: float
     ) -> np.ndarray:
-        values = np.where(np.isfinite(values), values, np.float64(0))
-        factors = bound / np.sqrt(np.einsum("ij,ij->i", values, values)).clip(min=bound)
-        return self._release((factors * self._weights(units, len(values))) @ values, bound, share)
+        weights, total = self._weights(units, len(values)), np.zeros(values.shape[1])
+        for part in spill.chunks(values):
+            own = np.where(np.isfinite(values[part]), values[part], np.float64(0))
+            factors = bound / np.sqrt(np.einsum("ij,ij->i", own, own)).clip(min=bound)
+            total += (factors * weights[part]) @ own
+        return self._release(total, bound, share)
+
+    def moments(
+        self, parts: Iterable[Tensor], rows: int, units: np.ndarray | None, share: float
+    ) -> Tensor:
+        exact = weighted_moments(parts, self._weights(units, rows))
+        noised = torch.from_numpy(self._release(exact.numpy(), 1, share))
+        return (noised + noised.T) / 2
 
     def histogram(
         self, bins: np.ndarray, size: int, units: np.ndarray | None, share: float

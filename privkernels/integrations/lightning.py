@@ -86,9 +86,9 @@ class PrivacyCallback(Callback):
         total, pieces = trainer.estimated_stepping_batches, trainer.accumulate_grad_batches
         if not 0 <= total < math.inf:
             raise ValueError("a private run needs max_epochs or max_steps")
-        steps.begin(trainer.strategy.model, pieces=pieces, scale=1 / pieces)
-        self._running, self._ready = True, False
-        steps.plan(int(total), trainer.global_step)
+        run = int(total), trainer.global_step, self._saved
+        steps.begin(trainer.strategy.model, *run, pieces=pieces, scale=1 / pieces)
+        self._running, self._ready, self._saved = True, False, None
 
     def on_after_backward(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if self._ready:
@@ -144,6 +144,7 @@ class PrivacyCallback(Callback):
         self._running = False
 
     def state_dict(self) -> dict[str, Any]:
+        self.privacy_engine.accountant.saving()
         return {"unit": self.privacy.unit, "ledger": self.privacy_engine.accountant.state_dict()}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:

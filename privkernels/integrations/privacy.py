@@ -3,6 +3,7 @@
 from dataclasses import KW_ONLY, dataclass
 
 from ..dp.accounting import accountant_name
+from ..dp.planning import NOISES
 from ..ops import _checks as check
 
 
@@ -20,7 +21,8 @@ class Privacy:
         rows_per_unit: each sampled unit gives up to this many of its rows, drawn secretly.
         other_people: a model that is loaded from a private run's folder was trained on other
             people, so that run's ε does not count.
-        noise: "independent", as in DP-SGD.
+        noise: "independent", as in DP-SGD; "correlated", which takes back most of the earlier
+            steps' noise; or "auto", which picks by the predicted error.
         accountant: "pld" or "rdp".
         noise_seed: for tests; a run with one protects nothing.
     """
@@ -51,5 +53,5 @@ class Privacy:
             raise TypeError(f"unit must be a column's name, not a {type(self.unit).__name__}")
         if self.unit is None and self.rows_per_unit != 1:
             raise ValueError("rows_per_unit needs unit: the column that says whose a row is")
-        check.one_of("noise", self.noise, ("independent",))
+        check.one_of("noise", self.noise, NOISES)
         accountant_name(self.accountant)

@@ -9,6 +9,7 @@ from typing import Any
 
 from ..dp import PrivacyEngine
 from ..dp.accounting import Accountant
+from ..dp.correlation import Plan
 from ..runtime import storage
 from .privacy import Privacy
 
@@ -31,7 +32,9 @@ def read(path: Path) -> Any:
 def write_statement(folder: Path, engine: PrivacyEngine, privacy: Privacy) -> None:
     """As JSON, and as a section of the model card."""
     ledger, text = engine.accountant, engine.statement(privacy.delta)
-    epsilon, last = engine.get_epsilon(privacy.delta), [(None, None), *ledger.history][-1]
+    epsilon, position = engine.get_epsilon(privacy.delta), ledger.position
+    plans = [run.plan for run in ledger.runs.values()] + [Plan(*own) for own in ledger.history]
+    last = ledger.runs[position["run"]].plan if position else plans[-1]
     content = {
         "private": epsilon < math.inf and "seeded" not in ledger.caveats,
         "epsilon": epsilon if epsilon < math.inf else None,
@@ -39,9 +42,7 @@ def write_statement(folder: Path, engine: PrivacyEngine, privacy: Privacy) -> No
         "unit": privacy.unit or "row",
         "rows_per_unit": privacy.rows_per_unit,
         "steps": len(ledger),
-        "noise": privacy.noise,
-        "noise_multiplier": last[0],
-        "sample_rate": last[1],
+        **last.figures(),
         "max_grad_norm": privacy.max_grad_norm,
         "accountant": ledger.mechanism(),
         "statement": text,
@@ -79,5 +80,5 @@ def resume(ledger: Accountant, saved: dict[str, Any], folders: list[Path]) -> No
     ledger.load_state_dict(saved)
     for path in (folder / SEEN for folder in folders):
         for other in read(path).values() if path.exists() else ():
-            if other["signed"].keys() & saved["signed"].keys():
+            if any(other.get(k, {}).keys() & saved.get(k, {}).keys() for k in ("signed", "runs")):
                 ledger.load_state_dict(other)

@@ -13,11 +13,14 @@ import torch
 from torch import nn
 from torch.utils.data import DataLoader, IterableDataset
 
-from ..dp import PrivacyEngine, PrivacyError, accounting
+from ..dp import PrivacyEngine, PrivacyError, accounting, planning
+from ..dp.correlation import Plan
 from ..dp.loader import PrivateLoader, options_of, refuse_seeded
+from ..dp.optimizer import inherit_spending
 from ..dp.sampling import PoissonSampler, Units
 from ..dp.stand_in import to_standard_module
 from ..ops.noise import NoiseStream
+from ..runtime.ranks import Ranks
 from .privacy import Privacy
 
 
@@ -125,22 +128,46 @@ class PrivateSteps:
             )
 
     def begin(
-        self, module: nn.Module, *, most: int | None = None, pieces: int = 1, scale: float = 1.0
+        self,
+        module: nn.Module,
+        steps: int,
+        done: int,
+        saved: Mapping[str, Any] | None,
+        *,
+        most: int | None = None,
+        pieces: int = 1,
+        scale: float = 1.0,
     ) -> None:
-        """Draws come in `pieces` or more micro-batches of at most `most` units. `scale` is what the
-        trainer multiplies each one's mean loss by."""
-        privacy, self._module, self._scale = self.privacy, module, scale
+        """A run of `steps`, which goes on after `done` of them, from a checkpoint whose ledger was
+        `saved`. Draws come in `pieces` or more micro-batches of at most `most` units. `scale` is
+        what the trainer multiplies each one's mean loss by."""
+        privacy, ledger = self.privacy, self.engine.accountant
+        self._module, self._scale, self.steps = module, scale, steps
+        inherit_spending(ledger, *module.modules())
+        ledger.protect("person" if privacy.unit else "row")
+        if len(ledger) > done:
+            warnings.warn(
+                f"{len(ledger) - done} other steps on these weights may have been seen, and stay "
+                "charged",
+                stacklevel=2,
+            )
+        position = saved.get("position") if saved and done else None
+        ledger.check_models()
+        plan, goes_on = Ranks.current().on_first(lambda: self._plan(done, position))
         seed = privacy.noise_seed
         _, self._optimizer, loader = self.engine.make_private(
             module=module,
             optimizer=_NoUpdate(module.parameters()),
             data_loader=self.source,
-            noise_multiplier=privacy.noise_multiplier or 0.0,
+            noise_multiplier=plan.sigma,
             max_grad_norm=privacy.max_grad_norm * scale,
             units=self._ids,
             rows_per_unit=privacy.rows_per_unit,
             noise_generator=None if seed is None else NoiseStream(seed),
+            _plan=plan,
         )
+        if goes_on:
+            self._optimizer._mechanism.resume({"position": position})
         self.engine._delta, sampler = privacy.delta, loader._sampler
         sampler.steps, sampler.least_pieces = self.per_epoch, pieces
         if isinstance(self.source.dataset[0], Mapping):
@@ -150,44 +177,43 @@ class PrivateSteps:
         cut = PrivateLoader(self.source, sampler, *streams, most, self._optimizer)
         self.batches: Iterator[Any] = itertools.chain.from_iterable(itertools.repeat(cut))
 
-    def plan(self, steps: int, done: int) -> None:
-        """Sets the noise for a run of `steps`, which goes on after `done` of them. Call it once the
-        ledger holds all that was spent."""
-        privacy, ledger, self.steps = self.privacy, self.engine.accountant, steps
-        if len(ledger) > done:
-            warnings.warn(
-                f"{len(ledger) - done} other steps on these weights may have been seen, and stay "
-                "charged",
-                stacklevel=2,
-            )
-        if privacy.epsilon is not None and steps > done:
-            self._optimizer.noise_multiplier = self._noise(privacy.epsilon, steps, done)
+    def _plan(self, done: int, position: Mapping[str, Any] | None) -> tuple[Plan, bool]:
+        """And whether it is that of the run so far."""
+        privacy, ledger = self.privacy, self.engine.accountant
+        target, delta = privacy.epsilon, privacy.delta
 
-    def _noise(self, target: float, steps: int, done: int) -> float:
-        ledger, delta = self.engine.accountant, self.privacy.delta
-        kind, history = ledger.mechanism(), ledger._entries()
-        sigma = accounting.get_noise_multiplier(
-            target_epsilon=target,
-            target_delta=delta,
-            sample_rate=self.rate,
-            steps=steps,
-            accountant=kind,
-        )
-        as_planned = done and all(math.isclose(s, sigma) and q == self.rate for s, q, _ in history)
-        if as_planned or not history:
-            return history[0][0] if history else sigma
-        if (spent := ledger.get_epsilon(delta)) >= 0.99 * target:
+        def planned(before: accounting.Accountant, steps: int) -> Plan:
+            if target is None or not steps:
+                usual = Plan(privacy.noise_multiplier or 0.0, self.rate, steps)
+                return (
+                    planning.given(privacy.noise, usual, self.per_epoch, delta) if steps else usual
+                )
+            sizes = {"rate": self.rate, "per_epoch": self.per_epoch, "steps": steps}
+            spent = planning.after(before, delta)
+            return planning.plan(privacy.noise, spent, epsilon=target, delta=delta, **sizes)  # type: ignore[arg-type]
+
+        left = max(0, self.steps - done)
+        if not len(ledger) or not left:
+            return planned(ledger, left), False
+        whole = planned(accounting.Accountant(ledger.mechanism()), self.steps)
+        earlier = [Plan(sigma, rate, self.steps) for sigma, rate, _ in ledger.history]
+        earlier += [run.plan for run in ledger.runs.values()]
+        if position and (target is None or len(earlier) == 1):
+            if (own := ledger.runs[position["run"]].plan).is_like(whole):
+                return own, True
+        elif done and not whole.correlation and all(each.is_like(whole) for each in earlier):
+            return earlier[0], False
+        if (
+            target
+            and (spent := accounting.joint_epsilon(*ledger.parts(), delta, ledger.mechanism()))
+            >= 0.99 * target
+        ):
             raise PrivacyError(
                 f"this model has already spent ε = {spent:.3g}, which leaves nothing of "
                 f"epsilon = {target:g}: that is the total, so raise it to train on. If it was "
                 "loaded from a run on other people, pass other_people=True"
             )
-        return accounting.calibrate(
-            lambda own: accounting._epsilon(
-                (*history, (own, self.rate, steps - done)), delta, kind
-            ),
-            target,
-        )
+        return planned(ledger, left), False
 
     def end_micro_batch(self) -> bool:
         """After its backward pass. True if it was a draw's last, and `p.grad` is ready."""
@@ -201,7 +227,7 @@ class PrivateSteps:
     def epsilon(self) -> float:
         """Quicker than the engine's, which matters when every step is logged."""
         ledger, delta = self.engine.accountant, self.privacy.delta
-        if len(ledger.history) != 1 or not ledger.history[0][0]:
+        if ledger.runs or len(ledger.history) != 1 or not ledger.history[0][0]:
             return ledger.get_epsilon(delta)
         ledger.check_models()
         sigma, rate, taken = ledger.history[0]

@@ -56,7 +56,7 @@ class Distillation(Objective[Config, Classify]):
         if self._own:
             if config.teacher == config.model:
                 return task.fresh(config.seed + 1)
-            settings = dataclasses.replace(config, model=config.teacher, lora_rank=0)
+            settings = dataclasses.replace(config, model=config.teacher, lora_rank=0, resolution=0)
             try:
                 return build_model(settings, task.shape, task.manifest, config.seed + 1)
             except ValueError as error:

@@ -14,20 +14,22 @@ from torch import nn
 from . import pretrained
 from .classifier import Classifier, Shape, hashed_words
 from .resnet import cifar_resnet, imagenet_resnet, wide_resnet
+from .scattering import scattering
 from .small import BagOfWords, Table, cnn, linear, mlp
 from .vit import ViT
 
 # A pattern's groups become the builder's last arguments.
 IMAGE_MODELS: dict[str, Callable[..., nn.Module]] = {
     "cnn": cnn,
+    "scattering": scattering,
     "resnet(18|34|50)": imagenet_resnet,
     r"resnet(\d+)": cifar_resnet,
     r"wrn-?(\d+)-(\d+)": wide_resnet,
     "vit": ViT,
 }
 NAMES = (
-    "table, linear, mlp, cnn, resnet18, resnet20, wrn-16-4, vit, words, hf:NAME, timm:NAME or "
-    "MODULE:FUNCTION"
+    "table, linear, mlp, cnn, scattering, resnet18, resnet20, wrn-16-4, vit, words, hf:NAME, "
+    "timm:NAME or MODULE:FUNCTION"
 )
 
 
@@ -42,11 +44,18 @@ def is_pretrained(name: str) -> bool:
 
 
 def build(
-    name: str, shape: Shape, classes: int, *, lora_rank: int = 0, max_tokens: int = 128
+    name: str,
+    shape: Shape,
+    classes: int,
+    *,
+    lora_rank: int = 0,
+    max_tokens: int = 128,
+    resolution: int = 0,
 ) -> Classifier:
-    """`shape` is one example's: () for text, (d,) or (C, H, W)."""
+    """`shape` is one example's: () for text, (d,) or (C, H, W). A pretrained model that can do so
+    takes images at `resolution`, if that is below its own."""
     if is_pretrained(name):
-        return pretrained.load(name, shape, classes, lora_rank, max_tokens)
+        return pretrained.load(name, shape, classes, lora_rank, max_tokens, resolution)
     if lora_rank:
         raise ValueError("lora_rank applies to hf: and timm: models only")
     if (name == "words") != (shape == ()):

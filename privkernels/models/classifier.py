@@ -38,6 +38,7 @@ class Classifier:
     frozen_statistics: list[nn.Module] = field(default_factory=list)
     # The module in the form whose weights are published, such as with LoRA merged.
     plain: Callable[[nn.Module], nn.Module] = lambda module: module
+    resolution: int = 0  # to which a pretrained model's call resizes images
 
     @property
     def device(self) -> torch.device:

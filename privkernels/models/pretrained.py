@@ -2,6 +2,7 @@
 
 import copy
 import importlib
+import inspect
 import json
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -14,6 +15,9 @@ from torch.nn.modules.batchnorm import _BatchNorm
 from ..runtime.deferred import replace_tensors
 from .classifier import PADDING, Classifier, Shape
 
+# Hugging Face's kinds that take smaller images without being told.
+ANY_SIZE = ("dinov2", "resnet", "regnet", "convnext", "mobilenet")
+
 
 def require(package: str, extra: str) -> Any:
     try:
@@ -24,16 +28,20 @@ def require(package: str, extra: str) -> Any:
         ) from error
 
 
-def load(name: str, shape: Shape, classes: int, lora_rank: int, max_tokens: int) -> Classifier:
+def load(
+    name: str, shape: Shape, classes: int, lora_rank: int, max_tokens: int, resolution: int
+) -> Classifier:
     source, _, model_id = name.partition(":")
     if len(shape) != 3 and (source == "timm" or shape):
         raise ValueError(f"model {name} does not take examples of shape {shape}")
     try:
         if source == "timm":
-            classifier = _timm(model_id, classes)
+            classifier = _timm(model_id, classes, resolution)
         else:
             classifier = (
-                _hf_image(model_id, classes) if shape else _hf_text(model_id, classes, max_tokens)
+                _hf_image(model_id, classes, resolution)
+                if shape
+                else _hf_text(model_id, classes, max_tokens)
             )
     except (OSError, RuntimeError) as error:
         raise ValueError(f"cannot load model {name}: {error}") from error
@@ -88,20 +96,31 @@ def _image_adapter(
     return adapt
 
 
-def _hf_image(model_id: str, classes: int) -> Classifier:
+def _hf_image(model_id: str, classes: int, resolution: int) -> Classifier:
     module = _hf_model("AutoModelForImageClassification", model_id, classes)
     found = require("transformers", "hf").utils.cached_file(model_id, "preprocessor_config.json")
     statistics = json.loads(Path(found).read_text())
     side = getattr(module.config, "image_size", 224)
+    patch, options = getattr(module.config, "patch_size", 1), {}
+    if resolution and resolution < side and isinstance(patch, int):
+        if "interpolate_pos_encoding" in inspect.signature(module.forward).parameters:
+            options = {"interpolate_pos_encoding": True}
+        if options or module.config.model_type.startswith(ANY_SIZE):
+            side = max(1, resolution // patch) * patch
     adapt = _image_adapter((side, side), statistics["image_mean"], statistics["image_std"])
-    return Classifier(module, lambda model, x: model(pixel_values=adapt(x)).logits)
+    return Classifier(
+        module, lambda model, x: model(pixel_values=adapt(x), **options).logits, resolution=side
+    )
 
 
-def _timm(model_id: str, classes: int) -> Classifier:
+def _timm(model_id: str, classes: int, resolution: int) -> Classifier:
     module = require("timm", "timm").create_model(model_id, pretrained=True, num_classes=classes)
     settings = module.pretrained_cfg
-    adapt = _image_adapter(settings["input_size"][1:], settings["mean"], settings["std"])
-    return Classifier(module, lambda model, x: model(adapt(x)))
+    size = settings["input_size"][1:]
+    if resolution and resolution < min(size) and not settings.get("fixed_input_size"):
+        size = resolution, resolution
+    adapt = _image_adapter(size, settings["mean"], settings["std"])
+    return Classifier(module, lambda model, x: model(adapt(x)), resolution=size[0])
 
 
 def lora_layers(module: nn.Module, body: set[nn.Module], rank: int) -> dict[str, Any]:

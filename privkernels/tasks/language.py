@@ -6,9 +6,9 @@ import math
 import os
 import shutil
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import torch
@@ -96,6 +96,12 @@ class Language(Task):
 
     def headline(self, outputs: Tensor) -> dict[str, float]:
         return {"loss": outputs.mean().item()}
+
+    def merits(self, outputs: Tensor) -> Tensor:
+        return 1 - outputs / math.log(self.format.vocabulary)
+
+    def twin(self) -> Self:
+        return replace(self, model=copy.deepcopy(self.model))
 
     def named(self, part: str, figures: dict[str, Any]) -> dict[str, Any]:
         return {name.replace("loss", f"{part}_loss"): value for name, value in figures.items()}

@@ -1,5 +1,6 @@
 """Inputs with something to predict: a class, a set of tags or a number."""
 
+import copy
 import dataclasses
 from abc import abstractmethod
 from collections.abc import Callable, Iterable, Iterator
@@ -17,9 +18,10 @@ from ..data.lazy import Lazy
 from ..data.manifest import Label, Manifest
 from ..data.statistics import Statistics
 from ..models.classifier import PADDING, Classifier, Shape
+from ..models.probe import Probe
 from ..runtime.ranks import ALONE
 from ..runtime.transfer import sent
-from . import scores
+from . import scores, whitening
 from .task import Batch, Scores, Task
 
 
@@ -34,6 +36,7 @@ class Supervised(Task):
     teacher: Classifier | None = None  # one that was given in Python
     augment: bool = field(default=False, kw_only=True)
     class_weights: Tensor | None = field(default=None, kw_only=True)
+    whitened: bool = field(default=False, kw_only=True)  # or a probe's features are so as needed
 
     def __len__(self) -> int:
         return len(self.y)
@@ -56,17 +59,46 @@ class Supervised(Task):
     def freeze_statistics(self) -> None:
         self.classifier.freeze_statistics()
 
+    @property
+    def probe(self) -> Probe | None:
+        return self.classifier if isinstance(self.classifier, Probe) else None
+
+    def whiten(self, statistics: Statistics) -> None:
+        if self.whitened or not (probe := self.probe):
+            return
+        x, size = self.x.numpy(), self.size if statistics.noised else len(self)
+        found = probe.whitening = probe.whitening or self.ranks.on_first(
+            lambda: whitening.learn(x, probe.channels, probe.centres, size, self.units, statistics)
+        )
+        parts = (found(self.x[part]).numpy() for part in spill.chunks(x))
+        self.x, self.whitened = torch.from_numpy(spill.gather(parts, x.dtype, x.shape)), True
+
     def __getitem__(self, rows: np.ndarray) -> Self:
         rows, lazy = np.asarray(rows), isinstance(self.x, Lazy)
         x = self.x.subset(rows) if lazy else torch.from_numpy(spill.take(self.x.numpy(), rows))
         texts, units = (None if part is None else part[rows] for part in (self.texts, self.units))
-        return dataclasses.replace(self, x=x, y=self.y[rows], texts=texts, units=units, public=None)
+        own = {"texts": texts, "units": units, "public": None, "search": None}
+        return dataclasses.replace(self, x=x, y=self.y[rows], **own)  # type: ignore[arg-type]
 
     def with_model(self, classifier: Classifier) -> Self:
         x = self.x
-        if self.texts is not None and classifier.tokenise is not self.classifier.tokenise:
+        if isinstance(classifier, Probe):
+            x = classifier.encode(x if self.texts is None else self.texts)
+        elif self.texts is not None and classifier.tokenise is not self.classifier.tokenise:
             x = classifier.encode(self.texts)
         return dataclasses.replace(self, classifier=classifier, x=x)
+
+    def twin(self) -> Self:
+        shared = (
+            {id(self.probe.body): self.probe.body, id(self.probe.unsaved): {}} if self.probe else {}
+        )
+        return dataclasses.replace(self, classifier=copy.deepcopy(self.classifier, shared))
+
+    @property
+    def is_balanced(self) -> bool:
+        """A matter of classes, none of which is known to be rare."""
+        shares = self.manifest.class_shares or [1.0]
+        return self.manifest.task == "classify" and min(shares) * len(self.classes) > 0.25
 
     @property
     def shape(self) -> Shape:
@@ -86,6 +118,8 @@ class Supervised(Task):
             else self.x[rows]
         )
         x = self.classifier.inputs(x)
+        if (probe := self.probe) and probe.whitening and not self.whitened:
+            return probe.whitening(x)
         return shift_and_flip(x, words) if self.augment and words is not None else x
 
     def labels(self, rows: np.ndarray) -> Tensor:
@@ -138,6 +172,12 @@ class Classify(Supervised):
         """The accuracy of these logits, one row for each example."""
         return (logits.argmax(1) == self.y).double().mean().item()
 
+    def merits(self, outputs: Tensor) -> Tensor:
+        if self.is_balanced:
+            return (outputs.argmax(1) == self.y).float()
+        p = self.answers(outputs, self.manifest)
+        return 1 - (p - F.one_hot(self.y, p.shape[1])).square().sum(1) / 2
+
     def accuracy(self, most: int | None = None) -> float:
         return self.score(self.outputs(most))
 
@@ -177,6 +217,9 @@ class Multilabel(Supervised):
     @classmethod
     def answers(cls, outputs: Tensor, manifest: Manifest) -> Tensor:
         return outputs[:, : len(manifest.classes or ())].sigmoid()
+
+    def merits(self, outputs: Tensor) -> Tensor:
+        return 1 - (self.answers(outputs, self.manifest) - self.y.float()).square().mean(1)
 
     def headline(self, outputs: Tensor) -> dict[str, float]:
         right = (self.answers(outputs, self.manifest) > 0.5) == self.y
@@ -220,6 +263,9 @@ class Regress(Supervised):
     def answers(cls, outputs: Tensor, manifest: Manifest) -> Tensor:
         middle, unit = cls._scale(manifest)
         return outputs[:, 0].double() * unit + middle
+
+    def merits(self, outputs: Tensor) -> Tensor:
+        return 1 - (outputs[:, 0] - self.y).abs() / 3
 
     def headline(self, outputs: Tensor) -> dict[str, float]:
         error = (outputs[:, 0] - self.y).square().mean().sqrt().item()

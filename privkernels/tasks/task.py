@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import torch
@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from ..data.examples import Problem
 from ..data.statistics import Statistics
 from ..dp.preparation import Preparation
+from ..models.probe import Probe
 from ..report import Page
 from ..runtime.ranks import ALONE, Ranks
 
@@ -52,6 +53,7 @@ class Task(ABC):
     units: np.ndarray | None = None  # numbers each row's unit, unless each row is one
     public: Public | None = None
     pretrained: bool = False
+    search: dict[str, Any] | None = None  # what tuning on it has spent and found
 
     @abstractmethod
     def __len__(self) -> int: ...
@@ -85,6 +87,14 @@ class Task(ABC):
     @abstractmethod
     def scores(self, outputs: Tensor, statistics: Statistics, share: float = 1.0) -> Scores: ...
 
+    def merits(self, outputs: Tensor) -> Tensor:
+        """From 0 to 1 for each example, by which settings are chosen."""
+        raise NotImplementedError
+
+    def twin(self) -> Self:
+        """The same examples, with a copy of the model."""
+        raise NotImplementedError
+
     def calibrate(self, outputs: Tensor, statistics: Statistics, share: float) -> float | None:
         """The temperature that suits these examples' probabilities, if the task has any."""
         return None
@@ -105,6 +115,14 @@ class Task(ABC):
 
     def export(self, weights: Path) -> None:  # noqa: B027
         """Writes what other libraries need beside the published weights."""
+
+    @property
+    def probe(self) -> Probe | None:
+        """The model, if only a head on frozen features is trained."""
+        return None
+
+    def whiten(self, statistics: Statistics) -> None:  # noqa: B027
+        """Readies a probe's features for training. It asks about them unless that has been done."""
 
     def freeze_statistics(self) -> None:  # noqa: B027
         """Keeps the layers with running statistics from taking in private data."""

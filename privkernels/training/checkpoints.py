@@ -20,7 +20,7 @@ RELEASED = "private/released.json"
 FREE_ON_RESUME = {
     "device", "micro_batch_size", "data", "test_data", "schema", "privkernels_version",
     "checkpoint_minutes", "tensorboard", "shard", "workers", "images", "class_names",
-    "encoding", "micro_batch_tokens",
+    "encoding", "micro_batch_tokens", "feature_cache",
 }  # fmt: skip
 
 
@@ -164,6 +164,11 @@ class Checkpoints:
             return step, 0, state or {}
         # Steps beyond the checkpoint whose figures were shown have spent their share of the budget.
         lost = max(0, released["step"] - step) if released else 0
+        if lost and not state and trainer.rule.needs_checkpoint:
+            raise ValueError(
+                f"cannot resume {self._folder.path} without a checkpoint, which holds its bins or "
+                "its whitening: start another run, whose ε comes on top of what this one showed"
+            )
         # The same noise on gradients that were rounded otherwise would not be one release, and a
         # GPU's rounding varies from run to run.
         repeatable = state and state["environment"] == self._environment

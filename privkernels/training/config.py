@@ -9,7 +9,7 @@ V = TypeVar("V")
 FROM_PYTHON = "(given in Python)"
 # Beyond these a setting is a mistake, which would otherwise show only when time or memory ran out.
 LIMITS = {
-    "epochs": 10**6, "steps": 10**9, "image_size": 4096, "max_tokens": 2**20, "lora_rank": 4096,
+    "epochs": 10**6, "steps": 10**9, "image_size": 4096, "resolution": 4096, "max_tokens": 2**20, "lora_rank": 4096,
     "augmentation_multiplicity": 1024, "rows_per_unit": 10**6, "noise_multiplier": 1e9,
     "epsilon": 1e6, "max_grad_norm": 1e30, "lr": 1e30, "devices": 4096, "powers": 10**4,
     "submodels": 10**4, "teacher_epochs": 10**6,
@@ -42,8 +42,8 @@ class RunConfig:
     multiline: Literal["yes", "no"] | None = None
     """Whether a CSV file's quoted cells may hold line breaks, where its quotes leave a doubt."""
     model: str | None = None
-    """table, linear, mlp, cnn, resnet18, resnet20, wrn-16-4, vit, words, hf:NAME, timm:NAME or
-    MODULE:FUNCTION. This and every other setting left at None is chosen to suit the data."""
+    """table, linear, mlp, cnn, scattering, resnet18, resnet20, wrn-16-4, vit, words, hf:NAME,
+    timm:NAME or MODULE:FUNCTION. This and every other setting left at None is chosen to suit the data."""
     epochs: int | None = None
     batch_size: int | None = None
     """Examples per step; under Poisson sampling, their expected number."""
@@ -55,7 +55,8 @@ class RunConfig:
     """The learning rate at its peak."""
     momentum: float = 0.9
     weight_decay: float = 0.0
-    schedule: Literal["constant", "cosine", "linear"] = "linear"
+    schedule: Literal["constant", "cosine", "linear"] | None = None
+    """linear, but constant for a private head on frozen features."""
     warmup: float = 0.0
     """Share of the steps over which the learning rate rises from zero."""
     augment: bool = False
@@ -130,8 +131,12 @@ class TrainConfig(RunConfig):
     lora_rank: int | None = None
     """Train low-rank adapters of an hf: or timm: model, and a classifier's head. 0 trains all the
     weights. By default 8 for language, and otherwise 0."""
-    image_size: int = 32
-    """Side that the images of a folder are resized to."""
+    image_size: int | None = None
+    """Side that images are resized to. By default arrays keep theirs, and a folder's get 32, or
+    128 for a pretrained model."""
+    resolution: int | None = None
+    """Side at which the model sees images, or 0 for no change of its own. By default --image-size,
+    or for a pretrained model four times the images' side, up to 224."""
     label: str = "label"
     """A table's column of labels; for multilabel, one of tags, or several columns, as in a,b,c."""
     text_column: str | None = None
@@ -147,10 +152,14 @@ class TrainConfig(RunConfig):
     def __post_init__(self) -> None:
         super().__post_init__()
         self._require_positive("image_size", "max_tokens")
-        self._require_non_negative("lora_rank")
+        self._require_non_negative("lora_rank", "resolution")
 
     def _default_model(self, shape: tuple[int, ...]) -> str | None:
         """A method's own choice for examples of this shape."""
+        return None
+
+    def _default_finetune(self, units: int) -> str | None:
+        """A method's own choice for a model with features to freeze, where no setting decides."""
         return None
 
 
@@ -164,10 +173,29 @@ class AnyTaskConfig(TrainConfig):
     """Leave the probabilities as the model gives them, with no temperature from held-out data."""
     micro_batch_tokens: int | None = None
     """For language, the most tokens in memory at once. By default what fits the device."""
+    finetune: Literal["head", "lora", "full"] | None = None
+    """What is trained of a pretrained or scattering model: a linear head on frozen features,
+    adapters or all of it. A private run chooses by its size and ε, unless --lr, --optimizer,
+    --lora-rank, --augment or --shard is given."""
+    feature_cache: str | None = None
+    """A folder for a pretrained model's frozen features, which other runs may share. They are as
+    confidential as the data. By default RUN/private/features."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
         self._require_positive("micro_batch_tokens")
+        if (
+            self.finetune
+            and self.lora_rank is not None
+            and (self.finetune == "lora") != bool(self.lora_rank)
+        ):
+            raise ValueError(
+                f"finetune {self.finetune} does not go with lora_rank {self.lora_rank}"
+            )
+        if self.finetune == "head" and self.augment:
+            raise ValueError(
+                "finetune head computes each example's features once: leave out augment"
+            )
 
 
 @dataclass(kw_only=True)
@@ -184,6 +212,11 @@ class PrivateConfig(RunConfig):
     """1e-5, or 1 / (2 records) for 100,000 records and more."""
     noise_multiplier: float | None = None
     """The noise's standard deviation over the clip norm, in place of --epsilon."""
+    noise: Literal["independent", "correlated", "auto"] | None = None
+    """independent is DP-SGD's. correlated takes back most of the earlier steps' noise, which pays
+    with few epochs of many steps. auto picks by the predicted error."""
+    average: float | None = None
+    """Share of the last steps whose weights are averaged for the final model."""
     max_grad_norm: float | None = None
     """The bound on one unit's gradient: 1.5 for a table, and otherwise 0.1."""
     rows_per_unit: int = 8
@@ -207,6 +240,8 @@ class PrivateConfig(RunConfig):
             "rows_per_unit",
         )
         self._require_probability("delta")
+        if not 0 <= (self.average or 0) <= 1:
+            raise ValueError(f"average must lie between 0 and 1, not {self.average}")
         if self.epsilon is not None and self.noise_multiplier is not None:
             raise ValueError("give epsilon or noise_multiplier, not both")
         if self.augmentation_multiplicity > 1 and not self.augment:

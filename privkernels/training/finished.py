@@ -22,7 +22,7 @@ from ..runtime import storage
 from ..tasks.language import MODEL
 from ..tasks.supervised import Classify, Supervised
 from .config import FROM_PYTHON, AnyTaskConfig, RunConfig, TrainConfig
-from .labelled import Labelled, build_model, check_like, make_task
+from .labelled import SIDE, Labelled, build_model, check_like, make_task, sized
 from .preparation import Prepared
 from .run_folder import PREPARED, RunFolder
 from .setup import Given, Reader
@@ -32,7 +32,16 @@ Config = TypeVar("Config", bound=RunConfig)
 
 
 def saved_values(kind: type[RunConfig], settings: Mapping[str, Any]) -> dict[str, Any]:
-    """As far as `kind` has these settings. Those that it has gained since keep their defaults."""
+    """As far as `kind` has these settings. Those that it has gained since keep their defaults, or
+    else say what runs did before there was a choice."""
+    finetune = "lora" if settings.get("lora_rank") else "full"
+    settings = {
+        "noise": "independent",
+        "average": 0.0,
+        "resolution": 0,
+        "finetune": finetune,
+        **settings,
+    }
     names = {field.name for field in dataclasses.fields(kind)}
     return {k: tuple(v) if isinstance(v, list) else v for k, v in settings.items() if k in names}
 
@@ -94,7 +103,8 @@ class FinishedRun(OpenedRun):
         if "classes" not in vars(self.settings):
             kind = "language" if self.manifest.task == "language" else self.settings.method
             raise ValueError(f"{path} is a {kind} run, but this needs a classifier")
-        self.settings = SimpleNamespace(**vars(TrainConfig()) | vars(self.settings))
+        usual = vars(TrainConfig(image_size=SIDE, resolution=0))
+        self.settings = SimpleNamespace(**usual | vars(self.settings))
         self.settings.model = model or self.settings.model
         self.shape = tuple(self.settings.input_shape)
         if self.settings.model == FROM_PYTHON:
@@ -108,7 +118,7 @@ class FinishedRun(OpenedRun):
         """Other data, or its test part, and how to read it: by the rules of the training data, but
         in the `dialect` that is given, or that its own cells prove."""
         manifest, recipe = self.manifest, self._recipe
-        options = Options(labelled=labelled, image_size=recipe.image_size)
+        options = Options(labelled=labelled, image_size=recipe.image_size or SIDE)
         own = isinstance(data, str) and reading.absolute(data) in (recipe.data, recipe.test_data)
         if not own:
             manifest = manifest.but(encoding=None, multiline=None, decimal=None, dates=None)
@@ -130,17 +140,19 @@ class FinishedRun(OpenedRun):
 
     def fresh(self, seed: int) -> Classifier:
         """The untrained model."""
-        return build_model(self._recipe, self.shape, self.manifest, seed)
+        recipe = dataclasses.replace(self._recipe, out=str(self.folder.path))
+        return build_model(recipe, self.shape, self.manifest, seed)
 
     @functools.cached_property
     def classifier(self) -> Classifier:
-        merged = dataclasses.replace(self._recipe, lora_rank=0)
+        merged = dataclasses.replace(self._recipe, lora_rank=0, finetune="full")
         classifier = build_model(merged, self.shape, self.manifest, 0)
         self.folder.load_weights(classifier.module)
         classifier.module.eval()
         return classifier
 
     def task(self, examples: Examples, classifier: Classifier | None = None) -> Supervised:
+        examples = sized(examples, self._recipe)
         check_like(examples, self.shape, self.settings.input_dtype)
         classifier = classifier or self.classifier
         return make_task(classifier, examples, self.manifest, self._recipe, self.fresh)

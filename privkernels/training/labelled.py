@@ -5,6 +5,7 @@ import dataclasses
 import functools
 import math
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any, TypeVar
 
 import numpy as np
@@ -13,23 +14,29 @@ from torch import Tensor, nn
 
 from .. import models
 from ..data import reading
+from ..data.augment import resized
 from ..data.examples import Examples, Units
+from ..data.lazy import Lazy
 from ..data.manifest import Manifest
 from ..data.source import Arrays, Options, Source, lacks_target
 from ..data.statistics import Statistics
 from ..data.tables import features
 from ..data.tables.cells import normal
 from ..models.classifier import Classifier, Shape
+from ..models.probe import Probe
 from ..runtime.deferred import deferring
 from ..tasks.supervised import TASKS, Supervised, names
-from .config import FROM_PYTHON, TrainConfig
+from .config import FROM_PYTHON, AnyTaskConfig, TrainConfig, chosen
 from .preparation import Prepared
+from .run_folder import RunFolder
 from .setup import Given, Reader, declared
 from .trainer import seeded
 
 Config = TypeVar("Config", bound=TrainConfig)
 TEST_SHARE = 0.2
 MAX_TOKENS = 128
+SIDE, PRETRAINED_SIDE = 32, 128  # of a folder's images
+LORA_RANK = 8
 
 
 def manifest_of(config: TrainConfig) -> Manifest:
@@ -47,7 +54,13 @@ def manifest_of(config: TrainConfig) -> Manifest:
 
 class Labelled(Reader[Config, Supervised]):
     def __init__(self, config: Config, given: Given, earlier: Manifest | None = None) -> None:
-        self.config, self._given = config, given
+        pretrained = given.model is None and models.is_pretrained(config.model or "")
+        self.config = config = dataclasses.replace(
+            config,
+            image_size=config.image_size or (PRETRAINED_SIDE if pretrained else SIDE),
+            resolution=config.image_size if config.resolution is None else config.resolution,
+        )
+        self._given = given
         if given.teacher is not None and not hasattr(config, "teacher"):
             raise ValueError(f"the method {config.method} takes no teacher")
         if given.units is not None and (given.data is None or not config.learns_columns):
@@ -59,7 +72,7 @@ class Labelled(Reader[Config, Supervised]):
         self._options = Options(
             training=earlier is None,
             strict=getattr(config, "is_private", False),
-            image_size=config.image_size,
+            image_size=chosen(config.image_size),
             text_column=config.text_column,
             text_model=config.model == "words" or str(config.model).startswith("hf:"),
         )
@@ -80,7 +93,7 @@ class Labelled(Reader[Config, Supervised]):
         self.test_share = 0.0 if self._test is not None else TEST_SHARE
 
     def _test_data(self, manifest: Manifest) -> Source:
-        options = Options(image_size=self.config.image_size)
+        options = Options(image_size=chosen(self.config.image_size))
         if self._given.test_data is not None:
             return reading.given(self._given.test_data, "test_data", manifest, options)
         whole, part = reading.read(self.config.test_data or "", manifest, options)
@@ -116,16 +129,40 @@ class Labelled(Reader[Config, Supervised]):
         test = None if self._test is None else self._test.examples(manifest)
         self.problems = train.problems + (test.problems if test else [])
         del self._train, self._test
-        return train, test
+        return sized(train, self.config), test and sized(test, self.config)
 
-    def _settled(self, shape: Shape, manifest: Manifest) -> Config:
-        config, given = self.config, self._given
+    def _finetuning(self, name: str, size: int, redrawn: bool) -> dict[str, Any]:
+        """`redrawn` says that an example differs from draw to draw."""
+        config, rank = self.config, self.config.lora_rank
+        if not isinstance(config, AnyTaskConfig):
+            return {"lora_rank": rank or 0}
+        way, pretrained = config.finetune, models.is_pretrained(name)
+        if way == "head" and not (pretrained or name == "scattering"):
+            raise ValueError("finetune head needs the model hf:NAME, timm:NAME or scattering")
+        if not way and rank is None and (pretrained or name == "scattering"):
+            usual = config._default_finetune(size)
+            if usual and not (redrawn and usual == "head"):
+                way = usual if pretrained else "head"  # type: ignore[assignment]
+        way = way or ("lora" if rank else "full")
+        return {"finetune": way, "lora_rank": (rank or LORA_RANK) * (way == "lora")}
+
+    def _settled(self, train: Examples, manifest: Manifest, size: int) -> Config:
+        config, given, shape = self.config, self._given, train.x.shape[1:]
+        redrawn = isinstance(train.x, Lazy) and train.x.random
         usual = "table" if manifest.columns and shape and config.any_task else None
-        name = config.model or config._default_model(shape) or usual or models.default_name(shape)
+        own = None if redrawn and config.any_task else config._default_model(shape)
+        name = config.model or own or usual or models.default_name(shape)
         name = name if given.model is None else FROM_PYTHON
         small = name in ("mlp", "cnn", "words", "table", "linear") and math.prod(shape) <= 4096
         most = 512 if small else 16 if models.is_pretrained(name) and shape else 64
-        taught: dict[str, Any] = {} if given.teacher is None else {"teacher": FROM_PYTHON}
+        others = self._finetuning(name, size, redrawn)
+        most = 512 if others.get("finetune") == "head" else most
+        others |= {} if given.teacher is None else {"teacher": FROM_PYTHON}
+        if getattr(config, "feature_cache", None):
+            others["feature_cache"] = str(Path(config.feature_cache).expanduser().absolute())  # type: ignore[attr-defined]
+        resolution = config.resolution
+        if resolution is None and models.is_pretrained(name) and len(shape) == 3:
+            resolution = min(224, 4 * max(shape[1:]))
         return dataclasses.replace(
             config,
             data=FROM_PYTHON if given.data is not None else reading.absolute(config.data) or "",
@@ -134,12 +171,12 @@ class Labelled(Reader[Config, Supervised]):
             else reading.absolute(config.test_data),
             schema=reading.absolute(config.schema),
             model=name,
-            lora_rank=config.lora_rank or 0,
+            resolution=resolution or 0,
             max_tokens=config.max_tokens or MAX_TOKENS,
             unit=manifest.unit if given.units is None else None,
             micro_batch_size=config.micro_batch_size
             or (4096 if name == "table" and small else most),
-            **taught,
+            **others,
         )
 
     def _classifier(self, shape: Shape, manifest: Manifest) -> Classifier:
@@ -165,8 +202,11 @@ class Labelled(Reader[Config, Supervised]):
             check_like(examples, shape, train.x.dtype.name)
         if self.config.augment and train.kind != "image":
             raise ValueError("augment applies to images only")
-        config = self.config = self._settled(shape, manifest)
-        classifier = self._classifier(shape, manifest)
+        asked, self.config = self.config, self._settled(train, manifest, size)
+        config, classifier = self.config, self._classifier(shape, manifest)
+        if isinstance(classifier, Probe):
+            classifier.ranks = self.ranks
+        self.notices = _choices(asked, config, classifier)
         if not any(p.requires_grad for p in classifier.module.parameters()):
             raise ValueError(f"model {config.model} has no trainable parameter")
         fresh = functools.partial(build_model, config, shape, manifest)
@@ -197,6 +237,32 @@ class Labelled(Reader[Config, Supervised]):
         }
 
 
+def _choices(asked: TrainConfig, config: TrainConfig, classifier: Classifier) -> list[str]:
+    way = getattr(config, "finetune", None)
+    if not way or asked.finetune or not (way == "head" or models.is_pretrained(config.model or "")):  # type: ignore[attr-defined]
+        return []
+    trained = {
+        "head": "a linear head on the frozen features",
+        "lora": "LoRA adapters",
+        "full": "all the weights",
+    }
+    side = f", at {classifier.resolution} pixels" if classifier.resolution else ""
+    return [
+        f"Training {trained[way]} of {config.model}{side}. --finetune head, lora or full overrides that."
+    ]
+
+
+def sized(examples: Examples, config: TrainConfig) -> Examples:
+    """With images at the run's resolution. A pretrained model resizes its own."""
+    if (
+        not config.resolution
+        or examples.kind != "image"
+        or models.is_pretrained(config.model or "")
+    ):
+        return examples
+    return dataclasses.replace(examples, x=resized(examples.x, config.resolution))
+
+
 def check_like(examples: Examples, shape: Shape, dtype: str) -> None:
     if (examples.x.shape[1:], examples.x.dtype.name) != (shape, dtype):
         raise ValueError(
@@ -214,9 +280,14 @@ def build_model(config: TrainConfig, shape: Shape, manifest: Manifest, seed: int
             outputs,
             lora_rank=config.lora_rank or 0,
             max_tokens=config.max_tokens or MAX_TOKENS,
+            resolution=config.resolution or 0,
         )
     classifier.module.to(config.device)
-    return classifier
+    if not isinstance(config, AnyTaskConfig) or config.finetune != "head":
+        return classifier
+    own = RunFolder(config.out).features if config.out else None
+    cache = Path(config.feature_cache) if config.feature_cache else own
+    return Probe.on(classifier, bfloat16=config.bfloat16, cache=cache)
 
 
 def _class_weights(wishes: tuple[str, ...], manifest: Manifest) -> list[float]:
@@ -263,7 +334,7 @@ def make_task(
         manifest,
         fresh,
         examples.x if examples.kind == "text" else None,
-        bfloat16=config.bfloat16,
+        bfloat16=config.bfloat16 and not isinstance(classifier, Probe),
         micro_batch_size=config.micro_batch_size or 512,
         units=None if examples.units is None else Units.of(examples.units).codes,
         pretrained=models.is_pretrained(config.model or ""),

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+from ..data.statistics import EXACT
 from ..ops import power_cmi
 from ..tasks.supervised import Classify
 from ..tasks.task import Task
@@ -21,6 +22,9 @@ class Plain(Rule[C, T]):
     def __init__(self, config: C, task: T, optimizer: Optimizer) -> None:
         super().__init__(config, task, optimizer)
         self._epoch, self._batches = -1, list[np.ndarray]()
+
+    def start(self) -> None:
+        self.task.whiten(EXACT)
 
     def _shuffled(self, index: int, members: np.ndarray | None) -> np.ndarray:
         count = steps_per_epoch(self.config, len(self.task))
@@ -60,9 +64,11 @@ class Plain(Rule[C, T]):
 
 
 def complete(config: Config, task: Task) -> Config:
-    records, pretrained, optimizer = len(task), task.pretrained, config.optimizer or "adamw"
+    records, optimizer = len(task), config.optimizer or "adamw"
+    pretrained = task.pretrained and not task.probe
     fine_tuning = 5e-4 if config.lora_rank else 5e-5
-    from_scratch = 3e-3 if config.model in ("mlp", "cnn", "words", "table", "linear") else 1e-3
+    small = task.probe or config.model in ("mlp", "cnn", "words", "table", "linear")
+    from_scratch = 3e-3 if small else 1e-3
     return dataclasses.replace(
         config,
         epochs=config.epochs or (3 if pretrained else 10 if records > 10_000 else 30),

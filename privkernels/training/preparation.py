@@ -39,6 +39,7 @@ class Prepared:
     split: str | None = None  # the secret that decides who is held out
     released: dict[str, Any] = field(default_factory=dict)  # the noised scores, once drawn
     seeded: bool = False  # its noise came from noise_seed, and protects nothing
+    search: dict[str, Any] | None = None  # what tuning spent and found
 
     def content(self) -> dict[str, Any]:
         cost = self.cost if self.cost is None else dataclasses.asdict(self.cost)
@@ -53,17 +54,26 @@ class Prepared:
             content.get("split"),
             content.get("released", {}),
             content.get("seeded", False),
+            content.get("search"),
         )
 
     @classmethod
     def published(cls, settings: dict[str, Any]) -> "Prepared":
         """From config.json, which lacks the secret."""
         if "manifest" in settings:
-            return cls.of({"manifest": settings["manifest"], "cost": settings.get("preparation")})
+            cost, search = settings.get("preparation"), settings.get("search")
+            return cls.of({"manifest": settings["manifest"], "cost": cost, "search": search})
         names = ("label", "decimal", "classes", "class_names", "images")
         known = {name: settings.get(name) for name in names}
         columns = settings.get("columns", {})
         return cls(Manifest(**known, task="classify", columns=columns, multiline=True, version=0))
+
+
+def budget_of(config: PrivateConfig) -> float:
+    """About a run's whole budget, in Gaussian DP's μ."""
+    if config.noise_multiplier:
+        return min(4, max(0.5, 1 / config.noise_multiplier))
+    return gaussian_mu(config.epsilon or config.usual_epsilon, config.delta or 1e-5)
 
 
 def privately(
@@ -77,10 +87,7 @@ def privately(
             f"the schema was learnt with --unit {spent['unit']}, and protects no other unit: "
             "describe the data again"
         )
-    if config.noise_multiplier:
-        budget = min(4, max(0.5, 1 / config.noise_multiplier))
-    else:
-        budget = gaussian_mu(config.epsilon or config.usual_epsilon, config.delta or 1e-5)
+    budget = budget_of(config)
     count = 0.0 if manifest.size else budget * math.sqrt(COUNT)
     if count:
         manifest = learner.with_size(NoisedStatistics(count, 0, stream))

@@ -10,37 +10,66 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from ..dp import ModuleValidator
-from ..dp.accounting import Accountant
+from ..dp import ModuleValidator, planning
+from ..dp.accounting import Accountant, attack_success, parts_of
 from ..dp.clipping import AutomaticClipping, FlatClipping
-from ..dp.mechanism import Mechanism
+from ..dp.correlated import mechanism_for
+from ..dp.correlation import Plan
 from ..dp.optimizer import DPOptimizer, is_sharded
-from ..dp.preparation import Preparation, mu_for_scores, noise_for, total_epsilon
+from ..dp.preparation import Preparation, mu_for_scores, total_epsilon
 from ..dp.sampling import PoissonSampler, Units, ranges
 from ..dp.stand_in import to_standard_module
 from ..dp.statement import rounded_up
+from ..dp.statistics import NoisedStatistics
 from ..ops.noise import NoiseStream
 from ..tasks.task import Batch, Task
 from .config import PrivateConfig, chosen
-from .trainer import Objective, Rule, T, total_steps
+from .preparation import budget_of
+from .trainer import Objective, Rule, T, steps_per_epoch, total_steps
 
 P = TypeVar("P", bound=PrivateConfig)
 
 
-def _spent(task: Task) -> Preparation:
+WHITENING = 0.05  # its share of the budget, in μ²
+
+
+def _prepared(task: Task) -> Preparation:
     return task.public.preparation if task.public else Preparation()
+
+
+def whitening_mu(config: PrivateConfig, task: Task) -> float:
+    return budget_of(config) * math.sqrt(WHITENING) if task.probe else 0.0
+
+
+def _spent(config: PrivateConfig, task: Task) -> Preparation:
+    """All that a unit of the training data pays before the first step."""
+    if search := task.search:
+        return _prepared(task).then(search["mu"], tuple(map(tuple, search["trials"])))
+    return _prepared(task).then(whitening_mu(config, task))
 
 
 def with_budget(config: P, task: Task) -> P:
     epsilon = config.epsilon or (None if config.noise_multiplier else config.usual_epsilon)
-    return dataclasses.replace(config, epsilon=epsilon, delta=config.delta_for(task.size))
+    delta, average = config.delta_for(task.size), config.average or 0.0
+    noise = config.noise or "independent"
+    return dataclasses.replace(config, epsilon=epsilon, delta=delta, average=average, noise=noise)
 
 
-def noise_multiplier(config: PrivateConfig, task: Task) -> float:
+def plan_of(config: PrivateConfig, task: Task) -> Plan:
     rate, steps = chosen(config.batch_size) / task.size, total_steps(config, task.size)
-    return config.noise_multiplier or noise_for(
-        _spent(task), chosen(config.epsilon), rate, steps, chosen(config.delta), config.accountant
-    )
+    noise, delta = config.noise or "independent", chosen(config.delta)
+    per_epoch = steps_per_epoch(config, task.size)
+
+    def planned() -> Plan:
+        if config.noise_multiplier:
+            return planning.given(
+                noise, Plan(config.noise_multiplier, rate, steps), per_epoch, delta
+            )
+        run = {"rate": rate, "per_epoch": per_epoch, "steps": steps, "delta": delta}
+        spent = _spent(config, task)
+        return planning.prepared(spent, noise, config.accountant, epsilon=config.epsilon, **run)
+
+    return task.ranks.on_first(planned)
 
 
 class Private(Rule[P, T]):
@@ -48,35 +77,55 @@ class Private(Rule[P, T]):
 
     def __init__(self, config: P, task: T, optimizer: Optimizer) -> None:
         super().__init__(config, task, optimizer)
-        self.stream, self._spent = NoiseStream(config.noise_seed), _spent(task)
+        self.stream, self._spent = NoiseStream(config.noise_seed), _spent(config, task)
+        self.stream.load_state_dict(self.ranks.broadcast(self.stream.state_dict()))
         self._delta, self._shrink = chosen(config.delta), getattr(config, "simulate", 1.0)
         self.preparation_epsilon = self._spent.epsilon(self._delta)
-        self.rate = chosen(config.batch_size) / task.size
-        self.noise_multiplier = self.ranks.on_first(lambda: noise_multiplier(config, task))
+        self.plan = plan = plan_of(config, task)
+        self.needs_checkpoint = bool(plan.correlation or task.probe)
         task.module.train()
-        self.start()
+        task.freeze_statistics()
         module = to_standard_module(task.module)
         ModuleValidator.validate(module, strict=True)
         units = None if task.units is None else Units(task.units, len(task), config.rows_per_unit)
-        self._sampler = PoissonSampler(
+        sampler = PoissonSampler(
             len(task) if units is None else len(units),
-            self.rate / self._shrink,
+            plan.rate / self._shrink,
             units=units,
             views=config.augmentation_multiplicity,
             ranks=self.ranks,
         )
-        self._sampler.expected = task.size * self._sampler.rate  # the true count is secret
-        self._mechanism = Mechanism(
-            self._sampler,
-            noise_multiplier=self.noise_multiplier / self._shrink,
+        self._mechanism: Any = mechanism_for(
+            plan._replace(sigma=plan.sigma / self._shrink),
+            sampler,
+            self.stream._child("correlated"),
+            keeps_key=False,  # the checkpoint has it
             max_grad_norm=chosen(config.max_grad_norm),
             clipping=FlatClipping() if config.clipping == "flat" else AutomaticClipping(),
             accountant=Accountant(config.accountant),
             stream=self.stream,
         )
+        self._sampler = self._mechanism.sampler
+        self._sampler.expected = task.size * self._sampler.rate  # the true count is secret
         self._private = DPOptimizer(optimizer, module, self._mechanism, loss_reduction="mean")
         self._sharded = is_sharded(module)
         self._earlier_steps = len(self._mechanism.accountant)
+
+    @property
+    def noise_multiplier(self) -> float:
+        return self.plan.sigma
+
+    def state_dict(self) -> dict[str, Any]:
+        if not self.plan.correlation:
+            return super().state_dict()
+        plan = {**self.plan.figures(), "steps": self.steps}
+        return super().state_dict() | {"correlated": self._mechanism.secret(), "plan": plan}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        super().load_state_dict(state)
+        if self.plan.correlation:
+            self._mechanism.load_secret(state["correlated"])
+            self.plan = Plan.of(state["plan"])
 
     def notices(self) -> list[str]:
         if self.epsilon(self.steps) == math.inf:
@@ -84,10 +133,18 @@ class Private(Rule[P, T]):
         notices = super().notices()
         if self._delta * self.task.size >= 1:
             notices.append("delta is at least 1 / records: that permits publishing whole records.")
+        if correlation := self.plan.correlation:
+            usual = "--noise independent gives DP-SGD's"
+            notices.append(f"The noise is correlated over {correlation.bands} steps; {usual}.")
         return notices + ([self.guarantee()] if self._shrink > 1 else [])
 
     def start(self) -> None:
-        self.task.freeze_statistics()
+        task = self.task
+        task.freeze_statistics()
+        if task.search and task.probe and not task.probe.whitening:
+            raise ValueError("the whitening that this run was tuned on is lost: tune another run")
+        mu = whitening_mu(self.config, task)
+        task.whiten(NoisedStatistics(mu, 0, self.stream._child("whitening")))
 
     def _pieces(self, rows: np.ndarray, counts: np.ndarray) -> list[np.ndarray]:
         """This rank's micro-batches, as places among the units."""
@@ -101,6 +158,8 @@ class Private(Rule[P, T]):
 
     def step(self, index: int, objective: Objective[P, T]) -> Tensor:
         sampler = self._sampler
+        if self.plan.correlation and sampler.due != index:  # steps were lost
+            self._mechanism.seek(index)
         rows, counts = sampler.sample(self.stream._child(f"sampling {index}"))
         parts, starts = self._pieces(rows, counts), counts.cumsum() - counts
         places = [ranges(starts[part], counts[part]) for part in parts]
@@ -120,33 +179,44 @@ class Private(Rule[P, T]):
                 loss.backward()
                 total, seen = total + loss.detach() * len(piece.rows), seen + len(piece.rows)
         self._private.step()
+        self._average(index)
         return total / seen
+
+    @torch.no_grad()
+    def _average(self, index: int) -> None:
+        """The mean lives in the optimizer's state, which is saved and sharded with the weights."""
+        count = math.ceil((self.config.average or 0) * self.steps)
+        taken = index + 1 - (self.steps - count)
+        for p in (p for group in self.optimizer.param_groups for p in group["params"] if taken > 0):
+            state = self.optimizer.state[p]
+            state["average"] = (
+                state["average"].lerp_(p, 1 / taken) if "average" in state else p.clone()
+            )
+            if taken == count:
+                p.copy_(state["average"])
 
     def epsilon(self, steps: int) -> float:
         """Steps that were lost with a checkpoint stay charged, so ε goes by the step's number."""
-        run = self.noise_multiplier, self.rate, self.steps
-        return total_epsilon(self._spent, run, steps, self._delta, self.config.accountant)
+        return total_epsilon(self._spent, self.plan, steps, self._delta, self.config.accountant)
 
     def mu_for_scores(self) -> float:
-        return mu_for_scores(self._spent, self.epsilon(self.steps), self._delta)
+        return mu_for_scores(_prepared(self.task), self.epsilon(self.steps), self._delta)
 
     def progress(self, steps: int) -> dict[str, float]:
         return {} if self._shrink > 1 else {"epsilon": self.epsilon(steps)}
 
     def metrics(self, test: T) -> dict[str, Any]:
-        spent, ledger = self._spent, Accountant()
-        before = spent.entries(math.hypot(spent.first, spent.later))
-        ledger.history = [*before, (self.noise_multiplier, self.rate, self.steps)]
+        spent, (own, releases) = self._spent, parts_of(self.plan, self.steps)
+        before = *spent.entries(math.hypot(spent.first, spent.later)), *spent.trials
         figures = {
             "epsilon": self.epsilon(self.steps),
             "preparation_epsilon": self.preparation_epsilon,
             "delta": self._delta,
-            "attack_success": min(1.0, ledger.attack_success() + spent.delta),
-            "noise": "independent",
-            "noise_multiplier": self.noise_multiplier,
-            "sample_rate": self.rate,
+            "attack_success": min(1.0, attack_success(before + own, releases) + spent.delta),
+            **self.plan.figures(),
             "max_grad_norm": self.config.max_grad_norm,
             "accountant": self.config.accountant,
+            **({"earlier_releases": [*map(list, before)]} if before else {}),
         }
         if self._shrink > 1:
             return {"private": False, "simulated": figures}
@@ -181,6 +251,8 @@ class Private(Rule[P, T]):
             )
         if (init := getattr(config, "init", "random")) not in ("synthetic", "random"):
             sentences.append(f"The initial weights from {init}, and all they reveal, are public.")
+        if self.task.search:
+            sentences.append("The search for the learning rate is paid for.")
         sentences.append("Trying several settings on the same data spends more.")
         if self._earlier_steps:
             sentences.append(

@@ -100,7 +100,7 @@ class _Run(Generic[C, T]):
         self.curve: list[dict[str, float]] = []  # what may be published
         self.private_curve: list[dict[str, Any]] = []
         self.losses: list[Tensor] = []  # since the last evaluation
-        self.notices = [notice for part in trainer.parts for notice in part.notices()]
+        self.notices = [*setup.notices, *(n for part in trainer.parts for n in part.notices())]
         settings = {k: v for k, v in dataclasses.asdict(self.config).items() if k not in UNSAVED}
         prepared, current = setup.prepared.content(), setup.prepared.manifest.version
         self.settings = {
@@ -114,6 +114,7 @@ class _Run(Generic[C, T]):
                 if current
                 else {}
             ),
+            **({"search": setup.prepared.search} if setup.prepared.search else {}),
         }
         fixed = {k: v for k, v in self.settings.items() if k not in FREE_ON_RESUME}
         self.ranks.require_same(
@@ -163,6 +164,8 @@ class _Run(Generic[C, T]):
 
     def _begin(self) -> None:
         self.folder.write_json("config.json", self.settings)
+        if probe := self.setup.train.probe:
+            probe.keep(probe.cache if self.settings["feature_cache"] else self.folder.features)
         if problems := self.setup.problems:
             rows = (problem[:2] for problem in problems)
             self.folder.write("private/unusable.csv", report.csv(["record", "cause"], rows))

@@ -29,6 +29,7 @@ class RunFolder:
         self.path, self._secret = Path(path).expanduser(), secret
         self._audited: RunFolder | None = None
         self.private = self.path / "private"
+        self.features = self.private / "features"
         self.checkpoint = self.private / "checkpoint.safetensors"
 
     @classmethod

@@ -43,6 +43,7 @@ class Setup(Generic[C, T]):
     fingerprint: str
     problems: list[Problem]
     is_public: bool
+    notices: Sequence[str] = ()
 
 
 def declared(config: RunConfig) -> Manifest:
@@ -59,6 +60,8 @@ class Reader(ABC, Generic[C, T]):
     declared: Manifest
     test_share: float  # of the records, or zero if the test data is apart
     problems: Sequence[Problem] = ()  # records that were left out
+    notices: Sequence[str] = ()  # of what was chosen for the user
+    ranks = ALONE
     is_public = False  # as generated and built-in data are
 
     @abstractmethod
@@ -126,7 +129,7 @@ def prepare(
     ranks: Ranks = ALONE,
     earlier: Prepared | None = None,
 ) -> Setup[C, T]:
-    device = choose_device(reader.config.device)
+    device, reader.ranks = choose_device(reader.config.device), ranks
     prepared = earlier or ranks.on_first(reader.prepare)
     manifest, splits, public = prepared.manifest, reader.split(prepared), {}
     if prepared.cost is not None:
@@ -140,8 +143,10 @@ def prepare(
     tasks = reader.tasks(splits, prepared, size)
     for name, known in public.items():
         tasks[name].public = known
-    config, train = method.complete(reader.config, tasks["train"]), tasks["train"]
-    train.ranks = ranks
+    train = tasks["train"]
+    train.ranks, train.search = ranks, prepared.search
+    config = method.complete(reader.config, train)
+    config = dataclasses.replace(config, schedule=config.schedule or "linear")
     ranks.require_same({"model": [p.shape for p in train.module.parameters()]})
     if getattr(config, "shard", False):
         sharding.shard(train.module, device, ranks)
@@ -160,4 +165,5 @@ def prepare(
         fingerprint,
         [*dict.fromkeys(problems)],
         reader.is_public,
+        reader.notices,
     )

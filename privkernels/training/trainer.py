@@ -131,8 +131,12 @@ class Objective(Part[C, T]):
 class Rule(Part[C, T], ABC):
     """How batches are drawn, and how their gradients become an update."""
 
+    needs_checkpoint = False  # it holds something secret or paid for, which cannot be made again
+
     def __init__(self, config: C, task: T, optimizer: Optimizer) -> None:
         super().__init__(config, task, optimizer)
+        if task.probe:
+            self.saved["whitening"] = task.probe
         self.steps = total_steps(config, task.size)
         self.findings: list[str] = []  # about the steps so far, so shown only after a checkpoint
 
@@ -276,4 +280,4 @@ def learning_rate(config: RunConfig, step: int, steps: int) -> float:
         return peak * (step + 1) / rising
     done = (step - rising) / (steps * getattr(config, "horizon", 1) - rising)
     shapes = {"constant": 1, "linear": 1 - done, "cosine": (1 + math.cos(math.pi * done)) / 2}
-    return peak * shapes[config.schedule]
+    return peak * shapes[config.schedule or "linear"]

@@ -112,7 +112,10 @@ class Written(Reader[Config, Language]):
     ) -> dict[str, Language]:
         config, given = self.config, self._given
         sharded, device = getattr(config, "shard", False), torch.device(chosen(config.device))
-        rank = (0 if sharded else LORA_RANK) if config.lora_rank is None else config.lora_rank
+        if config.finetune == "head":
+            raise ValueError("a language model has no new head: finetune lora or full")
+        usual = 0 if sharded or config.finetune == "full" else LORA_RANK
+        rank = usual if config.lora_rank is None else config.lora_rank
         with seeded(config.seed), deferring(sharded):
             model = language.load(chosen(config.model), rank)
         model = model if sharded else model.to(device)
@@ -127,6 +130,7 @@ class Written(Reader[Config, Language]):
             schema=reading.absolute(config.schema),
             unit=prepared.manifest.unit,
             lora_rank=rank,
+            finetune="lora" if rank else "full",
             max_tokens=self._format.max_tokens,
             micro_batch_size=config.micro_batch_size or (16 if device.type == "cpu" else 256),
             micro_batch_tokens=config.micro_batch_tokens or int(self._ranks.table(fitting).min()),

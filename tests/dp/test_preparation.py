@@ -12,7 +12,8 @@ from scipy import stats
 import privkernels as pk
 from privkernels.data import ranges
 from privkernels.data.statistics import EXACT
-from privkernels.dp import preparation
+from privkernels.dp import planning, preparation
+from privkernels.dp.correlation import Plan
 from privkernels.dp.preparation import Preparation, gaussian_delta, gaussian_mu, total_epsilon
 from privkernels.dp.statistics import NoisedStatistics
 
@@ -87,9 +88,9 @@ def test_the_total_is_just_above_that_of_a_fixed_plan(run):
         1 / math.hypot(SPENT.first, SPENT.later), value_discretization_interval=1e-3
     )
     fixed = losses.self_compose(steps).compose(before).get_epsilon_for_delta(DELTA - SPENT.delta)
-    total = total_epsilon(SPENT, run, steps, DELTA, "pld")
+    total = total_epsilon(SPENT, Plan(*run), steps, DELTA, "pld")
     assert 0.998 * fixed < total < 1.02 * fixed
-    assert total < total_epsilon(SPENT, run, steps, DELTA, "rdp") < 1.35 * total
+    assert total < total_epsilon(SPENT, Plan(*run), steps, DELTA, "rdp") < 1.35 * total
 
 
 @pytest.mark.parametrize("first", [0.07, 0.6])
@@ -100,7 +101,8 @@ def test_no_choice_of_plans_by_the_counts_noise_exceeds_delta(first):
     chances = stats.norm.pdf(losses, first**2 / 2, first) * (losses[1] - losses[0])
     curves, later = [], from_gaussian_mechanism(1 / spent.later, value_discretization_interval=1e-3)
     for rate, steps in ((1.0, 1), (0.2, 3), (0.01, 50)):
-        sigma = preparation.noise_for(spent, epsilon, rate, steps, DELTA, "pld")
+        run = {"epsilon": epsilon, "delta": DELTA, "rate": rate, "per_epoch": 1, "steps": steps}
+        sigma = planning.prepared(spent, "independent", "pld", **run).sigma
         plan = from_gaussian_mechanism(
             sigma, sampling_prob=rate, value_discretization_interval=1e-3
         )

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import torch
 from helpers import DTYPES, LAYOUTS, relaid
-from noise_oracle import FAR, assert_released, grid, stream_words
+from noise_oracle import FAR, assert_released, gaussian, grid, stream_words
 
 from privkernels import NoiseStream, ops
 from privkernels.ops._dispatch import host_kernels, kernels
@@ -46,6 +46,17 @@ def test_a_release_is_box_muller_rounded_to_the_grid(backend, dtype, std):
     values = torch.randn(500).to(dtype)
     got = ops.add_noise_(values.clone(), std, stream=NoiseStream(3))
     assert_released(got, values, std, seeded(3))
+
+
+@pytest.mark.parametrize(("dtype", "bands"), [(torch.float32, 16), (torch.float64, 2)])
+def test_earlier_draws_are_made_again_and_weighted(backend, dtype, bands):
+    values, start, weights = torch.randn(300, dtype=dtype), 200, -1 / np.arange(2, bands + 1)
+    stream = NoiseStream(0)
+    stream._earlier = [(NoiseStream(seed), weight) for seed, weight in enumerate(weights, 1)]
+    noise_and_scale_parts_([got := values.clone()], [start], 0.7, 0.5, stream)
+    past = sum(w * gaussian(seeded(seed), start, 300)[0] for seed, w in enumerate(weights, 1))
+    before = values.double().cpu() + 0.7 * torch.from_numpy(past)
+    assert_released(got, before, 0.7, seeded(0), start=start, scale=0.5, slack=4e-6)
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])

@@ -70,6 +70,7 @@ class PrivateTrainer(_Base):
         self._given = options.get("train_dataset")  # as it was before TRL prepared it
         self._note_overlap(options.get("eval_dataset"))
         self._trained: Any = None
+        self._saved: Any = None  # the ledger of the checkpoint that it goes on from
         self._inherit()
 
     def _inherit(self) -> None:
@@ -132,6 +133,7 @@ class PrivateTrainer(_Base):
             if records.read(folder / records.STATEMENT)["sha256"] != records.digests(folder):
                 raise PrivacyError(f"the weights in {folder} are not those that its ε is about")
             self._charge(folder, folder.parent, output)
+            self._saved = records.read(folder / records.STATEMENT)["ledger"]
         self._check_weights()
         try:
             result = super().train(checkpoint and str(checkpoint), *arguments, **options)
@@ -147,7 +149,8 @@ class PrivateTrainer(_Base):
         ledger = self.privacy_engine.accountant
         # Only the first rank's disk has the notes on later steps.
         ledger.load_state_dict(Ranks.current().broadcast(ledger.state_dict()))
-        self._steps.begin(self.model_wrapped, most=self.args.per_device_train_batch_size)
+        steps, most = self.state.max_steps, self.args.per_device_train_batch_size
+        self._steps.begin(self.model_wrapped, steps, self.state.global_step, self._saved, most=most)
         self._running = True
         ups = (p for name, p in self.model.named_parameters() if ".lora_B." in name)
         if not len(ledger) and not self.privacy.other_people and any(local(p).any() for p in ups):
@@ -156,7 +159,6 @@ class PrivateTrainer(_Base):
                 "same people, add that run's ε, or go on from it with resume_from_checkpoint.",
                 stacklevel=1,
             )
-        self._steps.plan(self.state.max_steps, self.state.global_step)
 
     def training_step(self, model: nn.Module, inputs: Any, *_: Any, **__: Any) -> Tensor:
         if not (self._running and self._steps):
@@ -222,6 +224,7 @@ class PrivateTrainer(_Base):
         """Also writes privacy.json, and that statement into the model card."""
         self._check_weights()
         self._note_seen()
+        self.privacy_engine.accountant.saving()
         super().save_model(output_dir, _internal_call=True)
         if self.args.should_save and len(self.privacy_engine.accountant):
             folder = Path(output_dir or self.args.output_dir)

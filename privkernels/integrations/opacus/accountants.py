@@ -4,7 +4,7 @@ import warnings
 from collections.abc import Sequence
 from typing import Any
 
-from ...dp.accounting import Accountant, _delta, _events, _quiet
+from ...dp.accounting import Accountant, _delta, _events, _quiet, unamplified
 from ...dp.optimizer import DPOptimizer
 from ...dp.statement import statement
 from ...ops import _checks as check
@@ -92,7 +92,7 @@ class RDPAccountant(IAccountant):
         if not len(self):
             return 0.0, 0.0
         with _quiet():
-            spent = RdpAccountant(alphas).compose(_events(self._entries()))
+            spent = RdpAccountant(alphas).compose(_events(unamplified(*self.parts())))
             epsilon, order = spent.get_epsilon_and_optimal_order(_delta("delta", delta))
         return float(epsilon), float(order)
 

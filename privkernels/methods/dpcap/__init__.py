@@ -41,6 +41,9 @@ class PrivateVisionConfig(VisionConfig, PrivateConfig):
         private = ("epsilon", "delta", "noise_multiplier", "noise_seed", "shard")
         given = [k for k in private if getattr(self, k) is not getattr(PrivateConfig, k)]
         given += [k for k in ("simulate", "augmentation_multiplicity") if getattr(self, k) > 1]
+        given += ["noise"] if self.noise in ("correlated", "auto") else []
+        if self.simulate > 1 and "noise" in given:
+            raise ValueError("simulate shrinks Poisson batches, so it needs independent noise")
         if self.no_privacy and given:
             raise ValueError(f"give no_privacy or {given[0]}, not both")
 

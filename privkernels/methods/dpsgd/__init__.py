@@ -3,6 +3,9 @@ from typing import ClassVar
 
 from ...training.config import AnyTaskConfig, PrivateConfig
 
+LEAST_SIDE = 16  # for scattering features
+ENOUGH_FOR_LORA = 100_000  # units × ε
+
 
 @dataclass(kw_only=True)
 class DPSGDConfig(PrivateConfig, AnyTaskConfig):
@@ -14,3 +17,20 @@ class DPSGDConfig(PrivateConfig, AnyTaskConfig):
         super().__post_init__()
         if self.shard and self.lora_rank:
             raise ValueError("give shard or lora_rank, not both")
+        if self.shard and self.finetune in ("head", "lora"):
+            raise ValueError(f"give shard or finetune {self.finetune}, not both")
+
+    @property
+    def _trains_all(self) -> bool:
+        """A rate or an optimizer that was given without --finetune was chosen for that."""
+        given = self.lr or self.optimizer or self.augment or self.shard
+        return self.finetune != "head" and bool(given or self.finetune)
+
+    def _default_model(self, shape: tuple[int, ...]) -> str | None:
+        fits = len(shape) == 3 and shape[0] <= 4 and min(shape[1:]) >= LEAST_SIDE
+        return "scattering" if fits and (self.finetune == "head" or not self._trains_all) else None
+
+    def _default_finetune(self, units: int) -> str | None:
+        if self._trains_all:
+            return None
+        return "lora" if units * (self.epsilon or self.usual_epsilon) >= ENOUGH_FOR_LORA else "head"

@@ -2,11 +2,12 @@ import dataclasses
 import math
 from typing import Any
 
+from ...dp.correlation import Plan
 from ...tasks.language import Language
 from ...tasks.supervised import Supervised
 from ...training.config import chosen
-from ...training.private import Private, noise_multiplier, with_budget
-from ...training.trainer import Method, total_steps
+from ...training.private import Private, plan_of, with_budget
+from ...training.trainer import Method
 from . import DPSGDConfig
 
 # SGD's default rate is the one at which all the run's noise moves a weight by about this much.
@@ -19,6 +20,8 @@ LARGE, LARGE_NOISE_DRIFT = 10_000, 0.19
 TABLE_BOUND, TABLE_NOISE_DRIFT = 1.5, 0.3
 LONGEST_STEP = 3.0  # with momentum. Where there is little noise, a higher rate only oscillates.
 LANGUAGE_EPSILON = 8.0
+# For a head on 512 whitened features, from CIFAR-10's and Fashion-MNIST's validation splits.
+PROBE_DRIFT, PROBE_BOUND, PROBE_STEP, PROBE_AVERAGE = 0.3, 3.0, 8.0, 0.15
 
 
 def _for_language(config: DPSGDConfig, size: int) -> DPSGDConfig:
@@ -31,14 +34,40 @@ def _for_language(config: DPSGDConfig, size: int) -> DPSGDConfig:
     )
 
 
+def _for_probe(config: DPSGDConfig, task: Supervised) -> DPSGDConfig:
+    return dataclasses.replace(
+        config,
+        epochs=config.epochs or 30,
+        batch_size=config.batch_size or math.ceil(task.size / (12 if task.size > 2 * LARGE else 8)),
+        optimizer=config.optimizer or "sgd",
+        schedule=config.schedule or "constant",
+        average=PROBE_AVERAGE if config.average is None else config.average,
+        max_grad_norm=config.max_grad_norm or (0.1 if task.is_balanced else PROBE_BOUND),
+    )
+
+
+def _rate(config: DPSGDConfig, size: int, plan: Plan, drift: float, longest: float) -> float:
+    """SGD's. `longest` bounds a step, with momentum, in which all examples pull the same way."""
+    bound, sigma = chosen(config.max_grad_norm), plan.drift()[-1] / plan.steps**0.5
+    least = 0.7 * sigma / plan.sigma
+    noise = max(least, sigma) * bound / (plan.rate * size)
+    rate = drift / (noise * plan.steps**0.5)
+    return float(min(rate, longest / bound / (1 - config.momentum)) * (1 - config.momentum))
+
+
 def _complete(config: DPSGDConfig, task: Supervised | Language) -> DPSGDConfig:
     """The batch, the steps and so the noise follow from the count and the header alone."""
-    size, pretrained, tabular, exact = task.size, task.pretrained, False, False
+    size, pretrained, exact = task.size, task.pretrained and not task.probe, False
+    drift, longest = LARGE_NOISE_DRIFT if size > LARGE else NOISE_DRIFT, math.inf
     if isinstance(task, Language):
         config = _for_language(config, size)
+    elif probe := task.probe:
+        config, drift = _for_probe(config, task), PROBE_DRIFT * (probe.width / 512) ** 0.25
+        longest = PROBE_STEP
     elif not config.lr:  # a rate that was given was chosen for the usual bound
         tabular = bool(task.manifest.columns and task.shape)
         exact = tabular or task.manifest.task != "classify"
+        drift, longest = TABLE_NOISE_DRIFT if tabular else drift, LONGEST_STEP if exact else longest
     filled = dataclasses.replace(
         with_budget(config, task),
         epochs=config.epochs or (3 if pretrained else 20 if size > LARGE else 40),
@@ -47,15 +76,12 @@ def _complete(config: DPSGDConfig, task: Supervised | Language) -> DPSGDConfig:
         optimizer=config.optimizer or ("adamw" if pretrained else "sgd"),
         max_grad_norm=config.max_grad_norm or (TABLE_BOUND if exact else 0.1),
     )
+    if filled.noise == "auto":
+        filled.noise = plan_of(filled, task).noise  # type: ignore[assignment]
     if filled.lr is None and filled.optimizer == "adamw":
         filled.lr = 2e-3 if pretrained and not config.lora_rank else 3e-3
     elif filled.lr is None:
-        sigma = max(0.7, noise_multiplier(filled, task))
-        noise = sigma * chosen(filled.max_grad_norm) / chosen(filled.batch_size)
-        drift = TABLE_NOISE_DRIFT if tabular else LARGE_NOISE_DRIFT if size > LARGE else NOISE_DRIFT
-        rate = drift / (noise * total_steps(filled, size) ** 0.5)
-        most = LONGEST_STEP / chosen(filled.max_grad_norm) if exact else math.inf
-        filled.lr = min(rate, most / (1 - config.momentum)) * (1 - config.momentum)
+        filled.lr = _rate(filled, size, plan_of(filled, task), drift, longest)
     return filled
 
 

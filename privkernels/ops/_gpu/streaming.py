@@ -8,6 +8,7 @@ from torch import Tensor
 
 from .._checks import compute_dtype
 from ..clipping.reference import gain, margin
+from ..noise.reference import Bands
 from .table import Table, describable, settings, tables
 
 
@@ -53,9 +54,15 @@ class Streaming:
                 total.copy_(copy)
 
     def add_noise(
-        self, tensors: list[Tensor], std: float, scale: float, key: Tensor, start: int = 0
+        self,
+        tensors: list[Tensor],
+        std: float,
+        scale: float,
+        key: Tensor,
+        start: int = 0,
+        earlier: Bands = (),
     ) -> None:
-        self._sum_into(tensors, settings(key, std, scale), position=start)
+        self._sum_into(tensors, settings(key, std, scale, earlier), position=start)
 
     def add_noise_from(self, tensors: list[Tensor], header: Tensor) -> None:
         """`header` holds `settings` on the device, so that a graph reads them in each replay."""

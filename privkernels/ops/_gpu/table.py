@@ -10,7 +10,7 @@ from torch import Tensor
 
 from .capture import Recorder, capturing, pinned
 
-HEADER, ENTRY, VIEW = 8, 30, 9
+HEADER, ENTRY, VIEW = 99, 30, 9
 MOST_AXES = 4
 
 Kind = tuple[tuple[torch.dtype, ...], bool]  # a table's `dtypes` and `strided`
@@ -48,10 +48,23 @@ class Table(NamedTuple):
     noised: bool
 
 
-def settings(key: Tensor | None = None, std: float = 0.0, scale: float = 1.0) -> list[int]:
+def _bits(value: float) -> int:
+    return struct.unpack("q", struct.pack("d", value))[0]
+
+
+def settings(
+    key: Tensor | None = None,
+    std: float = 0.0,
+    scale: float = 1.0,
+    earlier: Sequence[tuple[Tensor, float]] = (),
+) -> list[int]:
     """The header, all but its last word."""
-    floats = struct.unpack("qq", struct.pack("dd", std, scale))
-    return [*([0] * 5 if key is None else key.tolist()), *floats]
+    words = [*([0] * 5 if key is None else key.tolist()), _bits(std), _bits(scale), len(earlier)]
+    for band, weight in earlier:
+        words += *band.tolist(), _bits(weight)
+    if len(words) >= HEADER:
+        raise ValueError(f"a table has no room for {len(earlier)} earlier draws")
+    return words + [0] * (HEADER - 1 - len(words))
 
 
 def tables(

@@ -27,7 +27,7 @@ PACKED, ADJACENT, STRIDED = map(tl.constexpr, range(3))
 
 @triton.jit
 def _entry(table: tl.tensor) -> tl.tensor:
-    low, high = tl.full((), 0, tl.int64), tl.load(table + 7)
+    low, high = tl.full((), 0, tl.int64), tl.load(table + HEADER - 1)
     while high - low > 1:
         middle = (low + high) // 2
         before = tl.load(table + HEADER + middle * ENTRY) <= tl.program_id(0)
@@ -160,16 +160,16 @@ def _joined(w0: tl.tensor, w1: tl.tensor, w2: tl.tensor, w3: tl.tensor) -> tl.te
 
 
 @triton.jit
-def _chacha20(table: tl.tensor, blocks: tl.tensor) -> tuple[tl.tensor, ...]:
+def _chacha20(key: tl.tensor, blocks: tl.tensor) -> tuple[tl.tensor, ...]:
     """Each pair's first and second word, as [block, the pair's three bits from the lowest]."""
     zero, none = tl.zeros(blocks.shape, tl.uint32), tl.zeros_like(blocks)
     s0, s1, s2, s3 = zero + 0x61707865, zero + 0x3320646E, zero + 0x79622D32, zero + 0x6B206574
-    s4, s5 = _halves(none + tl.load(table))
-    s6, s7 = _halves(none + tl.load(table + 1))
-    s8, s9 = _halves(none + tl.load(table + 2))
-    s10, s11 = _halves(none + tl.load(table + 3))
+    s4, s5 = _halves(none + tl.load(key))
+    s6, s7 = _halves(none + tl.load(key + 1))
+    s8, s9 = _halves(none + tl.load(key + 2))
+    s10, s11 = _halves(none + tl.load(key + 3))
     s12, s13 = _halves(blocks)
-    s14, s15 = _halves(none + tl.load(table + 4))
+    s14, s15 = _halves(none + tl.load(key + 4))
     x0, x1, x2, x3, x4, x5, x6, x7 = s0, s1, s2, s3, s4, s5, s6, s7
     x8, x9, x10, x11, x12, x13, x14, x15 = s8, s9, s10, s11, s12, s13, s14, s15
     for _ in range(10):
@@ -225,14 +225,14 @@ def _in_stream_order(first: tl.tensor, second: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _noise(table: tl.tensor, position: tl.tensor, std: tl.tensor) -> tuple[tl.tensor, ...]:
+def _noise(key: tl.tensor, position: tl.tensor, std: tl.tensor) -> tuple[tl.tensor, ...]:
     """The two factors of BLOCK values' noise from `position`, a multiple of 256."""
     blocks = position // 16 + tl.arange(0, BLOCK // 16)
     exponent = tl.zeros((BLOCK // 16, 2, 2, 2), tl.float32)
     angle, pending = tl.zeros(exponent.shape, tl.uint32), tl.full(exponent.shape, 1, tl.int32)
     level = tl.full((), 0, tl.int64)
     while level < LEVELS:  # one program in 64 has a pair in the tail, and goes round again
-        a, b = _chacha20(table, blocks | (level << LEVEL_SHIFT))
+        a, b = _chacha20(key, blocks | (level << LEVEL_SHIFT))
         deeper = (level * TAIL_BITS).to(tl.float32) * LN2 + _exponent(a, b)
         exponent, angle = tl.where(pending != 0, deeper, exponent), tl.where(level == 0, b, angle)
         pending = tl.where(a >> (32 - TAIL_BITS) == 0, pending, 0)
@@ -298,6 +298,12 @@ def _noised_sums(
         total = _weighted_rows(entry, first, factors, rows, TYPE, WAY)
     std = _header_float(table, 5)
     if NOISE and std != 0:
+        past = tl.zeros((BLOCK,), tl.float32)
+        for band in range(tl.load(table + 7)):
+            earlier = table + 8 + 6 * band
+            radii, turns = _noise(earlier, position + first, std * _header_float(earlier, 5))
+            past += radii * turns
+        total += past
         radius, direction = _noise(table, position + first, std)
         total = _noised(total, radius, direction, std)
     result = rounded(total * _header_float(table, 6).to(total.dtype), OUT)

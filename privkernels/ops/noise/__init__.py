@@ -5,7 +5,7 @@ import math
 import os
 import threading
 import weakref
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from numbers import Integral
 from types import ModuleType
 from typing import Any, TypeVar
@@ -17,7 +17,7 @@ from torch import Tensor
 from .. import _checks as check
 from .._dispatch import define, host_kernels, kernels, pattern
 from .._gpu.capture import refuse_noise
-from .reference import LEVELS, TAIL_BITS, grid_step
+from .reference import LEVELS, TAIL_BITS, Bands, grid_step
 
 Tensors = TypeVar("Tensors", bound=Tensor | Iterable[Tensor])
 CPU = torch.device("cpu")
@@ -39,6 +39,9 @@ class NoiseStream:
     protects nothing. A copy of an unseeded stream, pickled or forked, takes a new key: only
     `load_state_dict` repeats noise.
     """
+
+    # In a step with correlated noise, the streams of the steps before it, and their weights.
+    _earlier: Sequence[tuple["NoiseStream", float]] = ()
 
     def __init__(self, seed: int | None = None) -> None:
         if seed is not None and not isinstance(seed, Integral):
@@ -83,6 +86,10 @@ class NoiseStream:
         if torch.compiler.is_compiling():  # an op keeps the count out of the compiled constants
             return _advance_op(self._state)
         return _advance(self._state)
+
+    def _bands(self) -> Bands:
+        """What goes with one draw."""
+        return [(stream._draw(), weight) for stream, weight in self._earlier]
 
     def _words(self, count: int) -> np.ndarray:
         """One draw of `count` random uint64 values."""
@@ -216,6 +223,8 @@ def noise_findings(sums: list[Tensor]) -> list[Tensor]:
 def exercise(backend: ModuleType, device: torch.device) -> list[Tensor]:
     values = [pattern(301, device=device), pattern(3, 90, device=device)]
     backend.add_noise(values, EXAMPLE_STD, 0.5, example_key())
+    values.append(banded := pattern(70, device=device))
+    backend.add_noise([banded], EXAMPLE_STD, 0.5, example_key() + 1, 3, [(example_key(), -0.5)])
     return noise_findings([2 * value for value in values])
 
 
@@ -223,14 +232,16 @@ def noise_and_scale_(sums: list[Tensor], std: float, scale: float, stream: Noise
     """sum = (sum + noise, on the grid) · scale in one pass, for tensors of the caller's own."""
     for device in dict.fromkeys(tensor.device for tensor in sums):
         here = [tensor for tensor in sums if tensor.device == device]
-        noise_kernels(__name__, device, std).add_noise(here, std, scale, stream._draw())
+        backend = noise_kernels(__name__, device, std)
+        backend.add_noise(here, std, scale, stream._draw(), 0, stream._bands())
 
 
 def noise_and_scale_parts_(
     parts: list[Tensor], starts: list[int], std: float, scale: float, stream: NoiseStream
 ) -> None:
     """The same for pieces of the sums, which get the noise from their own positions on."""
-    key = stream._draw()
+    key, earlier = stream._draw(), stream._bands()
     for part, start in zip(parts, starts, strict=True):
         if part.numel():
-            noise_kernels(__name__, part.device, std).add_noise([part], std, scale, key, start)
+            backend = noise_kernels(__name__, part.device, std)
+            backend.add_noise([part], std, scale, key, start, earlier)

@@ -2,6 +2,7 @@ import torch
 from torch import Tensor
 
 from .._native import run
+from .reference import Bands
 
 
 def keystream(key: Tensor, first_block: int, blocks: int) -> Tensor:
@@ -10,5 +11,12 @@ def keystream(key: Tensor, first_block: int, blocks: int) -> Tensor:
     return words
 
 
-def add_noise(tensors: list[Tensor], std: float, scale: float, key: Tensor, start: int = 0) -> None:
-    run("add_noise", tensors, std, scale, key, start)
+def add_noise(
+    tensors: list[Tensor],
+    std: float,
+    scale: float,
+    key: Tensor,
+    start: int = 0,
+    earlier: Bands = (),
+) -> None:
+    run("add_noise", tensors, std, scale, key, start, earlier)

@@ -38,7 +38,7 @@ class GraphedNoise:
             noise_and_scale_(self._sums, std, scale, stream)
             torch._foreach_copy_(self._outputs, self._sums)
             return
-        words = settings(stream._draw(), std, scale)
+        words = settings(stream._draw(), std, scale, stream._bands())
         expected, self._expected = self._expected, []
         if words != expected:
             self._header.copy_(upload(words, self._header.device))

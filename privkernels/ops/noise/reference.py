@@ -1,10 +1,12 @@
 """The noise of csrc/common, in plain PyTorch. Words are int64 with 32 bits in use."""
 
 import math
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
+Bands = Sequence[tuple[Tensor, float]]  # the keys of earlier draws, and their weights
 MASK = 0xFFFFFFFF
 CONSTANTS = [0x61707865, 0x3320646E, 0x79622D32, 0x6B206574]
 TAIL_BITS, LEVELS, LEVEL_SHIFT, GRID_BITS = 16, 32, 59, 10  # as in csrc/common/gaussian.h
@@ -66,20 +68,29 @@ def grid_step(std: float) -> float:
     return max(math.ldexp(0.5, math.frexp(std)[1] - GRID_BITS), math.ulp(0))
 
 
-def noised(values: Tensor, std: float, key: Tensor, position: int) -> Tensor:
+def noised(values: Tensor, std: float, key: Tensor, position: int, earlier: Bands = ()) -> Tensor:
     """values + noise on the grid, in float64."""
     if not std or not values.numel():
         return values.double()
-    noise = gaussian(key, position, values.numel(), values.device).view(values.shape)
-    total = values.double() + std * noise
+    total = values.double()
+    for band, weight in (*earlier, (key, 1.0)):
+        noise = gaussian(band, position, values.numel(), values.device).view(values.shape)
+        total = total + std * weight * noise
     step = total.new_tensor(grid_step(std))  # a GPU inverts a plain number, which may overflow
     steps = total / step
     # Adding zero removes -0, which would tell the halves of a cell apart.
     return (steps.round() * step + 0.0).where(steps.isfinite(), total)
 
 
-def add_noise(tensors: list[Tensor], std: float, scale: float, key: Tensor, start: int = 0) -> None:
+def add_noise(
+    tensors: list[Tensor],
+    std: float,
+    scale: float,
+    key: Tensor,
+    start: int = 0,
+    earlier: Bands = (),
+) -> None:
     position = start
     for tensor in tensors:
-        tensor.copy_(noised(tensor, std, key, position) * scale)
+        tensor.copy_(noised(tensor, std, key, position, earlier) * scale)
         position += tensor.numel()

@@ -1,0 +1,193 @@
+"""A linear head on a frozen model, whose features are computed once."""
+
+import hashlib
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from tqdm import tqdm
+
+from ..data import spill
+from ..runtime import storage
+from ..runtime.ranks import ALONE, Ranks
+from .classifier import PADDING, Classifier
+from .scattering import Scattering
+
+IMAGES, TOKENS = 32, 2048  # at once
+REMEDY = "pass --finetune lora or full"
+
+
+@dataclass
+class Whitening:
+    """Subtracts `mean`, and mixes the channels by `matrix` at each position."""
+
+    mean: Tensor
+    matrix: Tensor  # symmetric
+
+    def mixed(self, x: Tensor) -> Tensor:
+        matrix = self.matrix.to(x)
+        if len(matrix) == x.shape[1]:
+            return x @ matrix
+        return (matrix @ x.unflatten(1, (len(matrix), -1))).flatten(1)
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return self.mixed(x - self.mean.to(x))
+
+
+def head_of(module: nn.Module) -> nn.Linear | None:
+    """The last layer that has weights, if it is linear."""
+    layers = [m for m in module.modules() if next(m.parameters(recurse=False), None) is not None]
+    return layers[-1] if layers and type(layers[-1]) is nn.Linear else None
+
+
+@dataclass(kw_only=True)
+class Probe(Classifier):
+    """`module` takes whitened features. `encode` gives them as the frozen `body` does."""
+
+    body: Classifier
+    bfloat16: bool = False
+    cache: Path | None = None
+    ranks: Ranks = ALONE
+    whitening: Whitening | None = None
+    unsaved: dict[str, np.ndarray] = field(default_factory=dict)
+
+    @classmethod
+    def on(cls, body: Classifier, **options: Any) -> "Probe":
+        if (head := head_of(body.module)) is None:
+            raise ValueError(f"this model does not end in a linear layer: {REMEDY}")
+        body.module.eval()
+        own = nn.Linear(head.in_features, head.out_features, head.bias is not None)
+        for parameter in (*own.parameters(), *head.parameters()):
+            nn.init.zeros_(parameter)
+        probe = cls(own.to(head.weight), body=body, resolution=body.resolution, **options)
+        probe.plain = probe._folded
+        return probe
+
+    @property
+    def channels(self) -> int:
+        """Scattering's features are maps, all of whose positions are whitened alike."""
+        module: Any = self.body.module
+        return self.width // module[0].cells if self._is_scattering else self.width
+
+    @property
+    def width(self) -> int:
+        return self._head.in_features
+
+    @property
+    def _head(self) -> nn.Linear:
+        head = head_of(self.body.module)
+        assert head is not None
+        return head
+
+    @property
+    def _is_scattering(self) -> bool:
+        return isinstance(next(self.body.module.children(), None), Scattering)
+
+    @property
+    def centres(self) -> bool:
+        return self._head.bias is not None
+
+    @torch.no_grad()
+    def _folded(self, own: Any) -> nn.Module:
+        """The whole model, with the whitening inside its head."""
+        head, whitening = self._head, self.whitening
+        assert whitening is not None
+        head.weight.copy_(weight := whitening.mixed(own.weight.double()))
+        if head.bias is not None:
+            head.bias.copy_(own.bias - weight @ whitening.mean.to(weight))
+        return self.body.module
+
+    def state_dict(self) -> dict[str, Tensor]:
+        return vars(self.whitening) if self.whitening else {}
+
+    def load_state_dict(self, state: dict[str, Tensor]) -> None:
+        self.whitening = Whitening(**state) if state else None
+
+    def encode(self, x: Any) -> Tensor:
+        x, width = self.body.encode(x), self.width
+        name = "" if self._is_scattering else self._name(x)  # those are large, and quickly made
+        path = self.cache / name if self.cache and name else None
+        if path and self.ranks.table(path.exists()).all():
+            try:
+                return torch.from_numpy(np.load(path, mmap_mode="c").reshape(len(x), width))  # type: ignore[call-overload]
+            except (ValueError, EOFError) as error:
+                raise ValueError(f"{path} is damaged: delete it") from error
+        order, features = self._computed(x)
+        features = features if order is None else spill.take(features, order.argsort())
+        if name and self.ranks.first:
+            self.unsaved[name] = features
+        return torch.from_numpy(features)
+
+    def keep(self, folder: Path | None) -> None:
+        """Features are as confidential as the records."""
+        while folder and self.unsaved:
+            name, features = self.unsaved.popitem()
+            folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+            with storage.replacing(folder / name, 0o600) as file:
+                np.save(file, features)
+
+    def _name(self, x: Any) -> str:
+        digest = hashlib.sha256(repr((self.resolution, self.bfloat16, x.dtype, x.shape)).encode())
+        head = self._head
+        for layer in self.body.module.modules():
+            for tensor in (
+                () if layer is head else (*layer.parameters(False), *layer.buffers(False))
+            ):
+                digest.update(tensor.detach().cpu().contiguous().numpy().tobytes())
+        for start in range(0, len(x), 1024):
+            digest.update(np.asarray(x[start : start + 1024]).tobytes())
+        return f"{digest.hexdigest()[:32]}.npy"
+
+    def _computed(self, x: Any) -> tuple[np.ndarray | None, np.ndarray]:
+        """The features, and the order that they are in. A text is padded by its own length alone."""
+        order, groups, most = None, [np.arange(len(x))], [IMAGES]
+        if self.body.tokenise:
+            lengths = torch.cat([(part != PADDING).sum(1) for part in x.split(2**16)]).numpy()
+            widths = -(-lengths.clip(min=1) // 8) * 8
+            groups = [np.flatnonzero(widths == width) for width in np.unique(widths)]
+            order, most = np.concatenate(groups), [max(1, TOKENS // w) for w in np.unique(widths)]
+        pieces = [
+            piece
+            for rows, size in zip(groups, most, strict=True)
+            for piece in np.array_split(rows, math.ceil(len(rows) / size))
+        ]
+        self._check(x, pieces[0])
+        return order, spill.gather(self._each(x, pieces), np.float32, (len(x), self.width))
+
+    def _each(self, x: Any, pieces: list[np.ndarray]) -> Iterator[np.ndarray]:
+        ranks, hidden = self.ranks, None if self.ranks.first else True
+        starts = range(0, len(pieces), ranks.size)
+        # The bar has no count, since that of the records may be secret.
+        for start in tqdm(
+            starts, bar_format="features: {l_bar}{bar}|", leave=False, disable=hidden
+        ):
+            own = pieces[start : start + ranks.size][ranks.rank :][:1]
+            for parts in ranks.gather([self._features(x[rows]) for rows in own]):
+                yield from parts
+
+    @torch.no_grad()
+    def _features(self, x: Any) -> np.ndarray:
+        body, head = self.body, self._head
+        inputs = body.inputs(torch.as_tensor(x))
+        if body.resolution:
+            inputs = inputs.contiguous(memory_format=torch.channels_last)  # a fifth quicker
+        with (
+            head.register_forward_hook(lambda _, taken, __: taken[0]),
+            torch.autocast(body.device.type, torch.bfloat16, enabled=self.bfloat16),
+        ):
+            found = body.call(body.module, inputs)
+        if found.shape != (len(x), head.in_features):
+            raise ValueError(f"this model's last linear layer does not give its logits: {REMEDY}")
+        return found.float().nan_to_num(0, 0, 0).cpu().numpy()
+
+    def _check(self, x: Any, rows: np.ndarray) -> None:
+        """The engine checks only the head, so it is here that a body must keep rows apart."""
+        beside = self._features(x[rows[[0, -1]]])[0]
+        alone, share = self._features(x[rows[[0, 0]]])[0], 0.05 if self.bfloat16 else 1e-3
+        if np.linalg.norm(beside - alone) > share * np.linalg.norm(alone):
+            raise ValueError(f"this model's features depend on the rest of the batch: {REMEDY}")
