@@ -49,6 +49,7 @@ __all__ = [
     "export_encoder",
     "export_onnx",
     "export_split",
+    "freeze_batch_norm",
     "get_epsilon",
     "get_noise_multiplier",
     "load",
@@ -60,6 +61,7 @@ __all__ = [
     "register_rule",
     "train",
     "tune_dpcap",
+    "tune_dpsgd",
     "tune_pdsgd",
     "verify",
 ]
@@ -87,6 +89,7 @@ if TYPE_CHECKING:
         PrivacyError,
         StepGradClip,
         StepNoise,
+        freeze_batch_norm,
         get_epsilon,
         get_noise_multiplier,
         register_rule,
@@ -116,6 +119,7 @@ if TYPE_CHECKING:
     from .methods.dpcap.finished import export_encoder
     from .methods.dpcap.probes import probe
     from .methods.dpcap.search import tune_dpcap
+    from .methods.dpsgd.search import tune_dpsgd
     from .methods.infoscissors.loss import InfoScissorsLoss
     from .methods.pdsgd.optimizer import PDSGD
     from .methods.pdsgd.replay import audit_deniability
@@ -137,6 +141,7 @@ _HOMES = {
     "export_encoder": ".methods.dpcap.finished",
     "probe": ".methods.dpcap.probes",
     "tune_dpcap": ".methods.dpcap.search",
+    "tune_dpsgd": ".methods.dpsgd.search",
     "PDSGD": ".methods.pdsgd.optimizer",
     "audit_deniability": ".methods.pdsgd.replay",
     "tune_pdsgd": ".methods.pdsgd.search",

@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -17,6 +18,7 @@ SUITES: dict[str, dict[str, Callable[[], Any]]] = {
     "overheads": {name: models.MODELS[name] for name in ("gpt-2, tiny", "llama, checkpointed")},
     "compiled": {**steps.SMALL, "gpt-2, tiny": models.MODELS["gpt-2, tiny"]},
     "launches": launches.CASES,
+    "bands": steps.SMALL | {"gpt, lora": partial(steps.gpt, 8, 8192, 128, 384, 4, lora=8)},
 }
 
 
@@ -94,6 +96,13 @@ def _compiled(workload: steps.Workload, seconds: float, device: torch.device) ->
     }
 
 
+def _bands(workload: steps.Workload, seconds: float, device: torch.device) -> dict[str, Any]:
+    functions = {f"{bands}_bands": workload.banded_step(bands) for bands in (1, 2, 4, 8, 16)}
+    times = measure.interleaved(functions, seconds, device)
+    usual = times.pop("1_bands")
+    return {"dp_sgd_ms": 1e3 * usual, **{name: own / usual for name, own in times.items()}}
+
+
 def run(
     suite: str, only: str = "", seconds: float = 2.0, *, compiled: bool = True, device: str = "cpu"
 ) -> dict[str, Any]:
@@ -112,7 +121,7 @@ def run(
         row = (
             _op(case, seconds, compiled, peaks, where)
             if isinstance(case, ops.Case)
-            else (_compiled if suite == "compiled" else _step)(case, seconds, where)
+            else {"compiled": _compiled, "bands": _bands}.get(suite, _step)(case, seconds, where)
         )
         results.append({"case": name, **row})
     return {

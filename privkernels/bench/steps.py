@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from torch.utils.data import DataLoader, TensorDataset
 
 from ..dp import PrivacyEngine
+from ..dp.correlation import Correlation, Plan
 from ..models.resnet import wide_resnet
 from ..models.vision import SIZES, Captioner, caption_losses
 from ..models.vit import Block, ViT
@@ -110,6 +111,27 @@ class Workload:
             optimizer.step()
             optimizer.zero_grad()
 
+        return run
+
+    def banded_step(self, bands: int) -> Callable[[], None]:
+        """With correlated noise on one bin, or for one band DP-SGD's step on a full batch."""
+        parts, plan = self._parts(), Plan(1.0, 1.0, 10**9, Correlation(1, bands, 0.5))
+        whole = TensorDataset(torch.arange(len(self.x), device="cpu"))
+        model, optimizer, loader = PrivacyEngine().make_private(
+            **parts | {"data_loader": DataLoader(whole, len(whole))},
+            noise_multiplier=1.0,
+            max_grad_norm=1.0,
+            _plan=plan if bands > 1 else None,
+        )
+
+        def run() -> None:
+            for _ in loader:
+                self.loss(model).backward()
+                optimizer.step()
+                optimizer.zero_grad()
+
+        if bands > 1:  # as after the first steps
+            optimizer._mechanism.seek(0, tuple(map(str, range(bands - 1))))
         return run
 
     def _ghost_loss(self, criterion: Any, model: nn.Module) -> Any:

@@ -14,7 +14,8 @@ from .. import __version__
 from ..methods import CONFIGS
 from ..training.config import RunConfig
 from . import audits, runs, tuning
-from .commands import Bench, Describe, Epsilon, Info
+from .commands import Bench, Describe, Info
+from .epsilon import Epsilon
 
 COMMANDS: dict[str, Any] = {
     **{f"train {name}": config for name, config in CONFIGS.items()},
@@ -28,6 +29,7 @@ COMMANDS: dict[str, Any] = {
     "audit inversion": audits.Inversion,
     "audit extraction": audits.Extraction,
     "audit deniability": audits.Deniability,
+    "tune dpsgd": tuning.TuneDPSGD,
     "tune pdsgd": tuning.TunePDSGD,
     "tune dpcap": tuning.TuneDPCap,
     "export": runs.Export,
@@ -82,7 +84,8 @@ def _run(args: list[str]) -> tuple[Any, dict[str, Any]]:
         tyro.cli, COMMANDS[name], args=args[words:], prog=f"privkernels {name}", config=options
     )
     command = parse()
-    if args[0] == "train" and command.resume and (saved := _saved(command, args)):
+    trains = args[0] == "train" or name == "tune dpsgd"
+    if trains and command.resume and (saved := _saved(command, args)):
         switches = {f"--{k.replace('_', '-')}" for k, v in vars(saved).items() if v is True}
         rest = [arg for arg in args[words:] if arg.replace("_", "-") not in switches]
         command = parse(default=saved, args=rest)
@@ -128,7 +131,9 @@ def main(argv: Sequence[str] | None = None) -> None:
             file=sys.stderr,
         )
         raise SystemExit(130) from None
-    if args[0] == "train" and int(os.environ.get("RANK", 0)):  # the first rank speaks for all
+    if isinstance(command, RunConfig) and int(
+        os.environ.get("RANK", 0)
+    ):  # the first rank speaks for all
         return
     if sys.stdout.isatty():
         print(getattr(command, "render", _for_people)(result))

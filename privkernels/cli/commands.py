@@ -1,7 +1,6 @@
 """The small commands. Each imports what it needs only when it runs."""
 
 import json
-import math
 import platform
 from dataclasses import dataclass
 from typing import Annotated, Any, Literal
@@ -52,58 +51,15 @@ class Describe(Dialect):
 
 
 @dataclass
-class Epsilon:
-    """ε from the noise multiplier, or the noise multiplier from ε."""
-
-    noise_multiplier: Annotated[float | None, arg(aliases=["--sigma"])] = None
-    epsilon: float | None = None
-    """The target, in place of --noise-multiplier."""
-    delta: float = 1e-5
-    sample_rate: float | None = None
-    """Or give --batch-size and --dataset-size."""
-    batch_size: int | None = None
-    dataset_size: int | None = None
-    steps: int | None = None
-    """Or give --epochs."""
-    epochs: float | None = None
-    accountant: Literal["pld", "rdp"] = "pld"
-
-    def run(self) -> dict[str, Any]:
-        from ..dp import get_epsilon, get_noise_multiplier
-
-        if (self.epsilon is None) == (self.noise_multiplier is None):
-            raise ValueError("give either --noise-multiplier or --epsilon")
-        if (self.steps is None) == (self.epochs is None):
-            raise ValueError("give either --steps or --epochs")
-        if self.sample_rate is not None and self.batch_size is None:
-            rate = self.sample_rate
-        elif self.sample_rate is None and self.batch_size and self.dataset_size:
-            rate = self.batch_size / self.dataset_size
-        else:
-            raise ValueError("give either --sample-rate, or --batch-size and --dataset-size")
-        if not 0 < rate <= 1 or not 0 <= (self.epochs or 0) < math.inf:
-            raise ValueError(
-                "the sample rate must be above 0 and at most 1, and --epochs at least 0"
-            )
-        steps = math.ceil(self.epochs / rate - 1e-9) if self.epochs is not None else self.steps
-        plan: dict[str, Any] = {"sample_rate": rate, "steps": steps, "accountant": self.accountant}
-        sigma = self.noise_multiplier
-        if sigma is None:
-            sigma = get_noise_multiplier(
-                target_epsilon=self.epsilon or 0, target_delta=self.delta, **plan
-            )
-        epsilon = get_epsilon(noise_multiplier=sigma, delta=self.delta, **plan)
-        return {"epsilon": epsilon, "delta": self.delta, "noise_multiplier": sigma, **plan}
-
-
-@dataclass
 class Bench:
     """Time and memory of the ops and of whole DP-SGD steps, beside their rivals."""
 
-    suite: Literal["ops", "awkward", "steps", "large", "overheads", "compiled", "launches"] = "ops"
+    suite: Literal[
+        "ops", "awkward", "steps", "large", "overheads", "compiled", "launches", "bands"
+    ] = "ops"
     """The ops at their usual or at awkward shapes, training steps of small or large models, the
-    host's time and the memory under checkpointing, steps under torch.compile, or a step's launches
-    and host syncs, which are counted on a simulated GPU unless --device is cuda."""
+    host's time and the memory under checkpointing, steps under torch.compile, a step's launches and
+    host syncs (on a simulated GPU unless --device is cuda), or correlated noise by its bands."""
     only: str = ""
     """Only the cases whose name contains this."""
     seconds: float = 2.0

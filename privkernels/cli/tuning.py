@@ -4,13 +4,28 @@ import dataclasses
 from dataclasses import dataclass
 from typing import Any
 
-from ..methods import DPCapConfig, PDSGDConfig
+from ..methods import DPCapConfig, DPSGDConfig, PDSGDConfig
 
 
 def _arguments(command: Any, kind: Any) -> dict[str, Any]:
     options = dict(vars(command))
     shared = {field.name: options.pop(field.name) for field in dataclasses.fields(kind)}
     return {"config": kind(**shared), **options}
+
+
+@dataclass(kw_only=True)
+class TuneDPSGD(DPSGDConfig):
+    """Searches DP-SGD's learning rate and trains with the best, all within --epsilon."""
+
+    factors: tuple[float, ...] = (0.04, 0.2, 1.0, 5.0, 25.0)
+    """Of the rate that `train dpsgd` would take, one for each trial."""
+    share: float = 0.2
+    """Of the budget, for the search. At 0.2 the run has 12% more noise."""
+
+    def run(self) -> dict[str, Any]:
+        from ..methods.dpsgd.search import tune_dpsgd
+
+        return tune_dpsgd(**_arguments(self, DPSGDConfig))
 
 
 @dataclass(kw_only=True)

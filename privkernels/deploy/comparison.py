@@ -7,6 +7,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from ..dp import accounting
+from ..dp.correlation import Plan
 from ..report import Page, plots
 from ..report.runs import NOT_FOR_PUBLISHING
 from ..runtime import storage
@@ -37,6 +39,44 @@ def _row(path: str | Path, audits: bool) -> dict[str, Any]:
     return row | {k: v for k, v in seeded.items() if v} | {"guarantee": metrics["guarantee"]}
 
 
+def _total(paths: Sequence[str | Path]) -> dict[str, Any]:
+    """What these runs on the same data have spent together."""
+    folders = [
+        RunFolder(path) for path in dict.fromkeys(RunFolder(p).path.resolve() for p in paths)
+    ]
+    runs = [(folder.read_config(), folder.read_json("metrics.json")) for folder in folders]
+    found = {"data": runs[0][0].get("data"), "runs": len(runs), "epsilon": None, "delta": None}
+    if not all("noise_multiplier" in metrics for _, metrics in runs):
+        return found | {"by": "nothing: not all are differentially private in the same sense"}
+    if len({settings.get("manifest", {}).get("unit") for settings, _ in runs}) > 1:
+        return found | {"by": "nothing: they protect different units"}
+    epsilon, delta = (sum(metrics[name] for _, metrics in runs) for name in ("epsilon", "delta"))
+    by = "the sum of their ε and of their δ"
+    # A plan that follows a noised count, or a unit that may be held out, has only its (ε, δ).
+    costs = [(own["preparation"], own) for own, _ in runs if own.get("preparation")]
+    fixed = all(
+        not cost["first"] and own["test_data"] and not own["validation"] for cost, own in costs
+    )
+    largest = max(metrics["delta"] for _, metrics in runs)
+    left = largest - sum(cost["delta"] for cost, _ in costs)
+    if fixed and len(runs) > 1 and left > largest / 2:
+        history: tuple[Any, ...] = ()
+        releases: tuple[Any, ...] = ()
+        for _, metrics in runs:
+            steps, own = accounting.parts_of(Plan.of(metrics), metrics["steps"])
+            history += *map(tuple, metrics.get("earlier_releases", ())), *steps
+            releases += own
+        if (joint := accounting.joint_epsilon(history, releases, left, "pld")) < epsilon:
+            epsilon, delta, by = joint, largest, "composing their privacy loss distributions"
+    if not all(metrics["private"] for _, metrics in runs):
+        return found | {
+            "epsilon_if_not_seeded": epsilon,
+            "delta": delta,
+            "by": f"{by}, but some are seeded",
+        }
+    return found | {"epsilon": epsilon, "delta": delta, "by": by}
+
+
 def _draw(page: Page, rows: list[dict[str, Any]], score: str) -> None:
     by_budget, by_attack = defaultdict(list), defaultdict(list)
     for row in rows:
@@ -56,7 +96,8 @@ def _draw(page: Page, rows: list[dict[str, Any]], score: str) -> None:
 def compare(
     runs: Sequence[str | Path], out: str | Path | None = None, *, audits: bool = False
 ) -> dict[str, Any]:
-    """Writes one page about these runs, by default a new comparison.html.
+    """Writes one page about these runs, by default a new comparison.html. "totals" has the ε
+    that the runs on each data set have spent together.
 
     With `audits` it draws on their membership audits too, and is then not for publishing.
     """
@@ -70,9 +111,15 @@ def compare(
         page.notice("Not for release", NOT_FOR_PUBLISHING, good=False)
     page.text(
         "Each ε holds for its run alone. Releasing several models of the same records, or choosing "
-        "among them, spends more."
+        "among them, spends their total. Runs count as on the same data if they name the same path."
     )
-    if len({row["data"] for row in rows}) > 1:
+    sources = dict.fromkeys(row["data"] for row in rows)
+    totals = [_total([row["run"] for row in rows if row["data"] == data]) for data in sources]
+    page.grid(
+        "Spent in all",
+        [{k: own[k] for k in ("data", "runs", "epsilon", "delta", "by")} for own in totals],
+    )
+    if len(sources) > 1:
         page.text("These runs were trained on different data, so their scores may not compare.")
     for score in (*SCORES, "test_loss"):
         if scored := [row for row in rows if score in row]:
@@ -83,5 +130,7 @@ def compare(
     storage.write_atomically(path, page.html().encode(), 0o600 if audits else 0o644)
     return {
         "report": str(path),
+        **({f"total_{k}": totals[0][k] for k in ("epsilon", "delta")} if len(totals) == 1 else {}),
+        "totals": totals,
         "runs": [{k: v for k, v in r.items() if k != "guarantee"} for r in rows],
     }

@@ -13,7 +13,7 @@ from .schedulers import (
     StepGradClip,
     StepNoise,
 )
-from .validator import ModuleValidator
+from .validator import ModuleValidator, freeze_batch_norm
 from .verification import verify
 
 __all__ = [
@@ -27,6 +27,7 @@ __all__ = [
     "PrivacyError",
     "StepGradClip",
     "StepNoise",
+    "freeze_batch_norm",
     "get_epsilon",
     "get_noise_multiplier",
     "register_rule",

@@ -12,6 +12,7 @@ from .preparation import Preparation, check_room, gaussian_mu, total_epsilon
 NOISES = ("independent", "correlated", "auto")
 BANDS = (2, 4, 8, 16)
 DECAYS = (0.0, 0.1, 0.2, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 0.85, 0.9, 0.94, 0.97, 0.99)
+MOST_STEPS = 10**7
 FEWER_BANDS = 1.02  # each costs a draw of noise in every step, which must buy this much
 WORTHWHILE = 0.9  # the most of DP-SGD's error for which "auto" takes correlated noise
 
@@ -19,6 +20,8 @@ WORTHWHILE = 0.9  # the most of DP-SGD's error for which "auto" takes correlated
 @functools.lru_cache(maxsize=32)
 def estimate(count: int, steps: int, epsilon: float, delta: float) -> Plan:
     """The correlation of least error for `count` bins, with about the noise that it needs."""
+    if steps > MOST_STEPS:
+        raise ValueError(f"correlated noise takes at most {MOST_STEPS:,} steps, not {steps:,}")
     noise = 1 / gaussian_mu(epsilon, delta)  # over the sensitivity; it varies little among them
 
     @functools.cache
@@ -81,7 +84,11 @@ def plan(
     def gains(other: Plan) -> bool:
         return other.error() / other.rate < WORTHWHILE * usual.error() / usual.rate
 
-    if noise == "auto" and gains(estimate(per_epoch, steps, epsilon, delta)):
+    if (
+        noise == "auto"
+        and steps <= MOST_STEPS
+        and gains(estimate(per_epoch, steps, epsilon, delta))
+    ):
         return other if gains(other := correlated()) else usual
     return usual
 

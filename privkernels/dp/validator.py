@@ -4,7 +4,7 @@ import copy
 import functools
 import math
 from collections.abc import Callable, Iterable
-from typing import Any, ClassVar
+from typing import Any, ClassVar, TypeVar
 
 from torch import nn
 from torch.nn.modules.batchnorm import _BatchNorm
@@ -12,6 +12,7 @@ from torch.nn.modules.instancenorm import _InstanceNorm
 
 from .errors import PrivacyError
 
+Module = TypeVar("Module", bound=nn.Module)
 _INSTANCE_NORMS = (
     (nn.BatchNorm1d, nn.InstanceNorm1d),
     (nn.BatchNorm2d, nn.InstanceNorm2d),
@@ -75,6 +76,32 @@ def _other_norm(layer: _BatchNorm, num_groups: int | None, by_instance: bool) ->
     return (nn.Sequential(norm, *extras) if extras else norm).train(layer.training)
 
 
+def _stay_frozen(layer: nn.Module, mode: bool = True) -> nn.Module:
+    for child in layer.children():
+        child.train(mode)
+    return layer
+
+
+def freeze_batch_norm(module: Module) -> Module:
+    """Keeps every BatchNorm in eval mode, whatever `train()` is called later, and returns `module`.
+
+    The layers then use their running statistics, and mix no examples. Their weights still train,
+    and the names in `state_dict()` stay. Those statistics count as public, as a pretrained model's are.
+
+    Raises:
+        UnsupportedModuleError: a BatchNorm has no running statistics.
+    """
+    layers = [layer for layer in module.modules() if isinstance(layer, _BatchNorm)]
+    if not all(layer.track_running_stats for layer in layers):
+        raise UnsupportedModuleError(
+            "a BatchNorm without running statistics has none to freeze: use ModuleValidator.fix(model)"
+        )
+    for layer in layers:
+        layer.training = False
+        vars(layer)["train"] = functools.partial(_stay_frozen, layer)
+    return module
+
+
 class ModuleValidator:
     """`VALIDATORS` adds to the built-in checks, and `FIXERS` replaces the built-in remedies. Both
     go by a layer's exact type."""
@@ -95,7 +122,8 @@ class ModuleValidator:
             others = f" (and {len(errors) - 1} more)" if len(errors) > 1 else ""
             raise UnsupportedModuleError(
                 f"{errors[0]}{others}. ModuleValidator.fix(model) replaces such layers, BatchNorm "
-                "by GroupNorm."
+                "by GroupNorm. For a pretrained model, privkernels.freeze_batch_norm(model) keeps "
+                "its statistics fixed instead."
             )
         return errors
 

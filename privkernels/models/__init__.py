@@ -14,14 +14,14 @@ from torch import nn
 from . import pretrained
 from .classifier import Classifier, Shape, hashed_words
 from .resnet import cifar_resnet, imagenet_resnet, wide_resnet
-from .scattering import scattering
+from .scattering import scatter_net
 from .small import BagOfWords, Table, cnn, linear, mlp
 from .vit import ViT
 
 # A pattern's groups become the builder's last arguments.
 IMAGE_MODELS: dict[str, Callable[..., nn.Module]] = {
     "cnn": cnn,
-    "scattering": scattering,
+    "scattering": scatter_net,
     "resnet(18|34|50)": imagenet_resnet,
     r"resnet(\d+)": cifar_resnet,
     r"wrn-?(\d+)-(\d+)": wide_resnet,
@@ -51,11 +51,12 @@ def build(
     lora_rank: int = 0,
     max_tokens: int = 128,
     resolution: int = 0,
+    by_mean: bool = False,
 ) -> Classifier:
     """`shape` is one example's: () for text, (d,) or (C, H, W). A pretrained model that can do so
     takes images at `resolution`, if that is below its own."""
     if is_pretrained(name):
-        return pretrained.load(name, shape, classes, lora_rank, max_tokens, resolution)
+        return pretrained.load(name, shape, classes, lora_rank, max_tokens, resolution, by_mean)
     if lora_rank:
         raise ValueError("lora_rank applies to hf: and timm: models only")
     if (name == "words") != (shape == ()):

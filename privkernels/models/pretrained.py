@@ -14,6 +14,7 @@ from torch.nn.modules.batchnorm import _BatchNorm
 
 from ..runtime.deferred import replace_tensors
 from .classifier import PADDING, Classifier, Shape
+from .pooling import pool_by_mean
 
 # Hugging Face's kinds that take smaller images without being told.
 ANY_SIZE = ("dinov2", "resnet", "regnet", "convnext", "mobilenet")
@@ -29,7 +30,13 @@ def require(package: str, extra: str) -> Any:
 
 
 def load(
-    name: str, shape: Shape, classes: int, lora_rank: int, max_tokens: int, resolution: int
+    name: str,
+    shape: Shape,
+    classes: int,
+    lora_rank: int,
+    max_tokens: int,
+    resolution: int,
+    by_mean: bool,
 ) -> Classifier:
     source, _, model_id = name.partition(":")
     if len(shape) != 3 and (source == "timm" or shape):
@@ -45,6 +52,8 @@ def load(
             )
     except (OSError, RuntimeError) as error:
         raise ValueError(f"cannot load model {name}: {error}") from error
+    if by_mean and not shape:
+        pool_by_mean(classifier.module)
     classifier.frozen_statistics = [
         m for m in classifier.module.modules() if isinstance(m, _BatchNorm)
     ]

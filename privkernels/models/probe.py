@@ -39,10 +39,16 @@ class Whitening:
         return self.mixed(x - self.mean.to(x))
 
 
-def head_of(module: nn.Module) -> nn.Linear | None:
-    """The last layer that has weights, if it is linear."""
-    layers = [m for m in module.modules() if next(m.parameters(recurse=False), None) is not None]
-    return layers[-1] if layers and type(layers[-1]) is nn.Linear else None
+class NoHead(ValueError):
+    """The model's logits are not those of one linear layer."""
+
+
+def head_of(module: Any) -> Any:
+    if hasattr(module, "get_classifier"):  # timm's
+        return module.get_classifier()
+    body = set(module.base_model.modules()) if hasattr(module, "base_model") else ()
+    layers = [m for m in module.modules() if m not in body and [*m.parameters(recurse=False)]]
+    return layers[-1] if layers else None
 
 
 @dataclass(kw_only=True)
@@ -58,8 +64,8 @@ class Probe(Classifier):
 
     @classmethod
     def on(cls, body: Classifier, **options: Any) -> "Probe":
-        if (head := head_of(body.module)) is None:
-            raise ValueError(f"this model does not end in a linear layer: {REMEDY}")
+        if not isinstance(head := head_of(body.module), nn.Linear):
+            raise NoHead(f"this model does not end in a linear layer: {REMEDY}")
         body.module.eval()
         own = nn.Linear(head.in_features, head.out_features, head.bias is not None)
         for parameter in (*own.parameters(), *head.parameters()):
@@ -80,9 +86,7 @@ class Probe(Classifier):
 
     @property
     def _head(self) -> nn.Linear:
-        head = head_of(self.body.module)
-        assert head is not None
-        return head
+        return head_of(self.body.module)
 
     @property
     def _is_scattering(self) -> bool:
@@ -182,7 +186,7 @@ class Probe(Classifier):
         ):
             found = body.call(body.module, inputs)
         if found.shape != (len(x), head.in_features):
-            raise ValueError(f"this model's last linear layer does not give its logits: {REMEDY}")
+            raise NoHead(f"this model's last linear layer does not give its logits: {REMEDY}")
         return found.float().nan_to_num(0, 0, 0).cpu().numpy()
 
     def _check(self, x: Any, rows: np.ndarray) -> None:

@@ -68,7 +68,7 @@ class Scattering(nn.Module):
         return torch.cat(parts, 1).reshape(-1, CHANNELS * images.shape[1], *cells)
 
 
-def scattering(shape: Shape, classes: int) -> nn.Module:
+def scatter_net(shape: Shape, classes: int) -> nn.Module:
     """A linear model on those features."""
     features = Scattering(*shape[1:])
     return nn.Sequential(features, *linear((CHANNELS * shape[0] * features.cells,), classes))  # type: ignore[misc]

@@ -22,6 +22,14 @@ def curves(page: Page, curve: Curve) -> None:
         page.figure("During training", plots.lines("epoch", [p["epoch"] for p in curve], series))
 
 
+def search(page: Page, found: dict[str, Any]) -> None:
+    rows = [
+        {"times the usual rate": factor, "noised score": score, "chosen": factor == found["factor"]}
+        for factor, score in zip(found["factors"], found["scores"], strict=True)
+    ]
+    page.grid("The search for the learning rate, which ε includes", rows)
+
+
 def _meaning(metrics: dict[str, Any], unit: str | None) -> str:
     epsilon = metrics["epsilon"]
     if epsilon > 20:
@@ -68,7 +76,15 @@ def public(
         lines = {"preparation alone: the count, classes and ranges": metrics["preparation_epsilon"]}
         total = "in all, with training" + (" or with the scores" if noised else "")
         page.table("What was spent, in ε", lines | {total: metrics["epsilon"]})
-    skipped = ("guarantee", "method", "test_", "baseline_", "validation_", "untrained_test_")
+    skipped = (
+        "guarantee",
+        "method",
+        "test_",
+        "baseline_",
+        "validation_",
+        "untrained_test_",
+        "earlier_",
+    )
     own = {k: v for k, v in metrics.items() if not k.startswith(skipped) or k.endswith("examples")}
     page.table("The run", own)
     return page

@@ -177,6 +177,9 @@ class AnyTaskConfig(TrainConfig):
     """What is trained of a pretrained or scattering model: a linear head on frozen features,
     adapters or all of it. A private run chooses by its size and ε, unless --lr, --optimizer,
     --lora-rank, --augment or --shard is given."""
+    pooling: Literal["mean", "own"] | None = None
+    """mean has a BERT-like classifier's last block average its tokens, and own leaves its way. By
+    default mean, unless all is trained or --lora-rank stands without --finetune."""
     feature_cache: str | None = None
     """A folder for a pretrained model's frozen features, which other runs may share. They are as
     confidential as the data. By default RUN/private/features."""

@@ -39,6 +39,7 @@ def saved_values(kind: type[RunConfig], settings: Mapping[str, Any]) -> dict[str
         "noise": "independent",
         "average": 0.0,
         "resolution": 0,
+        "pooling": "own",
         "finetune": finetune,
         **settings,
     }

@@ -23,7 +23,7 @@ from ..data.statistics import Statistics
 from ..data.tables import features
 from ..data.tables.cells import normal
 from ..models.classifier import Classifier, Shape
-from ..models.probe import Probe
+from ..models.probe import NoHead, Probe
 from ..runtime.deferred import deferring
 from ..tasks.supervised import TASKS, Supervised, names
 from .config import FROM_PYTHON, AnyTaskConfig, TrainConfig, chosen
@@ -143,8 +143,13 @@ class Labelled(Reader[Config, Supervised]):
             usual = config._default_finetune(size)
             if usual and not (redrawn and usual == "head"):
                 way = usual if pretrained else "head"  # type: ignore[assignment]
+        pooling = config.pooling or ("mean" if way in ("head", "lora") else "own")
         way = way or ("lora" if rank else "full")
-        return {"finetune": way, "lora_rank": (rank or LORA_RANK) * (way == "lora")}
+        return {
+            "finetune": way,
+            "pooling": pooling,
+            "lora_rank": (rank or LORA_RANK) * (way == "lora"),
+        }
 
     def _settled(self, train: Examples, manifest: Manifest, size: int) -> Config:
         config, given, shape = self.config, self._given, train.x.shape[1:]
@@ -196,17 +201,30 @@ class Labelled(Reader[Config, Supervised]):
     def tasks(
         self, splits: dict[str, Examples], prepared: Prepared, size: int
     ) -> dict[str, Supervised]:
+        asked: Any = self.config
+        try:
+            tasks = self._tasks(splits, prepared, size)
+        except NoHead:
+            if asked.finetune:
+                raise
+            self.config = dataclasses.replace(asked, finetune="full")
+            tasks = self._tasks(splits, prepared, size)
+        self.notices = _choices(asked, self.config, tasks["train"].classifier)
+        return tasks
+
+    def _tasks(
+        self, splits: dict[str, Examples], prepared: Prepared, size: int
+    ) -> dict[str, Supervised]:
         manifest, train, given = prepared.manifest, splits["train"], self._given
         shape = train.x.shape[1:]
         for examples in splits.values():
             check_like(examples, shape, train.x.dtype.name)
         if self.config.augment and train.kind != "image":
             raise ValueError("augment applies to images only")
-        asked, self.config = self.config, self._settled(train, manifest, size)
-        config, classifier = self.config, self._classifier(shape, manifest)
+        config = self.config = self._settled(train, manifest, size)
+        classifier = self._classifier(shape, manifest)
         if isinstance(classifier, Probe):
             classifier.ranks = self.ranks
-        self.notices = _choices(asked, config, classifier)
         if not any(p.requires_grad for p in classifier.module.parameters()):
             raise ValueError(f"model {config.model} has no trainable parameter")
         fresh = functools.partial(build_model, config, shape, manifest)
@@ -281,6 +299,7 @@ def build_model(config: TrainConfig, shape: Shape, manifest: Manifest, seed: int
             lora_rank=config.lora_rank or 0,
             max_tokens=config.max_tokens or MAX_TOKENS,
             resolution=config.resolution or 0,
+            by_mean=getattr(config, "pooling", None) == "mean",
         )
     classifier.module.to(config.device)
     if not isinstance(config, AnyTaskConfig) or config.finetune != "head":

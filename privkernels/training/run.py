@@ -131,7 +131,7 @@ class _Run(Generic[C, T]):
 
     def _keep_preparation(self) -> None:
         """On every rank's disk, before anything that it holds is shown."""
-        if self.setup.prepared.cost is not None:
+        if self.setup.prepared.cost is not None or self.setup.prepared.search:
             self.ranks.on_each(lambda: self.folder.keep(PREPARED, self.setup.prepared.content()))
 
     def finish(self) -> dict[str, Any]:
@@ -194,6 +194,8 @@ class _Run(Generic[C, T]):
             tasks = {k: dataclasses.replace(t, public=None) for k, t in self.setup.held_out.items()}
             folder.write_json("private/scores.json", exact.metrics(tasks))
             runs.scores(hidden, {name: vars(own) for name, own in exact.scores.items()}, [])
+        if search := self.setup.prepared.search:
+            runs.search(shown, search)
         runs.curves(shown, self.curve)
         runs.curves(hidden, self.private_curve)
         # A share that was cut from the data is as confidential as the rest.

@@ -24,6 +24,10 @@ C = TypeVar("C", bound=RunConfig)
 T = TypeVar("T", bound=Task)
 
 
+class Diverged(ValueError):
+    pass
+
+
 class Part(Generic[C, T]):
     """What an objective and a rule have in common. All randomness comes from children of a stream,
     named by purpose and step, so that a step can be replayed however its batch is cut."""
@@ -209,7 +213,7 @@ class Trainer(Generic[C, T]):
         yield from map(self.step, indices)
         finite = all(local(p).isfinite().all() for p in self.task.module.parameters())
         if not self.task.ranks.table(finite).all():
-            raise ValueError("training diverged, and the weights are not finite: lower lr")
+            raise Diverged("training diverged, and the weights are not finite: lower lr")
 
     def fit(self, steps: int | None = None) -> "Trainer[C, T]":
         """In memory and in silence: a shadow model, a student, a trial. `steps` stops early."""

@@ -28,6 +28,8 @@ TRAINERS = {
     "dpsgd": {**DP, "augment": True, "augmentation_multiplicity": 2, "micro_batch_size": 6},
     "dpsgd empty": {**DP, "batch_size": 1, "epochs": 1},
     "dpsgd sharded": {**DP, "batch_size": 2, "epochs": 1, "shard": True, "model": "mlp-2"},
+    "dpsgd correlated": {**DP, "noise": "correlated", "shard": True, "average": 0.5},
+    "dpsgd head": {**DP, "model": "scattering", "noise": "correlated", "finetune": "head"},
     "pdsgd": {"noise_seed": 0, "batch_size": 4, "record": True, "epochs": 1},
     "cmim": {},
     "cmim empty": {"batch_size": 1, "epochs": 1, "centroids": "balanced", "lr": 0.01},

@@ -13,6 +13,7 @@ from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader, TensorDataset
 
 import privkernels as pk
+from privkernels.dp.correlation import Correlation, Plan
 from privkernels.dp.loop import instalments
 from privkernels.ops._gpu.capture import Recorder
 from privkernels.ops.clipping import sq_norms
@@ -188,6 +189,14 @@ def test_a_run_has_the_eager_runs_noise_weights_and_epsilon():
     pytest.importorskip("dp_accounting")
     assert graphed.engine.get_epsilon(1e-5) == eager.engine.get_epsilon(1e-5)
     assert graphed.engine.statement() == eager.engine.statement()
+
+
+def test_correlated_noise_replays():
+    model, plan = classifier(), Plan(1.0, 0.25, 8, Correlation(4, 3, 0.5))
+    graphed, eager = (Run(m, noise=1.0, lr=0.1, _plan=plan) for m in (model, copy.deepcopy(model)))
+    for _ in range(6):
+        assert relative_error(graphed.graphed(), eager.eager()) < 1e-3
+    assert graphed.step.replays
 
 
 def test_the_graph_itself_advances_the_nonce(kernels):

@@ -55,6 +55,25 @@ def assert_exact(trainer, data, loss=tiny.own_loss, tolerance=1e-4):
     assert trainer.privacy_engine.accountant.caveats == {"seeded"}
 
 
+def test_correlated_noise_resumes_from_a_key_outside_the_output():
+    privacy, saving = pk.Privacy(8, noise="correlated"), {"save_strategy": "steps", "save_steps": 4}
+    with tiny.drawn() as draws:
+        (whole := trainer(privacy, max_steps=6, **saving)).train()
+        with pytest.warns(UserWarning, match="2 other steps"):
+            (redone := trainer(privacy, max_steps=6)).train("out/checkpoint-4")
+    Path("out/privacy-ledger.json").unlink()
+    (resumed := trainer(privacy, max_steps=6)).train("out/checkpoint-4")
+    rows = [sorted(int(own[0]) for own in draw) for draw in draws]
+    assert rows[:3] == rows[3:6]
+    assert rows[6:] == rows[4:6]
+    spent = [each.privacy_engine.get_epsilon(1e-5) for each in (whole, resumed, redone)]
+    assert 7.9 < spent[0] == spent[1] <= 8 < spent[2]
+    saved = json.loads(Path("out/checkpoint-6/privacy.json").read_text())
+    assert (saved["noise"], saved["epsilon"]) == ("correlated", spent[0])
+    key = whole._steps._optimizer._mechanism.secret()["key"]["key"].encode()
+    assert not any(key in path.read_bytes() for path in Path("out").rglob("*.*"))
+
+
 @pytest.mark.parametrize("kind", ["causal", "seq2seq", "masked", "tokens"])
 def test_a_models_own_loss_in_your_own_loop(kind):
     data = [{k: r[k] for k in ("input_ids", "labels")} for r in tiny.records()]

@@ -73,6 +73,16 @@ def test_it_takes_dp_sgds_steps(people):
     check_steps(people, 4)
 
 
+def test_correlated_noise_resumes():
+    privacy = pk.Privacy(8, noise="correlated", unit="who")
+    saving = ModelCheckpoint("saved", "{step}", save_top_k=-1, every_n_train_steps=1)
+    whole = fit(privacy, callbacks=[saving])
+    Path("privacy-ledger.json").unlink()
+    resumed = fit(privacy, path="saved/step=2.ckpt")
+    assert resumed.accountant.runs.keys() == whole.accountant.runs.keys()
+    assert 7.9 < resumed.get_epsilon(1e-5) == whole.get_epsilon(1e-5) <= 8
+
+
 def test_resuming():
     privacy = pk.Privacy(8, accountant="rdp")
     saving = ModelCheckpoint("saved", "{step}", save_top_k=-1, every_n_train_steps=2)

@@ -4,7 +4,8 @@ from typing import ClassVar
 from ...training.config import AnyTaskConfig, PrivateConfig
 
 LEAST_SIDE = 16  # for scattering features
-ENOUGH_FOR_LORA = 100_000  # units × ε
+# In units × ε. On SST-2 at 144,000, LoRA was still two points behind the head.
+ENOUGH_FOR_LORA = 1_000_000
 
 
 @dataclass(kw_only=True)

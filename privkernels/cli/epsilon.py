@@ -1,0 +1,141 @@
+"""`privkernels epsilon`: what a run would spend, and how to spend a budget best."""
+
+import math
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Annotated, Any, Literal
+
+from tyro.conf import arg
+
+if TYPE_CHECKING:
+    from ..dp.correlation import Plan
+
+EPOCHS = 10
+FEWEST_STEPS, MOST_PER_EPOCH = 50, 512  # of the batch sizes that are compared
+NEARLY = 1.1  # the error that more steps are worth
+
+
+@dataclass
+class Epsilon:
+    """ε from the noise, the noise from ε, or the best batch size and noise for a budget."""
+
+    noise_multiplier: Annotated[float | None, arg(aliases=["--sigma"])] = None
+    epsilon: float | None = None
+    """The target, in place of --noise-multiplier."""
+    delta: float = 1e-5
+    sample_rate: float | None = None
+    """Or give --batch-size and --dataset-size."""
+    batch_size: int | None = None
+    """Without it, --dataset-size and --epsilon compare batch sizes and recommend one."""
+    dataset_size: Annotated[int | None, arg(aliases=["--units"])] = None
+    """The number of units: rows, or people."""
+    steps: int | None = None
+    """Or give --epochs, which in a comparison are 10 by default."""
+    epochs: float | None = None
+    accountant: Literal["pld", "rdp"] = "pld"
+    noise: Literal["independent", "correlated", "auto"] | None = None
+    """By default independent, and in a comparison auto."""
+    plot: str | None = None
+    """A new .png, .svg or .pdf file for the comparison's errors against the batch size."""
+
+    def run(self) -> dict[str, Any]:
+        from ..dp.accounting import check_target
+
+        if (self.epsilon is None) == (self.noise_multiplier is None):
+            raise ValueError("give either --noise-multiplier or --epsilon")
+        check_target(1 if self.epsilon is None else self.epsilon, self.delta)
+        if not 0 <= (self.epochs or 0) < math.inf or not 0 <= (self.steps or 0) <= 10**18:
+            raise ValueError("--epochs and --steps must be at least 0")
+        if self.epsilon and self.dataset_size and self.sample_rate is self.batch_size is None:
+            return self._compared(self.epsilon, self.dataset_size)
+        if self.plot:
+            raise ValueError(
+                "--plot draws a comparison: give --dataset-size and --epsilon, and no batch"
+            )
+        if (self.steps is None) == (self.epochs is None):
+            raise ValueError("give either --steps or --epochs")
+        if self.sample_rate is not None and self.batch_size is None:
+            rate = self.sample_rate
+        elif self.sample_rate is None and self.batch_size and self.dataset_size:
+            rate = self.batch_size / self.dataset_size
+        else:
+            raise ValueError("give either --sample-rate, or --batch-size and --dataset-size")
+        if not 0 < rate <= 1:
+            raise ValueError("the sample rate must be above 0 and at most 1")
+        steps = math.ceil(self.epochs / rate - 1e-9) if self.epochs is not None else self.steps
+        return self._answer(rate, steps or 0, self.noise or "independent")
+
+    def _plan(self, rate: float, steps: int, noise: str) -> tuple["Plan", float]:
+        from ..dp import planning
+        from ..dp.accounting import Accountant
+        from ..dp.correlation import Plan
+        from ..ops import _checks as check
+
+        spent, per_epoch = (
+            planning.after(Accountant(self.accountant), self.delta),
+            math.ceil(1 / rate - 1e-9),
+        )
+        if self.epsilon is None:
+            check.non_negative("noise_multiplier", sigma := self.noise_multiplier or 0.0)
+            plan = planning.given(
+                noise if steps else "independent", Plan(sigma, rate, steps), per_epoch, self.delta
+            )
+        else:
+            check.positive("steps" if self.epochs is None else "epochs", steps)
+            sizes = {"rate": rate, "per_epoch": per_epoch, "steps": steps}
+            plan = planning.plan(noise, spent, epsilon=self.epsilon, delta=self.delta, **sizes)  # type: ignore[arg-type]
+        return plan, spent(plan)
+
+    def _answer(self, rate: float, steps: int, noise: str) -> dict[str, Any]:
+        plan, epsilon = self._plan(rate, steps, noise)
+        found = {"epsilon": epsilon, "delta": self.delta, **plan.figures(), "steps": steps}
+        return found | {"accountant": self.accountant, "error": plan.error()}
+
+    def _compared(self, epsilon: float, units: int) -> dict[str, Any]:
+        """The error is the noise that piles up over the gradients that do, if these all agree."""
+        from ..dp import planning
+        from ..report import plots
+        from ..runtime import storage
+
+        epochs = math.ceil(EPOCHS if self.epochs is None else self.epochs)
+        if self.steps is not None or units < 1 or not 1 <= epochs <= 10**4:
+            raise ValueError(
+                "a comparison takes a positive --dataset-size, and up to 10,000 --epochs"
+            )
+        path = storage.new_file(self.plot, "") if self.plot else None
+        if path and path.suffix.lower() not in (".png", ".svg", ".pdf"):
+            raise ValueError("--plot must name a .png, .svg or .pdf file")
+        rows = []
+        for count in (2**power for power in range(10) if 2**power <= min(units, MOST_PER_EPOCH)):
+            plans = (
+                []
+                if self.noise == "correlated"
+                else [self._plan(1 / count, count * epochs, "independent")[0]]
+            )
+            if self.noise != "independent":
+                plans.append(planning.estimate(count, count * epochs, epsilon, self.delta))
+            for plan in plans:
+                own = {
+                    "batch_size": math.ceil(units / count),
+                    "steps": plan.steps,
+                    "noise": plan.noise,
+                }
+                rows.append(
+                    own | {"noise_multiplier": plan.sigma, "error": plan.error() / (units * epochs)}
+                )
+        enough = [r for r in rows if r["steps"] >= min(FEWEST_STEPS, rows[-1]["steps"])]
+        least = min(row["error"] for row in enough)
+        best = max((r for r in enough if r["error"] <= NEARLY * least), key=lambda r: r["steps"])
+        answer = self._answer(epochs / best["steps"], best["steps"], self.noise or "auto")
+        answer |= {
+            "batch_size": best["batch_size"],
+            "epochs": epochs,
+            "error": answer["error"] / (units * epochs),
+        }
+        if path:
+            series = {
+                noise: [(r["batch_size"], r["error"]) for r in rows if r["noise"] == noise]
+                for noise in dict.fromkeys(row["noise"] for row in rows)
+            }
+            series["recommended"] = [(answer["batch_size"], answer["error"])]
+            plots.trade_off("batch size", "noise over signal", series).savefig(path)
+        return answer | ({"plot": str(path)} if path else {}) | {"choices": rows}
