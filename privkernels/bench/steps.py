@@ -117,8 +117,9 @@ class Workload:
         """With correlated noise on one bin, or for one band DP-SGD's step on a full batch."""
         parts, plan = self._parts(), Plan(1.0, 1.0, 10**9, Correlation(1, bands, 0.5))
         whole = TensorDataset(torch.arange(len(self.x), device="cpu"))
+        parts["data_loader"] = DataLoader(whole, len(whole))
         model, optimizer, loader = PrivacyEngine().make_private(
-            **parts | {"data_loader": DataLoader(whole, len(whole))},
+            **parts,
             noise_multiplier=1.0,
             max_grad_norm=1.0,
             _plan=plan if bands > 1 else None,

@@ -104,7 +104,7 @@ class Epsilon:
         path = storage.new_file(self.plot, "") if self.plot else None
         if path and path.suffix.lower() not in (".png", ".svg", ".pdf"):
             raise ValueError("--plot must name a .png, .svg or .pdf file")
-        rows = []
+        rows: list[dict[str, Any]] = []
         for count in (2**power for power in range(10) if 2**power <= min(units, MOST_PER_EPOCH)):
             plans = (
                 []

@@ -1,4 +1,4 @@
-"""Resizing images, and augmenting them from given random words, which a private run keeps secret."""
+"""Resizing images, and augmenting them from random words that a private run keeps secret."""
 
 import dataclasses
 import math

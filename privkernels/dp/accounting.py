@@ -81,7 +81,7 @@ class Accountant:
         """Charges these steps of a correlated run, if they are not yet charged."""
         spans = self.runs.setdefault(run, CorrelatedRun(plan, {})).spans
         if _steps(end) > _steps(first):
-            spans[span] = max(spans.get(span, ()), (first, end))
+            spans[span] = max(spans.get(span, (0, 0)), (first, end))
 
     def mechanism(self) -> str:
         return self._mechanism

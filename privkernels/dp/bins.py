@@ -79,7 +79,7 @@ class _Mixture:
                 logs = self._factor @ noise
                 logs += tilted[own].T
                 logs -= self._halves
-                powers = [t * logs - t * (t - 1) * self._halves for t in np.float32(others)]
+                powers = [t * logs - t * (t - 1) * self._halves for t in map(float, others)]
                 found.append([*map(_log_mean_exp, [logs, *powers])])
         return np.concatenate(found, 1, dtype=np.float64)
 
@@ -162,7 +162,7 @@ def _bounds(release: Release, delta: float, work: int) -> _Bounds:
         losses, ratios = mixture.sample(size, tilt, tilt)
         # By Jensen's inequality, no sample beyond a level weighs more than this.
         heaviest = tilt * (tilt - 1) * mu**2 / 2 - tilt * levels
-        places = levels.searchsorted(losses)
+        places = np.asarray(levels.searchsorted(losses))
         chances = _mean_bounds(places, -ratios, heaviest, risk)
         low = np.maximum(low, -ndtri_exp(chances.clip(max=0)))
     return _Bounds(levels, low, high, mu)

@@ -67,10 +67,10 @@ def plan(
     `rate`, and correlated noise has a bin for each of an epoch's steps."""
     check.one_of("noise", noise, NOISES)
 
-    def calibrated(draft: Plan, *options: float) -> Plan:
+    def calibrated(draft: Plan, *options: Any) -> Plan:
         sigma = accounting.calibrate(
             lambda own: spent(draft._replace(sigma=own)), epsilon, *options
-        )  # type: ignore[arg-type]
+        )
         return draft._replace(sigma=sigma)
 
     def correlated() -> Plan:

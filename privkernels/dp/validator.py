@@ -86,7 +86,7 @@ def freeze_batch_norm(module: Module) -> Module:
     """Keeps every BatchNorm in eval mode, whatever `train()` is called later, and returns `module`.
 
     The layers then use their running statistics, and mix no examples. Their weights still train,
-    and the names in `state_dict()` stay. Those statistics count as public, as a pretrained model's are.
+    and the names in `state_dict()` stay. Those statistics count as public.
 
     Raises:
         UnsupportedModuleError: a BatchNorm has no running statistics.
@@ -94,7 +94,7 @@ def freeze_batch_norm(module: Module) -> Module:
     layers = [layer for layer in module.modules() if isinstance(layer, _BatchNorm)]
     if not all(layer.track_running_stats for layer in layers):
         raise UnsupportedModuleError(
-            "a BatchNorm without running statistics has none to freeze: use ModuleValidator.fix(model)"
+            "a BatchNorm without running statistics cannot be frozen: use ModuleValidator.fix"
         )
     for layer in layers:
         layer.training = False

@@ -148,7 +148,7 @@ class Probe(Classifier):
         return f"{digest.hexdigest()[:32]}.npy"
 
     def _computed(self, x: Any) -> tuple[np.ndarray | None, np.ndarray]:
-        """The features, and the order that they are in. A text is padded by its own length alone."""
+        """The features' order, and the features. A text is padded by its own length alone."""
         order, groups, most = None, [np.arange(len(x))], [IMAGES]
         if self.body.tokenise:
             lengths = torch.cat([(part != PADDING).sum(1) for part in x.split(2**16)]).numpy()

@@ -9,10 +9,10 @@ V = TypeVar("V")
 FROM_PYTHON = "(given in Python)"
 # Beyond these a setting is a mistake, which would otherwise show only when time or memory ran out.
 LIMITS = {
-    "epochs": 10**6, "steps": 10**9, "image_size": 4096, "resolution": 4096, "max_tokens": 2**20, "lora_rank": 4096,
+    "epochs": 10**6, "steps": 10**9, "image_size": 4096, "max_tokens": 2**20, "lora_rank": 4096,
     "augmentation_multiplicity": 1024, "rows_per_unit": 10**6, "noise_multiplier": 1e9,
     "epsilon": 1e6, "max_grad_norm": 1e30, "lr": 1e30, "devices": 4096, "powers": 10**4,
-    "submodels": 10**4, "teacher_epochs": 10**6,
+    "submodels": 10**4, "teacher_epochs": 10**6, "resolution": 4096,
 }  # fmt: skip
 
 
@@ -43,7 +43,7 @@ class RunConfig:
     """Whether a CSV file's quoted cells may hold line breaks, where its quotes leave a doubt."""
     model: str | None = None
     """table, linear, mlp, cnn, scattering, resnet18, resnet20, wrn-16-4, vit, words, hf:NAME,
-    timm:NAME or MODULE:FUNCTION. This and every other setting left at None is chosen to suit the data."""
+    timm:NAME or MODULE:FUNCTION. Any setting left at None is chosen to suit the data."""
     epochs: int | None = None
     batch_size: int | None = None
     """Examples per step; under Poisson sampling, their expected number."""

@@ -266,7 +266,8 @@ def _choices(asked: TrainConfig, config: TrainConfig, classifier: Classifier) ->
     }
     side = f", at {classifier.resolution} pixels" if classifier.resolution else ""
     return [
-        f"Training {trained[way]} of {config.model}{side}. --finetune head, lora or full overrides that."
+        f"Training {trained[way]} of {config.model}{side}. "
+        "--finetune head, lora or full overrides that."
     ]
 
 

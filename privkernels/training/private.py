@@ -105,7 +105,7 @@ class Private(Rule[P, T]):
             accountant=Accountant(config.accountant),
             stream=self.stream,
         )
-        self._sampler = self._mechanism.sampler
+        self._sampler: Any = self._mechanism.sampler
         self._sampler.expected = task.size * self._sampler.rate  # the true count is secret
         self._private = DPOptimizer(optimizer, module, self._mechanism, loss_reduction="mean")
         self._sharded = is_sharded(module)

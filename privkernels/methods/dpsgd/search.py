@@ -34,7 +34,7 @@ MOST_TRIALS = 100
 
 
 def _searched(setup: Setup, factors: Sequence[float], share: float) -> dict[str, Any]:
-    """The trials are scored, with noise, on the training data, which so small an ε cannot overfit."""
+    """Trials get noised scores on the training data, which so small an ε cannot overfit."""
     config, task, count = setup.config, setup.train, len(factors)
     budget, each = budget_of(config), share * (1 - FOR_SCORES) / count
     rate, steps = config.batch_size / task.size, total_steps(config, task.size)
