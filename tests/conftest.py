@@ -1,5 +1,7 @@
 import contextlib
+import dataclasses
 import gc
+import importlib.util
 import json
 import os
 
@@ -54,6 +56,34 @@ def _each_figure_drawn_once():
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(Page, "figure", figure)
+        yield
+
+
+@pytest.fixture(autouse=True, scope="session")
+def _quicker_interpreter():
+    """Triton's interpreter spends most of its time patching the language again in every call of a
+    device function, and on overflow checks whose assertions are off."""
+    if os.environ.get("TRITON_INTERPRET") != "1" or not importlib.util.find_spec("triton"):
+        yield
+        return
+    from triton.runtime import interpreter
+
+    patch_language, launch = interpreter._patch_lang, interpreter.GridExecutor.__call__
+    builder, scopes = interpreter.interpreter_builder, {}
+
+    def once(function):
+        if function.__module__ not in scopes:
+            scopes[function.__module__] = patch_language(function)
+        return scopes[function.__module__]
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(interpreter, "_patch_lang", once)
+        patch.setattr(
+            interpreter.GridExecutor, "__call__", lambda *a, **k: scopes.clear() or launch(*a, **k)
+        )
+        patch.setattr(
+            builder, "options", dataclasses.replace(builder.options, sanitize_overflow=False)
+        )
         yield
 
 

@@ -9,7 +9,7 @@ from privkernels.training.setup import Given
 
 
 def prepared(path, **settings):
-    reader = Labelled(PlainConfig(data=str(path), image_size=8, **settings), Given())
+    reader = Labelled(PlainConfig(data=str(path), image_size=8, resolution=0, **settings), Given())
     manifest = reader.prepare().manifest
     return manifest, *reader.parse(manifest)
 

@@ -66,7 +66,7 @@ def test_scattering_against_scipy():
         real, imaginary = np.split(
             np.array([ndimage.correlate(plane, f, mode="nearest") for f in bank]), 2
         )
-        return np.hypot(real, imaginary)[:, :: 2**scale, :: 2**scale]
+        return np.sqrt(real**2 + imaginary**2 + 1e-8)[:, :: 2**scale, :: 2**scale]
 
     def averaged(maps, stride):
         rows, columns = (scattering.averages(side, stride).numpy() for side in image.shape)
