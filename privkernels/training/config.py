@@ -217,7 +217,8 @@ class PrivateConfig(RunConfig):
     """The noise's standard deviation over the clip norm, in place of --epsilon."""
     noise: Literal["independent", "correlated", "auto"] | None = None
     """independent is DP-SGD's. correlated takes back most of the earlier steps' noise, which pays
-    with few epochs of many steps. auto picks by the predicted error."""
+    with few epochs of many steps. auto picks by the predicted error, and is the default for SGD
+    from scratch on over 10,000 units, with up to 5 epochs of 32 steps or more."""
     average: float | None = None
     """Share of the last steps whose weights are averaged for the final model."""
     max_grad_norm: float | None = None

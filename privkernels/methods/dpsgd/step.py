@@ -2,9 +2,9 @@ import dataclasses
 import math
 from typing import Any
 
-from ...dp.correlation import Plan
 from ...tasks.language import Language
 from ...tasks.supervised import Supervised
+from ...tasks.task import Task
 from ...training.config import chosen
 from ...training.private import Private, plan_of, with_budget
 from ...training.trainer import Method
@@ -46,13 +46,21 @@ def _for_probe(config: DPSGDConfig, task: Supervised) -> DPSGDConfig:
     )
 
 
-def _rate(config: DPSGDConfig, size: int, plan: Plan, drift: float, longest: float) -> float:
+def _rate(config: DPSGDConfig, task: Task, drift: float, longest: float) -> float:
     """SGD's. `longest` bounds a step, with momentum, in which all examples pull the same way."""
-    bound, sigma = chosen(config.max_grad_norm), plan.drift()[-1] / plan.steps**0.5
-    least = 0.7 * sigma / plan.sigma
-    noise = max(least, sigma) * bound / (plan.rate * size)
-    rate = drift / (noise * plan.steps**0.5)
-    return float(min(rate, longest / bound / (1 - config.momentum)) * (1 - config.momentum))
+    usual = plan_of(dataclasses.replace(config, noise="independent"), task)
+    bound, sigma, root = chosen(config.max_grad_norm), max(0.7, usual.sigma), usual.steps**0.5
+    if (plan := plan_of(config, task)).correlation:
+        # Less noise bears a higher rate, but a CNN lost all the gain at the whole ratio.
+        sigma = math.sqrt(sigma * plan.drift()[-1] / root)
+    rate = drift / (sigma * bound / chosen(config.batch_size) * root)
+    return min(rate, longest / bound / (1 - config.momentum)) * (1 - config.momentum)
+
+
+def _gains_from_correlation(config: DPSGDConfig, task: Task) -> bool:
+    """Where the measured accuracy agreed with the predicted error: docs/correlated.md."""
+    short = chosen(config.epochs) <= 5 and task.size >= 32 * chosen(config.batch_size)
+    return short and task.size > LARGE and config.optimizer == "sgd" and not task.pretrained
 
 
 def _complete(config: DPSGDConfig, task: Supervised | Language) -> DPSGDConfig:
@@ -76,12 +84,12 @@ def _complete(config: DPSGDConfig, task: Supervised | Language) -> DPSGDConfig:
         optimizer=config.optimizer or ("adamw" if pretrained else "sgd"),
         max_grad_norm=config.max_grad_norm or (TABLE_BOUND if exact else 0.1),
     )
-    if filled.noise == "auto":
-        filled.noise = plan_of(filled, task).noise  # type: ignore[assignment]
+    if filled.noise == "auto" or (not config.noise and _gains_from_correlation(filled, task)):
+        filled.noise = plan_of(dataclasses.replace(filled, noise="auto"), task).noise  # type: ignore[assignment]
     if filled.lr is None and filled.optimizer == "adamw":
         filled.lr = 2e-3 if pretrained and not config.lora_rank else 3e-3
     elif filled.lr is None:
-        filled.lr = _rate(filled, size, plan_of(filled, task), drift, longest)
+        filled.lr = _rate(filled, task, drift, longest)
     return filled
 
 
