@@ -8,6 +8,9 @@ import dp_accounting as dp
 import pytest
 
 import privkernels as pk
+from privkernels.dp.accounting import joint_epsilon
+from privkernels.dp.bins import Release
+from privkernels.dp.correlation import Correlation
 from privkernels.dp.mechanism import Mechanism
 from privkernels.training.trainer import Trainer
 
@@ -38,6 +41,13 @@ def test_a_correlated_run_resumes_to_the_same_weights(cli):
     stopped(cli, f"{CORRELATED} --noise-seed 0 --out r", 6)
     assert cli("train dpsgd --resume --out r --noise-seed 0")["epsilon"] == whole["epsilon"]
     assert Path("r/model.safetensors").read_bytes() == Path("whole/model.safetensors").read_bytes()
+    own = whole["correlation"]
+    asked = f"--sigma {whole['noise_multiplier']} --batch-size 400 --units 1437 --epochs 3"
+    asked += f" --noise correlated --bands {own['bands']} --decay {own['decay']}"
+    assert cli(f"epsilon {asked}")["epsilon"] == whole["epsilon"]
+    twice = Release(whole["noise_multiplier"], Correlation(**own), ((0, 12), (0, 12)))
+    total = cli("compare r whole")["totals"][0]["epsilon_if_not_seeded"]  # with the same bins
+    assert total == joint_epsilon((), (twice,), 1e-5, "pld")
     assert 0 < cli("audit membership r --shadows 0")["epsilon_lower_bound"] < 6
 
 
@@ -84,6 +94,12 @@ def test_a_tuned_run_resumes_with_its_cost_and_without_another_search(cli, comma
     assert composed([run]) < 2.7 < 2.95 < found["epsilon"] <= 3
 
 
+def test_a_seeded_search_never_becomes_private(cli, refusal):
+    stopped(cli, "tune dpsgd --epochs 1 --accountant rdp --factors 1 2 --noise-seed 0 --out r", 0)
+    Path("r/private/checkpoint.safetensors").unlink()
+    assert "noise_seed must be given" in refusal("train dpsgd --resume --out r")
+
+
 def test_compare_adds_up_runs_on_the_same_data(cli):
     runs = [cli(f"train dpsgd --epochs 1 --model linear --epsilon {e} --out {e}") for e in (1, 2)]
     total = cli("compare 1 2 ./2")
@@ -108,4 +124,5 @@ def test_planning_recommends_a_batch_and_a_noise(cli, refusal):
     assert len(found["choices"]) == 10
     assert Path("plan.png").read_bytes().startswith(b"\x89PNG")
     assert "plan.png" in refusal("epsilon --units 16 --epsilon 8 --plot plan.png")
+    assert "--bands" in refusal("epsilon --sigma 1 --sample-rate 0.1 --steps 9 --noise correlated")
     assert "no batch" in refusal("epsilon --sigma 1 --sample-rate 0.1 --steps 1 --plot other.png")

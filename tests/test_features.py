@@ -189,7 +189,7 @@ def test_a_model_with_no_linear_head_is_trained_whole(tiny):
 def test_a_body_that_mixes_rows_is_refused():
     body = Classifier(nn.Sequential(nn.Linear(3, 2)), lambda module, x: module(x - x.mean(0) + 1))
     with pytest.raises(ValueError, match="rest of the batch"):
-        Probe.on(body).encode(np.random.default_rng(0).normal(size=(9, 3)))
+        Probe.on(body).encode(np.zeros((9, 3)))
 
 
 @pytest.mark.parametrize("kind", KINDS)

@@ -34,6 +34,10 @@ class Epsilon:
     accountant: Literal["pld", "rdp"] = "pld"
     noise: Literal["independent", "correlated", "auto"] | None = None
     """By default independent, and in a comparison auto."""
+    bands: int | None = None
+    """With --noise-multiplier and correlated noise, the run's own, from its `correlation`."""
+    decay: float | None = None
+    """Likewise."""
     plot: str | None = None
     """A new .png, .svg or .pdf file for the comparison's errors against the batch size."""
 
@@ -45,6 +49,14 @@ class Epsilon:
         check_target(1 if self.epsilon is None else self.epsilon, self.delta)
         if not 0 <= (self.epochs or 0) < math.inf or not 0 <= (self.steps or 0) <= 10**18:
             raise ValueError("--epochs and --steps must be at least 0")
+        own = self.epsilon is None and self.noise in ("correlated", "auto")
+        if {self.bands is not None, self.decay is not None} != {own} or (
+            own and self.noise == "auto"
+        ):
+            raise ValueError(
+                "--noise correlated with --noise-multiplier, and nothing else, takes --bands and "
+                "--decay, on which its ε depends; --noise auto needs --epsilon"
+            )
         if self.epsilon and self.dataset_size and self.sample_rate is self.batch_size is None:
             return self._compared(self.epsilon, self.dataset_size)
         if self.plot:
@@ -61,13 +73,16 @@ class Epsilon:
             raise ValueError("give either --sample-rate, or --batch-size and --dataset-size")
         if not 0 < rate <= 1:
             raise ValueError("the sample rate must be above 0 and at most 1")
-        steps = math.ceil(self.epochs / rate - 1e-9) if self.epochs is not None else self.steps
-        return self._answer(rate, steps or 0, self.noise or "independent")
+        noise, per_epoch = self.noise or "independent", 1 / rate
+        if noise != "independent":  # an epoch has a step for each bin
+            per_epoch = math.ceil(per_epoch - 1e-9)
+        steps = math.ceil(self.epochs * per_epoch - 1e-9) if self.epochs is not None else self.steps
+        return self._answer(rate, steps or 0, noise)
 
     def _plan(self, rate: float, steps: int, noise: str) -> tuple["Plan", float]:
         from ..dp import planning
         from ..dp.accounting import Accountant
-        from ..dp.correlation import Plan
+        from ..dp.correlation import Correlation, Plan
         from ..ops import _checks as check
 
         spent, per_epoch = (
@@ -76,9 +91,15 @@ class Epsilon:
         )
         if self.epsilon is None:
             check.non_negative("noise_multiplier", sigma := self.noise_multiplier or 0.0)
-            plan = planning.given(
-                noise if steps else "independent", Plan(sigma, rate, steps), per_epoch, self.delta
-            )
+            plan = Plan(sigma, rate, steps)
+            if noise == "correlated":
+                planning.check_length(max(steps, per_epoch))
+                plan = Plan(
+                    sigma,
+                    1 / per_epoch,
+                    steps,
+                    Correlation(per_epoch, self.bands or 0, self.decay or 0),
+                )
         else:
             check.positive("steps" if self.epochs is None else "epochs", steps)
             sizes = {"rate": rate, "per_epoch": per_epoch, "steps": steps}

@@ -59,15 +59,20 @@ def _total(paths: Sequence[str | Path]) -> dict[str, Any]:
     )
     largest = max(metrics["delta"] for _, metrics in runs)
     left = largest - sum(cost["delta"] for cost, _ in costs)
+    names = [metrics["bins_name"] for _, metrics in runs if "bins_name" in metrics]
+    forked = len(set(names)) < len(names)  # copies of one unfinished run share their secret bins
     if fixed and len(runs) > 1 and left > largest / 2:
-        history: tuple[Any, ...] = ()
-        releases: tuple[Any, ...] = ()
-        for _, metrics in runs:
-            steps, own = accounting.parts_of(Plan.of(metrics), metrics["steps"])
-            history += *map(tuple, metrics.get("earlier_releases", ())), *steps
-            releases += own
-        if (joint := accounting.joint_epsilon(history, releases, left, "pld")) < epsilon:
+        ledger = accounting.Accountant()
+        for number, (_, metrics) in enumerate(runs):
+            ledger._history.extend(map(tuple, metrics.get("earlier_releases", ())))  # type: ignore[arg-type]
+            if (plan := Plan.of(metrics)).correlation:
+                ledger.cover(metrics["bins_name"], plan, str(number), 0, plan.steps)
+            else:
+                ledger._history.append(plan[:3])
+        if (joint := ledger.get_epsilon(left)) < epsilon or forked:
             epsilon, delta, by = joint, largest, "composing their privacy loss distributions"
+    elif forked:
+        return found | {"by": "nothing: they are copies of one run, and share its secret bins"}
     if not all(metrics["private"] for _, metrics in runs):
         return found | {
             "epsilon_if_not_seeded": epsilon,

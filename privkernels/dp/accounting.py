@@ -6,6 +6,7 @@ import functools
 import logging
 import math
 import os
+import warnings
 import weakref
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -54,7 +55,7 @@ class Accountant:
 
     def __init__(self, mechanism: str = "pld") -> None:
         self._mechanism = accountant_name(mechanism)
-        self.history: list[Entry] = []
+        self.history = []
         self.runs: dict[str, CorrelatedRun] = {}
         self.position: dict[str, Any] | None = None  # of the latest correlated step, for resuming
         self.unit: str | None = None  # "row" or "person"
@@ -65,17 +66,35 @@ class Accountant:
         self.name = os.urandom(8).hex()
         self._inherited: dict[str, Counter[tuple[float, float]]] = {}
 
+    @property
+    def history(self) -> list[Entry]:
+        if self.runs:
+            warnings.warn(
+                "history leaves out the steps with correlated noise, so an ε from it is too small: "
+                "use state_dict() and load_state_dict()",
+                stacklevel=2,
+            )
+        return self._history
+
+    @history.setter
+    def history(self, entries: list[Entry]) -> None:
+        vars(self)["history"] = entries
+
+    @property
+    def _history(self) -> list[Entry]:
+        return vars(self)["history"]
+
     def step(self, *, noise_multiplier: float, sample_rate: float) -> None:
         self._append(float(noise_multiplier), float(sample_rate), 1)
 
     def _append(self, sigma: float, rate: float, steps: int) -> None:
-        if self.history and tuple(self.history[-1][:2]) == (sigma, rate):
-            steps += self.history.pop()[2]
-        self.history.append((sigma, rate, steps))
+        if self._history and tuple(self._history[-1][:2]) == (sigma, rate):
+            steps += self._history.pop()[2]
+        self._history.append((sigma, rate, steps))
 
     def __len__(self) -> int:
         spans = (span for run in self.runs.values() for span in run.spans.values())
-        return sum(steps for *_, steps in self.history) + sum(end - first for first, end in spans)
+        return sum(steps for *_, steps in self._history) + sum(end - first for first, end in spans)
 
     def cover(self, run: str, plan: Plan, span: str, first: int, end: int) -> None:
         """Charges these steps of a correlated run, if they are not yet charged."""
@@ -127,11 +146,11 @@ class Accountant:
         return attack_success(*self.parts())
 
     def parts(self) -> tuple[tuple[Entry, ...], tuple[Release, ...]]:
-        history = tuple((sigma, rate, steps) for sigma, rate, steps in self.history)
+        history = tuple((sigma, rate, steps) for sigma, rate, steps in self._history)
         return history, tuple(run.release() for run in self.runs.values())
 
     def _signed(self) -> dict[str, Counter[tuple[float, float]]]:
-        own = _totals(self.history)
+        own = _totals(self._history)
         for steps in self._inherited.values():
             own -= steps
         return {**self._inherited, self.name: own} if own else dict(self._inherited)
@@ -147,7 +166,7 @@ class Accountant:
         }
         return {
             **({"runs": runs, "position": self.position} if runs else {}),
-            "history": list(self.history),
+            "history": list(self._history),
             "mechanism": self._mechanism,
             "signed": signed,
             "unit": self.unit,
@@ -174,8 +193,8 @@ class Accountant:
                     self._append(*setting, count)
                 if name != self.name:
                     self._inherited[name] = counted + new
-        elif not _extends(self.history, saved):  # Opacus's, or one from before they were signed
-            self.history = saved if _extends(saved, self.history) else saved + self.history
+        elif not _extends(self._history, saved):  # Opacus's, or one from before they were signed
+            self.history = saved if _extends(saved, self._history) else saved + self._history
         self.unit = unit if saved or runs else self.unit
         self.caveats |= set(state_dict.get("caveats", ()))
 

@@ -11,6 +11,7 @@ import numpy as np
 
 from ..ops.noise import NoiseStream
 from ..runtime import storage
+from . import order
 from .clipping import AdaptiveClipping
 from .correlation import Plan
 from .errors import PrivacyError
@@ -47,7 +48,7 @@ class BinSampler(PoissonSampler):
 
     def pieces(self, parts: Any) -> list[Piece]:
         found = super().pieces(parts)
-        found[0].draw.turn = self._turn - 1
+        found[0].draw.turn, found[0].draw.bins = self._turn - 1, self._members
         return found
 
     def hand_out(self, piece: Piece) -> None:
@@ -55,7 +56,11 @@ class BinSampler(PoissonSampler):
         self._handed = piece.draw.turn + 1
 
     def _is_due(self, draw: Draw) -> bool:
-        return draw.sampler is self and not draw.stepped and not (draw.turn - self.due) % self.bins
+        return (
+            draw.bins is self._members
+            and not draw.stepped
+            and not (draw.turn - self.due) % self.bins
+        )
 
     def _in_turn(self) -> list[Draw]:
         return [*filter(self._is_due, super()._in_turn())]
@@ -78,22 +83,22 @@ def key_folder() -> Path:
 class CorrelatedMechanism(Mechanism):
     """`key` fixes the bins, and with a public name each step's draw. The ledger has the names of
     the latest draws, so the key is all the secret that a resumed run needs, and the draws to come
-    get new names. Only with `keeps_key` does it save that key itself."""
+    get new names. Given the user's `dataset`, it saves that key itself, with marks of the order."""
 
     sampler: BinSampler
 
     def __init__(
-        self, sampler: BinSampler, plan: Plan, key: NoiseStream, keeps_key: bool, **parts: Any
+        self, sampler: BinSampler, plan: Plan, key: NoiseStream, dataset: Any, **parts: Any
     ) -> None:
         if isinstance(parts["clipping"], AdaptiveClipping):
             raise PrivacyError("correlated noise needs a fixed bound: use flat clipping")
-        self.plan, self._bound, self._keeps_key = plan, parts["max_grad_norm"], keeps_key
+        self.plan, self._bound, self._dataset = plan, parts["max_grad_norm"], dataset
         super().__init__(sampler, noise_multiplier=plan.sigma, **parts)
         self._adopt(key)
         self.seek(0)
 
     def _adopt(self, key: NoiseStream) -> None:
-        self._key, self._run = key, _name(key._child("name"))
+        self._key, self.run = key, _name(key._child("name"))
         self.sampler.assign(key._child("bins"))
 
     def seek(self, step: int, recent: tuple[str, ...] = ()) -> None:
@@ -115,7 +120,7 @@ class CorrelatedMechanism(Mechanism):
         assert self.plan.correlation
         step, name, weights = self.sampler.due, _name(self.stream), self.plan.correlation.weights()
         self._span = self._span or (name, step)
-        self.accountant.cover(self._run, self.plan, *self._span, step + 1)
+        self.accountant.cover(self.run, self.plan, *self._span, step + 1)
         if self.stream.seeded or self._key.seeded:
             self.note("seeded")
         own, *earlier = (self._key._child(f"noise {each}") for each in (name, *self._recent))
@@ -125,17 +130,20 @@ class CorrelatedMechanism(Mechanism):
         return own
 
     def _note_position(self) -> None:
-        position = {"run": self._run, "step": self.sampler.due, "recent": [*self._recent]}
-        self.accountant.position = position
+        position = {"run": self.run, "step": self.sampler.due, "recent": [*self._recent]}
+        self.position = self.accountant.position = position
 
     def secret(self) -> dict[str, Any]:
         """Whoever reads it can remove the noise."""
         sampler = self.sampler
-        units = [sampler.count, sampler.units and sampler.units.fingerprint()]
-        return {"key": self._key.state_dict(), "units": units}
+        units = [sampler.units.fingerprint(), sampler.units.names()] if sampler.units else []
+        marks = self._dataset is not None and order.marks(self._dataset)
+        return {"key": self._key.state_dict(), "units": [sampler.count, *units], "order": marks}
 
     def load_secret(self, secret: Mapping[str, Any]) -> None:
-        if list(secret["units"]) != self.secret()["units"]:
+        own = self.secret()
+        moved = own["order"] and secret["order"] and not order.agree(secret["order"], own["order"])
+        if list(secret["units"]) != own["units"] or moved:
             raise PrivacyError(
                 "cannot resume a run with correlated noise on other rows or units, whose bins "
                 "would differ: give the same data, in the same order"
@@ -144,8 +152,12 @@ class CorrelatedMechanism(Mechanism):
         self._adopt(key)
 
     def saving(self) -> None:
-        path = key_folder() / f"{self._run}.json"
-        if self._keeps_key and 0 < self.sampler.due < self.plan.steps and not path.exists():
+        path = key_folder() / f"{self.run}.json"
+        if (
+            self._dataset is not None
+            and 0 < self.sampler.due < self.plan.steps
+            and not path.exists()
+        ):
             path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
             storage.write_atomically(path, json.dumps(self.secret()).encode(), 0o600)
 
@@ -153,7 +165,7 @@ class CorrelatedMechanism(Mechanism):
         if not (position := ledger.get("position")):
             return
         saved = self.accountant.runs[position["run"]].plan
-        if position["run"] != self._run:
+        if position["run"] != self.run:
             if position["step"] >= saved.steps:
                 return
             if not saved.is_like(self.plan):
@@ -188,9 +200,9 @@ def _read_key(run: str) -> Any:
 
 
 def mechanism_for(
-    plan: Plan, sampler: PoissonSampler, key: NoiseStream, *, keeps_key: bool, **parts: Any
+    plan: Plan, sampler: PoissonSampler, key: NoiseStream, dataset: Any = None, **parts: Any
 ) -> Mechanism:
     if not plan.correlation:
         return Mechanism(sampler, noise_multiplier=plan.sigma, **parts)
     bins = BinSampler(sampler, plan.correlation.bins)
-    return CorrelatedMechanism(bins, plan, key, keeps_key, **parts)
+    return CorrelatedMechanism(bins, plan, key, dataset, **parts)

@@ -22,7 +22,7 @@ from .correlation import Plan
 from .errors import PrivacyError
 from .loader import PrivateLoader, make_sampler, plain_loader
 from .mechanism import unsampled_sensitivity
-from .optimizer import DPOptimizer, is_sharded
+from .optimizer import DPOptimizer, is_sharded, ledger_for
 from .sampling import PoissonSampler
 from .stand_in import to_standard_module as to_standard_module  # named by 0.1.0's pickles
 from .statement import statement
@@ -123,7 +123,7 @@ class PrivacyEngine:
             _plan or Plan(noise_multiplier, sampler.rate, 0),
             sampler,  # type: ignore[arg-type]
             root._child("correlated"),
-            keeps_key=True,
+            source.dataset,
             max_grad_norm=bound,
             clipping=rule,
             accountant=self.accountant,
@@ -256,7 +256,7 @@ class PrivacyEngine:
         state = {
             **(checkpoint_dict or {}),
             "module_state_dict": module.state_dict(**(module_state_dict_kwargs or {})),
-            "privacy_accountant_state_dict": self.accountant.state_dict(),
+            "privacy_accountant_state_dict": ledger_for(self.accountant, _unwrapped(module)),
         }
         parts = _given(optimizer, noise_scheduler, grad_clip_scheduler)
         state |= {name: part.state_dict() for name, part in parts.items()}
@@ -292,7 +292,8 @@ class PrivacyEngine:
         if isinstance(optimizer, DPOptimizer) and "adapted_max_grad_norm" in state:
             optimizer.max_grad_norm = state["adapted_max_grad_norm"]
         for private in self.accountant.optimizers:
-            private._resumed(state["privacy_accountant_state_dict"])
+            own = private._serves(_unwrapped(module))
+            private._resumed(state["privacy_accountant_state_dict"] if own else {})
         return state
 
     def _root_stream(self, generator: NoiseStream | torch.Generator | None) -> NoiseStream:

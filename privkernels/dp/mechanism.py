@@ -53,6 +53,7 @@ class Mechanism(Sink):
     """
 
     randomness: SecretGenerators
+    position: dict[str, Any] | None = None  # in a correlated run
 
     def __init__(
         self,

@@ -58,15 +58,24 @@ def _load_spending(accountant: Accountant, groups: list[dict[str, Any]]) -> dict
     return saved
 
 
+def ledger_for(accountant: Accountant, part: nn.Module | Optimizer) -> dict[str, Any]:
+    """Its state, with the position of this part's own run, since several may spend from it."""
+    state = accountant.state_dict()
+    if accountant.runs:
+        own = (each._mechanism.position for each in accountant.optimizers if each._serves(part))
+        state["position"] = next(own, None)
+    return state
+
+
 def _save_spending(optimizer: Optimizer, state: dict[str, Any]) -> None:
     _LEDGERS[optimizer].saving()
-    state["param_groups"][0][SPENT] = json.dumps(_LEDGERS[optimizer].state_dict())
+    state["param_groups"][0][SPENT] = json.dumps(ledger_for(_LEDGERS[optimizer], optimizer))
 
 
 def _resume(private: "weakref.ref[DPOptimizer]", optimizer: Optimizer, state: Any) -> None:
     """Before any load, through the wrapper or not."""
     saved = _load_spending(_LEDGERS[optimizer], state["param_groups"])
-    if (wrapper := private()) is not None:
+    if (wrapper := private()) is not None and not wrapper._model.released:
         wrapper._resumed(saved)
 
 
@@ -98,7 +107,9 @@ class DPOptimizer(Optimizer):
         self._step_hooks: list[Callable[[DPOptimizer], Any]] = []
         self._watch: Callable[[], Any] | None = None
         inherit_spending(mechanism.accountant, _innermost(optimizer), *module.modules())
-        mechanism.resume(_load_spending(mechanism.accountant, optimizer.param_groups))
+        saved = _load_spending(mechanism.accountant, optimizer.param_groups)
+        if _innermost(optimizer) not in _LEDGERS:  # or an earlier wrapper has gone on from there
+            mechanism.resume(saved)
         kind = PrivateModel
         if is_sharded(module):
             from .sharded import ShardedModel as kind  # type: ignore[assignment]
@@ -181,6 +192,10 @@ class DPOptimizer(Optimizer):
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         _load_spending(self._mechanism.accountant, state_dict["param_groups"])
         self.original_optimizer.load_state_dict(state_dict)
+
+    def _serves(self, part: nn.Module | Optimizer) -> bool:
+        own = self._model.module, _innermost(self.original_optimizer)
+        return any(part is each for each in own) and not self._model.released
 
     def _resumed(self, ledger: dict[str, Any]) -> None:
         """Even a seeded run must not replay its first steps' noise."""

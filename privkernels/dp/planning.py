@@ -17,11 +17,15 @@ FEWER_BANDS = 1.02  # each costs a draw of noise in every step, which must buy t
 WORTHWHILE = 0.9  # the most of DP-SGD's error for which "auto" takes correlated noise
 
 
+def check_length(steps: int) -> None:
+    if steps > MOST_STEPS:
+        raise ValueError(f"correlated noise takes at most {MOST_STEPS:,} steps, not {steps:,}")
+
+
 @functools.lru_cache(maxsize=32)
 def estimate(count: int, steps: int, epsilon: float, delta: float) -> Plan:
     """The correlation of least error for `count` bins, with about the noise that it needs."""
-    if steps > MOST_STEPS:
-        raise ValueError(f"correlated noise takes at most {MOST_STEPS:,} steps, not {steps:,}")
+    check_length(max(steps, count))
     noise = 1 / gaussian_mu(epsilon, delta)  # over the sensitivity; it varies little among them
 
     @functools.cache

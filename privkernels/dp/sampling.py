@@ -43,7 +43,7 @@ class Units:
     """The rows of each person. `ids` has one id for each row of the data set."""
 
     def __init__(self, ids: Any, rows: int, rows_per_unit: int) -> None:
-        self.codes = _codes(ids)
+        self.codes, self._ids = _codes(ids), ids
         if len(self.codes) != rows:
             raise ValueError(f"units has {len(self.codes)} ids for the data set's {rows} rows")
         self.rows_per_unit = rows_per_unit
@@ -56,6 +56,13 @@ class Units:
 
     def fingerprint(self) -> int:
         return zlib.crc32(self.codes.tobytes())
+
+    def names(self) -> int:
+        """A checksum of who they are, in their order. The codes say only which rows go together."""
+        firsts = self._rows[self._starts].tolist()
+        ids = self._ids.tolist() if hasattr(self._ids, "tolist") else list(self._ids)
+        named = (ids[row].item() if isinstance(ids[row], Tensor) else ids[row] for row in firsts)
+        return zlib.crc32("\0".join(map(str, named)).encode(errors="replace"))
 
     def choose(self, units: np.ndarray, stream: NoiseStream) -> tuple[np.ndarray, np.ndarray]:
         """Up to `rows_per_unit` rows of each unit, without replacement, and their counts."""
@@ -101,6 +108,7 @@ class Draw:
     number: int = 0  # counted as the loop receives them
     stepped: bool = False
     turn: int = 0  # the step that it is meant for, where that matters
+    bins: object = None  # from which it was taken
 
 
 class Records(Protocol):

@@ -33,7 +33,7 @@ def write_statement(folder: Path, engine: PrivacyEngine, privacy: Privacy) -> No
     """As JSON, and as a section of the model card."""
     ledger, text = engine.accountant, engine.statement(privacy.delta)
     epsilon, position = engine.get_epsilon(privacy.delta), ledger.position
-    plans = [run.plan for run in ledger.runs.values()] + [Plan(*own) for own in ledger.history]
+    plans = [run.plan for run in ledger.runs.values()] + [Plan(*own) for own in ledger._history]
     last = ledger.runs[position["run"]].plan if position else plans[-1]
     content = {
         "private": epsilon < math.inf and "seeded" not in ledger.caveats,

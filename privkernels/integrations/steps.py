@@ -196,7 +196,7 @@ class PrivateSteps:
         if not len(ledger) or not left:
             return planned(ledger, left), False
         whole = planned(accounting.Accountant(ledger.mechanism()), self.steps)
-        earlier = [Plan(sigma, rate, self.steps) for sigma, rate, _ in ledger.history]
+        earlier = [Plan(sigma, rate, self.steps) for sigma, rate, _ in ledger._history]
         earlier += [run.plan for run in ledger.runs.values()]
         if position and (target is None or len(earlier) == 1):
             if (own := ledger.runs[position["run"]].plan).is_like(whole):
@@ -227,10 +227,10 @@ class PrivateSteps:
     def epsilon(self) -> float:
         """Quicker than the engine's, which matters when every step is logged."""
         ledger, delta = self.engine.accountant, self.privacy.delta
-        if ledger.runs or len(ledger.history) != 1 or not ledger.history[0][0]:
+        if ledger.runs or len(ledger._history) != 1 or not ledger._history[0][0]:
             return ledger.get_epsilon(delta)
         ledger.check_models()
-        sigma, rate, taken = ledger.history[0]
+        sigma, rate, taken = ledger._history[0]
         run = sigma, rate, max(taken, self.steps)
         return accounting.epsilon_on_the_way(run, taken, delta, ledger.mechanism())
 

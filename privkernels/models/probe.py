@@ -191,7 +191,13 @@ class Probe(Classifier):
 
     def _check(self, x: Any, rows: np.ndarray) -> None:
         """The engine checks only the head, so it is here that a body must keep rows apart."""
-        beside = self._features(x[rows[[0, -1]]])[0]
-        alone, share = self._features(x[rows[[0, 0]]])[0], 0.05 if self.bfloat16 else 1e-3
+        pair = torch.as_tensor(x[rows[[0, 0]]])
+        alone, share = self._features(pair)[0], 0.05 if self.bfloat16 else 1e-3
+        other = pair.clone()
+        if self.body.tokenise:
+            other[1] = (pair[1] == 0).to(pair.dtype).where(pair[1] != PADDING, PADDING)
+        else:
+            other[1] = pair[1] + 128 if pair.dtype == torch.uint8 else pair[1].abs() + 1
+        beside = self._features(other)[0]
         if np.linalg.norm(beside - alone) > share * np.linalg.norm(alone):
             raise ValueError(f"this model's features depend on the rest of the batch: {REMEDY}")

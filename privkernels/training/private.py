@@ -99,7 +99,6 @@ class Private(Rule[P, T]):
             plan._replace(sigma=plan.sigma / self._shrink),
             sampler,
             self.stream._child("correlated"),
-            keeps_key=False,  # the checkpoint has it
             max_grad_norm=chosen(config.max_grad_norm),
             clipping=FlatClipping() if config.clipping == "flat" else AutomaticClipping(),
             accountant=Accountant(config.accountant),
@@ -142,7 +141,9 @@ class Private(Rule[P, T]):
         task = self.task
         task.freeze_statistics()
         if task.search and task.probe and not task.probe.whitening:
-            raise ValueError("the whitening that this run was tuned on is lost: tune another run")
+            raise ValueError(
+                "the whitening that this run was tuned on is lost: tune another run, whose ε comes on top"
+            )
         mu = whitening_mu(self.config, task)
         task.whiten(NoisedStatistics(mu, 0, self.stream._child("whitening")))
 
@@ -214,6 +215,7 @@ class Private(Rule[P, T]):
             "delta": self._delta,
             "attack_success": min(1.0, attack_success(before + own, releases) + spent.delta),
             **self.plan.figures(),
+            **({"bins_name": self._mechanism.run} if self.plan.correlation else {}),
             "max_grad_norm": self.config.max_grad_norm,
             "accountant": self.config.accountant,
             **({"earlier_releases": [*map(list, before)]} if before else {}),

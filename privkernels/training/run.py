@@ -82,7 +82,8 @@ def _check_terms(setup: Setup[C, T], folder: RunFolder) -> None:
     if private != (prepared.cost is not None):
         how = "without" if private else "with"
         raise ValueError(f"cannot resume {folder.path}: its data was prepared {how} privacy")
-    if private and prepared.seeded != (getattr(config, "noise_seed", None) is not None):
+    seeded = prepared.search["seeded"] if prepared.search else prepared.seeded
+    if (private or prepared.search) and seeded != (getattr(config, "noise_seed", None) is not None):
         raise ValueError(
             f"cannot resume {folder.path}: noise_seed must be given both times or neither"
         )
@@ -140,6 +141,8 @@ class _Run(Generic[C, T]):
             part.quiet = False
         self._restore()
         self._keep_preparation()
+        if setup.prepared.search and not self.step:
+            self._save()  # with the whitening that the search was paid on
         self.ranks.on_first(self._begin)
         self._train()
         self.rule.close()

@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from oracle import flat, relative_error
 from scipy import linalg, special
 from torch import nn
-from torch.utils.data import DataLoader, TensorDataset
+from torch.utils.data import DataLoader, Subset, TensorDataset
 
 import privkernels as pk
 from privkernels.dp.correlation import Correlation, Plan
@@ -22,12 +22,13 @@ Y = torch.arange(24) % 3
 
 
 class Loop:
-    def __init__(self, plan=PLAN, rows=24, workers=0, **options):
+    def __init__(self, plan=PLAN, rows=24, workers=0, order=None, engine=None, **options):
         torch.manual_seed(0)
         model = nn.Linear(5, 3)
         model.idle = nn.Parameter(torch.zeros(20_000))  # its gradient is the noise
         data = TensorDataset(X[:rows], Y[:rows], torch.arange(rows))
-        self.engine, self.rows, self.noise = pk.PrivacyEngine(), [], []
+        data = order(data) if order else data
+        self.engine, self.rows, self.noise = engine or pk.PrivacyEngine(), [], []
         self.model, self.optimizer, self.loader = self.engine.make_private(
             module=model,
             optimizer=torch.optim.SGD(model.parameters(), 0.1),
@@ -166,6 +167,51 @@ def test_resuming_needs_the_key_and_the_same_units(tmp_path):
     shutil.rmtree(os.environ["PRIVKERNELS_KEYS"])
     with pytest.raises(pk.PrivacyError, match="without its key"):
         Loop().optimizer.load_state_dict(state)
+
+
+@pytest.mark.parametrize(
+    ("before", "after"),
+    [
+        ({}, {"order": lambda data: TensorDataset(*(t.flip(0) for t in data.tensors))}),
+        (
+            {"order": lambda d: Subset(d, range(24))},
+            {"order": lambda d: Subset(d, [1, 0, *range(2, 24)])},
+        ),
+        (
+            {"units": [f"p{i // 2}" for i in range(24)]},
+            {"units": [f"p{11 - i // 2}" for i in range(24)]},
+        ),
+    ],
+)
+def test_another_order_is_refused_on_resuming(before, after):
+    state = Loop(**before).run(2).saved()
+    Loop(**before).optimizer.load_state_dict(state)
+    with pytest.raises(pk.PrivacyError, match="same order"):
+        Loop(**after).optimizer.load_state_dict(state)
+
+
+def test_a_batch_from_before_a_load_is_refused():
+    loop = Loop()
+    batch = next(iter(loop.loader))
+    loop.optimizer.load_state_dict(Loop().run(4).saved())
+    with pytest.raises(pk.PrivacyError, match="not the next"):
+        loop.step(batch)
+
+
+def test_each_optimizer_of_an_engine_resumes_its_own_run():
+    first = Loop().run(2)
+    Loop(engine=first.engine).run(5)
+    first.optimizer.load_state_dict(first.saved())
+    ledger = first.run(2).engine.accountant
+    assert [run.release().spans for run in ledger.runs.values()] == [((0, 4),), ((0, 5),)]
+    with pytest.warns(UserWarning, match="leaves out the steps"):
+        assert not ledger.history
+
+    parts = {"module": first.model, "optimizer": first.optimizer, "data_loader": first.loader}
+    _, first.optimizer, first.loader = first.engine.make_private(
+        **parts, noise_multiplier=2.0, max_grad_norm=0.5, _plan=PLAN
+    )
+    assert len(first.run(1).engine.accountant.runs) == 3
 
 
 def test_a_budget_is_kept_and_grows_on_the_way():

@@ -105,7 +105,7 @@ class AccountingHook:
 
     def __call__(self, optimizer: DPOptimizer) -> None:
         self.accountant.follow(optimizer)
-        history = optimizer._mechanism.accountant.history
+        history = optimizer._mechanism.accountant._history
         if history and not self._warned and not same_rate(history[-1][1], self.sample_rate):
             self._warned = True
             warnings.warn(

@@ -83,6 +83,7 @@ def _searched(setup: Setup, factors: Sequence[float], share: float) -> dict[str,
         "scores": scores,
         "factor": best,
         "lr": scaled(best, 1 - share),
+        "seeded": stream.seeded,
         "mu": math.hypot(whitening, scoring),
         "trials": [[sigma, rate, steps * count]],
     }
