@@ -23,6 +23,8 @@ def main(run: str) -> None:
     fields = DPSGDConfig.__dataclass_fields__.keys() - {"method"}
     config = DPSGDConfig(**{name: saved[name] for name in fields & saved.keys()})
     setup = prepare(config)
+    if setup.train.probe:
+        sys.exit("Opacus has no whitening: train the run with --model cnn or --finetune full")
     task, start = setup.train, time.perf_counter()
     examples = TensorDataset(task.classifier.inputs(task.x), task.y)
     for layer in task.classifier.module.modules():

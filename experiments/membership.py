@@ -25,7 +25,10 @@ def recipes(images: bool) -> dict[str, tuple[Any, dict[str, Any]]]:
     few = {"submodels": 10, "left_out": 4}
     return {
         "plain": (pk.PlainConfig, {"epochs": 20} if images else {}),
-        "DP-SGD, ε = 8": (pk.DPSGDConfig, {"epsilon": 8} | ({"epochs": 20} if images else {})),
+        "DP-SGD, ε = 8": (
+            pk.DPSGDConfig,
+            {"epsilon": 8} | ({"epochs": 20, "model": "cnn"} if images else {}),
+        ),
         "PD-SGD": (pk.PDSGDConfig, {"epochs": 20} if images else {}),
         "AdvReg": (pk.AdvRegConfig, quick),
         "SELENA": (pk.SelenaConfig, quick | few),

@@ -90,7 +90,7 @@ def plan(
 
     if (
         noise == "auto"
-        and steps <= MOST_STEPS
+        and max(steps, per_epoch) <= MOST_STEPS
         and gains(estimate(per_epoch, steps, epsilon, delta))
     ):
         return other if gains(other := correlated()) else usual

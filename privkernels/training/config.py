@@ -136,7 +136,7 @@ class TrainConfig(RunConfig):
     128 for a pretrained model."""
     resolution: int | None = None
     """Side at which the model sees images, or 0 for no change of its own. By default --image-size,
-    or for a pretrained model four times the images' side, up to 224."""
+    or else for timm: four times the images' side and for hf: six times, up to 224."""
     label: str = "label"
     """A table's column of labels; for multilabel, one of tags, or several columns, as in a,b,c."""
     text_column: str | None = None

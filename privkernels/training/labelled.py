@@ -167,7 +167,8 @@ class Labelled(Reader[Config, Supervised]):
             others["feature_cache"] = str(Path(config.feature_cache).expanduser().absolute())  # type: ignore[attr-defined]
         resolution = config.resolution
         if resolution is None and models.is_pretrained(name) and len(shape) == 3:
-            resolution = min(224, 4 * max(shape[1:]))
+            # timm's models of any size are convolutional. Transformers lose more on few patches.
+            resolution = min(224, (4 if name.startswith("timm:") else 6) * max(shape[1:]))
         return dataclasses.replace(
             config,
             data=FROM_PYTHON if given.data is not None else reading.absolute(config.data) or "",
