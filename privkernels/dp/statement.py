@@ -34,7 +34,8 @@ CAVEATS = {
 }
 CORRELATED = (
     "The noise is correlated across steps, and each unit has one secret place in every epoch. The "
-    "data set must keep its order throughout. ε is a Monte Carlo bound, whose chance of failing is in δ."
+    "data set must keep its order throughout. ε is a Monte Carlo bound, whose chance of failing "
+    "is in δ."
 )
 
 

@@ -142,7 +142,8 @@ class Private(Rule[P, T]):
         task.freeze_statistics()
         if task.search and task.probe and not task.probe.whitening:
             raise ValueError(
-                "the whitening that this run was tuned on is lost: tune another run, whose ε comes on top"
+                "the whitening that this run was tuned on is lost: tune another run, whose ε "
+                "comes on top"
             )
         mu = whitening_mu(self.config, task)
         task.whiten(NoisedStatistics(mu, 0, self.stream._child("whitening")))
