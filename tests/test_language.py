@@ -315,7 +315,7 @@ def test_it_learns_the_answers_and_writes_them(cli, refusal):
 def test_the_manuals_recipe_for_synthetic_text():
     page = (Path(__file__).parents[1] / "docs/language.md").read_text()
     recipe = re.search(r"## Synthetic text.*?```python\n(.*?)```", page, re.DOTALL)[1]
-    write("notes.jsonl", [{"patient": i, "text": f"note {i}"} for i in range(20)])
+    write("notes.jsonl", [{"patient": i, "text": f"note {i}"} for i in range(80)])
     recipe = recipe.replace('"hf:distilbert/distilgpt2"', '"hf:tiny", accountant="rdp", epochs=1')
     exec(recipe.replace("1000", "6"), scope := {"pk": pk})
     assert scope["metrics"]["private"]
