@@ -15,7 +15,7 @@ from shared import print_table, spread
 
 import privkernels as pk
 from privkernels.dp.accounting import calibrate
-from privkernels.methods.dpsgd.search import FACTORS
+from privkernels.methods.dpsgd import FACTORS
 from privkernels.methods.dpsgd.step import METHOD
 from privkernels.methods.registry import prepare
 from privkernels.training.private import plan_of

@@ -131,10 +131,8 @@ def main(argv: Sequence[str] | None = None) -> None:
             file=sys.stderr,
         )
         raise SystemExit(130) from None
-    if isinstance(command, RunConfig) and int(
-        os.environ.get("RANK", 0)
-    ):  # the first rank speaks for all
-        return
+    if isinstance(command, RunConfig) and int(os.environ.get("RANK", 0)):
+        return  # the first rank speaks for all
     if sys.stdout.isatty():
         print(getattr(command, "render", _for_people)(result))
     else:  # JSON has no infinity

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from ..methods import DPCapConfig, DPSGDConfig, PDSGDConfig
+from ..methods.dpsgd import FACTORS, SHARE
 
 
 def _arguments(command: Any, kind: Any) -> dict[str, Any]:
@@ -17,9 +18,9 @@ def _arguments(command: Any, kind: Any) -> dict[str, Any]:
 class TuneDPSGD(DPSGDConfig):
     """Searches DP-SGD's learning rate and trains with the best, all within --epsilon."""
 
-    factors: tuple[float, ...] = (0.04, 0.2, 1.0, 5.0, 25.0)
+    factors: tuple[float, ...] = FACTORS
     """Of the rate that `train dpsgd` would take, one for each trial."""
-    share: float = 0.2
+    share: float = SHARE
     """Of the budget, for the search. At 0.2 the run has 12% more noise."""
 
     def run(self) -> dict[str, Any]:

@@ -7,6 +7,7 @@ from typing import ClassVar, Literal, TypeVar, get_args, get_origin
 V = TypeVar("V")
 
 FROM_PYTHON = "(given in Python)"
+LORA_RANK = 8
 # Beyond these a setting is a mistake, which would otherwise show only when time or memory ran out.
 LIMITS = {
     "epochs": 10**6, "steps": 10**9, "image_size": 4096, "max_tokens": 2**20, "lora_rank": 4096,

@@ -26,7 +26,7 @@ from ..models.classifier import Classifier, Shape
 from ..models.probe import NoHead, Probe
 from ..runtime.deferred import deferring
 from ..tasks.supervised import TASKS, Supervised, names
-from .config import FROM_PYTHON, AnyTaskConfig, TrainConfig, chosen
+from .config import FROM_PYTHON, LORA_RANK, AnyTaskConfig, TrainConfig, chosen
 from .preparation import Prepared
 from .run_folder import RunFolder
 from .setup import Given, Reader, declared
@@ -36,7 +36,6 @@ Config = TypeVar("Config", bound=TrainConfig)
 TEST_SHARE = 0.2
 MAX_TOKENS = 128
 SIDE, PRETRAINED_SIDE = 32, 128  # of a folder's images
-LORA_RANK = 8
 
 
 def manifest_of(config: TrainConfig) -> Manifest:

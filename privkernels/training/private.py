@@ -44,7 +44,7 @@ def whitening_mu(config: PrivateConfig, task: Task) -> float:
 def _spent(config: PrivateConfig, task: Task) -> Preparation:
     """All that a unit of the training data pays before the first step."""
     if search := task.search:
-        return _prepared(task).then(search["mu"], tuple(map(tuple, search["trials"])))
+        return _prepared(task).then(search["mu"], tuple(search["trials"]))
     return _prepared(task).then(whitening_mu(config, task))
 
 
@@ -189,7 +189,9 @@ class Private(Rule[P, T]):
         """The mean lives in the optimizer's state, which is saved and sharded with the weights."""
         count = math.ceil((self.config.average or 0) * self.steps)
         taken = index + 1 - (self.steps - count)
-        for p in (p for group in self.optimizer.param_groups for p in group["params"] if taken > 0):
+        if taken <= 0:
+            return
+        for p in (p for group in self.optimizer.param_groups for p in group["params"]):
             state = self.optimizer.state[p]
             state["average"] = (
                 state["average"].lerp_(p, 1 / taken) if "average" in state else p.clone()

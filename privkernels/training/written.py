@@ -21,14 +21,13 @@ from ..models.chat_format import ChatFormat
 from ..runtime.deferred import deferring
 from ..runtime.ranks import ALONE, Ranks
 from ..tasks.language import Language
-from .config import FROM_PYTHON, AnyTaskConfig, TrainConfig, chosen
+from .config import FROM_PYTHON, LORA_RANK, AnyTaskConfig, TrainConfig, chosen
 from .labelled import TEST_SHARE, manifest_of
 from .preparation import Prepared
 from .setup import Given, Reader
 from .trainer import seeded
 
 Config = TypeVar("Config", bound=AnyTaskConfig)
-LORA_RANK = 8
 FOR_CLASSIFIERS = ("augment", "class_weights", "label_smoothing")
 
 

@@ -6,6 +6,7 @@ from ...training.config import AnyTaskConfig, PrivateConfig
 LEAST_SIDE = 16  # for scattering features
 # In units × ε. On SST-2 at 144,000, LoRA was still two points behind the head.
 ENOUGH_FOR_LORA = 1_000_000
+FACTORS, SHARE = (0.04, 0.2, 1.0, 5.0, 25.0), 0.2  # a search's rates, and its part of the budget
 
 
 @dataclass(kw_only=True)

@@ -24,11 +24,9 @@ from ...training.run import run
 from ...training.setup import Given, Setup
 from ...training.trainer import Diverged, total_steps
 from ..registry import prepare
-from . import DPSGDConfig
+from . import FACTORS, SHARE, DPSGDConfig
 from .step import METHOD
 
-FACTORS = (0.04, 0.2, 1.0, 5.0, 25.0)
-SHARE = 0.2
 FOR_SCORES = 0.2  # of the search's share
 MOST_TRIALS = 100
 
