@@ -154,3 +154,18 @@ def test_canaries_catch_a_mechanism_without_noise(cli, monkeypatch):
     broken = cli("audit membership r --shadows 0")
     assert broken["epsilon_lower_bound"] > 4
     assert "claim is false" in broken["verdict"]
+
+
+def test_lira_allows_for_a_target_that_saw_more_data_than_its_shadows():
+    draws = np.random.default_rng(3)
+    inside, ease = draws.random((2, 1500)) < 0.5, draws.normal(0, 2, 1500)
+    inside = np.concatenate([inside, ~inside])
+    shadows = ease + 0.7 * inside + draws.normal(0, 0.8, inside.shape)
+    target = 1.4 * ease + 1.5 + 0.7 * MEMBER + draws.normal(0, 0.5, 1500)
+    evidence = attacks.Evidence(
+        target, 0 * MEMBER, shadows, inside, draws.random(1500) < 0.5, ~MEMBER
+    )
+    lira, reference = (
+        roc_auc_score(MEMBER, f(evidence)) for f in (attacks.lira, attacks.reference)
+    )
+    assert lira > reference + 0.03

@@ -64,6 +64,7 @@ def _attack(
         # Wider than the attack's own, since the best of several was picked.
         "auc_interval": roc.auc(scores[strongest], member, roc.RISK / len(table))[1],
         "advantage": max(row["advantage"] for row in table.values()),
+        **{name: max(row[name] for row in table.values()) for name in roc.RATES},
         "strongest_attack": strongest,
         "members": int(member.sum()),
         "non_members": int((~member).sum()),

@@ -13,6 +13,7 @@ from . import roc
 # A record's variance over a few shadow models is pulled towards the pooled one, as if the pooled
 # one came from this many models.
 PRIOR_MODELS = 16
+RECORDS_PER_TERM = 15  # of a regression
 
 
 def confidence(logits: Tensor, labels: Tensor) -> np.ndarray:
@@ -80,11 +81,26 @@ def reference(evidence: Evidence) -> np.ndarray:
 
 
 def lira(evidence: Evidence) -> np.ndarray:
-    inside, outside = (
-        stats.norm.logpdf(evidence.target, *_gaussians(evidence.shadows, chosen))
-        for chosen in (evidence.inside, ~evidence.inside)
-    )
-    return inside - outside
+    """The likelihood ratio of two Gaussians, one for members and one for strangers.
+
+    As published, their means are the shadow models' own. But those train on less data than the
+    target, and a few of them give noisy means. So each Gaussian's mean is a regression on both,
+    fitted to the target's confidence on the other fold.
+    """
+    means = (_gaussians(evidence.shadows, own)[0] for own in (~evidence.inside, evidence.inside))
+    a, b = ((mean - mean.mean()) / (mean.std() + 1e-12) for mean in means)
+    terms, target = np.stack([np.ones_like(a), a, b, a * a, a * b, b * b], 1), evidence.target
+
+    def log_density(known: np.ndarray) -> np.ndarray:
+        known = known if known.sum() > 2 else np.ones_like(known)
+        used = terms[:, : max(2, known.sum() // RECORDS_PER_TERM)]
+        fitted = used @ np.linalg.lstsq(used[known], target[known], rcond=None)[0]
+        return stats.norm.logpdf(target, fitted, (target - fitted)[known].std() + 1e-9)
+
+    scores, strangers = np.empty(len(target)), evidence.population
+    for side in (evidence.fold, ~evidence.fold):
+        scores[side] = (log_density(~side & ~strangers) - log_density(~side & strangers))[side]
+    return scores
 
 
 def _likelihood_ratio(
