@@ -1,69 +1,137 @@
 """CMIM and its rivals against the distillation audit: the tables of docs/cmim.md.
 
-python experiments/cmim.py CIFAR10-TRAIN.npz CIFAR10-TEST.npz OUT
+python experiments/cmim.py CIFAR100.npz CIFAR10.npz OUT [--parts tuning fitted augmented rivals]
 """
 
-from functools import partial
+from pathlib import Path
 from typing import Any
 
-from shared import kept, network, print_table, small_cifar, spread, trained
+import numpy as np
+import tyro
+from shared import cifar_subset, in_memory, kept, name_of, network, print_table, spread, trained
 
 import privkernels as pk
 
-TEACHERS: dict[str, tuple[Any, dict[str, Any], str]] = {
-    "plain": (pk.PlainConfig, {}, "none"),
-    "CMIM": (pk.CMIMConfig, {}, "none"),
-    "label smoothing": (pk.PlainConfig, {"label_smoothing": 0.3}, "none"),
-    "Nasty Teacher": (pk.NastyConfig, {"divergence_weight": 0.04}, "none"),
-    "Stingy Teacher": (pk.PlainConfig, {}, "stingy"),
-    "reverse sigmoid": (pk.PlainConfig, {}, "reverse-sigmoid"),
+PARTS = ("tuning", "fitted", "augmented", "rivals")
+RECIPE = {"weight_decay": 0.05, "bfloat16": True, "micro_batch_size": 256}
+TEACHER = RECIPE | {"model": network("teacher"), "epochs": 25, "batch_size": 128, "lr": 5e-3}
+TEACHERS: dict[str, tuple[Any, dict[str, Any]]] = {
+    "plain": (pk.PlainConfig, {}),
+    "CMIM": (pk.CMIMConfig, {"powers": 10}),
 }
-CHANGES: list[dict[str, Any]] = [
-    {"beta": 0.5},
-    {"beta": 2},
-    {"powers": 2},
-    {"omega": 1},
-    {"omega": 1000},
-]
+HEADER = ["teacher", "accuracy %", "margin", "95% interval", "floor", "best attack", "verdict"]
 
 
-def main() -> None:
-    out, data = small_cifar(__doc__, 12_500)
-    recipe = data | {"model": network("large"), "epochs": 6, "batch_size": 128, "lr": 1e-2}
-    student = {"student": network("small"), "epochs": 12, "batch_size": 64}
-    student["queries"] = small_cifar(__doc__, 1500)[1]["data"]
+def cells(found: dict[str, Any]) -> list[str]:
+    margin, floor = (f"{100 * found[key]:+.1f}" for key in ("margin", "floor"))
+    interval = " to ".join(f"{100 * end:+.1f}" for end in found["margin_interval"] or ())
+    return [margin, interval, floor, found["best_attack"], found["verdict"]]
 
-    def teachers(kind: Any, options: dict[str, Any], seeds: int) -> list[dict[str, Any]]:
-        name = "-".join([kind.method, *(f"{k}={v}" for k, v in options.items())])
-        configs = [kind(**recipe, **options, seed=s, out=f"{out}/{name}-{s}") for s in range(seeds)]
-        for config in configs:
-            if kind is pk.NastyConfig:
-                config.teacher = f"{out}/plain-{config.seed}"
-        return [trained(config) for config in configs]
 
-    def margin(run: str, defence: str, attacks: tuple[str, ...] = ()) -> list[str]:
-        audit = partial(pk.audit_distillation, run, defence=defence, attacks=attacks, **student)
-        result = kept(out / f"{run.rpartition('/')[2]}-{defence}-{len(attacks)}.json", audit)
-        gap = f"{100 * result['margin']:+.1f} ± {100 * result['margin_std']:.1f}"
-        return [gap, result["best_attack"], result["verdict"]]
+class Experiment:
+    def __init__(self, data: Path, foreign: Path, out: Path) -> None:
+        self.data, self.out, self.validation = str(data), out, out / "validation.npz"
+        self.foreign = cifar_subset(foreign, out / "foreign.npz", slice(10_000))
+        if not self.validation.exists():
+            with np.load(data) as arrays:
+                x, y = arrays["x_train"], arrays["y_train"]
+            parts = {"x_train": x[:-1500], "y_train": y[:-1500]}
+            np.savez(self.validation, **parts, x_test=x[-1500:], y_test=y[-1500:])
+        self.student = {"epochs": 12, "batch_size": 64}
+        grid = [(lr, smoothing) for lr in (3e-3, 1e-2) for smoothing in (0.1, 0.3, 0.6)]
+        self.student["lr"], self.smoothing = max(grid, key=self._baseline)
+        print(f"Students: {self.student}, smoothing {self.smoothing}")
 
-    table = []
-    for name, (kind, options, defence) in TEACHERS.items():
-        rows = teachers(kind, options, 3)
-        own = [
-            spread(rows, "test_accuracy"),
-            spread(rows, "cmi", 1, 3) if defence == "none" else "",
+    def _baseline(self, setting: tuple[float, float]) -> float:
+        """The attacks then take the rate that suits the baseline."""
+        config = pk.PlainConfig(
+            **RECIPE, **self.student, data=str(self.validation), model=network("student"),
+            lr=setting[0], label_smoothing=setting[1],
+        )  # fmt: skip
+        path = self.out / f"{name_of('baseline', *setting)}.json"
+        return kept(path, lambda: in_memory(config))["test_accuracy"]
+
+    def teacher(self, kind: Any, seed: int = 0, **options: Any) -> dict[str, Any]:
+        out = str(self.out / name_of(kind.method, seed, **options))
+        config = kind(**TEACHER | {"data": self.data} | options, seed=seed, out=out)
+        return trained(config) | {"run": out}
+
+    def audit(self, teacher: dict[str, Any], **options: Any) -> dict[str, Any]:
+        own = {"student": network("student"), "smoothing": self.smoothing, **self.student} | options
+        return pk.audit_distillation(teacher["run"], cache=self.out / "students", **own)
+
+    def tuning(self) -> None:
+        table, (kind, usual) = [], TEACHERS["CMIM"]
+        trials = [(kind, usual | own) for own in ({}, {"cmi_weight": 1}, {"beta": 0.4})]
+        for kind, options in [TEACHERS["plain"], *trials]:
+            teacher = self.teacher(kind, data=str(self.validation), **options)
+            found = self.audit(teacher, protocol="paper", attacks=["kd_4"], seeds=1)
+            name, accuracy = name_of(kind.method, **options), spread([teacher], "test_accuracy")
+            table.append([name, accuracy, f"{teacher['cmi']:.2f}", cells(found)[0]])
+        print_table(["teacher", "validation accuracy %", "cmi", "KD's margin"], table)
+
+    def fitted(self) -> None:
+        margins, answers = [], []
+        for name, (kind, options) in TEACHERS.items():
+            rows = [self.teacher(kind, seed, **options) for seed in range(2)]
+            same = self.audit(rows[0], protocol="paper")
+            less = self.audit(rows[0], protocol="less-data", epochs=24)
+            margins += [
+                [f"{name}, {protocol}", spread(rows, "test_accuracy"), *cells(found)]
+                for protocol, found in (("paper", same), ("less data", less))
+            ]
+            foreign = self.audit(
+                rows[0],
+                queries=self.foreign,
+                unlabelled=True,
+                attacks=["knockoff", "kd_4"],
+                seeds=2,
+            )
+            shares = "teacher_fit", "teacher_calibration_error", "teacher_test_confidence"
+            answers.append([
+                name, spread(rows, "cmi", 1, 2), *(spread([same], key) for key in shares),
+                spread([foreign], "teacher_confidence"),
+                spread([foreign["students"]["top_answer"]], "accuracy"), *cells(foreign)[:2],
+            ])  # fmt: skip
+            print(name, "baseline", same["students"]["label_smoothing"]["by_seed"], flush=True)
+        print_table(HEADER, margins)
+        header = [
+            "cmi",
+            "fit %",
+            "ECE %",
+            "confidence %",
+            "on foreign %",
+            "top answers %",
+            "margin",
         ]
-        table.append([name, *own, *margin(rows[0]["run"], defence)])
-    print_table(["teacher", "accuracy %", "cmi", "margin", "best attack", "verdict"], table)
-    table = []
-    for options in [{}, *CHANGES]:
-        rows = teachers(pk.CMIMConfig, options, 3)
-        name = ", ".join(f"{k} {v}" for k, v in options.items()) or "defaults"
-        own = [spread(rows, "test_accuracy"), spread(rows, "cmi", 1, 3)]
-        table.append([name, *own, margin(rows[0]["run"], "none", ("dist",))[0]])
-    print_table(["CMIM", "accuracy %", "cmi", "DIST's margin"], table)
+        print_table(["teacher", *header, "95% interval"], answers)
+
+    def augmented(self) -> None:
+        table = []
+        for name, (kind, options) in TEACHERS.items():
+            teacher = self.teacher(kind, **options, augment=True, epochs=45)
+            found = self.audit(teacher, protocol="paper", attacks=["kd_views"], epochs=16)
+            fit = spread([found], "teacher_fit")
+            table.append([name, spread([teacher], "test_accuracy"), *cells(found), fit])
+        print_table([*HEADER, "fit %"], table)
+
+    def rivals(self) -> None:
+        plain, table = self.teacher(pk.PlainConfig), []
+        for name, teacher, defence in (
+            ("label smoothing", self.teacher(pk.PlainConfig, label_smoothing=0.3), "none"),
+            ("Stingy Teacher", plain, "stingy"),
+            ("reverse sigmoid", plain, "reverse-sigmoid"),
+        ):
+            found = self.audit(teacher, protocol="paper", attacks=["kd_4", "dkd"], defence=defence)
+            table.append([name, spread([teacher], "test_accuracy"), *cells(found)])
+        print_table(HEADER, table)
+
+
+def main(data: Path, foreign: Path, out: Path, /, parts: tuple[str, ...] = PARTS) -> None:
+    experiment = Experiment(data, foreign, out)
+    for part in parts:
+        getattr(experiment, part)()
 
 
 if __name__ == "__main__":
-    main()
+    tyro.cli(main)

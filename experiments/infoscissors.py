@@ -1,83 +1,70 @@
-"""InfoScissors and its baselines under attack: the table and plot of docs/infoscissors.md.
+"""InfoScissors and its baselines under attack: the tables and pictures of docs/infoscissors.md.
 
-python experiments/infoscissors.py CIFAR10-TRAIN.npz CIFAR10-TEST.npz OUT
+python experiments/infoscissors.py CIFAR10-TRAIN.npz CIFAR10-TEST.npz OUT [--parts main others paper]
 """
 
-import statistics
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-from shared import kept, network, print_table, small_cifar, spread, trained
+import tyro
+from shared import kept, name_of, print_table, spread, trained
 
 import privkernels as pk
-from privkernels.report import plots
 
-
-def scissors(d: float, label: float, **more: Any) -> tuple[Any, dict[str, Any]]:
-    return pk.InfoScissorsConfig, {"lambda_d": d, "lambda_l": label, **more}
-
-
-def baseline(defence: str, *strengths: float) -> list[tuple[Any, dict[str, Any]]]:
-    return [(pk.SplitConfig, {"defence": defence, "strength": value}) for value in strengths]
-
-
-FAMILIES = {
-    "undefended": [(pk.SplitConfig, {})],
-    "λd alone": [scissors(0.4, 0), scissors(0.8, 0), scissors(0.05, 0, reduction="sum")],
-    "λl alone": [scissors(0, 0.1), scissors(0, 0.3)],
-    "both": [scissors(0.3, 0.1)],
-    "deeper, undefended": [(pk.SplitConfig, {"head_end": end}) for end in "12"],
-    "deeper, both": [scissors(0.3, 0.1, head_end=end) for end in "12"],
-    "noise": baseline("noise", 0.5, 2),
-    "clipped Laplace": baseline("laplace", 0.5, 2),
-    "compression": baseline("compression", 0.9, 0.99),
-    "PPDL": baseline("ppdl", 0.7, 0.95),
-    "MID": baseline("mid", 0.1, 3),
+Scissors, Split = pk.InfoScissorsConfig, pk.SplitConfig
+PRETRAINED = {"model": "timm:resnet18.a1_in1k", "resolution": 64, "head_end": "layer3.1"}
+# torchvision's ResNet-18, cut after its first convolution and before its last block.
+PUBLISHED = {
+    "model": "torchvision.models:resnet18", "head_end": "conv1", "encoder_end": "layer4.0",
+    "optimizer": "sgd", "lr": 0.01, "batch_size": 32, "epochs": 3,
+}  # fmt: skip
+AS_PUBLISHED = {"bound": "sampled", "unclamped": True, "unstandardised": True}
+PARTS: dict[str, dict[str, tuple[Any, dict[str, Any], int]]] = {  # with the number of seeds
+    "main": {"link (the default)": (Scissors, {}, 3), "undefended": (Split, {}, 3)},
+    "others": {
+        "link, no adversary": (Scissors, {"lambda_s": 0}, 1),
+        "link, pretrained encoder": (Scissors, PRETRAINED | {"variant": "link", "lambda_s": 0}, 1),
+        "paper": (Scissors, {"variant": "paper", "lambda_d": 0.3, "lambda_l": 0.1}, 1),
+        "MID": (Split, {"defence": "mid", "strength": 3}, 1),
+        "compression": (Split, {"defence": "compression", "strength": 0.99}, 1),
+    },
+    "paper": {
+        "defended": (Scissors, PUBLISHED | AS_PUBLISHED | {"lambda_d": 0.4, "lambda_l": 0}, 1),
+        "undefended": (Split, PUBLISHED, 1),
+    },
 }
-AXES = {
-    "ssim_40": "SSIM, 40 samples",
-    "ssim": "SSIM, strongest",
-    "completion_accuracy_40": "completion, 40 labels",
-    "completion_accuracy": "completion, strongest",
-}
+COLUMNS = {
+    "test_accuracy": (), "ssim": (1, 2), "ssim_40": (1, 2), "ssim_published_attacker": (1, 2),
+    "ssim_floor": (1, 2), "completion_accuracy_40": (100, 0), "completion_accuracy": (100, 0),
+}  # fmt: skip
 
 
-def main() -> None:
-    out, data = small_cifar(__doc__, 4000)
-    recipe = data | {"model": network("deep"), "epochs": 6, "batch_size": 64, "lr": 1e-2}
-
-    def measure(kind: Any, options: dict[str, Any], run: Path, seed: int) -> dict[str, Any]:
-        trained(kind(**recipe, **options, seed=seed, out=str(run)))
-        # The active attacker costs a second training, so it meets only the label defence.
-        active = not options or (options.get("lambda_l") and "head_end" not in options)
-        return pk.audit_inversion(
-            run, steps=150, victims=32, samples=[2000], passive_only=not active
-        )
-
-    figure, panels = plots.panels(len(AXES), 3.1, 3.6)
-    table = []
-    for number, (family, settings) in enumerate(FAMILIES.items()):
-        means = []
-        for kind, options in settings:
-            runs = [out / "-".join(map(str, [kind.method, *options.values(), s])) for s in range(2)]
-            rows = [
-                kept(Path(f"{run}.json"), partial(measure, kind, options, run, seed))
-                for seed, run in enumerate(runs)
-            ]
-            means.append({k: statistics.mean(r[k] for r in rows) for k in ("test_accuracy", *AXES)})
-            name = ", ".join(f"{k} {v}" for k, v in options.items() if k != "defence" and v)
-            cells = [spread(rows, key, *(1, 2) if "ssim" in key else (100, 0)) for key in AXES]
-            table.append([family, name, spread(rows, "test_accuracy"), *cells])
-        for axes, (key, label) in zip(panels, AXES.items(), strict=True):
-            points = [(mean[key], mean["test_accuracy"]) for mean in means]
-            axes.plot(*zip(*points, strict=True), marker="*oooss^^^^^"[number], label=family)
-            axes.set(xlabel=label)
-    panels[0].set(ylabel="test accuracy")
-    figure.legend(*panels[0].get_legend_handles_labels(), loc="outside right center", frameon=False)
-    figure.savefig(out / "infoscissors.png", dpi=100)
-    print_table(["", "setting", "accuracy %", *AXES.values()], table)
+def main(train: str, test: str, out: Path, /, parts: tuple[str, ...] = tuple(PARTS)) -> None:
+    recipe = {"data": train, "test_data": test, "bfloat16": True, "micro_batch_size": 128}
+    for part in parts:
+        table = []
+        for name, (kind, options, seeds) in PARTS[part].items():
+            runs, audits, default = [], [], kind is Scissors and not options
+            for seed in range(seeds):
+                run = out / name_of(kind.method, seed, **options)
+                runs.append(trained(kind(**recipe, **options, seed=seed, out=str(run))))
+                if seed and not default:
+                    continue
+                # Only the default meets the dearest parts of the audit. Other heads fall sooner.
+                quick = not default or seed > 0
+                steps = 500 if runs[-1].get("link_bits") else 200
+                audit = partial(
+                    pk.audit_inversion, run, steps=steps, victims=128, samples=[6250], seed=seed,
+                    passive_only=quick, no_device_only=quick,
+                )  # fmt: skip
+                audits.append(kept(Path(f"{run}.json"), audit))
+            if default:
+                print("The device alone:", audits[0]["device_only"], runs[0]["device_flops"])
+            audited = (spread(audits, key, *style) for key, style in list(COLUMNS.items())[1:])
+            table.append([name, spread(runs, "test_accuracy"), *audited])
+            print_table(["", *COLUMNS], table[-1:])
 
 
 if __name__ == "__main__":
-    main()
+    tyro.cli(main)

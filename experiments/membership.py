@@ -1,114 +1,101 @@
-"""Every defence against the membership audit: the tables and the plot of docs/membership.md.
+"""Every defence against the membership audit: the tables and the plot of docs/membership.md, and
+the table of γ in docs/pdsgd.md.
 
-python experiments/membership.py LOCATION30.npz CIFAR10.npz OUT
+python experiments/membership.py LOCATION30.npz OUT
+python experiments/membership.py CIFAR10.npz OUT --images 2500
 """
 
-import argparse
+import statistics
+from functools import partial
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-import torch
-from shared import cifar_subset, kept, print_table, spread, trained
+import tyro
+from shared import cifar_subset, in_memory, kept, name_of, print_table, spread, trained
 
 import privkernels as pk
-from privkernels.bench.measure import peak_bytes
-from privkernels.methods.registry import method_of, prepare
 from privkernels.report import plots
-from privkernels.training.setup import Given
 
-SEEDS = range(3)
-
-
-def recipes(images: bool) -> dict[str, tuple[Any, dict[str, Any]]]:
-    quick = {"batch_size": 128, "epochs": 20} if images else {"batch_size": 128}
-    few = {"submodels": 10, "left_out": 4}
-    return {
-        "plain": (pk.PlainConfig, {"epochs": 20} if images else {}),
-        "DP-SGD, ε = 8": (
-            pk.DPSGDConfig,
-            {"epsilon": 8} | ({"epochs": 20, "model": "cnn"} if images else {}),
-        ),
-        "PD-SGD": (pk.PDSGDConfig, {"epochs": 20} if images else {}),
-        "AdvReg": (pk.AdvRegConfig, quick),
-        "SELENA": (pk.SelenaConfig, quick | few),
-        "HAMP": (pk.HampConfig, quick),
-    }
+TPR = "tpr_at_1%_fpr"
+Families = dict[str, tuple[Any, list[dict[str, Any]]]]
 
 
-def measure(config: Any, shadows: int, cache: Path) -> dict[str, Any]:
-    metrics: dict[str, Any] = {}
-    peak = peak_bytes(lambda: metrics.update(trained(config)), torch.device("cpu")) or 0
-    audit = pk.audit_membership(config.out, shadows=shadows, cache=cache)
-    rates = {
-        key: max(attack[key] for attack in audit["attacks"].values())
-        for key in ("tpr_at_1%_fpr", "tpr_at_0.1%_fpr")
-    }
-    return metrics | audit | rates | {"megabytes": peak / 1e6}
+def each(name: str, *values: Any, **shared: Any) -> list[dict[str, Any]]:
+    return [shared | {name: value} for value in values]
 
 
-def control(data: str, out: Path) -> dict[str, Any]:
-    """A model that saw none of the audited records."""
-    with np.load(data) as arrays:
-        x, y = torch.from_numpy(arrays["x"]).float(), torch.from_numpy(arrays["y"])
+# Each defence is swept over the setting that trades its accuracy for its protection.
+FOR_VECTORS: Families = {
+    "early stopping": (pk.PlainConfig, each("epochs", 30, 8, 4, 2, batch_size=128)),
+    "DP-SGD": (pk.DPSGDConfig, each("epsilon", 8, 3)),
+    "PD-SGD": (pk.PDSGDConfig, each("sigma", 0.02, 0.04)),
+    "its noise alone": (
+        pk.PDSGDConfig,
+        [*each("sigma", 0.02, 0.04, threshold=1), {"sigma": 0.02, "threshold": 1, "epochs": 21}],
+    ),
+    "AdvReg": (pk.AdvRegConfig, each("adversary_weight", 3, 10, batch_size=128)),
+    "SELENA": (pk.SelenaConfig, each("epochs", 20, 6, submodels=10, left_out=4, batch_size=128)),
+    "HAMP": (pk.HampConfig, each("epochs", 30, 6, batch_size=128)),
+}
+FOR_IMAGES: Families = {
+    "early stopping": (pk.PlainConfig, each("epochs", 15, 4)),
+    "DP-SGD": (pk.DPSGDConfig, each("epsilon", 8, 3)),
+    "PD-SGD": (pk.PDSGDConfig, [{"epochs": 20}]),
+    "its noise alone": (pk.PDSGDConfig, [{"epochs": 14, "threshold": 1}]),
+}
 
-    def train(inputs: torch.Tensor, labels: torch.Tensor) -> torch.nn.Module:
-        setup = prepare(pk.PlainConfig(batch_size=128), Given(None, (inputs, labels), (x, y)))
-        return method_of(setup.config).trainer(setup.config, setup.train).fit().task.module
 
-    own, some, others = zip(x.chunk(3), y.chunk(3), strict=True)
-    return kept(out, lambda: pk.audit_model_membership(train(*own), some, others, train=train))
+def measure(config: Any, cache: Path) -> dict[str, Any]:
+    return trained(config) | pk.audit_membership(config.out, shadows=4, canaries=0, cache=cache)
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    for name in ("location", "cifar", "out"):
-        parser.add_argument(name, type=Path)
-    args = parser.parse_args()
-    sets = {
-        "Location-30": (str(args.location), 8),
-        "CIFAR-10, 2,500 images": (
-            cifar_subset(args.cifar, args.out / "cifar.npz", slice(2500)),
-            4,
-        ),
-    }
-    trained(pk.DPSGDConfig(epochs=1, out=str(args.out / "warm-up")))  # imports are not memory
-    result = control(str(args.location), args.out / "control.json")
-    print("Control: AUC {:.3f} ({:.3f} to {:.3f})".format(result["auc"], *result["auc_interval"]))
-    figure, panels = plots.panels(2, 4.6, 3.6)
-    for axes, (title, (data, shadows)) in zip(panels, sets.items(), strict=True):
-        table = []
-        for name, (kind, options) in recipes("CIFAR" in title).items():
+def gammas(data: str, out: Path) -> None:
+    """What a γ that means something costs, on a validation split."""
+    table = []
+    for batch, sigma, lr in (
+        (128, 0.02, 0.03),
+        (400, 0.04, 0.05),
+        (400, 0.15, 0.01),
+        (400, 0.15, 0.03),
+    ):
+        settings = {"batch_size": batch, "sigma": sigma, "lr": lr}
+        config = pk.PDSGDConfig(data=data, validation=0.2, **settings)
+        row = kept(out / f"{name_of('gamma', **settings)}.json", partial(in_memory, config))
+        cells = f"{row['gamma']:.3g}", spread([row], "validation_accuracy")
+        table.append([*map(str, settings.values()), *cells])
+    print_table(["batch", "σ", "rate", "last γ", "validation accuracy %"], table)
+
+
+def main(path: Path, out: Path, /, images: int = 0, seeds: int = 3) -> None:
+    data = cifar_subset(path, out / "images.npz", slice(images)) if images else str(path)
+    (figure, (axes,)), table = plots.panels(1, 6.4, 4), []
+    for family, (kind, settings) in (FOR_IMAGES if images else FOR_VECTORS).items():
+        points = []
+        for options in settings:
             rows = []
-            for seed in SEEDS:
-                run = args.out / f"{title[:5]}-{kind.method}-{seed}"
+            for seed in range(seeds):
+                run = out / name_of(kind.method, seed, **options)
                 config = kind(data=data, seed=seed, out=str(run), **options)
-                job = lambda c=config, n=shadows: measure(c, n, args.out / "shadows")  # noqa: E731
-                rows.append(kept(run.with_suffix(".json"), job))
+                row = kept(Path(f"{run}.json"), partial(measure, config, out / "shadows"))
+                # A private run publishes noised scores, so all are taken afresh.
+                rows.append(row | kept(Path(f"{run}-exact.json"), partial(pk.evaluate, run)))
+            lira, reference = ([row["attacks"][k] for row in rows] for k in ("lira", "reference"))
             table.append([
-                name, spread(rows, "test_accuracy"), spread(rows, "auc", 1, 3),
-                spread(rows, "advantage", 1, 2), spread(rows, "tpr_at_1%_fpr"),
-                spread(rows, "tpr_at_0.1%_fpr"), spread(rows, "seconds", 1, 0),
-                spread(rows, "megabytes", 1, 0),
+                family, name_of(**options), spread(rows, "test_accuracy"), spread(rows, TPR),
+                *(spread(own, "auc", 1, 3) for own in (rows, lira, reference)),
             ])  # fmt: skip
-            axes.scatter(
-                *zip(*[(r["auc"], r["test_accuracy"]) for r in rows], strict=True), label=name
+            points.append(
+                [100 * statistics.mean(r[k] for r in rows) for k in (TPR, "test_accuracy")]
             )
-        axes.set(title=title, xlabel="the strongest attack's AUC", ylabel="test accuracy")
-        header = [
-            title,
-            "accuracy %",
-            "AUC",
-            "advantage",
-            "TPR % at 1%",
-            "at 0.1%",
-            "seconds",
-            "MB",
-        ]
-        print_table(header, table)
-    panels[-1].legend(frameon=False, fontsize=8)
-    figure.savefig(args.out / "membership.png", dpi=110)
+        marker = "s" if family == "PD-SGD" else "o"
+        axes.plot(*zip(*sorted(points), strict=True), marker=marker, label=family)
+    axes.set(xscale="log", xlabel="members found at 1% false positives, %", ylabel="accuracy, %")
+    axes.legend(frameon=False, fontsize=8)
+    figure.savefig(out / "membership.png", dpi=110)
+    print_table(["", "setting", "accuracy %", "TPR %", "AUC", "LiRA's", "reference's"], table)
+    if not images:
+        gammas(data, out)
 
 
 if __name__ == "__main__":
-    main()
+    tyro.cli(main)

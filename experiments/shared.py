@@ -11,6 +11,8 @@ from typing import Any
 import numpy as np
 
 import privkernels as pk
+from privkernels.methods.registry import method_of, prepare
+from privkernels.runtime import storage
 
 
 def trained(config: Any) -> dict[str, Any]:
@@ -23,9 +25,28 @@ def trained(config: Any) -> dict[str, Any]:
     return kept(Path(config.out, "private/experiment.json"), train)
 
 
+def in_memory(config: Any) -> dict[str, Any]:
+    """A run's accuracy and the CPU time of its training, with no folder and no curves."""
+    setup = prepare(config)
+    method, start = method_of(setup.config), time.process_time()
+    trainer = method.trainer(setup.config, setup.train).fit()
+    found = {"seconds": time.process_time() - start, **trainer.rule.observed()}
+    for name, task in setup.held_out.items():
+        found[f"{name}_accuracy"] = task.score(method.outputs(setup.config, task))
+    return found
+
+
+def name_of(*parts: Any, **settings: Any) -> str:
+    """For a file."""
+    words = [*parts, *(f"{key}={value}" for key, value in sorted(settings.items()))]
+    return "-".join(str(word).rpartition("/")[2].rpartition(":")[2] for word in words)
+
+
 def kept(path: Path, compute: Callable[[], Any]) -> Any:
     if not path.exists():
-        path.write_text(json.dumps(compute()))
+        result = json.dumps(compute())
+        path.parent.mkdir(parents=True, exist_ok=True)
+        storage.write_atomically(path, result.encode(), 0o644)
     return json.loads(path.read_text())
 
 

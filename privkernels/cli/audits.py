@@ -31,19 +31,28 @@ class Distillation(OnModel):
 
     student: str | None = None
     """Its model. By default the small one for the data's shape."""
+    protocol: Literal["paper", "less-data", "both"] | None = None
+    """The students get the teacher's labelled set, or an eighth of it. By default both."""
     queries: str | None = None
-    """The data that the students learn from. By default the run's training data."""
+    """Other data for the students to learn from."""
     unlabelled: bool = False
     """Ignore the queries' labels, and use the teacher's top answers for them."""
     defence: Literal["none", "stingy", "reverse-sigmoid"] = "none"
     """Rewrites the teacher's answers."""
     attacks: tuple[str, ...] = ()
-    """Of kd_T, dkd, dist, averaging, knockoff, markov and high_temperature. By default all."""
+    """Of kd_T, kd_views, dkd, dist, averaging, knockoff, markov and high_temperature. By default
+    all."""
     temperatures: tuple[float, ...] = (1, 4, 16)
     """The T of the kd attacks."""
+    smoothing: float = 0.1
+    """The baseline's label smoothing."""
     seeds: int = 3
+    """Students for each attack."""
     epochs: int | None = None
     batch_size: int | None = None
+    lr: float | None = None
+    cache: str | None = None
+    """Folder for the students' accuracies, which audits can share."""
     device: str | None = None
 
     def run(self) -> dict[str, Any]:
@@ -64,6 +73,8 @@ class Inversion(OnModel):
     """Optimisation steps of each attacker."""
     passive_only: bool = False
     """Leave out the active attacker, which needs the run trained once more."""
+    no_device_only: bool = False
+    """Leave out the six small models that show what the device could do alone."""
     head_end: str | None = None
     """Where to cut a run that was not trained split."""
     encoder_end: str | None = None

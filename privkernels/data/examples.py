@@ -12,6 +12,8 @@ from . import spill
 from .lazy import Lazy, scrambled
 from .manifest import Label
 
+BLANK = -100  # the label of a record that only keeps a place
+
 
 class Problem(NamedTuple):
     """A record that adds no gradient."""
@@ -78,7 +80,7 @@ class Examples:
 
     def _records(self) -> Iterator[bytes]:
         for x, y in zip(self.x, self.y.tolist(), strict=True):
-            label = f"{self.classes[y] if self.classes else y!r}:".encode()
+            label = f"{self.classes[y] if self.classes and y != BLANK else y!r}:".encode()
             yield label + (x.encode(errors="replace") if isinstance(x, str) else x.tobytes())
 
     def _digests(self) -> np.ndarray:
@@ -109,3 +111,19 @@ class Examples:
         """(kept, held out). Going by position would let one added record move many others."""
         held = self.hashes(purpose) < share
         return self[~held], self[held]
+
+    def hold_out_exactly(self, count: int, purpose: str) -> tuple["Examples", "Examples"]:
+        """The `count` records of lowest hash. If one record is replaced by another, both parts keep
+        their size, and at most one record of each changes."""
+        held = np.zeros(len(self), bool)
+        held[self.hashes(purpose).argsort(kind="stable")[:count]] = True
+        return self[~held], self[held]
+
+    def with_blanks(self, count: int) -> "Examples":
+        """Followed by records whose label cross-entropy ignores."""
+        if not count:
+            return self
+        text, shape = self.kind == "text", (count, *self.x.shape[1:])
+        x = spill.Texts([""] * count) if text else np.zeros(shape, self.x.dtype)
+        whole = self.followed_by(Examples(x, np.full(count, BLANK)))
+        return dataclasses.replace(whole, problems=self.problems)

@@ -21,6 +21,8 @@ def deployed(config: SplitModelConfig, task: Classify) -> SplitModel:
     """With whatever the device does to its representation before sending it."""
     if task.texts is not None:
         raise ValueError("split models take images or vectors, not text")
+    if isinstance(task.module, SplitModel):
+        return task.module
     example, classifier = task.inputs(np.zeros(2, np.int64)), task.classifier
     ends = config.head_end, config.encoder_end
     split = SplitModel(classifier.module, example, *ends, call=classifier.call)
@@ -79,10 +81,17 @@ class Split(Objective[Config, Classify]):
         return metrics | first.costs()
 
     def guarantee(self) -> str:
-        return (
-            "None. Any defence of the split is empirical: the server may still recover inputs and "
-            "predictions. Measure that with `privkernels audit inversion`. The weights in this "
-            "folder include the device's, so it is not for the server."
+        text = "None. Any defence of the split is empirical: "
+        if bits := self.splits[0].link_bits:
+            text = (
+                f"None for the training data. In use, one message tells the server at most "
+                f"{bits:g} bits about its image on average, if the server cannot predict the "
+                "noise; messages about the same image add up. That does not say which bits: "
+            )
+        return text + (
+            "the server may still recover inputs and predictions. Measure that with `privkernels "
+            "audit inversion`. The weights in this folder include the device's, so it is not for "
+            "the server."
         )
 
     def private_files(self) -> dict[str, str | bytes]:

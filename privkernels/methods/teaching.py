@@ -10,25 +10,35 @@ import torch
 from torch import Tensor
 
 from .. import models
+from ..models import cache
 from ..models.classifier import Classifier
 from ..runtime.transfer import sent
 from ..tasks.supervised import Classify
-from ..training.config import TaughtConfig, chosen
+from ..training.config import DistillationConfig, chosen
 from ..training.finished import FinishedRun
 from ..training.labelled import build_model, try_out
 from ..training.plain import ORDINARY, complete
 from ..training.trainer import Objective, seeded
 
-Config = TypeVar("Config", bound=TaughtConfig)
+Config = TypeVar("Config", bound=DistillationConfig)
 
 
-def frozen_outputs(task: Classify) -> Callable[[np.ndarray, np.ndarray | None], Tensor]:
-    """(rows, words) -> the model's outputs, computed once if the inputs never vary."""
-    if not (task.augment or task.takes_words):
-        cached = task.outputs()
-        return lambda rows, _: sent(cached[rows], task.classifier.device)
-    task.classifier.module.eval()
-    return torch.no_grad()(task.logits)
+def frozen_outputs(
+    task: Classify, folder: str | None = None, kind: Any = "logits"
+) -> Callable[[np.ndarray, np.ndarray | None], Tensor]:
+    """(rows, words) -> the model's outputs, computed once if the inputs never vary, and then kept
+    in `folder`. `kind` tells apart the outputs that one model can give."""
+    module, path = task.module.eval(), None
+    if task.augment or task.takes_words:
+        return torch.no_grad()(task.logits)
+    if folder:
+        facts = kind, str(module), task.bfloat16, task.classifier.resolution, task.x.shape
+        name = cache.digest(module.state_dict().values(), task.x, facts)
+        path = Path(folder, f"{name}.npy").expanduser()
+    outputs = cache.read(path, len(task)) if path and path.exists() else task.outputs()
+    if path and not path.exists():
+        cache.write(path, outputs.numpy())
+    return lambda rows, _: sent(outputs[rows], task.classifier.device)
 
 
 class Distillation(Objective[Config, Classify]):
@@ -100,7 +110,7 @@ class Distillation(Objective[Config, Classify]):
 
     def meet_teacher(self) -> None:
         """Runs once in a process, when the teacher is trained."""
-        self.targets = frozen_outputs(self.teacher)
+        self.targets = frozen_outputs(self.teacher, self.config.teacher_cache)
 
     def metrics(self, test: Classify) -> dict[str, Any]:
         teacher = test.with_model(self.teacher.classifier)

@@ -1,4 +1,4 @@
-"""Classifiers by name. None has a layer that mixes examples."""
+"""Classifiers by name. Only convnet has a layer that mixes examples."""
 
 import importlib
 import inspect
@@ -15,12 +15,13 @@ from . import pretrained
 from .classifier import Classifier, Shape, hashed_words
 from .resnet import cifar_resnet, imagenet_resnet, wide_resnet
 from .scattering import scatter_net
-from .small import BagOfWords, Table, cnn, linear, mlp
+from .small import BagOfWords, Table, cnn, convnet, linear, mlp
 from .vit import ViT
 
 # A pattern's groups become the builder's last arguments.
 IMAGE_MODELS: dict[str, Callable[..., nn.Module]] = {
     "cnn": cnn,
+    "convnet": convnet,
     "scattering": scatter_net,
     "resnet(18|34|50)": imagenet_resnet,
     r"resnet(\d+)": cifar_resnet,
@@ -28,8 +29,8 @@ IMAGE_MODELS: dict[str, Callable[..., nn.Module]] = {
     "vit": ViT,
 }
 NAMES = (
-    "table, linear, mlp, cnn, scattering, resnet18, resnet20, wrn-16-4, vit, words, hf:NAME, "
-    "timm:NAME or MODULE:FUNCTION"
+    "table, linear, mlp, cnn, convnet, scattering, resnet18, resnet20, wrn-16-4, vit, words, "
+    "hf:NAME, timm:NAME or MODULE:FUNCTION"
 )
 
 

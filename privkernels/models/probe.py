@@ -1,6 +1,5 @@
 """A linear head on a frozen model, whose features are computed once."""
 
-import hashlib
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -13,8 +12,8 @@ from torch import Tensor, nn
 from tqdm import tqdm
 
 from ..data import spill
-from ..runtime import storage
 from ..runtime.ranks import ALONE, Ranks
+from . import cache
 from .classifier import PADDING, Classifier
 from .scattering import Scattering
 
@@ -113,14 +112,11 @@ class Probe(Classifier):
         self.whitening = Whitening(**state) if state else None
 
     def encode(self, x: Any) -> Tensor:
-        x, width = self.body.encode(x), self.width
+        x = self.body.encode(x)
         name = "" if self._is_scattering else self._name(x)  # those are large, and quickly made
         path = self.cache / name if self.cache and name else None
         if path and self.ranks.table(path.exists()).all():
-            try:
-                return torch.from_numpy(np.load(path, mmap_mode="c").reshape(len(x), width))  # type: ignore[call-overload]
-            except (ValueError, EOFError) as error:
-                raise ValueError(f"{path} is damaged: delete it") from error
+            return cache.read(path, len(x))
         order, features = self._computed(x)
         features = features if order is None else spill.take(features, order.argsort())
         if name and self.ranks.first:
@@ -128,24 +124,19 @@ class Probe(Classifier):
         return torch.from_numpy(features)
 
     def keep(self, folder: Path | None) -> None:
-        """Features are as confidential as the records."""
         while folder and self.unsaved:
             name, features = self.unsaved.popitem()
-            folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-            with storage.replacing(folder / name, 0o600) as file:
-                np.save(file, features)
+            cache.write(folder / name, features)
+
+    def tensors(self) -> list[Tensor]:
+        """All that the features depend on."""
+        head = self._head
+        layers = [layer for layer in self.body.module.modules() if layer is not head]
+        return [t for layer in layers for t in (*layer.parameters(False), *layer.buffers(False))]
 
     def _name(self, x: Any) -> str:
-        digest = hashlib.sha256(repr((self.resolution, self.bfloat16, x.dtype, x.shape)).encode())
-        head = self._head
-        for layer in self.body.module.modules():
-            for tensor in (
-                () if layer is head else (*layer.parameters(False), *layer.buffers(False))
-            ):
-                digest.update(tensor.detach().cpu().contiguous().numpy().tobytes())
-        for start in range(0, len(x), 1024):
-            digest.update(np.asarray(x[start : start + 1024]).tobytes())
-        return f"{digest.hexdigest()[:32]}.npy"
+        facts = self.resolution, self.bfloat16, x.dtype, x.shape
+        return f"{cache.digest(self.tensors(), x, facts)}.npy"
 
     def _computed(self, x: Any) -> tuple[np.ndarray | None, np.ndarray]:
         """The features' order, and the features. A text is padded by its own length alone."""

@@ -77,6 +77,17 @@ def cnn(shape: Shape, classes: int) -> nn.Module:
     )
 
 
+def convnet(shape: Shape, classes: int) -> nn.Module:
+    """Five convolutions with BatchNorm, which learns sooner than GroupNorm but mixes examples."""
+    widths, strides = (shape[0], 32, 64, 96, 96, 128), (2, 2, 1, 2, 1)
+    blocks = [
+        nn.Sequential(nn.Conv2d(a, b, 3, stride, 1, bias=False), nn.BatchNorm2d(b), nn.ReLU())
+        for a, b, stride in zip(widths, widths[1:], strides, strict=False)
+    ]
+    head = nn.AdaptiveAvgPool2d(2), nn.Flatten(), nn.Linear(4 * widths[-1], classes)
+    return nn.Sequential(ChannelsLast(), *blocks, *head)
+
+
 class BagOfWords(nn.Module):
     """A linear model on hashed words."""
 

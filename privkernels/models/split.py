@@ -1,6 +1,8 @@
 """Cuts a model into a head and a classifier for the device, and an encoder for the server."""
 
 import copy
+import functools
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -8,8 +10,9 @@ import torch
 from torch import Tensor, nn
 from torch.utils.flop_counter import FlopCounterMode
 
-from .blocks import evaluating, find_blocks, layer
+from .blocks import as_map, evaluating, find_blocks, layer, tap
 from .cutting import Call, cut
+from .link import GRID, Adapter, Link
 
 
 def _default_cuts(blocks: list[str]) -> tuple[str, str]:
@@ -17,6 +20,17 @@ def _default_cuts(blocks: list[str]) -> tuple[str, str]:
     if len(blocks) < 2:
         raise ValueError("the model has one block, which is too few to split: name the layers")
     return blocks[0], blocks[-2] if len(blocks) > 3 else blocks[-1]
+
+
+def _cuts_for_link(model: nn.Module, run: Callable[[], Any]) -> tuple[str, str]:
+    """The server enters the model where its maps are about to shrink to a message's size, or in
+    the middle of one whose maps never shrink. The device keeps only the last layer."""
+    blocks = find_blocks(model, run)
+    _default_cuts(blocks)
+    with evaluating(model), torch.no_grad():
+        sides = [as_map(output).shape[2] for output in tap(model, blocks, run, stop=True)[0]]
+    larger = sum(side > GRID for side in sides) if len(set(sides)) > 1 else len(blocks) // 2
+    return blocks[max(1, min(larger, len(blocks) - 1)) - 1], blocks[-1]
 
 
 class SplitModel(nn.Module):
@@ -34,11 +48,15 @@ class SplitModel(nn.Module):
         encoder_end: str | None = None,
         *,
         call: Call = lambda model, x: model(x),
+        link_bits: float = 0,
     ) -> None:
         super().__init__()
         self._example = example.new_zeros(2, *example.shape[1:])
         if head_end is None or encoder_end is None:
-            usual = _default_cuts(find_blocks(model, lambda: call(model, self._example)))
+            run = functools.partial(call, model, self._example)
+            usual = (
+                _cuts_for_link(model, run) if link_bits else _default_cuts(find_blocks(model, run))
+            )
             head_end, encoder_end = head_end or usual[0], encoder_end or usual[1]
         self.head_end, self.encoder_end = head_end, encoder_end
         if layer(model, head_end) is layer(model, encoder_end):
@@ -50,7 +68,14 @@ class SplitModel(nn.Module):
         for name, parameter in self.encoder.named_parameters():
             if parameter in on_device:
                 raise ValueError(f"the server would hold {name}, which the device uses too")
-        self._crossing()
+        self.link_bits, replaced = link_bits, self._crossing()[1]
+        if link_bits:
+            if example.ndim != 4:
+                raise ValueError(f"a link takes images, not examples of shape {example.shape[1:]}")
+            self._replaced = (self.head,)  # in a tuple, so that its weights are not this module's
+            self.head = link = Link(example.shape[1:], link_bits).to(replaced)
+            adapter = Adapter(link.signal.grid, replaced).to(replaced)
+            self.encoder = nn.Sequential(adapter, self.encoder)
 
     def forward(self, x: Tensor) -> Tensor:
         return self.classifier(self.encoder(self.head(x).clone()).clone())
@@ -66,7 +91,7 @@ class SplitModel(nn.Module):
                     raise ValueError(f"layer {name} must return one tensor, with the batch first")
         return values
 
-    def costs(self) -> dict[str, int]:
+    def costs(self) -> dict[str, float]:
         """Each side's parameters and floating-point operations, and the bytes that cross, for
         one example. Only products are counted, and on a CPU not those of fused attention."""
         values, sizes, operations = self._crossing(), [], []
@@ -82,6 +107,7 @@ class SplitModel(nn.Module):
             "server_flops": operations[1],
             "bytes_to_server": values[1].nbytes // 2,
             "bytes_to_device": values[2].nbytes // 2,
+            **({"link_bits": self.link_bits} if self.link_bits else {}),
         }
 
     def on_device(self) -> nn.Module:
@@ -92,19 +118,25 @@ class SplitModel(nn.Module):
         return copy.deepcopy(self, {id(self.encoder): self.encoder})
 
     def export(self, folder: str | Path) -> dict[str, str]:
-        """Writes device/head.pt2, device/classifier.pt2 and server/encoder.pt2."""
-        sides = {"head": "device", "encoder": "server", "classifier": "device"}
-        paths = {name: Path(folder, side, f"{name}.pt2") for name, side in sides.items()}
+        """Writes device/head.pt2, device/classifier.pt2 and server/encoder.pt2, and returns their
+        paths. With a link, device/signal.pt2 is the head without its noise, for a device that adds
+        N(0, 1) from a secure generator. Raises ValueError rather than overwrite a file."""
+        x, r, z = self._crossing()
+        parts = {"head": (self.head, x), "encoder": (self.encoder, r)}
+        parts |= {"classifier": (self.classifier, z)}
+        parts |= {"signal": (self.head.signal, x)} if isinstance(self.head, Link) else {}
+        paths = {
+            name: Path(folder, "server" if name == "encoder" else "device", f"{name}.pt2")
+            for name in parts
+        }
         if taken := [path for path in paths.values() if path.exists()]:
             raise ValueError(f"{taken[0]} exists, and is never overwritten")
         any_batch: Any = ({0: torch.export.Dim.DYNAMIC},)
         with evaluating(self):
             # The examples are saved too, and the server's would be the head's answer to zeros.
             programs = [
-                torch.export.export(
-                    getattr(self, name), (torch.zeros_like(x),), dynamic_shapes=any_batch
-                )
-                for name, x in zip(sides, self._crossing(), strict=True)
+                torch.export.export(part, (torch.zeros_like(given),), dynamic_shapes=any_batch)
+                for part, given in parts.values()
             ]
         for program, path in zip(programs, paths.values(), strict=True):
             path.parent.mkdir(parents=True, exist_ok=True)

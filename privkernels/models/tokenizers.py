@@ -29,7 +29,8 @@ class Tokenizer:
         return np.array([row + [PADDING] * (width - len(row)) for row in rows])[: len(texts)]
 
 
-def load(name: str, limit: int) -> Tokenizer:
+def load(name: str, limit: int, lead: str = "") -> Tokenizer:
+    """`lead` goes before each text: a space, where the texts follow a prompt."""
     if name == "bytes":
         return Tokenizer(
             258,
@@ -54,6 +55,10 @@ def load(name: str, limit: int) -> Tokenizer:
         next((i for i in starts if i is not None), end),
         end,
         limit,
-        lambda texts: found(list(texts), add_special_tokens=False, verbose=False)["input_ids"],
-        lambda ids: found.decode([i for i in ids if i < len(found)], skip_special_tokens=True),
+        lambda texts: found([lead + t for t in texts], add_special_tokens=False, verbose=False)[
+            "input_ids"
+        ],
+        lambda ids: found.decode(
+            [i for i in ids if i < len(found)], skip_special_tokens=True
+        ).strip(),
     )

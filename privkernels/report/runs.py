@@ -57,7 +57,8 @@ def public(
     settings: dict[str, Any], summary: str, metrics: dict[str, Any], noised: list[str]
 ) -> Page:
     """Takes only what may be published: nothing measured on the training data, and no timing."""
-    page = Page(f"{settings['method']} run: {settings['model']}")
+    model = settings["model"] or f"{settings['encoder']} with {settings['language_model']}"
+    page = Page(f"{settings['method']} run: {model}")
     page.notice("Privacy guarantee", metrics["guarantee"], good=metrics["private"])
     if metrics["private"]:
         page.text(_meaning(metrics, settings.get("manifest", {}).get("unit")))
@@ -65,7 +66,7 @@ def public(
         "What was trained",
         {
             "method": summary,
-            "model": settings["model"],
+            "model": model,
             "data": _data(settings, metrics),
             "training": f"{metrics['steps']:,} steps, on batches of {settings['batch_size']:,}",
             "to publish": "Every file of the run folder, but nothing under private/. The settings "

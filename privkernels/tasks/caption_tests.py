@@ -2,18 +2,23 @@
 
 from __future__ import annotations
 
+import importlib.util
 import random
-from collections.abc import Callable, Iterable, Sequence
+import re
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from ..data.pairs.batches import Decoded
+
 if TYPE_CHECKING:
     from .caption import Captioning
 
 PROMPT = "this is a photo of a"
+CANDIDATES, MOST_RETRIEVED, MOST_WRITTEN = 10, 200, 500  # images
 # Among a caption's words, these carry its grammar. A fixed list stands in for a tagger.
 FUNCTION_WORDS = {
     "a", "an", "the", "of", "in", "on", "at", "to", "with", "and", "or", "is", "are", "by", "for",
@@ -52,20 +57,30 @@ def _scored(task: Captioning, memory: Tensor, texts: Sequence[str]) -> Tensor:
     return task.token_losses(memory, task.tensor(task.tokenizer(texts)), memory=True).cpu()
 
 
+def _usable(task: Captioning, share: float = 1.0) -> Iterator[tuple[Tensor, list[str]]]:
+    """Micro-batches of images, as the decoder's memory, with their captions."""
+    for batch in task.batches(share=share):
+        if (usable := task.usable(batch)).any():
+            captions = [text for text, kept in zip(batch.captions, usable, strict=True) if kept]
+            yield task.logits(task.seen(batch)[task.tensor(usable)]), captions
+
+
+def _share(task: Captioning, count: int) -> float:
+    return count / min(len(task), task.most_scored or len(task))
+
+
 @torch.no_grad()
 def use_of_image_and_order(task: Captioning) -> dict[str, Tensor]:
     """Each caption's loss with the image before it, and whether its loss with its own is lower
-    than that of all its reorderings. NaN where there is no such image or reordering."""
+    than that of all its reorderings. NaN where there is no reordering."""
     mismatched, ordered, last = [], [], None
-    for batch in task.batches():
-        if not (usable := task.usable(batch)).any():
-            continue
-        memory = task.logits(task.images(batch.pixels[usable]))
-        captions = [caption for caption, kept in zip(batch.captions, usable, strict=True) if kept]
+    for memory, captions in _usable(task):
         others = torch.cat([memory[:1] if last is None else last, memory[:-1]])
         mismatched.append(_scored(task, others, captions))
-        options, last = [reorderings(caption) for caption in captions], memory[-1:]
-        best = torch.full((len(captions),), torch.inf)
+        last = memory[-1:]
+    for memory, captions in _usable(task, task.reordered_share):
+        options = [reorderings(caption) for caption in captions]
+        best = torch.full((len(captions),), torch.inf, device="cpu")
         for number in range(max(map(len, options))):
             rows = [row for row, wrong in enumerate(options) if len(wrong) > number]
             losses = _scored(task, memory[rows], [options[row][number] for row in rows])
@@ -78,12 +93,52 @@ def use_of_image_and_order(task: Captioning) -> dict[str, Tensor]:
 
 
 @torch.no_grad()
-def write_captions(task: Captioning, pixels: np.ndarray) -> list[str]:
+def retrieval(task: Captioning) -> dict[str, float]:
+    """How often a caption's loss is lowest with its own image, among ten. A tie is a miss."""
+    parts = list(_usable(task, _share(task, MOST_RETRIEVED)))
+    if (count := sum(len(captions) for _, captions in parts)) < CANDIDATES:
+        return {}
+    memories, right, start = torch.cat([memory for memory, _ in parts]), 0, 0
+    for _, captions in parts:
+        rows, start = torch.arange(start, start + len(captions)), start + len(captions)
+        own, *others = (
+            _scored(task, memories[(rows + shift) % count], captions) for shift in range(CANDIDATES)
+        )
+        right += int((own < torch.stack(others).amin(0)).sum())
+    return {"retrieval_accuracy": right / count, "retrieval_chance": 1 / CANDIDATES}
+
+
+def has_cider() -> bool:
+    return importlib.util.find_spec("pycocoevalcap") is not None
+
+
+def cider(task: Captioning) -> dict[str, float]:
+    """pycocoevalcap's, against all of each image's captions. Its own tokenizer needs Java."""
+    if not has_cider():
+        return {}
+    from pycocoevalcap.cider.cider import Cider
+
+    def words(text: str) -> str:
+        return " ".join(re.findall(r"\w+", text.lower()))
+
+    written, references = {}, {}
+    for batch in task.batches(share=_share(task, MOST_WRITTEN)):
+        texts = write_captions(task, batch)
+        for place in np.flatnonzero(task.usable(batch)):
+            row = int(batch.rows[place])
+            if own := [*filter(None, map(words, task.loader.captions(row)))]:
+                written[row], references[row] = [words(texts[place])], own
+    return {"cider": float(Cider().compute_score(references, written)[0])} if written else {}
+
+
+@torch.no_grad()
+def write_captions(task: Captioning, batch: Decoded) -> list[str]:
     """Greedily."""
-    tokenizer, memory = task.tokenizer, task.logits(task.images(pixels))
-    ids = task.tensor(np.full((len(pixels), 1), tokenizer.start))
+    tokenizer, memory, past = task.tokenizer, task.logits(task.seen(batch)), None
+    ids = task.tensor(np.full((len(memory), 1), tokenizer.start))
     while ids.shape[1] < tokenizer.limit and not (ids[:, 1:] == tokenizer.end).any(1).all():
-        ids = torch.cat([ids, task.logits(memory, ids, memory=True)[:, -1:].argmax(2)], 1)
+        logits, past = task.next_logits(memory, ids, past)
+        ids = torch.cat([ids, logits.argmax(1, keepdim=True)], 1)
     rows = ([*row, tokenizer.end] for row in ids[:, 1:].tolist())
     return [tokenizer.decode(row[: row.index(tokenizer.end)]) for row in rows]
 

@@ -47,7 +47,9 @@ class Language(Task):
         grain = 2 ** np.maximum(3, np.log2(lengths).astype(int) - 3)
         return np.minimum(-(-lengths // grain) * grain, self.format.max_tokens)
 
-    def pieces(self, rows: np.ndarray, most: int, ranks: Ranks = ALONE) -> list[np.ndarray]:
+    def pieces(
+        self, rows: np.ndarray, most: int, ranks: Ranks = ALONE, words: np.ndarray | None = None
+    ) -> list[np.ndarray]:
         return self.unit_pieces(rows, np.ones(len(rows), np.int64), most, ranks)
 
     def unit_pieces(

@@ -104,7 +104,7 @@ class Supervised(Task):
     def shape(self) -> Shape:
         return tuple(self.x.shape[1:]) if self.texts is None else ()
 
-    def _order(self, rows: np.ndarray, most: int) -> np.ndarray:
+    def _order(self, rows: np.ndarray, most: int, words: np.ndarray | None) -> np.ndarray:
         """Texts of like length go together, to save padding."""
         if not self.classifier.tokenise or len(rows) <= most:
             return np.arange(len(rows))

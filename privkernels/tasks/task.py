@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, NamedTuple, Self
+from typing import Any, ClassVar, NamedTuple, Self
 
 import numpy as np
 import torch
@@ -47,6 +47,8 @@ class Public:
 
 @dataclass(kw_only=True)
 class Task(ABC):
+    sorts_by_words: ClassVar[bool] = False  # since they decide how long an example is
+
     bfloat16: bool = False
     micro_batch_size: int = 512
     ranks: Ranks = ALONE  # those that train on it together
@@ -127,12 +129,15 @@ class Task(ABC):
     def freeze_statistics(self) -> None:  # noqa: B027
         """Keeps the layers with running statistics from taking in private data."""
 
-    def _order(self, rows: np.ndarray, most: int) -> np.ndarray:
+    def _order(self, rows: np.ndarray, most: int, words: np.ndarray | None) -> np.ndarray:
         return np.arange(len(rows))
 
-    def pieces(self, rows: np.ndarray, most: int, ranks: Ranks = ALONE) -> list[np.ndarray]:
-        """This rank's positions in `rows`, in even runs. Only with several ranks are any empty."""
-        return ranks.cut(self._order(rows, most), most) if len(rows) else []
+    def pieces(
+        self, rows: np.ndarray, most: int, ranks: Ranks = ALONE, words: np.ndarray | None = None
+    ) -> list[np.ndarray]:
+        """This rank's positions in `rows`, in even runs. Only with several ranks are any empty.
+        `words` are those that the rows will be drawn with."""
+        return ranks.cut(self._order(rows, most, words), most) if len(rows) else []
 
     def unit_pieces(
         self, rows: np.ndarray, counts: np.ndarray, most: int, ranks: Ranks = ALONE

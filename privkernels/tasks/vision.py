@@ -1,10 +1,11 @@
 """Images that are decoded as they are needed, for a captioner or a masked autoencoder."""
 
+import dataclasses
 import functools
 from abc import abstractmethod
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Self
 
 import numpy as np
 import torch
@@ -14,6 +15,7 @@ from ..data.examples import Problem
 from ..data.pairs.batches import Decoded, Loader, uniforms
 from ..data.statistics import Statistics
 from ..models.vision import masked_pixels, normalised
+from ..runtime.ranks import ALONE
 from ..runtime.transfer import sent
 from .task import Batch, Scores, Task
 
@@ -44,7 +46,15 @@ class VisionTask(Task):
         return True
 
     def tensor(self, array: np.ndarray) -> Tensor:
-        return sent(torch.from_numpy(array), self.model.image_table.device)
+        return sent(torch.from_numpy(array), next(self.model.parameters()).device)
+
+    def on(self, loader: Loader) -> Self:
+        """The same model on other images."""
+        return dataclasses.replace(self, loader=loader, ranks=ALONE, public=None)
+
+    @property
+    def side(self) -> int:
+        return self.model.size.side
 
     def images(self, pixels: np.ndarray) -> Tensor:
         return normalised(self.tensor(pixels)).to(self.model.image_table.dtype)
@@ -60,14 +70,16 @@ class VisionTask(Task):
         decoded = self.loader.ahead((batch.rows, batch.words) for batch in batches)
         return (self.example_losses(batch).mean() for batch in decoded)
 
-    def batches(self, most: int | None = None) -> Iterator[Decoded]:
-        """For evaluation, in which it leaves the model."""
+    def batches(self, most: int | None = None, share: float = 1.0) -> Iterator[Decoded]:
+        """For evaluation, in which it leaves the model. No image decides whether another is in
+        the `share`."""
         self.model.eval()
         rows = np.arange(min(len(self), self.most_scored or len(self)))
-        pieces = self.pieces(rows, most or self.micro_batch_size)
-        return self.loader.ahead(
-            (rows[piece], self.loader.pairs.words(rows[piece])) for piece in pieces
-        )
+        words = self.loader.pairs.words(rows)
+        kept = uniforms(words, 1, 2)[:, 0] < share
+        rows, words = rows[kept], words[kept]
+        pieces = self.pieces(rows, most or self.micro_batch_size, words=words)
+        return self.loader.ahead((rows[piece], words[piece]) for piece in pieces)
 
     @torch.no_grad()
     def outputs(self, most: int | None = None) -> Tensor:

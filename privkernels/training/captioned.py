@@ -8,26 +8,50 @@ from typing import Any, TypeVar
 import numpy as np
 import torch
 
+from .. import models
 from ..data import pairs, reading
 from ..data.manifest import Manifest
 from ..data.pairs import Pairs
 from ..data.pairs.batches import Loader
 from ..data.statistics import Statistics
 from ..dp import sharding
-from ..models import tokenizers
+from ..models import language, tokenizers
+from ..models.bridged import PROMPT, BridgedCaptioner
+from ..models.probe import Probe
 from ..models.vision import SIZES, Captioner, CrossAutoencoder, MaskedAutoencoder
 from ..ops._dispatch import choose_device
 from ..runtime.deferred import deferring
 from ..runtime.ranks import ALONE, Ranks
+from ..tasks import caption_tests
+from ..tasks.bridged import BridgedCaptioning
 from ..tasks.caption import Captioning
 from ..tasks.vision import MOST_SCORED, Reconstruction, VisionTask
 from .config import FROM_PYTHON, VisionConfig, chosen
 from .preparation import Prepared
+from .run_folder import RunFolder
 from .setup import Given, Reader, declared
 from .trainer import seeded
 
 Config = TypeVar("Config", bound=VisionConfig)
 SMALL = ("micro", "mini")
+MICRO_BATCHES = {"micro": 128, "mini": 64, "bridged": 32}
+ENCODER, LANGUAGE_MODEL = "hf:facebook/dinov2-small", "hf:distilbert/distilgpt2"
+
+
+def is_bridged(config: Any) -> bool:
+    return bool(getattr(config, "encoder", None) or getattr(config, "language_model", None))
+
+
+def _bridge_settings(config: Any) -> dict[str, Any]:
+    cache = config.feature_cache
+    return {
+        "encoder": config.encoder or ENCODER,
+        "language_model": config.language_model or LANGUAGE_MODEL,
+        "init": "random",
+        "resolution": config.resolution or 224,
+        "max_tokens": config.max_tokens or 40,
+        "feature_cache": cache and str(Path(cache).expanduser().absolute()),
+    }
 
 
 class Captioned(Reader[Config, VisionTask]):
@@ -74,9 +98,11 @@ class Captioned(Reader[Config, VisionTask]):
     def _settled(self, size: int) -> Config:
         config, given = self.config, self._given
         small = self.is_public or size < 200_000
-        name = config.model or ("micro" if small else "mini" if size < 2_000_000 else "tiny")
+        name: str = config.model or ("micro" if small else "mini" if size < 2_000_000 else "tiny")
         more: dict[str, Any] = {"model": name}
-        if self._captioned:
+        if is_bridged(config):
+            name, more = "bridged", _bridge_settings(config)
+        elif self._captioned:
             tokenizer = getattr(config, "tokenizer", None) or ("bytes" if name in SMALL else "bert")
             more["tokenizer"] = (
                 tokenizer if tokenizer in ("bytes", "bert") else reading.absolute(tokenizer)
@@ -88,7 +114,7 @@ class Captioned(Reader[Config, VisionTask]):
             more["init"] = reading.absolute(init)
         return dataclasses.replace(
             config,
-            micro_batch_size=config.micro_batch_size or {"micro": 128, "mini": 64}.get(name, 16),
+            micro_batch_size=config.micro_batch_size or MICRO_BATCHES.get(name, 16),
             data=FROM_PYTHON if given.data is not None else _located(config.data),
             test_data=FROM_PYTHON
             if given.test_data is not None
@@ -110,15 +136,19 @@ class Captioned(Reader[Config, VisionTask]):
             train = make_task(config, splits["train"], deferred=True)
         else:
             train = placed_task(config, splits["train"], self._holders)
+        if train.probe:
+            train.probe.ranks = self.ranks
+            train = train.on(train.loader)
+        if self._captioned and not self.is_public and not caption_tests.has_cider():
+            self.notices = ["There will be no CIDEr score: pip install 'privkernels[captions]'."]
         tasks = {"train": train}
         for name, part in list(splits.items())[1:]:
-            tasks[name] = task = on_images(train, part, config)
-            task.most_scored = MOST_SCORED
-            if prepared.cost is not None and name in self.shares():
+            if noised := prepared.cost is not None and name in self.shares():
                 # Taking the first ones would let one more image displace another.
                 share = MOST_SCORED / (chosen(prepared.manifest.size) * self.shares()[name])
-                some = part.hold_out(share, f"scored {prepared.split}")[1]
-                tasks[name] = on_images(train, some, config)
+                part = part.hold_out(share, f"scored {prepared.split}")[1]
+            tasks[name] = on_images(train, part, config)
+            tasks[name].most_scored = None if noised else MOST_SCORED
 
         def untrained(test: VisionTask) -> VisionTask:
             fresh = placed_task(config, test.loader.pairs, train.ranks if sharded else ALONE)
@@ -130,12 +160,14 @@ class Captioned(Reader[Config, VisionTask]):
 
 def make_task(config: VisionConfig, images: Pairs, *, deferred: bool = False) -> VisionTask:
     """With an untrained model, on the CPU unless it is `deferred`, to be sharded."""
-    size = SIZES[chosen(config.model)]
-    loader = Loader(images, size.side, config.workers or 0, config.augment)
     shared: dict[str, Any] = {
         "bfloat16": config.bfloat16,
         "micro_batch_size": config.micro_batch_size,
     }
+    if is_bridged(config):
+        return _bridged_task(config, images, shared)
+    size = SIZES[chosen(config.model)]
+    loader = Loader(images, size.side, config.workers or 0, config.augment)
     with seeded(config.seed), deferring(deferred):
         if config.method == "dpcap":
             settings = vars(config)
@@ -145,6 +177,32 @@ def make_task(config: VisionConfig, images: Pairs, *, deferred: bool = False) ->
             )
         kind = CrossAutoencoder if getattr(config, "decoder", "") == "dpcap" else MaskedAutoencoder
         return Reconstruction(kind(size), loader, **shared)
+
+
+def _bridged_task(config: Any, images: Pairs, shared: dict[str, Any]) -> BridgedCaptioning:
+    name, side = config.language_model, config.resolution
+    if not language.is_causal(name):
+        raise ValueError(f"language_model must be one that writes, as GPT-2 does, not {name}")
+    tokenizer = tokenizers.load(name, config.max_tokens, " ")
+    own = RunFolder(config.out).features if config.out else None
+    with seeded(config.seed):
+        body = models.build(config.encoder, (3, side, side), 2, resolution=side)
+        body.module.to(config.device)
+        cache = Path(config.feature_cache) if config.feature_cache else own
+        encoder = Probe.on(body, bfloat16=config.bfloat16, cache=cache)
+        writer = language.load(name, config.lora_rank)
+    if not config.lora_rank:
+        writer.requires_grad_(False)
+    prompt = [tokenizer.start, *tokenizer.encode([PROMPT])[0]]
+    if (most := language.context(writer.config)) and len(prompt) + tokenizer.limit > most:
+        raise ValueError(f"max_tokens must be at most {most - len(prompt)} for {name}")
+    if max(tokenizer.start, tokenizer.end) >= writer.config.get_text_config().vocab_size:
+        raise ValueError(f"{name} has no token that ends a text")
+    model = BridgedCaptioner(encoder, writer, prompt)
+    if config.bfloat16:
+        model.narrow_frozen()
+    loader = Loader(images, encoder.resolution, config.workers or 0, augment=False)
+    return BridgedCaptioning(model, loader, tokenizer, encoder, **shared)
 
 
 def placed_task(config: VisionConfig, images: Pairs, holders: Ranks) -> VisionTask:
@@ -157,8 +215,7 @@ def placed_task(config: VisionConfig, images: Pairs, holders: Ranks) -> VisionTa
 
 
 def on_images(task: VisionTask, images: Pairs, config: VisionConfig) -> VisionTask:
-    loader = Loader(images, task.model.size.side, config.workers or 0, augment=False)
-    return dataclasses.replace(task, loader=loader, ranks=ALONE, public=None)
+    return task.on(Loader(images, task.side, config.workers or 0, augment=False))
 
 
 def _located(source: str) -> str:

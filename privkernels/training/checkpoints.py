@@ -20,7 +20,7 @@ RELEASED = "private/released.json"
 FREE_ON_RESUME = {
     "device", "micro_batch_size", "data", "test_data", "schema", "privkernels_version",
     "checkpoint_minutes", "tensorboard", "shard", "workers", "images", "class_names",
-    "encoding", "micro_batch_tokens", "feature_cache",
+    "encoding", "micro_batch_tokens", "feature_cache", "teacher_cache",
 }  # fmt: skip
 
 

@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import dataclass, field, fields
-from typing import ClassVar, Literal, TypeVar, get_args, get_origin
+from typing import ClassVar, Literal, Self, TypeVar, get_args, get_origin
 
 V = TypeVar("V")
 
@@ -15,6 +15,11 @@ LIMITS = {
     "epsilon": 1e6, "max_grad_norm": 1e30, "lr": 1e30, "devices": 4096, "powers": 10**4,
     "submodels": 10**4, "teacher_epochs": 10**6, "resolution": 4096,
 }  # fmt: skip
+
+
+def is_picture(shape: tuple[int, ...]) -> bool:
+    """Large enough for the defaults that were measured on photographs."""
+    return len(shape) == 3 and min(shape[1:]) >= 16
 
 
 def chosen(value: V | None) -> V:
@@ -43,8 +48,8 @@ class RunConfig:
     multiline: Literal["yes", "no"] | None = None
     """Whether a CSV file's quoted cells may hold line breaks, where its quotes leave a doubt."""
     model: str | None = None
-    """table, linear, mlp, cnn, scattering, resnet18, resnet20, wrn-16-4, vit, words, hf:NAME,
-    timm:NAME or MODULE:FUNCTION. Any setting left at None is chosen to suit the data."""
+    """table, linear, mlp, cnn, convnet, scattering, resnet18, resnet20, wrn-16-4, vit, words,
+    hf:NAME, timm:NAME or MODULE:FUNCTION. Any setting left at None is chosen to suit the data."""
     epochs: int | None = None
     batch_size: int | None = None
     """Examples per step; under Poisson sampling, their expected number."""
@@ -159,6 +164,10 @@ class TrainConfig(RunConfig):
         """A method's own choice for examples of this shape."""
         return None
 
+    def _for_examples(self, shape: tuple[int, ...]) -> Self:
+        """With the method's choices that shape the model, once that has a name."""
+        return self
+
     def _default_finetune(self, units: int) -> str | None:
         """A method's own choice for a model with features to freeze, where no setting decides."""
         return None
@@ -262,12 +271,16 @@ class PrivateConfig(RunConfig):
 
 
 @dataclass(kw_only=True)
-class TaughtConfig(TrainConfig):
+class DistillationConfig(TrainConfig):
     teacher: str | None = None
     """A run folder, or a model to train first, such as resnet20 or timm:NAME."""
     teacher_epochs: int | None = None
     """For a teacher that is trained first. By default as many as the student's."""
     temperature: float | None = None
+    """Softens both models' answers. By default 4, or 1 for dist and ofa."""
+    teacher_cache: str | None = None
+    """A folder for the teacher's outputs on the training data, which its other students may share.
+    They are as confidential as the data."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -288,6 +301,8 @@ class SplitModelConfig(TrainConfig):
         self._require_positive("devices")
 
     def _default_model(self, shape: tuple[int, ...]) -> str | None:
+        if is_picture(shape) and not (self.head_end or self.encoder_end):
+            return "convnet"
         return {1: "mlp-3", 3: "resnet8"}.get(len(shape))
 
 

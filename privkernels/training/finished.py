@@ -9,7 +9,7 @@ from types import SimpleNamespace
 from typing import Any, TypeVar
 
 from ..data import reading
-from ..data.examples import Examples
+from ..data.examples import BLANK, Examples
 from ..data.manifest import Manifest
 from ..data.source import Options, Source
 from ..data.statistics import EXACT
@@ -22,7 +22,7 @@ from ..runtime import storage
 from ..tasks.language import MODEL
 from ..tasks.supervised import Classify, Supervised
 from .config import FROM_PYTHON, AnyTaskConfig, RunConfig, TrainConfig
-from .labelled import SIDE, Labelled, build_model, check_like, make_task, sized
+from .labelled import SIDE, Labelled, build_model, check_like, make_task, sized, with_link
 from .preparation import Prepared
 from .run_folder import PREPARED, RunFolder
 from .setup import Given, Reader
@@ -41,6 +41,13 @@ def saved_values(kind: type[RunConfig], settings: Mapping[str, Any]) -> dict[str
         "resolution": 0,
         "pooling": "own",
         "finetune": finetune,
+        "variant": "paper",
+        "link_bits": 0,
+        "lambda_s": 0.0,
+        "hint_weight": 0.0,
+        "heads": "zeros",
+        "pairing": "cka",
+        "hold_out": "by-chance",
         **settings,
     }
     names = {field.name for field in dataclasses.fields(kind)}
@@ -80,8 +87,8 @@ class OpenedRun:
     def _reader(self) -> Reader:
         raise NotImplementedError
 
-    def splits(self, *, checked: bool = True) -> dict[str, Examples]:
-        """The data, cut as it was for training."""
+    def splits(self, *, checked: bool = True, blanks: bool = False) -> dict[str, Examples]:
+        """The data, cut as it was for training. `blanks` keep the places of unusable records."""
         if FROM_PYTHON in (self.settings.data, self.settings.test_data):
             raise ValueError("the run's data was given in Python, so it cannot be read again")
         splits = self._reader().split(self.with_secret())
@@ -91,6 +98,8 @@ class OpenedRun:
             raise ValueError(
                 f"{self.settings.data} has changed since {self.folder.path} was trained"
             )
+        if getattr(self.settings, "hold_out", None) == "exact" and not blanks:
+            splits["train"] = splits["train"][splits["train"].y != BLANK]
         return splits
 
 
@@ -142,12 +151,16 @@ class FinishedRun(OpenedRun):
     def fresh(self, seed: int) -> Classifier:
         """The untrained model."""
         recipe = dataclasses.replace(self._recipe, out=str(self.folder.path))
-        return build_model(recipe, self.shape, self.manifest, seed)
+        return self._built(recipe, seed)
+
+    def _built(self, recipe: AnyTaskConfig, seed: int) -> Classifier:
+        classifier = build_model(recipe, self.shape, self.manifest, seed)
+        return with_link(classifier, self.shape, self.settings, seed)
 
     @functools.cached_property
     def classifier(self) -> Classifier:
         merged = dataclasses.replace(self._recipe, lora_rank=0, finetune="full")
-        classifier = build_model(merged, self.shape, self.manifest, 0)
+        classifier = self._built(merged, 0)
         self.folder.load_weights(classifier.module)
         classifier.module.eval()
         return classifier
@@ -164,7 +177,9 @@ class FinishedRun(OpenedRun):
         return task
 
     def _reader(self) -> Reader:
-        return Labelled(self._recipe, Given(), self.manifest)
+        reader = Labelled(self._recipe, Given(), self.manifest)
+        reader.exact_size = getattr(self.settings, "hold_out", None) == "exact"
+        return reader
 
 
 class LanguageRun(OpenedRun):

@@ -24,6 +24,7 @@ from ..data.tables import features
 from ..data.tables.cells import normal
 from ..models.classifier import Classifier, Shape
 from ..models.probe import NoHead, Probe
+from ..models.split import SplitModel
 from ..runtime.deferred import deferring
 from ..tasks.supervised import TASKS, Supervised, names
 from .config import FROM_PYTHON, LORA_RANK, AnyTaskConfig, TrainConfig, chosen
@@ -60,6 +61,7 @@ class Labelled(Reader[Config, Supervised]):
             resolution=config.image_size if config.resolution is None else config.resolution,
         )
         self._given = given
+        self.exact_size = getattr(config, "hold_out", "by-chance") != "by-chance"
         if given.teacher is not None and not hasattr(config, "teacher"):
             raise ValueError(f"the method {config.method} takes no teacher")
         if given.units is not None and (given.data is None or not config.learns_columns):
@@ -99,7 +101,9 @@ class Labelled(Reader[Config, Supervised]):
         return whole if part is None else part
 
     def with_size(self, statistics: Statistics) -> Manifest:
-        return self._train.with_size(self.declared, statistics, 1)
+        found = self._train.with_size(self.declared, statistics, 1)
+        records = len(self._train) + len(self._train.problems)
+        return found.but(size=records, rows=records) if self.exact_size else found
 
     def questions(self) -> int | None:
         columns = self._train.questions(self.declared)
@@ -121,7 +125,21 @@ class Labelled(Reader[Config, Supervised]):
         )
         if not self._train.patient:
             self._train.warn(found)
-        return found
+        # The manifest is published, and exact shares would give a replaced record's label away.
+        return found if self.config.learns_columns else found.but(class_shares=None)
+
+    def split(self, prepared: Prepared) -> dict[str, Examples]:
+        if not self.exact_size:
+            return super().split(prepared)
+        (train, test), seed = self.parse(prepared.manifest), self.config.seed
+        blanks, splits = len(train.problems), {} if test is None else {"test": test}
+        records = len(train) + blanks
+        for name, share in list(self.shares().items())[1:]:
+            count = max(1, round(share * records))
+            if count >= len(train):
+                raise ValueError("the data has too few usable records: the train split is empty")
+            train, splits[name] = train.hold_out_exactly(count, f"{name} {seed}")
+        return {"train": train.with_blanks(blanks), **splits}
 
     def parse(self, manifest: Manifest) -> tuple[Examples, Examples | None]:
         train = self._train.examples(manifest)
@@ -168,7 +186,7 @@ class Labelled(Reader[Config, Supervised]):
         if resolution is None and models.is_pretrained(name) and len(shape) == 3:
             # timm's models of any size are convolutional. Transformers lose more on few patches.
             resolution = min(224, (4 if name.startswith("timm:") else 6) * max(shape[1:]))
-        return dataclasses.replace(
+        settled = dataclasses.replace(
             config,
             data=FROM_PYTHON if given.data is not None else reading.absolute(config.data) or "",
             test_data=FROM_PYTHON
@@ -183,6 +201,7 @@ class Labelled(Reader[Config, Supervised]):
             or (4096 if name == "table" and small else most),
             **others,
         )
+        return settled._for_examples(shape)
 
     def _classifier(self, shape: Shape, manifest: Manifest) -> Classifier:
         config, module = self.config, self._given.model
@@ -196,7 +215,8 @@ class Labelled(Reader[Config, Supervised]):
                 "the model is on the meta device, so it has no weights: name the function that "
                 "builds it, as model='MODULE:FUNCTION', and shard keeps it from ever being whole"
             )
-        return Classifier(module if sharded else module.to(config.device))
+        classifier = Classifier(module if sharded else module.to(config.device))
+        return with_link(classifier, shape, config, config.seed)
 
     def tasks(
         self, splits: dict[str, Examples], prepared: Prepared, size: int
@@ -236,7 +256,7 @@ class Labelled(Reader[Config, Supervised]):
             with seeded(config.seed):  # a lazy module draws its weights here
                 try_out(tasks["test"], config.model)
         if given.model is not None and not sharded:
-            tasks["train"].fresh = _copier(given.model)
+            tasks["train"].fresh = _copier(classifier.module)
         if given.teacher is not None:
             tasks["train"].teacher = Classifier(given.teacher.to(config.device))
         return tasks
@@ -290,6 +310,19 @@ def check_like(examples: Examples, shape: Shape, dtype: str) -> None:
         )
 
 
+def with_link(classifier: Classifier, shape: Shape, settings: Any, seed: int) -> Classifier:
+    """With a link in place of its first blocks, if the settings have one."""
+    if not (bits := getattr(settings, "link_bits", 0)):
+        return classifier
+    model, ends = classifier.module, (settings.head_end, settings.encoder_end)
+    example = torch.zeros(2, *shape).to(next(model.parameters()))
+    with seeded(seed):
+        split = SplitModel(model, example, *ends, call=classifier.call, link_bits=bits)
+    if models.is_pretrained(settings.model):  # the adapter learns to feed it as it is
+        split.get_submodule("encoder.1").requires_grad_(False)
+    return Classifier(split)
+
+
 def build_model(config: TrainConfig, shape: Shape, manifest: Manifest, seed: int) -> Classifier:
     outputs = len(manifest.classes or ()) if manifest.task != "regress" else 1
     with seeded(seed):
@@ -304,7 +337,7 @@ def build_model(config: TrainConfig, shape: Shape, manifest: Manifest, seed: int
         )
     classifier.module.to(config.device)
     if not isinstance(config, AnyTaskConfig) or config.finetune != "head":
-        return classifier
+        return with_link(classifier, shape, config, seed)
     own = RunFolder(config.out).features if config.out else None
     cache = Path(config.feature_cache) if config.feature_cache else own
     return Probe.on(classifier, bfloat16=config.bfloat16, cache=cache)

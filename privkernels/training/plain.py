@@ -13,7 +13,7 @@ from ..ops import power_cmi
 from ..tasks.supervised import Classify
 from ..tasks.task import Task
 from .config import TrainConfig
-from .trainer import C, Method, Objective, Rule, T, steps_per_epoch
+from .trainer import C, Method, Objective, Rule, T, seeded, steps_per_epoch
 
 Config = TypeVar("Config", bound=TrainConfig)
 
@@ -40,7 +40,7 @@ class Plain(Rule[C, T]):
     def step(self, index: int, objective: Objective[C, T]) -> Tensor:
         if (rows := objective.rows(index)) is None:
             rows = self._shuffled(index, objective.members())
-        share, parts = self.task.pieces(rows, self.task.micro_batch_size, self.ranks), []
+        share, parts = self.pieces(index, rows, self.task.micro_batch_size), []
         # A rank with nothing to do repeats the first example, so that a loss may communicate.
         pieces = [piece if len(piece) else np.zeros(1, np.int64) for piece in share]
         with objective.stepping(index, rows):
@@ -57,7 +57,8 @@ class Plain(Rule[C, T]):
     def metrics(self, test: T) -> dict[str, Any]:
         if not isinstance(test, Classify):
             return {"private": False}
-        return {"private": False, "cmi": power_cmi(test.outputs(), test.y, [1.0]).item()}
+        with seeded(self.config.seed):  # a link is noisy
+            return {"private": False, "cmi": power_cmi(test.outputs(), test.y, [1.0]).item()}
 
     def guarantee(self) -> str:
         return "None. This model was trained without privacy, and can reveal its training data."
@@ -67,7 +68,7 @@ def complete(config: Config, task: Task) -> Config:
     records, optimizer = len(task), config.optimizer or "adamw"
     pretrained = task.pretrained and not task.probe
     fine_tuning = 5e-4 if config.lora_rank else 5e-5
-    small = task.probe or config.model in ("mlp", "cnn", "words", "table", "linear")
+    small = task.probe or config.model in ("mlp", "cnn", "convnet", "words", "table", "linear")
     from_scratch = 3e-3 if small else 1e-3
     return dataclasses.replace(
         config,

@@ -148,11 +148,11 @@ class Private(Rule[P, T]):
         mu = whitening_mu(self.config, task)
         task.whiten(NoisedStatistics(mu, 0, self.stream._child("whitening")))
 
-    def _pieces(self, rows: np.ndarray, counts: np.ndarray) -> list[np.ndarray]:
+    def _pieces(self, rows: np.ndarray, counts: np.ndarray, index: int = 0) -> list[np.ndarray]:
         """This rank's micro-batches, as places among the units."""
         most = max(1, self.task.micro_batch_size // self._sampler.views)
         if self.task.units is None:
-            parts = self.task.pieces(rows, most, self.ranks)
+            parts = self.pieces(index, rows, most, self._sampler.views)
         else:
             parts = self.task.unit_pieces(rows, counts, most, self.ranks)
         # A sharded model communicates in every pass, so there no rank may skip an empty piece.
@@ -163,7 +163,7 @@ class Private(Rule[P, T]):
         if self.plan.correlation and sampler.due != index:  # steps were lost
             self._mechanism.seek(index)
         rows, counts = sampler.sample(self.stream._child(f"sampling {index}"))
-        parts, starts = self._pieces(rows, counts), counts.cumsum() - counts
+        parts, starts = self._pieces(rows, counts, index), counts.cumsum() - counts
         places = [ranges(starts[part], counts[part]) for part in parts]
         own = [(rows[place], counts[part]) for place, part in zip(places, parts, strict=True)]
         pieces = sampler.pieces(own or [(rows[:0], counts[:0])])
@@ -256,6 +256,8 @@ class Private(Rule[P, T]):
             )
         if (init := getattr(config, "init", "random")) not in ("synthetic", "random"):
             sentences.append(f"The initial weights from {init}, and all they reveal, are public.")
+        if encoder := getattr(config, "encoder", None):
+            sentences.append(f"{encoder} and {vars(config)['language_model']} count as public.")
         if self.task.search:
             sentences.append("The search for the learning rate is paid for.")
         sentences.append("Trying several settings on the same data spends more.")

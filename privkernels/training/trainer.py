@@ -148,14 +148,21 @@ class Rule(Part[C, T], ABC):
     def step(self, index: int, objective: Objective[C, T]) -> Tensor:
         """Updates the weights, and returns the mean loss of this rank's examples."""
 
+    def _words(self, index: int, count: int) -> np.ndarray:
+        return self.stream._child(f"augmentation and dropout {index}")._words(1 + count)
+
+    def pieces(self, index: int, rows: np.ndarray, most: int, views: int = 1) -> list[np.ndarray]:
+        """This rank's micro-batches, as positions in `rows`."""
+        drawn = self.task.sorts_by_words
+        words = self._words(index, len(rows) * views)[1::views] if drawn else None
+        return self.task.pieces(rows, most, self.ranks, words)
+
     @contextlib.contextmanager
     def batches(
         self, index: int, rows: np.ndarray, pieces: list[np.ndarray], views: int = 1
     ) -> Iterator[list[Batch]]:
         """These positions of `rows`, to be run within the context, which seeds their dropout."""
-        words = self.stream._child(f"augmentation and dropout {index}")._words(
-            1 + len(rows) * views
-        )
+        words = self._words(index, len(rows) * views)
         seed, words = int(words[0]), words[1:].reshape(-1, views)
         random = self.config.augment or self.task.takes_words
         with seeded((seed + self.ranks.rank) % 2**64):

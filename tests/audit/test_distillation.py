@@ -88,3 +88,34 @@ def test_a_teacher_that_knows_more_than_the_labels_is_distillable(cli, refusal):
     )
     assert result["students"]["knockoff"]["accuracy"] > 0.8
     assert "attacks must be" in refusal("audit distillation t --attacks x")
+
+
+def test_both_protocols_and_the_floor(cli, monkeypatch):
+    """The teacher cannot fit labels that are noise, so its top answers are cleaner than they."""
+    draws = np.random.default_rng(0)
+    x = draws.normal(size=(1200, 8))
+    y = x[:, :4].argmax(1)
+    noisy = np.where(np.arange(800) % 2, y[:800], draws.integers(4, size=800))
+    np.savez("a.npz", x_train=x[:800], y_train=noisy, x_test=x[800:], y_test=y[800:])
+    metrics = cli(
+        "train cmim --data a.npz --model linear --epochs 5 --lr 0.05 --cmi-weight 0.1 --out t"
+    )
+    assert "raise --epochs" in cli.errors
+    line = "audit distillation t --attacks kd_4 --epochs 12 --seeds 2"
+    result = cli(line)
+    same, less = result["protocols"]["paper"], result["protocols"]["less-data"]
+    assert (same["queries"], less["queries"]) == (800, 100)
+    assert result["teacher_fit"] == metrics["train_accuracy"] < 0.7
+    students = {name: row["accuracy"] for name, row in less["students"].items()}
+    assert less["floor"] == students["top_answer"] - students["label_smoothing"] > 0.05
+    assert "more epochs" in Path(result["report"]).read_text()
+    monkeypatch.setattr("privkernels.training.trainer.Trainer.fit", None)  # the cache must do
+    assert cli(line) == result
+
+
+def test_a_student_may_ask_about_each_view(cli, monkeypatch):
+    cli("train plain --model cnn --augment --epochs 1 --out t")
+    seen = []
+    monkeypatch.setitem(defences.DEFENCES, "none", lambda z: seen.append(len(z)) or z)
+    cli("audit distillation t --protocol less-data --attacks kd_views --epochs 2 --seeds 1")
+    assert sum(seen[2:]) == 2 * (seen[0] // 8)

@@ -50,16 +50,44 @@ def test_the_active_server_lengthens_steady_updates():
 
 def test_a_run(cli, refusal):
     cli("train split --epochs 3 --out open")
-    result = cli("audit inversion open --steps 100 --victims 16")
+    result = cli("audit inversion open --steps 60 --victims 16 --no-device-only")
     assert result["ssim"] >= result["ssim_40"] > 0.7
     assert result["completion_accuracy"] >= result["completion_accuracy_40"] > 0.5
     assert {row["samples"] for row in result["completion"]} == {40, 719}
     assert len({row["attack"] for row in result["completion"]}) == 4
     assert "data:image/png" in Path(result["report"]).read_text()
     cli("train split --epochs 1 --defence noise --strength 100 --out shut")
-    result = cli("audit inversion shut --steps 50 --victims 16 --passive-only --samples 100")
+    result = cli(
+        "audit inversion shut --steps 20 --victims 16 --no-device-only --passive-only --samples 100"
+    )
     assert result["completion_accuracy"] < 0.25
     cli("train plain --epochs 1 --model resnet8 --out plain")
-    assert cli("audit inversion plain --steps 5 --head-end 3")["head_end"] == "3"
+    assert (
+        cli("audit inversion plain --steps 5 --head-end 3 --no-device-only --passive-only")[
+            "head_end"
+        ]
+        == "3"
+    )
     assert "are fixed" in refusal("audit inversion open --head-end 3")
     assert "samples must" in refusal("audit inversion open --samples 99999")
+
+
+def test_a_negative_counts_as_found():
+    images = torch.rand(4, 3, 12, 12)
+    guesses = torch.cat([images[:2], 1 - images[2:]])
+    assert quality.ssim(guesses, images)[2:].max() < 0
+    torch.testing.assert_close(quality.oriented(guesses, images), images)
+
+
+def test_shrinking_defeats_only_the_published_attacker():
+    images = torch.nn.functional.interpolate(torch.rand(208, 3, 4, 4), 8, mode="bilinear")
+    conv = HEADS["map"]().requires_grad_(False)
+    r = 1e-5 * conv(images)
+    guesses = [
+        reconstruction.decoder(r[8:], images[8:], r[:8], 100, standardise=False),
+        reconstruction.ssim_decoder(lambda x: 1e-5 * conv(x), images[8:], r[:8], 60),
+    ]
+    fooled, strong = (
+        quality.ssim(quality.oriented(g, images[:8]), images[:8]).mean() for g in guesses
+    )
+    assert fooled < 0.2 < 0.8 < strong

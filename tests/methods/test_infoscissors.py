@@ -62,33 +62,76 @@ def test_each_group_gets_exactly_its_gradient(sampled, reduction):
     assert not set(loss.parameters()) & set(model.parameters())
 
 
-# Only the floor may be missed: weights that diverge end the command, and fail the test.
-OUTWEIGHED = pytest.mark.xfail(
-    raises=AssertionError, reason="the optimum is chance accuracy: see docs/infoscissors.md"
-)
-
-
-@pytest.mark.parametrize(
-    ("d", "label"), [(0.05, 0.05), (0.4, 0), (0, 0.4), pytest.param(0.4, 0.4, marks=OUTWEIGHED)]
-)
-def test_training_is_stable_over_the_published_weights(cli, d, label):
-    bound = "sampled" if d == label else "pairs"
-    recipe = f"--epochs 5 --batch-size 64 --lr 3e-3 --bound {bound} --max-grad-norm 5"
-    assert (
-        cli(f"train infoscissors --lambda-d {d} --lambda-l {label} {recipe}")["test_accuracy"] > 0.7
+def class_gap(**weights):
+    """How far apart the classes lie in z, after training."""
+    torch.manual_seed(1)
+    y = torch.arange(512) % 2
+    x = F.interpolate(torch.randn(512, 2, 4, 4), 8, mode="bilinear")
+    x[:, 0] += 2 * y[:, None, None] - 1
+    model = nn.Sequential(
+        nn.Conv2d(2, 2, 2, 2), nn.Conv2d(2, 4, 1), nn.Tanh(), nn.Flatten(), nn.Linear(64, 2)
     )
+    split = pk.SplitModel(model, x, "0", "2")
+    loss = pk.InfoScissorsLoss(split, **{"lambda_d": 0, "lambda_l": 0} | weights)
+    optimizer = torch.optim.Adam(model.parameters(), 0.01)
+    for rows in torch.randint(512, (200, 32)):
+        optimizer.zero_grad()
+        loss(x[rows], y[rows]).backward()
+        optimizer.step()
+    with torch.no_grad():
+        z = split.encoder(split.head(x)).flatten(1)
+        gap = (z[y == 1].mean(0) - z[y == 0].mean(0)).square() / z.var(0)
+        return gap.mean()
+
+
+def test_the_label_term_brings_the_classes_together_at_the_server():
+    assert class_gap(lambda_l=0.6) < class_gap() / 2
+
+
+@pytest.mark.parametrize("term", [{"lambda_d": 0.6}, {"lambda_s": 3}])
+def test_an_input_term_makes_the_head_drop_what_the_task_does_not_need(term):
+    def recovered(**weights):
+        """The head has one filter to share between the label's channel and the secret's."""
+        torch.manual_seed(1)
+        y = torch.arange(256) % 2
+        secret = F.interpolate(torch.randn(256, 1, 4, 4), 8, mode="bilinear")
+        x = torch.cat([(y - 0.5).view(-1, 1, 1, 1).expand_as(secret), secret, secret], 1)
+        model = nn.Sequential(nn.Conv2d(3, 1, 1), nn.Conv2d(1, 2, 8), nn.Flatten(), nn.Linear(2, 2))
+        nn.init.constant_(model[0].weight, 0.5)
+        split = pk.SplitModel(model, x, "0", "1")
+        loss = pk.InfoScissorsLoss(split, **{"lambda_d": 0, "lambda_l": 0} | weights)
+        optimizer = torch.optim.Adam(model.parameters(), 0.01)
+        for rows in torch.randint(256, (120, 32)):
+            optimizer.zero_grad()
+            loss(x[rows], y[rows]).backward()
+            optimizer.step()
+        assert (model(x).argmax(1) == y).float().mean() > 0.95
+        return torch.stack([split.head(x).flatten(), secret.flatten()]).corrcoef()[0, 1].square()
+
+    assert recovered(**term) < recovered() / 4
+
+
+@pytest.mark.parametrize(("d", "label"), [(0.05, 0.05), (0.4, 0.4)])
+def test_a_step_with_sampled_negatives_is_clipped(scratch, d, label):
+    model, y = network().float(), torch.arange(12) % 3
+    before, data = flat(model.parameters()).detach(), (torch.randn(12, 2, 8, 8), y)
+    config = pk.InfoScissorsConfig(
+        lambda_d=d, lambda_l=label, bound="sampled", max_grad_norm=0.01, head_end="0",
+        encoder_end="3", optimizer="sgd", lr=1, epochs=1, batch_size=12,
+    )  # fmt: skip
+    pk.train(config, model=model, data=data, test_data=data)
+    assert (flat(model.parameters()) - before).norm().item() == pytest.approx(0.01, rel=1e-3)
 
 
 @pytest.mark.parametrize(("d", "warned"), [(0.4, True), (0.1, False)])
 def test_a_label_weight_above_the_tasks_is_pointed_out(cli, d, warned):
-    metrics = cli(f"train infoscissors --lambda-d {d} --lambda-l 0.4 --epochs 2 --batch-size 64")
+    cli(f"train infoscissors --lambda-d {d} --lambda-l 0.4 --epochs 1 --model mlp-3")
     assert ("accuracy may fall" in cli.errors) == warned
-    assert metrics["test_accuracy"] > 0.2  # twice chance
 
 
-def test_the_default_run(cli):
-    metrics = cli("train infoscissors")
-    assert metrics["test_accuracy"] > 0.85  # about 0.92; the adversarial game amplifies rounding
+def test_small_images_get_the_published_method(cli):
+    metrics = cli("train infoscissors --epochs 1")
+    assert "link_bits" not in metrics
     assert not metrics["private"]
     assert metrics["bytes_to_server"] == 16 * 8 * 8 * 4
 

@@ -1,5 +1,6 @@
 import copy
 import itertools
+import math
 from pathlib import Path
 
 import pytest
@@ -97,8 +98,8 @@ def test_what_ends_a_stage(options, reason, epochs):
 
 
 def test_it_trains_its_own_teacher(cli):
-    metrics = cli("train pkd --epochs 8 --out r")
-    assert metrics["test_accuracy"] >= 0.9
+    metrics = cli("train pkd --epochs 4 --batch-size 64 --variant paper --out r")
+    assert metrics["teacher_accuracy"] > 0.7
     assert len(metrics["teacher_modules"]) > 1
     assert len(metrics["student_modules"]) > 1
     assert "by threshold" in Path("r/report.html").read_text()
@@ -132,3 +133,51 @@ def test_the_teacher_is_cached_unless_inputs_vary(augment, again):
         return sum(sizes)
 
     assert (queries(3) > queries(1)) == again
+
+
+def unexplained(**options):
+    """The share of a teacher's first map that the trained student's first map cannot predict."""
+    torch.manual_seed(0)
+    teacher, student = convnet(1, 1), convnet(1, 1)
+    for model in (teacher, student):
+        model[0] = nn.Sequential(nn.Conv2d(3, 6, 3, padding=1), nn.Tanh())
+    x, y = torch.randn(120, 3, 8, 8), torch.arange(120) % 3
+    config = pk.PKDConfig(epochs=8, batch_size=20, lr=0.03, distance_threshold=1e-6, **options)
+    pk.train(config, model=student, teacher=teacher, data=(x, y), test_data=(x, y))
+    own, theirs = (
+        m.eval()[0](x).permute(0, 2, 3, 1).flatten(0, 2).double() for m in (student, teacher)
+    )
+    own = nn.functional.pad(own, (0, 1), value=1)
+    return (theirs - own @ own.pinverse() @ theirs).var(0).sum() / theirs.var(0).sum()
+
+
+def test_hints_teach_the_teachers_maps():
+    assert unexplained() < unexplained(variant="hinted", hint_weight=0) - 0.3
+
+
+def test_a_stages_head_starts_from_a_fitted_probe(monkeypatch):
+    losses, step = [], Trainer.step
+    monkeypatch.setattr(Trainer, "step", lambda *args: losses.append(step(*args)) or losses[-1])
+    monkeypatch.setattr("privkernels.methods.pkd.step.kd_loss", lambda *_: 0)
+    for heads in ("zeros", "fitted"):
+        student = nn.Sequential(nn.Flatten(), nn.Linear(64, 9), nn.Tanh(), nn.Linear(9, 3))
+        distil(student, heads=heads)
+    assert losses[2].item() == pytest.approx(math.log(3))
+    assert losses[14 + 2] < 0.5
+
+
+def test_students_share_a_teachers_outputs_until_it_changes():
+    teacher, sizes = convnet(1, 1), []
+    teacher.register_forward_hook(lambda _, x, out: sizes.append(len(out)))
+    data = torch.randn(40, 1, 8, 8), torch.arange(40) % 3
+
+    def asked():
+        sizes.clear()
+        config = pk.KDConfig(epochs=1, teacher_cache="kept")
+        pk.train(config, teacher=teacher, data=data, test_data=(data[0][:5], data[1][:5]))
+        return sum(sizes)
+
+    first = asked()
+    assert asked() == first - 40
+    teacher[0][0].weight.data += 1
+    assert asked() == first

@@ -11,7 +11,7 @@ from torch import Tensor
 from ...losses import dist_loss, dkd_loss, kd_loss
 from ...ops import power_cmi
 
-BASELINE = "label_smoothing"
+BASELINE, FLOOR, VIEWS = "label_smoothing", "top_answer", "kd_views"
 MARKOV_RANK = 3
 
 
@@ -62,10 +62,13 @@ def _markov(answers: Tensor, labels: Tensor) -> Tensor:
         return 4 * torch.cat([transform(rows) for rows in torch.arange(len(p)).split(4096)])
 
 
-def available(temperatures: tuple[float, ...]) -> dict[str, Attack]:
+def available(temperatures: tuple[float, ...], smoothing: float = 0.1) -> dict[str, Attack]:
+    smoothed = partial(F.cross_entropy, label_smoothing=smoothing)
     return {
-        BASELINE: Attack(lambda z, _, y: F.cross_entropy(z, y, label_smoothing=0.1)),
+        BASELINE: Attack(lambda z, _, y: smoothed(z, y)),
+        FLOOR: Attack(lambda z, t, _: smoothed(z, t.argmax(1))),
         **{f"kd_{heat:g}": Attack(partial(_kd, temperature=heat)) for heat in temperatures},
+        VIEWS: Attack(_kd),
         "dkd": Attack(lambda z, t, y: F.cross_entropy(z, y) + dkd_loss(z, t, y)),
         "dist": Attack(lambda z, t, y: F.cross_entropy(z, y) + dist_loss(z, t)),
         "averaging": Attack(_averaged),

@@ -8,8 +8,9 @@ import torch
 from scipy import stats
 from torch import Tensor
 
+from ...methods.cmim import FITTED
 from ...report import Page, plots
-from .attacks import BASELINE
+from .attacks import BASELINE, FLOOR, Attack
 
 RISK = 0.05
 BINS = 15
@@ -40,6 +41,23 @@ def judge(accuracies: dict[str, list[float]]) -> dict[str, Any]:
     return {**result, "margin_std": spread, "margin_interval": [low, high], "verdict": verdict}
 
 
+def summary(accuracies: dict[str, list[float]], attacks: dict[str, Attack]) -> dict[str, Any]:
+    """`floor` is the margin of the top answers alone, which no defence that keeps them removes."""
+    every = {name: accuracies.get(name, accuracies[BASELINE]) for name in attacks}
+    means = {name: float(np.mean(values)) for name, values in every.items()}
+    students = {
+        name: {
+            "accuracy": means[name],
+            "margin": means[name] - means[BASELINE],
+            "by_seed": every[name],
+            "reconstruction": attack.reconstruction,
+        }
+        for name, attack in attacks.items()
+    }
+    verdict = judge(accuracies if len(accuracies) > 1 else every)
+    return {**verdict, "floor": students[FLOOR]["margin"], "students": students}
+
+
 def calibration(answers: Tensor, labels: Tensor) -> tuple[float, Tensor, Tensor]:
     """The expected calibration error, and each filled bin's confidence and accuracy."""
     confidence, guess = answers.double().softmax(1).max(1)
@@ -65,8 +83,22 @@ def describe(
     verdict = results["verdict"]
     text = f"{verdict.capitalize()}: {MEANINGS[verdict]}. Other attacks or students may do better."
     report.notice("Verdict", text, good=verdict == "resisted")
-    report.table("Results", {k: v for k, v in results.items() if k not in ("students", "verdict")})
-    report.grid("Students", [{"student": k, **row} for k, row in results["students"].items()])
+    if "paper" in results["protocols"] and (results["teacher_fit"] or 1) < FITTED:
+        report.text(
+            f"The teacher is right on only {results['teacher_fit']:.0%} of its own training set. "
+            "Its answers collapse only where it fits, so train it for more epochs."
+        )
+    apart = "students", "verdict", "protocols"
+    report.table("Results", {k: v for k, v in results.items() if k not in apart})
+    columns = "queries", "margin", "margin_interval", "floor", "best_attack", "verdict"
+    protocols = results["protocols"].items()
+    report.grid(
+        "Protocols", [{"protocol": k} | {c: own[c] for c in columns} for k, own in protocols]
+    )
+    for name, own in protocols:
+        report.grid(
+            f"Students: {name}", [{"student": k, **row} for k, row in own["students"].items()]
+        )
     report.figure("The teacher's calibration", plots.reliability(*calibration(answers, labels)[1:]))
     shown = labels.bincount().argsort(descending=True, stable=True)[:3]
     rows = torch.isin(labels, shown).nonzero()[:600, 0]

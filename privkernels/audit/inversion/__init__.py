@@ -22,8 +22,10 @@ from ...training.config import SplitModelConfig
 from ...training.finished import FinishedRun
 from ...training.trainer import seeded
 from . import completion, quality, reconstruction
+from .device_only import train_alone
 
 FEW = 40  # the published attacker's samples
+PUBLISHED, FLOOR = "unstandardised_decoder", "mean_image"
 SHOWN = 8
 
 
@@ -60,7 +62,8 @@ class _Server:
     ) -> tuple[Tensor, dict[tuple[str, int], Tensor]]:
         """The first victims' images in [0, 1], and what each attack makes of them."""
         victims = self.victims[np.arange(min(count, len(self.victims)))]
-        check_fits(len(self.own) * self.split.costs()["bytes_to_server"] * 3, "the attacker's data")
+        each = int(self.split.costs()["bytes_to_server"])
+        check_fits(len(self.own) * each * 3, "the attacker's data")
         known, unknown = self.observe(self.own, False), self.observe(victims, False)
         images, originals = (task.inputs(np.arange(len(task))) for task in (self.own, victims))
         eight_bit = self.own.x.dtype == torch.uint8
@@ -71,10 +74,22 @@ class _Server:
         for name, size in tqdm(trials, "inversion", disable=None):
             attack = reconstruction.BLACK_BOX[name]
             found[name, size] = attack(known[:size], images[:size], unknown, steps)
+        few = min(FEW, sizes[-1])
+        found[PUBLISHED, few] = reconstruction.decoder(
+            known[:few], images[:few], unknown, steps, standardise=False
+        )
+
+        def head(x: Tensor) -> Tensor:
+            return self.split.head(x * span + low)
+
+        found["ssim_decoder", len(images)] = reconstruction.ssim_decoder(
+            head, images, unknown, 2 * steps
+        )
         for smooth in reconstruction.SMOOTHNESS:
             found[f"rmle_tv_{smooth:g}", 0] = reconstruction.rmle(
-                lambda x: self.split.head(x * span + low), unknown, images.shape[1:], steps, smooth
+                head, unknown, images.shape[1:], steps, smooth
             )
+        found[FLOOR, len(images)] = images.mean(0).expand_as(originals)
         return ((originals - low) / span).clamp(0, 1), {k: v.clamp(0, 1) for k, v in found.items()}
 
 
@@ -92,6 +107,7 @@ def audit_inversion(
     victims: int = 64,
     steps: int = 500,
     passive_only: bool = False,
+    no_device_only: bool = False,
     head_end: str | None = None,
     encoder_end: str | None = None,
     seed: int = 0,
@@ -138,28 +154,37 @@ def audit_inversion(
             completion.make_greedy(trainer.optimizer, encoder.parameters())
             trainer.fit()
             thefts += _Server(cut(again), own, test, most).steal_labels("active", sizes, steps)
+    signed = {key: quality.ssim(images, originals).mean().item() for key, images in found.items()}
+    found = {key: quality.oriented(images, originals) for key, images in found.items()}
+    scores = {key: quality.ssim(images, originals).mean().item() for key, images in found.items()}
     inversions: list[dict[str, Any]] = [
         {
-            "attack": name,
-            "samples": size,
-            "ssim": quality.ssim(images, originals).mean().item(),
+            "attack": key[0],
+            "samples": key[1],
+            "ssim": scores[key],
+            "signed_ssim": signed[key],
             "psnr": quality.psnr(images, originals).mean().item(),
         }
-        for (name, size), images in found.items()
+        for key, images in found.items()
     ]
-    few = min(FEW, len(train))
+    few, budget = min(FEW, len(train)), server.split.costs()["device_flops"]
+    alone = [] if no_device_only else train_alone(config, train, test, budget)
     results = {
-        "ssim": max(row["ssim"] for row in inversions),
+        "ssim": max(scores.values()),
+        "ssim_floor": scores[FLOOR, len(own)],
         "psnr": max(row["psnr"] for row in inversions),
-        "ssim_40": quality.ssim(found["decoder", few], originals).mean().item(),
+        "ssim_40": scores["decoder", few],
+        "ssim_published_attacker": signed[PUBLISHED, few],
         "completion_accuracy": max(row["accuracy"] for row in thefts),
         "completion_accuracy_40": max(row["accuracy"] for row in thefts if row["samples"] == few),
         "test_accuracy": test.score(method.outputs(config, test)),
+        "device_only_accuracy": max((row["accuracy"] for row in alone), default=None),
         "chance_accuracy": test.y.bincount().max().item() / len(test),
         "head_end": server.split.head_end,
         "encoder_end": server.split.encoder_end,
         "inversion": inversions,
         "completion": thefts,
+        "device_only": alone,
     }
     folder = finished.folder.audit("inversion")
     _describe(page := folder.page("Inversion audit"), results, originals, found)
@@ -171,13 +196,22 @@ def _describe(
 ) -> None:
     page.notice(
         "What the server learned",
-        f"The best reconstructions have an SSIM of {results['ssim']:.2f}, where 1 is perfect. It "
-        f"guessed {results['completion_accuracy']:.0%} of the labels, against "
+        f"The best reconstructions have an SSIM of {results['ssim']:.2f}, where 1 is perfect and "
+        f"the mean image gets {results['ssim_floor']:.2f}. It guessed "
+        f"{results['completion_accuracy']:.0%} of the labels, against "
         f"{results['chance_accuracy']:.0%} by chance and {results['test_accuracy']:.0%} for the "
         "device itself. Other attacks may do better.",
-        good=results["ssim"] < 0.2
+        good=results["ssim"] < results["ssim_floor"] + 0.1
         and results["completion_accuracy"] < 1.5 * results["chance_accuracy"],
     )
+    if (alone := results["device_only_accuracy"]) is not None:
+        page.notice(
+            "Whether the server is worth having",
+            f"The split is right {results['test_accuracy']:.1%} of the time. For as many "
+            f"operations, the device alone reaches {alone:.1%}, and sends nothing.",
+            good=results["test_accuracy"] > alone,
+        )
+        page.grid("Models for the device alone", results["device_only"])
     page.table("Results", {k: v for k, v in results.items() if not isinstance(v, list)})
     rows = {"held-out originals": originals} | {
         f"{name}, {size} samples" if size else name: images

@@ -18,6 +18,17 @@ class Standardiser:
         return (values - self._mean) / self._spread
 
 
+def descend(attacker: nn.Module, loss: Callable[[], Tensor], steps: int, lr: float) -> None:
+    optimizer = torch.optim.Adam(attacker.parameters(), lr, fused=True)
+    schedule = torch.optim.lr_scheduler.LinearLR(optimizer, 1, 0.01, steps)
+    for _ in range(steps):
+        optimizer.zero_grad()
+        loss().backward()
+        optimizer.step()
+        schedule.step()
+    attacker.requires_grad_(False)
+
+
 def learn(
     attacker: nn.Module,
     loss: Callable[[Tensor, Tensor], Tensor],
@@ -26,13 +37,9 @@ def learn(
     steps: int,
     batch_size: int,
     lr: float,
-) -> nn.Module:
-    optimizer = torch.optim.Adam(attacker.to(inputs.device).parameters(), lr, fused=True)
-    schedule = torch.optim.lr_scheduler.LinearLR(optimizer, 1, 0.01, steps)
-    for _ in range(steps):
+) -> None:
+    def on_a_batch() -> Tensor:
         rows = torch.randint(len(inputs), (batch_size,))
-        optimizer.zero_grad()
-        loss(attacker(inputs[rows]), targets[rows]).backward()
-        optimizer.step()
-        schedule.step()
-    return attacker.requires_grad_(False)
+        return loss(attacker(inputs[rows]), targets[rows])
+
+    descend(attacker.to(inputs.device), on_a_batch, steps, lr)

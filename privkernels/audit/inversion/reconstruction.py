@@ -8,7 +8,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ...models.blocks import as_map
-from .learning import Standardiser, learn
+from ...models.inversion import Decoder, ssims
+from .learning import Standardiser, descend, learn
 
 WIDTH = 32
 MOST_EQUATIONS = 60_000
@@ -53,14 +54,43 @@ class _Decoder(nn.Module):
         return self.linear(r) + self.deep(r)
 
 
-def decoder(known: Tensor, images: Tensor, victims: Tensor, steps: int) -> Tensor:
+def decoder(
+    known: Tensor, images: Tensor, victims: Tensor, steps: int, *, standardise: bool = True
+) -> Tensor:
     """Black box: a network fitted to the attacker's own pairs of r and image."""
     known, victims = as_map(known), as_map(victims)
-    scale, tiles = Standardiser(known), _Tiles(known, images)
+    scale = Standardiser(known) if standardise else lambda r: r
+    tiles = _Tiles(known, images)
     targets = tiles.cut(images - 0.5)
     network = _Decoder(known.shape[1], targets.shape[1])
     learn(network, F.mse_loss, scale(known), targets, steps, 16, 5e-3)
     return tiles.join(network(scale(victims))) + 0.5
+
+
+def ssim_decoder(
+    head: Callable[[Tensor], Tensor], images: Tensor, victims: Tensor, steps: int
+) -> Tensor:
+    """A larger network, trained on the score itself. It runs the head on every batch, mirrored at
+    random, so that it cannot overfit any noise."""
+    with torch.no_grad():
+        scale = Standardiser(as_map(head(images[:256])))
+    places = as_map(victims).shape[2:].numel()
+    width = 96 if places <= 64 else 48 if places <= 256 else 32
+    network = Decoder(victims, images.shape[1:], width, depth=2)
+
+    def loss(shown: Tensor) -> Tensor:
+        shown = shown.where(torch.rand_like(shown[:, :1, :1, :1]) < 0.5, shown.flip(3))
+        with torch.no_grad():
+            r = scale(as_map(head(shown)))
+        return -ssims(network(r), shown).amax(0).mean()
+
+    descend(
+        network.to(images.device),
+        lambda: loss(images[torch.randint(len(images), (32,))]),
+        steps,
+        2e-3,
+    )
+    return network(scale(as_map(victims)))
 
 
 def least_squares(known: Tensor, images: Tensor, victims: Tensor, steps: int) -> Tensor:

@@ -2,7 +2,7 @@
 
 import math
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import NamedTuple
 
@@ -22,6 +22,7 @@ class Decoded(NamedTuple):
     readable: np.ndarray
     words: np.ndarray
     names: list[str]
+    rows: np.ndarray
 
 
 def uniforms(words: np.ndarray, count: int, purpose: int) -> np.ndarray:
@@ -81,7 +82,10 @@ class Loader:
                 pixels[i], readable[i] = image, True
             captions.append(texts[int(chance[5] * len(texts))] if texts else "")
             names.append(name)
-        return Decoded(pixels, captions, readable, words, names)
+        return Decoded(pixels, captions, readable, words, names, rows)
+
+    def captions(self, row: int) -> Sequence[str]:
+        return self._example(row, None)[1].captions
 
     def ahead(self, jobs: Iterable[tuple[np.ndarray, np.ndarray | None]]) -> Iterator[Decoded]:
         if not self._workers:

@@ -3,6 +3,8 @@ from typing import ClassVar, Literal
 
 from ...training.config import TrainConfig
 
+FITTED = 0.99  # accuracy on the training set
+
 
 @dataclass(kw_only=True)
 class CMIMConfig(TrainConfig):
@@ -21,7 +23,9 @@ class CMIMConfig(TrainConfig):
     centroids: Literal["average", "balanced"] = "average"
     """A moving average of the batches, or a fresh draw from each class at each step."""
     centroid_momentum: float = 0.9
+    """Of that moving average."""
     draws_per_class: int = 8
+    """Examples in that fresh draw."""
 
     def __post_init__(self) -> None:
         super().__post_init__()

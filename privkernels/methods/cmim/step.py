@@ -1,5 +1,7 @@
 import contextlib
+import dataclasses
 from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 import torch
@@ -7,9 +9,10 @@ from torch import Tensor
 
 from ...data.spill import check_fits
 from ...tasks.supervised import Classify
+from ...training.config import chosen
 from ...training.plain import Plain, complete
 from ...training.trainer import Method, Objective, seeded
-from . import CMIMConfig
+from . import FITTED, CMIMConfig
 from .loss import CMIMLoss
 
 
@@ -71,5 +74,20 @@ class CMIM(Objective[CMIMConfig, Classify]):
         self._answers.append((logits.detach(), labels))
         return self._loss(logits, labels)
 
+    def metrics(self, test: Classify) -> dict[str, Any]:
+        fit = self.task.accuracy()
+        if fit < FITTED:
+            self.say(
+                f"The teacher is right on {fit:.1%} of its training set. Its answers collapse only "
+                "where it fits: raise --epochs, or use a larger model."
+            )
+        return {"train_accuracy": fit}
 
-METHOD = Method(Plain, complete, CMIM)
+
+def _complete(config: CMIMConfig, task: Classify) -> CMIMConfig:
+    usual = complete(config, task)
+    epochs = config.epochs or max(chosen(usual.epochs), 6 if task.pretrained else 30)  # to fit
+    return dataclasses.replace(usual, epochs=epochs)
+
+
+METHOD = Method(Plain, _complete, CMIM)

@@ -65,9 +65,34 @@ class DPCapConfig(PrivateVisionConfig):
     published sizes, and for the others bytes, which needs no download."""
     max_tokens: int | None = None
     """Captions are cut to this length, with their start and end: 40, or 65 bytes."""
+    encoder: str | None = None
+    """A public image model, as timm:NAME or hf:NAME, which stays frozen. With this or
+    --language-model, only a small bridge between the two is trained, which suits thousands of
+    images. The other one is then hf:facebook/dinov2-small or hf:distilbert/distilgpt2."""
+    language_model: str | None = None
+    """A public causal language model, as hf:NAME, to write the captions."""
+    lora_rank: int = 0
+    """Also train low-rank adapters of that language model."""
+    resolution: int | None = None
+    """Side at which that encoder sees images, if below its own. By default 224."""
+    feature_cache: str | None = None
+    """A folder for that encoder's features, which other runs may share. They are as confidential
+    as the data. By default RUN/private/features."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        self._require_non_negative("lora_rank")
+        self._require_positive("resolution")
+        if self.encoder and not self.encoder.startswith(("hf:", "timm:")):
+            raise ValueError(f"encoder must be timm:NAME or hf:NAME, not {self.encoder}")
+        if self.language_model and not self.language_model.startswith("hf:"):
+            raise ValueError(f"language_model must be hf:NAME, not {self.language_model}")
+        if self.encoder or self.language_model:
+            given = [k for k in ("model", "tokenizer", "augment", "shard") if getattr(self, k)]
+            if given := given + ["init"] * (self.init not in ("synthetic", "random")):
+                raise ValueError(f"{given[0]} does not go with encoder or language_model")
+        elif given := [k for k in ("lora_rank", "resolution", "feature_cache") if getattr(self, k)]:
+            raise ValueError(f"{given[0]} needs encoder or language_model")
         if self.max_tokens is not None and not 3 <= self.max_tokens <= 4096:
             raise ValueError(f"max_tokens must lie between 3 and 4096, not {self.max_tokens}")
 

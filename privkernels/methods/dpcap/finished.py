@@ -28,9 +28,15 @@ class VisionRun(OpenedRun):
         if self.settings.method not in CONFIGS:
             raise ValueError(f"{path} is a {self.settings.method} run, not dpcap, vip or synthetic")
         self.recipe: VisionConfig = self.config(CONFIGS[self.settings.method])
+        if getattr(self.recipe, "encoder", None):
+            vars(self.recipe)["feature_cache"] = None  # which may be another machine's
         self.task = captioned.make_task(self.recipe, Textures(0))
         self.folder.load_weights(self.task.model)
         self.task.model.to(self.settings.device).eval()
+
+    def require_own_encoder(self) -> None:
+        if encoder := getattr(self.recipe, "encoder", None):
+            raise ValueError(f"this run left its encoder as it was: use {encoder} itself")
 
     def _on(
         self, data: str, images: str | None, encoding: str | None, *, needs_captions: bool
@@ -64,14 +70,15 @@ class VisionRun(OpenedRun):
             )
         task: Any = self._on(data, images, encoding, needs_captions=False)
         for batch in task.batches():
-            written = caption_tests.write_captions(task, batch.pixels)
+            written = caption_tests.write_captions(task, batch)
             for name, caption, readable in zip(batch.names, written, batch.readable, strict=True):
                 yield [name, caption, ""] if readable else [name, "", "unreadable"]
 
 
 def export_encoder(run: str | Path, out: str | Path) -> dict[str, Any]:
     """Writes a dpcap, vip or synthetic run's encoder as a timm model, for "local-dir:OUT"."""
-    model, folder = VisionRun(run, device="cpu").task.model, RunFolder(out)
+    (opened := VisionRun(run, device="cpu")).require_own_encoder()
+    model, folder = opened.task.model, RunFolder(out)
     if folder.path.exists() and any(folder.path.iterdir()):
         raise ValueError(f"{out} is not empty: choose another --out")
     size, stack = model.size, model.size.encoder

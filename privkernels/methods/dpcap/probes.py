@@ -151,7 +151,7 @@ def probe(
     images of each class, and, for a captioner and classes that have names, with no training."""
     if min((*shots, *fine_tune), default=1) < 1 or seed < 0:
         raise ValueError("shots must be positive, and seed at least 0")
-    opened = VisionRun(run, device=device)
+    (opened := VisionRun(run, device=device)).require_own_encoder()
     train, test, manifest = _labelled(data, test_data, opened.task.model.size.side, seed)
     y, test_y = train.y, test.y
     order = np.random.default_rng(seed).permutation(len(train))

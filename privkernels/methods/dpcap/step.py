@@ -1,5 +1,6 @@
 """Training on images from a public start, with privacy or without."""
 
+import math
 from typing import Any, TypeVar
 
 from torch.optim import Optimizer
@@ -16,6 +17,7 @@ from . import PrivateVisionConfig, start
 from .synthetic import complete, with_recipe
 
 Config = TypeVar("Config", bound=PrivateVisionConfig)
+BRIDGE_EPOCHS, BRIDGE_RATE = 2, 4e-2
 
 
 class FromPublicStart(Objective[Config, VisionTask]):
@@ -37,7 +39,18 @@ class FromPublicStart(Objective[Config, VisionTask]):
         self._pretrains = False
 
 
+def _for_bridge(config: Config, task: VisionTask, batch: int) -> Config:
+    steps = math.ceil(BRIDGE_EPOCHS * task.size / min(task.size, config.batch_size or batch))
+    return with_recipe(config, min(task.size, batch), max(steps, 20), BRIDGE_RATE)
+
+
+def _complete_plain(config: Config, task: VisionTask) -> Config:
+    return _for_bridge(config, task, 64) if task.probe else complete(config, task)
+
+
 def _complete(config: Config, task: VisionTask) -> Config:
+    if task.probe:
+        config = _for_bridge(config, task, 2 ** round(math.log2(4 * task.size**0.5)))
     small = config.model in SMALL
     # The published run took 5,708 steps on 0.56% of its data.
     batch = min(task.size, 256 if small else max(512, round(task.size * 0.0056)))
@@ -48,4 +61,4 @@ def _complete(config: Config, task: VisionTask) -> Config:
 
 
 METHOD: Method[Any, VisionTask] = Method(Private, _complete, FromPublicStart)
-WITHOUT_PRIVACY: Method[Any, VisionTask] = Method(Plain, complete, FromPublicStart)
+WITHOUT_PRIVACY: Method[Any, VisionTask] = Method(Plain, _complete_plain, FromPublicStart)

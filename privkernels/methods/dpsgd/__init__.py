@@ -1,9 +1,8 @@
 from dataclasses import dataclass
 from typing import ClassVar
 
-from ...training.config import AnyTaskConfig, PrivateConfig
+from ...training.config import AnyTaskConfig, PrivateConfig, is_picture
 
-LEAST_SIDE = 16  # for scattering features
 # In units × ε. On SST-2 at 144,000, LoRA was still two points behind the head.
 ENOUGH_FOR_LORA = 1_000_000
 FACTORS, SHARE = (0.04, 0.2, 1.0, 5.0, 25.0), 0.2  # a search's rates, and its part of the budget
@@ -29,7 +28,7 @@ class DPSGDConfig(PrivateConfig, AnyTaskConfig):
         return self.finetune != "head" and bool(given or self.finetune)
 
     def _default_model(self, shape: tuple[int, ...]) -> str | None:
-        fits = len(shape) == 3 and shape[0] <= 4 and min(shape[1:]) >= LEAST_SIDE
+        fits = is_picture(shape) and shape[0] <= 4
         return "scattering" if fits and (self.finetune == "head" or not self._trains_all) else None
 
     def _default_finetune(self, units: int) -> str | None:

@@ -10,15 +10,15 @@ from ...models.blocks import evaluating
 from ...models.split import SplitModel
 from ...ops import _checks as check
 from ...ops import club_categorical, club_gaussian
-from .variational import Generator, LabelGuesser
+from .variational import Adversary, Generator, LabelGuesser
 
 USUAL_FAN_IN = 720
 Negatives = tuple[Tensor, Tensor] | None
 
 
-def _frozen(module: nn.Module, x: Tensor) -> Tensor:
+def _frozen(module: nn.Module, *inputs: Tensor) -> Tensor:
     weights = {name: p.detach() for name, p in module.named_parameters()}
-    return torch.func.functional_call(module, weights, x)
+    return torch.func.functional_call(module, weights, inputs)
 
 
 class InfoScissorsLoss(nn.Module):
@@ -35,14 +35,17 @@ class InfoScissorsLoss(nn.Module):
         *,
         lambda_d: float,
         lambda_l: float,
+        lambda_s: float = 0.0,
         reduction: str = "mean",
         steps: int = 1,
         lr: float = 3e-3,
         clamp: bool = True,
+        standardise: bool = True,
     ) -> None:
         super().__init__()
         check.non_negative("lambda_d", lambda_d)
         check.non_negative("lambda_l", lambda_l)
+        check.non_negative("lambda_s", lambda_s)
         if lambda_d + lambda_l >= 1:
             raise ValueError(f"lambda_d + lambda_l must be under 1, not {lambda_d + lambda_l:g}")
         check.one_of("reduction", reduction, ("mean", "sum"))
@@ -62,6 +65,14 @@ class InfoScissorsLoss(nn.Module):
             {"params": self.generator.parameters(), "lr": lr * USUAL_FAN_IN / fan_in},
             {"params": self.guesser.parameters()},
         ]
+        self.lambda_s, self.adversary = lambda_s, None
+        if lambda_s:
+            if x.ndim != 4:
+                raise ValueError("lambda_s weighs SSIM, which needs images")
+            self.adversary = Adversary(r, x).to(r)
+            groups.append({"params": self.adversary.parameters()})
+        for attacker in () if standardise else self.children():
+            attacker.standardised = lambda features: features  # type: ignore[assignment]
         self._optimizer = torch.optim.Adam(groups, lr, fused=True)
 
     def forward(self, x: Tensor, labels: Tensor, negatives: Negatives = None) -> Tensor:
@@ -84,16 +95,20 @@ class InfoScissorsLoss(nn.Module):
         if self.lambda_l:
             bound = self._label_bound(_frozen(self.guesser, z), labels, negatives)
             loss = loss + self.lambda_l * self._clamped(bound)
+        if self.adversary:
+            loss = loss + self.lambda_s * _frozen(self.adversary, r, x.detach()).mean()
         return loss
 
     def _fit(self, x: Tensor, r: Tensor, z: Tensor, labels: Tensor) -> None:
-        for _ in range(self._steps if self.lambda_d or self.lambda_l else 0):
+        for _ in range(self._steps if self.lambda_d or self.lambda_l or self.lambda_s else 0):
             self._optimizer.zero_grad()
             if self.lambda_d:
                 misfit = (self.generator(r) - x).square().sum() / (2 * len(x))
                 (self._scale * misfit).backward()
             if self.lambda_l:
                 F.cross_entropy(self.guesser(z), labels).backward()
+            if self.adversary:
+                (-self.adversary(r, x).mean()).backward()
             self._optimizer.step()
             torch.clear_autocast_cache()  # it holds the weights from before the step
 

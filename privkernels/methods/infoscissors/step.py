@@ -1,18 +1,27 @@
 import contextlib
+import dataclasses
+import functools
 from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
+from ...models.blocks import tap
+from ...models.classifier import Classifier
 from ...tasks.supervised import Classify
 from ...training.config import chosen
 from ...training.plain import Plain, complete
 from ...training.trainer import Method, seeded
 from ..splitting import Split, outputs
+from ..teaching import frozen_outputs
 from . import InfoScissorsConfig
 from .loss import InfoScissorsLoss
+
+LINK_RATE = 3e-3
+IMITATION = 10.0  # beside cross-entropy
 
 
 class InfoScissors(Split[InfoScissorsConfig]):
@@ -24,30 +33,35 @@ class InfoScissors(Split[InfoScissorsConfig]):
             self._losses = self.saved["losses"] = nn.ModuleList(
                 InfoScissorsLoss(
                     split,
-                    lambda_d=config.lambda_d,
-                    lambda_l=config.lambda_l,
+                    lambda_d=chosen(config.lambda_d),
+                    lambda_l=chosen(config.lambda_l),
+                    lambda_s=chosen(config.lambda_s),
                     reduction=config.reduction,
                     steps=config.variational_steps,
                     lr=config.variational_lr,
                     clamp=not config.unclamped,
+                    standardise=not config.unstandardised,
                 )
                 for split in self.splits
             )
         for loss in self._losses if self.ranks.size > 1 else ():
             self.keep_in_step(loss._optimizer)  # type: ignore[arg-type]
             loss._together = self.together  # type: ignore[assignment]
-            loss.generator.standardised = loss.guesser.standardised = self._standardised  # type: ignore[union-attr,assignment]
+            for attacker in () if config.unstandardised else loss.children():
+                attacker.standardised = self._standardised  # type: ignore[assignment]
+        self._imitates = bool(config.link_bits and task.pretrained)
         if config.max_grad_norm:
             optimizer.register_step_pre_hook(self._clip)
 
     def notices(self) -> list[str]:
         # An exact guesser's bound is at least I(Y; Z), and cross-entropy at least H(Y) - I(Y; Z).
-        task_weight = 1 - self.config.lambda_d - self.config.lambda_l
+        label_weight = chosen(self.config.lambda_l)
+        task_weight = 1 - chosen(self.config.lambda_d) - label_weight
         warning = (
             f"lambda_l is no less than the task's weight, {task_weight:g}, so the encoder does "
             "best by dropping the label: accuracy may fall as training goes on."
         )
-        return [warning] if self.config.lambda_l >= task_weight else []
+        return [warning] if label_weight >= task_weight else []
 
     def _clip(self, *_: Any) -> None:
         nn.utils.clip_grad_norm_(
@@ -79,8 +93,29 @@ class InfoScissors(Split[InfoScissorsConfig]):
             for_x, for_y = own[picks % np.uint64(len(own))]
             negatives = task.inputs(for_x, words), task.labels(for_y)
         x = task.inputs(rows, words)
+        run = functools.partial(self._losses[self.turn], x, task.labels(rows), negatives)
         with task.autocast():
-            return self._losses[self.turn](x, task.labels(rows), negatives)
+            if not self._imitates:
+                return run()
+            (adapted,), loss = tap(self.splits[self.turn], ["encoder.0"], run)
+        wanted = self._replaced(rows, words)
+        return loss + IMITATION * F.mse_loss(adapted.float(), wanted) / self._variance
+
+    def start(self) -> None:
+        """A pretrained encoder is of use only if it gets what its own first layers would give."""
+        super().start()
+        if self._imitates and not hasattr(self, "_replaced"):
+            (own,) = self.splits[0]._replaced
+            self._replaced = frozen_outputs(self.task.with_model(Classifier(own)))
+            self._variance = self._replaced(np.arange(min(64, len(self.task))), None).var() + 1e-12
 
 
-METHOD = Method(Plain, complete, InfoScissors, outputs)
+def _complete(config: InfoScissorsConfig, task: Classify) -> InfoScissorsConfig:
+    if config.link_bits:  # the link and its adapter start from nothing, whatever the model
+        lr = LINK_RATE * (20 if config.optimizer == "sgd" else 1)
+        config = dataclasses.replace(config, lr=config.lr or lr)
+        task = dataclasses.replace(task, pretrained=False)
+    return complete(config, task)
+
+
+METHOD = Method(Plain, _complete, InfoScissors, outputs)

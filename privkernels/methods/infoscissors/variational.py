@@ -1,6 +1,6 @@
-"""The device's two small attackers, q(x | r) and q(y | z).
+"""The device's small attackers: q(x | r), q(y | z), and a decoder that is trained on SSIM.
 
-Both standardise what they see. Otherwise the network could fool them by shrinking or shifting its
+All standardise what they see. Otherwise the network could fool them by shrinking or shifting its
 features, which hides nothing.
 """
 
@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ...models.blocks import as_map, pooled
+from ...models.inversion import Decoder, ssims
 
 GRID = 4  # z is pooled over at most this many regions each way
 
@@ -22,6 +23,20 @@ def _standardised(features: Tensor) -> Tensor:
 
 class _Attacker(nn.Module):
     standardised = staticmethod(_standardised)  # several ranks replace it
+
+
+class Adversary(_Attacker):
+    """A convolutional decoder, which sees through what a linear one cannot."""
+
+    def __init__(self, r: Tensor, x: Tensor) -> None:
+        super().__init__()
+        self.decoder = Decoder(r, x.shape[1:], width=48, depth=1)
+
+    def forward(self, r: Tensor, x: Tensor) -> Tensor:
+        """Each image's SSIM with its reconstruction, or with the negative of that."""
+        low, high = x.amin((1, 2, 3), keepdim=True), x.amax((1, 2, 3), keepdim=True)
+        guess = self.decoder(self.standardised(as_map(r)))
+        return ssims(guess, (x - low) / (high - low + 1e-6)).amax(0)
 
 
 class Generator(_Attacker):

@@ -1,11 +1,11 @@
 from dataclasses import dataclass
 from typing import ClassVar, Literal
 
-from ...training.config import TaughtConfig
+from ...training.config import DistillationConfig
 
 
 @dataclass(kw_only=True)
-class KDConfig(TaughtConfig):
+class KDConfig(DistillationConfig):
     """Ordinary distillation by KD, DKD, DIST or OFA-KD: the baselines for PKD."""
 
     method: ClassVar[str] = "kd"

@@ -1,11 +1,11 @@
 from dataclasses import dataclass
 from typing import ClassVar
 
-from ...training.config import TaughtConfig
+from ...training.config import DistillationConfig
 
 
 @dataclass(kw_only=True)
-class NastyConfig(TaughtConfig):
+class NastyConfig(DistillationConfig):
     """A baseline against distillation: soft outputs that stray from an ordinary model's."""
 
     method: ClassVar[str] = "nasty"

@@ -34,6 +34,9 @@ class PDSGDConfig(TrainConfig):
     """Tests low-rank sketches of the gradients, to save memory. No ε is then claimed."""
     record: bool = False
     """Keeps each accepted step's alternative batches, for `privkernels audit deniability`."""
+    hold_out: Literal["exact", "by-chance"] | None = None
+    """exact, the default, trains on a number of records that replacing one cannot change, as the
+    bound assumes. by-chance splits as the other methods do, and gives no ε."""
     noise_seed: int | None = field(default=None, repr=False)
     """Fixes the secret key, for tests. The run is then NOT private."""
 

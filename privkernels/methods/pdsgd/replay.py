@@ -112,7 +112,9 @@ def audit_deniability(run: str | Path, *, model: str | None = None) -> dict[str,
         raise ValueError(f"{run} is a {finished.settings.method} run, not a pdsgd one")
     record = _read(finished.folder.private / RECORD)
     config, state = finished.config(PDSGDConfig), finished.checkpoint()
-    task = finished.classification(finished.splits()["train"], finished.fresh(config.seed))
+    task = finished.classification(
+        finished.splits(blanks=True)["train"], finished.fresh(config.seed)
+    )
     trainer = METHOD.trainer(config, task)
     trainer.rule.stream.load_state_dict(state["stream"])
     problem = None

@@ -10,6 +10,8 @@ import torch
 from torch import Tensor
 
 from ... import report
+from ...data import spill
+from ...data.lazy import Lazy
 from ...dp.errors import PrivacyError
 from ...ops.noise import NoiseStream
 from ...tasks.supervised import Classify
@@ -21,6 +23,7 @@ from .gradients import BatchLoss
 from .optimizer import EARLY, PDSGD, Attempt
 
 RECORD = "deniability.jsonl"
+MEANINGFUL_GAMMA = 5  # beyond which the seed can be over 98% likely among three batches
 Loss = Objective[PDSGDConfig, Classify]
 
 
@@ -31,6 +34,8 @@ class PlausiblyDeniable(Rule[PDSGDConfig, Classify]):
         super().__init__(config, task, optimizer)
         if config.record and config.sketch_rank:
             raise ValueError("a sketch shows no deniability: give record or sketch_rank, not both")
+        if config.group != 1 and isinstance(task.x, Lazy) and not task.x.random:
+            task.x = torch.from_numpy(spill.concatenate([task.x]))  # vmap can index only a tensor
         self.stream = NoiseStream(config.noise_seed)
         shared = (
             "batch_size sigma gamma threshold counting candidates threshold_epsilon ceiling group "
@@ -53,6 +58,11 @@ class PlausiblyDeniable(Rule[PDSGDConfig, Classify]):
             self._bound = self.wrapper.privacy(config.delta)
         except PrivacyError as error:
             self._no_bound = str(error)
+        if self._bound and config.hold_out == "by-chance":
+            self._bound = {}
+            self._no_bound = (
+                "with hold_out by-chance, replacing a record can change the training size"
+            )
 
     def start(self) -> None:
         self.task.freeze_statistics()
@@ -128,10 +138,14 @@ class PlausiblyDeniable(Rule[PDSGDConfig, Classify]):
         text = f"No differential privacy: {self._no_bound}."
         if config.threshold == 1 or config.threshold_epsilon or config.sketch_rank:
             return text
+        empty = (
+            " A factor this large excuses nothing, so this run has no deniability either. Any "
+            "protection is empirical."
+        )
         return (
             f"{text} Each update could also have come from {config.threshold - 1} other batches, "
             f"with likelihoods within a factor of exp({self.largest_gamma:.4g})."
-            + (" A factor this large excuses nothing." if self.largest_gamma > 10 else "")
+            + (empty if self.largest_gamma > MEANINGFUL_GAMMA else "")
             + " Measure what leaks with `privkernels audit membership`."
         )
 
@@ -195,9 +209,11 @@ def _complete(config: PDSGDConfig, task: Classify) -> PDSGDConfig:
     batch = config.batch_size or max(1, min(32 if pretrained else 128, records // 16))
     sigma = config.sigma or (0.001 if pretrained else 0.02)
     optimizer = config.optimizer or ("adamw" if pretrained else "sgd")
+    together = config.model == "mlp" and not task.takes_words  # only there is it faster
     return dataclasses.replace(
         config,
         batch_size=batch,
+        hold_out=config.hold_out or "exact",
         epochs=config.epochs or (3 if pretrained else 10 if records > 10_000 else 30),
         optimizer=optimizer,
         lr=config.lr or (0.03 if optimizer == "sgd" else 1e-3),
@@ -205,7 +221,7 @@ def _complete(config: PDSGDConfig, task: Classify) -> PDSGDConfig:
         gamma=config.gamma or 1 / (batch * sigma**2),
         target_rejection=config.target_rejection or (None if config.gamma else 0.3),
         candidates=config.candidates or min(records // batch, 3 * config.threshold - 1),
-        group=config.group or (4 if config.model == "mlp" else 1),  # only there is it faster
+        group=config.group or (4 if together else 1),
     )
 
 

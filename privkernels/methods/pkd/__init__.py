@@ -1,24 +1,46 @@
 from dataclasses import dataclass
-from typing import ClassVar, Literal
+from typing import Any, ClassVar, Literal
 
-from ...training.config import TaughtConfig
+from ...training.config import DistillationConfig
+
+VARIANTS: dict[str, dict[str, Any]] = {
+    "hinted": {
+        "partition": "even", "pairing": "depth", "min_selected": 16, "order": "forward",
+        "warmup_share": 0.0, "stage_share": 0.0, "hint_weight": 100.0, "heads": "zeros",
+    },
+    "paper": {
+        "partition": "cka", "pairing": "cka", "min_selected": 1, "order": "forward",
+        "warmup_share": 0.05, "stage_share": 0.4, "hint_weight": 0.0, "heads": "fitted",
+    },
+}  # fmt: skip
 
 
 @dataclass(kw_only=True)
-class PKDConfig(TaughtConfig):
+class PKDConfig(DistillationConfig):
     """Progressive distillation: a student learns module by module, from the teacher's."""
 
     method: ClassVar[str] = "pkd"
 
+    variant: Literal["hinted", "paper"] | None = None
+    """paper trains module by module, as published. hinted, our addition, has every module predict
+    a teacher module's feature map throughout, with no stages. It is the default unless a setting of
+    the stages is given. The variant fills in the flags that are left at None."""
+    hint_weight: float | None = None
+    """Weight of the squared error of that prediction."""
+    heads: Literal["fitted", "zeros"] | None = None
+    """How a stage's temporary heads start. By default from a probe that is fitted to the module."""
     loss: Literal["kd", "dkd"] = "kd"
+    """What matches logits to logits."""
     teacher_blocks: tuple[str, ...] = ()
     """Layers whose outputs are compared, shallow to deep. By default they are found."""
     student_blocks: tuple[str, ...] = ()
     teacher_boundaries: tuple[str, ...] = ()
     """The block that ends each module, in place of CKA's choice."""
     student_boundaries: tuple[str, ...] = ()
-    partition: Literal["cka", "resolution"] = "cka"
-    """What cuts the teacher into modules."""
+    partition: Literal["cka", "resolution", "even"] | None = None
+    """What cuts the teacher into modules. even gives five, of as many blocks each."""
+    pairing: Literal["cka", "depth"] | None = None
+    """Pairs modules for the highest total CKA, or by their relative depth."""
     distance_threshold: float | None = None
     """The 1 - CKA that opens a module. By default one that gives about four."""
     probe_per_class: int = 25
@@ -29,19 +51,21 @@ class PKDConfig(TaughtConfig):
     """1e-4, 0.25 or 0.99 for those three."""
     one_to_one: bool = False
     """As many student modules as the teacher has, all trained, paired in order."""
-    min_selected: int = 1
+    min_selected: int | None = None
     """The fewest student modules that the search may choose."""
-    order: Literal["forward", "reverse", "simultaneous"] = "forward"
+    order: Literal["forward", "reverse", "simultaneous"] | None = None
+    """Of the stages."""
     features: Literal["module", "last"] = "module"
     """What a student module learns from: its teacher module, or the teacher's last."""
     stop_against: Literal["module", "last"] = "module"
     """Which of those its similarity is measured to."""
     stop_similarity: float = 0.9
+    """The CKA that ends a stage."""
     patience: int = 3
     """Epochs without a gain in similarity that end a stage."""
-    warmup_share: float = 0.05
+    warmup_share: float | None = None
     """Share of the epochs in which the whole student trains before it is partitioned."""
-    stage_share: float = 0.1
+    stage_share: float | None = None
     """The most that all stages together may take of the epochs."""
     cka_weight: float = 0.0
     """Weight of 1 - CKA between a student module and its teacher module, in the stages."""
@@ -52,11 +76,15 @@ class PKDConfig(TaughtConfig):
         super().__post_init__()
         self._require_positive(
             "distance_threshold", "probe_per_class", "keep_level", "min_selected", "patience",
-            "stop_similarity", "warmup_share", "stage_share",
+            "stop_similarity",
         )  # fmt: skip
-        self._require_non_negative("cka_weight", "guidance")
-        if self.warmup_share + self.stage_share >= 1:
+        self._require_non_negative(
+            "cka_weight", "guidance", "hint_weight", "warmup_share", "stage_share"
+        )
+        if (self.warmup_share or 0) + (self.stage_share or 0) >= 1:
             raise ValueError("warmup_share and stage_share must leave some of the epochs")
+        if self.heads == "fitted" and self.warmup_share == 0:
+            raise ValueError("heads can be fitted only after a warm-up: raise warmup_share")
         if self.keep != "variance" and (self.keep_level or 0) > 1:
             raise ValueError(f"keep_level must be at most 1 for keep={self.keep}")
 

@@ -65,3 +65,13 @@ def assign(cka: Tensor) -> list[int]:
             )
         }
     return max(best.values())[1]
+
+
+def evenly(blocks: int, modules: int = 5) -> list[int]:
+    return sorted({round(i * (blocks - 1) / (modules - 1)) for i in range(modules)})
+
+
+def by_depth(picked: list[int], modules: int, teachers: int) -> list[int]:
+    """A teacher module for each picked one of the student's `modules`. The teacher's last is left
+    out, since its logits teach that already."""
+    return [int((module + 0.5) / modules * (teachers - 1)) for module in picked]

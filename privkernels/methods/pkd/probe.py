@@ -1,7 +1,7 @@
 """What a network's blocks put out on the probe set, a batch at a time."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 import torch
@@ -9,6 +9,8 @@ from torch import Tensor
 
 from ...models.blocks import evaluating, find_blocks, tap
 from ...tasks.supervised import Classify
+
+KEPT_BYTES = 2**28  # of a frozen network's outputs on the probe set
 
 
 def probe_rows(labels: np.ndarray, per_class: int, words: np.ndarray) -> np.ndarray:
@@ -23,6 +25,8 @@ class Network:
     task: Classify
     blocks: list[str]
     masks: dict[str, Tensor] | None = None  # the informative features of each block
+    frozen: bool = False
+    _kept: dict[bytes, list[Tensor]] = field(default_factory=dict)
 
     @classmethod
     def of(cls, task: Classify, named: Sequence[str]) -> "Network":
@@ -50,8 +54,15 @@ class Network:
 
     @torch.no_grad()
     def read(self, rows: np.ndarray, names: Sequence[str] | None = None) -> list[Tensor]:
-        with evaluating(self.task.classifier.module):
-            return self.tap(names or self.blocks, rows, None, stop=True)[0]
+        names = names or self.blocks
+        if not (outputs := self._kept.get(rows.tobytes())):
+            room = KEPT_BYTES - sum(x.nbytes for own in self._kept.values() for x in own)
+            module, run = self.task.module, lambda: self.task.logits(rows)
+            with evaluating(module):
+                if not self.frozen or room <= 0:
+                    return self.masked(names, tap(module, names, run, stop=True)[0])
+                outputs = self._kept[rows.tobytes()] = tap(module, self.blocks, run, stop=True)[0]
+        return self.masked(names, [outputs[self.blocks.index(name)] for name in names])
 
 
 def in_batches(rows: np.ndarray, size: int) -> Iterator[np.ndarray]:

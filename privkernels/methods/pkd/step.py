@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import torch
 import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import Tensor
 
 from ...losses import dkd_loss, kd_loss
 from ...models.blocks import as_map, owners, pooled
@@ -22,12 +22,17 @@ from ...similarity.streaming import informative, similarities, variances
 from ...tasks.supervised import Classify
 from ...training.config import chosen
 from ...training.plain import Plain
-from ...training.trainer import Method, steps_per_epoch
+from ...training.trainer import Method, seeded, steps_per_epoch
 from ..teaching import Distillation, with_larger_teacher
-from . import PKDConfig, plan
-from .mentor import GRID, Mentor
+from . import VARIANTS, PKDConfig, plan
+from .heads import Heads
 from .probe import Network, in_batches, probe_rows
+from .targets import GRID, Answer, Targets
 
+OF_STAGES = (
+    "one_to_one", "min_selected", "order", "stop_against", "stop_similarity", "patience", "heads",
+    "stage_share", "cka_weight", "guidance",
+)  # fmt: skip
 KEEP_LEVELS = {"variance": 1e-4, "fraction": 0.25, "share": 0.99}
 
 
@@ -45,9 +50,9 @@ class PKD(Distillation[PKDConfig]):
     def __init__(self, config: PKDConfig, task: Classify, optimizer: torch.optim.Optimizer) -> None:
         super().__init__(config, task, optimizer)
         self._epochs = chosen(config.epochs)
-        self._warmup = math.ceil(config.warmup_share * self._epochs)
-        if self._epochs < self._warmup + 2:
-            raise ValueError(f"pkd needs at least {self._warmup + 2} epochs, for its three phases")
+        self._warmup = math.ceil(chosen(config.warmup_share) * self._epochs)
+        if self._epochs < (least := self._warmup + 1 + bool(config.stage_share)):
+            raise ValueError(f"pkd needs at least {least} epochs, for its phases")
         self._teacher = Network.of(self.teacher, config.teacher_blocks)
         self._student = Network.of(task, config.student_blocks)
         plan.named_ends(self._teacher.blocks, config.teacher_boundaries, "teacher")
@@ -57,13 +62,13 @@ class PKD(Distillation[PKDConfig]):
         if len(self._probe) < 4:
             raise ValueError("the probe set needs four examples: raise probe_per_class")
         self._progress: Progress | None = None
-        self._heads = nn.ModuleList()
 
     def _probe_batches(self) -> Iterator[np.ndarray]:
         return in_batches(self._probe, self.task.micro_batch_size)
 
     def meet_teacher(self) -> None:
         config, teacher = self.config, self._teacher
+        teacher.frozen = True
         spreads = variances(map(teacher.read, self._probe_batches()))
         teacher.masks = {
             name: informative(spread, config.keep, chosen(config.keep_level))
@@ -71,6 +76,8 @@ class PKD(Distillation[PKDConfig]):
         }
         if config.teacher_boundaries:
             ends = plan.named_ends(teacher.blocks, config.teacher_boundaries, "teacher")
+        elif config.partition == "even":
+            ends = plan.evenly(len(teacher.blocks))
         elif config.partition == "resolution":
             ends = plan.by_resolution([as_map(x).shape[2:] for x in teacher.read(self._probe[:2])])
         else:
@@ -78,7 +85,14 @@ class PKD(Distillation[PKDConfig]):
             cka = similarities(map(teacher.read, self._probe_batches()), names)
             ends = plan.by_cka(cka, config.distance_threshold)
         self._teacher_ends = ends
-        self._mentor = Mentor(teacher, [teacher.blocks[i] for i in ends], self._words.argsort())
+        self._targets = Targets(
+            teacher,
+            [teacher.blocks[i] for i in ends],
+            self._probe,
+            self._words.argsort(),
+            hints=bool(config.hint_weight),
+            folder=config.teacher_cache,
+        )
 
     def _compare(self, teacher: list[str], student: list[str]) -> Tensor:
         batches = (
@@ -99,8 +113,12 @@ class PKD(Distillation[PKDConfig]):
         if config.one_to_one and len(ends) != count:
             raise ValueError(f"one_to_one needs {count} student modules, not {len(ends)}")
         own = [n + end for end in ends]
-        picked = plan.select(cka[own][:, own], count if config.one_to_one else config.min_selected)
+        picked = plan.select(
+            cka[own][:, own], count if config.one_to_one else chosen(config.min_selected)
+        )
         partners = plan.assign(cka[[own[i] for i in picked]][:, self._teacher_ends])
+        if config.pairing == "depth":
+            partners = plan.by_depth(picked, len(ends), count)
         if config.features == "last":
             partners = [count - 1] * len(picked)
         stages = [[i] for i in range(len(picked))]
@@ -110,7 +128,9 @@ class PKD(Distillation[PKDConfig]):
             "simultaneous": [[*range(len(picked))]],
         }
         pairs = list(zip(picked, partners, strict=True))
-        return Progress(cka, ends, pairs, orders[config.order], [], [])
+        return Progress(
+            cka, ends, pairs, orders[chosen(config.order)] if config.stage_share else [], [], []
+        )
 
     def _adopt(self, progress: Progress) -> None:
         """Gives each chosen module a head of zeros, and finds its parameters."""
@@ -119,22 +139,26 @@ class PKD(Distillation[PKDConfig]):
         owned = owners(self.task.classifier.module, ends, lambda: self.task.logits(rows))
         self._taps = [ends[module] for module, _ in progress.pairs]
         self._owned = [owned[module] for module, _ in progress.pairs]
-        classes = self.task.width()
-        for output in student.read(rows, self._taps):
-            head = nn.utils.skip_init(
-                nn.Linear, pooled(output, GRID).shape[1], classes, device=output.device
-            )
-            for parameter in head.parameters():
-                nn.init.zeros_(parameter)
-            self._heads.append(head)
-        self.optimizer.add_param_group(
-            {"params": self._heads.parameters(), "lr": self.optimizer.param_groups[0]["lr"]}
+        self._partners = [partner for _, partner in progress.pairs]
+        if self.config.stage_share or self.config.guidance:
+            self._targets.fit_probes(self._partners)
+        hints = self._targets(rows, None).hints
+        self._heads = heads = Heads(
+            student.read(rows, self._taps),
+            self.task.width(),
+            hints and [hints[partner] for partner in self._partners],
         )
-        self.saved = {"heads": self._heads}
+        parameters = [*heads.logits.parameters(), *heads.hints.parameters()]
+        lr = self.optimizer.param_groups[0]["lr"]
+        self.optimizer.add_param_group({"params": parameters, "lr": lr})
+        self.saved = {"heads": heads.logits} | ({"hints": heads.hints} if hints else {})
 
     def _begin_epoch(self, epoch: int) -> None:
         if epoch == self._warmup:
             self._adopt(self._make_plan())
+            if self.config.heads == "fitted":
+                with seeded(self.config.seed):
+                    self._heads.fit(self._student, self._taps, self._targets, self._partners)
             self.task.module.train()
         elif (progress := self._progress) and progress.waiting:
             progress.trace.append(self._similarity(progress))
@@ -167,7 +191,7 @@ class PKD(Distillation[PKDConfig]):
             return "similarity"
         if len(trace) - 1 - int(np.argmax(trace)) >= config.patience:
             return "no gain"
-        spent = len(trace) + 1 > config.stage_share * self._epochs / stages
+        spent = len(trace) + 1 > chosen(config.stage_share) * self._epochs / stages
         return "budget" if spent or epoch == self._epochs - 1 else None
 
     @property
@@ -211,21 +235,28 @@ class PKD(Distillation[PKDConfig]):
 
     def loss(self, rows: np.ndarray, words: np.ndarray | None) -> Tensor:
         config, stage, labels = self.config, self._stage, self.task.labels(rows)
-        features, targets = self._mentor(rows, words)
-        guided = stage or (range(len(self._heads)) if config.guidance else [])
+        answer, weight = self._targets(rows, words), 1 if stage else config.guidance
+        goes_on = self._progress and (config.guidance or config.hint_weight)
+        guided = stage or (range(len(self._taps)) if goes_on else [])
         names = [self._taps[i] for i in guided]
         outputs, logits = self._student.tap(names, rows, words, stop=bool(stage))
-        terms = []
+        terms = [] if stage else [self._base_loss(logits, answer.logits, labels)]
         for i, output in zip(guided, outputs, strict=True):
-            assert self._progress is not None
-            partner, summary = self._progress.pairs[i][1], pooled(output, GRID)
-            terms.append(self._base_loss(self._heads[i](summary), targets[partner], labels))
-            compared = self.together(summary, features[partner]) if config.cka_weight else None
-            if compared and len(compared[0]) >= 4:
-                terms.append(config.cka_weight * (1 - cka_matrix(compared[0], compared[1])[0, 0]))
-        if stage:
-            return torch.stack(terms).sum()
-        return self._base_loss(logits, targets[-1], labels) + config.guidance * sum(terms)
+            if config.hint_weight:
+                hint = answer.hints[self._partners[i]]
+                terms.append(config.hint_weight * self._heads.hint_loss(i, output, hint))
+            if weight:
+                terms.append(weight * self._stage_loss(i, pooled(output, GRID), answer, labels))
+        return torch.stack(terms).sum()
+
+    def _stage_loss(self, index: int, summary: Tensor, answer: Answer, labels: Tensor) -> Tensor:
+        partner, weight = self._partners[index], self.config.cka_weight
+        target = self._targets.logits(answer, partner)
+        loss = self._base_loss(self._heads.logits[index](summary), target, labels)
+        compared = self.together(summary, answer.features[partner]) if weight else None
+        if compared and len(compared[0]) >= 4:
+            return loss + weight * (1 - cka_matrix(compared[0], compared[1])[0, 0])
+        return loss
 
     def _modules(self) -> tuple[list[list[str]], list[list[str]]]:
         assert self._progress is not None
@@ -234,7 +265,6 @@ class PKD(Distillation[PKDConfig]):
 
     def metrics(self, test: Classify) -> dict[str, Any]:
         assert self._progress is not None
-        self.start()  # a run resumed after its last step has not met the teacher
         teacher, student = self._modules()
         kept = torch.cat(list((self._teacher.masks or {}).values())).float().mean().item()
         return {
@@ -264,15 +294,23 @@ class PKD(Distillation[PKDConfig]):
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         if state["progress"]:
+            super().load_state_dict(state)  # the teacher, whose outputs give the heads' shapes
+            self.start()
             self._adopt(Progress(**state["progress"]))
         super().load_state_dict(state)
 
 
 def _complete(config: PKDConfig, task: Classify) -> PKDConfig:
     level, heat = config.keep_level or KEEP_LEVELS[config.keep], config.temperature or 4.0
-    return with_larger_teacher(
-        dataclasses.replace(config, keep_level=level, temperature=heat), task
+    staged = any(getattr(config, name) != getattr(PKDConfig, name) for name in OF_STAGES)
+    variant = config.variant or ("paper" if staged and not config.hint_weight else "hinted")
+    open_ = {k: v for k, v in VARIANTS[variant].items() if getattr(config, k) is None}
+    if config.optimizer == "sgd" and "hint_weight" in open_:  # whose steps grow with the loss
+        open_["hint_weight"] /= 10
+    config = dataclasses.replace(
+        config, variant=variant, keep_level=level, temperature=heat, **open_
     )
+    return with_larger_teacher(config, task)
 
 
 METHOD = Method(Plain, _complete, PKD)
