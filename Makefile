@@ -5,6 +5,7 @@ BIN := $(VENV)/bin
 NATIVE := $(wildcard csrc/*/* python/*.cpp tests/gpu/host/* tests/ops/*.cpp)
 
 .PHONY: demo test lint format sanitize triton-compile install-check gpu-check gpu-wheels bench clean
+.PHONY: docs wheel neon
 
 demo: $(VENV)/.built
 	$(BIN)/privkernels train dpsgd --epsilon 3
@@ -43,12 +44,21 @@ gpu-wheels:
 install-check: $(VENV)/.dev
 	bash .ci/install-check $(BIN)/python
 
+docs: $(VENV)/.dev
+	$(BIN)/mkdocs build --quiet --strict
+
+wheel: $(VENV)/.dev
+	bash .ci/wheel $(BIN)/python
+
+neon: $(VENV)/.dev
+	bash .ci/neon $(BIN)/python build/neon -k baseline tests/ops --ignore tests/ops/test_noise_attacks.py
+
 bench: $(VENV)/.dev
 	$(BIN)/privkernels bench
 	$(BIN)/privkernels bench --suite steps --seconds 30
 
 clean:
-	rm -rf $(VENV) build dist *.egg-info privkernels/*.so
+	rm -rf $(VENV) build dist site *.egg-info privkernels/*.so
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(shell $(PYTHON) -c 'import torch' 2>/dev/null && echo --system-site-packages) $(VENV)
@@ -58,5 +68,5 @@ $(VENV)/.built: pyproject.toml setup.py $(wildcard csrc/*/* python/*.*) | $(BIN)
 	touch $@
 
 $(VENV)/.dev: pyproject.toml setup.py $(wildcard csrc/*/* python/*.*) | $(BIN)/python
-	$(BIN)/python -m pip install -q -e '.[dev,hf,timm]'
+	$(BIN)/python -m pip install -q -e '.[dev,docs,hf,timm]'
 	touch $@ $(VENV)/.built

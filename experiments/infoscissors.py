@@ -1,6 +1,6 @@
 """InfoScissors and its baselines under attack: the tables and pictures of docs/infoscissors.md.
 
-python experiments/infoscissors.py CIFAR10-TRAIN.npz CIFAR10-TEST.npz OUT [--parts main others paper]
+python experiments/infoscissors.py CIFAR10-TRAIN.npz CIFAR10-TEST.npz OUT [--parts main paper]
 """
 
 from functools import partial

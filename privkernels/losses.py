@@ -39,7 +39,19 @@ def _divergence(student: Tensor, teacher: Tensor) -> Tensor:
 
 
 def kd_loss(student: Tensor, teacher: Tensor, temperature: float = 4.0) -> Tensor:
-    """T² · KL(teacher ‖ student) at temperature T."""
+    """T² · KL(teacher ‖ student) at temperature T.
+
+    Args:
+        student: The student's logits, [B, C].
+        teacher: The teacher's logits, [B, C], which get no gradient.
+        temperature: Divides both.
+
+    Returns:
+        The batch's mean, without cross-entropy on the labels.
+
+    Raises:
+        ValueError: The shapes differ, or there is only one class.
+    """
     return temperature**2 * _divergence(*_softened(student, teacher, temperature))
 
 
@@ -52,7 +64,22 @@ def dkd_loss(
     target_weight: float = 1.0,
     others_weight: float = 8.0,
 ) -> Tensor:
-    """Decoupled KD: one divergence on (true class, the rest), and one among the rest."""
+    """Decoupled KD: one divergence on (true class, the rest), and one among the rest.
+
+    Args:
+        student: The student's logits, [B, C].
+        teacher: The teacher's logits, [B, C], which get no gradient.
+        labels: Class indices, [B].
+        temperature: Divides both.
+        target_weight: Of the first divergence.
+        others_weight: Of the second.
+
+    Returns:
+        The batch's mean, without cross-entropy on the labels.
+
+    Raises:
+        ValueError: The shapes differ, or there is only one class.
+    """
     pair = _softened(student, teacher, temperature)
     true = _is_label(labels, student)
     others = [logits.masked_fill(true, _FLOOR) for logits in pair]
@@ -73,7 +100,19 @@ def _correlation(log_a: Tensor, log_b: Tensor, dim: int) -> Tensor:
 
 
 def dist_loss(student: Tensor, teacher: Tensor, temperature: float = 1.0) -> Tensor:
-    """DIST: one minus the correlation of the probabilities, over rows and over columns."""
+    """DIST: one minus the correlation of the probabilities, over rows and over columns.
+
+    Args:
+        student: The student's logits, [B, C].
+        teacher: The teacher's logits, [B, C], which get no gradient.
+        temperature: Divides both.
+
+    Returns:
+        The batch's mean, without cross-entropy on the labels.
+
+    Raises:
+        ValueError: The shapes differ, or there is only one class.
+    """
     log_q, log_p = (z.log_softmax(1) for z in _softened(student, teacher, temperature))
     return temperature**2 * (2 - _correlation(log_q, log_p, 1) - _correlation(log_q, log_p, 0))
 
@@ -86,7 +125,21 @@ def ofa_loss(
     *,
     exponent: float = 1.0,
 ) -> Tensor:
-    """OFA-KD: soft cross-entropy in which an exponent over 1 stresses the true class."""
+    """OFA-KD: soft cross-entropy in which an exponent over 1 stresses the true class.
+
+    Args:
+        student: The student's logits, [B, C].
+        teacher: The teacher's logits, [B, C], which get no gradient.
+        labels: Class indices, [B].
+        temperature: Divides both.
+        exponent: At 1 the loss is plain soft cross-entropy.
+
+    Returns:
+        The batch's mean, without cross-entropy on the labels.
+
+    Raises:
+        ValueError: The shapes differ, or there is only one class.
+    """
     check.positive("exponent", exponent)
     student, teacher = _softened(student, teacher, temperature)
     true = _is_label(labels, student).to(student.dtype)

@@ -2,7 +2,8 @@
 
 Each instruction set is a module of its own, which keeps the linker from merging an AVX-512 copy of
 an inline function into code that must run anywhere. CXX, CXXFLAGS, LDFLAGS, NVCC and MAX_JOBS are
-honoured, and PRIVKERNELS_BUILD picks modules, as in "baseline,avx2".
+honoured, and PRIVKERNELS_BUILD picks modules, as in "baseline,avx2" or "none". With no compiler,
+and on Windows, none is built unless it is asked for.
 """
 
 import os
@@ -40,7 +41,9 @@ else:
 def modules() -> dict[str, str]:
     """Target -> module name. "cuda-on-host" is the CUDA source under g++, for tests."""
     default = ",".join([*INSTRUCTION_SETS, *(["cuda"] if NVCC else [])])
-    targets = os.environ.get("PRIVKERNELS_BUILD", default).split(",")
+    if sys.platform == "win32" or not shutil.which(shlex.split(CXX)[0]):
+        default = "none"  # the package says so whenever it uses the reference code
+    targets = [t for t in os.environ.get("PRIVKERNELS_BUILD", default).split(",") if t != "none"]
     return {
         t: "privkernels._cuda" if t.startswith("cuda") else f"privkernels._cpu_{t}" for t in targets
     }

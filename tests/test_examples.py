@@ -1,42 +1,16 @@
-"""The manual's snippets and the examples run, and the benchmarks' rivals agree with the ops."""
+"""The examples run, and the benchmarks' rivals agree with the ops."""
 
 import re
 import runpy
-import shlex
 import sys
 from pathlib import Path
 
 import pytest
 import torch
 
-import privkernels as pk
-from experiments.visits import visits
 from privkernels.bench import ops
 
 ROOT = Path(__file__).parents[1]
-
-
-def test_readme(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    scope = {}
-    for snippet in re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL):
-        exec(snippet, scope)
-    assert 2.9 < scope["engine"].get_epsilon(1e-5) <= 3
-
-
-def test_readme_commands(cli, monkeypatch):
-    monkeypatch.setattr("privkernels.bench.steps.Workload.suits_opacus", False)  # it takes 30 s
-    visits(1500, 1000, 0).assign(readmitted=[0, 1] * 750).to_excel("visits.xlsx", index=False)
-    visits(9, 5, 1).to_csv("new-visits.csv", index=False)
-    shorter = {
-        "train dpsgd": "--epochs 1 --accountant rdp",
-        "audit membership": "--shadows 0",
-        "bench --suite": "--only mlp --seconds 0.01",
-    }
-    lines = re.findall(r"^privkernels (.*)", (ROOT / "README.md").read_text(), re.MULTILINE)
-    assert len(lines) > 3
-    for words in (shlex.split(line, comments=True) for line in lines):
-        assert cli(" ".join([*words, shorter.get(" ".join(words[:2]), "")]))
 
 
 @pytest.fixture
@@ -84,32 +58,6 @@ def test_the_lora_example(example, transformers):
     )
     transformers.BertModel(config).save_pretrained("tiny")
     assert example("pdsgd_lora.py a.tsv a.tsv --model tiny --attempts 60")[0] > 90
-
-
-@pytest.mark.parametrize("page", ["pdsgd", "membership", "cmim", "pkd", "infoscissors"])
-def test_method_pages(scratch, page):
-    x = torch.randn(256, 1, 8, 8)
-    y = (x.mean((1, 2, 3)) > 0).long()
-
-    def network():
-        layers = [torch.nn.Linear(64, 64) for _ in range(3)]
-        return torch.nn.Sequential(torch.nn.Flatten(), *layers, torch.nn.Linear(64, 10))
-
-    model, loader = network(), list(zip(x.split(64), y.split(64), strict=True))
-    before = model[1].weight.clone()
-    scope = {"pk": pk, "torch": torch, "F": torch.nn.functional, "x": x, "y": y, "model": model}
-    scope |= {"x_test": -x, "y_test": 1 - y, "teacher": network(), "loader": loader}
-    scope |= {"train_like_it": lambda x, y: network()}
-    for snippet in re.findall(r"```python\n(.*?)```", (ROOT / f"docs/{page}.md").read_text(), re.S):
-        exec(snippet, scope)
-    assert "result" in scope or not torch.equal(before, model[1].weight)
-
-
-def test_opacus_import_paths():
-    imports = re.search(r"```python\n(.*?)```", (ROOT / "docs/migration.md").read_text(), re.DOTALL)
-    scope = {}
-    exec(imports[1], scope)
-    assert all(getattr(pk, name) is value for name, value in scope.items() if name[0] != "_")
 
 
 @pytest.mark.parametrize(

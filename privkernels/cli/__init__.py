@@ -13,6 +13,7 @@ from typing import Any
 from .. import __version__
 from ..methods import CONFIGS
 from ..training.config import RunConfig
+from ..troubleshooting import pointer, pointer_for
 from . import audits, runs, tuning
 from .commands import Bench, Describe, Info
 from .epsilon import Epsilon
@@ -83,7 +84,12 @@ def _run(args: list[str]) -> tuple[Any, dict[str, Any]]:
     parse = functools.partial(
         tyro.cli, COMMANDS[name], args=args[words:], prog=f"privkernels {name}", config=options
     )
-    command = parse()
+    try:
+        command = parse()
+    except SystemExit as stop:  # tyro has said why
+        if stop.code:
+            print(pointer("settings"), file=sys.stderr)
+        raise
     trains = args[0] == "train" or name == "tune dpsgd"
     if trains and command.resume and (saved := _saved(command, args)):
         switches = {f"--{k.replace('_', '-')}" for k, v in vars(saved).items() if v is True}
@@ -123,7 +129,10 @@ def main(argv: Sequence[str] | None = None) -> None:
     except BrokenPipeError:  # as under `| head`
         raise SystemExit(1) from None
     except (ValueError, OSError, MemoryError) as error:
-        print(f"privkernels: {' '.join(str(error).split())}", file=sys.stderr)
+        print(
+            f"privkernels: {' '.join([*str(error).split(), *pointer_for(error).split()])}",
+            file=sys.stderr,
+        )
         raise SystemExit(2) from None
     except KeyboardInterrupt:
         print(

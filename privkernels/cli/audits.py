@@ -17,7 +17,9 @@ class Membership(OnModel):
     cache: str | None = None
     """Folder for the shadow models' outputs, which runs on the same records can share."""
     seed: int = 0
+    """Fixes the random choices."""
     device: str | None = None
+    """cpu, cuda or cuda:N."""
 
     def run(self) -> dict[str, Any]:
         from ..audit.membership import audit_membership
@@ -49,11 +51,15 @@ class Distillation(OnModel):
     seeds: int = 3
     """Students for each attack."""
     epochs: int | None = None
+    """Passes over the training data."""
     batch_size: int | None = None
+    """Examples in a step."""
     lr: float | None = None
+    """The learning rate at its peak."""
     cache: str | None = None
     """Folder for the students' accuracies, which audits can share."""
     device: str | None = None
+    """cpu, cuda or cuda:N."""
 
     def run(self) -> dict[str, Any]:
         from ..audit.distillation import audit_distillation
@@ -78,8 +84,11 @@ class Inversion(OnModel):
     head_end: str | None = None
     """Where to cut a run that was not trained split."""
     encoder_end: str | None = None
+    """The second cut."""
     seed: int = 0
+    """Fixes the random choices."""
     device: str | None = None
+    """cpu, cuda or cuda:N."""
 
     def run(self) -> dict[str, Any]:
         from ..audit.inversion import audit_inversion
@@ -104,7 +113,9 @@ class Extraction(OnRun):
     epsilon: float | None = None
     """For the private model. By default the run's, or 8."""
     seed: int = 0
+    """Fixes the random choices."""
     device: str | None = None
+    """cpu, cuda or cuda:N."""
 
     def run(self) -> dict[str, Any]:
         from ..audit.extraction import audit_extraction

@@ -1,5 +1,6 @@
 """The small commands. Each imports what it needs only when it runs."""
 
+import importlib.util
 import json
 import platform
 from dataclasses import dataclass
@@ -8,6 +9,8 @@ from typing import Annotated, Any, Literal
 from tyro.conf import Positional, arg
 
 from .. import __version__
+
+GPU_MODULES = {"triton": "triton", "cuda": "privkernels._cuda"}
 
 
 @dataclass(kw_only=True)
@@ -27,16 +30,20 @@ class Describe(Dialect):
     """Drafts a manifest of what is public about the data, to review and pass as --schema."""
 
     data: Annotated[Positional[str], arg(metavar="PATH")]
+    """The file or folder."""
     out: str | None = None
     """A file for the manifest, which is also printed."""
     epsilon: float | None = None
     """Learn the size, classes and ranges with this budget, which every run on the manifest then
     includes. Without it, only the header is used."""
     delta: float = 1e-5
+    """The chance that the bound ε fails."""
     label: str | None = None
+    """The column of labels."""
     unit: str | None = None
     """The column that says whose a row is."""
     task: Literal["classify", "multilabel", "regress"] | None = None
+    """What is predicted. By default what the labels suggest."""
     schema: str | None = None
     """What is already known."""
 
@@ -67,6 +74,7 @@ class Bench:
     no_compile: bool = False
     """Leave out torch.compile, which takes a while for each op."""
     device: str = "cpu"
+    """cpu, cuda or cuda:N."""
 
     def run(self) -> dict[str, Any]:
         from ..bench.run import run
@@ -91,13 +99,16 @@ class Info:
 
         from ..ops import _dispatch, _native
 
+        built = _native.built()
         return {
             "version": __version__,
             "python": platform.python_version(),
             "torch": torch.__version__,
             "threads": torch.get_num_threads(),
-            "backend": _dispatch.backend_name(torch.device("cpu")),
-            "isa": _native.instruction_set(),
+            "backend": _dispatch.backend_name(torch.device("cpu")) if built else "reference",
+            "isa": _native.instruction_set() if built else None,
             "available_isas": list(_native.instruction_sets()),
             "gpus": [torch.cuda.get_device_name(i) for i in range(torch.cuda.device_count())],
+            "gpu_backends": [b for b, m in GPU_MODULES.items() if importlib.util.find_spec(m)],
+            **({} if built else {"notice": _native.NOT_BUILT}),
         }

@@ -19,9 +19,11 @@ class Epsilon:
     """ε from the noise, the noise from ε, or the best batch size and noise for a budget."""
 
     noise_multiplier: Annotated[float | None, arg(aliases=["--sigma"])] = None
+    """The noise over the clip norm, in place of --epsilon."""
     epsilon: float | None = None
     """The target, in place of --noise-multiplier."""
     delta: float = 1e-5
+    """The chance that the bound ε fails."""
     sample_rate: float | None = None
     """Or give --batch-size and --dataset-size."""
     batch_size: int | None = None
@@ -31,7 +33,9 @@ class Epsilon:
     steps: int | None = None
     """Or give --epochs, which in a comparison are 10 by default."""
     epochs: float | None = None
+    """Passes over the training data."""
     accountant: Literal["pld", "rdp"] = "pld"
+    """pld gives the tighter ε."""
     noise: Literal["independent", "correlated", "auto"] | None = None
     """By default independent, and in a comparison auto."""
     bands: int | None = None

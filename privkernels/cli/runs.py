@@ -32,6 +32,7 @@ class Eval(OnModel, Dialect):
     images: str | None = None
     """The folder of the images that a file of captions lists, if it is not beside that file."""
     device: str | None = None
+    """cpu, cuda or cuda:N."""
 
     def run(self) -> dict[str, Any]:
         from ..deploy.evaluation import evaluate
@@ -56,6 +57,7 @@ class Predict(OnModel, Dialect):
     seed: int | None = None
     """For that sampling."""
     device: str | None = None
+    """cpu, cuda or cuda:N."""
 
     def run(self) -> dict[str, Any]:
         from ..deploy.evaluation import predict
@@ -70,6 +72,7 @@ class Probe(OnRun):
     data: str = "scenes"
     """Labelled images, as for a classifier."""
     test_data: str | None = None
+    """Held-out images. By default a share of --data."""
     shots: tuple[int, ...] = (1, 2, 5, 10)
     """Images of each class for the few-shot probes."""
     fine_tune: tuple[int, ...] = (10,)
@@ -77,7 +80,9 @@ class Probe(OnRun):
     prompt: str | None = None
     """The words before a class's name. By default "this is a photo of a"."""
     seed: int = 0
+    """Fixes the random choices."""
     device: str | None = None
+    """cpu, cuda or cuda:N."""
 
     def run(self) -> dict[str, Any]:
         from ..methods.dpcap.probes import probe

@@ -38,6 +38,7 @@ class TunePDSGD(PDSGDConfig):
     gammas: tuple[float, ...] = ()
     """By default fractions of the largest that a trial with a moving γ reaches at each σ."""
     thresholds: tuple[int, ...] = (2, 4)
+    """The thresholds to try."""
     tolerance: float = 0.03
     """The validation accuracy that may be given up."""
     trial_attempts: int = 200
@@ -58,6 +59,7 @@ class TuneDPCap(DPCapConfig):
     lrs: tuple[float, ...] = ()
     """By default half, once and twice --lr."""
     step_counts: tuple[int, ...] = ()
+    """The numbers of steps to try."""
     batch_sizes: tuple[int, ...] = ()
     """Of the private run."""
 

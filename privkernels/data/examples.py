@@ -123,7 +123,10 @@ class Examples:
         """Followed by records whose label cross-entropy ignores."""
         if not count:
             return self
-        text, shape = self.kind == "text", (count, *self.x.shape[1:])
-        x = spill.Texts([""] * count) if text else np.zeros(shape, self.x.dtype)
-        whole = self.followed_by(Examples(x, np.full(count, BLANK)))
-        return dataclasses.replace(whole, problems=self.problems)
+        if isinstance(self.x, Lazy):
+            x = self.x.padded(count)
+        elif self.kind == "text":
+            x = spill.concatenate([self.x, [""] * count])
+        else:
+            x = spill.concatenate([self.x, np.zeros((count, *self.x.shape[1:]), self.x.dtype)])
+        return dataclasses.replace(self, x=x, y=np.r_[self.y, np.full(count, BLANK)])

@@ -50,3 +50,15 @@ class Lazy:
 
     def subset(self, rows: np.ndarray) -> "Lazy":
         return dataclasses.replace(self, digests=self.digests[rows], rows=self._sources(rows))
+
+    def padded(self, count: int) -> "Lazy":
+        """Followed by rows of zeros."""
+
+        def fetch(rows: np.ndarray, words: np.ndarray | None) -> np.ndarray:
+            found, real = np.zeros((len(rows), *self.each), self.dtype), rows < len(self)
+            if real.any():
+                found[real] = self.drawn(rows[real], None if words is None else words[real])
+            return found
+
+        digests = np.r_[self.digests, np.zeros(count, self.digests.dtype)]
+        return Lazy(fetch, self.each, self.dtype, digests, self.random)

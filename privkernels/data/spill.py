@@ -1,13 +1,13 @@
 """Arrays that move to an unnamed temporary file when they are large, so that data streams."""
 
 import math
-import os
 import shutil
 import tempfile
 from collections.abc import Iterable, Iterator, Sequence
 from typing import IO, Any
 
 import numpy as np
+import psutil
 
 from .lazy import Lazy
 
@@ -29,7 +29,7 @@ def check_size(size: int, where: object) -> None:
 
 def check_fits(size: int, where: object) -> None:
     """For what has to stay in memory."""
-    if size > os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // 2:
+    if size > psutil.virtual_memory().total // 2:
         raise ValueError(f"{where} claims {size / 1e9:.0f} GB, over half of this machine's memory")
 
 

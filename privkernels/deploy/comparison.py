@@ -101,10 +101,18 @@ def _draw(page: Page, rows: list[dict[str, Any]], score: str) -> None:
 def compare(
     runs: Sequence[str | Path], out: str | Path | None = None, *, audits: bool = False
 ) -> dict[str, Any]:
-    """Writes one page about these runs, by default a new comparison.html. "totals" has the ε
-    that the runs on each data set have spent together.
+    """Writes one page that draws these runs' accuracy against their ε.
 
-    With `audits` it draws on their membership audits too, and is then not for publishing.
+    Args:
+        runs: The run folders.
+        out: The page. By default a new comparison.html.
+        audits: Draw on their membership audits too. The page is then not for publishing.
+
+    Returns:
+        The page's path, and as `totals` the ε that the runs on each data set have spent together.
+
+    Raises:
+        ValueError: A folder is no finished run, or `out` exists.
     """
     if not runs or isinstance(runs, str | Path):
         raise ValueError("give a list of at least one run")

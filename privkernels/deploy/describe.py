@@ -27,11 +27,23 @@ def describe(
     label: str | None = None,
     **settings: Any,
 ) -> dict[str, Any]:
-    """A manifest for the data's owner to review, complete and pass as `schema`.
+    """Drafts a manifest for the data's owner to review, complete and pass as `schema`.
 
-    It holds only what the header says, unless `epsilon` is given. Then the size, classes, types,
-    ranges and categories are learnt with noise, and the manifest records that cost, which every
-    run on it includes. `settings` are a training run's task, unit, schema and dialect.
+    Args:
+        data: The file or folder.
+        out: A file to write it to.
+        epsilon: Also learn the size, classes, types, ranges and categories with this budget. The
+            manifest records the cost, and every run on it includes that. Without it, only the
+            header is used.
+        delta: That budget's δ.
+        label: The column of labels.
+        **settings: A training run's task, unit, schema and dialect.
+
+    Returns:
+        The manifest.
+
+    Raises:
+        ValueError: The data cannot be read, or `out` exists.
     """
     if not 0 < (1 if epsilon is None else epsilon) <= 1e6 or not 1e-20 < delta < 1:
         raise ValueError(

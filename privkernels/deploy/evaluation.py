@@ -57,10 +57,25 @@ def evaluate(
     dates: str | None = None,
     multiline: str | None = None,
 ) -> dict[str, Any]:
-    """The run's exact scores on `data`: on its test part if it has one, otherwise on all of it.
+    """A run's exact scores. No guarantee covers them.
 
-    Without `data`, on the run's own test data. `model` names the architecture if the run cannot,
-    and `images` the folder of the images that a file of captions lists. No guarantee covers these.
+    Args:
+        run: The run folder.
+        data: Its test part is used if it has one, and otherwise all of it. By default the run's own
+            test data.
+        model: The run's architecture, as MODULE:FUNCTION, if its model was given in Python.
+        images: The folder of the images that a file of captions lists.
+        device: cpu, cuda or cuda:N. By default a GPU if there is one.
+        encoding: Of a text file that is not UTF-8.
+        decimal: "point" or "comma", where the numbers leave a doubt.
+        dates: "day-first" or "month-first", where the dates leave a doubt.
+        multiline: "yes" or "no": whether quoted cells may hold line breaks.
+
+    Returns:
+        The scores, by the names of metrics.json.
+
+    Raises:
+        ValueError: The folder is no finished run of a suitable kind, or its data has changed.
     """
     dialect = _dialect(encoding=encoding, decimal=decimal, dates=dates, multiline=multiline)
     finished = _open(run, model, device)
@@ -140,10 +155,28 @@ def predict(
     temperature: float | None = None,
     seed: int | None = None,
 ) -> dict[str, Any]:
-    """Writes a CSV file with an answer for each example of `data`, or of its test part.
+    """Writes a CSV file with an answer for each example.
 
-    It needs no labels. `out` is never overwritten; by default it is a new predictions.csv. A
-    language model writes up to `max_new_tokens` (128): the likeliest, or drawn at a `temperature`.
+    Args:
+        run: The run folder.
+        data: It needs no labels. Its test part is used if it has one.
+        out: The file, which is never overwritten. By default a new predictions.csv.
+        model: The run's architecture, as MODULE:FUNCTION, if its model was given in Python.
+        images: The folder of the images that a file of captions lists.
+        device: cpu, cuda or cuda:N. By default a GPU if there is one.
+        encoding: Of a text file that is not UTF-8.
+        decimal: "point" or "comma", where the numbers leave a doubt.
+        dates: "day-first" or "month-first", where the dates leave a doubt.
+        multiline: "yes" or "no": whether quoted cells may hold line breaks.
+        max_new_tokens: The most that a language model writes, by default 128.
+        temperature: Has a language model sample. Without it, each token is the likeliest.
+        seed: For that sampling.
+
+    Returns:
+        The file as `predictions`, and the number of `examples`.
+
+    Raises:
+        ValueError: The folder is no finished run, the data does not fit it, or `out` exists.
     """
     dialect = _dialect(encoding=encoding, decimal=decimal, dates=dates, multiline=multiline)
     path = storage.new_file(out, "predictions.csv")

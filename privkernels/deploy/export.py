@@ -11,11 +11,29 @@ from ..methods.splitting import deployed
 from ..training.config import SplitModelConfig
 from ..training.finished import FinishedRun
 
+NO_NOISE = (
+    "link_bits holds only if the server cannot predict the noise. head draws it from torch's "
+    "generator. signal has none: send only ops.add_noise_(signal, 1.0), which is secure."
+)
+
 
 def export_split(
     run: str | Path, out: str | Path, *, device_number: int = 0, model: str | None = None
 ) -> dict[str, Any]:
-    """Writes the parts of an infoscissors or split run under `out`, with torch.export."""
+    """Writes the parts of an infoscissors or split run, with torch.export.
+
+    Args:
+        run: The run folder.
+        out: The folder for device/ and server/.
+        device_number: Whose head and classifier, if the run trained several devices.
+        model: The run's architecture, as MODULE:FUNCTION, if its model was given in Python.
+
+    Returns:
+        Each part's path, and each side's costs.
+
+    Raises:
+        ValueError: The folder is no finished run of a suitable kind, or its data has changed.
+    """
     finished = FinishedRun(run, model=model, device="cpu")
     settings = finished.settings
     config = finished.config(CONFIGS[settings.method])
@@ -32,4 +50,5 @@ def export_split(
         finished.folder.load_weights(
             split.on_device(), f"private/device-{device_number}.safetensors"
         )
-    return {**split.export(Path(out).expanduser()), **split.costs()}
+    note = {"note": NO_NOISE} if split.link_bits else {}
+    return {**split.export(Path(out).expanduser()), **split.costs(), **note}

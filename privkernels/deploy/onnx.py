@@ -165,9 +165,20 @@ def _with_prediction(onnx: Any, graph: Any, manifest: Manifest) -> None:
 def export_onnx(
     run: str | Path, out: str | Path | None = None, *, model: str | None = None
 ) -> dict[str, Any]:
-    """Writes a model that onnxruntime serves without this package. docs/tables.md lists its inputs.
+    """Writes a model with its preprocessing, which onnxruntime serves without this package.
 
-    `out` is a file that ends in .onnx, or a folder for model.onnx; by default the run's own.
+    docs/tables.md lists its inputs. The run's guarantee covers the file.
+
+    Args:
+        run: The run folder.
+        out: A file that ends in .onnx, or a folder for model.onnx. By default the run's own.
+        model: The run's architecture, as MODULE:FUNCTION, if its model was given in Python.
+
+    Returns:
+        The file's path, and its inputs and outputs.
+
+    Raises:
+        ValueError: The run has a text model or hashed columns, or answers at random.
     """
     onnx, _ = require("onnx", "onnx"), require("onnxscript", "onnx")
     finished = FinishedRun(run, model=model, device="cpu")

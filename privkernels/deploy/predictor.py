@@ -39,6 +39,7 @@ class Predictor:
 
     @property
     def task(self) -> str | None:
+        """classify, multilabel or regress."""
         return self._run.manifest.task
 
     @property
@@ -98,7 +99,16 @@ def load(
 ) -> Predictor | Writer:
     """A finished run's model with its preprocessing. It needs nothing under private/.
 
-    `model` names the architecture, as MODULE:FUNCTION, if the run's was given in Python.
+    Args:
+        run: The run folder.
+        model: The run's architecture, as MODULE:FUNCTION, if its model was given in Python.
+        device: cpu, cuda or cuda:N. By default a GPU if there is one.
+
+    Returns:
+        A `Predictor`, or for a language model a `Writer`.
+
+    Raises:
+        ValueError: The folder is no finished run of a suitable kind, or its data has changed.
     """
     if holds_language(run):
         return Writer(LanguageRun(run, device=device))

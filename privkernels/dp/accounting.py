@@ -212,7 +212,8 @@ def _other_unit(before: str | None, now: str | None) -> PrivacyError:
     return PrivacyError(
         f"the steps so far protect a {before}, and the coming ones a {now}, so no one ε covers "
         "both: pass the same units. If the earlier steps were on other data, give a new engine a "
-        "copy.deepcopy of the model and a new optimizer."
+        "copy.deepcopy of the model and a new optimizer.",
+        section="budget",
     )
 
 
@@ -446,7 +447,21 @@ def get_epsilon(
     delta: float,
     accountant: str = "pld",
 ) -> float:
-    """ε after `steps` of DP-SGD with Poisson sampling, for adding or removing one record."""
+    """ε after `steps` of DP-SGD with Poisson sampling, for adding or removing one record.
+
+    Args:
+        noise_multiplier: The noise's standard deviation over the clip norm.
+        sample_rate: The chance that a step takes a given unit: the expected batch over the units.
+        steps: How many are taken.
+        delta: The δ at which ε is wanted.
+        accountant: "pld", or the looser "rdp".
+
+    Returns:
+        An upper bound on ε.
+
+    Raises:
+        ValueError: An argument is out of range.
+    """
     check.non_negative("noise_multiplier", noise_multiplier)
     entry = (
         noise_multiplier,
@@ -478,7 +493,20 @@ def get_noise_multiplier(
 ) -> float:
     """The noise multiplier whose ε is at most the target, and within 0.1% of it.
 
-    `epsilon_tolerance` asks for an ε that is closer still, by this much at most.
+    Args:
+        target_epsilon: The budget, for adding or removing one unit under Poisson sampling.
+        target_delta: Its δ.
+        sample_rate: The chance that a step takes a given unit: the expected batch over the units.
+        epochs: Give this or `steps`.
+        steps: How many are taken.
+        accountant: "pld", or the looser "rdp".
+        epsilon_tolerance: Asks for an ε that is closer still, by this much at most.
+
+    Returns:
+        The noise's standard deviation over the clip norm.
+
+    Raises:
+        ValueError: An argument is out of range, or no noise reaches the target.
     """
     slack = check_target(target_epsilon, target_delta, epsilon_tolerance)
     _probability("sample_rate", sample_rate, allow_one=True)

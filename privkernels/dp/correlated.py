@@ -69,7 +69,8 @@ class BinSampler(PoissonSampler):
         if not (self._is_due(draw) if draw else any(d.size == rows for d in self._in_turn())):
             raise PrivacyError(
                 "with correlated noise, each batch of the private data loader takes exactly one "
-                "step, in order, even an empty one. This step's batch is not the next."
+                "step, in order, even an empty one. This step's batch is not the next.",
+                section="correlated-noise",
             )
         return super().settle(draw, rows)
 
@@ -91,7 +92,10 @@ class CorrelatedMechanism(Mechanism):
         self, sampler: BinSampler, plan: Plan, key: NoiseStream, dataset: Any, **parts: Any
     ) -> None:
         if isinstance(parts["clipping"], AdaptiveClipping):
-            raise PrivacyError("correlated noise needs a fixed bound: use flat clipping")
+            raise PrivacyError(
+                "correlated noise needs a fixed bound: use flat clipping",
+                section="correlated-noise",
+            )
         self.plan, self._bound, self._dataset = plan, parts["max_grad_norm"], dataset
         super().__init__(sampler, noise_multiplier=plan.sigma, **parts)
         self._adopt(key)
@@ -112,7 +116,8 @@ class CorrelatedMechanism(Mechanism):
         if (self.noise_multiplier, self.max_grad_norm) != (self.plan.sigma, self._bound):
             raise PrivacyError(
                 "with correlated noise, noise_multiplier and max_grad_norm cannot change: leave "
-                'out their schedulers, or use noise="independent"'
+                'out their schedulers, or use noise="independent"',
+                section="correlated-noise",
             )
 
     def _charge(self, *, sampled: bool) -> NoiseStream:
@@ -146,7 +151,8 @@ class CorrelatedMechanism(Mechanism):
         if list(secret["units"]) != own["units"] or moved:
             raise PrivacyError(
                 "cannot resume a run with correlated noise on other rows or units, whose bins "
-                "would differ: give the same data, in the same order"
+                "would differ: give the same data, in the same order",
+                section="correlated-noise",
             )
         (key := NoiseStream()).load_state_dict(secret["key"])
         self._adopt(key)
@@ -192,10 +198,11 @@ def _read_key(run: str) -> Any:
     except (OSError, ValueError, KeyError, TypeError) as error:
         raise PrivacyError(
             f"cannot resume a run with correlated noise without its key, {path} ({error}). Bring "
-            "that file, or name its folder in PRIVKERNELS_KEYS."
+            "that file, or name its folder in PRIVKERNELS_KEYS.",
+            section="correlated-noise",
         ) from error
     if _name(key._child("name")) != run:
-        raise PrivacyError(f"{path} holds another run's key")
+        raise PrivacyError(f"{path} holds another run's key", section="correlated-noise")
     return secret
 
 

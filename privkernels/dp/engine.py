@@ -33,7 +33,16 @@ _SAVED = ("optimizer", "noise_scheduler", "grad_clip_scheduler")
 
 
 class PrivacyEngine:
-    """`accountant` is "pld" or "rdp". Noise is always secure, so `secure_mode` changes nothing."""
+    """Makes your own training loop differentially private, with Opacus's interface.
+
+    The guarantee is for adding or removing one unit. It assumes that a unit's gradient depends on
+    its own rows and on public values alone, which the engine checks, and that you publish only the
+    model. The numbers of rows and units count as public.
+
+    Args:
+        accountant: "pld", or the looser "rdp".
+        secure_mode: Forbids a seeded generator. Noise is cryptographic in any case.
+    """
 
     _delta = 1e-5
 
@@ -82,18 +91,31 @@ class PrivacyEngine:
         In a process group, all ranks call this together, each with a loader of the whole dataset.
 
         Args:
-            max_grad_norm: the bound on one unit's gradient; a list for "per_layer".
+            module: The model.
+            optimizer: Its optimizer.
+            data_loader: A loader of the whole data set.
+            noise_multiplier: The noise's standard deviation over the clip norm.
+            max_grad_norm: The bound on one unit's gradient; a list for "per_layer".
+            criterion: Returned as it is, in Opacus's ghost modes.
             batch_first: False if the batch is the second dimension of the model's first input.
-            loss_reduction: whether the loss is the "mean" or the "sum" over the batch's examples.
-            poisson_sampling: if False, steps take any batch and ε claims no amplification.
+            loss_reduction: Whether the loss is the "mean" or the "sum" over the batch's examples.
+            poisson_sampling: If False, steps take any batch and ε claims no amplification.
             clipping: "flat", "per_layer", "automatic" or "adaptive".
-            noise_generator: for tests; a seeded one protects nothing.
-            augmentation_multiplicity: the loader fetches each record this many times in a row, and
+            noise_generator: For tests; a seeded one protects nothing.
+            grad_sample_mode: Opacus's. One engine serves them all.
+            augmentation_multiplicity: The loader fetches each record this many times in a row, and
                 the gradients of those rows are averaged before clipping.
-            units: one id for each row of the data set, to protect all of a person's rows together.
+            units: One id for each row of the data set, to protect all of a person's rows together.
                 The loader's batch_size then counts units.
-            rows_per_unit: each sampled unit gives up to this many of its rows, drawn secretly.
+            rows_per_unit: Each sampled unit gives up to this many of its rows, drawn secretly.
                 Their gradients are averaged, and clipped once.
+            **clipping_options: Those of automatic or adaptive clipping: see docs/engine.md.
+
+        Returns:
+            The module, the private optimizer and the private loader.
+
+        Raises:
+            PrivacyError: The model, the optimizer or the loader would void the guarantee.
         """
         if "noise" in clipping_options:
             raise TypeError("noise needs the run's length: use make_private_with_epsilon")
@@ -163,9 +185,24 @@ class PrivacyEngine:
         With `units`, an epoch is as many steps as draw each unit once, on average.
 
         Args:
+            data_loader: A loader of the whole data set.
+            target_epsilon: The budget of the whole run.
+            target_delta: Its δ.
+            epochs: How many you will train for.
+            poisson_sampling: If False, steps take any batch and ε claims no amplification.
+            units: One id for each row, to protect all of a person's rows together.
+            rows_per_unit: The most rows that a sampled unit gives.
+            epsilon_tolerance: Asks for an ε that is closer to the target than 0.1%.
             noise: "independent" is DP-SGD's. "correlated" takes back most of the earlier steps'
                 noise, and gives each unit one place in every epoch. The loop must then step on
                 every batch, and the data set keep its order. "auto" picks by the predicted error.
+            **arguments: The others of `make_private`.
+
+        Returns:
+            As `make_private`.
+
+        Raises:
+            PrivacyError: As `make_private`.
         """
         check.positive("epochs", epochs)
         check.one_of("noise", noise, planning.NOISES)
@@ -207,7 +244,7 @@ class PrivacyEngine:
         return made
 
     def get_epsilon(self, delta: float) -> float:
-        """ε spent so far. It can take a second, so ask once an epoch."""
+        """The ε spent so far, at `delta`. It can take a second, so ask once an epoch."""
         return self.accountant.get_epsilon(delta)
 
     def statement(self, delta: float | None = None) -> str:
@@ -250,6 +287,15 @@ class PrivacyEngine:
         """Saves weights, optimizer, schedulers and the accounting, but never the noise key.
 
         Every rank of a sharded model must call this. The file holds whole tensors.
+
+        Args:
+            path: A file's path, or a file object.
+            module: The model.
+            optimizer: The private optimizer.
+            noise_scheduler: A scheduler of the noise, if there is one.
+            grad_clip_scheduler: A scheduler of the clip norm, if there is one.
+            checkpoint_dict: More to save: tensors, numbers, strings and containers of them.
+            module_state_dict_kwargs: Passed to the model's `state_dict`.
         """
         self.accountant.check_models()
         self.accountant.saving()
@@ -276,7 +322,19 @@ class PrivacyEngine:
         grad_clip_scheduler: Any = None,
         module_load_dict_kwargs: dict[str, Any] | None = None,
     ) -> dict[str, Any]:
-        """Restores what `save_checkpoint` wrote, and returns it, `checkpoint_dict` included."""
+        """Restores what `save_checkpoint` wrote, and returns it, `checkpoint_dict` included.
+
+        Args:
+            path: A file's path, or a file object.
+            module: The model.
+            optimizer: The private optimizer.
+            noise_scheduler: A scheduler of the noise, if there is one.
+            grad_clip_scheduler: A scheduler of the clip norm, if there is one.
+            module_load_dict_kwargs: Passed to the model's `load_state_dict`.
+
+        Raises:
+            ValueError: The file is damaged, or is no checkpoint of this kind.
+        """
         state: dict[str, Any] = storage.load(path, mapped=is_sharded(module))
         wanted = _given(optimizer, noise_scheduler, grad_clip_scheduler)
         wanted["privacy_accountant_state_dict"] = self.accountant
@@ -306,7 +364,7 @@ class PrivacyEngine:
         stream = generator or NoiseStream()
         if stream.seeded:
             if self.secure_mode:
-                raise PrivacyError("secure_mode forbids a seeded noise_generator")
+                raise PrivacyError("secure_mode forbids a seeded noise_generator", section="budget")
             warnings.warn("noise_generator is seeded: this run is not private", stacklevel=3)
         # A draw of its own, so that one stream can serve several calls.
         return stream._child(f"engine {int(stream._draw()[4])} {len(self.accountant)}")
@@ -343,13 +401,15 @@ def _check_supported(module: nn.Module, optimizer: Optimizer) -> None:
         raise TypeError(f"optimizer must be a torch optimizer, not {type(optimizer).__name__}")
     if isinstance(optimizer, torch.optim.LBFGS | torch.optim.SparseAdam):
         raise PrivacyError(
-            f"{type(optimizer).__name__} cannot step on one dense noised gradient: use SGD or Adam"
+            f"{type(optimizer).__name__} cannot step on one dense noised gradient: use SGD or Adam",
+            section="optimizers",
         )
     parallel = nn.DataParallel | nn.parallel.DistributedDataParallel
     if any(isinstance(part, parallel) for part in _unwrapped(module).modules()):
         raise PrivacyError(
             "DataParallel is not supported, nor DistributedDataParallel around a submodule: "
-            "pass the plain module, and start one process for each device with torchrun"
+            "pass the plain module, and start one process for each device with torchrun",
+            section="several-ranks",
         )
     ModuleValidator.validate(module, strict=True)
 

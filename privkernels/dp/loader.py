@@ -257,7 +257,7 @@ class PrivateLoader(DataLoader):
         for batch in self.source.batch_sampler or ():
             rows = np.array(list(batch))
             if len(np.unique(rows)) < len(rows):
-                raise PrivacyError(_REPEATS)
+                raise PrivacyError(_REPEATS, section="batches")
             yield from sampler.whole(rows, np.ones(len(rows), np.int64), self._most)
 
     def _announce(self, piece: Piece) -> None:
@@ -310,7 +310,8 @@ def make_sampler(
         raise TypeError(f"data_loader must be a DataLoader, not {type(loader).__name__}")
     if isinstance(loader.dataset, IterableDataset) or loader.batch_sampler is None:
         raise PrivacyError(
-            "data_loader must batch a dataset that can be indexed, so that it can be sampled"
+            "data_loader must batch a dataset that can be indexed, so that it can be sampled",
+            section="batches",
         )
     for name, count in (("rows_per_unit", rows_per_unit), ("augmentation_multiplicity", views)):
         if not isinstance(count, int | np.integer) or count < 1:
@@ -328,7 +329,7 @@ def make_sampler(
     own: Any = getattr(loader.batch_sampler, "sampler", None)
     if not poisson:
         if getattr(own, "replacement", False):
-            raise PrivacyError(_REPEATS)
+            raise PrivacyError(_REPEATS, section="batches")
         expected = loader.batch_size or records / len(loader)
         return Sampler(expected * ranks.size, views=views, ranks=ranks)  # a batch on every rank
     count, given = len(people) if people else records, getattr(loader.batch_sampler, "poisson", 0)
@@ -339,7 +340,8 @@ def make_sampler(
         raise PrivacyError(
             "data_loader has a custom sampler, which Poisson sampling would replace: use a Subset "
             "of the dataset with a plain batch_size, or pass poisson_sampling=False. Every rank "
-            "passes the whole dataset, without a DistributedSampler."
+            "passes the whole dataset, without a DistributedSampler.",
+            section="batches",
         )
     batches = loader.batch_sampler
     steps = max(1, len(BatchSampler(range(count), batches.batch_size, batches.drop_last)))
@@ -352,7 +354,8 @@ def refuse_seeded(collate: Any) -> None:
     if getattr(collate, "mlm", False) and getattr(collate, "seed", None) is not None:
         raise PrivacyError(
             "the collator has a seed of its own, with which one record shifts every other's masks "
-            "in a way that can be foreseen: leave seed out"
+            "in a way that can be foreseen: leave seed out",
+            section="batches",
         )
 
 
@@ -383,7 +386,8 @@ def _refuse_repeats(dataset: Any, units: Units | None) -> None:
         raise PrivacyError(
             f"rows {first} and {second} of the data set are the same record, which would count "
             "twice. List each index once, and weight its loss to oversample; or give all copies of "
-            "a record one id in units."
+            "a record one id in units.",
+            section="batches",
         )
 
 
@@ -392,6 +396,14 @@ class BatchMemoryManager:
 
     The loop calls `optimizer.step()` after every piece; only the last one of a batch updates.
     A unit's rows stay together, so the size must be at least `rows_per_unit`.
+
+    Args:
+        data_loader: The private loader.
+        max_physical_batch_size: The most rows in a piece.
+        optimizer: The private optimizer.
+
+    Raises:
+        ValueError: The loader is not a private one, or the size is too small.
     """
 
     def __init__(

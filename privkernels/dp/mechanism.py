@@ -113,7 +113,9 @@ class Mechanism(Sink):
         elif piece and sampler.units and sampler.units.rows_per_unit > 1:
             raise PrivacyError(
                 f"the model saw {len(origin.rows)} rows of a batch of {len(piece.rows)}, and "
-                "cannot tell whose they are. Pass each row exactly once, or use BatchMemoryManager."
+                "cannot tell whose they are. Pass each row exactly once, or use "
+                "BatchMemoryManager.",
+                section="batches",
             )
         step.rows[piece] = step.rows.get(piece, 0) + len(origin.rows)
         sampler.check_size(step.draw, sum(step.rows.values()))
@@ -209,7 +211,8 @@ class Mechanism(Sink):
         if (votes[:, 3:7] != votes[0, 3:7]).any() or _differ(votes[:, 7]):
             raise PrivacyError(
                 "the ranks differ in noise_multiplier, max_grad_norm, trainable parameters or "
-                "the batches drawn: every rank must run the same loop, on the private loader"
+                "the batches drawn: every rank must run the same loop, on the private loader",
+                section="several-ranks",
             )
         stream = self._charge(sampled=bool(votes[:, 0].all()))
         bound = float(votes[:, 1].max()) or self.max_grad_norm
@@ -269,12 +272,14 @@ def _differ(draws: np.ndarray) -> bool:
 def _two_batches() -> PrivacyError:
     return PrivacyError(
         "two Poisson batches were accumulated before one step(), which the accounting does "
-        "not cover: raise batch_size and use BatchMemoryManager"
+        "not cover: raise batch_size and use BatchMemoryManager",
+        section="batches",
     )
 
 
 def _twice() -> PrivacyError:
     return PrivacyError(
         "backward() ran twice on the same rows, which would count them twice. Pass each through "
-        "the model exactly once, or add its losses and call it once."
+        "the model exactly once, or add its losses and call it once.",
+        section="batches",
     )

@@ -87,7 +87,8 @@ def _refuse_other_optimizer(private: "weakref.ref[DPOptimizer]", other: Any, *_:
         wrapper._stop_watching()
         raise PrivacyError(
             f"this {type(other).__name__} is not the model's private optimizer, so it has no "
-            "gradient to step on: use the optimizer that make_private returned"
+            "gradient to step on: use the optimizer that make_private returned",
+            section="optimizers",
         )
 
 
@@ -115,7 +116,9 @@ class DPOptimizer(Optimizer):
             from .sharded import ShardedModel as kind  # type: ignore[assignment]
 
             if type(mechanism.clipping) not in (FlatClipping, AutomaticClipping):
-                raise PrivacyError("a sharded model takes flat or automatic clipping only")
+                raise PrivacyError(
+                    "a sharded model takes flat or automatic clipping only", section="several-ranks"
+                )
         else:
             self._check_parameters(list(module.parameters()))
         self._model = kind(to_standard_module(module), mechanism, **model_options)
@@ -230,7 +233,8 @@ class DPOptimizer(Optimizer):
         if any(id(p) not in known for group in self.param_groups for p in group["params"]):
             raise PrivacyError(
                 "the optimizer holds parameters that are not the module's: build it after "
-                "replacing layers (as ModuleValidator.fix does), from module.parameters()"
+                "replacing layers (as ModuleValidator.fix does), from module.parameters()",
+                section="optimizers",
             )
 
     def _check_model(self) -> None:
@@ -272,7 +276,8 @@ class DPOptimizer(Optimizer):
         if self._model.released:
             raise PrivacyError(
                 "this optimizer's model has since been made private again, or standard, so it "
-                "would step on noise alone: use the optimizer that make_private returned last"
+                "would step on noise alone: use the optimizer that make_private returned last",
+                section="optimizers",
             )
 
     @uncompiled
@@ -292,7 +297,8 @@ class DPOptimizer(Optimizer):
         if accelerated and not accelerated.sync_gradients:
             raise PrivacyError(
                 "accelerator.accumulate would discard this step after it was charged: leave it "
-                "out, raise batch_size and use BatchMemoryManager"
+                "out, raise batch_size and use BatchMemoryManager",
+                section="optimizers",
             )
         try:
             self._privatise()
@@ -310,7 +316,10 @@ class DPOptimizer(Optimizer):
         self._model.check_state()
         self._check_parameters(everything)
         if any(isinstance(g.get("lr"), Tensor) and holds_data(g["lr"]) for g in self.param_groups):
-            raise PrivacyError("the learning rate was set from the data: use a fixed schedule")
+            raise PrivacyError(
+                "the learning rate was set from the data: use a fixed schedule",
+                section="optimizers",
+            )
         if self._signed is not self._model.parameters:
             self._charge_to(self._mechanism.accountant)
         trainable = [p for p in everything if p.requires_grad]

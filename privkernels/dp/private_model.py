@@ -86,7 +86,9 @@ class PrivateModel:
             return
         for name, p in self.module.named_parameters():
             if p.is_complex() or nn.parameter.is_lazy(p):
-                raise PrivacyError(f"parameter {name} must be real and initialised")
+                raise PrivacyError(
+                    f"parameter {name} must be real and initialised", section="unsupported-models"
+                )
         self._watch([(k, p) for k, p in self.module.named_parameters() if p.requires_grad])
         for path, part in self.module.named_modules():
             trained = any(p.requires_grad for p in part.parameters())
@@ -113,7 +115,8 @@ class PrivateModel:
             raise PrivacyError(
                 f"{next(name for name, t in named if t is written)} was written from the data, "
                 "without noise, so this model must not be released. Start again, and take such "
-                "values from public data."
+                "values from public data.",
+                section="data-in-the-model",
             )
 
     def stored_weights(self) -> dict[str, Tensor]:
@@ -220,7 +223,8 @@ class PrivateModel:
                     self.check_state()
                     raise PrivacyError(
                         "the model reads a tensor from a batch that is not among its arguments, "
-                        "so it cannot be checked: pass it to forward(), and keep none for later"
+                        "so it cannot be checked: pass it to forward(), and keep none for later",
+                        section="unsupported-models",
                     )
 
         def alias(leaf: Any) -> Any:

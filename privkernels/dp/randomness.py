@@ -39,7 +39,8 @@ def refuse_capture() -> None:
     if captured_elsewhere():
         raise PrivacyError(
             "a private step cannot be part of this CUDA graph, whose replays would go unchecked "
-            f"and uncharged. {REMEDY}"
+            f"and uncharged. {REMEDY}",
+            section="cuda-graphs",
         )
 
 

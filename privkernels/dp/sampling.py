@@ -256,7 +256,8 @@ class PoissonSampler(Sampler):
             raise PrivacyError(
                 f"cannot tell which unit each of these {rows} rows belongs to. Pass the model the "
                 "whole batch from the private loader, and use one of that batch's tensors, such "
-                "as its labels, in the model or the loss."
+                "as its labels, in the model or the loss.",
+                section="batches",
             )
         self._unidentified.remove(firsts[-1])
         return firsts[-1]
@@ -290,7 +291,8 @@ class PoissonSampler(Sampler):
             if self.units:
                 raise PrivacyError(
                     "with units, every step needs a fresh batch from its own private data loader: "
-                    "any other could hold many rows of one person"
+                    "any other could hold many rows of one person",
+                    section="batches",
                 )
             warnings.warn(
                 "this step's batch was not freshly drawn from its own private data loader, so it "
@@ -331,5 +333,6 @@ def _wrong_size(rows: int, draw: Draw) -> PrivacyError:
     return PrivacyError(
         f"the model saw {rows} rows in this step, but the Poisson batch had {draw.size}. Pass each "
         "drawn row through the model exactly once, in one loss (see BatchMemoryManager, "
-        "batch_first and augmentation_multiplicity)."
+        "batch_first and augmentation_multiplicity).",
+        section="batches",
     )

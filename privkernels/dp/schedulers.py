@@ -44,31 +44,68 @@ class _Step(_Scheduler):
 
 
 class ExponentialNoise(_Exponential):
-    """Multiplies the noise multiplier by `gamma` at every step()."""
+    """Multiplies the noise multiplier by `gamma` at every step().
+
+    Args:
+        optimizer: The private optimizer. Each step is charged at the values that it used, so the
+            schedule must not depend on the private data.
+        gamma: The factor.
+        last_epoch: The last epoch that was done, when resuming.
+    """
 
     _attribute = "noise_multiplier"
 
 
 class ExponentialGradClip(_Exponential):
-    """Multiplies the clip norm by `gamma` at every step()."""
+    """Multiplies the clip norm by `gamma` at every step().
+
+    Args:
+        optimizer: The private optimizer. Each step is charged at the values that it used, so the
+            schedule must not depend on the private data.
+        gamma: The factor.
+        last_epoch: The last epoch that was done, when resuming.
+    """
 
     _attribute = "max_grad_norm"
 
 
 class StepNoise(_Step):
-    """Multiplies the noise multiplier by `gamma` at every `step_size`-th step()."""
+    """Multiplies the noise multiplier by `gamma` at every `step_size`-th step().
+
+    Args:
+        optimizer: The private optimizer. Each step is charged at the values that it used, so the
+            schedule must not depend on the private data.
+        step_size: Steps between two changes.
+        gamma: The factor.
+        last_epoch: The last epoch that was done, when resuming.
+    """
 
     _attribute = "noise_multiplier"
 
 
 class StepGradClip(_Step):
-    """Multiplies the clip norm by `gamma` at every `step_size`-th step()."""
+    """Multiplies the clip norm by `gamma` at every `step_size`-th step().
+
+    Args:
+        optimizer: The private optimizer. Each step is charged at the values that it used, so the
+            schedule must not depend on the private data.
+        step_size: Steps between two changes.
+        gamma: The factor.
+        last_epoch: The last epoch that was done, when resuming.
+    """
 
     _attribute = "max_grad_norm"
 
 
 class LambdaNoise(_Scheduler):
-    """Sets the noise multiplier to its first value times noise_lambda(epoch)."""
+    """Sets the noise multiplier to its first value times noise_lambda(epoch).
+
+    Args:
+        optimizer: The private optimizer. Each step is charged at the values that it used, so the
+            schedule must not depend on the private data.
+        noise_lambda: From the epoch to the factor.
+        last_epoch: The last epoch that was done, when resuming.
+    """
 
     _attribute = "noise_multiplier"
 
@@ -79,7 +116,14 @@ class LambdaNoise(_Scheduler):
 
 
 class LambdaGradClip(_Scheduler):
-    """Sets the clip norm to its first value times scheduler_function(epoch)."""
+    """Sets the clip norm to its first value times scheduler_function(epoch).
+
+    Args:
+        optimizer: The private optimizer. Each step is charged at the values that it used, so the
+            schedule must not depend on the private data.
+        scheduler_function: From the epoch to the factor.
+        last_epoch: The last epoch that was done, when resuming.
+    """
 
     _attribute = "max_grad_norm"
 

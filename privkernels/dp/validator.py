@@ -23,6 +23,8 @@ _INSTANCE_NORMS = (
 class UnsupportedError(PrivacyError):
     """This and its subclasses are Opacus's kinds of fault."""
 
+    section = "mixing"
+
 
 class UnsupportedModuleError(UnsupportedError):
     """A layer would void the guarantee."""
@@ -88,6 +90,9 @@ def freeze_batch_norm(module: Module) -> Module:
     The layers then use their running statistics, and mix no examples. Their weights still train,
     and the names in `state_dict()` stay. Those statistics count as public.
 
+    Args:
+        module: The model, which is changed in place.
+
     Raises:
         UnsupportedModuleError: a BatchNorm has no running statistics.
     """
@@ -103,15 +108,20 @@ def freeze_batch_norm(module: Module) -> Module:
 
 
 class ModuleValidator:
-    """`VALIDATORS` adds to the built-in checks, and `FIXERS` replaces the built-in remedies. Both
-    go by a layer's exact type."""
+    """Finds and replaces the layers that would void the guarantee, such as BatchNorm.
+
+    `VALIDATORS` adds to the built-in checks, and `FIXERS` replaces the built-in remedies. Both go
+    by a layer's exact type.
+    """
 
     VALIDATORS: ClassVar[dict[type, Callable[[Any], Iterable[Exception]]]] = {}
     FIXERS: ClassVar[dict[type, Callable[..., nn.Module]]] = {}
 
     @classmethod
     def validate(cls, module: nn.Module, *, strict: bool = False) -> list[Exception]:
-        """The faults found; with `strict`, raises if there are any."""
+        """The faults of `module`, as a list of exceptions. With `strict`, raises PrivacyError
+        instead.
+        """
         errors: list[Exception] = []
         for name, layer in module.named_modules():
             place = f"layer {name or 'at the top'}"
@@ -129,6 +139,7 @@ class ModuleValidator:
 
     @classmethod
     def is_valid(cls, module: nn.Module) -> bool:
+        """Whether `module` has no fault."""
         return not cls.validate(module)
 
     @classmethod
@@ -168,6 +179,7 @@ class ModuleValidator:
 
     @classmethod
     def fix_and_validate(cls, module: nn.Module, **options: Any) -> nn.Module:
+        """`fix` with these `options`, and then a strict `validate` of the copy of `module`."""
         module = cls.fix(module, **options)
         cls.validate(module, strict=True)
         return module

@@ -97,11 +97,22 @@ def verify(
 ) -> Verification:
     """Compares the engine's clipped sum with one example at a time in float64, on copies.
 
-    `loss_fn(model, batch)` returns the batch's loss, and every tensor of `batch` has one row per
-    example. A criterion such as nn.CrossEntropyLoss() or F.cross_entropy may stand in for it, with
-    batch = (inputs, targets). The clip norm defaults to the median norm, so that half are clipped.
     TF32 is off meanwhile, since its rounding would hide a small error.
-    Raises PrivacyError for a model or loss that the engine refuses.
+
+    Args:
+        model: The module to check.
+        loss_fn: From (model, batch) to the batch's loss. A criterion such as F.cross_entropy may
+            stand in for it, with batch = (inputs, targets).
+        batch: Every tensor has one row for each example.
+        max_grad_norm: By default the median norm, so that half are clipped.
+        loss_reduction: Whether the loss is the "mean" or the "sum" over the examples.
+        batch_first: False if the batch is the second dimension of the first input.
+
+    Returns:
+        A report with `ok`, which prints each parameter's path, memory, time and error.
+
+    Raises:
+        PrivacyError: The engine refuses the model or the loss.
     """
     if (
         isinstance(loss_fn, nn.Module)

@@ -38,7 +38,10 @@ class _Draws:
         if not isinstance(loader, DataLoader) or not (
             with_rows(loader.dataset) and loader.batch_size
         ):
-            raise PrivacyError("the training data must be one DataLoader, with a batch_size")
+            raise PrivacyError(
+                "the training data must be one DataLoader, with a batch_size",
+                section="other-trainers",
+            )
         make_sampler(loader, poisson=True)  # refuses a sampler that would be lost
         batch = loader.batch_size * trainer.accumulate_grad_batches * trainer.world_size
         own = self._callback
@@ -57,6 +60,12 @@ class PrivacyCallback(Callback):
     Each step is one Poisson draw, whose expected size is the loader's batch_size times
     accumulate_grad_batches and the devices. `training_step` returns the mean of one loss for each
     row. Whatever it logs has no noise, and is not covered.
+
+    Args:
+        privacy: The budget, and what it protects.
+
+    Raises:
+        PrivacyError: During `fit`, if a setting of the trainer would void the guarantee.
     """
 
     def __init__(self, privacy: Privacy) -> None:
@@ -82,7 +91,9 @@ class PrivacyCallback(Callback):
             records.resume(ledger, self._saved, [Path(trainer.default_root_dir)])
             ledger.load_state_dict(trainer.strategy.broadcast(ledger.state_dict()))
         if len(ledger) < trainer.global_step:
-            raise PrivacyError("the checkpoint's steps were not private, so no ε covers them")
+            raise PrivacyError(
+                "the checkpoint's steps were not private, so no ε covers them", section="budget"
+            )
         total, pieces = trainer.estimated_stepping_batches, trainer.accumulate_grad_batches
         if not 0 <= total < math.inf:
             raise ValueError("a private run needs max_epochs or max_steps")
@@ -92,17 +103,17 @@ class PrivacyCallback(Callback):
 
     def on_after_backward(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if self._ready:
-            raise PrivacyError(WHOLE_DRAWS)
+            raise PrivacyError(WHOLE_DRAWS, section="other-trainers")
         self._ready, self._passed = self._draws.steps.end_micro_batch(), True
 
     def on_before_optimizer_step(self, *_: Any, **__: Any) -> None:
         if not self._ready:
-            raise PrivacyError(WHOLE_DRAWS)
+            raise PrivacyError(WHOLE_DRAWS, section="other-trainers")
         self._ready = False
 
     def on_train_batch_end(self, trainer: Trainer, *_: Any, **__: Any) -> None:
         if not self._passed:
-            raise PrivacyError(WHOLE_DRAWS)
+            raise PrivacyError(WHOLE_DRAWS, section="other-trainers")
         self._passed = False
         if names := sorted(
             {key.partition(".")[2] for key in trainer._results or ()} - self._logged
@@ -150,7 +161,9 @@ class PrivacyCallback(Callback):
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         if state_dict["unit"] != self.privacy.unit:
             unit = state_dict["unit"] or "row"
-            raise PrivacyError(f"the checkpoint protects each {unit}: keep that unit")
+            raise PrivacyError(
+                f"the checkpoint protects each {unit}: keep that unit", section="budget"
+            )
         self._saved = state_dict["ledger"]
         self.privacy_engine.accountant.load_state_dict(state_dict["ledger"])
 
@@ -177,4 +190,4 @@ def _check(trainer: Any, module: LightningModule) -> None:
         "overfit_batches, which repeats batches": trainer.overfit_batches,
     }
     for what in (what for what, found in refused.items() if found):
-        raise PrivacyError(f"a private run cannot have {what}")
+        raise PrivacyError(f"a private run cannot have {what}", section="other-trainers")

@@ -14,17 +14,22 @@ class Privacy:
     The numbers of rows and units count as public, and so does all evaluation data.
 
     Args:
-        epsilon: the budget of the whole run. Give this or `noise_multiplier`.
-        max_grad_norm: the bound on one unit's gradient.
-        unit: the column that says whose a row is, to protect all of a person's rows together.
-            The batch size then counts units.
-        rows_per_unit: each sampled unit gives up to this many of its rows, drawn secretly.
-        other_people: a model that is loaded from a private run's folder was trained on other
+        epsilon: The budget of the whole run. Give this or `noise_multiplier`.
+        delta: The chance that the bound fails. Keep it well under 1 / units.
+        noise_multiplier: The noise over the clip norm, in place of `epsilon`.
+        max_grad_norm: The bound on one unit's gradient.
+        unit: The column that says whose a row is, to protect all of a person's rows together. The
+            batch size then counts units.
+        rows_per_unit: Each sampled unit gives up to this many of its rows, drawn secretly.
+        other_people: A model that is loaded from a private run's folder was trained on other
             people, so that run's ε does not count.
         noise: "independent", as in DP-SGD; "correlated", which takes back most of the earlier
             steps' noise; or "auto", which picks by the predicted error.
         accountant: "pld" or "rdp".
-        noise_seed: for tests; a run with one protects nothing.
+        noise_seed: For tests; a run with one protects nothing.
+
+    Raises:
+        ValueError: A setting is out of range, or both or neither of the two budgets is given.
     """
 
     epsilon: float | None = None

@@ -151,6 +151,20 @@ class PrivateClassifier(ClassifierMixin, _Private):
     `random_state` fixes the initial weights, and never the noise.
     `noise_seed` does, for tests, and the model is then not private.
     Every fit, as in a cross-validation, spends its own budget, and so would a fitted scaler.
+
+    Args:
+        epsilon: The budget of one fit.
+        delta: By default 1e-5, or less from 100,000 units on.
+        classes: The classes, if they are public.
+        schema: A manifest of what is public about the columns.
+        model: A model's name, as for `train`. By default it suits the data, as do the next four.
+        epochs: Passes over the data.
+        batch_size: The expected number of units in a step.
+        lr: The peak learning rate.
+        max_grad_norm: The bound on one unit's gradient.
+        rows_per_unit: The most rows that a sampled unit gives.
+        random_state: Fixes the initial weights.
+        noise_seed: Fixes the noise, for tests.
     """
 
     _task = "classify"
@@ -184,6 +198,19 @@ class PrivateClassifier(ClassifierMixin, _Private):
         return tags
 
     def fit(self, X: Any, y: Any, groups: Any = None) -> Self:
+        """Trains privately, and sets `epsilon_`.
+
+        Args:
+            X: An array or a DataFrame, [rows, columns].
+            y: The targets, [rows].
+            groups: A person's id for each row, to protect all their rows together.
+
+        Returns:
+            The estimator.
+
+        Raises:
+            ValueError: The data cannot be used, or has too few units to learn its classes or range.
+        """
         check_classification_targets(y := _targets(self, y, None))
         kind = str if y.dtype.kind in "OUS" else np.int64
         classes = (
@@ -198,16 +225,32 @@ class PrivateClassifier(ClassifierMixin, _Private):
         return self
 
     def predict_proba(self, X: Any) -> np.ndarray:
+        """Probabilities [rows, classes] for `X`, in the order of `classes_`."""
         return self._answers(X)
 
     def predict(self, X: Any) -> np.ndarray:
+        """The likeliest class of each row of `X`."""
         best = self._answers(X).argmax(1)
         return self.classes_[best]
 
 
 class PrivateRegressor(RegressorMixin, _Private):
     """As PrivateClassifier, for a number. Its range is learnt unless `schema` is a manifest with
-    a `target_range`."""
+    a `target_range`.
+
+    Args:
+        epsilon: The budget of one fit.
+        delta: By default 1e-5, or less from 100,000 units on.
+        schema: A manifest of what is public about the columns.
+        model: A model's name, as for `train`. By default it suits the data, as do the next four.
+        epochs: Passes over the data.
+        batch_size: The expected number of units in a step.
+        lr: The peak learning rate.
+        max_grad_norm: The bound on one unit's gradient.
+        rows_per_unit: The most rows that a sampled unit gives.
+        random_state: Fixes the initial weights.
+        noise_seed: Fixes the noise, for tests.
+    """
 
     _task = "regress"
 
@@ -217,8 +260,22 @@ class PrivateRegressor(RegressorMixin, _Private):
         return tags
 
     def fit(self, X: Any, y: Any, groups: Any = None) -> Self:
+        """Trains privately, and sets `epsilon_`.
+
+        Args:
+            X: An array or a DataFrame, [rows, columns].
+            y: The targets, [rows].
+            groups: A person's id for each row, to protect all their rows together.
+
+        Returns:
+            The estimator.
+
+        Raises:
+            ValueError: The data cannot be used, or has too few units to learn its classes or range.
+        """
         self._fit(X, _targets(self, y, np.float64), groups)
         return self
 
     def predict(self, X: Any) -> np.ndarray:
+        """A number for each row of `X`."""
         return self._answers(X)

@@ -88,7 +88,8 @@ def with_rows(dataset: Any) -> Any:
     if isinstance(dataset, IterableDataset) or not hasattr(dataset, "__len__"):
         raise PrivacyError(
             "the training data is a stream, which cannot be sampled: pass a data set that can be "
-            "indexed"
+            "indexed",
+            section="batches",
         )
     if not len(dataset):
         raise ValueError("the training data is empty")
@@ -211,7 +212,8 @@ class PrivateSteps:
             raise PrivacyError(
                 f"this model has already spent ε = {spent:.3g}, which leaves nothing of "
                 f"epsilon = {target:g}: that is the total, so raise it to train on. If it was "
-                "loaded from a run on other people, pass other_people=True"
+                "loaded from a run on other people, pass other_people=True",
+                section="budget",
             )
         return planned(ledger, left), False
 

@@ -14,6 +14,7 @@ from ..training.run import run
 from ..training.setup import Given, Setup
 from ..training.trainer import Method
 from ..training.written import Written, is_language
+from ..troubleshooting import pointer_for
 from .advreg import step as advreg
 from .cmim import step as cmim
 from .dpcap import step as dpcap
@@ -79,12 +80,32 @@ def train(
     teacher: nn.Module | None = None,
     units: Any = None,
 ) -> dict[str, Any]:
-    """Trains a model, writes its run folder, and returns the metrics with the folder as "run".
+    """Trains a model, and writes its run folder.
 
-    `model` is trained in place. `data` and `test_data` are each a DataFrame, a tuple of arrays
-    (x, y), or a Dataset of such pairs; for language, a DataFrame or records that are dicts. Each,
-    and `teacher`, takes the place of the setting with its name. `units` has a person's id for each
-    row of `data`. Under torchrun, every rank makes the same call.
+    A private method's guarantee covers every file outside private/. The header, the schema, the
+    initial weights and test data that is given apart count as public. Under torchrun, every rank
+    makes the same call.
+
+    Args:
+        config: A method's settings, such as `DPSGDConfig(epsilon=3)`.
+        model: A module to train in place, instead of the one that `config` names.
+        data: A DataFrame, arrays (x, y) or a Dataset of such pairs; for language, a DataFrame or
+            dicts; for captions, a Dataset of (image, captions).
+        test_data: Likewise.
+        teacher: A module, for the methods that distil.
+        units: A person's id for each row of `data`.
+
+    Returns:
+        The contents of metrics.json, and the folder as `run`.
+
+    Raises:
+        ValueError: A setting or the data is wrong, or the folder is taken.
+        PrivacyError: The model would void the guarantee.
     """
     given = Given(model, data, test_data, teacher, units)
-    return run(method_of(config), config, lambda own, *rest: prepare(own, given, *rest))
+    try:
+        return run(method_of(config), config, lambda own, *rest: prepare(own, given, *rest))
+    except ValueError as error:
+        if note := pointer_for(error):
+            error.add_note(note)
+        raise

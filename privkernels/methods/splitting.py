@@ -22,6 +22,8 @@ def deployed(config: SplitModelConfig, task: Classify) -> SplitModel:
     if task.texts is not None:
         raise ValueError("split models take images or vectors, not text")
     if isinstance(task.module, SplitModel):
+        if getattr(config, "defence", "none") != "none":
+            raise ValueError("a defence needs the whole model, and not a SplitModel")
         return task.module
     example, classifier = task.inputs(np.zeros(2, np.int64)), task.classifier
     ends = config.head_end, config.encoder_end

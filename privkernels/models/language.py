@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+import psutil
 import torch
 from torch import nn
 
@@ -78,7 +79,7 @@ def _memory(device: torch.device) -> int:
     """All of it, and not what is free, so that a run can be repeated."""
     if device.type == "cuda":
         return torch.cuda.get_device_properties(device).total_memory
-    whole = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    whole = psutil.virtual_memory().total
     limit = MEMORY_LIMIT.read_text().strip() if MEMORY_LIMIT.exists() else ""
     own = min(whole, int(limit)) if limit.isdigit() else whole
     return own // int(os.environ.get("LOCAL_WORLD_SIZE", 1))

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from .blocks import as_map
 
 FILTERS, CHANNELS, GRID = 16, 32, 4  # a message is at most CHANNELS × GRID × GRID values
+STEP = 2**-6  # of the grid
 WIDTH = 96  # of the server's adapter
 
 
@@ -42,7 +43,7 @@ class Signal(nn.Module):
 
 
 class Link(nn.Module):
-    """The signal under noise of deviation 1, in training and in use alike."""
+    """The signal under noise of deviation 1, rounded to a grid, in training and in use alike."""
 
     def __init__(self, shape: torch.Size, bits: float) -> None:
         super().__init__()
@@ -50,7 +51,11 @@ class Link(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         signal = self.signal(x)
-        return signal + torch.randn(signal.shape, dtype=signal.dtype, device=signal.device)
+        wide = torch.promote_types(signal.dtype, torch.float32)
+        noised = signal.detach() + torch.randn(signal.shape, dtype=wide, device=signal.device)
+        # The low bits of a float sum would tell which signal it came from. Zero is never negative.
+        message = ((noised / STEP).round() * STEP + 0.0).to(signal.dtype)
+        return message + (signal - signal.detach())  # which is zero, but carries the gradient
 
 
 class Adapter(nn.Module):

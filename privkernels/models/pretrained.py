@@ -25,7 +25,7 @@ def require(package: str, extra: str) -> Any:
         return importlib.import_module(package)
     except ImportError as error:
         raise ValueError(
-            f"this model needs {package}: install privkernels[{extra}] ({error})"
+            f"this needs {package} ({error}): pip install 'privkernels[{extra}]'"
         ) from error
 
 

@@ -34,10 +34,22 @@ def _cuts_for_link(model: nn.Module, run: Callable[[], Any]) -> tuple[str, str]:
 
 
 class SplitModel(nn.Module):
-    """`head`, `encoder` and `classifier`, which share their weights with `model`.
+    """A model as a device's `head`, a server's `encoder` and the device's `classifier`.
 
-    The head ends with the layer `head_end` and the encoder with `encoder_end`. `example` is a batch
-    of inputs, of which only the shape is kept.
+    The parts share their weights with the model. A link adds weights, so then optimise
+    `split.parameters()`.
+
+    Args:
+        model: The network, which torch.fx must be able to follow to both cuts.
+        example: A batch of inputs, of which only the shape is kept.
+        head_end: The head's last layer. By default the end of the first block.
+        encoder_end: The encoder's last layer.
+        call: How to run the model on a batch.
+        link_bits: Puts a noisy link in the head's place. One message then tells the server at most
+            this many bits about its image, if the server cannot predict the noise.
+
+    Raises:
+        ValueError: A layer is unknown, or a skip connection or a shared weight crosses a cut.
     """
 
     def __init__(
@@ -111,6 +123,7 @@ class SplitModel(nn.Module):
         }
 
     def on_device(self) -> nn.Module:
+        """The head and the classifier, as one module."""
         return nn.ModuleDict({"head": self.head, "classifier": self.classifier})
 
     def another_device(self) -> "SplitModel":
@@ -119,8 +132,9 @@ class SplitModel(nn.Module):
 
     def export(self, folder: str | Path) -> dict[str, str]:
         """Writes device/head.pt2, device/classifier.pt2 and server/encoder.pt2, and returns their
-        paths. With a link, device/signal.pt2 is the head without its noise, for a device that adds
-        N(0, 1) from a secure generator. Raises ValueError rather than overwrite a file."""
+        paths. With a link, device/signal.pt2 is the head without its noise, which must never be sent as
+        it is: pass it through `ops.add_noise_(signal, 1.0)`, whose generator is secure. The head's
+        own noise is torch's. Raises ValueError rather than overwrite a file."""
         x, r, z = self._crossing()
         parts = {"head": (self.head, x), "encoder": (self.encoder, r)}
         parts |= {"classifier": (self.classifier, z)}

@@ -24,6 +24,10 @@ BACKENDS = ("reference", "cpu", "triton", "cuda")
 # Compute capabilities. Tensor cores take bfloat16, TF32 and float64 from 8.0 on.
 OLDEST = {"cuda": (7, 5), "triton": (8, 0)}
 
+NO_FLOAT64 = (
+    "mps has no float64, in which privkernels checks norms and draws noise there: use the CPU"
+)
+
 _CONSTANTS = {float, int, bool, str, type(None), torch.dtype}
 _CPU = torch.device("cpu")
 _library = torch.library.Library("privkernels", "DEF")
@@ -124,7 +128,7 @@ def _takes(backend: str, device: torch.device) -> bool:
         built = _installed("privkernels._cuda")
         fits = built and importlib.import_module("privkernels._cuda").device_type == device.type
         return fits and _runs_on(backend, device)
-    return backend == "reference" or device.type == "cpu"
+    return backend == "reference" or (device.type == "cpu" and _native.built())
 
 
 def without_cuda(device: torch.device) -> str:
@@ -146,9 +150,13 @@ def backend_name(device: torch.device) -> str:
 @functools.cache
 def _backend_name(device: torch.device, _settings: object) -> str:
     forced = os.environ.get("PRIVKERNELS_BACKEND")
+    if device.type == "mps":
+        raise ValueError(NO_FLOAT64)
     if not forced:
         if device.type == "cpu":
-            return "cpu"
+            if not _native.built():
+                warnings.warn(_native.NOT_BUILT, stacklevel=1)
+            return "cpu" if _native.built() else "reference"
         return "cuda" if _takes("cuda", device) else without_cuda(device)
     if forced not in BACKENDS:
         raise ValueError(f"PRIVKERNELS_BACKEND={forced}: choose one of {', '.join(BACKENDS)}")
@@ -181,7 +189,7 @@ def _choose(family: str, device: torch.device, name: str | None) -> ModuleType:
 
 def host_kernels(family: str) -> ModuleType:
     """For draws that stay on the CPU, whichever back end was forced for the user's tensors."""
-    reference = _native.settings()[0] == b"reference"
+    reference = _native.settings()[0] in (b"reference", "reference") or not _native.built()
     return kernels(family, _CPU, "reference" if reference else "cpu")
 
 
@@ -256,6 +264,8 @@ def choose_device(name: str | None) -> torch.device:
         device = torch.device(name or ("cuda" if torch.cuda.is_available() else "cpu"))
     except RuntimeError:
         raise ValueError(f"device must be cpu, cuda or cuda:N, not {name}") from None
+    if device.type == "mps":
+        raise ValueError(NO_FLOAT64)
     if device.type != "cpu" and (
         device.type != "cuda" or (device.index or 0) >= torch.cuda.device_count()
     ):

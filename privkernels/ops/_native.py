@@ -13,19 +13,26 @@ import torch
 
 _forced: ContextVar[str | None] = ContextVar("instruction set", default=None)
 # The live dictionary behind os.environ, whose own `get` raises and catches for an unset name.
-_environment: dict[bytes, bytes] = os.environ._data  # type: ignore[attr-defined]
+_environment: dict[Any, Any] = os.environ._data  # type: ignore[attr-defined]
+_BACKEND, _ISA, _INTERPRET = map(
+    os.environ.encodekey, ("PRIVKERNELS_BACKEND", "PRIVKERNELS_ISA", "TRITON_INTERPRET")
+)
+NOT_BUILT = (
+    "This install has no compiled CPU kernels, so it runs the reference code, which is exact but "
+    "far slower. Install a wheel, or install again with GCC or Clang on the path."
+)
 _chosen: dict[object, ModuleType] = {}
 
 
 def settings() -> tuple[object, ...]:
     """All that can change the choice of kernels at run time, cheap enough to read at every call."""
     get = _environment.get
-    return (
-        get(b"PRIVKERNELS_BACKEND"),
-        get(b"PRIVKERNELS_ISA"),
-        get(b"TRITON_INTERPRET"),
-        _forced.get(),
-    )
+    return get(_BACKEND), get(_ISA), get(_INTERPRET), _forced.get()
+
+
+@functools.cache
+def built() -> bool:
+    return importlib.util.find_spec("privkernels._cpu_baseline") is not None
 
 
 @functools.cache
@@ -48,12 +55,13 @@ def _load(isa: str) -> ModuleType:
 @functools.cache
 def instruction_sets() -> tuple[str, ...]:
     """Those that are built and that this processor runs, slowest first."""
-    supported = _load("baseline").instruction_sets()
+    supported = _load("baseline").instruction_sets() if built() else ()
     return tuple(isa for isa in supported if importlib.util.find_spec(f"privkernels._cpu_{isa}"))
 
 
 def instruction_set() -> str:
-    available = instruction_sets()
+    if not (available := instruction_sets()):
+        raise ValueError(NOT_BUILT)
     isa = _forced.get() or os.environ.get("PRIVKERNELS_ISA") or available[-1]
     if isa not in available:
         raise ValueError(f"PRIVKERNELS_ISA={isa}: this machine runs {', '.join(available)}")
@@ -71,6 +79,6 @@ def using(isa: str) -> Iterator[None]:
 
 def run(kernel: str, *args: Any) -> Any:
     """Calls a kernel of csrc/cpu/kernels.h on torch's thread count."""
-    choice = _forced.get() or _environment.get(b"PRIVKERNELS_ISA")
+    choice = _forced.get() or _environment.get(_ISA)
     module = _chosen.get(choice) or _chosen.setdefault(choice, _load(instruction_set()))
     return getattr(module, kernel)(*args, torch.get_num_threads())

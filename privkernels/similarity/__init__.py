@@ -54,11 +54,24 @@ def compare_layers(
     threshold: float | None = None,
     kernel: str = "linear",
 ) -> LayerComparison:
-    """Unbiased CKA between two models' blocks, or the named layers, in one pass over `loader`.
+    """Unbiased CKA between two models' blocks, in one pass over the data.
 
-    A batch is the input, a sequence that starts with it, or a mapping of keyword arguments, with
-    the samples first; a layer may have them on any dimension. A layer opens a new module when
-    1 - CKA to the current one exceeds `threshold`, which by default is chosen to give about four.
+    Args:
+        model_a: The first model.
+        model_b: The second.
+        loader: Batches: the input, a sequence that starts with it, or a mapping of keyword
+            arguments, with the samples first. A layer may have them on any dimension.
+        layers_a: Names of layers, in place of the blocks that are found.
+        layers_b: Likewise.
+        threshold: The 1 - CKA that opens a new module. By default one that gives about four.
+        kernel: "linear" or "rbf".
+
+    Returns:
+        The matrix `cka` [layers of a, layers of b], the layers' names and modules, and `save` for a
+        heat map.
+
+    Raises:
+        ValueError: A name is unknown, or a layer is constant or not finite.
     """
     if threshold is not None:
         check.positive("threshold", threshold)

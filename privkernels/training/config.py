@@ -51,16 +51,20 @@ class RunConfig:
     """table, linear, mlp, cnn, convnet, scattering, resnet18, resnet20, wrn-16-4, vit, words,
     hf:NAME, timm:NAME or MODULE:FUNCTION. Any setting left at None is chosen to suit the data."""
     epochs: int | None = None
+    """Passes over the training data."""
     batch_size: int | None = None
     """Examples per step; under Poisson sampling, their expected number."""
     micro_batch_size: int | None = None
     """Most examples in memory at once, on each rank. It changes the result only of a loss that
     compares examples, as those of cmim, pkd and infoscissors do."""
     optimizer: Literal["sgd", "adamw"] | None = None
+    """By default it suits the method and the model."""
     lr: float | None = None
     """The learning rate at its peak."""
     momentum: float = 0.9
+    """SGD's, or AdamW's first beta."""
     weight_decay: float = 0.0
+    """AdamW's decay of the weights, or SGD's L2 penalty."""
     schedule: Literal["constant", "cosine", "linear"] | None = None
     """linear, but constant for a private head on frozen features."""
     warmup: float = 0.0
@@ -236,7 +240,9 @@ class PrivateConfig(RunConfig):
     rows_per_unit: int = 8
     """With --unit, the most rows of a person whose gradients are averaged in one step."""
     clipping: Literal["flat", "automatic"] = "flat"
+    """flat scales down the gradients over the bound, and automatic normalises all of them."""
     accountant: Literal["pld", "rdp"] = "pld"
+    """pld gives the tighter ε."""
     augmentation_multiplicity: int = 1
     """Views of each image whose gradients are averaged before clipping. Needs --augment."""
     shard: bool = False
@@ -322,6 +328,7 @@ class VisionConfig(RunConfig):
     steps: int | None = None
     """In place of --epochs."""
     weight_decay: float = 0.05
+    """AdamW's decay of the weights, or SGD's L2 penalty."""
     warmup: float = 0.1
     """Share of the steps over which the learning rate rises from zero."""
     horizon: float = 1.0

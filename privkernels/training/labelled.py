@@ -60,7 +60,7 @@ class Labelled(Reader[Config, Supervised]):
             image_size=config.image_size or (PRETRAINED_SIDE if pretrained else SIDE),
             resolution=config.image_size if config.resolution is None else config.resolution,
         )
-        self._given = given
+        self._given, self._bounded = given, getattr(config, "wants_epsilon", False)
         self.exact_size = getattr(config, "hold_out", "by-chance") != "by-chance"
         if given.teacher is not None and not hasattr(config, "teacher"):
             raise ValueError(f"the method {config.method} takes no teacher")
@@ -72,7 +72,7 @@ class Labelled(Reader[Config, Supervised]):
         self.is_public = given.data is None and config.data in reading.BUILT_IN
         self._options = Options(
             training=earlier is None,
-            strict=getattr(config, "is_private", False),
+            strict=getattr(config, "is_private", False) or self._bounded,
             image_size=chosen(config.image_size),
             text_column=config.text_column,
             text_model=config.model == "words" or str(config.model).startswith("hf:"),
@@ -85,6 +85,11 @@ class Labelled(Reader[Config, Supervised]):
         else:
             self._train = reading.given(given.data, "data", manifest, self._options, given.units)
         self.declared = self._train.declared
+        if self._bounded and self._train.names_own_columns and not self.declared.columns:
+            raise ValueError(
+                f"{self._train.where} has no header, so one record's keys would be published: for "
+                "an ε, declare the columns in --schema"
+            )
         if given.units is not None:
             self.declared = self.declared.but(unit=self.declared.unit or "unit")
         if manifest.unit and self._train.ids is None:
@@ -125,7 +130,10 @@ class Labelled(Reader[Config, Supervised]):
         )
         if not self._train.patient:
             self._train.warn(found)
-        # The manifest is published, and exact shares would give a replaced record's label away.
+        # The manifest is published. Exact shares, or a class's commonest spelling, would give a
+        # replaced record's label away.
+        if self._bounded:
+            found = found.but(class_names=self.declared.class_names)
         return found if self.config.learns_columns else found.but(class_shares=None)
 
     def split(self, prepared: Prepared) -> dict[str, Examples]:

@@ -8,6 +8,7 @@ import sys
 import time
 from collections.abc import Callable
 from functools import partial
+from pathlib import Path
 from typing import Any, Generic
 
 import torch
@@ -20,6 +21,7 @@ from ..ops._dispatch import choose_device
 from ..runtime.ranks import Ranks
 from . import results
 from .checkpoints import FREE_ON_RESUME, Checkpoints
+from .config import FROM_PYTHON
 from .finished import saved_values
 from .preparation import Prepared
 from .results import Results
@@ -37,10 +39,11 @@ def run(
     method: Method[C, T], config: C, prepare: Callable[[C, Ranks, Prepared | None], Setup[C, T]]
 ) -> dict[str, Any]:
     if config.tensorboard and not importlib.util.find_spec("tensorboard"):
-        raise ValueError("tensorboard is not installed: install privkernels[tensorboard]")
+        raise ValueError("tensorboard is not installed: pip install 'privkernels[tensorboard]'")
     ranks = Ranks.join(choose_device(config.device))
     folder = RunFolder(config.out or ranks.on_first(lambda: RunFolder.unused(config.method).path))
     ranks.on_first(lambda: folder.check_available(config.resume))
+    _check_caches(config, folder)
     with ranks.contact(), contextlib.ExitStack() as stack:
         config, earlier = _begun(config, folder, ranks) if config.resume else (config, None)
         setup = prepare(config, ranks, earlier)
@@ -51,6 +54,17 @@ def run(
         running = _Run(method, trainer, setup, folder)
         ranks.on_first(lambda: stack.enter_context(folder.claimed(config.resume)))
         return running.finish()
+
+
+def _check_caches(config: C, folder: RunFolder) -> None:
+    for name in ("feature_cache", "teacher_cache"):
+        if cache := getattr(config, name, None):
+            within = Path(cache).expanduser().resolve().is_relative_to
+            if within(folder.path.resolve()) and not within(folder.private.resolve()):
+                raise ValueError(
+                    f"{name} is as confidential as the data: put it outside the run folder, which "
+                    "is for publishing, or under its private/"
+                )
 
 
 def _begun(config: C, folder: RunFolder, ranks: Ranks) -> tuple[C, Prepared | None]:
@@ -202,7 +216,9 @@ class _Run(Generic[C, T]):
         runs.curves(shown, self.curve)
         runs.curves(hidden, self.private_curve)
         # A share that was cut from the data is as confidential as the rest.
-        test.illustrate(shown if self.config.test_data or self.setup.is_public else hidden)
+        apart = self.config.test_data not in (None, self.config.data)
+        apart |= self.config.test_data == FROM_PYTHON
+        test.illustrate(shown if apart or self.setup.is_public else hidden)
         for part in self.trainer.parts:
             part.illustrate(shown, hidden)
             for name, content in part.private_files().items():

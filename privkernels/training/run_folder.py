@@ -1,7 +1,6 @@
 """A run's files. docs/training.md describes the format."""
 
 import contextlib
-import fcntl
 import io
 import itertools
 import json
@@ -9,6 +8,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+import filelock
 import safetensors.torch
 from torch import Tensor, nn
 
@@ -58,11 +58,11 @@ class RunFolder:
 
     @contextlib.contextmanager
     def _locked(self) -> Iterator[None]:
-        with (self.private / "lock").open("w") as lock:
-            try:
-                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except BlockingIOError:
-                raise ValueError(f"another process is training in {self.path}") from None
+        try:
+            held = filelock.FileLock(self.private / "lock", blocking=False).acquire()
+        except filelock.Timeout:
+            raise ValueError(f"another process is training in {self.path}") from None
+        with held:
             yield
 
     @contextlib.contextmanager

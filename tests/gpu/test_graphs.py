@@ -3,6 +3,7 @@
 import copy
 import gc
 import os
+from pathlib import Path
 
 import pytest
 import torch
@@ -380,3 +381,16 @@ def test_a_loss_with_a_number_from_the_whole_batch_is_refused():
     run.step = run.optimizer.graphed(lambda b: run.losses(b) * (b[0].abs().max() < 99), 4)
     with pytest.raises(pk.PrivacyError, match="computed from the whole batch"):
         run.until_replayed()
+
+
+def test_the_manuals_graphed_loop():
+    model = nn.Linear(3, 2, device=DEVICE)
+    data = TensorDataset(torch.randn(120, 3), torch.randint(2, (120,)))
+    _, optimizer, loader = pk.PrivacyEngine().make_private(
+        module=model, optimizer=torch.optim.SGD(model.parameters(), 0.1),
+        data_loader=DataLoader(data, 30), noise_multiplier=1.0, max_grad_norm=1.0,
+    )  # fmt: skip
+    scope = {"torch": torch, "F": F, "model": model, "optimizer": optimizer, "loader": loader}
+    page = (Path(__file__).parents[2] / "docs/gpu.md").read_text()
+    exec(page.split("```python")[1].split("```")[0], scope)
+    assert scope["step"].replays > 0

@@ -116,7 +116,7 @@ def test_a_private_run_pays_for_whitening_keeps_coupled_scores_private_and_resum
 
 @pytest.mark.parametrize(
     ("flags", "words"),
-    [("--encoder resnet18", "timm:NAME"), ("--lora-rank 2", "needs encoder"),
+    [("--encoder timm:x --out r --feature-cache r/kept", "confidential"), ("--encoder resnet18", "timm:NAME"), ("--lora-rank 2", "needs encoder"),
      ("--encoder timm:x --augment", "does not go with"), ("--language-model gpt2", "hf:NAME")],
 )  # fmt: skip
 def test_mistakes(refusal, flags, words):

@@ -125,3 +125,12 @@ def test_a_run_with_two_devices_resumes(stripes, cli, monkeypatch):
         with pytest.raises(ZeroDivisionError):
             cli(f"{line} --out broken")
     assert cli("train infoscissors --out broken --resume") == whole | {"run": "broken"}
+
+
+def test_a_messages_low_bits_do_not_name_its_image():
+    link, x = Link(torch.Size([3, 16, 16]), 4), torch.randn(512, 3, 16, 16)
+    with torch.no_grad():
+        signals, messages = link.signal(x).flatten(1), link(x[:20]).flatten(1)
+    assert torch.equal(messages, (messages * 64).round() / 64)
+    guesses = [(signals + (y - signals) != y).sum(1).argmin() for y in messages]
+    assert sum(guess == row for row, guess in enumerate(guesses)) <= 2

@@ -10,6 +10,7 @@ from helpers import given, st
 
 import privkernels as pk
 from privkernels.data.examples import Examples
+from privkernels.data.lazy import Lazy
 
 BOUNDED = {"gamma": 1, "threshold_epsilon": 3, "ceiling": 0.5, "threshold": 8, "batch_size": 4}
 
@@ -48,3 +49,35 @@ def test_a_split_by_chance_has_no_epsilon(scratch):
     )
     assert "epsilon" not in metrics
     assert "training size" in metrics["guarantee"]
+
+
+def test_with_an_epsilon_no_record_decides_how_the_others_are_read(scratch):
+    def run(name, lines, **options):
+        Path(name).write_text("\n".join(lines))
+        return pk.train(pk.PDSGDConfig(**BOUNDED, data=name, epochs=1, **options))["run"]
+
+    records = [json.dumps({"x": i, "label": ["Yes", "no"][i % 2]}) for i in range(60)]
+    with pytest.raises(ValueError, match="declare the columns"):
+        run("a.jsonl", records)
+    Path("s.json").write_text('{"x": "number"}')
+    folder = run("a.jsonl", [*records, '{"x": 1, "label": "no", "secret": 1}'], schema="s.json")
+    settings = Path(folder, "config.json").read_text()
+    assert "secret" not in settings
+    assert "Yes" not in settings  # the commonest spelling is a vote
+    rows = [f"phone {i},{'ab'[i % 2]}" for i in range(60)]
+    rows[5], rows[12] = '"Great phone,a', 'screen of 15",a'
+    with pytest.raises(ValueError, match="multiline"):
+        run("a.csv", ["text,label", *rows])
+
+
+def test_blanks_leave_a_data_set_random():
+    lazy = Lazy(
+        lambda rows, words: (rows + words)[:, None],
+        (1,),
+        np.dtype(int),
+        np.zeros(3, np.uint64),
+        True,
+    )
+    x = Examples(lazy, np.zeros(3, int)).with_blanks(2).x
+    assert x.random
+    assert x.drawn(np.array([4, 2]), np.array([5, 7])).tolist() == [[0], [9]]

@@ -72,9 +72,23 @@ def audit_extraction(
 ) -> dict[str, Any]:
     """Plants secrets in a language run's data, trains with and without privacy, and attacks both.
 
-    For each number in `repeats`, `canaries` secrets of `digits` digits are planted that many times,
-    and as many controls never. Each is ranked among `references` others. `share` keeps that much of
-    the units, to save time. `epsilon` takes the place of the run's, or of 8 if it has none.
+    Args:
+        run: The run folder.
+        repeats: How often a secret is planted, for each kind of secret.
+        canaries: Secrets of each kind, beside as many controls that are never planted.
+        digits: Of a secret.
+        references: Other secrets that each is ranked among.
+        share: Of the units to train on, to save time.
+        epsilon: For the private model. By default the run's, or 8.
+        seed: Fixes the random choices.
+        device: cpu, cuda or cuda:N. By default a GPU if there is one.
+
+    Returns:
+        Each model's exposures and extracted secrets, and the path of the `report`. None of it is
+        private.
+
+    Raises:
+        ValueError: The folder is no finished run of a suitable kind, or its data has changed.
     """
     if not repeats or not all(1 <= n <= MOST for n in (*repeats, canaries, references)):
         raise ValueError(f"repeats, canaries and references must lie between 1 and {MOST:,}")

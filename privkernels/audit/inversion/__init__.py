@@ -114,11 +114,28 @@ def audit_inversion(
     model: str | None = None,
     device: str | None = None,
 ) -> dict[str, Any]:
-    """Trains fresh attackers on `samples` of the run's training images, by default from 40 to half
-    of them, and turns them on held-out ones.
+    """Trains fresh attackers on a run's training images, and turns them on held-out ones.
 
-    The active attacker takes part in one more training, unless `passive_only`. A run that was not
-    trained split is cut at `head_end` and `encoder_end`.
+    Args:
+        run: The run folder.
+        samples: Sizes of the attacker's data beside 40. By default up to half the training set.
+        victims: Held-out images to reconstruct.
+        steps: Of each attacker. The decoder that is trained on SSIM takes twice as many.
+        passive_only: Leave out the active attacker, which needs one more training.
+        no_device_only: Leave out the small models that show what the device could do alone.
+        head_end: Where to cut a run that was not trained split.
+        encoder_end: The second cut.
+        seed: Fixes the random choices.
+        model: The run's architecture, as MODULE:FUNCTION, if its model was given in Python.
+        device: cpu, cuda or cuda:N. By default a GPU if there is one.
+
+    Returns:
+        The strongest attack's `ssim`, beside the mean image's `ssim_floor`; its
+        `completion_accuracy` on the labels; `device_only_accuracy`; a row for each attack; and the
+        path of the `report`. None of it is private.
+
+    Raises:
+        ValueError: The folder is no finished run of a suitable kind, or its data has changed.
     """
     check.positive("victims", victims)
     check.positive("steps", steps)

@@ -86,8 +86,23 @@ def audit_membership(
 ) -> dict[str, Any]:
     """Attacks a finished run, with its training records as members and its test records as not.
 
-    Shadow models follow the run's recipe. Their outputs are kept in `cache`, by default in the
-    run's private folder. A DP-SGD run is also trained once more with `canaries` canaries.
+    The two must come from one distribution.
+
+    Args:
+        run: The run folder.
+        shadows: Shadow models to train by the run's recipe: 0, or an even number from 4.
+        canaries: For a DP-SGD run, canaries to plant in one more training.
+        cache: A folder for the shadow models' outputs. By default the run's own.
+        seed: Fixes the random choices.
+        model: The run's architecture, as MODULE:FUNCTION, if its model was given in Python.
+        device: cpu, cuda or cuda:N. By default a GPU if there is one.
+
+    Returns:
+        The strongest attack's `auc`, `advantage` and true-positive rates, the same for each of
+        `attacks`, a `verdict`, and the path of the `report`. None of it is private.
+
+    Raises:
+        ValueError: The folder is no finished run of a suitable kind, or its data has changed.
     """
     if canaries < 0 or seed < 0:
         raise ValueError("canaries and seed must be at least 0")
@@ -145,11 +160,25 @@ def audit_model_membership(
     batch_size: int = 256,
     seed: int = 0,
 ) -> dict[str, Any]:
-    """Attacks any function from inputs to logits. The records are (inputs, class indices).
+    """The membership audit for any classifier.
 
-    `train(x, y)` returns a new model trained like the target; without it only the attacks that
-    need no shadow models run. `out` takes the report and keeps the shadow models' outputs: use
-    another folder when `train` changes.
+    Args:
+        model: A function from inputs to logits [B, C].
+        members: Its training records, as (inputs, class indices).
+        non_members: Other records from the same distribution.
+        train: From (x, y) to a new model that is trained like the target. Without it only the
+            attacks that need no shadow models run.
+        shadows: How many such models to train.
+        out: A folder for the report and the shadow models' outputs. Use another when `train`
+            changes.
+        batch_size: For running the models.
+        seed: Fixes the random choices.
+
+    Returns:
+        As `audit_membership`.
+
+    Raises:
+        ValueError: There are under ten members or non-members, or the shapes do not fit.
     """
     x, y = (
         torch.cat([torch.as_tensor(a), torch.as_tensor(b)])

@@ -282,7 +282,8 @@ def _refuse_second_derivative(_: Tensor) -> None:
     if torch.is_grad_enabled():
         raise PrivacyError(
             "a gradient penalty cannot pass through a compiled model, which has no second "
-            "derivative: remove torch.compile"
+            "derivative: remove torch.compile",
+            section="unsupported-models",
         )
 
 

@@ -115,7 +115,8 @@ class MicroBatchGraph:
         if not found[0].sub_(found[1]).norm() <= ROUNDING * size:
             raise PrivacyError(
                 "in the CUDA graph one example changes another's gradient, though not outside it: "
-                "the model or the loss must not mix examples while it is captured"
+                "the model or the loss must not mix examples while it is captured",
+                section="cuda-graphs",
             )
 
 
@@ -128,7 +129,11 @@ def _check_repeatable(trace: Trace, origin: Origin) -> None:
     if any(node.statistics for node in trace.nodes):
         raise PrivacyError(
             "the loss takes a number that is computed from the whole batch, which must be checked "
-            "in every step and so cannot be in a CUDA graph: compute it for each example"
+            "in every step and so cannot be in a CUDA graph: compute it for each example",
+            section="cuda-graphs",
         )
     if not origin.carried or len(origin.rows) != len(origin.owners):
-        raise PrivacyError("loss_fn must pass every row of the batch that it is given to the model")
+        raise PrivacyError(
+            "loss_fn must pass every row of the batch that it is given to the model",
+            section="cuda-graphs",
+        )

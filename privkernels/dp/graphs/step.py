@@ -55,7 +55,10 @@ class GraphedStep:
             "rows_per_unit above 1": sampler.units and sampler.units.rows_per_unit > 1,
         }
         for what in filter(unsupported.get, unsupported):
-            raise PrivacyError(f"a graphed step does not support {what}: use the ordinary loop")
+            raise PrivacyError(
+                f"a graphed step does not support {what}: use the ordinary loop",
+                section="cuda-graphs",
+            )
         self._device = self._only_device()
         self.replays = self._eager_in_a_row = 0
         self._captured_for: Hashable = None
@@ -85,7 +88,9 @@ class GraphedStep:
                     mechanism.admit(whole(part))
         except BaseException as error:
             self._captured_for = None
-            mechanism.refuse(PrivacyError(f"this step was cut short by {error!r}"))
+            mechanism.refuse(
+                PrivacyError(f"this step was cut short by {error!r}", section="cuda-graphs")
+            )
             raise
         optimizer.step()
         return _from_data(total / start, source)
@@ -165,7 +170,10 @@ class GraphedStep:
                     f"reduction='none', not {found}"
                 )
         if not isinstance(each, Tracked) or each._ref.node.loop is not self._model.loop:
-            raise PrivacyError("loss_fn must compute its losses from the private model's output")
+            raise PrivacyError(
+                "loss_fn must compute its losses from the private model's output",
+                section="cuda-graphs",
+            )
         return getattr(each, self._model.loss_reduction)(), each
 
 
@@ -177,7 +185,8 @@ def _loaded(tensor: Tensor) -> Ref:
     if not ref or ref.node.func or not ref.node.tape.piece:
         raise PrivacyError(
             "a graphed step takes a batch as the private data loader gave it, on any device: do "
-            "everything else in loss_fn"
+            "everything else in loss_fn",
+            section="cuda-graphs",
         )
     return ref
 
@@ -188,14 +197,20 @@ def _source(batch: Any) -> Node:
         if leaf is not None and not isinstance(leaf, Tensor):
             raise PrivacyError(
                 f"the batch holds a {type(leaf).__name__}, which a CUDA graph would keep for all "
-                "later batches: have the collator return tensors alone"
+                "later batches: have the collator return tensors alone",
+                section="cuda-graphs",
             )
     nodes = {_loaded(tensor).node for tensor in tensors(batch)}
     if len(nodes) != 1:
-        raise PrivacyError("a graphed step takes one batch of the private data loader")
+        raise PrivacyError(
+            "a graphed step takes one batch of the private data loader", section="cuda-graphs"
+        )
     node = nodes.pop()
     if any(tensor.shape[:1] != (node.tape.rows,) for tensor in tensors(batch)):
-        raise PrivacyError("every tensor of the batch must have its rows in the first dimension")
+        raise PrivacyError(
+            "every tensor of the batch must have its rows in the first dimension",
+            section="cuda-graphs",
+        )
     return node
 
 

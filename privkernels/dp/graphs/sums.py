@@ -36,6 +36,9 @@ class StaticSums:
         self, trainable: list[Tensor], std: float, scale: float, stream: NoiseStream
     ) -> list[Tensor]:
         if [*map(id, trainable)] != [*map(id, self.totals)]:
-            raise PrivacyError("the trainable parameters changed in the middle of a graphed step")
+            raise PrivacyError(
+                "the trainable parameters changed in the middle of a graphed step",
+                section="cuda-graphs",
+            )
         self._noise(std, scale, stream)
         return self._grads

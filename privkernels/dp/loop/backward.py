@@ -97,7 +97,8 @@ class Loop:
         if kwargs.get("create_graph") or kwargs.get("inputs"):
             raise PrivacyError(
                 "backward() of a private loss takes neither create_graph nor inputs: for a "
-                "gradient penalty use torch.autograd.grad"
+                "gradient penalty use torch.autograd.grad",
+                section="losses",
             )
         unscaled = getattr(losses[0], "_unscaled", None)
         scaled = None
@@ -143,7 +144,8 @@ class Loop:
             raise PrivacyError(
                 "the loss takes a parameter or an activation from outside the model's outputs, but "
                 "this model runs one example at a time: return that term from forward(). For an L2 "
-                "penalty use the optimizer's weight_decay."
+                "penalty use the optimizer's weight_decay.",
+                section="losses",
             )
         reached = [found.pop(id(t)) for t in own if id(t) in found]
         outside = [
@@ -245,7 +247,8 @@ class Loop:
                 yield
         except Unplanned as reason:
             raise PrivacyError(
-                f"a reentrant checkpoint cannot be recorded ({reason}): use_reentrant=False can"
+                f"a reentrant checkpoint cannot be recorded ({reason}): use_reentrant=False can",
+                section="unsupported-models",
             ) from None
 
 
@@ -315,5 +318,6 @@ def _outside(parameter: Tensor) -> PrivacyError:
         f"the loss trains a parameter of shape {list(parameter.shape)} outside the private module, "
         "without clipping or noise. Make one module of all that is trained (an nn.ModuleDict will "
         "do), and freeze or detach the rest. After a generator's own step, call zero_grad() on "
-        "the private optimizer."
+        "the private optimizer.",
+        section="losses",
     )

@@ -140,7 +140,8 @@ class Experiment:
             raise PrivacyError(
                 "a row's share of the gradient depends on the batch's size, so one more record "
                 "would move them all. Make every term of the loss a mean, or every term a sum, of "
-                "per-example losses, and say which in loss_reduction."
+                "per-example losses, and say which in loss_reduction.",
+                section="losses",
             )
 
     def _guessed(self) -> bool:
@@ -355,5 +356,6 @@ def _dependence(reshaped: bool, grouped: bool) -> PrivacyError:
         f"{padding if reshaped else ''}Compute nothing across the batch, in the collator, the "
         "loop, the model or the loss (statistics, mixup, resampling, ranks, pairs of rows): "
         "take constants from public data, and use a mean or a sum of per-example losses."
-        f"{order if grouped else ''}"
+        f"{order if grouped else ''}",
+        section="mixing",
     )

@@ -147,7 +147,7 @@ class Instalments:
                 return
             expected, first = next(measured, (None, weights.factors))
             if roots != expected:
-                raise PrivacyError(_UNREPEATABLE)
+                raise PrivacyError(_UNREPEATABLE, section="unsupported-models")
             first, second = (n.to(weights.factors.device) for n in (first, _sq_norms(entries)))
             shares = (first / second).sqrt().clamp(max=1).nan_to_num(0)
             finite = second.isfinite() & (True if weights.finite is None else weights.finite)
@@ -159,7 +159,7 @@ class Instalments:
         for ledger in self._ledgers:
             ledger.forget()
         if len(drifts) < len(self._measured):
-            raise PrivacyError(_UNREPEATABLE)
+            raise PrivacyError(_UNREPEATABLE, section="unsupported-models")
         counted = weights.factors.double().square()
         drift = (torch.stack(drifts).abs().sum(0) * counted).nansum()
         size = (self.sq_norms().to(counted.device) * counted).nansum()

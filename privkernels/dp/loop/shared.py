@@ -108,5 +108,6 @@ def meet(func: Func, args: Any, kwargs: Any, given: list[Tensor], shared: dict[i
 def _unsupported(func: Func) -> PrivacyError:
     return PrivacyError(
         f"the loop's call of {name_of(func)} takes a parameter of the model, and the "
-        "examples cannot be told apart in it: move that call into forward()"
+        "examples cannot be told apart in it: move that call into forward()",
+        section="losses",
     )

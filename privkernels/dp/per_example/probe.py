@@ -29,9 +29,11 @@ if TYPE_CHECKING:
 class StrayGradient(PrivacyError):
     """A gradient reached a parameter without being recorded."""
 
+    section = "losses"
+
 
 class Mixing(PrivacyError):
-    pass
+    section = "mixing"
 
 
 def _mixing(how: str) -> PrivacyError:
@@ -97,7 +99,8 @@ class Probe:
             if name not in after or not same(before, after[name]):
                 raise PrivacyError(
                     f"the forward pass rewrote parameter {name}, without noise: initialise it from "
-                    "public data before make_private, and discard this model"
+                    "public data before make_private, and discard this model",
+                    section="data-in-the-model",
                 )
 
     def _checksums(self) -> dict[str, Tensor]:
@@ -153,7 +156,8 @@ class Probe:
             self._forward(self._call)  # a mistake of the user's should read as their own
         raise PrivacyError(
             "cannot find the batch in the model's inputs: it must run on any number of rows of "
-            "tensors with one row per example (pad ragged inputs; see also batch_first)"
+            "tensors with one row per example (pad ragged inputs; see also batch_first)",
+            section="unsupported-models",
         ) from failure
 
     def _trace_routes(self, plain: Plan) -> list[Plan]:
@@ -284,7 +288,8 @@ class Probe:
         if any(a.changed(b).any() for a, b in zip(*after, strict=True)):
             raise PrivacyError(
                 f"the model's output depends on the batch before, through {' or '.join(names)}, "
-                "which keeps data without noise: start afresh in every call"
+                "which keeps data without noise: start afresh in every call",
+                section="data-in-the-model",
             )
 
     @staticmethod
@@ -292,7 +297,8 @@ class Probe:
         if names := _differing(runs):
             raise PrivacyError(
                 f"buffer {names[0]} is updated from the data, without noise: turn that off "
-                "(track_running_stats=False), or keep its module in eval mode"
+                "(track_running_stats=False), or keep its module in eval mode",
+                section="data-in-the-model",
             )
 
     def _settle_outputs(self, plan: Plan, runs: tuple[list[Digest], ...]) -> None:
@@ -304,7 +310,8 @@ class Probe:
                     raise PrivacyError(
                         "the shape of the model's output depends on the data, so its examples "
                         "cannot be told apart: keep the input's length, as pad_packed_sequence "
-                        "does with total_length"
+                        "does with total_length",
+                        section="unsupported-models",
                     )
                 if not outers:
                     raise _mixing("one example's output changes when another's input does")

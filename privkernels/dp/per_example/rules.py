@@ -69,7 +69,8 @@ def example_by_example(call: Call) -> Any:
 def _no_second_derivative(_: Tensor) -> Tensor:
     raise PrivacyError(
         "a gradient penalty cannot pass through a registered rule, nor through embedding_bag's "
-        "per_sample_weights: remove the rule, or use F.embedding and a weighted sum"
+        "per_sample_weights: remove the rule, or use F.embedding and a weighted sum",
+        section="unsupported-models",
     )
 
 
@@ -366,7 +367,8 @@ def _user_rule(
                 if tensor not in found or found[tensor].shape != (ledger.rows, *tensor.shape):
                     raise PrivacyError(
                         f"the rule {name_of(gradients)} must return a gradient of shape "
-                        f"{[ledger.rows, *tensor.shape]} for each trainable argument"
+                        f"{[ledger.rows, *tensor.shape]} for each trainable argument",
+                        section="unsupported-models",
                     )
                 ledger.add(source, Dense(found[tensor], name_of(gradients)))
 
@@ -385,6 +387,12 @@ def register_rule(func: Func) -> Callable[[Rule], Rule]:
     The rule is called as rule(grad_output, *args, **kwargs). Every tensor that holds examples
     arrives as [B, *its shape in a batch of one]. The rule returns {weight: [B, *weight.shape]} for
     the arguments that may be trained. It is trusted: check it with `verify`.
+
+    Args:
+        func: A torch function, or one that takes part in `__torch_function__`.
+
+    Returns:
+        The decorator.
     """
     if isinstance(func, type) or not callable(func):
         raise TypeError(f"register_rule takes the function that consumes the weights, not {func!r}")

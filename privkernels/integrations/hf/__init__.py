@@ -16,6 +16,12 @@ def private(trainer: type) -> Any:
     size times the accumulation steps and the ranks. The numbers of rows and units, and the
     evaluation data, count as public.
 
+    Args:
+        trainer: The class.
+
+    Returns:
+        The subclass.
+
     Raises:
         TypeError: if it is no such trainer.
         ImportError: if the library lacks a method that this relies on.

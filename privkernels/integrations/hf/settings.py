@@ -20,7 +20,7 @@ REFUSED = {
 
 
 def refuse(setting: str, why: str) -> None:
-    raise PrivacyError(f"a private run cannot have {setting}: it {why}")
+    raise PrivacyError(f"a private run cannot have {setting}: it {why}", section="other-trainers")
 
 
 def check_arguments(args: Any) -> None:

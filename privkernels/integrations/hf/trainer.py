@@ -86,7 +86,8 @@ class PrivateTrainer(_Base):
         if saved["unit"] != (self.privacy.unit or "row"):
             raise PrivacyError(
                 f"{folder} protects each {saved['unit']}: keep that unit, or if it was trained on "
-                "other people, load it and pass other_people=True"
+                "other people, load it and pass other_people=True",
+                section="budget",
             )
         records.resume(self.privacy_engine.accountant, saved["ledger"], [*others])
 
@@ -131,7 +132,9 @@ class PrivateTrainer(_Base):
         if checkpoint:
             folder = Path(checkpoint)
             if records.read(folder / records.STATEMENT)["sha256"] != records.digests(folder):
-                raise PrivacyError(f"the weights in {folder} are not those that its ε is about")
+                raise PrivacyError(
+                    f"the weights in {folder} are not those that its ε is about", section="budget"
+                )
             self._charge(folder, folder.parent, output)
             self._saved = records.read(folder / records.STATEMENT)["ledger"]
         self._check_weights()
@@ -162,7 +165,9 @@ class PrivateTrainer(_Base):
 
     def training_step(self, model: nn.Module, inputs: Any, *_: Any, **__: Any) -> Tensor:
         if not (self._running and self._steps):
-            raise PrivacyError("a private trainer draws its own batches: call train()")
+            raise PrivacyError(
+                "a private trainer draws its own batches: call train()", section="other-trainers"
+            )
         self.current_gradient_accumulation_steps = 1  # the engine takes each micro-batch's mean
         for batch in self._steps.batches if inputs["last"] else ():
             super().training_step(model, batch, None)
@@ -217,7 +222,8 @@ class PrivateTrainer(_Base):
         ):
             raise PrivacyError(
                 "the weights have changed since this trainer's last step, so its ε may not cover "
-                "them: use a new trainer, or save them with the model's save_pretrained"
+                "them: use a new trainer, or save them with the model's save_pretrained",
+                section="budget",
             )
 
     def save_model(self, output_dir: Any = None, _internal_call: bool = False) -> None:

@@ -61,12 +61,16 @@ class Samples(Sink):
                 return samples
         raise PrivacyError(
             "the optimizer's parameters are in no GradSampleModule, so nothing would clip their "
-            "gradients: wrap the model first, or use PrivacyEngine.make_private"
+            "gradients: wrap the model first, or use PrivacyEngine.make_private",
+            section="optimizers",
         )
 
     def admit(self, origin: Origin) -> None:
         if self._shown and not self.may_accumulate:
-            raise PrivacyError("gradient accumulation is forbidden: step after every backward()")
+            raise PrivacyError(
+                "gradient accumulation is forbidden: step after every backward()",
+                section="optimizers",
+            )
         self._units = np.unique(origin.owners[origin.rows])
         self._norms, self._grads = [], {}
 
@@ -126,7 +130,8 @@ class Samples(Sink):
             raise PrivacyError(
                 "p.grad_sample was changed, but it is only a copy, which step() does not read. To "
                 "drop a batch call zero_grad(); to average augmentations use make_private's "
-                "augmentation_multiplicity; to reweigh examples, weigh their losses."
+                "augmentation_multiplicity; to reweigh examples, weigh their losses.",
+                section="optimizers",
             )
 
     def zero_grad(self) -> None:

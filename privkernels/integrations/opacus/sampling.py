@@ -164,7 +164,9 @@ class DPDataLoader(PrivateLoader):
         **options: Any,
     ) -> None:
         if isinstance(dataset, IterableDataset):
-            raise PrivacyError("the dataset must be one that can be indexed, to be sampled")
+            raise PrivacyError(
+                "the dataset must be one that can be indexed, to be sampled", section="batches"
+            )
         rows = len(dataset)  # type: ignore[arg-type]
         draws: dict[str, Any] = {"sample_rate": sample_rate, "generator": generator}
         batches = (

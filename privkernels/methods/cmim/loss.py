@@ -33,6 +33,17 @@ class CMIMLoss(nn.Module):
 
     In training mode each call also moves the centroids, after the loss. They are buffers, so move
     and save this module with the model.
+
+    Args:
+        classes: C, the number of logits.
+        weight: λ.
+        beta: β, the largest power, or inverse temperature.
+        powers: N.
+        omega: ω, the sharpness of the maximum over the powers.
+        momentum: Of the centroids' moving average.
+
+    Raises:
+        ValueError: A setting is out of range.
     """
 
     log_centroids: Tensor
@@ -68,6 +79,7 @@ class CMIMLoss(nn.Module):
         self.register_buffer("seen", torch.zeros(classes, dtype=torch.bool))
 
     def forward(self, logits: Tensor, labels: Tensor) -> Tensor:
+        """The scalar loss of `logits` [B, C] and `labels` [B]."""
         labels = self._checked(logits, labels)
         if self.training and (new := ~self.seen[labels]).any():
             self.update(logits[new], labels[new])

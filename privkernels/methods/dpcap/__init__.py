@@ -104,5 +104,6 @@ class ViPConfig(PrivateVisionConfig):
     method: ClassVar[str] = "vip"
 
     weight_decay: float = 0.005
+    """AdamW's decay of the weights, or SGD's L2 penalty."""
     max_grad_norm: float = 0.1
     """The bound on one example's gradient."""

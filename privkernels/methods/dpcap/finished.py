@@ -76,7 +76,18 @@ class VisionRun(OpenedRun):
 
 
 def export_encoder(run: str | Path, out: str | Path) -> dict[str, Any]:
-    """Writes a dpcap, vip or synthetic run's encoder as a timm model, for "local-dir:OUT"."""
+    """Writes a dpcap, vip or synthetic run's encoder as a timm model, for "local-dir:OUT".
+
+    Args:
+        run: The run folder.
+        out: An empty folder.
+
+    Returns:
+        The folder as `encoder`, and as `model` the name to train it by.
+
+    Raises:
+        ValueError: The folder is no finished run of a suitable kind, or its data has changed.
+    """
     (opened := VisionRun(run, device="cpu")).require_own_encoder()
     model, folder = opened.task.model, RunFolder(out)
     if folder.path.exists() and any(folder.path.iterdir()):

@@ -147,8 +147,25 @@ def probe(
     seed: int = 0,
     device: str | None = None,
 ) -> dict[str, Any]:
-    """Accuracies on labelled images: of a linear probe, of probes and of fine-tuning with so many
-    images of each class, and, for a captioner and classes that have names, with no training."""
+    """How much a dpcap or vip run's encoder knows of other classes. None of this is private.
+
+    Args:
+        run: The run folder.
+        data: Labelled images.
+        test_data: Held-out ones. By default a share of `data`.
+        shots: Images of each class for the few-shot probes.
+        fine_tune: Images of each class to fine-tune on.
+        prompt: The words before a class's name, for a captioner's zero-shot accuracy.
+        seed: Fixes the random choices.
+        device: cpu, cuda or cuda:N. By default a GPU if there is one.
+
+    Returns:
+        The accuracies `linear_probe`, `few_shot` and `fine_tuned`, and the zero-shot ones if the
+        classes have names.
+
+    Raises:
+        ValueError: The folder is no finished run of a suitable kind, or its data has changed.
+    """
     if min((*shots, *fine_tune), default=1) < 1 or seed < 0:
         raise ValueError("shots must be positive, and seed at least 0")
     (opened := VisionRun(run, device=device)).require_own_encoder()

@@ -26,8 +26,22 @@ def tune_dpcap(
     step_counts: Sequence[int] = (),
     batch_sizes: Sequence[int] = (),
 ) -> dict[str, Any]:
-    """Simulates each combination at its own noise for the budget, `config.simulate` times cheaper
-    (by default 8). "best" has the lowest caption loss on a validation split."""
+    """Tries settings by TAN simulation, `config.simulate` times cheaper (by default 8).
+
+    The search is not private, and is not charged to the run that uses its choice.
+
+    Args:
+        config: The run to tune.
+        lrs: Learning rates to try. By default three around the usual one.
+        step_counts: Numbers of steps to try.
+        batch_sizes: Batch sizes to try.
+
+    Returns:
+        The `trials`, and as `best` the one with the lowest caption loss on a validation split.
+
+    Raises:
+        ValueError: `config` has no_privacy, shard, resume or out.
+    """
     if config.no_privacy or config.shard or config.resume or config.out:
         raise ValueError("a search takes none of no_privacy, shard, resume and out")
     scale = config.simulate if config.simulate > 1 else 8

@@ -93,12 +93,16 @@ def tune_dpsgd(
     """As `train`, after a search for the learning rate. `config.epsilon` covers both.
 
     Args:
-        factors: of the rate that `train` would take, one for each trial.
-        share: of the budget for the search, in Gaussian DP's μ². At 0.2 the run has 12% more noise.
-        given: `model`, `data`, `test_data` and `units`, as for `train`.
+        config: The run to tune.
+        factors: Of the rate that `train` would take, one for each trial.
+        share: Of the budget for the search, in Gaussian DP's μ². At 0.2 the run has 12% more noise.
+        **given: `model`, `data`, `test_data` and `units`, as for `train`.
 
     Returns:
         The run's metrics, and as "search" the trials' noised scores. No trial's model is kept.
+
+    Raises:
+        ValueError: As `train`.
     """
     if config.noise_multiplier or config.shard:
         raise ValueError(

@@ -22,11 +22,26 @@ def _frozen(module: nn.Module, *inputs: Tensor) -> Tensor:
 
 
 class InfoScissorsLoss(nn.Module):
-    """Runs `split` on a batch, fits the variational models to it, and returns a loss.
+    """Runs a split model on a batch, fits the variational models to it, and returns a loss.
 
-    Its backward gives the classifier the gradient of cross-entropy; the encoder that of
-    (1 - λd - λl) · cross-entropy + λl · label bound; and the head that plus λd · input bound.
-    The variational models have their own optimizer, whose state is in `state_dict()`.
+    Its backward gives the classifier the gradient of cross-entropy; the encoder that of (1 - λd -
+    λl) · cross-entropy + λl · label bound; and the head that plus λd · input bound + λs · SSIM. The
+    variational models have their own optimizer, whose state is in `state_dict()`. It is an
+    empirical defence.
+
+    Args:
+        split: The model.
+        lambda_d: λd, the weight of the bound on what the head's output tells of the input.
+        lambda_l: λl, likewise for the encoder's output and the label.
+        lambda_s: λs, our addition: the weight of the SSIM that a convolutional decoder reaches.
+        reduction: "mean" or "sum" of the input bound over the pixels.
+        steps: Updates of the variational models on each batch.
+        lr: Their learning rate.
+        clamp: Count a negative estimate as zero.
+        standardise: Have the variational models standardise what they see.
+
+    Raises:
+        ValueError: A weight is negative, or λd + λl is 1 or more.
     """
 
     def __init__(
@@ -76,8 +91,11 @@ class InfoScissorsLoss(nn.Module):
         self._optimizer = torch.optim.Adam(groups, lr, fused=True)
 
     def forward(self, x: Tensor, labels: Tensor, negatives: Negatives = None) -> Tensor:
-        """`negatives` are inputs and labels drawn apart from the batch, one for each example.
-        Without them, all pairs of the batch serve."""
+        """The scalar loss of inputs `x` [B, ...] and `labels` [B].
+
+        `negatives` are inputs and labels drawn apart from the batch, one for each example. Without
+        them, all pairs of the batch serve.
+        """
         if negatives and (negatives[0].shape, negatives[1].shape) != (x.shape, labels.shape):
             raise ValueError("negatives must have the shapes of x and labels")
         (split,) = self._split

@@ -11,7 +11,9 @@ class KDConfig(DistillationConfig):
     method: ClassVar[str] = "kd"
 
     loss: Literal["kd", "dkd", "dist", "ofa"] = "kd"
+    """The distillation loss."""
     ofa_exponent: float = 1.0
+    """Over 1, OFA-KD stresses the true class."""
 
     def __post_init__(self) -> None:
         super().__post_init__()

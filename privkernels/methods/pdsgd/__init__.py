@@ -20,6 +20,7 @@ class PDSGDConfig(TrainConfig):
     threshold: int = 3
     """Similar batches that a step needs, the seed included. At 1 nothing is tested."""
     counting: Literal["simple", "bins", "clique"] = "clique"
+    """How similar batches are counted. simple gives no ε."""
     candidates: int | None = None
     """Batches that take part in an attempt, the seed included: the most that it costs."""
     threshold_epsilon: float | None = None
@@ -46,3 +47,8 @@ class PDSGDConfig(TrainConfig):
         if self.gamma is None and (self.threshold_epsilon or self.ceiling < 1):
             raise ValueError("threshold_epsilon and ceiling need a fixed gamma")
         self._require_probability("delta")
+
+    @property
+    def wants_epsilon(self) -> bool:
+        """Then no record may decide how the others are read."""
+        return bool(self.threshold_epsilon) and self.ceiling < 1

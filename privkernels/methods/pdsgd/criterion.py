@@ -55,13 +55,15 @@ class Criterion:
     def step_bounds(self) -> list[tuple[float, float]]:
         """One attempt is (ε, δ)-private for each of these pairs; docs/pdsgd.md has the theorem."""
         if (rate := self.threshold_epsilon) is None or self.ceiling == 1:
-            raise PrivacyError("an ε needs threshold_epsilon, and a ceiling under 1")
+            raise PrivacyError(
+                "an ε needs threshold_epsilon, and a ceiling under 1", section="pd-sgd"
+            )
         if self.counting == "simple":
-            raise PrivacyError("an ε needs bins or clique counting")
-        m, companions = self.candidates, np.arange(1, self.threshold + 1)
-        if_accepted = rate + np.logaddexp(0, self.gamma - np.log(companions))
+            raise PrivacyError("an ε needs bins or clique counting", section="pd-sgd")
+        m, similar = self.candidates, np.arange(1, self.threshold + 1)
+        if_accepted = rate + np.logaddexp(0, self.gamma - np.log(similar))
         if_rejected = rate + math.log(1 - 1 / m + math.exp(-rate) / (m * (1 - self.ceiling)))
-        lone_pass = np.exp(-rate * (self.threshold - companions)) / (1 + math.exp(-rate))
+        lone_pass = np.exp(-rate * (self.threshold - similar)) / (1 + math.exp(-rate))
         epsilons, deltas = np.maximum(if_accepted, if_rejected), self.ceiling * lone_pass / m
         return list(zip(epsilons.tolist(), deltas.tolist(), strict=True))
 
@@ -78,7 +80,8 @@ class Criterion:
         if not totals:
             raise PrivacyError(
                 f"{attempts} attempts spend at least δ = {attempts * bounds[0][1]:.2g}, which is "
-                f"over {delta:g}: raise threshold or threshold_epsilon"
+                f"over {delta:g}: raise threshold or threshold_epsilon",
+                section="pd-sgd",
             )
         epsilon, step_epsilon, step_delta = min(totals)
         return {

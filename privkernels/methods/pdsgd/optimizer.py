@@ -42,10 +42,31 @@ class Attempt:
 
 
 class PDSGD:
-    """Steps `optimizer` with a noised batch gradient, if enough other batches explain it as well.
+    """Steps an optimizer with a noised batch gradient, if enough other batches explain it as well.
 
-    `records` is the size of the data set, and `attempts` the number of calls to `step`, fixed in
-    advance. docs/pdsgd.md describes the other settings.
+    By default this is an empirical defence. The ε of `privacy` assumes that the loss reads only its
+    own rows, and that `records` is public: it is for replacing one record.
+
+    Args:
+        optimizer: The optimizer to step.
+        model: The module whose parameters it holds.
+        records: The size of the data set.
+        batch_size: Records in each batch.
+        attempts: The number of calls to `step`, fixed in advance.
+        sigma: The noise's standard deviation on each coordinate of the gradient.
+        gamma: The largest log likelihood ratio of two similar batches.
+        threshold: Similar batches that a step needs, the seed included.
+        target_rejection: Moves gamma towards this rejection rate.
+        counting: "clique", "bins" or "simple".
+        candidates: Batches in an attempt. By default all.
+        threshold_epsilon: The rate of the threshold's noise, which an ε needs.
+        ceiling: The most that a step's chance can be. An ε needs it under 1.
+        group: Batches whose gradients are computed in one pass.
+        sketch_rank: Tests sketches of this rank, which gives no ε.
+        stream: A seeded one is for tests.
+
+    Raises:
+        ValueError: A setting is out of range.
     """
 
     def __init__(
@@ -100,10 +121,17 @@ class PDSGD:
         )
 
     def step(self, loss: BatchLoss) -> Attempt:
-        """One attempt. `loss` maps a tensor of row numbers to those records' loss.
+        """Makes one attempt.
 
-        The result is true if the step was taken, and `p.grad` is then the noised gradient.
-        Otherwise nothing has changed, and `p.grad` is None.
+        Args:
+            loss: Maps a tensor of row numbers to those records' loss.
+
+        Returns:
+            An attempt that is true if the step was taken. `p.grad` is then the noised gradient.
+            Otherwise nothing has changed, and `p.grad` is None.
+
+        Raises:
+            PrivacyError: All the attempts have been made.
         """
         # A draw, not the attempt's number: two optimizers may share a stream.
         attempt = self._attempt(loss, self._stream._child(self._stream._words(4).tobytes().hex()))
@@ -138,6 +166,7 @@ class PDSGD:
 
     @property
     def gamma(self) -> float:
+        """The present γ."""
         return self._criterion.gamma
 
     def _set_gamma(self, gamma: float) -> None:
@@ -214,7 +243,7 @@ class PDSGD:
 
     def _check_ready(self) -> None:
         if self.attempted >= self.attempts:
-            raise PrivacyError(f"all {self.attempts} attempts have been made")
+            raise PrivacyError(f"all {self.attempts} attempts have been made", section="pd-sgd")
         held = sum(p.requires_grad for part in self.optimizer.param_groups for p in part["params"])
         if held != len(self._parameters):
             raise ValueError("the trainable parameters have changed: make a new PDSGD for them")
@@ -229,6 +258,7 @@ class PDSGD:
 
     @property
     def rejection_rate(self) -> float:
+        """The share of the attempts so far that were rejected."""
         return 1 - self.accepted / self.attempted if self.attempted else 0.0
 
     def _advice(self) -> str | None:
@@ -246,17 +276,28 @@ class PDSGD:
         return None
 
     def privacy(self, delta: float) -> dict[str, Any]:
-        """ε over all `attempts`, with one attempt's (ε, δ) and the neighbouring relation.
+        """The guarantee over all `attempts`, or over more if loaded states brought more.
 
-        If loaded states bring more attempts than that, it covers them all. Raises PrivacyError,
-        with the reason, where the theorem does not apply.
+        Args:
+            delta: The whole run's δ.
+
+        Returns:
+            `epsilon` and `delta`, one attempt's `step_epsilon` and `step_delta`, and `neighbours`.
+
+        Raises:
+            PrivacyError: The theorem does not apply to these settings.
         """
         if self._target:
-            raise PrivacyError("an ε needs a fixed gamma, threshold_epsilon, and a ceiling under 1")
+            raise PrivacyError(
+                "an ε needs a fixed gamma, threshold_epsilon, and a ceiling under 1",
+                section="pd-sgd",
+            )
         if self._sketch:
-            raise PrivacyError("the test saw only sketches of the gradients that were released")
+            raise PrivacyError(
+                "the test saw only sketches of the gradients that were released", section="pd-sgd"
+            )
         if difference := self._other_settings():
-            raise PrivacyError(difference)
+            raise PrivacyError(difference, section="pd-sgd")
         return self._criterion.privacy(max(self.attempts, self.attempted), delta)
 
     def _settings(self) -> dict[str, Any]:
@@ -290,7 +331,7 @@ class PDSGD:
         self._loaded, self._token = self._tallies(), os.urandom(8).hex()
 
     def state_dict(self) -> dict[str, Any]:
-        """Holds no key."""
+        """The inner optimizer's state and the attempts that were made. It holds no key."""
         return {**self._spent(), "optimizer": self.optimizer.state_dict()}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:

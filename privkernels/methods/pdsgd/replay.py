@@ -106,6 +106,16 @@ def audit_deniability(run: str | Path, *, model: str | None = None) -> dict[str,
     """Whether each accepted step's named batches explain it, and the steps give the run's weights.
 
     It needs the run's private folder, data and device, and the same arithmetic on it.
+
+    Args:
+        run: The run folder.
+        model: The run's architecture, as MODULE:FUNCTION, if its model was given in Python.
+
+    Returns:
+        `verified`, and otherwise what did not match.
+
+    Raises:
+        ValueError: The folder is no finished run of a suitable kind, or its data has changed.
     """
     finished = FinishedRun(run, model=model, device=RunFolder(run).read_config().get("device"))
     if finished.settings.method != PDSGDConfig.method:

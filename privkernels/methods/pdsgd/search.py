@@ -21,12 +21,25 @@ def tune_pdsgd(
     tolerance: float = 0.03,
     trial_attempts: int = 200,
 ) -> dict[str, Any]:
-    """Keeps each σ that is accurate with no test, then trains every (γ, threshold) whose short
-    trial rejects some attempts but not all. "best" has the most noise, and then the most
-    rejections, within `tolerance` of the best validation accuracy without a test.
+    """Searches for σ, γ and the threshold, in two phases. The search is not private.
 
-    By default the σ are multiples of the usual one, and the γ fractions of the largest that a trial
-    with a moving γ reaches. The search itself is not private.
+    It keeps each σ that is accurate with no test, and then trains every (γ, threshold) whose short
+    trial rejects some attempts but not all.
+
+    Args:
+        config: The run to tune.
+        sigmas: By default multiples of the usual one.
+        gammas: By default fractions of the largest that a trial with a moving γ reaches.
+        thresholds: To try.
+        tolerance: Validation accuracy that may be given up.
+        trial_attempts: The length of a short trial.
+
+    Returns:
+        Both phases' rows, and as `best` the accurate one with the most noise, and then the most
+        rejections.
+
+    Raises:
+        ValueError: A setting is out of range.
     """
     if not 0 <= tolerance <= 1 or trial_attempts < 1 or not thresholds:
         raise ValueError("give a tolerance from 0 to 1, a trial of some attempts, and a threshold")

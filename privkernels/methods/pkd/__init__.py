@@ -34,9 +34,11 @@ class PKDConfig(DistillationConfig):
     teacher_blocks: tuple[str, ...] = ()
     """Layers whose outputs are compared, shallow to deep. By default they are found."""
     student_blocks: tuple[str, ...] = ()
+    """Likewise for the student."""
     teacher_boundaries: tuple[str, ...] = ()
     """The block that ends each module, in place of CKA's choice."""
     student_boundaries: tuple[str, ...] = ()
+    """Likewise for the student."""
     partition: Literal["cka", "resolution", "even"] | None = None
     """What cuts the teacher into modules. even gives five, of as many blocks each."""
     pairing: Literal["cka", "depth"] | None = None

@@ -11,6 +11,7 @@ class SelenaConfig(TrainConfig):
     method: ClassVar[str] = "selena"
 
     submodels: int = 25
+    """Models that are trained on parts of the data."""
     left_out: int = 10
     """Sub-models that each record is withheld from, and then labelled by."""
 

@@ -132,6 +132,20 @@ def cka_matrix(
     Layers are [n, ...], of any widths. The "rbf" kernel is exp(-d² / (2 · bandwidth² · median d²)).
     A layer that is constant over the samples scores zero against everything. The result is float32
     unless a layer is float64.
+
+    Args:
+        xs: A layer or a list of them.
+        ys: Likewise.
+        kernel: "linear" or "rbf".
+        unbiased: The estimate that needs four samples, and can be negative.
+        bandwidth: Of the rbf kernel, in median distances.
+
+    Returns:
+        [len(xs), len(ys)].
+
+    Raises:
+        ValueError: A shape or a value is wrong.
+        TypeError: A dtype is wrong.
     """
     layers, rows = _join(xs, ys, unbiased)
     products, grams, *_ = _products_op(layers, _bandwidth(kernel, bandwidth), bool(unbiased))
@@ -139,7 +153,12 @@ def cka_matrix(
 
 
 class MinibatchCKA:
-    """Unbiased CKA over a stream of batches, in memory that does not grow with their number."""
+    """Unbiased CKA over a stream of batches, in memory that does not grow with their number.
+
+    Args:
+        kernel: "linear" or "rbf".
+        bandwidth: Of the rbf kernel, in median distances.
+    """
 
     def __init__(self, *, kernel: str = "linear", bandwidth: float = 1.0) -> None:
         self._bandwidth = _bandwidth(kernel, bandwidth)
@@ -164,6 +183,7 @@ class MinibatchCKA:
         self._total = self._total + products / (n * (n - 3))
 
     def compute(self) -> Tensor:
+        """The CKA of all the batches so far, [len(xs), len(ys)]."""
         if self._total is None:
             raise RuntimeError("MinibatchCKA has seen no batch: call update() first")
         return _normalise(self._total, self._rows).to(self._dtype)

@@ -73,6 +73,19 @@ def clip_and_noise(
     `grads` is [B, ...], or a list of such tensors whose norm is taken jointly. An example with a
     NaN or an infinity contributes zero. Each noised sum is rounded to the grid of `add_noise_`, and
     then to its input's dtype.
+
+    Args:
+        grads: Each example's gradient. For privacy each must depend on its own example alone.
+        max_norm: The bound on an example's L2 norm.
+        noise_multiplier: The noise over that bound.
+        stream: The source of noise. By default the process's secret one.
+
+    Returns:
+        The noised sum [...], or a list of them.
+
+    Raises:
+        ValueError: A shape or a value is wrong.
+        TypeError: A dtype is wrong.
     """
     sums = _op(
         check.tensors("grads", grads),

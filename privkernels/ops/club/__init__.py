@@ -95,13 +95,34 @@ _centred_op = define(
 def club_gaussian(means: Tensor, x: Tensor) -> Tensor:
     """The mean of ln q(x_b | b) - ln q(x_c | b) over all pairs b, c, with q(· | b) = N(means_b, I).
 
-    Both are [B, ...]; the result is a scalar, summed over the other dimensions.
+    Args:
+        means: [B, ...].
+        x: Of the same shape.
+
+    Returns:
+        A scalar, summed over the other dimensions, with a gradient.
+
+    Raises:
+        ValueError: A shape or a value is wrong.
+        TypeError: A dtype is wrong.
     """
     return _gaussian_op(check.tensor("means", means), check.tensor("x", x))
 
 
 def club_categorical(logits: Tensor, labels: Tensor) -> Tensor:
-    """The same with q(· | b) = softmax(logits_b), for `logits` [B, C] and `labels` [B]."""
+    """The mean of ln q(y_b | b) - ln q(y_c | b) over all pairs b, c, with q a softmax.
+
+    Args:
+        logits: Of q, [B, C]. They get a gradient.
+        labels: Class indices, [B].
+
+    Returns:
+        A scalar.
+
+    Raises:
+        ValueError: A shape or a value is wrong.
+        TypeError: A dtype is wrong.
+    """
     return _categorical_op(check.tensor("logits", logits), check.tensor("labels", labels))
 
 

@@ -128,11 +128,23 @@ def power_cmi(
     omega: float = 25.0,
     log_centroids: Tensor | None = None,
 ) -> Tensor:
-    """The class-weighted mean of ln(mean over powers of exp(omega · D)) / omega, a scalar.
+    """The class-weighted mean of ln(mean over powers of exp(omega · D)) / omega.
 
     D is a class's mean KL divergence from softmax(power · logits) to its centroid at that power.
-    `logits` is [B, C], `labels` [B] and `powers` [N]. `log_centroids` is [C, N, C] and held fixed;
-    without it the batch's own centroids are used. The gradient flows to `logits`.
+
+    Args:
+        logits: [B, C]. They get a gradient.
+        labels: Class indices, [B].
+        powers: Inverse temperatures, [N].
+        omega: The sharpness of the maximum over the powers.
+        log_centroids: [C, N, C], held fixed. By default the batch's own centroids.
+
+    Returns:
+        A scalar.
+
+    Raises:
+        ValueError: A shape or a value is wrong.
+        TypeError: A dtype is wrong.
     """
     if not isinstance(powers, Tensor):
         try:

@@ -48,7 +48,16 @@ _op = define("ghost_sq_norm(Tensor inputs, Tensor grad_outputs) -> Tensor", _run
 def ghost_sq_norm(inputs: Tensor, grad_outputs: Tensor) -> Tensor:
     """Each example's squared gradient norm for a linear layer's weight, without the gradient.
 
-    [B, T, d], [B, T, p] -> [B], in float32 unless an input is float64.
+    Args:
+        inputs: The layer's, [B, T, d].
+        grad_outputs: The gradient at its output, [B, T, p].
+
+    Returns:
+        [B], in float32 unless an input is float64.
+
+    Raises:
+        ValueError: A shape or a value is wrong.
+        TypeError: A dtype is wrong.
     """
     return _op(check.tensor("inputs", inputs), check.tensor("grad_outputs", grad_outputs))
 

@@ -65,6 +65,7 @@ class NoiseStream:
         return {"key": words[:4].tobytes().hex(), "draws": int(words[4]), "seeded": self.seeded}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Takes the key and the count of `state`, and so repeats that stream's coming draws."""
         try:
             key, draws, seeded = bytes.fromhex(state["key"]), int(state["draws"]), state["seeded"]
         except (KeyError, TypeError, ValueError):
@@ -190,7 +191,8 @@ _add_noise_op = define(
     "add_noise_(Tensor(a!)[] tensors, float std, Tensor key) -> ()", _add_noise, _check_targets
 )
 _default_stream = NoiseStream()
-os.register_at_fork(after_in_child=_rekey_after_fork)
+if hasattr(os, "register_at_fork"):  # Windows cannot fork
+    os.register_at_fork(after_in_child=_rekey_after_fork)
 
 
 def add_noise_(tensors: Tensors, std: float, *, stream: NoiseStream | None = None) -> Tensors:
@@ -200,6 +202,16 @@ def add_noise_(tensors: Tensors, std: float, *, stream: NoiseStream | None = Non
     std / 1024, which hides the low bits of the input and the sampler. The noise depends on the
     stream and on each element's row-major position in the list, not on strides or threads. Back
     ends differ by one such step in rare elements.
+
+    Args:
+        tensors: Floating-point, of any shapes and strides.
+        std: The noise's standard deviation. It protects only values whose sensitivity you have
+            bounded.
+        stream: The source of noise. By default the process's secret one.
+
+    Raises:
+        ValueError: A shape or a value is wrong.
+        TypeError: A dtype is wrong.
     """
     targets = check.tensors("tensors", tensors)
     if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in targets):

@@ -98,7 +98,19 @@ def _gradients(noisy: Parts, seed: Parts, others: Parts, sigma: float) -> tuple[
 
 
 def pairwise_sqdist(x: Tensor, y: Tensor) -> Tensor:
-    """Squared Euclidean distances, summed from differences: [n, P], [m, P] -> float64 [n, m]."""
+    """Squared Euclidean distances, summed from differences.
+
+    Args:
+        x: [n, P].
+        y: [m, P].
+
+    Returns:
+        float64 [n, m].
+
+    Raises:
+        ValueError: A shape or a value is wrong.
+        TypeError: A dtype is wrong.
+    """
     return _distances_op(check.tensor("x", x), check.tensor("y", y))
 
 
@@ -106,6 +118,16 @@ def plausibility_log_ratios(noisy: Parts, seed: Parts, others: Parts, sigma: flo
     """ln N(noisy; seed, σ²) - ln N(noisy; others[i], σ²) for each i, as float64 [m].
 
     Shapes are [P], [P] and [m, P], or lists with one [...], [...] and [m, ...] per parameter.
+
+    Args:
+        noisy: The noised seed gradient.
+        seed: The seed batch's gradient.
+        others: The other batches' gradients.
+        sigma: The noise's standard deviation.
+
+    Raises:
+        ValueError: A shape or a value is wrong.
+        TypeError: A dtype is wrong.
     """
     return _ratios_op(*_gradients(noisy, seed, others, sigma))
 
@@ -125,6 +147,19 @@ def plausible_count(
     With L the log ratios, "simple" counts |L| <= gamma, "bins" counts floor(L / gamma + offset) = 0
     and "clique" is the largest set with the seed in it whose ratios span at most gamma. A
     non-finite ratio never counts.
+
+    Args:
+        noisy: The noised seed gradient.
+        seed: The seed batch's gradient. Shapes are as for `plausibility_log_ratios`.
+        others: The other batches' gradients.
+        sigma: The noise's standard deviation.
+        gamma: The width of similarity.
+        counting: "simple", "bins" or "clique".
+        offset: For bins: from [0, 1), drawn afresh and in secret.
+
+    Raises:
+        ValueError: A shape or a value is wrong.
+        TypeError: A dtype is wrong.
     """
     check.one_of("counting", counting, COUNTINGS)
     return _count_op(
