@@ -45,7 +45,7 @@ install-check: $(VENV)/.dev
 	bash .ci/install-check $(BIN)/python
 
 docs: $(VENV)/.dev
-	$(BIN)/mkdocs build --quiet --strict
+	NO_MKDOCS_2_WARNING=1 $(BIN)/mkdocs build --strict
 
 wheel: $(VENV)/.dev
 	bash .ci/wheel $(BIN)/python

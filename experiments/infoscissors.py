@@ -23,6 +23,8 @@ AS_PUBLISHED = {"bound": "sampled", "unclamped": True, "unstandardised": True}
 PARTS: dict[str, dict[str, tuple[Any, dict[str, Any], int]]] = {  # with the number of seeds
     "main": {"link (the default)": (Scissors, {}, 3), "undefended": (Split, {}, 3)},
     "others": {
+        "link, 1,024 bits": (Scissors, {"link_bits": 1024}, 3),
+        "link, nothing sent": (Scissors, {"link_bits": 1e-6, "epochs": 1}, 1),
         "link, no adversary": (Scissors, {"lambda_s": 0}, 1),
         "link, pretrained encoder": (Scissors, PRETRAINED | {"variant": "link", "lambda_s": 0}, 1),
         "paper": (Scissors, {"variant": "paper", "lambda_d": 0.3, "lambda_l": 0.1}, 1),

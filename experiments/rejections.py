@@ -3,14 +3,15 @@
 python experiments/rejections.py LOCATION30.npz OUT
 """
 
-import argparse
 import dataclasses
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import tyro
 from scipy import stats
-from shared import print_table, spread, trained
+from shared import kept, print_table, spread, trained
 
 import privkernels as pk
 from privkernels.methods.pdsgd.step import METHOD, PlausiblyDeniable
@@ -49,10 +50,10 @@ def flipped(data: str, seed: int) -> dict[str, Any]:
 
 def exposure(data: str, seed: int, out: Path) -> dict[str, Any]:
     """Each record's rejection rate, beside its score in the audit of a plain run."""
-    plain, deniable = (out / f"Locat-{method}-{seed}" for method in ("plain", "pdsgd"))
+    plain, deniable = (out / f"{method}-{seed}" for method in ("plain", "pdsgd"))
     trained(pk.PlainConfig(data=data, seed=seed, out=str(plain)))
     trained(pk.PDSGDConfig(data=data, seed=seed, out=str(deniable)))
-    pk.audit_membership(plain, cache=out / "shadows")
+    pk.audit_membership(plain, shadows=4, cache=out / "shadows")
     _, seeded, rejected = np.loadtxt(
         deniable / "private/rejections.csv", delimiter=",", skiprows=1
     ).T
@@ -63,12 +64,12 @@ def exposure(data: str, seed: int, out: Path) -> dict[str, Any]:
     return {"correlation": stats.spearmanr(rates, exposed[:, 2]).statistic, "overlap": overlap}
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("location")
-    parser.add_argument("out", type=Path)
-    args = parser.parse_args()
-    rows = [flipped(args.location, s) | exposure(args.location, s, args.out) for s in range(3)]
+def main(data: str, out: Path, /) -> None:
+    rows = [
+        kept(out / f"flipped-{seed}.json", partial(flipped, data, seed))
+        | kept(out / f"exposure-{seed}.json", partial(exposure, data, seed, out))
+        for seed in range(3)
+    ]
     lines = [
         ["flipped seed batches rejected, %", spread(rows, "flipped")],
         ["clean seed batches rejected, %", spread(rows, "clean")],
@@ -79,4 +80,4 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    main()
+    tyro.cli(main)

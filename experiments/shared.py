@@ -1,6 +1,5 @@
 """What the experiments share: runs that are kept, so a command can go on, and Markdown tables."""
 
-import argparse
 import json
 import statistics
 import time
@@ -59,22 +58,6 @@ def cifar_subset(source: Path, target: Path, rows: slice, side: int = 32) -> str
         small = x.reshape(len(x), side, factor, side, factor, 3).mean((2, 4)).round()
         np.savez(target, x=small.astype(np.uint8), y=y)
     return str(target)
-
-
-def small_cifar(description: str | None, count: int, side: int = 16) -> tuple[Path, dict[str, Any]]:
-    """From the command line: the output folder, and the settings that name the data.
-
-    Settings were chosen on the second half of the test file, and results come from the first.
-    """
-    parser = argparse.ArgumentParser(description=description)
-    for name in ("train", "test", "out"):
-        parser.add_argument(name, type=Path)
-    args = parser.parse_args()
-    return args.out, {
-        "data": cifar_subset(args.train, args.out / f"train-{count}.npz", slice(count), side),
-        "test_data": cifar_subset(args.test, args.out / "test.npz", slice(2500), side),
-        "micro_batch_size": 512,
-    }
 
 
 def network(name: str) -> str:

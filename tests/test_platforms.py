@@ -10,7 +10,8 @@ import torch
 from privkernels.ops import _dispatch
 
 BARE = """
-import importlib.util, os, sys, torch, torch._dynamo, sklearn.datasets, pyarrow, psutil, matplotlib.figure
+import importlib.util, os, sys
+import torch, torch._dynamo, sklearn.datasets, pyarrow, psutil, matplotlib.figure
 find = importlib.util.find_spec
 importlib.util.find_spec = lambda name, *rest: None if "._cpu_" in name else find(name, *rest)
 sys.modules["fcntl"] = None
@@ -21,7 +22,8 @@ main("train dpsgd --epochs 2 --accountant rdp".split())
 """
 CORE = """
 import sys
-sys.modules.update(dict.fromkeys("matplotlib openpyxl PIL pyarrow sklearn tyro pandas lightning".split()))
+heavy = "matplotlib openpyxl PIL pyarrow sklearn tyro pandas lightning"
+sys.modules.update(dict.fromkeys(heavy.split()))
 import torch, privkernels as pk
 model, data = torch.nn.Linear(3, 2), torch.utils.data.TensorDataset(torch.randn(40, 3))
 engine = pk.PrivacyEngine()

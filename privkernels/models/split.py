@@ -132,9 +132,9 @@ class SplitModel(nn.Module):
 
     def export(self, folder: str | Path) -> dict[str, str]:
         """Writes device/head.pt2, device/classifier.pt2 and server/encoder.pt2, and returns their
-        paths. With a link, device/signal.pt2 is the head without its noise, which must never be sent as
-        it is: pass it through `ops.add_noise_(signal, 1.0)`, whose generator is secure. The head's
-        own noise is torch's. Raises ValueError rather than overwrite a file."""
+        paths. With a link, device/signal.pt2 is the head without its noise, which must never be
+        sent as it is: pass it through `ops.add_noise_(signal, 1.0)`, whose generator is secure. The
+        head's own noise is torch's. Raises ValueError rather than overwrite a file."""
         x, r, z = self._crossing()
         parts = {"head": (self.head, x), "encoder": (self.encoder, r)}
         parts |= {"classifier": (self.classifier, z)}

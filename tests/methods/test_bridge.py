@@ -116,8 +116,13 @@ def test_a_private_run_pays_for_whitening_keeps_coupled_scores_private_and_resum
 
 @pytest.mark.parametrize(
     ("flags", "words"),
-    [("--encoder timm:x --out r --feature-cache r/kept", "confidential"), ("--encoder resnet18", "timm:NAME"), ("--lora-rank 2", "needs encoder"),
-     ("--encoder timm:x --augment", "does not go with"), ("--language-model gpt2", "hf:NAME")],
-)  # fmt: skip
+    [
+        ("--encoder timm:x --out r --feature-cache r/kept", "confidential"),
+        ("--encoder resnet18", "timm:NAME"),
+        ("--lora-rank 2", "needs encoder"),
+        ("--encoder timm:x --augment", "does not go with"),
+        ("--language-model gpt2", "hf:NAME"),
+    ],
+)
 def test_mistakes(refusal, flags, words):
     assert words in refusal(f"train dpcap {flags}")

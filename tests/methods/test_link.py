@@ -19,10 +19,11 @@ from privkernels.training.trainer import Trainer
 
 @pytest.fixture
 def stripes(scratch):
-    """Upright or level, at any phase, over a smooth picture that is the secret."""
+    """Upright or level, at any phase, over a smooth picture that is the secret. A coarser one
+    would match some fixed pattern, or its negative, without any message."""
     y, draws = np.arange(400) % 2, np.random.default_rng(0)
     waves = np.sin(2 * np.arange(16) + draws.uniform(0, 7, (400, 1)))[:, None] * np.ones((16, 1))
-    secret = F.interpolate(torch.randn(400, 1, 4, 4), 16, mode="bicubic")[:, 0].numpy()
+    secret = F.interpolate(torch.randn(400, 1, 8, 8), 16, mode="bicubic")[:, 0].numpy()
     x = 128 + 12 * np.where(y[:, None, None], waves, waves.swapaxes(1, 2)) + 45 * secret
     np.savez("a.npz", x=x.clip(0, 255).astype(np.uint8)[..., None].repeat(3, 3), y=y)
 

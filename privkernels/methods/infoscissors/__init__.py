@@ -5,7 +5,7 @@ from typing import Any, ClassVar, Literal, Self
 from ...training.config import FROM_PYTHON, SplitModelConfig, is_picture
 
 VARIANTS: dict[str, dict[str, float]] = {
-    "link": {"link_bits": 1024, "lambda_s": 1.0, "lambda_d": 0.0, "lambda_l": 0.0},
+    "link": {"link_bits": 768, "lambda_s": 1.0, "lambda_d": 0.0, "lambda_l": 0.0},
     "paper": {"link_bits": 0, "lambda_s": 0.0, "lambda_d": 0.1, "lambda_l": 0.05},
 }
 
@@ -21,7 +21,7 @@ class InfoScissorsConfig(SplitModelConfig):
     noisy link in its place. That is the default for images of 16 pixels or more, unless you give
     your own model, its cuts or --lora-rank."""
     link_bits: float | None = None
-    """The most that one message can tell the server about its image. By default 1,024."""
+    """The most that one message can tell the server about its image. By default 768."""
     lambda_s: float | None = None
     """Weight of the SSIM that a convolutional decoder reaches. By default 1, and 0 for paper."""
     lambda_d: float | None = None
