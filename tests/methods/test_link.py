@@ -23,8 +23,8 @@ def stripes(scratch):
     would match some fixed pattern, or its negative, without any message."""
     y, draws = np.arange(400) % 2, np.random.default_rng(0)
     waves = np.sin(2 * np.arange(16) + draws.uniform(0, 7, (400, 1)))[:, None] * np.ones((16, 1))
-    secret = F.interpolate(torch.randn(400, 1, 8, 8), 16, mode="bicubic")[:, 0].numpy()
-    x = 128 + 12 * np.where(y[:, None, None], waves, waves.swapaxes(1, 2)) + 45 * secret
+    secret = F.interpolate(torch.randn(400, 1, 6, 6), 16, mode="bicubic")[:, 0].numpy()
+    x = 128 + 16 * np.where(y[:, None, None], waves, waves.swapaxes(1, 2)) + 45 * secret
     np.savez("a.npz", x=x.clip(0, 255).astype(np.uint8)[..., None].repeat(3, 3), y=y)
 
 
