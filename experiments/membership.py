@@ -90,6 +90,9 @@ def main(path: Path, out: Path, /, images: int = 0, seeds: int = 3) -> None:
         marker = "s" if family == "PD-SGD" else "o"
         axes.plot(*zip(*sorted(points), strict=True), marker=marker, label=family)
     axes.set(xscale="log", xlabel="members found at 1% false positives, %", ylabel="accuracy, %")
+    ticks = [2, 5, 10, 20, 50]
+    axes.set_xticks(ticks, list(map(str, ticks)))
+    axes.minorticks_off()
     axes.legend(frameon=False, fontsize=8)
     figure.savefig(out / "membership.png", dpi=110)
     print_table(["", "setting", "accuracy %", "TPR %", "AUC", "LiRA's", "reference's"], table)
