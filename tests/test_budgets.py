@@ -8,8 +8,8 @@ import dp_accounting as dp
 import pytest
 
 import privkernels as pk
-from privkernels.dp.accounting import joint_epsilon
 from privkernels.dp.bins import Release
+from privkernels.dp.composition import joint_epsilon
 from privkernels.dp.correlation import Correlation
 from privkernels.dp.mechanism import Mechanism
 from privkernels.training.trainer import Trainer

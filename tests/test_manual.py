@@ -22,7 +22,7 @@ import privkernels as pk
 from experiments.visits import visits
 from privkernels import troubleshooting
 from privkernels.cli import COMMANDS
-from privkernels.dp.accounting import attack_success, parts_of
+from privkernels.dp.composition import attack_success, parts_of
 from privkernels.dp.correlation import Plan
 
 pytestmark = pytest.mark.usefixtures("scratch")

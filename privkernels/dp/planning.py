@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 from ..ops import _checks as check
-from . import accounting, bins
+from . import accounting, bins, composition
 from .correlation import Correlation, Plan
 from .preparation import Preparation, check_room, gaussian_mu, total_epsilon
 
@@ -72,7 +72,7 @@ def plan(
     check.one_of("noise", noise, NOISES)
 
     def calibrated(draft: Plan, *options: Any) -> Plan:
-        sigma = accounting.calibrate(
+        sigma = composition.calibrate(
             lambda own: spent(draft._replace(sigma=own)), epsilon, *options
         )
         return draft._replace(sigma=sigma)
@@ -102,7 +102,7 @@ def given(noise: str, usual: Plan, per_epoch: int, delta: float) -> Plan:
     check.one_of("noise", noise, NOISES)
     if noise != "correlated":
         return usual
-    epsilon = accounting.renyi_epsilon(((usual.sigma, usual.rate, usual.steps),), delta)
+    epsilon = composition.renyi_epsilon(((usual.sigma, usual.rate, usual.steps),), delta)
     return estimate(per_epoch, usual.steps, min(max(epsilon, 0.01), 100), delta)._replace(
         sigma=usual.sigma
     )
@@ -113,8 +113,8 @@ def after(ledger: accounting.Accountant, delta: float) -> Callable[[Plan], float
     (history, releases), kind = ledger.parts(), ledger.mechanism()
 
     def spent(plan: Plan) -> float:
-        steps, runs = accounting.parts_of(plan, plan.steps)
-        return accounting.joint_epsilon(history + steps, releases + runs, delta, kind)
+        steps, runs = composition.parts_of(plan, plan.steps)
+        return composition.joint_epsilon(history + steps, releases + runs, delta, kind)
 
     return spent
 

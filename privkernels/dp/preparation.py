@@ -11,8 +11,8 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from . import accounting, bins
-from .accounting import Entry
+from . import bins, composition
+from .composition import Entry
 from .correlation import Plan
 
 Curve = Callable[[np.ndarray], np.ndarray]  # δ at each ε
@@ -105,7 +105,7 @@ def _total(spent: Preparation, delta: float, curve: Curve, largest: float) -> fl
 
 def _renyi_curve(history: tuple[Entry, ...]) -> Curve:
     """Canonne, Kamath and Steinke's conversion (2020), which holds at any ε."""
-    orders, divergences = accounting.renyi_divergences(history)
+    orders, divergences = composition.renyi_divergences(history)
     offsets = (orders - 1) * (divergences + np.log1p(-1 / orders)) - np.log(orders)
 
     def curve(epsilons: np.ndarray) -> np.ndarray:
@@ -129,30 +129,30 @@ def total_epsilon(
 ) -> float:
     """Of the preparation and the first `steps` of a run."""
     sigma, rate, run = plan.sigma, plan.rate, plan[:3]
-    own, releases = accounting.parts_of(plan, steps)
+    own, releases = composition.parts_of(plan, steps)
     work, most = bins.WORK, math.inf
     if releases and steps < plan.steps:
         work, most = bins.QUICK, total_epsilon(spent, plan, plan.steps, delta, mechanism)
     if not spent and releases:
-        return min(most, accounting.joint_epsilon((), releases, delta, mechanism, work))
+        return min(most, composition.joint_epsilon((), releases, delta, mechanism, work))
     if not spent:
-        return accounting.epsilon_on_the_way(run, steps, delta, mechanism)
+        return composition.epsilon_on_the_way(run, steps, delta, mechanism)
     if sigma < 1e-6:
         return math.inf
     history = (*spent.trials, *spent.entries(spent.later), *own)
-    whole = accounting.unamplified(history, releases)
+    whole = composition.unamplified(history, releases)
     if releases or (spent.trials and mechanism == "pld"):
-        losses = accounting.joint_losses(history, releases, delta, work)
+        losses = composition.joint_losses(history, releases, delta, work)
     elif rate == 1 and mechanism == "pld":
         return _gaussian_total(spent, math.sqrt(steps) / sigma, delta)
     else:
-        losses = accounting.losses_on_the_way(run, steps, delta, mechanism, spent.later)
+        losses = composition.losses_on_the_way(run, steps, delta, mechanism, spent.later)
     if losses:
         planned = whole if releases or spent.trials else (run,)
-        largest = accounting.renyi_epsilon(planned, delta) + spent.epsilon(delta)
+        largest = composition.renyi_epsilon(planned, delta) + spent.epsilon(delta)
         if (found := _total(spent, delta, losses.get_delta_for_epsilon, largest)) < math.inf:
             return min(most, found)
-    curve, renyi = _renyi_curve(whole), accounting.renyi_epsilon(whole, delta)
+    curve, renyi = _renyi_curve(whole), composition.renyi_epsilon(whole, delta)
     return min(most, *(_total(spent, delta, curve, reach * renyi) for reach in (1, 10)))
 
 

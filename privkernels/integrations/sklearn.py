@@ -24,7 +24,8 @@ from ..methods.dpsgd.step import METHOD
 from ..models.classifier import Classifier
 from ..tasks.supervised import TASKS
 from ..training import setup
-from ..training.labelled import Labelled, make_task
+from ..training.classifiers import make_task
+from ..training.labelled import Labelled
 
 
 class _Reader(Labelled[DPSGDConfig]):

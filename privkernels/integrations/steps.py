@@ -13,7 +13,7 @@ import torch
 from torch import nn
 from torch.utils.data import DataLoader, IterableDataset
 
-from ..dp import PrivacyEngine, PrivacyError, accounting, planning
+from ..dp import PrivacyEngine, PrivacyError, accounting, composition, planning
 from ..dp.correlation import Plan
 from ..dp.loader import PrivateLoader, options_of, refuse_seeded
 from ..dp.optimizer import inherit_spending
@@ -206,7 +206,7 @@ class PrivateSteps:
             return earlier[0], False
         if (
             target
-            and (spent := accounting.joint_epsilon(*ledger.parts(), delta, ledger.mechanism()))
+            and (spent := composition.joint_epsilon(*ledger.parts(), delta, ledger.mechanism()))
             >= 0.99 * target
         ):
             raise PrivacyError(
@@ -234,7 +234,7 @@ class PrivateSteps:
         ledger.check_models()
         sigma, rate, taken = ledger._history[0]
         run = sigma, rate, max(taken, self.steps)
-        return accounting.epsilon_on_the_way(run, taken, delta, ledger.mechanism())
+        return composition.epsilon_on_the_way(run, taken, delta, ledger.mechanism())
 
     def close(self) -> None:
         self.batches = iter(())

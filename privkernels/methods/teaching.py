@@ -14,9 +14,9 @@ from ..models import cache
 from ..models.classifier import Classifier
 from ..runtime.transfer import sent
 from ..tasks.supervised import Classify
+from ..training.classifiers import build_model, try_out
 from ..training.config import DistillationConfig, chosen
 from ..training.finished import FinishedRun
-from ..training.labelled import build_model, try_out
 from ..training.plain import ORDINARY, complete
 from ..training.trainer import Objective, seeded
 

@@ -21,8 +21,9 @@ from ..ops._dispatch import choose_device
 from ..runtime import storage
 from ..tasks.language import MODEL
 from ..tasks.supervised import Classify, Supervised
+from .classifiers import build_model, make_task, with_link
 from .config import FROM_PYTHON, AnyTaskConfig, RunConfig, TrainConfig
-from .labelled import SIDE, Labelled, build_model, check_like, make_task, sized, with_link
+from .labelled import SIDE, Labelled, check_like, sized
 from .preparation import Prepared
 from .run_folder import PREPARED, RunFolder
 from .setup import Given, Reader

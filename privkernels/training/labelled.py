@@ -1,41 +1,36 @@
 """Labelled data, from its files to its tasks."""
 
-import copy
 import dataclasses
 import functools
 import math
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any, TypeVar
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from .. import models
 from ..data import reading
 from ..data.augment import resized
-from ..data.examples import Examples, Units
+from ..data.examples import Examples
 from ..data.lazy import Lazy
 from ..data.manifest import Manifest
 from ..data.source import Arrays, Options, Source, lacks_target
 from ..data.statistics import Statistics
 from ..data.tables import features
-from ..data.tables.cells import normal
 from ..models.classifier import Classifier, Shape
 from ..models.probe import NoHead, Probe
-from ..models.split import SplitModel
 from ..runtime.deferred import deferring
-from ..tasks.supervised import TASKS, Supervised, names
+from ..tasks.supervised import Supervised
+from .classifiers import MAX_TOKENS, build_model, copier, make_task, try_out, with_link
 from .config import FROM_PYTHON, LORA_RANK, AnyTaskConfig, TrainConfig, chosen
 from .preparation import Prepared
-from .run_folder import RunFolder
 from .setup import Given, Reader, declared
 from .trainer import seeded
 
 Config = TypeVar("Config", bound=TrainConfig)
 TEST_SHARE = 0.2
-MAX_TOKENS = 128
 SIDE, PRETRAINED_SIDE = 32, 128  # of a folder's images
 
 
@@ -264,7 +259,7 @@ class Labelled(Reader[Config, Supervised]):
             with seeded(config.seed):  # a lazy module draws its weights here
                 try_out(tasks["test"], config.model)
         if given.model is not None and not sharded:
-            tasks["train"].fresh = _copier(classifier.module)
+            tasks["train"].fresh = copier(classifier.module)
         if given.teacher is not None:
             tasks["train"].teacher = Classifier(given.teacher.to(config.device))
         return tasks
@@ -316,117 +311,3 @@ def check_like(examples: Examples, shape: Shape, dtype: str) -> None:
             f"the held-out examples are {examples.x.dtype} of shape {examples.x.shape[1:]}, but "
             f"the training examples {dtype} of shape {shape}"
         )
-
-
-def with_link(classifier: Classifier, shape: Shape, settings: Any, seed: int) -> Classifier:
-    """With a link in place of its first blocks, if the settings have one."""
-    if not (bits := getattr(settings, "link_bits", 0)):
-        return classifier
-    model, ends = classifier.module, (settings.head_end, settings.encoder_end)
-    example = torch.zeros(2, *shape).to(next(model.parameters()))
-    with seeded(seed):
-        split = SplitModel(model, example, *ends, call=classifier.call, link_bits=bits)
-    if models.is_pretrained(settings.model):  # the adapter learns to feed it as it is
-        split.get_submodule("encoder.1").requires_grad_(False)
-    return Classifier(split)
-
-
-def build_model(config: TrainConfig, shape: Shape, manifest: Manifest, seed: int) -> Classifier:
-    outputs = len(manifest.classes or ()) if manifest.task != "regress" else 1
-    with seeded(seed):
-        classifier = models.build(
-            config.model or "",
-            shape,
-            outputs,
-            lora_rank=config.lora_rank or 0,
-            max_tokens=config.max_tokens or MAX_TOKENS,
-            resolution=config.resolution or 0,
-            by_mean=getattr(config, "pooling", None) == "mean",
-        )
-    classifier.module.to(config.device)
-    if not isinstance(config, AnyTaskConfig) or config.finetune != "head":
-        return with_link(classifier, shape, config, seed)
-    own = RunFolder(config.out).features if config.out else None
-    cache = Path(config.feature_cache) if config.feature_cache else own
-    return Probe.on(classifier, bfloat16=config.bfloat16, cache=cache)
-
-
-def _class_weights(wishes: tuple[str, ...], manifest: Manifest) -> list[float]:
-    """Public, since they come from the user or the manifest. An example weighs 1 on average."""
-    classes, shares = [normal(name) for name in names(manifest)], manifest.class_shares
-    if manifest.task == "regress":
-        raise ValueError("class_weights needs classes, but the task is regress")
-    if wishes == ("balanced",):
-        if not shares:
-            raise ValueError(
-                "balanced needs the classes' shares, which declared classes lack: give weights"
-            )
-        return [1 / (len(shares) * max(share, 0.01 / len(shares))) for share in shares]
-    weights = [1.0] * len(classes)
-    for name, _, number in (wish.rpartition("=") for wish in wishes):
-        try:
-            weights[classes.index(normal(name))] = weight = float(number)
-        except ValueError:
-            weight = math.nan
-        if not 0 < weight < 1e9:
-            raise ValueError(
-                "class_weights takes balanced, or CLASS=WEIGHT with one of "
-                + ", ".join(classes[:12])
-            )
-    mean = np.dot(weights, shares) if shares and manifest.task == "classify" else 1
-    return [weight / float(mean) for weight in weights]
-
-
-def make_task(
-    classifier: Classifier,
-    examples: Examples,
-    manifest: Manifest,
-    config: TrainConfig,
-    fresh: Callable[[int], Classifier],
-) -> Supervised:
-    kind, weights = TASKS[manifest.task], getattr(config, "class_weights", ())
-    weighted: Tensor | None = None
-    if weights:
-        weighted = torch.tensor(_class_weights(tuple(weights), manifest), device=config.device)
-    return kind(
-        classifier,
-        classifier.encode(examples.x),
-        kind.targets(examples.y, manifest),
-        manifest,
-        fresh,
-        examples.x if examples.kind == "text" else None,
-        bfloat16=config.bfloat16 and not isinstance(classifier, Probe),
-        micro_batch_size=config.micro_batch_size or 512,
-        units=None if examples.units is None else Units.of(examples.units).codes,
-        pretrained=models.is_pretrained(config.model or ""),
-        augment=config.augment,
-        class_weights=weighted,
-    )
-
-
-def try_out(task: Supervised, name: str | None) -> None:
-    outputs = 1 if task.manifest.task == "regress" else len(task.classes)
-    task.classifier.module.eval()
-    try:
-        with torch.no_grad():
-            shape = task.logits(np.zeros(2, np.int64)).shape
-    except (RuntimeError, TypeError, AttributeError, IndexError) as error:
-        raise ValueError(
-            f"model {name} fails on examples of shape {tuple(task.x.shape[1:])}: {error}"
-        ) from error
-    if len(shape) != 2 or shape[1] < outputs:
-        raise ValueError(
-            f"model {name} must return logits of shape [B, {outputs}], not {list(shape)}"
-        )
-
-
-def _copier(module: nn.Module) -> Callable[[int], Classifier]:
-    """A user's module has no recipe, so other models of its kind start from its own weights."""
-    initial = {name: value.to("cpu", copy=True) for name, value in module.state_dict().items()}
-
-    def fresh(seed: int) -> Classifier:
-        twin = copy.deepcopy(module)
-        twin.load_state_dict(initial)
-        return Classifier(twin)
-
-    return fresh

@@ -11,8 +11,9 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from ..dp import ModuleValidator, planning
-from ..dp.accounting import Accountant, attack_success, parts_of
+from ..dp.accounting import Accountant
 from ..dp.clipping import AutomaticClipping, FlatClipping
+from ..dp.composition import attack_success, parts_of
 from ..dp.correlated import mechanism_for
 from ..dp.correlation import Plan
 from ..dp.optimizer import DPOptimizer, is_sharded

@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scipy import linalg, special, stats
 
-from privkernels.dp import accounting, bins, planning
+from privkernels.dp import bins, composition, planning
 from privkernels.dp.accounting import Accountant
 from privkernels.dp.correlation import Correlation, Plan
 from privkernels.dp.preparation import Preparation, gaussian_epsilon, gaussian_mu, total_epsilon
@@ -27,7 +27,7 @@ def signals(correlation, steps):
 
 
 def epsilon(plan, delta=DELTA):
-    return accounting.joint_epsilon(*accounting.parts_of(plan, plan.steps), delta, "pld")
+    return composition.joint_epsilon(*composition.parts_of(plan, plan.steps), delta, "pld")
 
 
 @given(st.integers(1, 9), st.integers(1, 16), st.floats(0, 1), st.integers(1, 40), st.data())

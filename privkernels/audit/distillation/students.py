@@ -18,7 +18,7 @@ from ...models import cache
 from ...runtime import storage
 from ...tasks.supervised import Classify
 from ...training.checkpoints import FREE_ON_RESUME
-from ...training.labelled import build_model
+from ...training.classifiers import build_model
 from ...training.plain import Plain, complete
 from ...training.trainer import Method, Objective, seeded
 from .attacks import BASELINE, FLOOR, VIEWS, Attack

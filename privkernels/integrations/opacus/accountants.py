@@ -4,7 +4,8 @@ import warnings
 from collections.abc import Sequence
 from typing import Any
 
-from ...dp.accounting import Accountant, _delta, _events, _quiet, unamplified
+from ...dp.accounting import Accountant
+from ...dp.composition import _events, _quiet, checked_delta, unamplified
 from ...dp.optimizer import DPOptimizer
 from ...dp.statement import statement
 from ...ops import _checks as check
@@ -93,7 +94,7 @@ class RDPAccountant(IAccountant):
             return 0.0, 0.0
         with _quiet():
             spent = RdpAccountant(alphas).compose(_events(unamplified(*self.parts())))
-            epsilon, order = spent.get_epsilon_and_optimal_order(_delta("delta", delta))
+            epsilon, order = spent.get_epsilon_and_optimal_order(checked_delta("delta", delta))
         return float(epsilon), float(order)
 
 
