@@ -1,6 +1,6 @@
 """CMIM and its rivals against the distillation audit: the tables of docs/cmim.md.
 
-python experiments/cmim.py CIFAR100.npz CIFAR10.npz OUT [--parts tuning fitted augmented rivals]
+python experiments/cmim.py CIFAR100.npz CIFAR10.npz OUT [--parts fitted pretrained ...]
 """
 
 from pathlib import Path
@@ -12,9 +12,13 @@ from shared import cifar_subset, in_memory, kept, name_of, network, print_table,
 
 import privkernels as pk
 
-PARTS = ("tuning", "fitted", "augmented", "rivals")
+PARTS = ("tuning", "fitted", "pretrained", "augmented", "rivals")
 RECIPE = {"weight_decay": 0.05, "bfloat16": True, "micro_batch_size": 256}
 TEACHER = RECIPE | {"model": network("teacher"), "epochs": 25, "batch_size": 128, "lr": 5e-3}
+PRETRAINED = {
+    "model": "timm:resnet18.a1_in1k", "resolution": 64, "epochs": 8, "lr": 2e-3,
+    "micro_batch_size": 128,
+}  # fmt: skip
 TEACHERS: dict[str, tuple[Any, dict[str, Any]]] = {
     "plain": (pk.PlainConfig, {}),
     "CMIM": (pk.CMIMConfig, {"powers": 10}),
@@ -105,6 +109,15 @@ class Experiment:
             "margin",
         ]
         print_table(["teacher", *header, "95% interval"], answers)
+
+    def pretrained(self) -> None:
+        table = []
+        for name, (kind, options) in TEACHERS.items():
+            teacher = self.teacher(kind, **options, **PRETRAINED)
+            found = self.audit(teacher, protocol="paper")
+            shares = (spread([found], key) for key in ("teacher_fit", "teacher_calibration_error"))
+            table.append([name, spread([teacher], "test_accuracy"), *cells(found), *shares])
+        print_table([*HEADER, "fit %", "ECE %"], table)
 
     def augmented(self) -> None:
         table = []
