@@ -14,7 +14,8 @@ from shared import kept, name_of, print_table, spread, trained
 import privkernels as pk
 
 SEEDS = range(2)
-SIZES = [(20_000, 16), (20_000, 64), (20_000, 256), (1000, 256), (256, 256)]  # images, batch
+SIZES = [(20_000, 16), (20_000, 64), (20_000, 256), (2000, 64), (200, 64)]  # images, batch
+PROBES = {"linear_probe": "linear", "ten": "10-shot", "zero_shot_by_loss": "zero-shot"}
 
 
 def flickr(train: str, test: str, out: Path, /) -> None:
@@ -38,7 +39,7 @@ def flickr(train: str, test: str, out: Path, /) -> None:
 
 
 def scenes(out: Path, /) -> None:
-    """How the encoder's probes grow with the data and the batch, in 100 steps at ε = 8."""
+    """How the encoder's probes grow with the data and the batch, in 400 steps at ε = 8."""
 
     def probed(config: Any) -> dict[str, float]:
         trained(config)
@@ -47,7 +48,7 @@ def scenes(out: Path, /) -> None:
         return found | {"ten": found["few_shot"]["10"]}
 
     def cells(rows: list[dict[str, float]]) -> list[str]:
-        return [spread(rows, "linear_probe"), spread(rows, "ten")]
+        return [spread(rows, key) if rows[0].get(key) else "" for key in PROBES]
 
     methods = {"dpcap": (pk.DPCapConfig, 1e-2), "vip": (pk.ViPConfig, 1e-2)}
     starts = {
@@ -59,10 +60,10 @@ def scenes(out: Path, /) -> None:
         table.append([f"{images:,}", str(batch)])
         for name, (kind, lr) in methods.items():
             recipe = {"data": f"scenes:{images}", "test_data": "scenes:32", "batch_size": batch}
-            recipe |= {"steps": 100, "lr": lr, "init": starts[name].out}
+            recipe |= {"steps": 400, "lr": lr, "init": starts[name].out}
             runs = [str(out / name_of(name, images, batch, seed)) for seed in SEEDS]
             table[-1] += cells([probed(kind(**recipe, seed=s, out=runs[s])) for s in SEEDS])
-    header = [f"{name}, {probe} %" for name in ("DP-Cap", "ViP") for probe in ("linear", "10-shot")]
+    header = [f"{name}, {probe} %" for name in ("DP-Cap", "ViP") for probe in PROBES.values()]
     print_table(["images", "batch", *header], table)
 
 
