@@ -15,6 +15,7 @@ plugins:
         python:
           options:
             show_root_heading: true
+            filters: ["!^_(?!_(init|call)__)"]
             show_source: false
             heading_level: 3
             merge_init_into_class: true

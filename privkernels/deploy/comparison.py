@@ -91,7 +91,7 @@ def _draw(page: Page, rows: list[dict[str, Any]], score: str) -> None:
             by_budget[row["method"]].append((row["epsilon"] or math.inf, row[score]))
         if "attack_auc" in row:
             by_attack[row["method"]].append((row["attack_auc"], row[score]))
-    name = score.replace("_", " ").capitalize()
+    name = score.replace("_", " ").capitalize().replace("auc", "AUC").replace("rmse", "RMSE")
     page.figure(f"{name} against ε", plots.trade_off("ε (left is more private)", score, by_budget))
     if by_attack:
         axis = "AUC of the strongest membership attack (0.5 is chance)"

@@ -1,6 +1,7 @@
 """A run's two pages: the one that may be published, and the one under private/."""
 
 import math
+from collections.abc import Collection
 from pathlib import PurePath
 from typing import Any
 
@@ -69,14 +70,21 @@ def public(
             "model": model,
             "data": _data(settings, metrics),
             "training": f"{metrics['steps']:,} steps, on batches of {settings['batch_size']:,}",
-            "to publish": "Every file of the run folder, but nothing under private/. The settings "
-            "below, with their paths and the names of labels and columns, are among them.",
+            "to publish": "Nothing under private/. "
+            + ("Every other file may be. " if metrics["private"] else "No ε covers the rest. ")
+            + "The settings below, with their paths and the names of labels and columns, are "
+            "outside private/.",
         },
     )
     if metrics.get("preparation_epsilon"):
         lines = {"preparation alone: the count, classes and ranges": metrics["preparation_epsilon"]}
         total = "in all, with training" + (" or with the scores" if noised else "")
         page.table("What was spent, in ε", lines | {total: metrics["epsilon"]})
+    return page
+
+
+def details(page: Page, metrics: dict[str, Any], scored: Collection[str]) -> None:
+    """The metrics that no other section shows."""
     skipped = (
         "guarantee",
         "method",
@@ -87,8 +95,7 @@ def public(
         "earlier_",
     )
     own = {k: v for k, v in metrics.items() if not k.startswith(skipped) or k.endswith("examples")}
-    page.table("The run", own)
-    return page
+    page.table("The run", {name: value for name, value in own.items() if name not in scored})
 
 
 def scores(page: Page, parts: dict[str, dict[str, Any]], noised: list[str]) -> None:

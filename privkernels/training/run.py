@@ -211,6 +211,7 @@ class _Run(Generic[C, T]):
             tasks = {k: dataclasses.replace(t, public=None) for k, t in self.setup.held_out.items()}
             folder.write_json("private/scores.json", exact.metrics(tasks))
             runs.scores(hidden, {name: vars(own) for name, own in exact.scores.items()}, [])
+        runs.details(shown, metrics, public.scores["test"].figures)
         if search := self.setup.prepared.search:
             runs.search(shown, search)
         runs.curves(shown, self.curve)

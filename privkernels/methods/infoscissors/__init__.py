@@ -12,7 +12,7 @@ VARIANTS: dict[str, dict[str, float]] = {
 
 @dataclass(kw_only=True)
 class InfoScissorsConfig(SplitModelConfig):
-    """Split inference that keeps inputs and predictions from the server, by mutual information."""
+    """Split inference that limits what the server can learn of the inputs."""
 
     method: ClassVar[str] = "infoscissors"
 

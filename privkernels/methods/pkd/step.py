@@ -279,7 +279,7 @@ class PKD(Distillation[PKDConfig]):
         assert self._progress is not None
         cka, n, (teacher, student) = self._progress.cka, len(self._teacher.blocks), self._modules()
         heat_map = plots.heat_map(cka[:n, n:], ("teacher", teacher), ("student", student))
-        page.figure("Similarity of the blocks after the warm-up", heat_map)
+        page.figure("Similarity of the blocks when they were paired", heat_map)
         sweeps = {
             name: (blocks, [partition(own, threshold) for threshold in THRESHOLDS])
             for name, blocks, own in (
