@@ -176,6 +176,7 @@ class Check:
                 status = "failed" if tests["failed"] else "incomplete" if unrun > 0 else "ok"
             elif status in GOOD and ("::" in what or what in ("ready", "ended")):
                 continue
+            record.pop("kernels", None)
             why = record.pop("why", "").strip().split("\n")[-1][:200]
             figures = ", ".join(f"{key} {value}" for key, value in record.items())
             lines.append(f"{status:10} {job}: {what}  {figures} {why}".rstrip())

@@ -12,6 +12,7 @@ import os
 import sys
 import tempfile
 import traceback
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
@@ -20,6 +21,7 @@ import torch
 import torch.nn.functional as F
 from gpu_check import report
 from torch import Tensor, nn
+from torch.profiler import ProfilerActivity, profile
 from torch.utils.data import DataLoader, TensorDataset
 
 import privkernels as pk
@@ -178,8 +180,31 @@ def step_of(workload: models.Logits, kind: str) -> Callable[[], Any]:
     return workload.step(kind)
 
 
-def compare(workload: models.Logits, plain: Callable[[], Any], kind: str) -> None:
-    step = step_of(workload, kind)
+def kernel_times(step: Callable[[], Any]) -> dict[str, list[float]]:
+    """Each kernel's milliseconds and launches in a step, the longest first. A secretly checked
+    step takes longer, so this is the quickest of three."""
+    steps = []
+    for _ in range(3):
+        with profile(activities=[ProfilerActivity.CUDA]) as record:
+            step()
+            torch.cuda.synchronize()
+        times: dict[str, list[float]] = defaultdict(list)
+        for event in record.profiler.kineto_results.events():
+            if event.device_type() == torch.autograd.DeviceType.CUDA:
+                times[event.name()[:160]].append(event.duration_ns() / 1e6)
+        steps.append(sorted(times.items(), key=lambda item: -sum(item[1])))
+    quickest = min(steps, key=lambda kernels: sum(sum(each) for _, each in kernels))
+    return {name: [round(sum(each), 3), len(each)] for name, each in quickest}
+
+
+def report_kernels(kind: str, step: Callable[[], Any]) -> None:
+    if REAL:
+        kernels = kernel_times(step)
+        busy = round(sum(ms for ms, _ in kernels.values()), 2)
+        report(JOB, f"{kind}'s kernels", "ok", ms=busy, kernels=kernels)
+
+
+def compare(plain: Callable[[], Any], kind: str, step: Callable[[], Any]) -> None:
     times = measure.interleaved({"plain": plain, kind: step}, 2 * REAL, DEVICE)
     ratio, own = times[kind] / times["plain"], not kind.startswith("opacus")
     report(
@@ -197,15 +222,19 @@ def steps() -> None:
     await_turn()
     with attempt("plain"):
         workload = build()
-        plain = workload.step("plain")
-        for kind in ("private", "graphed", "opacus hooks", "opacus ghost"):
-            # Opacus's own limits, and its appetite for memory, are no fault of ours.
-            with attempt(kind, "skipped" if kind.startswith("opacus") else "failed"):
-                if REAL or kind != "graphed":
-                    compare(workload, plain, kind)
-                else:
-                    report(JOB, kind, "skipped", why="it needs a GPU")
+        own = {"plain": workload.step("plain")}
+        for kind in ("private", "graphed") if REAL else ("private",):
+            with attempt(kind):
+                own[kind] = step_of(workload, kind)
+                compare(own["plain"], kind, own[kind])
+        for kind in ("opacus hooks", "opacus ghost"):
             free_the_card()
+            # Opacus's own limits, and its appetite for memory, are no fault of ours.
+            with attempt(kind, "skipped"):
+                compare(own["plain"], kind, step_of(workload, kind))
+        free_the_card()
+        for kind, step in own.items():  # last, since the profiler slows all later launches
+            report_kernels(kind, step)
 
 
 if __name__ == "__main__":
