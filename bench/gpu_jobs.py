@@ -28,6 +28,7 @@ import privkernels as pk
 from privkernels.bench import measure, models
 from privkernels.bench.steps import Workload
 from privkernels.ops import _dispatch, clipping
+from privkernels.ops._gpu.capture import Recorder
 
 STEP_GOAL, BANDWIDTH_GOAL, ACCURACY_GOAL = 1.15, 0.85, 0.8
 JOB, DEVICE = sys.argv[1], torch.device(sys.argv[2])
@@ -104,6 +105,16 @@ def each_stream(width: int) -> Iterator[tuple[str, Callable[[], Any], int]]:
                 yield f"{name}, {str(dtype).removeprefix('torch.')}, {backend}", op, moved
 
 
+def seconds_each(op: Callable[[], Any], seconds: float) -> float:
+    """In runs of eight, so that the host prepares each launch while the card runs the last."""
+
+    def run() -> None:
+        for _ in range(8):
+            op()
+
+    return measure.interleaved({"": run}, seconds, DEVICE)[""] / 8
+
+
 def bandwidth() -> None:
     os.environ.pop("TRITON_INTERPRET", None)
     for name, op, _ in each_stream(2**12):
@@ -112,13 +123,12 @@ def bandwidth() -> None:
     await_turn()
     width, seconds = (2**23, 0.1) if REAL else (2**12, 0)
     source, target = torch.randn(2, 32 * width, device=DEVICE)
-    copying = measure.interleaved({"": partial(target.copy_, source)}, 3 * seconds, DEVICE)[""]
-    ceiling = 2 * source.nbytes / copying
+    ceiling = 2 * source.nbytes / seconds_each(partial(target.copy_, source), 3 * seconds)
     about = {"device": measure.processor(DEVICE), "torch": torch.__version__}
     report(JOB, "copy", "ok", gb_per_s=round(ceiling / 1e9), **about)
     for name, op, moved in each_stream(width):
         with attempt(name):
-            share = moved / measure.interleaved({"": op}, seconds, DEVICE)[""] / ceiling
+            share = moved / seconds_each(op, seconds) / ceiling
             met = verdict(share >= BANDWIDTH_GOAL)
             report(JOB, name, met, share_of_copy=round(share, 3), goal=BANDWIDTH_GOAL)
 
@@ -139,23 +149,40 @@ class Bare(nn.Module):
             return self.model(x, **extra).logits.float()
 
 
-def graphed(workload: models.Logits) -> Callable[[], Any]:
+def losses(model: nn.Module, batch: Any) -> Tensor:
+    logits, targets = model(batch[0]), batch[1]
+    each = F.cross_entropy(logits.flatten(0, -2), targets.flatten(), reduction="none")
+    return each.view(len(targets), -1).mean(1)
+
+
+def sgd(model: nn.Module) -> torch.optim.SGD:
+    return torch.optim.SGD([p for p in model.parameters() if p.requires_grad], lr=1e-3)
+
+
+def graphed_plain(workload: models.Logits) -> Callable[[], Any]:
+    model = copy.deepcopy(Bare(workload))
+    optimizer = sgd(model)
+
+    def step() -> None:
+        losses(model, (workload.x, workload.y)).mean().backward()
+        optimizer.step()
+        optimizer.zero_grad()
+
+    replay = Recorder(workload.x.device).record(step)
+    return lambda _kept=step: replay()  # a graph does not keep its weights alive
+
+
+def graphed_private(workload: models.Logits) -> Callable[[], Any]:
     model, size = copy.deepcopy(Bare(workload)), len(workload.x)
     _, optimizer, loader = pk.PrivacyEngine().make_private(
         module=model,
-        optimizer=torch.optim.SGD([p for p in model.parameters() if p.requires_grad], lr=1e-3),
+        optimizer=sgd(model),
         data_loader=DataLoader(TensorDataset(workload.x, workload.y), size),
         noise_multiplier=1.0,
         max_grad_norm=1.0,
         poisson_sampling=False,
     )
-
-    def losses(batch: Any) -> Tensor:
-        logits, targets = model(batch[0]), batch[1]
-        each = F.cross_entropy(logits.flatten(0, -2), targets.flatten(), reduction="none")
-        return each.view(len(targets), -1).mean(1)
-
-    step, batch = optimizer.graphed(losses, size), next(iter(loader))
+    step, batch = optimizer.graphed(partial(losses, model), size), next(iter(loader))
     for _ in range(8):
         step(batch)
         if step.replays:
@@ -173,8 +200,8 @@ def build(examples: int | None = None) -> models.Logits:
 
 
 def step_of(workload: models.Logits, kind: str) -> Callable[[], Any]:
-    if kind == "graphed":
-        return graphed(workload)
+    if kind.startswith("graphed"):
+        return (graphed_plain if kind == "graphed plain" else graphed_private)(workload)
     if kind.startswith("opacus"):
         return Workload(Bare(workload, positions=True), workload.x, workload.y).step(kind)
     return workload.step(kind)
@@ -223,10 +250,14 @@ def steps() -> None:
     with attempt("plain"):
         workload = build()
         own = {"plain": workload.step("plain")}
-        for kind in ("private", "graphed") if REAL else ("private",):
-            with attempt(kind):
-                own[kind] = step_of(workload, kind)
-                compare(own["plain"], kind, own[kind])
+        with attempt("private"):
+            own["private"] = step_of(workload, "private")
+            compare(own["plain"], "private", own["private"])
+        with attempt("graphed private"):
+            if REAL:  # against a plain step that is also graphed
+                for kind in ("graphed private", "graphed plain"):
+                    own[kind] = step_of(workload, kind)
+                compare(own["graphed plain"], "graphed private", own["graphed private"])
         for kind in ("opacus hooks", "opacus ghost"):
             free_the_card()
             # Opacus's own limits, and its appetite for memory, are no fault of ours.
