@@ -52,7 +52,8 @@ def exposure(data: str, seed: int, out: Path) -> dict[str, Any]:
     """Each record's rejection rate, beside its score in the audit of a plain run."""
     plain, deniable = (out / f"{method}-{seed}" for method in ("plain", "pdsgd"))
     trained(pk.PlainConfig(data=data, seed=seed, out=str(plain)))
-    trained(pk.PDSGDConfig(data=data, seed=seed, out=str(deniable)))
+    # With the plain run's split, so that a row's number means the same in both.
+    trained(pk.PDSGDConfig(data=data, seed=seed, hold_out="by-chance", out=str(deniable)))
     pk.audit_membership(plain, shadows=4, cache=out / "shadows")
     _, seeded, rejected = np.loadtxt(
         deniable / "private/rejections.csv", delimiter=",", skiprows=1
