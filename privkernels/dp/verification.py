@@ -12,6 +12,8 @@ from torch.overrides import TorchFunctionMode
 
 from ..ops.layers.weights import Weights
 from .clipping import FlatClipping, add_clipped
+from .loop.tape import Tracked
+from .loop.trace import Trace
 from .per_example.arithmetic import true_float32
 from .per_example.divisors import settle
 from .per_example.passes import parameter_gradients
@@ -168,15 +170,14 @@ def verify(
             add_clipped(sums, gradients, FlatClipping(), bound)
 
     PrivateModel(model, Reporter(), loss_reduction=loss_reduction, batch_first=batch_first)
-    loss_fn(model, batch).backward()
+    loss = loss_fn(model, batch)
+    rough = isinstance(loss, Tracked) and Trace([loss], None).half_precision
+    loss.backward()
     size = nn.utils.get_total_norm(expected).item() or 1.0
     for (parameter, name), truth in zip(names.items(), expected, strict=True):
         reports[name].error = (sums.get(parameter, 0) - truth).norm().item() / size
     error = sum(report.error**2 for report in reports.values()) ** 0.5
     dtypes = {p.dtype for p in names}
-    rough = dtypes & {torch.float16, torch.bfloat16} or torch.is_autocast_enabled(
-        next(iter(names)).device.type
-    )
     return Verification(
         error, 5e-2 if rough else 1e-3 if torch.float32 in dtypes else 1e-6, reports
     )

@@ -221,7 +221,8 @@ def test_the_kernels_of_every_fast_rule_replay(kernels):
     parts = {"words": nn.Embedding(3, 16), "norm": nn.LayerNorm(16), "wide": nn.Linear(16, 16)}
     run = Run(Net(forward, image=image, **parts), batch_size=3, size=5)
     with pytest.MonkeyPatch.context() as checks:  # which would take the interpreter long
-        checks.setenv("PRIVKERNELS_BACKEND", "reference")
+        if not ON_GPU:
+            checks.setenv("PRIVKERNELS_BACKEND", "reference")
         run.until_replayed()
     run.optimizer.max_grad_norm, replays = 0.5, run.step.replays  # so that it captures anew
     assert run.assert_exact()

@@ -175,9 +175,7 @@ class Loop:
         """Runs the backward pass, and gives `add` every unit's gradient."""
         model, passes, seeds = self.model, trace.passes, trace.seeds
         rows, mean = len(origin.rows), reduction == "mean"
-        halves = any(p.dtype in HALVES for p in model.parameters) or any(
-            node.autocast for node in trace.calls
-        )
+        halves = trace.half_precision or any(p.dtype in HALVES for p in model.parameters)
         if seeds is None and all(loss.numel() == 1 for loss in trace.losses):
             gain *= rows if halves and mean and rows else 1  # see per_example/precision.py
             seeds = [torch.full_like(loss, gain) for loss in trace.losses] if gain != 1 else None

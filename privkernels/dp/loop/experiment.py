@@ -327,8 +327,7 @@ class Experiment:
     def _scale(self, *runs: Run) -> Scale:
         model, reshaped = self._loop.model, reshaped_among(*runs)
         floor = 1e-2 * min(1.0, model.sink.max_grad_norm)
-        autocast = any(node.autocast for node in self._trace.calls)
-        if autocast or any(p.dtype in HALVES for p in model.module.parameters()):
+        if self._trace.half_precision or any(p.dtype in HALVES for p in model.module.parameters()):
             return Scale(0.1 if reshaped else 0.02, 0.5, floor)
         return Scale(2e-4, 0.1, floor, gain=30)
 

@@ -62,6 +62,13 @@ class Trace:
     def passes(self) -> list[Pass]:
         return [node.call for node in self.calls if node.call]
 
+    @property
+    def half_precision(self) -> bool:
+        """Whether the model ran under autocast, the loop's or its own, or in a 16-bit type."""
+        return any(node.autocast for node in self.calls) or any(
+            call.half_precision for call in self.passes
+        )
+
     def signature(self) -> frozenset[Hashable]:
         """The same for the same code, at any size."""
         operations = (operation for call in self.passes for operation in call.operations())

@@ -19,12 +19,12 @@ RUNS = ((0, 2, 5), (1, 3, 5), (1, 4, 6))
 SPARED = (2, 0)
 
 
-def tolerance(tensor: Tensor) -> float:
-    """Rounding differs between runs where a model picks its kernel by the data, as for masks."""
+def tolerance(tensor: Tensor, plan: Plan) -> float:
+    """Rounding differs between runs where a model picks its kernel by the data, as for masks, and
+    where a GPU adds terms in any order."""
     if tensor.dtype == torch.float64 or not tensor.is_floating_point():
         return 1e-9
-    half = tensor.dtype != torch.float32 or torch.is_autocast_enabled(tensor.device.type)
-    return 2e-2 if half else 2e-5
+    return 2e-2 if plan.half_precision or tensor.dtype != torch.float32 else 2e-5
 
 
 class Digest(NamedTuple):
@@ -34,9 +34,9 @@ class Digest(NamedTuple):
     slack: Tensor
 
     @classmethod
-    def of(cls, tensor: Tensor, slot: Slot | None) -> "Digest":
+    def of(cls, tensor: Tensor, slot: Slot | None, plan: Plan) -> "Digest":
         with torch.no_grad(), torch._C.DisableTorchFunction():
-            slack, rows = tolerance(tensor), tensor.to_dense()
+            slack, rows = tolerance(tensor, plan), tensor.to_dense()
             rows = rows.movedim(slot.layout.axis, 0) if slot and slot.layout else rows[None]
             rows = torch.view_as_real(rows.resolve_conj()) if rows.is_complex() else rows
             rows = (
@@ -113,9 +113,8 @@ class Watcher(Interceptor):
 
         def observe(position: int, tensor: Tensor | None) -> None:
             if tensor is not None:
-                observations.append(
-                    Observation(key, step, position, Digest.of(tensor, slots[position]))
-                )
+                digest = Digest.of(tensor, slots[position], self.plan)
+                observations.append(Observation(key, step, position, digest))
 
         for position, tensor in enumerate(tensors):
             if id(tensor) not in self.sources:

@@ -27,6 +27,7 @@ class Pass:
     """Used as it is for an empty batch, which has no gradients. `call` is boxed."""
 
     recorder: Recorder | None = None
+    half_precision = False
 
     def __init__(self, ledger: Ledger, call: Any, slots: list[Slot]) -> None:
         self.ledger, self.call, self.slots = ledger, call, slots
@@ -55,6 +56,7 @@ class BatchedPass(Pass):
     def __init__(self, ledger: Ledger, call: Any, plan: Plan) -> None:
         super().__init__(ledger, call, plan.inputs)
         self.recorder = (RoutingRecorder if plan.gathers else Recorder)(plan, ledger)
+        self.half_precision = plan.half_precision
 
     def forward(self, forward: Forward, call: Any) -> Any:
         with self.recorder:
@@ -120,6 +122,7 @@ class LoopPass(Pass):
     def __init__(self, ledger: RowLedger, call: Any, plan: Plan, reduction: str) -> None:
         super().__init__(ledger, call, plan.inputs)
         self._outputs, self._reduction = plan.outputs, reduction
+        self.half_precision = plan.half_precision
 
     def forward(self, forward: Forward, _: Any) -> Any:
         results, columns = [], []

@@ -151,6 +151,7 @@ class Probe:
             self._equal_rows, self._is_random = (two, three), self._sandbox.was_random
             outputs = [slot_from_growth(a.shape, b.shape) for a, b in zip(two, three, strict=True)]
             plan = Plan(slots, outputs, second.steps, lost=second.lost)
+            plan.half_precision = second.half_precision
             return plan, _gathered_sizes(first) != _gathered_sizes(second)
         with self._sandbox.run():
             self._forward(self._call)  # a mistake of the user's should read as their own
@@ -174,8 +175,12 @@ class Probe:
         }
         orders = [examples_first, examples_last][: 1 + (examples_first != examples_last)]
         return [
-            Plan(plain.inputs, [*plain.outputs], second.steps, gathers=order) for order in orders
-        ]
+            Plan(
+                plain.inputs, [*plain.outputs], second.steps, gathers=order,
+                half_precision=plain.half_precision,
+            )
+            for order in orders
+        ]  # fmt: skip
 
     def _first_that_holds(self, guesses: list[Plan]) -> Plan:
         """Or else one that is lost. Mixing is refused unless randomness alone looked like it."""
@@ -207,7 +212,7 @@ class Probe:
         for a, b in zip(two, three, strict=True):
             slot = slot_from_growth(a.shape, b.shape)
             if slot and slot.layout and a.is_floating_point() and slot.shape[slot.layout.axis] == 1:
-                digest = Digest.of(torch.cat([a, b], slot.layout.axis), slot)
+                digest = Digest.of(torch.cat([a, b], slot.layout.axis), slot, plan)
                 # Other batch sizes take other kernels, whose rounding differs more.
                 if digest.changed(Digest(digest.values[:1], 20 * digest.slack)).any():
                     raise _mixing(
@@ -245,7 +250,7 @@ class Probe:
             pairs = list(zip(outputs, plan.outputs, strict=True))
             if any(slot and slot.layout and t.shape != slot.shape_at(ROWS) for t, slot in pairs):
                 self._output_varies = True
-            digests = [Digest.of(output, slot) for output, slot in pairs]
+            digests = [Digest.of(output, slot, plan) for output, slot in pairs]
             roots = [
                 output
                 for output, slot in pairs
@@ -274,7 +279,7 @@ class Probe:
         for output, slot in zip(outputs, plan.outputs, strict=True):
             if slot and slot.layout and output.is_floating_point():
                 ends = slot.layout.split(output, count)[:: count - 1]
-                digest = Digest.of(ends, Slot((), Layout(0)))
+                digest = Digest.of(ends, Slot((), Layout(0)), plan)
                 if digest.changed(Digest(digest.values[:1], 20 * digest.slack)).any():
                     raise _mixing("they compete for its experts, as under a capacity for the batch")
 
@@ -284,7 +289,7 @@ class Probe:
         for rows in (RUNS[0], RUNS[2]):
             with self._trial(bool(plan.gathers)):
                 self._run(rows)
-                after.append([Digest.of(output, None) for output in self._run(RUNS[1])])
+                after.append([Digest.of(output, None, plan) for output in self._run(RUNS[1])])
         if any(a.changed(b).any() for a, b in zip(*after, strict=True)):
             raise PrivacyError(
                 f"the model's output depends on the batch before, through {' or '.join(names)}, "
@@ -334,8 +339,8 @@ class Probe:
         for whole, parts, slot in zip(
             together, zip(*alone, strict=True), plan.outputs, strict=True
         ):
-            digest = Digest.of(assemble(list(parts), slot, self._model.loss_reduction), slot)
-            if Digest.of(whole, slot).changed(digest._replace(slack=20 * digest.slack)).any():
+            digest = Digest.of(assemble(list(parts), slot, self._model.loss_reduction), slot, plan)
+            if Digest.of(whole, slot, plan).changed(digest._replace(slack=20 * digest.slack)).any():
                 plan.coupled_totals = True
                 if slot and slot.layout:
                     raise _mixing("an example alone gives another output than in a batch")

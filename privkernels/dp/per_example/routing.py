@@ -141,7 +141,7 @@ def check_routes(watchers: list[RoutingWatcher], shifted: RoutingWatcher) -> Non
     for place, like in {k: t for watcher in watchers for k, t in watcher.totals.items()}.items():
         slot, zeros = Slot((1, like.shape[1]), Layout(0)), torch.zeros_like(like)
         *digests, after = (
-            Digest.of(w.totals.get(place, zeros), slot) for w in (*watchers, shifted)
+            Digest.of(w.totals.get(place, zeros), slot, w.plan) for w in (*watchers, shifted)
         )
         before = Digest(digests[0].values.roll(-1, 0), digests[0].slack)
         moved = place[1] >= 0 and before.changed(after)[:-1].any()  # gradients go by the place

@@ -9,6 +9,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 from .interceptor import Interceptor, mutates, results
 from .layout import slot_from_growth
 from .plan import Func, Gather, Key, Step, name_of
+from .precision import HALVES
 from .routes import gather_of
 
 
@@ -28,8 +29,16 @@ class Tracer(Interceptor):
         self.steps: dict[Key, list[Step]] = {}
         self.gathers: list[tuple[Gather, torch.Size]] = []
         self.lost: str | None = None
+        self.half_precision = False
         self._earlier = earlier
         self._downstream = WeakIdKeyDictionary(dict.fromkeys(parameters, True))
+
+    def __torch_function__(
+        self, func: Func, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
+    ) -> Any:
+        result = super().__torch_function__(func, types, args, kwargs)
+        self.half_precision |= any(t.dtype in HALVES for t in results(func, args, result))
+        return result
 
     def other(self, func: Func, args: Any, kwargs: Any, tensors: list[Tensor]) -> Any:
         self.gathering(func, args, kwargs)

@@ -19,7 +19,7 @@ from .._gpu.table import upload
 from .._gpu.triton_launch import add_product, ceil_div, compute_type, launch, span
 from . import triton_bounds as bounds
 from .reference import ConvGeometry
-from .triton_bounds import gradient_sums, gram_sums, is_doubtful, store_sums
+from .triton_bounds import ROUNDING, gradient_sums, gram_sums, is_doubtful, store_sums
 
 BITS = 31  # one for each position along each padded axis of the filter
 
@@ -33,6 +33,13 @@ def _patches(
     outside = tl.load(token_table + tokens + t, t < tokens, 0).to(tl.int32)
     position = tl.load(feature_table + d + f, f < d, 0).to(tl.int32)
     return tl.load(x + offsets, (t < tokens) & (f < d) & (outside & position == 0), 0)
+
+
+@triton.jit
+def _margin(
+    size: tl.tensor, terms: tl.tensor, TYPE: tl.constexpr, DEPTH: tl.constexpr
+) -> tl.tensor:
+    return size * terms * (ROUNDING / DEPTH if tl.float32 == TYPE else 0)
 
 
 @triton.jit(do_not_specialize=["groups", "d", "xb", "xg"])
@@ -63,7 +70,7 @@ def _ghost_tiles(
             v = _patches(x, token_table, j, tokens, feature_table, k[:, None], d)
             second = add_product(second, u, v)
         value, size = gram_sums(first, second, row == col)
-        store_sums(sums + 3 * program, value, size, 0)
+        store_sums(sums + 3 * program, value, size, _margin(size, p + d, TYPE, DEPTH))
 
 
 @triton.jit(do_not_specialize=["groups", "d", "xb", "xg"])
@@ -90,7 +97,7 @@ def _gradient_tiles(
             tl.store(out + (task * p + i) * d + j, tile, (i < p) & (j < d))
         else:
             value, size = gradient_sums(tile)
-            store_sums(out + 3 * program, value, size, 0)
+            store_sums(out + 3 * program, value, size, _margin(size, 2 * tokens, TYPE, DEPTH))
 
 
 def _table(axes: list[tuple[Tensor, Tensor]], device: torch.device) -> Tensor:

@@ -15,7 +15,7 @@ from torch import Tensor
 from .._gpu.triton_launch import INTERPRETED, TYPES, add_product, ceil_div, launch, widened
 from . import triton_bounds as bounds
 from .reference import Pair
-from .triton_bounds import TRUNCATION, gradient_sums, gram_sums, is_doubtful, store_sums
+from .triton_bounds import ROUNDING, TRUNCATION, gradient_sums, gram_sums, is_doubtful, store_sums
 from .triton_schedule import Schedule, aligned, locate, next_tile, schedule
 from .weights import cast
 
@@ -151,16 +151,17 @@ def _gradient_sums(
 @triton.jit(do_not_specialize=["at", "records", "batch", "before", "slots"])
 def _norm_tiles(
     table: tl.tensor, at: tl.tensor, records: tl.tensor, batch: tl.tensor, sums: tl.tensor,
-    before: tl.tensor, slots: tl.tensor, SOURCE: tl.constexpr, GHOST: tl.constexpr,
+    before: tl.tensor, slots: tl.tensor, loss: tl.tensor, SOURCE: tl.constexpr, GHOST: tl.constexpr,
     ROWS: tl.constexpr, COLS: tl.constexpr, DEPTH: tl.constexpr,
 ) -> None:  # fmt: skip
+    """`loss` is the share of a sum that each of its terms may cost it in rounding."""
     record, b, tile, first = next_tile(table, at, records, batch)
     if GHOST:
         value, size, depth = _ghost_sums(record, b, tile, SOURCE, tl.float32, ROWS, DEPTH)
     else:
         value, size, depth = _gradient_sums(record, b, tile, SOURCE, tl.float32, ROWS, COLS, DEPTH)
     slot = b * slots + before + first + tile
-    store_sums(sums + 3 * slot, value, size, size * depth * TRUNCATION if COLS == 128 else 0)
+    store_sums(sums + 3 * slot, value, size, size * depth * loss)
 
 
 @triton.jit(do_not_specialize=["at", "records", "tiles", "before", "slots"])
@@ -338,7 +339,8 @@ def sq_norms(pairs: Sequence[Pair], *, exact: bool = False) -> Tensor:
         slots, before = sum(each.tiles for each in single.launches), 0
         sums = bounds.new_sums(like, slots)
         for (dtype, ghost, tile), at, records, tiles in single.launches:
-            arguments = table, at, records, batch, sums, before, slots, TYPES[dtype], ghost
+            loss = TRUNCATION.value if tile is LARGE else ROUNDING.value / tile.depth * (not exact)
+            arguments = table, at, records, batch, sums, before, slots, loss, TYPES[dtype], ghost
             launch(_norm_tiles, (batch * tiles,), *arguments, *tile[:3], **tile.options)
             before += tiles
         norms = bounds.settle(sums, 0.0 if exact else bounds.NEGLIGIBLE)
