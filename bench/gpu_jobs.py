@@ -146,12 +146,13 @@ class Bare(nn.Module):
         if self.positions:
             extra["position_ids"] = torch.arange(x.shape[1], device=x.device).repeat(len(x), 1)
         with torch.autocast(x.device.type, self.autocast):
-            return self.model(x, **extra).logits.float()
+            return self.model(x, **extra).logits
 
 
 def losses(model: nn.Module, batch: Any) -> Tensor:
     logits, targets = model(batch[0]), batch[1]
-    each = F.cross_entropy(logits.flatten(0, -2), targets.flatten(), reduction="none")
+    with torch.autocast(DEVICE.type, torch.bfloat16):
+        each = F.cross_entropy(logits.flatten(0, -2), targets.flatten(), reduction="none")
     return each.view(len(targets), -1).mean(1)
 
 
@@ -159,8 +160,19 @@ def sgd(model: nn.Module) -> torch.optim.SGD:
     return torch.optim.SGD([p for p in model.parameters() if p.requires_grad], lr=1e-3)
 
 
-def graphed_plain(workload: models.Logits) -> Callable[[], Any]:
+def for_capture(workload: models.Logits) -> Bare:
+    """Under capture transformers makes a mask even for rows with no padding, and attention takes a
+    slower kernel. It makes none for an implementation that it does not know."""
+    from transformers import AttentionInterface
+
+    AttentionInterface.register("unmasked", AttentionInterface()["sdpa"])
     model = copy.deepcopy(Bare(workload))
+    model.model.set_attn_implementation("unmasked")
+    return model
+
+
+def graphed_plain(workload: models.Logits) -> Callable[[], Any]:
+    model = for_capture(workload)
     optimizer = sgd(model)
 
     def step() -> None:
@@ -173,7 +185,7 @@ def graphed_plain(workload: models.Logits) -> Callable[[], Any]:
 
 
 def graphed_private(workload: models.Logits) -> Callable[[], Any]:
-    model, size = copy.deepcopy(Bare(workload)), len(workload.x)
+    model, size = for_capture(workload), len(workload.x)
     _, optimizer, loader = pk.PrivacyEngine().make_private(
         module=model,
         optimizer=sgd(model),

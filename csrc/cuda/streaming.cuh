@@ -11,6 +11,8 @@ namespace pk {
 template <class S>
 using ComputeType = std::conditional_t<std::is_same_v<S, double>, double, float>;
 
+constexpr int kAhead = 2;  // rows
+
 // The result is thread 0's.
 inline __device__ double block_sum(double value) {
   __shared__ double warps[kThreads / 32];
@@ -27,7 +29,7 @@ inline __device__ double block_sum(double value) {
 // partial[row, block] = the block's part of a sum over view 0's row x: of (x * scale)^2, or with
 // Ratios of d (d + 2e), where d = seed - x and e = noisy - seed come from views 1 and 2.
 template <class S, class Seed, class Noisy, bool Ratios>
-__global__ void __launch_bounds__(kThreads, 2)
+__global__ void __launch_bounds__(kThreads, Ratios || sizeof(S) == 8 ? 2 : 4)
     row_sums(const Header* table, int64_t rows, double* partial) {
   constexpr int kRun = 16 / sizeof(S);
   const Entry& entry = table->entry_of(blockIdx.x);
@@ -39,6 +41,9 @@ __global__ void __launch_bounds__(kThreads, 2)
   }
   for (int64_t row = blockIdx.y; row < rows; row += gridDim.y) {
     Slice<S, kRun>(entry.views[0], row, first, entry.width).load(x);
+    if (const int64_t next = row + kAhead * gridDim.y; next < rows) {
+      Slice<S, kRun>(entry.views[0], next, first, entry.width).prefetch();
+    }
     double total = 0;
 #pragma unroll
     for (int i = 0; i < kPerThread; ++i) {
@@ -114,6 +119,9 @@ __global__ void __launch_bounds__(kThreads, 2)
   const int64_t first = (blockIdx.x - entry.first_block) * kBlockValues;
   T total[kPerThread] = {}, x[kPerThread];
   for (int64_t row = 0; row < rows; ++row) {
+    if (sizeof(S) == 2 && row + kAhead < rows) {
+      Slice<S, kRun>(entry.views[0], row + kAhead, first, entry.width).prefetch();
+    }
     const T factor = factors ? factors[row] : 1;
     if (factor == 0) continue;  // 0 * NaN would poison the sum
     Slice<S, kRun>(entry.views[0], row, first, entry.width).load(x);

@@ -88,6 +88,17 @@ class Slice {
     }
   }
 
+  // Into the L2 cache. A block's own loads are too few to cover the latency of memory.
+  __device__ void prefetch() const {
+#ifdef __CUDA_ARCH__
+    if (!packed()) return;
+#pragma unroll
+    for (int i = 0; i < kPerThread; i += Run) {
+      if (inside(i)) asm volatile("prefetch.global.L2 [%0];" ::"l"(packet_at(i)));
+    }
+#endif
+  }
+
   template <class T>
   __device__ void store(const T (&values)[kPerThread]) const {
     if (packed()) {

@@ -161,14 +161,19 @@ def example_weights(gradients: Gradients, rule: FlatClipping, bound: float) -> l
     return [Weights(row, mask) for row in factors.to(dtype)]
 
 
-def add_term(sums: dict[Tensor, Tensor], entry: Entry, part: Tensor) -> None:
-    parameter, rows, _ = entry
-    part = cast(part, torch.float64 if parameter.dtype is torch.float64 else torch.float32)
-    if rows is None and sums.setdefault(parameter, part) is part:
-        return
-    if parameter not in sums:
-        sums[parameter] = part.new_zeros(parameter.shape)
-    (sums[parameter] if rows is None else sums[parameter][rows.start : rows.stop]).add_(part)
+def add_terms(sums: dict[Tensor, Tensor], entries: list[Entry], parts: list[Tensor]) -> None:
+    """No two entries may cover the same part of a parameter."""
+    totals, addends = [], []
+    for (parameter, rows, _), given in zip(entries, parts, strict=True):
+        part = cast(given, torch.float64 if parameter.dtype is torch.float64 else torch.float32)
+        if rows is None and sums.setdefault(parameter, part) is part:
+            continue
+        if parameter not in sums:
+            sums[parameter] = part.new_zeros(parameter.shape)
+        totals.append(sums[parameter] if rows is None else sums[parameter][rows.start : rows.stop])
+        addends.append(part)
+    if totals:
+        torch._foreach_add_(totals, addends)
 
 
 @torch.no_grad()
@@ -181,8 +186,7 @@ def add_weighted(sums: dict[Tensor, Tensor], entries: list[Entry], weights: Weig
             some.append(entries.pop())
             size += some[-1].parameter.numel()
         terms, devices = [e.term for e in some], [e.parameter.device for e in some]
-        for entry, part in zip(some, together.weighted_sums(terms, devices, weights), strict=True):
-            add_term(sums, entry, part)
+        add_terms(sums, some, together.weighted_sums(terms, devices, weights))
 
 
 def add_clipped(

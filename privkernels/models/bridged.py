@@ -13,6 +13,8 @@ PROMPT = "Photo caption:"
 # Noise is the same on every weight, so a part's gain sets both its step and its share of the clip
 # norm. At a gain of 1, the prompt's gradient is a tenth as long as either map's.
 PROMPT_GAIN = 8
+# At a gain of 1, the bridge's learning rate makes the adapters diverge.
+ADAPTER_GAIN = 1 / 8
 
 
 class BridgedCaptioner(nn.Module):
@@ -44,6 +46,10 @@ class BridgedCaptioner(nn.Module):
         self.to_output = nn.Linear(encoder.width, head.shape[1])
         for parameter in (*self.to_input.parameters(), *self.to_output.parameters()):
             nn.init.zeros_(parameter)
+        for layer in language.modules():
+            if hasattr(layer, "lora_A"):
+                layer.scale_layer(ADAPTER_GAIN**2)
+                layer.lora_A.default.weight.data /= ADAPTER_GAIN
         frozen = [p for p in language.parameters() if not p.requires_grad]
         digest = bytearray.fromhex(cache.digest([*encoder.tensors(), *frozen]))
         self.register_buffer("public", torch.tensor(digest, dtype=torch.uint8))

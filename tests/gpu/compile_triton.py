@@ -32,6 +32,7 @@ from privkernels.ops.noise import example_key
 from privkernels.ops.plausibility import triton as plausibility
 
 DTYPES = [torch.float32, torch.bfloat16, torch.float16, torch.float64]
+SHARED_BYTES = {80: 99 * 1024, 90: 227 * 1024}  # the first is the least of any GPU from sm_80 on
 
 
 def sweep(dtype, batch):
@@ -60,7 +61,7 @@ def sweep(dtype, batch):
         layers.conv_sq_norm(image, image, geometry)
     layers.conv_grads(image, image, geometry)
     layers.conv_grads(image, image, geometry._replace(groups=16))
-    for tokens in (x, new(batch, 1024, 512)):
+    for tokens in (x, new(batch, 64, 768), new(batch, 64, 4096), new(batch, 2, 8192)):
         layers.layer_norm_grads(tokens, tokens, 1e-5, True)
     layers.group_norm_grads(x, x, 16, 1e-5)
     club.covariance(rows, rows)
@@ -103,6 +104,7 @@ def launches(target, dtypes, batch, sweep=sweep):
         )
 
     triton_launch.start = record
+    triton_launch.shared_bytes = lambda device: SHARED_BYTES[target.arch]
     for dtype in dtypes:
         sweep(dtype, batch)
     return found
@@ -138,10 +140,9 @@ def describe(target, name, source, options):
 def faults(row):
     multiplies = row["kernel"].endswith("_tiles")
     streams = row["kernel"] in ("_row_sums", "_noised_sums")
-    limit = 99 * 1024  # the least that any GPU from sm_80 on has
     return (
         row["spilled_bytes"]
-        or row["shared_bytes"] > limit
+        or row["shared_bytes"] > SHARED_BYTES[row["arch"]]
         or row["tensor_cores"] != multiplies
         or ((multiplies or streams) and 16 not in row["load_bytes"])
     )

@@ -157,15 +157,19 @@ def test_only_doubtful_examples_differ_from_their_float32_norms(backend, tokens)
     assert got[5].isnan()
 
 
-def test_a_long_sequence_in_embeddings_and_layer_norm(backend, monkeypatch):
-    if backend == "triton":
-        monkeypatch.setattr("privkernels.ops.layers.triton_normalisation.MOST_REPEATED", 0)
-    x, g = torch.randn(2, 130, 40) + 2, torch.randn(2, 130, 40)
-    expected = loop(lambda a, w: F.layer_norm(a, (40,), *w, 0.1), torch.ones(2, 40), x, g)
+@pytest.mark.parametrize(
+    ("tokens", "width"), [(130, 40), (1, 40), (21, 1000), (3, 4096), (17, 4100)]
+)
+def test_layer_norm_over_long_sequences_and_wide_rows(backend, tokens, width):
+    x, g = torch.randn(2, tokens, width) + 2, torch.randn(2, tokens, width)
+    expected = loop(lambda a, w: F.layer_norm(a, (width,), *w, 0.1), torch.ones(2, width), x, g)
     assert_near(layers.backend(x).layer_norm_grads(x, g, 0.1, True), expected.transpose(0, 1), 4e-6)
+
+
+def test_a_long_sequence_in_an_embedding(backend):
     ids, g = torch.randint(3, (1, 20)), torch.randn(1, 20, 520)
     expected = sq(loop(F.embedding, torch.zeros(3, 520), ids, g))
-    assert_near(layers.backend(x).embedding_sq_norm(ids, g), expected, 4e-6)
+    assert_near(layers.backend(g).embedding_sq_norm(ids, g), expected, 4e-6)
 
 
 def test_a_long_padded_filter(backend):

@@ -24,6 +24,8 @@ def widened(name: str, args: Any, kwargs: Any) -> Any:
     first = args[0] if args else None
     if not (isinstance(first, Tensor) and first.dtype in HALVES and first.requires_grad):
         return args
+    if name == "cross_entropy" and first.is_cuda and torch.is_autocast_enabled("cuda"):
+        return args  # which takes the softmax in half precision, and its mean in float32
     if name == "mean":
         averages = first.ndim == 1 or (len(args) == 1 and not kwargs)
     else:

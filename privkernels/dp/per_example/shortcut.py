@@ -5,6 +5,7 @@ from operator import is_
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from .layout import Slot
@@ -12,6 +13,14 @@ from .ledger import Ledger, Source
 from .plan import Func
 
 OnGrad = Callable[..., None]  # takes the ledger, the output's gradient, and the data or None
+# Autocast gives these their data in half precision.
+PRODUCTS = {F.linear, torch.addmm, Tensor.addmm, torch.matmul, Tensor.matmul, Tensor.__matmul__}
+
+
+def _as_autocast_would(data: Tensor) -> Tensor:
+    device = data.device.type
+    narrow = data.dtype is torch.float32 and torch.is_autocast_enabled(device)
+    return data.to(torch.get_autocast_dtype(device)) if narrow else data
 
 
 class Shortcut:
@@ -36,6 +45,7 @@ class Shortcut:
         self._given, self._slots, self.on_grad = given, slots, on_grad
         self._rows, self._shape = -1, slots[0].shape
         self.saves = True  # the data, which a bias alone does not need
+        self.narrows = func in PRODUCTS
 
     @property
     def lasts(self) -> bool:
@@ -62,6 +72,8 @@ class Shortcut:
 
     def run(self, ledger: Ledger, data: Tensor, saved: Tensor | None) -> Tensor:
         """With detached weights, so that autograd skips their ordinary gradient."""
+        if self.narrows and saved is data and torch._C._is_any_autocast_enabled():
+            data = saved = _as_autocast_would(data)  # once, for the call and for its rule
         given = self._given.copy()
         given[self._place] = data
         for place, source in self._weights:

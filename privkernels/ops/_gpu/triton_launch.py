@@ -3,6 +3,7 @@
 A kernel's integer arguments are annotated `tl.tensor`. Triton reads `int` as "always 32 bits, and
 never a constant", which loses the unit strides that 16-byte loads depend on."""
 
+import functools
 from typing import Any
 
 import numpy as np
@@ -31,6 +32,14 @@ def launch(kernel: Any, grid: tuple[int, ...], *args: Any, **options: Any) -> No
     """The first argument is a tensor on the device to run on."""
     if all(grid):
         start(kernel, grid, args, {**options, "enable_fp_fusion": True})
+
+
+@functools.cache
+def shared_bytes(device: torch.device) -> int:
+    """The most shared memory that a program may have."""
+    if device.type != "cuda":
+        return 0
+    return torch.cuda.get_device_properties(device).shared_memory_per_block_optin
 
 
 def ceil_div(count: int, size: int) -> int:

@@ -320,8 +320,8 @@ def _way(table: Table) -> int:
 
 
 def row_sums(table: Table, rows: int, partial: Tensor) -> None:
-    # Sixteen rows share a block's reads of the seed, if that leaves enough blocks to fill the chip.
-    bands = max(triton.cdiv(rows, 16), min(rows, 2048 // table.blocks) if partial.is_cuda else 1)
+    # 32 rows share a block's reads of the seed, if that leaves enough blocks to fill the chip.
+    bands = max(triton.cdiv(rows, 32), min(rows, 2048 // table.blocks) if partial.is_cuda else 1)
     types = [*(TYPES[dtype] for dtype in table.dtypes), None, None]
     launch(
         _row_sums,

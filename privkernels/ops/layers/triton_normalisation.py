@@ -10,9 +10,9 @@ from .._checks import compute_dtype
 from .._gpu.triton_launch import ceil_div, launch, span, widened
 
 ROWS, COLS = tl.constexpr(16), tl.constexpr(256)
-# Each block of LayerNorm's features needs every token's moments. Beyond this many values in an
-# example, working them out once is worth a launch of its own.
-MOST_REPEATED = 2**18
+# LayerNorm's rows are read once if they are no wider than this. A wider one's moments come first.
+WIDEST = 4096
+PART = tl.constexpr(16)  # tokens for each program
 
 
 def _bits(eps: float) -> int:
@@ -41,16 +41,29 @@ def _row_totals(
     return tl.sum(total, 1)[:, None]
 
 
-@triton.jit
-def _moments(
-    rows: tl.tensor, inside: tl.tensor, width: tl.tensor, stride: tl.tensor, eps: tl.tensor,
-    centre: tl.tensor, TYPE: tl.constexpr,
-) -> tuple[tl.tensor, ...]:  # fmt: skip
-    """Each row's mean and 1 / std."""
-    mean = tl.zeros((ROWS, 1), TYPE)
-    if centre != 0:
-        mean = _row_totals(rows, inside, width, stride, mean, 1) / width
-    return mean, _inverse_root(_row_totals(rows, inside, width, stride, mean, 2) / width, eps)
+@triton.jit(do_not_specialize=["tokens", "eps", "centre"])
+def _whole_row_grads(
+    x: tl.tensor, g: tl.tensor, out: tl.tensor, tokens: tl.tensor, width: tl.tensor, xb: tl.tensor,
+    xt: tl.tensor, xf: tl.tensor, gb: tl.tensor, gt: tl.tensor, gf: tl.tensor, eps: tl.tensor,
+    centre: tl.tensor, TOKENS: tl.constexpr, FEATURES: tl.constexpr,
+) -> None:  # fmt: skip
+    """out[2, example, part, features], for one part of an example's tokens."""
+    TYPE: tl.constexpr = out.dtype.element_ty
+    program, parts = tl.program_id(0).to(tl.int64), tl.cdiv(tokens, PART)
+    b, first, f = program // parts, program % parts * PART, span(0, FEATURES)
+    weight, bias = tl.zeros((TOKENS, FEATURES), TYPE), tl.zeros((TOKENS, FEATURES), TYPE)
+    for step in range(tl.cdiv(tl.minimum(tokens - first, PART), TOKENS)):
+        t = first + span(step, TOKENS)[:, None]
+        inside = (t < tokens) & (f[None, :] < width)
+        gaps = widened(tl.load(x + b * xb + t * xt + f[None, :] * xf, inside, 0), TYPE)
+        grads = widened(tl.load(g + b * gb + t * gt + f[None, :] * gf, inside, 0), TYPE)
+        if centre != 0:
+            gaps = tl.where(inside, gaps - tl.sum(gaps, 1)[:, None] / width, 0)
+        scale = _inverse_root(tl.sum(gaps * gaps, 1)[:, None] / width, eps)
+        weight += tl.where(inside, grads * (gaps * scale), 0)
+        bias += grads
+    tl.store(out + program * width + f, tl.sum(weight, 0), f < width)
+    tl.store(out + (tl.num_programs(0) + program) * width + f, tl.sum(bias, 0), f < width)
 
 
 @triton.jit(do_not_specialize=["tokens", "eps", "centre"])
@@ -58,34 +71,34 @@ def _token_moments(
     x: tl.tensor, out: tl.tensor, tokens: tl.tensor, width: tl.tensor, xb: tl.tensor, xt: tl.tensor,
     xf: tl.tensor, eps: tl.tensor, centre: tl.tensor,
 ) -> None:  # fmt: skip
+    """Each row's mean and 1 / std."""
     program, blocks = tl.program_id(0).to(tl.int64), tl.cdiv(tokens, ROWS)
     b, t = program // blocks, span(program % blocks, ROWS)[:, None]
-    rows = x + b * xb + t * xt
-    mean, scale = _moments(rows, t < tokens, width, xf, eps, centre, out.dtype.element_ty)
+    rows, mean = x + b * xb + t * xt, tl.zeros((ROWS, 1), out.dtype.element_ty)
+    if centre != 0:
+        mean = _row_totals(rows, t < tokens, width, xf, mean, 1) / width
+    scale = _inverse_root(_row_totals(rows, t < tokens, width, xf, mean, 2) / width, eps)
     tl.store(out + 2 * (b * tokens + t), mean, t < tokens)
     tl.store(out + 2 * (b * tokens + t) + 1, scale, t < tokens)
 
 
-@triton.jit(do_not_specialize=["tokens", "eps", "centre"])
-def _layer_norm_grads(
+@triton.jit(do_not_specialize=["tokens"])
+def _wide_row_grads(
     x: tl.tensor, g: tl.tensor, moments: tl.tensor, out: tl.tensor, tokens: tl.tensor,
     width: tl.tensor, xb: tl.tensor, xt: tl.tensor, xf: tl.tensor, gb: tl.tensor, gt: tl.tensor,
-    gf: tl.tensor, eps: tl.tensor, centre: tl.tensor, TOKENS: tl.constexpr, FEATURES: tl.constexpr,
+    gf: tl.tensor,
 ) -> None:  # fmt: skip
     TYPE: tl.constexpr = out.dtype.element_ty
-    program, blocks = tl.program_id(0).to(tl.int64), tl.cdiv(width, FEATURES)
-    b, f = program // blocks, span(program % blocks, FEATURES)
-    weight, bias = tl.zeros((TOKENS, FEATURES), TYPE), tl.zeros((TOKENS, FEATURES), TYPE)
-    for step in range(tl.cdiv(tokens, TOKENS)):
-        t = span(step, TOKENS)[:, None]
-        rows, inside = x + b * xb + t * xt, (t < tokens) & (f[None, :] < width)
+    program, blocks = tl.program_id(0).to(tl.int64), tl.cdiv(width, COLS)
+    b, f = program // blocks, span(program % blocks, COLS)
+    weight, bias = tl.zeros((ROWS, COLS), TYPE), tl.zeros((ROWS, COLS), TYPE)
+    for step in range(tl.cdiv(tokens, ROWS)):
+        t = span(step, ROWS)[:, None]
+        inside = (t < tokens) & (f[None, :] < width)
         grads = widened(tl.load(g + b * gb + t * gt + f[None, :] * gf, inside, 0), TYPE)
-        if moments is None:
-            mean, scale = _moments(rows, t < tokens, width, xf, eps, centre, TYPE)
-        else:
-            mean = tl.load(moments + 2 * (b * tokens + t), t < tokens, 0)
-            scale = tl.load(moments + 2 * (b * tokens + t) + 1, t < tokens, 0)
-        values = widened(tl.load(rows + f[None, :] * xf, inside, 0), TYPE)
+        mean = tl.load(moments + 2 * (b * tokens + t), t < tokens, 0)
+        scale = tl.load(moments + 2 * (b * tokens + t) + 1, t < tokens, 0)
+        values = widened(tl.load(x + b * xb + t * xt + f[None, :] * xf, inside, 0), TYPE)
         weight += tl.where(inside, grads * ((values - mean) * scale), 0)
         bias += grads
     batch = tl.num_programs(0) // blocks
@@ -132,14 +145,18 @@ def _group_norm_grads(
 
 def layer_norm_grads(x: Tensor, g: Tensor, eps: float, centre: bool) -> Tensor:
     (batch, tokens, width), norm = x.shape, (_bits(eps), int(centre))
-    out = x.new_empty((2, batch, width), dtype=compute_dtype(x, g))
-    moments, tile = None, (ROWS.value, COLS.value)
-    if tokens * width > MOST_REPEATED:
-        moments, tile = out.new_empty((batch, tokens, 2)), (128, 32)
-        grid = (batch * ceil_div(tokens, ROWS.value),)
-        launch(_token_moments, grid, x, moments, tokens, width, *x.stride(), *norm, num_warps=8)
-    arguments = x, g, moments, out, tokens, width, *x.stride(), *g.stride(), *norm, *tile
-    launch(_layer_norm_grads, (batch * ceil_div(width, tile[1]),), *arguments, num_warps=8)
+    dtype, shapes = compute_dtype(x, g), (tokens, width, *x.stride(), *g.stride())
+    if width <= WIDEST:
+        parts, features = ceil_div(tokens, PART.value), max(256, 1 << (width - 1).bit_length())
+        out, tile = x.new_empty((2, batch, parts, width), dtype=dtype), (4096 // features, features)
+        arguments = x, g, out, *shapes, *norm, *tile
+        launch(_whole_row_grads, (batch * parts,), *arguments, num_warps=8, maxnreg=255)
+        return out[:, :, 0] if parts == 1 else out.sum(2)
+    out = x.new_empty((2, batch, width), dtype=dtype)
+    moments, grid = out.new_empty((batch, tokens, 2)), (batch * ceil_div(tokens, ROWS.value),)
+    launch(_token_moments, grid, x, moments, tokens, width, *x.stride(), *norm, num_warps=8)
+    grid = (batch * ceil_div(width, COLS.value),)
+    launch(_wide_row_grads, grid, x, g, moments, out, *shapes, num_warps=8)
     return out
 
 

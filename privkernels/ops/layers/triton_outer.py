@@ -12,6 +12,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from .._gpu import triton_launch
 from .._gpu.triton_launch import INTERPRETED, TYPES, add_product, ceil_div, launch, widened
 from . import triton_bounds as bounds
 from .reference import Pair
@@ -46,6 +47,8 @@ class Tile(NamedTuple):
 # For half precision. Only in this one do the tensor cores add up the whole sum, which keeps them
 # busy; its three stages fill the 99 KB of shared memory that every GPU from sm_80 on has.
 LARGE = Tile(128, 128, 64, 8, 3)
+# LARGE's norms and sums where there is room for them. On an H100 each is about a tenth faster.
+ROOMY_NORMS, ROOMY_SUMS = LARGE._replace(stages=4), LARGE._replace(depth=128)
 MEDIUM = Tile(64, 64, 32, 4, 3)
 THIN = Tile(64, 16, 32, 4, 4)  # for LoRA, bound by memory
 SMALL = Tile(16, 16, 32, 2, 4)
@@ -214,8 +217,11 @@ def _sum_tiles(
         steps, product = tl.cdiv(tokens, DEPTH), tl.zeros((ROWS, COLS), TYPE)
         t = tl.arange(0, DEPTH)
         left, right = left + t[None, :] * left_token, right + t[:, None] * right_token
-        for step in range(examples * steps):  # one loop, so that loads run ahead of each example
-            b, start = step // steps, step % steps * DEPTH
+        # Counted, since the tensor cores would wait for a division. The loads have counters of their
+        # own, or Triton would not let them run ahead.
+        b, start = tl.zeros((), tl.int32), tl.zeros((), tl.int32)
+        remaining, done, factor = steps, b, tl.load(factors, examples > 0, 0)
+        for _step in range(examples * steps):  # one loop, so that loads run ahead of each example
             across, down = (
                 b * left_example + start * left_token,
                 b * right_example + start * right_token,
@@ -223,10 +229,14 @@ def _sum_tiles(
             x = tl.load(left + across, (i < p) & (t[None, :] < tokens - start), 0)
             y = tl.load(right + down, (j < d) & (t[:, None] < tokens - start), 0)
             product = _accumulate(product, x, y)
-            if step % steps == steps - 1:  # cleared here, or sm_90 would wait at every step
-                factor = tl.load(factors + b)
+            last = start + DEPTH >= tokens
+            b, start = b + last.to(tl.int32), tl.where(last, 0, start + DEPTH)
+            remaining -= 1
+            if remaining == 0:  # cleared here, or sm_90 would wait at every step
                 total = tl.where(factor != 0, total + factor * product, total)
                 product = tl.zeros((ROWS, COLS), TYPE)
+                remaining, done = steps, done + 1
+                factor = tl.load(factors + done, done < examples, 0)
     else:
         for step in range(tl.cdiv(examples * tokens, DEPTH)):
             k = step * DEPTH + tl.arange(0, DEPTH)
@@ -306,6 +316,11 @@ def _sum_schedule(shapes: tuple[Shape, ...]) -> Schedule:
     return schedule(work, SUM_RECORD)
 
 
+def _fitted(tile: Tile, roomy: Tile, device: torch.device) -> Tile:
+    needs = roomy.stages * roomy.depth * (roomy.rows + roomy.cols) * 2
+    return roomy if tile is LARGE and needs <= triton_launch.shared_bytes(device) else tile
+
+
 def _wide(dtype: torch.dtype) -> torch.dtype:
     return dtype if dtype == torch.float64 else torch.float32
 
@@ -341,7 +356,8 @@ def sq_norms(pairs: Sequence[Pair], *, exact: bool = False) -> Tensor:
         for (dtype, ghost, tile), at, records, tiles in single.launches:
             loss = TRUNCATION.value if tile is LARGE else ROUNDING.value / tile.depth * (not exact)
             arguments = table, at, records, batch, sums, before, slots, loss, TYPES[dtype], ghost
-            launch(_norm_tiles, (batch * tiles,), *arguments, *tile[:3], **tile.options)
+            fitted = _fitted(tile, ROOMY_NORMS, like.device)
+            launch(_norm_tiles, (batch * tiles,), *arguments, *fitted[:3], **fitted.options)
             before += tiles
         norms = bounds.settle(sums, 0.0 if exact else bounds.NEGLIGIBLE)
     else:
@@ -374,5 +390,6 @@ def weighted_sums(pairs: Sequence[Pair], factors: Tensor, *, each: bool = False)
     for (dtype, by_example, tile), at, records, tiles in plan.launches:
         scales = cast(factors, _wide(dtype)).contiguous()
         arguments = table, at, records, outputs, examples, scales, TYPES[dtype], by_example
-        launch(_sum_tiles, (outputs * tiles,), *arguments, *tile[:3], **tile.options)
+        fitted = _fitted(tile, ROOMY_SUMS, like.device)
+        launch(_sum_tiles, (outputs * tiles,), *arguments, *fitted[:3], **fitted.options)
     return sums
