@@ -217,8 +217,8 @@ def _sum_tiles(
         steps, product = tl.cdiv(tokens, DEPTH), tl.zeros((ROWS, COLS), TYPE)
         t = tl.arange(0, DEPTH)
         left, right = left + t[None, :] * left_token, right + t[:, None] * right_token
-        # Counted, since the tensor cores would wait for a division. The loads have counters of their
-        # own, or Triton would not let them run ahead.
+        # Counted, since the tensor cores would wait for a division. The loads have their own
+        # counters, or Triton would not let them run ahead.
         b, start = tl.zeros((), tl.int32), tl.zeros((), tl.int32)
         remaining, done, factor = steps, b, tl.load(factors, examples > 0, 0)
         for _step in range(examples * steps):  # one loop, so that loads run ahead of each example
