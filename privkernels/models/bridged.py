@@ -14,7 +14,7 @@ PROMPT = "Photo caption:"
 # norm. At a gain of 1, the prompt's gradient is a tenth as long as either map's.
 PROMPT_GAIN = 8
 # At a gain of 1, the bridge's learning rate makes the adapters diverge.
-ADAPTER_GAIN = 1 / 8
+ADAPTER_GAIN = 1 / 16
 
 
 class BridgedCaptioner(nn.Module):
