@@ -28,7 +28,7 @@ def flickr(train: str, test: str, out: Path, /) -> None:
         "untrained_caption_loss": (1, 2), "caption_loss": (1, 3), "mismatched_caption_loss": (1, 3),
         "retrieval_accuracy": (), "cider": (1, 3), "order_accuracy": (), "seconds": (1, 0),
     }  # fmt: skip
-    variants = {"defaults": ({}, SEEDS), "LoRA": ({"lora_rank": 4, "epochs": 1}, [0])}
+    variants = {"defaults": ({}, SEEDS), "LoRA": ({"lora_rank": 4}, [0])}
     for name, (options, seeds) in variants.items():
         configs = [
             pk.DPCapConfig(**recipe, **options, seed=seed, out=str(out / name_of(name, seed)))

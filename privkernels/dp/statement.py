@@ -23,6 +23,10 @@ CAVEATS = {
         "random numbers or the loop builds values from that length."
     ),
     "size": "It could not be confirmed that the loss is the mean or the sum that was declared.",
+    "rounding": (
+        "The loss was averaged in half precision, where one record can change the rounding of all "
+        "the others' gradients. That is not charged."
+    ),
     "evaluated": (
         "The run was evaluated on rows or units that it also trained on. Those scores have no "
         "noise, and are not covered."

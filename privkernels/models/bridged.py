@@ -13,7 +13,8 @@ PROMPT = "Photo caption:"
 # Noise is the same on every weight, so a part's gain sets both its step and its share of the clip
 # norm. At a gain of 1, the prompt's gradient is a tenth as long as either map's.
 PROMPT_GAIN = 8
-# At a gain of 1, the bridge's learning rate makes the adapters diverge.
+# At a gain of 1, the bridge's learning rate makes the adapters diverge. On Flickr8k, 1/8 and 1/32
+# both gave a higher validation loss than this.
 ADAPTER_GAIN = 1 / 16
 
 

@@ -77,17 +77,96 @@ class Autocasting(nn.Module):
             return self.inner(x).float()
 
 
-@pytest.mark.parametrize("where", ["loop", "model"])
-def test_under_autocast_the_batchs_size_does_not_move_an_examples_gradient(where):
-    def loss(model, x):
-        with torch.autocast(DEVICE.type, torch.bfloat16, enabled=where == "loop"):
-            return F.cross_entropy(model(x), torch.zeros(len(x), dtype=torch.long))
+def halves(model, x):
+    with torch.autocast(DEVICE.type, torch.bfloat16):
+        return model(x)
 
-    model, row = nn.Linear(4, 8), torch.randn(1, 4)
-    model = Autocasting(model) if where == "model" else model
+
+def classified(out):
+    return F.cross_entropy(out, torch.zeros(len(out), dtype=torch.long))
+
+
+LOSSES = {
+    "autocast in the loop": torch.autocast(DEVICE.type, torch.bfloat16)(
+        lambda m, x: classified(m(x))
+    ),
+    "autocast in the model": lambda m, x: classified(m(x)),
+    "a cast in the loop": lambda m, x: classified(m(x).bfloat16()),
+    "a mean over the rows": lambda m, x: halves(m, x).square().mean(0).sum(),
+    "a mean over named axes": lambda m, x: torch.mean(input=halves(m, x).square(), dim=(0, -1)),
+    "a scaled sum": lambda m, x: halves(m, x).square().sum() / len(x),
+    "batchmean": lambda m, x: F.kl_div(h := halves(m, x), h.detach().abs(), reduction="batchmean"),
+    "a tensor as an option": lambda m, x: F.binary_cross_entropy_with_logits(
+        h := halves(m, x), torch.ones_like(h), pos_weight=torch.full((8,), 3.0).bfloat16()
+    ),
+}
+
+
+def shares(model, optimizer, loss):
+    """How far one row's gradient moves with the number of its copies."""
+    row = torch.randn(1, 4)
+    each = [step(model, optimizer, loss, (row.repeat(size, 1),)) / size for size in (4, 7, 259)]
+    return max(relative_error(other, each[0]) for other in each[1:])
+
+
+@pytest.mark.filterwarnings("error:the loss is divided")
+@pytest.mark.parametrize("name", LOSSES)
+def test_in_half_precision_the_batchs_size_does_not_move_an_examples_gradient(name):
+    model = Autocasting(nn.Linear(4, 8)) if name.endswith("model") else nn.Linear(4, 8)
+    assert shares(model, private(model, 100.0), LOSSES[name]) < 1e-5
+
+
+def test_nor_does_it_once_a_model_turns_its_autocast_on():
+    def forward(m, x):
+        with torch.autocast(DEVICE.type, torch.bfloat16, enabled=m.layer.warm):
+            return m.layer(x).float()
+
+    model = Net(forward, layer=nn.Linear(4, 8))
     optimizer = private(model, 100.0)
-    each = [step(model, optimizer, loss, (row.repeat(size, 1),)) / size for size in (4, 5, 7)]
-    assert max(relative_error(other, each[0]) for other in each[1:]) < 1e-6
+    for model.layer.warm in (False, True):
+        assert shares(model, optimizer, LOSSES["autocast in the model"]) < 1e-5
+
+
+@pytest.mark.parametrize(
+    "average", [lambda each: (each / len(each)).sum(), lambda each: each.mean().to(each.dtype)]
+)
+def test_a_mean_that_stays_in_half_precision_is_found(average):
+    def run(dtype):
+        model = nn.Linear(4, 8)
+        optimizer = private(model)
+        loss = lambda m, x: average(m(x).to(dtype).square().sum(1))  # noqa: E731
+        step(model, optimizer, loss, (torch.randn(10, 4),))
+        return optimizer._mechanism.accountant.caveats
+
+    with pytest.raises(pk.PrivacyError, match="could make all the gradients overflow"):
+        run(torch.float16)
+    with pytest.warns(UserWarning, match="move every gradient"):
+        assert "rounding" in run(torch.bfloat16)
+
+
+def test_under_grad_scaler_no_batch_size_makes_every_example_overflow():
+    model, x = nn.Linear(4, 8), torch.randn(512, 4)
+    optimizer, scaler, sums = private(model), torch.amp.GradScaler(DEVICE.type), []
+    for batch in (x[:511], x):
+        optimizer.zero_grad()
+        scaler.scale(model(batch).half().square().mean(0).sum()).backward()
+        scaler.step(optimizer)
+        scaler.update()
+        sums.append(flat(p.grad for p in model.parameters()))
+    assert (sums[1] - sums[0]).norm() < 1.05 < sums[0].norm() / 20
+
+
+def quantised(h):
+    scale = h.detach().abs().max() / 127
+    return h + ((h / scale).round() * scale - h).detach()
+
+
+@pytest.mark.parametrize("mix", [quantised, lambda h: h - 0.01 * h.mean(0)])
+def test_mixing_that_is_as_slight_as_half_precisions_rounding_is_refused(mix):
+    inner = Net(lambda m, x: m.b(mix(m.a(x)).tanh()), a=nn.Linear(16, 256), b=nn.Linear(256, 64))
+    model = Autocasting(inner)
+    with pytest.raises(pk.PrivacyError, match="mixes the examples"):
+        step(model, private(model), wavy, (torch.randn(16, 16),))
 
 
 class Jitter(torch.autograd.Function):

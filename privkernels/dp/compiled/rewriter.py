@@ -26,7 +26,7 @@ from torch.utils.checkpoint import CheckpointPolicy
 from ..per_example import divisors
 from ..per_example.interceptor import FIRST_ONLY, mutates, results, undispatched
 from ..per_example.plan import Func, Unplanned, name_of
-from ..per_example.precision import widened
+from ..per_example.precision import may_average, widened
 from ..per_example.recorder import Recorder
 from ..per_example.trees import operands, tensors
 from .graph import (
@@ -226,9 +226,9 @@ class Rewriter(TorchFunctionMode):
             return self._consume(func, tuple(sorted(roots)), args, kwargs, given)
         if func is F.dropout and args[0].is_cpu and kwargs["training"] and 0 < kwargs["p"] < 1:
             return self._dropout(args[0], float(kwargs["p"]), kwargs["inplace"])
-        if func in divisors.DIVISIONS or name_of(func) == "mean" or "reduction" in kwargs:
+        if func in divisors.DIVISIONS or may_average(name_of(func)) or "reduction" in kwargs:
             with self:
-                args = tuple(widened(name_of(func), args, kwargs))
+                args, kwargs = widened(name_of(func), args, kwargs)
         result = func(*args, **kwargs)
         watched = func in divisors.DIVISIONS or func in divisors.CLASS_LOSSES
         if watched and not result.ndim and result.requires_grad:

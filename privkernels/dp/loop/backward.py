@@ -176,9 +176,16 @@ class Loop:
         model, passes, seeds = self.model, trace.passes, trace.seeds
         rows, mean = len(origin.rows), reduction == "mean"
         halves = trace.half_precision or any(p.dtype in HALVES for p in model.parameters)
-        if seeds is None and all(loss.numel() == 1 for loss in trace.losses):
+        if all(loss.numel() == 1 for loss in trace.losses):
             gain *= rows if halves and mean and rows else 1  # see per_example/precision.py
-            seeds = [torch.full_like(loss, gain) for loss in trace.losses] if gain != 1 else None
+            if gain != 1:
+                given = (
+                    [seeds] if isinstance(seeds, Tensor) else seeds or [None] * len(trace.losses)
+                )
+                seeds = [
+                    torch.full_like(loss, gain) if seed is None else seed * gain
+                    for loss, seed in zip(trace.losses, given, strict=True)
+                ]
         in_order = len(passes) == 1 and trace.calls[0].rows is None
         rows_are_units = in_order and len(origin.counts) == rows
         passes[0].ledger.eager = rows_are_units and not self.check.replaying

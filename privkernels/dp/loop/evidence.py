@@ -11,6 +11,7 @@ from torch import Tensor
 
 from ...ops._checks import compute_dtype
 from ..per_example.units import Gradients
+from .rounding import Arrivals
 
 DIRECTIONS = 4  # for each parameter
 
@@ -56,6 +57,7 @@ class Run:
     shapes: Any  # equal for two runs whose tensors have equal shapes
     guessed: bool  # sizes were fitted that may have meant something else
     random: bool
+    arrivals: Arrivals
 
 
 def reshaped_among(*runs: Run) -> bool:

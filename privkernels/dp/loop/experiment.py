@@ -15,6 +15,7 @@ from ..per_example.probe import Mixing
 from ..per_example.sandbox import Sandbox
 from ..per_example.trees import leaves, tensors
 from ..sampling import Draw, Piece, ranges
+from . import rounding
 from .calm import Calm
 from .evidence import Run, Scale, Sketcher, doubtful, reshaped_among
 from .nodes import Node
@@ -71,7 +72,7 @@ class Experiment:
         verdict.size_tries += 1
         try:
             self._prepare()
-            more, fewer = (self._run(np.arange(n)) for n in (count, count // 2))
+            more, fewer = (self._run(np.arange(n), watching=True) for n in (count, count // 2))
         except _Unreplayable:
             verdict.sized = verdict.size_tries >= MOST_FAILURES
             return
@@ -81,6 +82,7 @@ class Experiment:
         ratio = (more.rows / fewer.rows) ** (1 if verdict.reduction == "mean" else -1)
         if not self._moved(more, fewer, copies=False, may_reorder=True):
             verdict.sized = verdict.resizable = True
+            self._check_rounding(more, fewer)
         elif self._scale(more, fewer).repeats(more, fewer.sketches * ratio):
             self._reduces_otherwise()
         elif not (doubtful(more, fewer) or self._scaled_by_python()):
@@ -89,6 +91,24 @@ class Experiment:
             )  # the other replays may find a plainer cause first
         if verdict.size_tries == MOST_CHECKS and not verdict.sized:
             self.caveats.append("size")
+
+    def _check_rounding(self, more: Run, fewer: Run) -> None:
+        types = rounding.undivided(more.arrivals, fewer.arrivals, more.rows / fewer.rows)
+        cause = (
+            "the loss is divided by the batch's size in half precision, or cast to it afterwards"
+        )
+        remedy = "Call .float() on the model's output, and keep the loss in float32."
+        if torch.float16 in types:
+            raise PrivacyError(
+                f"{cause}, so one more record could make all the gradients overflow. {remedy}",
+                section="losses",
+            )
+        if types:
+            self.caveats.append("rounding")
+            warnings.warn(
+                f"{cause}, so one more record can move every gradient by 0.4%. {remedy}",
+                stacklevel=10,
+            )
 
     def _reduces_otherwise(self) -> None:
         verdict, declared = self._verdict, self._verdict.reduction
@@ -292,7 +312,7 @@ class Experiment:
         except Exception as error:  # the user's code, on rows that it was not written for
             raise _Unreplayable from error
 
-    def _run(self, sources: np.ndarray, *, listening: bool = False) -> Run:
+    def _run(self, sources: np.ndarray, *, listening: bool = False, watching: bool = False) -> Run:
         loop, program = self._loop, self._program
         positions, counts = self._positions(sources)
         piece = Piece(Draw(len(positions)), positions, counts)
@@ -309,7 +329,9 @@ class Experiment:
                 loop.model.before_replayed_backward(trace)
                 with torch._C.DisableTorchFunctionSubclass():
                     add = lambda gradients: self._sketcher.add(sketches, gradients)  # noqa: E731
-                    loop.gradients(trace, origin, self._verdict.reduction, add)
+                    watched = trace.losses if watching and trace.half_precision else []
+                    with rounding.arrivals(watched) as arrivals:
+                        loop.gradients(trace, origin, self._verdict.reduction, add)
                     extent = trace.extent(len(positions), set())
         finally:
             program.differentiable.clear()
@@ -322,7 +344,7 @@ class Experiment:
         sources = np.where(self._counts[sources] == counts, sources, -1)
         if self._in_turn:
             sources[(sources != np.arange(len(sources))).cumsum() > 0] = -1
-        return Run(sources, sketches, len(origin.rows), extent, shapes, guessed, random)
+        return Run(sources, sketches, len(origin.rows), extent, shapes, guessed, random, arrivals)
 
     def _scale(self, *runs: Run) -> Scale:
         model, reshaped = self._loop.model, reshaped_among(*runs)

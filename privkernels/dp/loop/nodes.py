@@ -95,6 +95,7 @@ class Node:
     shapes: Any = ()  # of its results
     grad_enabled = True
     autocast: tuple[tuple[str, torch.dtype], ...] = ()
+    half_precision = False  # its result's gradient is
     weights: frozenset[int] = frozenset()  # ids of the private parameters that it gave to each row
     statistics: tuple[Tensor, ...] = ()  # scalars from the data that it takes
     writes = False

@@ -13,7 +13,7 @@ from torch import Tensor
 from ...ops._gpu.capture import capturing
 from ..per_example.interceptor import FIRST_ONLY, mutates, results
 from ..per_example.plan import Func, name_of
-from ..per_example.precision import widened
+from ..per_example.precision import HALVES, widened
 from ..per_example.ragged import is_row_list
 from ..per_example.trees import leaves, map_leaves, operands, tensors
 from ..randomness import SecretGenerators
@@ -217,7 +217,9 @@ def _record(func: Func, args: Any, kwargs: Any, given: list[Tensor]) -> Any:
     elif weights := shared.taken(node, sources):
         result = shared.meet(func, args, kwargs, given, weights)
     else:
-        result = func(*widened(name, args, kwargs), **kwargs)
+        batch = loop.latest.rows if loop.model.batch_first else None
+        wide_args, wide_kwargs = widened(name, args, kwargs, batch)
+        result = func(*wide_args, **wide_kwargs)
     if node.data and func in (F.batch_norm, F.instance_norm) and _updates_statistics(kwargs):
         for statistic in operands(*args[1:], kwargs.get("running_mean")):
             mark_data(statistic)
@@ -243,6 +245,7 @@ def _record(func: Func, args: Any, kwargs: Any, given: list[Tensor]) -> Any:
     if target is not None:
         mark_write(target, node)
     if loop and not node.spent and outputs[0].requires_grad:
+        node.half_precision = outputs[0].dtype in HALVES
         scaling.check(node, args, kwargs, given, outputs[0])
     return result
 

@@ -64,15 +64,18 @@ class Trace:
 
     @property
     def half_precision(self) -> bool:
-        """Whether the model ran under autocast, the loop's or its own, or in a 16-bit type."""
-        return any(node.autocast for node in self.calls) or any(
-            call.half_precision for call in self.passes
+        """Whether anything on the way to the loss ran under autocast or in a 16-bit type."""
+        return any(
+            node.half_precision or (node.call and node.autocast) for node in self.nodes
+        ) or any(
+            call.half_precision or (call.recorder and call.recorder.half_precision)
+            for call in self.passes
         )
 
     def signature(self) -> frozenset[Hashable]:
         """The same for the same code, at any size."""
         operations = (operation for call in self.passes for operation in call.operations())
-        return frozenset([*(node.key for node in self.nodes), *operations])
+        return frozenset([*(node.key for node in self.nodes), *operations, self.half_precision])
 
     def origin(self, identify: Any, views: int) -> Origin:
         """`identify(rows)` gives the piece of a batch that has lost its own."""

@@ -9,8 +9,8 @@ from torch import Tensor
 
 from .interceptor import Interceptor, results
 from .layout import Layout, Slot
-from .plan import Key, Plan, Step, Unplanned, name_of
-from .trees import map_leaves
+from .plan import Func, Key, Plan, Step, Unplanned, name_of
+from .trees import map_leaves, operands
 
 ROWS = 3
 # Rows of the pool in three runs. The first change spares only the last row and the second only the
@@ -19,12 +19,17 @@ RUNS = ((0, 2, 5), (1, 3, 5), (1, 4, 6))
 SPARED = (2, 0)
 
 
+# On a GPU these add their terms in any order, or group the rows by their lengths.
+_UNREPEATABLE = ("scatter", "index_add", "index_put", "index_reduce", "sparse", "_pack_padded")
+SINGLE, HALF = 2e-5, 2e-2
+
+
 def tolerance(tensor: Tensor, plan: Plan) -> float:
     """Rounding differs between runs where a model picks its kernel by the data, as for masks, and
-    where a GPU adds terms in any order."""
+    where a GPU's backward pass adds terms in any order."""
     if tensor.dtype == torch.float64 or not tensor.is_floating_point():
         return 1e-9
-    return 2e-2 if plan.half_precision or tensor.dtype != torch.float32 else 2e-5
+    return HALF if plan.half_precision or tensor.dtype != torch.float32 else SINGLE
 
 
 class Digest(NamedTuple):
@@ -32,9 +37,12 @@ class Digest(NamedTuple):
 
     values: Tensor
     slack: Tensor
+    calls: int | None = None  # that made a tensor in half precision, if they round repeatably
 
     @classmethod
-    def of(cls, tensor: Tensor, slot: Slot | None, plan: Plan) -> "Digest":
+    def of(
+        cls, tensor: Tensor, slot: Slot | None, plan: Plan, calls: int | None = None
+    ) -> "Digest":
         with torch.no_grad(), torch._C.DisableTorchFunction():
             slack, rows = tolerance(tensor, plan), tensor.to_dense()
             rows = rows.movedim(slot.layout.axis, 0) if slot and slot.layout else rows[None]
@@ -46,10 +54,14 @@ class Digest(NamedTuple):
             generator = torch.Generator(rows.device).manual_seed(0)
             directions = rows.new_empty(rows.shape[1], 3).normal_(generator=generator)
             with torch._C._DisableAutocast():
-                return cls((rows @ directions).cpu(), slack * rows.norm(dim=1).max().cpu())
+                values, size = (rows @ directions).cpu(), rows.norm(dim=1).max().cpu()
+            return cls(values, slack * size, calls if slack == HALF else None)
 
     def changed(self, other: "Digest") -> Tensor:
-        return (self.values - other.values).abs().amax(1) > self.slack.maximum(other.slack)
+        slack = self.slack.maximum(other.slack)
+        if self.calls is not None and self.calls == other.calls:
+            slack = slack * (SINGLE / HALF)
+        return (self.values - other.values).abs().amax(1) > slack
 
 
 def possible_layouts(slot: Slot, digests: list[Digest]) -> set[Layout | None]:
@@ -95,6 +107,18 @@ class Watcher(Interceptor):
         super().__init__(parameters)
         self.plan = plan
         self.observations: list[Observation] = []
+        self.calls: int | None = None if plan.gathers else 0  # a hash of them and their shapes
+
+    def __torch_function__(
+        self, func: Func, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
+    ) -> Any:
+        if self.calls is not None and self.plan.half_precision:
+            given = operands(*args, *(kwargs or {}).values())
+            shapes = [None if tensor.is_nested else tensor.shape for tensor in given]
+            name = name_of(func)
+            ends = any(part in name for part in _UNREPEATABLE)
+            self.calls = None if ends else hash((self.calls, name, *shapes))
+        return super().__torch_function__(func, types, args, kwargs)
 
     def consume(self, key: Key, args: Any, kwargs: Any, tensors: list[Tensor]) -> Any:
         func = key[0]
@@ -113,7 +137,7 @@ class Watcher(Interceptor):
 
         def observe(position: int, tensor: Tensor | None) -> None:
             if tensor is not None:
-                digest = Digest.of(tensor, slots[position], self.plan)
+                digest = Digest.of(tensor, slots[position], self.plan, self.calls)
                 observations.append(Observation(key, step, position, digest))
 
         for position, tensor in enumerate(tensors):

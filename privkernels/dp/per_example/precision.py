@@ -10,26 +10,40 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .trees import operands
+
 HALVES = (torch.float16, torch.bfloat16)
 _DIVISIONS = {"div", "true_divide", "__truediv__"}
+_TOTALS = {"mean", "nanmean", "sum", "nansum"}
 
 
 def may_average(name: str) -> bool:
     """Without being asked to by `reduction`."""
-    return name == "mean" or name in _DIVISIONS
+    return name in _TOTALS or name in _DIVISIONS
 
 
-def widened(name: str, args: Any, kwargs: Any) -> Any:
-    """The arguments, in float32 if the call is a mean over everything."""
-    first = args[0] if args else None
-    if not (isinstance(first, Tensor) and first.dtype in HALVES and first.requires_grad):
-        return args
-    if name == "cross_entropy" and first.is_cuda and torch.is_autocast_enabled("cuda"):
-        return args  # which takes the softmax in half precision, and its mean in float32
-    if name == "mean":
-        averages = first.ndim == 1 or (len(args) == 1 and not kwargs)
-    else:
-        averages = kwargs.get("reduction") == "mean" or (not first.ndim and name in _DIVISIONS)
-    if not averages or any(isinstance(value, Tensor) for value in kwargs.values()):
-        return args
-    return [a.float() if isinstance(a, Tensor) and a.dtype in HALVES else a for a in args]
+def widened(name: str, args: Any, kwargs: Any, rows: int | None = None) -> tuple[Any, Any]:
+    """The arguments, in float32 if the call reduces everything, or a first axis of `rows`."""
+    reduces = kwargs.get("reduction", "none") != "none"
+    if not (reduces or may_average(name)):
+        return args, kwargs
+    given = operands(*args, *kwargs.values())
+    if not any(tensor.dtype in HALVES and tensor.requires_grad for tensor in given):
+        return args, kwargs
+    first = given[0]
+    if name in _TOTALS:
+        dims = args[1] if len(args) > 1 else kwargs.get("dim", kwargs.get("axis"))
+        dims = [dims] if isinstance(dims, int) else dims or range(first.ndim)
+        axes = {dim % max(first.ndim, 1) for dim in dims}
+        reduces = len(axes) >= first.ndim or (0 in axes and len(first) == rows)
+    elif name in _DIVISIONS:
+        reduces = not first.ndim
+    elif name == "cross_entropy" and first.is_cuda and torch.is_autocast_enabled("cuda"):
+        reduces = False  # it takes the softmax in half precision, and its mean in float32
+    if not reduces:
+        return args, kwargs
+    return tuple(map(_wide, args)), {key: _wide(value) for key, value in kwargs.items()}
+
+
+def _wide(value: Any) -> Any:
+    return value.float() if isinstance(value, Tensor) and value.dtype in HALVES else value

@@ -245,12 +245,13 @@ class Probe:
         watcher = (RoutingWatcher if plan.gathers else Watcher)(self._parameters, plan)
         with self._trial(bool(plan.gathers)), watcher:
             outputs = self._run(rows)
+            calls, watcher.calls = watcher.calls, None  # a backward pass may not repeat itself
             if len(outputs) != len(plan.outputs):
                 raise _mixing("the number of its outputs depends on the data")
             pairs = list(zip(outputs, plan.outputs, strict=True))
             if any(slot and slot.layout and t.shape != slot.shape_at(ROWS) for t, slot in pairs):
                 self._output_varies = True
-            digests = [Digest.of(output, slot, plan) for output, slot in pairs]
+            digests = [Digest.of(output, slot, plan, calls) for output, slot in pairs]
             roots = [
                 output
                 for output, slot in pairs

@@ -17,7 +17,7 @@ from .call import Call
 from .interceptor import METADATA, WATCHED, Interceptor
 from .ledger import Ledger
 from .plan import Func, Key, Plan, Unplanned, name_of
-from .precision import may_average, widened
+from .precision import HALVES, may_average, widened
 from .rules import RULES, example_by_example
 from .trees import map_leaves
 
@@ -46,6 +46,7 @@ class Recorder(Interceptor):
         self.first_node = torch.autograd._get_sequence_nr()
         self.funcs: list[Func] = []
         self.own_dropout = True
+        self.half_precision = False  # some gradient will be
         # Sees the tensors of each call that has any but plain tensors and parameters.
         self.screen: Callable[[list[Tensor]], None] = lambda tensors: None
         self.hold: Callable[[Tensor], Callable[[], Tensor | None]] = weakref.ref
@@ -82,6 +83,8 @@ class Recorder(Interceptor):
                 self.funcs.append(func)
                 if result.requires_grad:
                     self._made[func].append(self.hold(result))
+                    if result.dtype in HALVES:
+                        self.half_precision = True
                 return result
         return super().__torch_function__(func, types, args, kwargs)
 
@@ -97,13 +100,15 @@ class Recorder(Interceptor):
         result = shortcut.run(ledger, data, data if shortcut.saves else None)
         self.funcs.append(func)
         self._made[func].append(self.hold(result))
+        self.half_precision |= result.dtype in HALVES
         return result
 
     def other(self, func: Func, args: Any, kwargs: Any, tensors: list[Tensor]) -> Any:
         self.screen(tensors)
         if func is F.dropout and self.own_dropout:
             return self._noted(func, dropout(*args, **kwargs))
-        result = func(*widened(name_of(func), args, kwargs), **kwargs)
+        wide_args, wide_kwargs = widened(name_of(func), args, kwargs)
+        result = func(*wide_args, **wide_kwargs)
         divisors.check_in_model(func, args, kwargs, result, self.ledger)
         return self._noted(func, result)
 
@@ -136,6 +141,7 @@ class Recorder(Interceptor):
         for tensor in result if isinstance(result, tuple) else (result,):
             if isinstance(tensor, Tensor) and tensor.requires_grad:
                 self._made[func].append(self.hold(tensor))
+                self.half_precision |= tensor.dtype in HALVES
         return result
 
     def activations(self) -> dict[tuple[Func, int], Tensor]:

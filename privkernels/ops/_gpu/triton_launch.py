@@ -39,7 +39,8 @@ def shared_bytes(device: torch.device) -> int:
     """The most shared memory that a program may have."""
     if device.type != "cuda":
         return 0
-    return torch.cuda.get_device_properties(device).shared_memory_per_block_optin
+    card: Any = torch.cuda.get_device_properties(device)
+    return card.shared_memory_per_block_optin
 
 
 def ceil_div(count: int, size: int) -> int:
