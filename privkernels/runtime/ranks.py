@@ -5,6 +5,7 @@ import contextlib
 import functools
 import itertools
 import os
+import time
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -50,6 +51,14 @@ def _host_group() -> Any:
     return _HOST_GROUPS[world]
 
 
+def _leave() -> None:
+    if dist.is_initialized():
+        dist.destroy_process_group()
+        # A device mesh keeps Gloo's threads alive. One that has yet to release its last tensor
+        # aborts the process if Python begins to shut down first.
+        time.sleep(0.2)
+
+
 def _unpack(work: Any, bucket: list[Tensor], flat: Tensor) -> None:
     work.wait()
     if bucket:
@@ -76,7 +85,7 @@ class Ranks:
             if device.type == "cuda":
                 torch.cuda.set_device(int(os.environ.get("LOCAL_RANK", 0)))
             dist.init_process_group("cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo")
-            atexit.register(lambda: dist.destroy_process_group() if dist.is_initialized() else None)
+            atexit.register(_leave)
         return cls.current()
 
     @property
