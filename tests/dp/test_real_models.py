@@ -3,8 +3,9 @@
 import pytest
 import torch
 import torch.nn.functional as F
+from accelerate.utils import convert_outputs_to_fp32
 from loops import Case, padded
-from oracle import assert_exact, no_loops, private, step  # noqa: F401
+from oracle import assert_exact, loop_sum, no_loops, private, relative_error, step  # noqa: F401
 
 import privkernels as pk
 
@@ -98,6 +99,17 @@ def test_hugging_face(name, variant):
     if variant == "checkpointed":
         model.gradient_checkpointing_enable()
     assert_exact(model.train(), loss, batch())
+
+
+@pytest.mark.usefixtures("no_loops")
+@pytest.mark.parametrize("name", MODELS)
+def test_hugging_face_with_autocast_inside_as_under_accelerate(name):
+    make, loss, batch = MODELS[name]
+    model, given = make().train(), batch()
+    expected, bound = loop_sum(model, loss, given)
+    autocast = torch.autocast(given[0].device.type, torch.bfloat16)
+    model.forward = convert_outputs_to_fp32(autocast(model.forward))
+    assert relative_error(step(model, private(model, bound), loss, given), expected) < 5e-2
 
 
 def test_t5_shares_its_table_three_ways_and_its_position_bias_across_layers():
