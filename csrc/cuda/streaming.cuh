@@ -119,9 +119,6 @@ __global__ void __launch_bounds__(kThreads, 2)
   const int64_t first = (blockIdx.x - entry.first_block) * kBlockValues;
   T total[kPerThread] = {}, x[kPerThread];
   for (int64_t row = 0; row < rows; ++row) {
-    if (sizeof(S) == 2 && row + kAhead < rows) {
-      Slice<S, kRun>(entry.views[0], row + kAhead, first, entry.width).prefetch();
-    }
     const T factor = factors ? factors[row] : 1;
     if (factor == 0) continue;  // 0 * NaN would poison the sum
     Slice<S, kRun>(entry.views[0], row, first, entry.width).load(x);

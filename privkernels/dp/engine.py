@@ -17,6 +17,7 @@ from ..runtime.ranks import Ranks
 from . import planning, sharding
 from .accounting import Accountant, check_target
 from .clipping import AdaptiveClipping, AutomaticClipping, FlatClipping, PerLayerClipping
+from .compiled.compiler import unwrapped
 from .correlated import mechanism_for
 from .correlation import Plan
 from .errors import PrivacyError
@@ -385,7 +386,7 @@ def _plain(optimizer: Any) -> Any:
 
 
 def _unwrapped(module: nn.Module) -> nn.Module:
-    module = getattr(module, "_orig_mod", module)
+    module = unwrapped(module)
     if not isinstance(module, nn.parallel.DistributedDataParallel):
         return module
     # The optimizer exchanges the clipped sums, so the wrapper has nothing left to do.

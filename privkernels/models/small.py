@@ -3,9 +3,21 @@
 import math
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from .classifier import WORD_BUCKETS, Shape
+
+
+class AveragePool(nn.AdaptiveAvgPool2d):
+    """torch's has no deterministic backward pass on a GPU, which a recorded PD-SGD run needs."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        if not (x.is_cuda and torch.are_deterministic_algorithms_enabled()):
+            return super().forward(x)
+        eyes = (torch.eye(side, dtype=x.dtype, device=x.device) for side in x.shape[-2:])
+        down, across = (F.adaptive_avg_pool1d(eye, self.output_size) for eye in eyes)  # type: ignore[arg-type]
+        return down.T @ x @ across
 
 
 class Squash(nn.Module):
@@ -56,11 +68,11 @@ def cnn(shape: Shape, classes: int) -> nn.Module:
     channels, height, width = shape
     if min(height, width) < 20:
         # Normalising each image's own feature maps does what fitted scaling would, without a leak.
-        features = nn.Conv2d(channels, 32, 5, padding=2), nn.ReLU(), nn.AdaptiveAvgPool2d(4)
+        features = nn.Conv2d(channels, 32, 5, padding=2), nn.ReLU(), AveragePool(4)
         norm = nn.GroupNorm(32, 32, affine=False)
         return nn.Sequential(*features, norm, nn.Flatten(), nn.Linear(512, classes))
     sides = [(side // 2 - 5) // 2 for side in (height, width)]
-    shrink = [nn.AdaptiveAvgPool2d(5)] if max(sides) > 5 else []
+    shrink = [AveragePool(5)] if max(sides) > 5 else []
     return nn.Sequential(
         ChannelsLast(),
         nn.Conv2d(channels, 16, 8, stride=2, padding=3),
@@ -84,7 +96,7 @@ def convnet(shape: Shape, classes: int) -> nn.Module:
         nn.Sequential(nn.Conv2d(a, b, 3, stride, 1, bias=False), nn.BatchNorm2d(b), nn.ReLU())
         for a, b, stride in zip(widths, widths[1:], strides, strict=False)
     ]
-    head = nn.AdaptiveAvgPool2d(2), nn.Flatten(), nn.Linear(4 * widths[-1], classes)
+    head = AveragePool(2), nn.Flatten(), nn.Linear(4 * widths[-1], classes)
     return nn.Sequential(ChannelsLast(), *blocks, *head)
 
 

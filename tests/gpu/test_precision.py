@@ -161,6 +161,7 @@ def quantised(h):
     return h + ((h / scale).round() * scale - h).detach()
 
 
+@pytest.mark.skipif(ON_GPU, reason="where the same calls need not round alike")
 @pytest.mark.parametrize("mix", [quantised, lambda h: h - 0.01 * h.mean(0)])
 def test_mixing_that_is_as_slight_as_half_precisions_rounding_is_refused(mix):
     inner = Net(lambda m, x: m.b(mix(m.a(x)).tanh()), a=nn.Linear(16, 256), b=nn.Linear(256, 64))

@@ -41,7 +41,7 @@ def test_dpsgd_trains_as_on_the_cpu():
 
 
 def test_pdsgd_replays():
-    audit = pk.audit_deniability(train("pdsgd", DEVICE, gamma=1e9)["run"])
+    audit = pk.audit_deniability(train("pdsgd", DEVICE, gamma=1e9, model="cnn")["run"])
     assert audit["verified"]
     assert audit["accepted_steps"]
 
@@ -53,7 +53,7 @@ def test_a_compiled_model_is_exact():
 
 
 def test_hugging_faces_trainer_learns_in_bfloat16_on_padded_batches():
-    hf = pytest.importorskip("transformers")
+    hf = pytest.importorskip("transformers", "5.27")
     config = hf.GPT2Config(vocab_size=64, n_positions=256, n_embd=128, n_head=2, n_layer=2)
     texts = [torch.arange(length) % 7 + 1 for length in range(128, 256)]
 

@@ -229,9 +229,10 @@ def check_conv(geometry, channels, filters, image, dtype, layout):
     x, g = relaid(x, layout), relaid(g, layout)
     x[0] = torch.nan  # must not reach the examples after it
     assert_near(layers.backend(x).conv_grads(x, g, geometry)[1:], expected[1:], accuracy(dtype))
-    assert_near(
-        layers.backend(x).conv_sq_norm(x, g, geometry)[1:], sq(expected)[1:], accuracy(dtype)
-    )
+    norms, exact = layers.backend(x).conv_sq_norm(x, g, geometry)[1:], sq(expected)[1:]
+    steps = g[0, 0].numel() // 16 if x.is_cuda and g[0, 0].numel() > 256 else 0
+    # A GPU's norm includes 2^-23 for each step of a long sum, so that it is never understated.
+    assert_near(norms, exact * (1 + steps * 2.0**-23), accuracy(dtype))
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)

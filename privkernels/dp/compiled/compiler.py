@@ -19,6 +19,18 @@ if TYPE_CHECKING:
     from ..private_model import PrivateModel
 
 OLDEST_TORCH = "2.14"
+TOO_OLD = f"a private model needs torch {OLDEST_TORCH} or later for it"
+
+
+def unwrapped(module: torch.nn.Module) -> torch.nn.Module:
+    """The module inside a wrapper such as torch.compile's."""
+    inner = getattr(module, "_orig_mod", module)
+    if "dynamo_ctx" in vars(module) and torch.__version__ < OLDEST_TORCH:
+        # There dynamo may trace the class's forward, and go past the private one.
+        module.forward = inner.__call__
+        name = type(inner).__name__
+        warnings.warn(f"{name} trains without torch.compile: {TOO_OLD}", stacklevel=4)
+    return inner
 
 
 class Compiler:
@@ -84,7 +96,7 @@ class Compiler:
         if recorder is None or (self._model.loop.check.replaying and recorder.ledger.rows == 1):
             return None
         if torch.__version__ < OLDEST_TORCH:
-            return self.give_up(f"a private model needs torch {OLDEST_TORCH} or later for it")
+            return self.give_up(TOO_OLD)
         from .backend import Callback, obstacle
 
         if reason := obstacle(callback, recorder):

@@ -19,8 +19,6 @@ RUNS = ((0, 2, 5), (1, 3, 5), (1, 4, 6))
 SPARED = (2, 0)
 
 
-# On a GPU these add their terms in any order, or group the rows by their lengths.
-_UNREPEATABLE = ("scatter", "index_add", "index_put", "index_reduce", "sparse", "_pack_padded")
 SINGLE, HALF = 2e-5, 2e-2
 
 
@@ -115,9 +113,9 @@ class Watcher(Interceptor):
         if self.calls is not None and self.plan.half_precision:
             given = operands(*args, *(kwargs or {}).values())
             shapes = [None if tensor.is_nested else tensor.shape for tensor in given]
-            name = name_of(func)
-            ends = any(part in name for part in _UNREPEATABLE)
-            self.calls = None if ends else hash((self.calls, name, *shapes))
+            # On an H200, the same calls of GPT-2 on 1,024 tokens did not round alike.
+            repeats = all(tensor.is_cpu for tensor in given) and "pack_padded" not in name_of(func)
+            self.calls = hash((self.calls, name_of(func), *shapes)) if repeats else None
         return super().__torch_function__(func, types, args, kwargs)
 
     def consume(self, key: Key, args: Any, kwargs: Any, tensors: list[Tensor]) -> Any:
