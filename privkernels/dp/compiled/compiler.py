@@ -19,17 +19,21 @@ if TYPE_CHECKING:
     from ..private_model import PrivateModel
 
 OLDEST_TORCH = "2.14"
-TOO_OLD = f"a private model needs torch {OLDEST_TORCH} or later for it"
+
+
+def _too_old() -> str | None:
+    old = torch.__version__ < OLDEST_TORCH
+    return f"a private model needs torch {OLDEST_TORCH} or later for it" if old else None
 
 
 def unwrapped(module: torch.nn.Module) -> torch.nn.Module:
     """The module inside a wrapper such as torch.compile's."""
     inner = getattr(module, "_orig_mod", module)
-    if "dynamo_ctx" in vars(module) and torch.__version__ < OLDEST_TORCH:
+    if "dynamo_ctx" in vars(module) and (reason := _too_old()):
         # There dynamo may trace the class's forward, and go past the private one.
         module.forward = inner.__call__
         name = type(inner).__name__
-        warnings.warn(f"{name} trains without torch.compile: {TOO_OLD}", stacklevel=4)
+        warnings.warn(f"{name} trains without torch.compile: {reason}", stacklevel=4)
     return inner
 
 
@@ -95,8 +99,8 @@ class Compiler:
         recorder = None if self.given_up else current_recorder()
         if recorder is None or (self._model.loop.check.replaying and recorder.ledger.rows == 1):
             return None
-        if torch.__version__ < OLDEST_TORCH:
-            return self.give_up(TOO_OLD)
+        if reason := _too_old():
+            return self.give_up(reason)
         from .backend import Callback, obstacle
 
         if reason := obstacle(callback, recorder):
