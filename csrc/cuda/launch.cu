@@ -64,7 +64,7 @@ void with_companion(bool same, Body body) {
 void launch_row_sums(int device, uintptr_t stream, uintptr_t table, int64_t blocks, int64_t rows,
                      const std::vector<int>& dtypes, uintptr_t partial) {
   const DeviceGuard guard(device);
-  // Thirty-two rows share a block's reads of the seed, if that leaves enough blocks to fill the chip.
+  // 32 rows share a block's reads of the seed, if that leaves enough blocks to fill the chip.
   const int64_t bands = std::max((rows + 31) / 32, std::min(rows, 2048 / blocks));
   const dim3 grid(blocks, std::min<int64_t>(bands, 65535));
   double* out = reinterpret_cast<double*>(partial);
