@@ -17,9 +17,11 @@ import privkernels as pk
 from privkernels.dp.accounting import Accountant
 
 
-def start(model=None, sigma=1.0):
+def start(model=None, sigma=1.0, **options):
     engine = pk.PrivacyEngine(accountant="rdp")
-    return engine, make_private(model or mlp(), table(), 8, engine=engine, noise_multiplier=sigma)
+    return engine, make_private(
+        model or mlp(), table(), 8, engine=engine, noise_multiplier=sigma, **options
+    )
 
 
 def saved(optimizer):
@@ -110,8 +112,9 @@ def test_an_engine_is_pickled_with_its_budget_and_lets_models_go():
     assert (len(engine.accountant), len(twin.accountant)) == (5, 6)
 
 
+@pytest.mark.filterwarnings("ignore:noise_generator is seeded")
 def test_zero_gradients_are_noised_and_charged():
-    engine, made = start()
+    engine, made = start(noise_generator=pk.NoiseStream(0))  # noise on a grid is now and then 0
     assert epoch(*made, lambda m, x, y: 0 * classify(m, x, y)).all()
     assert engine.accountant.history == [(1, 1 / 3, 3)]
 
