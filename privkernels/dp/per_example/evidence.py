@@ -113,7 +113,7 @@ class Watcher(Interceptor):
         if self.calls is not None and self.plan.half_precision:
             given = operands(*args, *(kwargs or {}).values())
             shapes = [None if tensor.is_nested else tensor.shape for tensor in given]
-            # On an H200, the same calls of GPT-2 on 1,024 tokens did not round alike.
+            # Not on a GPU, where GPT-2 on 1,024 tokens was taken for a model that mixes.
             repeats = all(tensor.is_cpu for tensor in given) and "pack_padded" not in name_of(func)
             self.calls = hash((self.calls, name_of(func), *shapes)) if repeats else None
         return super().__torch_function__(func, types, args, kwargs)
