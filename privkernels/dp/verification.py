@@ -17,6 +17,7 @@ from .loop.trace import Trace
 from .per_example.arithmetic import true_float32
 from .per_example.divisors import settle
 from .per_example.passes import parameter_gradients
+from .per_example.precision import HALVES
 from .per_example.terms import Term
 from .per_example.trees import map_leaves, tensors
 from .per_example.units import Gradients
@@ -178,6 +179,7 @@ def verify(
         reports[name].error = (sums.get(parameter, 0) - truth).norm().item() / size
     error = sum(report.error**2 for report in reports.values()) ** 0.5
     dtypes = {p.dtype for p in names}
+    rough = rough or not dtypes.isdisjoint(HALVES)
     return Verification(
         error, 5e-2 if rough else 1e-3 if torch.float32 in dtypes else 1e-6, reports
     )

@@ -226,7 +226,7 @@ class Rewriter(TorchFunctionMode):
             return self._consume(func, tuple(sorted(roots)), args, kwargs, given)
         if func is F.dropout and args[0].is_cpu and kwargs["training"] and 0 < kwargs["p"] < 1:
             return self._dropout(args[0], float(kwargs["p"]), kwargs["inplace"])
-        if func in divisors.DIVISIONS or may_average(name_of(func)) or "reduction" in kwargs:
+        if may_average(name_of(func)) or "reduction" in kwargs:
             with self:
                 args, kwargs = widened(name_of(func), args, kwargs)
         result = func(*args, **kwargs)

@@ -24,7 +24,8 @@ def arrivals(losses: list[Tensor]) -> Iterator[Arrivals]:
 
     def note(place: int, grads: Any) -> None:
         with torch._C.DisableTorchFunction():
-            for grad in [g for g in grads if g is not None and g.dtype in HALVES and g.numel()][:1]:
+            halves = (g for g in grads if g is not None and g.dtype in HALVES and g.numel())
+            if (grad := next(halves, None)) is not None:
                 sizes = grad.detach().flatten().float().abs()
                 found[place] = grad.dtype, torch.stack([sizes[0], sizes.mean(), sizes.max()])
 
