@@ -90,6 +90,14 @@ def _quicker_interpreter():
 @pytest.fixture(autouse=True, scope="session")
 def _keys_apart(tmp_path_factory):
     os.environ["PRIVKERNELS_KEYS"] = str(tmp_path_factory.mktemp("keys"))
+    os.environ["XDG_STATE_HOME"] = str(tmp_path_factory.mktemp("state"))
+
+
+@pytest.fixture(autouse=True)
+def _own_machine(tmp_path_factory, monkeypatch, request):
+    """Seeded tests train equal weights, whose spending one machine would remember."""
+    folder = tmp_path_factory.getbasetemp() / "machines" / str(hash(request.node.nodeid))
+    monkeypatch.setenv("XDG_STATE_HOME", str(folder))
 
 
 @pytest.fixture

@@ -77,8 +77,7 @@ class BinSampler(PoissonSampler):
 
 def key_folder() -> Path:
     """Apart from any output folder, which may be uploaded."""
-    state = os.environ.get("XDG_STATE_HOME") or Path.home() / ".local/state"
-    return Path(os.environ.get("PRIVKERNELS_KEYS") or Path(state, "privkernels", "keys"))
+    return Path(os.environ.get("PRIVKERNELS_KEYS") or storage.state_folder() / "keys")
 
 
 class CorrelatedMechanism(Mechanism):

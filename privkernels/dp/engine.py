@@ -23,8 +23,9 @@ from .correlation import Plan
 from .errors import PrivacyError
 from .loader import PrivateLoader, make_sampler, plain_loader
 from .mechanism import unsampled_sensitivity
-from .optimizer import DPOptimizer, is_sharded, ledger_for
+from .optimizer import DPOptimizer, is_sharded
 from .sampling import PoissonSampler
+from .spending import ledger_for
 from .stand_in import to_standard_module as to_standard_module  # named by 0.1.0's pickles
 from .statement import statement
 from .validator import ModuleValidator
@@ -82,6 +83,8 @@ class PrivacyEngine:
         augmentation_multiplicity: int = 1,
         units: Any = None,
         rows_per_unit: int = 1,
+        other_people: bool = False,
+        trust_loop: bool = False,
         _plan: Plan | None = None,
         **clipping_options: float,
     ) -> tuple[Any, ...]:
@@ -110,6 +113,10 @@ class PrivacyEngine:
                 The loader's batch_size then counts units.
             rows_per_unit: Each sampled unit gives up to this many of its rows, drawn secretly.
                 Their gradients are averaged, and clipped once.
+            other_people: The module's earlier private steps were on other people's data, so their
+                ε does not count.
+            trust_loop: Goes on where the loop cannot be checked, on your word that no row's loss
+                depends on another row. The statement records it.
             **clipping_options: Those of automatic or adaptive clipping: see docs/engine.md.
 
         Returns:
@@ -155,8 +162,15 @@ class PrivacyEngine:
         if not is_sharded(inner):
             ranks.copy_first_([*inner.parameters(), *inner.buffers()])
         private = DPOptimizer(
-            optimizer, inner, mechanism, loss_reduction=loss_reduction, batch_first=batch_first
+            optimizer,
+            inner,
+            mechanism,
+            other_people=other_people,
+            loss_reduction=loss_reduction,
+            batch_first=batch_first,
         )
+        if trust_loop:
+            mechanism.note("trusted")
         streams = root._child("sampling"), root._child(f"augmentation {ranks.rank}")
         loader = PrivateLoader(source, mechanism.sampler, *streams)
         loader.device = device

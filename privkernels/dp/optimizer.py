@@ -1,6 +1,5 @@
 """Wraps an optimizer so that it steps on what the mechanism releases."""
 
-import json
 import weakref
 from collections import deque
 from collections.abc import Callable
@@ -12,6 +11,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
+from . import spending
 from .accounting import Accountant
 from .clipping import AutomaticClipping, FlatClipping
 from .compiled.frames import uncompiled
@@ -23,60 +23,10 @@ from .private_model import PrivateModel
 from .randomness import refuse_capture
 from .stand_in import to_standard_module
 
-# Among the first group's settings, since every way of saving an optimizer keeps those.
-SPENT = "privacy_spent"
-
-# The ledger under which each trained module and each wrapped optimizer last took a step.
-_LEDGERS: "weakref.WeakKeyDictionary[Any, Accountant]" = weakref.WeakKeyDictionary()
-
 
 def is_sharded(module: nn.Module) -> bool:
     """Asked without importing FSDP, which takes a second."""
     return any(type(part).__name__.startswith("FSDP") for part in module.modules())
-
-
-def _innermost(optimizer: Any) -> Optimizer:
-    """Accelerate, among others, wraps an optimizer under this name."""
-    inner = getattr(optimizer, "optimizer", None)
-    return _innermost(inner) if isinstance(inner, Optimizer) else optimizer
-
-
-def inherit_spending(accountant: Accountant, *parts: nn.Module | Optimizer) -> None:
-    """Charges `accountant` with the private steps that these have behind them."""
-    for ledger in {
-        id(each): each for each in map(_LEDGERS.get, parts) if each is not None
-    }.values():
-        accountant.load_state_dict(ledger.state_dict())
-
-
-def _load_spending(accountant: Accountant, groups: list[dict[str, Any]]) -> dict[str, Any]:
-    """Returns the saved ledger."""
-    saved: dict[str, Any] = {}
-    for group in groups:
-        if SPENT in group:
-            accountant.load_state_dict(saved := json.loads(group[SPENT]))
-    return saved
-
-
-def ledger_for(accountant: Accountant, part: nn.Module | Optimizer) -> dict[str, Any]:
-    """Its state, with the position of this part's own run, since several may spend from it."""
-    state = accountant.state_dict()
-    if accountant.runs:
-        own = (each._mechanism.position for each in accountant.optimizers if each._serves(part))
-        state["position"] = next(own, None)
-    return state
-
-
-def _save_spending(optimizer: Optimizer, state: dict[str, Any]) -> None:
-    _LEDGERS[optimizer].saving()
-    state["param_groups"][0][SPENT] = json.dumps(ledger_for(_LEDGERS[optimizer], optimizer))
-
-
-def _resume(private: "weakref.ref[DPOptimizer]", optimizer: Optimizer, state: Any) -> None:
-    """Before any load, through the wrapper or not."""
-    saved = _load_spending(_LEDGERS[optimizer], state["param_groups"])
-    if (wrapper := private()) is not None and not wrapper._model.released:
-        wrapper._resumed(saved)
 
 
 def _refuse_other_optimizer(private: "weakref.ref[DPOptimizer]", other: Any, *_: Any) -> None:
@@ -101,16 +51,19 @@ class DPOptimizer(Optimizer):
     _step_supports_amp_scaling = True  # GradScaler must neither unscale nor skip
 
     def __init__(
-        self, optimizer: Optimizer, module: nn.Module, mechanism: Mechanism, **model_options: Any
+        self,
+        optimizer: Optimizer,
+        module: nn.Module,
+        mechanism: Mechanism,
+        *,
+        other_people: bool = False,
+        **model_options: Any,
     ) -> None:
         self.original_optimizer, self._mechanism = optimizer, mechanism
         self._skips: deque[bool] = deque()
         self._step_hooks: list[Callable[[DPOptimizer], Any]] = []
         self._watch: Callable[[], Any] | None = None
-        inherit_spending(mechanism.accountant, _innermost(optimizer), *module.modules())
-        saved = _load_spending(mechanism.accountant, optimizer.param_groups)
-        if _innermost(optimizer) not in _LEDGERS:  # or an earlier wrapper has gone on from there
-            mechanism.resume(saved)
+        spending.begin(mechanism, module, optimizer, other_people=other_people)
         kind = PrivateModel
         if is_sharded(module):
             from .sharded import ShardedModel as kind  # type: ignore[assignment]
@@ -126,19 +79,13 @@ class DPOptimizer(Optimizer):
         mechanism.on_backward = self._after_backward
         self._signed: list[Tensor] = []
         self._charge_to(mechanism.accountant)
-        if hasattr(inner := _innermost(optimizer), "_optimizer_state_dict_post_hooks"):
-            inner.register_state_dict_post_hook(_save_spending)
-            inner.register_load_state_dict_pre_hook(partial(_resume, weakref.ref(self)))
+        spending.keep_in_state(optimizer, self._resumed)
 
     def _charge_to(self, accountant: Accountant) -> None:
-        """Also notes it for the modules that hold trained parameters, and those around them, which
-        are what is left when an adapter is merged."""
         accountant.protect(self._mechanism.unit)
         accountant.optimizers.add(self)
         self._mechanism.accountant, self._signed = accountant, self._model.parameters
-        parts = self._model.module.modules()
-        trained = [m for m in parts if any(p.requires_grad for p in m.parameters())]
-        _LEDGERS.update(dict.fromkeys([_innermost(self.original_optimizer), *trained], accountant))
+        spending.follow(accountant, self._model.module, self.original_optimizer)
 
     def __getattr__(self, name: str) -> Any:
         """defaults and the hook tables are the wrapped optimizer's."""
@@ -189,19 +136,21 @@ class DPOptimizer(Optimizer):
     def state_dict(self) -> dict[str, Any]:
         self._mechanism.doubts.check(wait=True)
         state = self.original_optimizer.state_dict()
-        _save_spending(_innermost(self.original_optimizer), state)
+        spending.save(spending.innermost(self.original_optimizer), state)
         return state
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        _load_spending(self._mechanism.accountant, state_dict["param_groups"])
+        spending.load(self._mechanism.accountant, state_dict["param_groups"])
         self.original_optimizer.load_state_dict(state_dict)
 
     def _serves(self, part: nn.Module | Optimizer) -> bool:
-        own = self._model.module, _innermost(self.original_optimizer)
+        own = self._model.module, spending.innermost(self.original_optimizer)
         return any(part is each for each in own) and not self._model.released
 
     def _resumed(self, ledger: dict[str, Any]) -> None:
         """Even a seeded run must not replay its first steps' noise."""
+        if self._model.released:
+            return
         mechanism = self._mechanism
         mechanism.resume(ledger)
         if steps := len(mechanism.accountant):

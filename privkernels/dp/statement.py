@@ -6,6 +6,10 @@ from .accounting import Accountant
 
 UNITS = {"row": "one row of the data set", "person": "one unit, with all its rows"}
 CAVEATS = {
+    "trusted": (
+        "The run was started with trust_loop=True. What the engine could not check rests on its "
+        "author's word."
+    ),
     "identity": (
         "Some batches reached the model without their identity (they were tokenised in the loop, "
         "went through NumPy, or came from elsewhere). They were matched to the draws by size, and "
@@ -81,8 +85,7 @@ def statement(accountant: Accountant, delta: float) -> str:
         "the initial weights, the settings, any preprocessing and any evaluation data.",
         "Nothing else that the loop computes from the data is shown or acted on: no loss, no batch "
         "size, no refusal. Other runs on the same data, as for tuning, spend their own ε.",
-        "Each unit's gradient depends on its own rows alone. That was checked on some steps; the "
-        "check cannot see a Python number computed from a batch.",
+        "Each unit's gradient depends on its own rows alone. That was checked on some steps.",
         *([CORRELATED] if accountant.runs else []),
         *(text for name, text in CAVEATS.items() if name in accountant.caveats),
     ]

@@ -16,8 +16,8 @@ from torch.utils.data import DataLoader, IterableDataset
 from ..dp import PrivacyEngine, PrivacyError, accounting, composition, planning
 from ..dp.correlation import Plan
 from ..dp.loader import PrivateLoader, options_of, refuse_seeded
-from ..dp.optimizer import inherit_spending
 from ..dp.sampling import PoissonSampler, Units
+from ..dp.spending import inherit_spending
 from ..dp.stand_in import to_standard_module
 from ..ops.noise import NoiseStream
 from ..runtime.ranks import Ranks

@@ -20,6 +20,11 @@ FORMAT_VERSION = 1
 PARTIAL = ".partial"
 
 
+def state_folder() -> Path:
+    """For what this machine remembers of its runs."""
+    return Path(os.environ.get("XDG_STATE_HOME") or Path.home() / ".local/state", "privkernels")
+
+
 @contextlib.contextmanager
 def replacing(path: Path, mode: int = 0o644) -> Iterator[IO[bytes]]:
     """A reader sees the old file or the new one, never a part."""

@@ -43,6 +43,8 @@ class RunConfig:
     schema: str | None = None
     """A manifest of what is public about the data, such as its size, classes and ranges. What it
     lacks is learnt, in a private run with noise. `privkernels describe` drafts one."""
+    columns: str | None = None
+    """Names for the columns of a file that has no header, separated by commas."""
     encoding: str | None = None
     """Of a text file that is not UTF-8, such as cp1252."""
     multiline: Literal["yes", "no"] | None = None

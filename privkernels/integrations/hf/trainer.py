@@ -15,8 +15,8 @@ from transformers import Trainer, TrainerCallback
 from transformers.trainer_utils import get_last_checkpoint
 
 from ...dp import PrivacyEngine, PrivacyError
-from ...dp.optimizer import inherit_spending
 from ...dp.sharding import local
+from ...dp.spending import inherit_spending
 from ...runtime.ranks import Ranks
 from .. import records
 from ..privacy import Privacy
