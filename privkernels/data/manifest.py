@@ -12,6 +12,8 @@ Label = int | str
 Rule = str | dict[str, list[Any]]
 
 VERSION = 1
+REVISION = 1
+SINCE_REVISION_1 = ("revision",)
 LARGEST_FILE = 2**26
 MOST_CLASSES = 100_000
 TASKS = ("classify", "multilabel", "regress", "language")
@@ -44,6 +46,7 @@ class Manifest:
     images: str | None = None
     spent: dict[str, Any] | None = None  # by `describe`: mu, delta, and the unit that it protects
     version: int = VERSION  # 0 reads a table as the runs of format 1 did
+    revision: int = REVISION  # of the readers: a run keeps the units and split it began with
 
     def but(self, **changes: Any) -> "Manifest":
         return dataclasses.replace(self, **changes)
@@ -54,10 +57,14 @@ class Manifest:
 
     def content(self) -> dict[str, Any]:
         content = dataclasses.asdict(self)
+        if not self.revision:  # a resumed run compares this with what it stored
+            content = {k: v for k, v in content.items() if k not in SINCE_REVISION_1}
         return {"manifest": content.pop("version"), **content}
 
     @classmethod
     def of(cls, content: dict[str, Any]) -> "Manifest":
+        """As a run stored it."""
+        content = {"revision": 0, **content}
         return cls(**{"version" if k == "manifest" else k: v for k, v in content.items()})
 
 
@@ -99,7 +106,7 @@ def _valid_setting(name: str, value: Any) -> bool:
             return _valid_rule({"range": value})
         case ("spent", {"mu": int() | float() as mu, "delta": int() | float() as delta}):
             return 0 <= mu < math.inf and 0 <= delta < 1 and "unit" in value
-        case ("columns", dict()) | ("manifest", 1):
+        case ("columns", dict()) | ("manifest", 1) | ("revision", int()):
             return True
     return False
 
@@ -117,7 +124,7 @@ def checked(content: Any, where: object) -> Manifest:
     for name, rule in content.get("columns", {}).items():
         if not _valid_rule(rule):
             raise ValueError(f"{where}: the rule for {name} must be {RULES}")
-    return Manifest.of(content)
+    return Manifest.of(content).but(revision=REVISION)
 
 
 def read(path: str) -> Manifest:

@@ -9,16 +9,14 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
-import pyarrow as pa
-import pyarrow.compute as pc
 
 from . import spill
 from .examples import Examples, Problem, Units, check_framing
+from .ids import units_of
 from .labels import Labels
-from .lazy import scrambled
-from .manifest import Manifest
+from .manifest import REVISION, Manifest
 from .statistics import EXACT, NOBODY, Statistics
-from .tables.cells import Cells, flags
+from .tables.cells import Cells
 
 
 @dataclass(frozen=True)
@@ -31,18 +29,6 @@ class Options:
     image_size: int = 32
     text_column: str | None = None
     text_model: bool = False
-
-
-def units_of(cells: Cells) -> tuple[np.ndarray, np.ndarray]:
-    """A digest of each distinct id, and whether it is one. A person who was split in two would be
-    protected less, so case, spaces, leading zeros and a spreadsheet's .0 make no difference."""
-    keys = pc.replace_substring_regex(cells.keys, r"^0*(\d+?)(\.0+(e0)?)?$", r"\1")
-    blanks = pa.array(["", "nan", "null", "n/a", "#n/a", "<na>"], keys.type)
-    ends = np.r_[0, pc.binary_length(keys).to_numpy().cumsum()]
-    letters = np.frombuffer(keys.buffers()[2] or b"", np.uint8)[: ends[-1]]
-    places = np.arange(1, len(letters) + 1) - np.repeat(ends[:-1], np.diff(ends))
-    sums = np.r_[np.uint64(0), scrambled((places << 8 | letters).view(np.uint64)).cumsum()]
-    return np.diff(sums[ends]), ~flags(pc.is_in(keys, blanks))
 
 
 @dataclass(kw_only=True)
@@ -58,11 +44,14 @@ class Source(ABC):
 
     def __post_init__(self) -> None:
         check_framing(self.where, self.problems, len(self))
+        self._find_units(REVISION)
+
+    def _find_units(self, revision: int) -> None:
         self._digests: np.ndarray | None = None
         self._named: np.ndarray | None = None
         self.units: np.ndarray | None = None
         if self.ids is not None:
-            digests, named = units_of(self.ids)
+            digests, named = units_of(self.ids, revision)
             self._digests, self._named = digests[self.ids.codes], named[self.ids.codes]
             # A row without an id may be anyone's, so it counts in no statistic.
             self.units = np.where(named, Units.of(digests).codes, NOBODY)[self.ids.codes]
@@ -189,6 +178,8 @@ class Source(ABC):
     def examples(self, manifest: Manifest, *, lenient: bool = True) -> Examples:
         """Those that can be used, with the others as its problems. Unless `lenient`, a class that
         the manifest lacks is an error."""
+        if manifest.revision != REVISION:
+            self._find_units(manifest.revision)
         y, usable = np.zeros(len(self), np.int64), np.ones(len(self), bool)
         causes = dict(self.unusable())
         usable[[*causes]] = False

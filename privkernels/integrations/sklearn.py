@@ -12,10 +12,10 @@ from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import check_array, check_is_fitted, validate_data
 
 from ..data import manifest as manifests
-from ..data.examples import Units
+from ..data.ids import number_units
 from ..data.labels import Labels
 from ..data.manifest import Manifest
-from ..data.source import Options, units_of
+from ..data.source import Options
 from ..data.tables.cells import Cells
 from ..data.tables.table import from_python, typed
 from ..data.tabular import Tabular
@@ -88,7 +88,7 @@ class _Private(BaseEstimator):
                 f"{'needs those ids as' if found.unit else 'takes no'} groups"
             )
         if groups is not None:
-            size = Units.of(units_of(Cells(typed(list(groups))))[0]).size
+            size = int(number_units(groups).max()) + 1
         return found.but(task=self._task, size=found.size or size, rows=found.rows or rows)
 
     def _fit(self, X: Any, y: np.ndarray, groups: Any, **declared: Any) -> Manifest:

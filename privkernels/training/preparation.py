@@ -66,7 +66,8 @@ class Prepared:
         names = ("label", "decimal", "classes", "class_names", "images")
         known = {name: settings.get(name) for name in names}
         columns = settings.get("columns", {})
-        return cls(Manifest(**known, task="classify", columns=columns, multiline=True, version=0))
+        manifest = Manifest(**known, task="classify", columns=columns, multiline=True)
+        return cls(manifest.but(version=0, revision=0))
 
 
 def budget_of(config: PrivateConfig) -> float:

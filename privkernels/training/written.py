@@ -10,12 +10,12 @@ import torch
 from ..data import corpus, reading
 from ..data.corpus import Corpus, Framed
 from ..data.examples import Examples, Units
+from ..data.ids import number_units
 from ..data.manifest import Manifest
-from ..data.source import Options, units_of
+from ..data.source import Options
 from ..data.statistics import Statistics
 from ..data.tables import files
-from ..data.tables.cells import Cells, normal
-from ..data.tables.table import typed
+from ..data.tables.cells import normal
 from ..models import language
 from ..models.chat_format import ChatFormat
 from ..runtime.deferred import deferring
@@ -38,8 +38,9 @@ def _is_labelled(framed: Framed, manifest: Manifest) -> bool:
         return TrainConfig.label in framed.header
     has, owners = [TrainConfig.label in own for own in framed.fields], np.arange(len(framed.fields))
     if manifest.unit and has:
-        ids = Cells(typed([own.get(normal(manifest.unit)) for own in framed.fields]))
-        owners = Units.of(units_of(ids)[0]).codes[ids.codes]
+        owners = Units.of(
+            number_units(own.get(normal(manifest.unit)) for own in framed.fields)
+        ).codes
     share = (np.bincount(owners, has) / np.bincount(owners)).mean() if has else 0
     if 0.25 <= share <= 0.5:
         raise ValueError(f"{framed.where}: some records have a label and some none: give --task")

@@ -90,9 +90,8 @@ def find_header(candidates: Sequence[Sequence[Any]], wanted: Sequence[str]) -> i
 
 def _text(value: Any) -> str | None:
     if isinstance(value, float):  # with an exponent, its point cannot be taken for a separator
-        return (
-            f"{value!r}e0" if repr(value)[-4:-3] == "." and "e" not in repr(value) else repr(value)
-        )
+        text = repr(float(value))  # NumPy's own would name its type
+        return f"{text}e0" if text[-4:-3] == "." and "e" not in text else text
     if isinstance(value, list | tuple | np.ndarray):
         return ";".join(str(item) for item in value)
     return None if value is None else str(value)
