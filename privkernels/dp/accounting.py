@@ -1,12 +1,15 @@
 """The ledger of what was spent, and the public calculators of ε and of the noise."""
 
 import copy
+import itertools
 import math
 import os
 import warnings
 import weakref
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
+from dataclasses import asdict
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from ..ops import _checks as check
@@ -20,13 +23,19 @@ from .composition import (
     checked_probability,
     epsilon_of,
     joint_epsilon,
+    joint_losses,
     parts_of,
+    renyi_epsilon,
     totals_of,
+    unamplified,
 )
 from .correlation import Plan
 from .errors import PrivacyError
+from .preparation import Preparation, _renyi_curve, _total
 
 ACCOUNTANTS = ("pld", "rdp")
+# For so many runs, ε takes a unit as trained on or held out. Older ones charge it as both.
+MOST_SPLITS = 3
 
 
 def accountant_name(name: str) -> str:
@@ -53,14 +62,24 @@ class CorrelatedRun(NamedTuple):
         return Release(self.plan.sigma, self.plan.correlation, tuple(sorted(joined)))
 
 
+class Prepared(NamedTuple):
+    """What a trainer's run released besides its steps."""
+
+    preparation: Preparation
+    scores: float  # the μ that a unit pays in place of the steps, if it was held out
+
+
 class Accountant:
     """The ledger of what was spent. `history` lists (noise multiplier, sample rate, steps) for the
-    steps with independent noise. Those with correlated noise are in `runs`."""
+    steps with independent noise. Those with correlated noise are in `runs`, and what the trainers
+    released besides their steps is in `prepared`."""
 
     def __init__(self, mechanism: str = "pld") -> None:
         self._mechanism = accountant_name(mechanism)
         self.history = []
         self.runs: dict[str, CorrelatedRun] = {}
+        self.prepared: dict[str, Prepared] = {}
+        self.journal: Path | None = None  # where steps are noted before their weights are saved
         self.position: dict[str, Any] | None = None  # of the latest correlated step, for resuming
         self.unit: str | None = None  # "row" or "person"
         self.caveats: set[str] = set()
@@ -72,10 +91,10 @@ class Accountant:
 
     @property
     def history(self) -> list[Entry]:
-        if self.runs:
+        if self.runs or self.prepared:
             warnings.warn(
-                "history leaves out the steps with correlated noise, so an ε from it is too small: "
-                "use state_dict() and load_state_dict()",
+                "history leaves out the steps with correlated noise and a trainer's preparation, "
+                "so an ε from it is too small: use state_dict() and load_state_dict()",
                 stacklevel=2,
             )
         return self._history
@@ -100,6 +119,39 @@ class Accountant:
         spans = (span for run in self.runs.values() for span in run.spans.values())
         return sum(steps for *_, steps in self._history) + sum(end - first for first, end in spans)
 
+    def has_spent(self) -> bool:
+        return bool(len(self) or self.prepared)
+
+    def has_inherited(self) -> bool:
+        return bool(self._inherited or self.prepared) or len(self.runs) > 1
+
+    def charge_run(
+        self, name: str, plan: Plan, steps: int, preparation: Preparation, scores: float = 0.0
+    ) -> None:
+        """Charges a trainer's run up to `steps`, as far as it is not yet charged under `name`.
+
+        `scores` is the μ of what a unit releases if it is held out, and so not trained on.
+        """
+        if plan.correlation:
+            self.cover(name, plan, name, 0, steps)
+        elif steps:
+            self._add_signed(name, totals_of([(plan.sigma, plan.rate, steps)]))
+        if preparation or scores:
+            self._add_prepared(name, Prepared(preparation, scores))
+
+    def _add_signed(self, name: str, steps: Counter[tuple[float, float]]) -> None:
+        counted = self._signed().get(name, Counter())
+        for setting, count in (new := steps - counted).items():
+            self._append(*setting, count)
+        if name != self.name:
+            self._inherited[name] = counted + new
+
+    def _add_prepared(self, name: str, new: Prepared) -> None:
+        """A run only ever adds to what it has released."""
+        known = self.prepared.get(name, new)
+        larger = max(known.preparation, new.preparation, key=lambda p: (p.later, len(p.trials)))
+        self.prepared[name] = Prepared(larger, max(known.scores, new.scores))
+
     def cover(self, run: str, plan: Plan, span: str, first: int, end: int) -> None:
         """Charges these steps of a correlated run, if they are not yet charged."""
         spans = self.runs.setdefault(run, CorrelatedRun(plan, {})).spans
@@ -115,7 +167,7 @@ class Accountant:
 
     def protect(self, unit: str | None) -> None:
         """An ε for rows says nothing of people, nor the reverse, so the two do not add up."""
-        if unit and len(self) and self.unit not in (None, unit):
+        if unit and self.has_spent() and self.unit not in (None, unit):
             raise _other_unit(self.unit, unit)
         self.unit = unit or self.unit
 
@@ -131,12 +183,52 @@ class Accountant:
 
     def get_epsilon(self, delta: float) -> float:
         self.check_models()
+        if self.prepared:
+            return self.epsilon_with((), (), checked_delta("delta", delta))
         history, releases = self.parts()
         delta, (run, *others) = checked_delta("delta", delta), self.runs.values() or [None]
         if run and not others and (ahead := self._ahead(run)):
             soon = joint_epsilon(history, releases, delta, self._mechanism, bins.QUICK)
             return min(soon, joint_epsilon(history, ahead, delta, self._mechanism))
         return joint_epsilon(history, releases, delta, self._mechanism)
+
+    def epsilon_with(
+        self, history: tuple[Entry, ...], releases: tuple[Release, ...], delta: float
+    ) -> float:
+        """ε, if these were charged too."""
+        if not self.prepared:
+            own, runs = self.parts()
+            return joint_epsilon(own + history, runs + releases, delta, self._mechanism)
+        # No count depends on anything before it, so they are one release that comes first.
+        each = [own.preparation for own in self.prepared.values()]
+        first = Preparation(
+            first=math.hypot(*(own.first for own in each)),
+            delta=sum(own.delta for own in each),
+            order=each[0].order,
+        )
+        return max(
+            _after_counts(first, own + history, runs + releases, delta, self._mechanism)
+            for own, runs in map(self._after_first, self._splits())
+        )
+
+    def _splits(self) -> list[tuple[str, ...]]:
+        """Each set of runs from which one unit may have been held out."""
+        names = [name for name, own in self.prepared.items() if own.scores][-MOST_SPLITS:]
+        sizes = range(len(names) + 1)
+        return [split for size in sizes for split in itertools.combinations(names, size)]
+
+    def _after_first(
+        self, held_out: tuple[str, ...]
+    ) -> tuple[tuple[Entry, ...], tuple[Release, ...]]:
+        """All that such a unit pays but for the counts."""
+        steps, signed, either = totals_of(self._history), self._signed(), self._splits()[-1]
+        for name, (spent, scores) in self.prepared.items():
+            if name in held_out:
+                steps -= signed.get(name, Counter())
+            mu = math.hypot(spent.later, scores * (name in held_out or name not in either))
+            steps += totals_of((*spent.entries(mu), *spent.trials))
+        runs = (run.release() for name, run in self.runs.items() if name not in held_out)
+        return tuple((*setting, count) for setting, count in steps.items()), tuple(runs)
 
     @staticmethod
     def _ahead(run: CorrelatedRun) -> tuple[Release, ...]:
@@ -147,9 +239,21 @@ class Accountant:
 
     def attack_success(self) -> float:
         """The most often that anyone can tell, at even odds, whether a given unit was used."""
-        return attack_success(*self.parts())
+        if not self.prepared:
+            return attack_success(*self.parts())
+        rare = sum(own.preparation.delta for own in self.prepared.values())
+        return min(1.0, rare + max(attack_success(*self.parts(own)) for own in self._splits()))
 
-    def parts(self) -> tuple[tuple[Entry, ...], tuple[Release, ...]]:
+    def parts(
+        self, held_out: tuple[str, ...] = ()
+    ) -> tuple[tuple[Entry, ...], tuple[Release, ...]]:
+        if self.prepared:
+            history, releases = self._after_first(held_out)
+            each = (own.preparation for own in self.prepared.values())
+            return (
+                *(entry for own in each for entry in own.entries(own.first)),
+                *history,
+            ), releases
         history = tuple((sigma, rate, steps) for sigma, rate, steps in self._history)
         return history, tuple(run.release() for run in self.runs.values())
 
@@ -168,7 +272,12 @@ class Accountant:
             name: {**plan.figures(), "steps": plan.steps, "spans": dict(spans)}
             for name, (plan, spans) in self.runs.items()
         }
+        prepared = {
+            name: {**asdict(own.preparation), "scores": own.scores}
+            for name, own in self.prepared.items()
+        }
         return {
+            **({"prepared": prepared} if prepared else {}),
             **({"runs": runs, "position": self.position} if runs else {}),
             "history": list(self._history),
             "mechanism": self._mechanism,
@@ -181,42 +290,64 @@ class Accountant:
         """Never refunds: it adds the saved steps that this accountant has not yet counted."""
         saved = _checked(state_dict["history"])
         unit = state_dict.get("unit") or "row"
-        runs = state_dict.get("runs", {})
-        if (saved or runs) and self.unit not in (None, unit):
+        runs, prepared = state_dict.get("runs", {}), state_dict.get("prepared", {})
+        if (saved or runs or prepared) and self.unit not in (None, unit):
             raise _other_unit(unit, self.unit)
+        for name, figures in prepared.items():
+            spent = Preparation(**{key: figures[key] for key in figures.keys() - {"scores"}})
+            self._add_prepared(name, Prepared(spent, figures["scores"]))
         for name, run in runs.items():
             for span, (first, end) in run["spans"].items():
                 self.cover(name, Plan.of(run), span, first, end)
         if "signed" in state_dict and totals_of(saved) == totals_of(
             entry for steps in state_dict["signed"].values() for entry in _checked(steps)
         ):
-            known = self._signed()
             for name, steps in state_dict["signed"].items():
-                counted = known.get(name, Counter())
-                for setting, count in (new := totals_of(_checked(steps)) - counted).items():
-                    self._append(*setting, count)
-                if name != self.name:
-                    self._inherited[name] = counted + new
+                self._add_signed(name, totals_of(_checked(steps)))
         elif not _extends(self._history, saved):  # Opacus's, or one from before they were signed
             self.history = saved if _extends(saved, self._history) else saved + self._history
-        self.unit = unit if saved or runs else self.unit
+        self.unit = unit if saved or runs or prepared else self.unit
         self.caveats |= set(state_dict.get("caveats", ()))
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy signs its own steps."""
-        own = copy.deepcopy({name: vars(self)[name] for name in ("history", "caveats", "runs")})
-        kept = {name: value for name, value in vars(self).items() if name != "optimizers"}
+        changing = "history", "caveats", "runs", "prepared"
+        own = copy.deepcopy({name: vars(self)[name] for name in changing})
+        kept = {k: value for k, value in vars(self).items() if k not in ("optimizers", "journal")}
         return {**kept, **own, "_inherited": self._signed(), "name": os.urandom(8).hex()}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(vars(Accountant()) | state)
 
 
+def _after_counts(
+    counts: Preparation,
+    history: tuple[Entry, ...],
+    releases: tuple[Release, ...],
+    delta: float,
+    mechanism: str,
+) -> float:
+    """ε for releases that were planned from noised counts, by the allotment of preparation.py."""
+    if delta <= counts.delta or any(sigma < 1e-6 for sigma, _, _ in history):
+        return math.inf
+    if not history and not releases:
+        return counts.epsilon(delta)
+    whole = unamplified(history, releases)
+    largest = renyi_epsilon(whole, delta) + counts.epsilon(delta)
+    losses = (releases or mechanism == "pld") and joint_losses(history, releases, delta, bins.WORK)
+    if (
+        losses
+        and (found := _total(counts, delta, losses.get_delta_for_epsilon, largest)) < math.inf
+    ):
+        return found
+    return min(_total(counts, delta, _renyi_curve(whole), reach * largest) for reach in (1, 10))
+
+
 def _other_unit(before: str | None, now: str | None) -> PrivacyError:
     return PrivacyError(
         f"the steps so far protect a {before}, and the coming ones a {now}, so no one ε covers "
-        "both: pass the same units. If the earlier steps were on other data, give a new engine a "
-        "copy.deepcopy of the model and a new optimizer.",
+        "both: pass the same units. If the earlier steps were on other people's data, pass "
+        "other_people=True, with a new engine.",
         section="budget",
     )
 

@@ -110,13 +110,7 @@ def given(noise: str, usual: Plan, per_epoch: int, delta: float) -> Plan:
 
 def after(ledger: accounting.Accountant, delta: float) -> Callable[[Plan], float]:
     """A plan's ε, together with what the ledger holds."""
-    (history, releases), kind = ledger.parts(), ledger.mechanism()
-
-    def spent(plan: Plan) -> float:
-        steps, runs = composition.parts_of(plan, plan.steps)
-        return composition.joint_epsilon(history + steps, releases + runs, delta, kind)
-
-    return spent
+    return lambda plan: ledger.epsilon_with(*composition.parts_of(plan, plan.steps), delta)
 
 
 @functools.lru_cache(maxsize=16)

@@ -10,6 +10,10 @@ CAVEATS = {
         "The run was started with trust_loop=True. What the engine could not check rests on its "
         "author's word."
     ),
+    "other_people": (
+        "A run was started with other_people=True. Whatever its initial weights had spent is not "
+        "counted, on its author's word that they were trained on other people."
+    ),
     "identity": (
         "Some batches reached the model without their identity (they were tokenised in the loop, "
         "went through NumPy, or came from elsewhere). They were matched to the draws by size, and "
@@ -82,7 +86,11 @@ def statement(accountant: Accountant, delta: float) -> str:
         )
     assumptions = [
         f"The number{' of rows is' if unit == 'row' else 's of rows and units are'} public, as are "
-        "the initial weights, the settings, any preprocessing and any evaluation data.",
+        "the settings, any preprocessing and any evaluation data.",
+        "ε includes the earlier private runs that these weights have behind them. The initial "
+        "weights of the first count as public."
+        if accountant.has_inherited()
+        else "No record of earlier private steps was used, so the initial weights count as public.",
         "Nothing else that the loop computes from the data is shown or acted on: no loss, no batch "
         "size, no refusal. Other runs on the same data, as for tuning, spend their own ε.",
         "Each unit's gradient depends on its own rows alone. That was checked on some steps.",

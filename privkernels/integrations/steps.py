@@ -17,7 +17,7 @@ from ..dp import PrivacyEngine, PrivacyError, accounting, composition, planning
 from ..dp.correlation import Plan
 from ..dp.loader import PrivateLoader, options_of, refuse_seeded
 from ..dp.sampling import PoissonSampler, Units
-from ..dp.spending import inherit_spending
+from ..dp.spending import look_up
 from ..dp.stand_in import to_standard_module
 from ..ops.noise import NoiseStream
 from ..runtime.ranks import Ranks
@@ -144,7 +144,7 @@ class PrivateSteps:
         what the trainer multiplies each one's mean loss by."""
         privacy, ledger = self.privacy, self.engine.accountant
         self._module, self._scale, self.steps = module, scale, steps
-        inherit_spending(ledger, *module.modules())
+        look_up(ledger, module, other_people=privacy.other_people)
         ledger.protect("person" if privacy.unit else "row")
         if len(ledger) > done:
             warnings.warn(

@@ -16,7 +16,7 @@ from transformers.trainer_utils import get_last_checkpoint
 
 from ...dp import PrivacyEngine, PrivacyError
 from ...dp.sharding import local
-from ...dp.spending import inherit_spending
+from ...dp.spending import look_up
 from ...runtime.ranks import Ranks
 from .. import records
 from ..privacy import Privacy
@@ -76,7 +76,7 @@ class PrivateTrainer(_Base):
     def _inherit(self) -> None:
         """What the model has behind it, in this process or in the folder that it came from."""
         ledger = self.privacy_engine.accountant
-        inherit_spending(ledger, *self.model.modules())
+        look_up(ledger, self.model, other_people=self.privacy.other_people)
         origin = getattr(self.model, "name_or_path", None)
         if origin and Path(origin, records.STATEMENT).exists() and not self.privacy.other_people:
             self._charge(Path(origin))

@@ -1,4 +1,4 @@
-"""What was spent follows the weights and the optimizer."""
+"""What was spent, in an optimizer and its saved state."""
 
 import json
 import weakref
@@ -9,14 +9,15 @@ from typing import Any
 from torch import nn
 from torch.optim import Optimizer
 
-from .accounting import Accountant
-from .mechanism import Mechanism
+from ..accounting import Accountant
+from ..mechanism import Mechanism
+from .files import SPENT
+from .lookup import look_up
+from .modules import attach
 
-# Among the first group's settings, since every way of saving an optimizer keeps those.
-SPENT = "privacy_spent"
-
-# The ledger under which each trained module and each wrapped optimizer last took a step.
-_LEDGERS: "weakref.WeakKeyDictionary[Any, Accountant]" = weakref.WeakKeyDictionary()
+# The ledger under which each wrapped optimizer last took a step.
+_LEDGERS: "weakref.WeakKeyDictionary[Optimizer, Accountant]" = weakref.WeakKeyDictionary()
+_ON_OTHER_PEOPLE: "weakref.WeakSet[Optimizer]" = weakref.WeakSet()
 
 
 def innermost(optimizer: Any) -> Optimizer:
@@ -25,30 +26,27 @@ def innermost(optimizer: Any) -> Optimizer:
     return innermost(inner) if isinstance(inner, Optimizer) else optimizer
 
 
-def inherit_spending(accountant: Accountant, *parts: nn.Module | Optimizer) -> None:
-    """Charges `accountant` with the private steps that these have behind them."""
-    for ledger in {
-        id(each): each for each in map(_LEDGERS.get, parts) if each is not None
-    }.values():
-        accountant.load_state_dict(ledger.state_dict())
-
-
 def begin(
     mechanism: Mechanism, module: nn.Module, optimizer: Optimizer, *, other_people: bool
 ) -> None:
     """Charges the mechanism's ledger with what the module and the optimizer have behind them."""
-    if not other_people:
-        inherit_spending(mechanism.accountant, innermost(optimizer), *module.modules())
-    saved = load(mechanism.accountant, optimizer.param_groups)
-    if innermost(optimizer) not in _LEDGERS:  # or an earlier wrapper has gone on from there
-        mechanism.resume(saved)
+    ledger, inner = mechanism.accountant, innermost(optimizer)
+    look_up(ledger, module, other_people=other_people, ranks=mechanism.sampler.ranks)
+    if other_people:
+        _ON_OTHER_PEOPLE.add(inner)
+    else:
+        _ON_OTHER_PEOPLE.discard(inner)
+    if inner not in _LEDGERS:
+        mechanism.resume(load(ledger, optimizer.param_groups))
+    elif not other_people:  # an earlier wrapper has gone on from any state that was loaded
+        ledger.load_state_dict(_LEDGERS[inner].state_dict())
+        load(ledger, optimizer.param_groups)
 
 
 def follow(accountant: Accountant, module: nn.Module, optimizer: Optimizer) -> None:
-    """Notes the ledger for the modules that hold trained parameters, and those around them, which
-    are what is left when an adapter is merged."""
-    trained = [m for m in module.modules() if any(p.requires_grad for p in m.parameters())]
-    _LEDGERS.update(dict.fromkeys([innermost(optimizer), *trained], accountant))
+    """From now on the module and the optimizer carry this ledger."""
+    _LEDGERS[inner := innermost(optimizer)] = accountant
+    attach(accountant, module, other_people=inner in _ON_OTHER_PEOPLE)
 
 
 def keep_in_state(optimizer: Optimizer, resumed: Callable[[dict[str, Any]], None]) -> None:
@@ -77,6 +75,7 @@ def ledger_for(accountant: Accountant, part: nn.Module | Optimizer) -> dict[str,
 
 
 def save(optimizer: Optimizer, state: dict[str, Any]) -> None:
+    """Among the first group's settings, since every way of saving an optimizer keeps those."""
     _LEDGERS[optimizer].saving()
     state["param_groups"][0][SPENT] = json.dumps(ledger_for(_LEDGERS[optimizer], optimizer))
 

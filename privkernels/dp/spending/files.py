@@ -1,0 +1,109 @@
+"""What was spent, in files: beside or inside saved weights, and in a run's journal of its steps."""
+
+import hashlib
+import json
+from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+from torch import nn
+
+from ...runtime import storage
+from ..accounting import Accountant
+from ..errors import PrivacyError
+
+STATEMENT, JOURNAL = "privacy.json", "privacy-ledger.json"
+SPENT = "privacy_spent"
+
+
+def write(path: Path, content: object) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    storage.write_atomically(path, json.dumps(content, indent=2, ensure_ascii=False).encode())
+
+
+def read(path: Path) -> dict[str, Any]:
+    try:
+        if not isinstance(content := json.loads(path.read_bytes()), dict):
+            raise ValueError("it holds no JSON object")
+    except (OSError, ValueError) as error:
+        raise ValueError(f"cannot read {path}, which says what was spent: {error}") from error
+    return content
+
+
+def digests(folder: Path) -> dict[str, str]:
+    """Of the weights that a record is about."""
+    found = {}
+    for path in sorted(folder.glob("*.safetensors")):
+        with path.open("rb") as file:
+            found[path.name] = hashlib.file_digest(file, "sha256").hexdigest()
+    return found
+
+
+def announce(folder: Path, ledger: Accountant) -> None:
+    """Before weights are written, so that a save which is cut short leaves none without a record.
+    An older record stays, and is refused once the weights differ from it."""
+    if not (folder / STATEMENT).exists():
+        write(folder / STATEMENT, {"sha256": None, "ledger": ledger.state_dict()})
+
+
+def write_record(folder: Path, ledger: Accountant, figures: Mapping[str, object] = {}) -> None:
+    """Says what the weights that are now in `folder` have spent.
+
+    Transformers and PEFT load no other file than their own, so a copy goes into their configs.
+    """
+    state = ledger.state_dict()
+    if (path := folder / "config.json").exists() and "model_type" in (config := read(path)):
+        write(path, config | {SPENT: json.dumps(state)})
+    if (path := folder / "adapter_config.json").exists():
+        config = read(path)
+        # PEFT drops the fields that it does not know. This one is free in form.
+        free = (config.get("auto_mapping") or {}) | {SPENT: json.dumps(state)}
+        write(path, config | {"auto_mapping": free})
+    write(folder / STATEMENT, {**figures, "sha256": digests(folder), "ledger": state})
+
+
+def read_record(folder: Path) -> dict[str, Any]:
+    """Refuses one that is about other weights than the folder's."""
+    record = read(folder / STATEMENT)
+    if not {"sha256", "ledger"} <= record.keys():
+        raise ValueError(f"{folder / STATEMENT} is damaged, and does not say what was spent")
+    if record["sha256"] not in (None, digests(folder)):
+        raise PrivacyError(
+            f"the weights in {folder} are not those that its ε is about: a save was cut short, or "
+            f"something has overwritten them. Save the model again with its trainer, or go on "
+            f"from a checkpoint. If they are public, delete {STATEMENT}.",
+            section="budget",
+        )
+    return record
+
+
+def origin(module: nn.Module) -> Path | None:
+    """The folder that `from_pretrained` loaded, if that has a record."""
+    name = vars(module).get("name_or_path")
+    return Path(name) if name and Path(name, STATEMENT).is_file() else None
+
+
+def in_configs(module: nn.Module) -> Iterator[dict[str, Any]]:
+    """The ledgers that `write_record` left for `from_pretrained`."""
+    own = vars(module)
+    holders = [getattr(own.get("config"), "__dict__", None)]
+    if isinstance(adapters := own.get("peft_config"), dict):
+        holders += [getattr(config, "auto_mapping", None) for config in adapters.values()]
+    return (json.loads(holder[SPENT]) for holder in holders if holder and SPENT in holder)
+
+
+def note_steps(folder: Path, ledger: Accountant) -> None:
+    """Before these steps' results are saved or shown. It outlasts checkpoints that are deleted."""
+    known = read(folder / JOURNAL) if (folder / JOURNAL).exists() else {}
+    state = json.loads(json.dumps(ledger.state_dict()))
+    if known.get(ledger.name) != state:
+        write(folder / JOURNAL, known | {ledger.name: state})
+
+
+def charge(ledger: Accountant, saved: Mapping[str, Any], journals: Iterable[Path] = ()) -> None:
+    """Charges saved steps, and those of every run in the journals that went on from any of them."""
+    ledger.load_state_dict(saved)
+    for path in {folder / JOURNAL for folder in journals}:
+        for other in read(path).values() if path.is_file() else ():
+            if any(other.get(k, {}).keys() & saved.get(k, {}).keys() for k in ("signed", "runs")):
+                ledger.load_state_dict(other)

@@ -1,0 +1,60 @@
+"""The one look-up of what a model has behind it, which every entry point makes."""
+
+from collections.abc import Iterable
+from pathlib import Path
+
+from torch import nn
+
+from ...runtime.ranks import Ranks
+from ..accounting import Accountant
+from . import files, marks, modules
+
+
+def look_up(
+    ledger: Accountant,
+    module: nn.Module,
+    *,
+    folders: Iterable[Path] = (),
+    other_people: bool = False,
+    ranks: Ranks | None = None,
+) -> None:
+    """Charges `ledger` with the private steps behind the module's weights, each step once.
+
+    It looks on the module and its parts, in the folders and configs that `from_pretrained` loaded,
+    in the journals of those runs, and in this machine's index. What it does not find is public.
+
+    Args:
+        ledger: Where to charge them.
+        module: The model, with its initial weights loaded.
+        folders: More folders that weights were loaded from. Those with no record are passed over.
+        other_people: The caller's word that all those steps were on other people's data.
+        ranks: The processes that make this call together. They all get what any of them finds.
+
+    Raises:
+        PrivacyError: A record is about other weights, or protects another kind of unit.
+    """
+    if other_people:
+        ledger.caveats.add("other_people")
+        return
+
+    def found() -> dict[str, object]:
+        _look_here(own := Accountant(), module, folders)
+        return own.state_dict()
+
+    for state in (ranks or Ranks()).on_each(found):
+        ledger.load_state_dict(state)
+
+
+def _look_here(ledger: Accountant, module: nn.Module, folders: Iterable[Path]) -> None:
+    parts = list(module.modules())
+    for own in dict.fromkeys(each for part in parts for each in modules.ledgers_of(part)):
+        if own.has_spent():
+            ledger.load_state_dict(own.state_dict())
+    # A module with a record has had its files looked at, and they may have been overwritten since.
+    loaded = [part for part in parts if not modules.has_record(part)]
+    for state in (state for part in loaded for state in files.in_configs(part)):
+        ledger.load_state_dict(state)
+    for folder in dict.fromkeys([*folders, *filter(None, map(files.origin, loaded))]):
+        if (folder / files.STATEMENT).is_file():
+            files.charge(ledger, files.read_record(folder)["ledger"], [folder, folder.parent])
+    modules.charge_saved(ledger, map(marks.sample, module.parameters()))

@@ -1,0 +1,193 @@
+"""What was spent, on the modules themselves. Copies, pickles and wrappers keep it, and whenever the
+weights are handed out to be saved, the index learns of them."""
+
+import copy
+import functools
+import json
+import weakref
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+from torch import Tensor, nn
+
+from ..accounting import Accountant
+from . import files, index, marks
+
+# A loop may call state_dict() in every step. After so many calls, two layers stand for the model.
+FULL_SAVES = 100
+_SAVES: "weakref.WeakKeyDictionary[Accountant, int]" = weakref.WeakKeyDictionary()
+
+
+@dataclass(eq=False)
+class _Record:
+    """One module's, which is its hook before `state_dict()`. The ledger is the run's own, so it
+    has the later steps too."""
+
+    ledger: Accountant
+    earlier: tuple[Accountant, ...]  # what it had behind it before that run
+    parameters: Mapping[str, Tensor | None]  # the module's own table
+    start: dict[str, marks.Sample]
+    trained: bool  # it holds trained parameters, at any depth
+    is_copy: bool = False
+    just_noted: bool = False  # with a module around it
+
+    def samples(self) -> Iterator[tuple[marks.Sample, marks.Sample]]:
+        """Each parameter's, now and at the start."""
+        for name, now in _samples(self.parameters).items():
+            if name in self.start:
+                yield now, self.start[name]
+
+    def ledgers(self) -> tuple[Accountant, ...]:
+        """A frozen layer moves when an adapter is merged into it, and a copy when it is kept as an
+        average of the trained weights."""
+        moves = (now.moved_from(start)[0].any() for now, start in self.samples())
+        counts = (self.trained and not self.is_copy) or any(moves)
+        return (*self.earlier, self.ledger) if counts else self.earlier
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "_Record":
+        so_far = [copy.deepcopy(self.ledger, memo)] if self.trained and not self.is_copy else []
+        return replace(
+            self,
+            earlier=(*self.earlier, *so_far),
+            parameters=copy.deepcopy(self.parameters, memo),
+            start=dict(self.start),
+            is_copy=True,
+        )
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """As a hook that holds the ledgers and does nothing, so that a pickled model loads without
+        privkernels."""
+        states = json.dumps([ledger.state_dict() for ledger in self.ledgers()])
+        return functools.partial, ("".format, states)
+
+    def __call__(self, module: nn.Module, prefix: str, keep_vars: bool) -> None:
+        """torch calls the outermost module's first, and then each part's."""
+        if not (prefix and self.just_noted):
+            note(module)
+            for inner in filter(None, map(_record, module.modules())):
+                inner.just_noted = True
+        self.just_noted = False
+
+
+class _LoadHook:
+    """Looks up the weights that are loaded into a module while its run is under way."""
+
+    def __init__(self, record: _Record, *, charges: bool) -> None:
+        self._record, self._charges = record, charges
+
+    def __call__(self, state: Mapping[str, object], prefix: str, *_: object) -> None:
+        record = self._record
+        loaded = _samples({name: state.get(prefix + name) for name in record.start})
+        if not record.trained:  # it is not this run that has moved them
+            record.start |= loaded
+        if self._charges:
+            charge_saved(record.ledger, loaded.values())
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "_LoadHook":
+        return _LoadHook(copy.deepcopy(self._record, memo), charges=False)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return functools.partial, ("".format,)
+
+
+def _hooks(module: nn.Module) -> tuple[dict[Any, Any], dict[Any, Any]]:
+    """Ours are under a name, so that a copy's or a pickle's are found again."""
+    return module._state_dict_pre_hooks, module._load_state_dict_pre_hooks
+
+
+def _record(module: nn.Module) -> _Record | None:
+    found = _hooks(module)[0].get(files.SPENT)
+    return found if isinstance(found, _Record) else None
+
+
+def has_record(module: nn.Module) -> bool:
+    return files.SPENT in _hooks(module)[0]
+
+
+def ledgers_of(module: nn.Module) -> tuple[Accountant, ...]:
+    """Those that this module has behind it, without its parts'."""
+    found = _hooks(module)[0].get(files.SPENT)
+    if not isinstance(found, functools.partial):
+        return found.ledgers() if found else ()
+    ledgers = []
+    for state in json.loads(found.args[0]):
+        ledgers.append(Accountant())
+        ledgers[-1].load_state_dict(state)
+    return tuple(ledgers)
+
+
+def attach(ledger: Accountant, module: nn.Module, *, other_people: bool = False) -> None:
+    """From now on the module's weights carry `ledger`, with whatever is charged to it later.
+
+    Call `look_up` first. Unless `other_people`, weights that are loaded later are looked up too.
+    """
+    note(module)  # the steps of an earlier run, while it is still known where they started
+    for part in module.modules():
+        trained = any(p.requires_grad for p in part.parameters())
+        record, start = _record(part), _samples(part._parameters)
+        if record and record.ledger is ledger and not record.is_copy:
+            record.trained |= trained
+            record.start = start | record.start
+        else:
+            # The ledger of a trained module has taken over what that had behind it.
+            earlier = () if trained else ledgers_of(part)
+            record = _Record(ledger, earlier, part._parameters, start, trained)
+        saving, loading = _hooks(part)
+        saving[files.SPENT] = record
+        loading[files.SPENT] = _LoadHook(record, charges=not other_people)
+
+
+def _samples(tensors: Mapping[str, object]) -> dict[str, marks.Sample]:
+    return {name: own for name, tensor in tensors.items() if (own := marks.sample(tensor))}
+
+
+def note(module: nn.Module) -> None:
+    """Records what the weights have spent, before they are saved. `state_dict()` calls it."""
+    by_ledger: dict[Accountant, list[nn.Module]] = {}
+    for part in module.modules():
+        if record := _record(part):
+            by_ledger.setdefault(record.ledger, []).append(part)
+    for ledger, parts in by_ledger.items():
+        if not ledger.has_spent():
+            continue
+        if ledger.journal:
+            files.note_steps(ledger.journal, ledger)
+        _SAVES[ledger] = _SAVES.get(ledger, 0) + 1
+        frequent = _SAVES[ledger] > FULL_SAVES
+        digests = _at_ends(parts, _digests) if frequent else set().union(*map(_digests, parts))
+        if digests := digests | _at_ends(parts, _digests_once_merged):
+            index.add(digests, index.Save(ledger.state_dict(), ledger.journal), frequent=frequent)
+
+
+def _at_ends(parts: list[nn.Module], digests: Callable[[nn.Module], set[bytes]]) -> set[bytes]:
+    """Those of the first and of the last part that has any."""
+    first = next(filter(None, map(digests, parts)), set())
+    return first and first | next(filter(None, map(digests, reversed(parts))))
+
+
+def _digests(module: nn.Module) -> set[bytes]:
+    record = _record(module)
+    pairs = record.samples() if record else ()
+    return {digest for now, start in pairs for digest in marks.to_keep(now, start)}
+
+
+def _digests_once_merged(module: nn.Module) -> set[bytes]:
+    """Of a PEFT layer's base weights. A loaded adapter leaves no other trace once merged."""
+    base = module._modules.get("base_layer")
+    if base is None or not hasattr(module, "merge") or getattr(module, "merged", True):
+        return set()
+    if not all(type(p) is nn.Parameter for p in module.parameters()):
+        return set()  # quantised or sharded
+    twin: Any = copy.deepcopy(module)
+    try:
+        twin.merge()
+    except (NotImplementedError, ValueError, RuntimeError):  # so nobody else can merge it either
+        return set()
+    return _digests(twin.base_layer)
+
+
+def charge_saved(ledger: Accountant, samples: Iterable[marks.Sample | None]) -> None:
+    """Charges what the index knows of these weights."""
+    for save in index.find({digest for own in samples if own for digest in marks.to_find(own)}):
+        files.charge(ledger, save.ledger, [save.journal] if save.journal else [])
