@@ -6,12 +6,13 @@ each value of the count's privacy loss is allotted a δ beforehand, and any plan
 
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 
 import numpy as np
 
 from . import bins, composition
+from .bins import Release
 from .composition import Entry
 from .correlation import Plan
 
@@ -30,13 +31,16 @@ class Preparation:
     later: float = 0.0  # on classes, types and ranges; itself a part of the plan
     delta: float = 0.0  # the chance that a rare value passed its threshold
     order: float = 1.0  # near the slope of ln δ in ε, and fixed before the count
-    trials: tuple[Entry, ...] = ()  # the runs of a search for settings, which are not Gaussian
+    # What is not Gaussian: the runs of a search for settings, and the initial weights' own steps.
+    trials: tuple[Entry, ...] = ()
+    releases: tuple[Release, ...] = ()  # likewise, with correlated noise
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "trials", tuple(map(tuple, self.trials)))  # JSON has lists
+        object.__setattr__(self, "releases", tuple(self.releases))
 
     def __bool__(self) -> bool:
-        return bool(self.first or self.later or self.trials)
+        return bool(self.first or self.later or self.trials or self.releases)
 
     def then(self, mu: float = 0.0, trials: tuple[Entry, ...] = ()) -> "Preparation":
         """With more releases, whose number and noise the plan has fixed."""
@@ -49,6 +53,28 @@ class Preparation:
 
     def entries(self, mu: float) -> tuple[Entry, ...]:
         return ((1 / mu, 1.0, 1),) if mu else ()
+
+    def as_history(self) -> tuple[Entry, ...]:
+        """Its releases with independent noise, as if no plan had followed the count."""
+        return *self.entries(math.hypot(self.first, self.later)), *self.trials
+
+
+def joined(parts: Iterable[Preparation]) -> Preparation:
+    """The preparations of runs that built on one another, the latest last.
+
+    No count depends on another release, so all of them can be thought of as released first.
+    """
+    total = Preparation()
+    for part in parts:
+        total = Preparation(
+            math.hypot(total.first, part.first),
+            math.hypot(total.later, part.later),
+            total.delta + part.delta,
+            part.order if part.first else total.order,
+            total.trials + part.trials,
+            total.releases + part.releases,
+        )
+    return total
 
 
 def gaussian_delta(mu: float, epsilon: np.ndarray | float) -> np.ndarray:
@@ -117,6 +143,11 @@ def _renyi_curve(history: tuple[Entry, ...]) -> Curve:
     return curve
 
 
+def _renyi_total(spent: Preparation, history: tuple[Entry, ...], delta: float) -> float:
+    curve, renyi = _renyi_curve(history), composition.renyi_epsilon(history, delta)
+    return min(_total(spent, delta, curve, reach * renyi) for reach in (1, 10))
+
+
 def _gaussian_total(spent: Preparation, mu: float, delta: float) -> float:
     mu = math.hypot(spent.later, mu)
     largest = gaussian_epsilon(mu, delta / 100) + mu
@@ -139,21 +170,52 @@ def total_epsilon(
         return composition.epsilon_on_the_way(run, steps, delta, mechanism)
     if sigma < 1e-6:
         return math.inf
-    history = (*spent.trials, *spent.entries(spent.later), *own)
-    whole = composition.unamplified(history, releases)
-    if releases or (spent.trials and mechanism == "pld"):
-        losses = composition.joint_losses(history, releases, delta, work)
-    elif rate == 1 and mechanism == "pld":
+    if releases or spent.releases or spent.trials:
+        return min(most, epsilon_with(spent, own, releases, delta, mechanism, work))
+    if rate == 1 and mechanism == "pld":
         return _gaussian_total(spent, math.sqrt(steps) / sigma, delta)
-    else:
-        losses = composition.losses_on_the_way(run, steps, delta, mechanism, spent.later)
-    if losses:
-        planned = whole if releases or spent.trials else (run,)
-        largest = composition.renyi_epsilon(planned, delta) + spent.epsilon(delta)
+    if losses := composition.losses_on_the_way(run, steps, delta, mechanism, spent.later):
+        largest = composition.renyi_epsilon((run,), delta) + spent.epsilon(delta)
         if (found := _total(spent, delta, losses.get_delta_for_epsilon, largest)) < math.inf:
-            return min(most, found)
-    curve, renyi = _renyi_curve(whole), composition.renyi_epsilon(whole, delta)
-    return min(most, *(_total(spent, delta, curve, reach * renyi) for reach in (1, 10)))
+            return found
+    return _renyi_total(spent, (*spent.entries(spent.later), *own), delta)
+
+
+@functools.lru_cache(maxsize=64)
+def epsilon_with(
+    spent: Preparation,
+    history: tuple[Entry, ...],
+    releases: tuple[Release, ...],
+    delta: float,
+    mechanism: str,
+    work: int = bins.WORK,
+) -> float:
+    """Of the preparation and any steps, with independent and with correlated noise."""
+    if not spent:
+        return composition.joint_epsilon(history, releases, delta, mechanism, work)
+    history = (*spent.trials, *spent.entries(spent.later), *history)
+    releases = spent.releases + releases
+    whole = composition.unamplified(history, releases)
+    if spent.delta >= delta or any(sigma < 1e-6 for sigma, _, _ in whole):
+        return math.inf
+    if not any(steps for _, _, steps in whole):
+        return spent.epsilon(delta)
+    losses = None
+    if releases or mechanism == "pld":
+        losses = composition.joint_losses(history, releases, delta, work)
+    if losses:
+        largest = composition.renyi_epsilon(whole, delta) + spent.epsilon(delta)
+        if (found := _total(spent, delta, losses.get_delta_for_epsilon, largest)) < math.inf:
+            return found
+    return _renyi_total(spent, whole, delta)
+
+
+def success_with(
+    spent: Preparation, history: tuple[Entry, ...], releases: tuple[Release, ...]
+) -> float:
+    """The most often that anyone can tell, at even odds, whether a given unit was used."""
+    found = composition.attack_success(spent.as_history() + history, spent.releases + releases)
+    return min(1.0, found + spent.delta)
 
 
 def check_room(spent: Preparation, epsilon: float, delta: float) -> None:
@@ -164,11 +226,18 @@ def check_room(spent: Preparation, epsilon: float, delta: float) -> None:
         )
 
 
-def mu_for_scores(spent: Preparation, epsilon: float, delta: float) -> float:
+def mu_for_scores(
+    spent: Preparation, epsilon: float, delta: float, mechanism: str = "pld"
+) -> float:
     """What a unit that is held out can spend, so that its total is no more than a trained one's."""
+
+    def total(mu: float) -> float:
+        if spent.trials or spent.releases:
+            return epsilon_with(spent.then(mu), (), (), delta, mechanism)
+        return _gaussian_total(spent, mu, delta)
+
     low, high = 0.0, gaussian_mu(epsilon, delta)
     for _ in range(16):
         middle = (low + high) / 2
-        fits = _gaussian_total(spent, middle, delta) <= epsilon
-        low, high = (middle, high) if fits else (low, middle)
+        low, high = (middle, high) if total(middle) <= epsilon else (low, middle)
     return low

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +14,7 @@ from tqdm import tqdm
 
 from ..data import spill
 from ..runtime.ranks import ALONE, Ranks
+from ..runtime.snapshot import Snapshot, unchanged
 from . import cache
 from .classifier import PADDING, Classifier
 from .scattering import Scattering
@@ -151,10 +153,12 @@ class Probe(Classifier):
             for rows, size in zip(groups, most, strict=True)
             for piece in np.array_split(rows, math.ceil(len(rows) / size))
         ]
-        self._check(x, pieces[0])
-        return order, spill.gather(self._each(x, pieces), np.float32, (len(x), self.width))
+        with unchanged(self.body.module) as snapshot:
+            self._check(x, pieces[0], snapshot)
+            parts = self._each(x, pieces, snapshot)
+            return order, spill.gather(parts, np.float32, (len(x), self.width))
 
-    def _each(self, x: Any, pieces: list[np.ndarray]) -> Iterator[np.ndarray]:
+    def _each(self, x: Any, pieces: list[np.ndarray], snapshot: Snapshot) -> Iterator[np.ndarray]:
         ranks, hidden = self.ranks, None if self.ranks.first else True
         starts = range(0, len(pieces), ranks.size)
         # The bar has no count, since that of the records may be secret.
@@ -162,7 +166,7 @@ class Probe(Classifier):
             starts, bar_format="features: {l_bar}{bar}|", leave=False, disable=hidden
         ):
             own = pieces[start : start + ranks.size][ranks.rank :][:1]
-            for parts in ranks.gather([self._features(x[rows]) for rows in own]):
+            for parts in ranks.on_each(partial(self._checked, [x[rows] for rows in own], snapshot)):
                 yield from parts
 
     @torch.no_grad()
@@ -180,15 +184,31 @@ class Probe(Classifier):
             raise NoHead(f"this model's last linear layer does not give its logits: {REMEDY}")
         return found.float().nan_to_num(0, 0, 0).cpu().numpy()
 
-    def _check(self, x: Any, rows: np.ndarray) -> None:
+    def _checked(self, batches: list[Any], snapshot: Snapshot) -> list[np.ndarray]:
+        """Their features. A body may mix rows on some data only, so two rows of every batch are
+        also run alone: one could be the very outlier that moves all the others."""
+        found = []
+        for x in batches:
+            found.append(features := self._features(x))
+            snapshot.restore_buffers()
+            for row in () if self._is_scattering else {0, len(x) - 1}:  # our own mixes none
+                self._compare(self._features(x[row : row + 1])[0], features[row])
+                snapshot.restore_buffers()
+        return found
+
+    def _check(self, x: Any, rows: np.ndarray, snapshot: Snapshot) -> None:
         """The engine checks only the head, so it is here that a body must keep rows apart."""
         pair = torch.as_tensor(x[rows[[0, 0]]])
-        alone, share = self._features(pair)[0], 0.05 if self.bfloat16 else 1e-3
         other = pair.clone()
         if self.body.tokenise:
             other[1] = (pair[1] == 0).to(pair.dtype).where(pair[1] != PADDING, PADDING)
         else:
             other[1] = pair[1] + 128 if pair.dtype == torch.uint8 else pair[1].abs() + 1
-        beside = self._features(other)[0]
+        alone, beside = self._checked([pair, other], snapshot)
+        self._compare(alone[0], beside[0])
+
+    def _compare(self, alone: np.ndarray, beside: np.ndarray) -> None:
+        # A GPU's convolutions round to TF32, by kernels that vary with the batch's size.
+        share = 0.05 if self.bfloat16 else 1e-3 if self.body.device.type == "cpu" else 1e-2
         if np.linalg.norm(beside - alone) > share * np.linalg.norm(alone):
             raise ValueError(f"this model's features depend on the rest of the batch: {REMEDY}")

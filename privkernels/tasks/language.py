@@ -19,6 +19,7 @@ from ..data.statistics import Statistics
 from ..models.chat_format import ChatFormat
 from ..ops.tokens import IGNORED, example_means, shifted, token_losses
 from ..runtime.ranks import ALONE, Ranks
+from ..runtime.snapshot import unchanged
 from ..runtime.transfer import sent
 from .task import Batch, Scores, Task
 
@@ -88,12 +89,14 @@ class Language(Task):
     @torch.no_grad()
     def outputs(self, most: int | None = None) -> Tensor:
         """Each example's loss."""
-        self.model.eval()
         found = torch.empty(len(self), dtype=torch.float64, device="cpu")
         pieces = self.pieces(np.arange(len(self)), most or self.micro_batch_size)
         # The bar has no count, since that of the held-out records may be secret.
-        for rows in tqdm(pieces, bar_format="scoring: {l_bar}{bar}|", leave=False, disable=None):
-            found[rows] = self.example_losses(rows).cpu().double()
+        bar = tqdm(pieces, bar_format="scoring: {l_bar}{bar}|", leave=False, disable=None)
+        with unchanged(self.model.eval()) as snapshot:
+            for rows in bar:
+                found[rows] = self.example_losses(rows).cpu().double()
+                snapshot.restore_buffers()
         return found
 
     def headline(self, outputs: Tensor) -> dict[str, float]:

@@ -20,6 +20,7 @@ from ..data.statistics import Statistics
 from ..models.classifier import PADDING, Classifier, Shape
 from ..models.probe import Probe
 from ..runtime.ranks import ALONE
+from ..runtime.snapshot import unchanged
 from ..runtime.transfer import sent
 from . import scores, whitening
 from .task import Batch, Scores, Task
@@ -138,13 +139,14 @@ class Supervised(Task):
 
     @torch.no_grad()
     def outputs(self, most: int | None = None) -> Tensor:
-        self.classifier.module.eval()
         found = torch.empty(0)
         # Filled in place: small results between large inputs would keep the heap from shrinking.
-        for rows in self.pieces(np.arange(len(self)), most or self.micro_batch_size):
-            logits = self.logits(rows).cpu()
-            found = found if len(found) else logits.new_empty(len(self), *logits.shape[1:])
-            found[rows] = logits
+        with unchanged(self.module.eval()) as snapshot:
+            for rows in self.pieces(np.arange(len(self)), most or self.micro_batch_size):
+                logits = self.logits(rows).cpu()
+                found = found if len(found) else logits.new_empty(len(self), *logits.shape[1:])
+                found[rows] = logits
+                snapshot.restore_buffers()
         return found
 
     def width(self) -> int:

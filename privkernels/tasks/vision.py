@@ -16,6 +16,7 @@ from ..data.pairs.batches import Decoded, Loader, uniforms
 from ..data.statistics import Statistics
 from ..models.vision import masked_pixels, normalised
 from ..runtime.ranks import ALONE
+from ..runtime.snapshot import unchanged
 from ..runtime.transfer import sent
 from .task import Batch, Scores, Task
 
@@ -84,7 +85,9 @@ class VisionTask(Task):
     @torch.no_grad()
     def outputs(self, most: int | None = None) -> Tensor:
         """Each usable image's loss."""
-        return torch.cat([self.example_losses(b).cpu()[self.usable(b)] for b in self.batches(most)])
+        with unchanged(self.model.eval()):
+            losses = [self.example_losses(b).cpu()[self.usable(b)] for b in self.batches(most)]
+        return torch.cat(losses)
 
     def headline(self, outputs: Tensor) -> dict[str, float]:
         return {self.score_name: outputs.double().mean().item()}

@@ -141,8 +141,11 @@ class Checkpoints:
         if saved["data"] != self._identity["data"]:
             raise ValueError(f"{refusal}: the training data has changed")
         for name, value in before.items():
-            if name not in FREE_ON_RESUME and settings.get(name) != value:
-                raise ValueError(f"{refusal}: {name} was {value}, not {settings.get(name)}")
+            now = settings.get(name)
+            if name in ("manifest", "preparation") and value and now:
+                now = {key: now.get(key) for key in value}  # a later version may hold more
+            if name not in FREE_ON_RESUME and now != value:
+                raise ValueError(f"{refusal}: {name} was {value}, not {now}")
 
     def restore(self) -> tuple[int, int, dict[str, Any]]:
         """The step to go on from, the steps that were lost before it, and the saved progress."""

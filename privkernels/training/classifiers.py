@@ -111,12 +111,26 @@ def make_task(
     )
 
 
+def made_up(classifier: Classifier, like: Any) -> Tensor:
+    """Two encoded rows with the shape of the examples `like`, and none of their values."""
+    if classifier.tokenise:
+        return classifier.encode(["This is a text.", "So is this."])
+    draws, shape = np.random.default_rng(0), (2, *like.shape[1:])
+    if str(like.dtype).endswith("uint8"):
+        return torch.from_numpy(draws.integers(256, size=shape, dtype=np.uint8))
+    # Below 1 they are valid as indices and as probabilities too.
+    return torch.from_numpy(0.99 * draws.random(shape, np.float32))
+
+
 def try_out(task: Supervised, name: str | None) -> None:
+    """On made-up rows, since a lazy layer keeps what it makes of its first batch."""
+    classifier = task.classifier
     outputs = 1 if task.manifest.task == "regress" else len(task.classes)
-    task.classifier.module.eval()
+    classifier.module.eval()
+    rows = made_up(classifier, task.x)
     try:
-        with torch.no_grad():
-            shape = task.logits(np.zeros(2, np.int64)).shape
+        with torch.no_grad(), task.autocast():
+            shape = classifier.call(classifier.module, classifier.inputs(rows)).float().shape
     except (RuntimeError, TypeError, AttributeError, IndexError) as error:
         raise ValueError(
             f"model {name} fails on examples of shape {tuple(task.x.shape[1:])}: {error}"

@@ -36,6 +36,7 @@ def saved_values(kind: type[RunConfig], settings: Mapping[str, Any]) -> dict[str
     """As far as `kind` has these settings. Those that it has gained since keep their defaults, or
     else say what runs did before there was a choice."""
     finetune = "lora" if settings.get("lora_rank") else "full"
+    header = (settings.get("manifest") or {}).get("header")
     settings = {
         "noise": "independent",
         "average": 0.0,
@@ -50,6 +51,7 @@ def saved_values(kind: type[RunConfig], settings: Mapping[str, Any]) -> dict[str
         "pairing": "cka",
         "hold_out": "by-chance",
         **settings,
+        "columns": header and ",".join(header),  # config.json has the columns' rules by that name
     }
     names = {field.name for field in dataclasses.fields(kind)}
     return {k: tuple(v) if isinstance(v, list) else v for k, v in settings.items() if k in names}

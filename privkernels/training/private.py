@@ -13,11 +13,11 @@ from torch.optim import Optimizer
 from ..dp import ModuleValidator, planning
 from ..dp.accounting import Accountant
 from ..dp.clipping import AutomaticClipping, FlatClipping
-from ..dp.composition import attack_success, parts_of
+from ..dp.composition import parts_of
 from ..dp.correlated import mechanism_for
 from ..dp.correlation import Plan
 from ..dp.optimizer import DPOptimizer, is_sharded
-from ..dp.preparation import Preparation, mu_for_scores, total_epsilon
+from ..dp.preparation import Preparation, mu_for_scores, success_with, total_epsilon
 from ..dp.sampling import PoissonSampler, Units, ranges
 from ..dp.stand_in import to_standard_module
 from ..dp.statement import rounded_up
@@ -76,13 +76,14 @@ def plan_of(config: PrivateConfig, task: Task) -> Plan:
 class Private(Rule[P, T]):
     """With `config.simulate`, the batch and the noise shrink, which voids the guarantee."""
 
-    def __init__(self, config: P, task: T, optimizer: Optimizer) -> None:
+    def __init__(self, config: P, task: T, optimizer: Optimizer, plan: Plan | None = None) -> None:
+        """An audit gives the `plan` of the run that it tests."""
         super().__init__(config, task, optimizer)
         self.stream, self._spent = NoiseStream(config.noise_seed), _spent(config, task)
         self.stream.load_state_dict(self.ranks.broadcast(self.stream.state_dict()))
         self._delta, self._shrink = chosen(config.delta), getattr(config, "simulate", 1.0)
         self.preparation_epsilon = self._spent.epsilon(self._delta)
-        self.plan = plan = plan_of(config, task)
+        self.plan = plan = plan or plan_of(config, task)
         self.needs_checkpoint = bool(plan.correlation or task.probe)
         task.module.train()
         task.freeze_statistics()
@@ -207,17 +208,24 @@ class Private(Rule[P, T]):
     def mu_for_scores(self) -> float:
         return mu_for_scores(_prepared(self.task), self.epsilon(self.steps), self._delta)
 
+    def _attack_success(self) -> float:
+        """For a unit that is trained on or one that is held out, whichever is higher."""
+        trained = success_with(self._spent, *parts_of(self.plan, self.steps))
+        if not self.task.public:
+            return trained
+        scored = _prepared(self.task).then(self.mu_for_scores())
+        return max(trained, success_with(scored, (), ()))
+
     def progress(self, steps: int) -> dict[str, float]:
         return {} if self._shrink > 1 else {"epsilon": self.epsilon(steps)}
 
     def metrics(self, test: T) -> dict[str, Any]:
-        spent, (own, releases) = self._spent, parts_of(self.plan, self.steps)
-        before = *spent.entries(math.hypot(spent.first, spent.later)), *spent.trials
+        before = self._spent.as_history()
         figures = {
             "epsilon": self.epsilon(self.steps),
             "preparation_epsilon": self.preparation_epsilon,
             "delta": self._delta,
-            "attack_success": min(1.0, attack_success(before + own, releases) + spent.delta),
+            "attack_success": self._attack_success(),
             **self.plan.figures(),
             **({"bins_name": self._mechanism.run} if self.plan.correlation else {}),
             "max_grad_norm": self.config.max_grad_norm,

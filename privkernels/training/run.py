@@ -19,6 +19,7 @@ from .. import __version__, report
 from ..dp import sharding
 from ..ops._dispatch import choose_device
 from ..runtime.ranks import Ranks
+from ..runtime.snapshot import unchanged
 from . import results
 from .checkpoints import FREE_ON_RESUME, Checkpoints
 from .config import FROM_PYTHON
@@ -160,7 +161,8 @@ class _Run(Generic[C, T]):
         self.ranks.on_first(self._begin)
         self._train()
         self.rule.close()
-        public, exact = results.score(self.method, trainer, setup)
+        with unchanged(setup.train.module.eval()):  # a captioner's scores run it again
+            public, exact = results.score(self.method, trainer, setup)
         self._keep_preparation()
         known = setup.train.public
         metrics = {

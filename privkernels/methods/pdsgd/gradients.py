@@ -6,6 +6,8 @@ from collections.abc import Callable, Iterable, Iterator
 import torch
 from torch import Tensor, nn
 
+from ...dp.errors import PrivacyError
+from ...runtime.snapshot import Snapshot
 from ...training.trainer import seeded
 
 # Row numbers -> their loss, or parts that add up to it and are backpropagated one by one.
@@ -39,12 +41,7 @@ class Gradients:
 
     def __init__(self, model: nn.Module, parameters: list[Tensor], loss: BatchLoss, seed: int):
         self._model, self._parameters, self._loss, self._seed = model, parameters, loss, seed
-        self._buffers = [
-            (layer, name, buffer, buffer.clone())
-            for layer in model.modules()
-            for name, buffer in layer._buffers.items()
-            if buffer is not None
-        ]
+        self._snapshot = Snapshot(model)
 
     @contextlib.contextmanager
     def _isolated(self) -> Iterator[None]:
@@ -54,9 +51,16 @@ class Gradients:
         finally:
             for parameter in self._parameters:
                 parameter.grad = None
-            for layer, name, buffer, saved in self._buffers:
-                layer._buffers[name] = buffer
-                buffer.detach().copy_(saved)
+            self._snapshot.restore_buffers()
+
+    def check_parameters(self) -> None:
+        """Refuses a loss that has written into them, and undoes that."""
+        if written := self._snapshot.restore():
+            raise PrivacyError(
+                f"the forward pass writes into {written[0]}, which would take in data without "
+                "noise: initialise the model on public data first, and leave out max_norm",
+                section="data-in-the-model",
+            )
 
     def single(self, batches: Tensor) -> tuple[list[Tensor], Tensor]:
         """[1, B] rows -> each parameter's gradient as [1, ...], and the loss as [1]."""

@@ -152,7 +152,11 @@ class PDSGD:
             return attempt
         gradients = Gradients(self._model, self._parameters, loss, int(words[4]))
         compute = gradients.single if self._group == 1 else gradients.together
-        if (noisy := self._test(attempt, batches, compute, stream)) is not None:
+        try:
+            noisy = self._test(attempt, batches, compute, stream)
+        finally:
+            gradients.check_parameters()
+        if noisy is not None:
             for parameter, gradient in zip(self._parameters, noisy, strict=True):
                 parameter.grad = gradient.to(parameter.dtype)
             self.optimizer.step()
@@ -255,6 +259,13 @@ class PDSGD:
                     stacklevel=4,
                 )
                 break
+        for name, tensor in (*self._model.named_parameters(), *self._model.named_buffers()):
+            if nn.parameter.is_lazy(tensor):
+                raise PrivacyError(
+                    f"{name} would be initialised from a private batch: first call the model on "
+                    "made-up rows",
+                    section="data-in-the-model",
+                )
 
     @property
     def rejection_rate(self) -> float:

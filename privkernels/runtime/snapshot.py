@@ -1,0 +1,142 @@
+"""Undoes what a forward pass writes into a model.
+
+Some layers keep what they see: they initialise from their first batch, observe ranges or fill a
+cache. Outside the checked private step, that would publish records without noise.
+"""
+
+import contextlib
+import operator
+from collections import deque
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+MOST_COPIED = 2**28  # bytes of parameters; of the larger ones beyond that, only sums are kept
+# FSDP2 adds hooks during a model's first call, and these must stay.
+HOOK_TABLES = {name for name in vars(nn.Module()) if "hook" in name}
+
+Container = dict[Any, Any] | list[Any] | set[Any] | deque[Any]
+
+
+def _memory(tensor: Any) -> Tensor:
+    """The values that this rank holds. Unlike `tensor`, it keeps its shape and its storage."""
+    return (tensor.to_local() if hasattr(tensor, "device_mesh") else tensor).data
+
+
+def _same(a: Tensor, b: Tensor) -> bool:
+    return torch.equal(a, b) or torch.allclose(a, b, rtol=0, atol=0, equal_nan=True)
+
+
+class _Copy:
+    def __init__(self, tensor: Tensor) -> None:
+        self._tensor, self._memory = tensor, _memory(tensor)
+        self._values = self._memory.clone()
+
+    def restore(self) -> bool:
+        """Whether it had changed."""
+        now, before = _memory(self._tensor), self._memory
+        # FSDP2 may move a shard by itself.
+        sharded = hasattr(self._tensor, "device_mesh")
+        moved = not sharded and (now.data_ptr(), now.shape) != (before.data_ptr(), before.shape)
+        if moved:
+            self._tensor.data = now = before
+        if written := not _same(now, self._values):
+            now.copy_(self._values)
+        return moved or written
+
+
+class _Sums:
+    """Of a parameter that is too large to copy."""
+
+    def __init__(self, tensor: Tensor, name: str) -> None:
+        self._tensor, self._name, self._sums = tensor, name, _memory(tensor).sum(-1)
+
+    def restore(self) -> bool:
+        if not _same(_memory(self._tensor).sum(-1), self._sums):
+            raise ValueError(
+                f"the model's forward pass wrote into {self._name}, which may now hold records: "
+                "discard this model, and use one whose forward pass leaves its parameters alone"
+            )
+        return False
+
+
+def _contents(container: Container) -> list[Any]:
+    return [*container, *container.values()] if isinstance(container, dict) else [*container]
+
+
+def _refill(container: Container, contents: list[Any]) -> None:
+    container.clear()
+    if isinstance(container, dict):
+        half = len(contents) // 2
+        for key, value in zip(contents[:half], contents[half:], strict=True):
+            container[key] = value
+    elif isinstance(container, set):
+        container.update(contents)
+    else:
+        container.extend(contents)
+
+
+def _reachable(modules: Iterable[nn.Module]) -> list[Any]:
+    """The containers and tensors among the modules' attributes, at any depth."""
+    found: dict[int, Any] = {}
+    pending: list[Any] = []
+    for module in modules:
+        found[id(vars(module))] = vars(module)
+        pending += [value for name, value in vars(module).items() if name not in HOOK_TABLES]
+    while pending:
+        value = pending.pop()
+        if isinstance(value, tuple):
+            pending += value
+        elif isinstance(value, Tensor | dict | list | set | deque) and id(value) not in found:
+            found[id(value)] = value
+            pending += [] if isinstance(value, Tensor) else _contents(value)
+    return list(found.values())
+
+
+def _has_values(tensor: Tensor) -> bool:
+    return tensor.layout == torch.strided and not (tensor.is_meta or nn.parameter.is_lazy(tensor))
+
+
+class Snapshot:
+    """A model's parameters, buffers and attributes as they are now. That includes its mode."""
+
+    @torch.no_grad()
+    def __init__(self, module: nn.Module) -> None:
+        found = _reachable(module.modules())
+        names = {id(p): name for name, p in module.named_parameters()}
+        tensors = [each for each in found if isinstance(each, Tensor) and _has_values(each)]
+        self._containers = [(c, _contents(c)) for c in found if not isinstance(c, Tensor)]
+        self._buffers = [_Copy(tensor) for tensor in tensors if id(tensor) not in names]
+        self._parameters: dict[str, _Copy | _Sums] = {}
+        room = MOST_COPIED
+        for p in sorted((each for each in tensors if id(each) in names), key=Tensor.numel):
+            name, room = names[id(p)], room - _memory(p).nbytes
+            self._parameters[name] = _Copy(p) if room >= 0 else _Sums(p, name)
+
+    @torch.no_grad()
+    def restore_buffers(self) -> None:
+        """And the attributes. It is quick enough to follow every batch."""
+        for container, contents in self._containers:
+            now = _contents(container)
+            if len(now) != len(contents) or any(map(operator.is_not, now, contents)):
+                _refill(container, contents)
+        for copy in self._buffers:
+            copy.restore()
+
+    @torch.no_grad()
+    def restore(self) -> list[str]:
+        """Everything. Returns the names of the parameters that had been written to."""
+        self.restore_buffers()
+        return [name for name, copy in self._parameters.items() if copy.restore()]
+
+
+@contextlib.contextmanager
+def unchanged(module: nn.Module) -> Iterator[Snapshot]:
+    """Leaves the model as it was found. Every pass over private data but a step goes in here."""
+    snapshot = Snapshot(module)
+    try:
+        yield snapshot
+    finally:
+        snapshot.restore()
