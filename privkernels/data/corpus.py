@@ -11,9 +11,10 @@ from . import chats, reading
 from .examples import Problem
 from .manifest import Manifest
 from .source import Options, Source
-from .tables import files
+from .tables import files, headers
 from .tables.cells import Cells, normal
-from .tables.table import NoHeader, check_header, typed
+from .tables.headers import NoHeader
+from .tables.table import check_header, typed
 
 Encode = Callable[[chats.Record], Any]
 
@@ -27,6 +28,7 @@ class Framed:
     fields: list[dict[str, Any]] = field(default_factory=list)
     places: list[tuple[str, int]] = field(default_factory=list)  # in words, and as a row from 0
     malformed: list[Problem] = field(default_factory=list)
+    listing: str = ""  # of a file's header, for messages
 
     def add(self, place: str, row: int, record: Mapping[Any, Any], wanted: Sequence[str]) -> None:
         self.fields.append({name: v for k, v in record.items() if (name := normal(k)) in wanted})
@@ -51,6 +53,7 @@ def _file(path: Path, where: Path, wanted: list[str], manifest: Manifest, strict
     except NoHeader as error:
         raise ValueError(_lacks(path, str(error))) from None
     found = Framed(str(path), [*table.spellings], malformed=table.malformed)
+    found.listing = headers.listing(headers.sample(table))
     # Not by Table.column, which would flatten a Parquet file's lists of messages.
     arrays: dict[str, Any] = {k: v for k, v in table.columns.items() if normal(k) in wanted}
     columns = {name: array.to_pylist() for name, array in arrays.items()}
@@ -60,7 +63,7 @@ def _file(path: Path, where: Path, wanted: list[str], manifest: Manifest, strict
 
 
 def _joined(where: Path, parts: list[Framed]) -> Framed:
-    whole, start = Framed(str(where), parts[0].header), 0
+    whole, start = Framed(str(where), parts[0].header, listing=parts[0].listing), 0
     for part in parts:
         if set(part.header or ()) != set(whole.header or ()):
             raise ValueError(f"{parts[0].where} and {part.where} have no common header")
@@ -135,7 +138,7 @@ class Corpus(Source):
         if only and only == unit:
             raise ValueError("unit and text_column must be two columns")
         if header is not None:
-            listed = f"it has {', '.join(header[:12])}"
+            listed = framed.listing or f"it has {', '.join(header[:12])}"
             pair = {"prompt", "completion"} if options.labelled else {"prompt"}
             if not any(
                 own <= set(header) for own in ([{only}] if only else [{"messages"}, {"text"}, pair])

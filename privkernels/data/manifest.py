@@ -13,7 +13,7 @@ Rule = str | dict[str, list[Any]]
 
 VERSION = 1
 REVISION = 1
-SINCE_REVISION_1 = ("revision",)
+SINCE_REVISION_1 = ("revision", "header")
 LARGEST_FILE = 2**26
 MOST_CLASSES = 100_000
 TASKS = ("classify", "multilabel", "regress", "language")
@@ -39,6 +39,7 @@ class Manifest:
     size: int | None = None  # in units, with those that will be held out
     rows: int | None = None
     columns: dict[str, Rule] = field(default_factory=dict)
+    header: list[str] | None = None  # the columns' names, for files that have none
     encoding: str | None = None
     decimal: str | None = None
     dates: str | None = None
@@ -54,6 +55,15 @@ class Manifest:
     def given(self, **settings: Any) -> "Manifest":
         """With those of the settings that are not None."""
         return self.but(**{name: value for name, value in settings.items() if value is not None})
+
+    def with_header(self, columns: str | None) -> "Manifest":
+        """With the names that --columns lists, if it is given."""
+        if columns is None:
+            return self
+        names = [name.strip() for name in columns.split(",")]
+        if not _valid_setting("header", names):
+            raise ValueError(f"--columns must give each column its own name, not {columns!r:.80}")
+        return self.but(header=names)
 
     def content(self) -> dict[str, Any]:
         content = dataclasses.asdict(self)
@@ -100,6 +110,9 @@ def _valid_setting(name: str, value: Any) -> bool:
             return 2 <= value <= 10**12
         case ("classes" | "class_names", list()):
             return _names(value) and len(set(map(str, value))) == len(value) <= MOST_CLASSES
+        case ("header", list()):
+            names = {name.strip().casefold() for name in value if isinstance(name, str)}
+            return len(names - {""}) == len(value) > 0
         case ("class_shares", list()):
             return all(isinstance(share, int | float) and 0 <= share <= 1 for share in value)
         case ("target_range", _):

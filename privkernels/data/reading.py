@@ -15,7 +15,8 @@ from .manifest import Manifest
 from .source import Options, Source, Sources
 from .tables import features, files
 from .tables.cells import normal
-from .tables.table import NoHeader, from_python
+from .tables.headers import NoHeader
+from .tables.table import from_python
 from .tabular import Tabular, label_names
 
 BUILT_IN = {"digits": arrays.digits}
@@ -52,7 +53,7 @@ def _read(name: str, manifest: Manifest, options: Options) -> Sources:
         return arrays.npz(path, options.labelled, manifest.unit)
     if suffix == ".bin":
         return binary.cifar([path]), None
-    if suffix in files.SUFFIXES:
+    if suffix in files.SUFFIXES + files.UCI:
         return _table([path], path, manifest, options), None
     if suffix == ".zip":
         with unpacked(path) as folder:
@@ -130,7 +131,7 @@ def _table(paths: list[Path], where: Path, manifest: Manifest, options: Options)
         table = files.read(paths, where, wanted, manifest, options.strict)
     except NoHeader as error:
         advice = ": name it with --label" if options.labelled else ""
-        raise ValueError(f"{where} has no column {[*wanted, ''][0]!r} ({error}){advice}") from None
+        raise ValueError(f"{where} has no column {[*wanted, ''][0]!r}{advice} ({error})") from None
     if not wanted and len(table.malformed) > len(table):
         raise ValueError(
             f"{where}: its first line is a title, it seems; name a column with --label"

@@ -235,6 +235,8 @@ class Arrays(Source):
             )
         if manifest.columns and options.training:
             raise ValueError(f"the schema has rules for columns, but {self.where} is no table")
+        if manifest.header and options.training:
+            raise ValueError(f"--columns names a table's columns, but {self.where} is no table")
         if manifest.unit and self.ids is None and options.training:
             raise ValueError(f"{self.where} has no column or array {manifest.unit!r} for --unit")
         super().declare(manifest, options)

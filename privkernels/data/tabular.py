@@ -1,5 +1,6 @@
 """A table as a source of examples."""
 
+import dataclasses
 import re
 import sys
 from collections.abc import Sequence
@@ -15,7 +16,7 @@ from .labels import Labels
 from .manifest import UNUSED, Manifest, Rule
 from .source import Options, Source
 from .statistics import Statistics
-from .tables import features, learning
+from .tables import features, files, headers, learning
 from .tables.cells import as_text, flags, normal
 from .tables.table import Table, in_threads
 
@@ -51,6 +52,27 @@ def _with_target(manifest: Manifest) -> Manifest:
     return manifest.but(columns=columns)
 
 
+def _listed(table: Table) -> str:
+    if table.keys:
+        return f"it has {', '.join([*table.spellings][:12])}"
+    return headers.listing(headers.sample(table))
+
+
+def _named(table: Table, manifest: Manifest, training: bool) -> Table:
+    """Checks the names of a table that is no text file or workbook, and gives those of --columns to
+    a DataFrame whose own are only numbered."""
+    naming, own = files.naming_of(manifest), [*table.columns]
+    if table.inferred and own == [*map(str, range(len(own)))]:
+        for names in (names for names in naming.choices() if len(names) == len(own)):
+            columns = dict(zip(names, table.columns.values(), strict=True))
+            return dataclasses.replace(table, columns=columns)
+    if training and table.inferred:
+        headers.refuse_record_as_names(table.where, headers.sample(table), naming)
+    if training and (table.inferred or table.keys) and naming.given and not naming.is_header(own):
+        raise ValueError(f"{table.where} names its own columns: leave out --columns")
+    return table
+
+
 @dataclass(kw_only=True)
 class Tabular(Source):
     table: Table
@@ -63,6 +85,7 @@ class Tabular(Source):
         if table.keys:  # or a key would be missed that only unreadable records have
             check_framing(table.where, table.malformed, len(table))
         labelled, training = options.labelled, options.training
+        table = _named(table, manifest, training)
         manifest, header = _with_target(manifest), list(table.spellings)
         names = label_names(manifest.label, [] if table.keys else header) if labelled else []
         unit = normal(manifest.unit) if manifest.unit and labelled else None
@@ -73,8 +96,7 @@ class Tabular(Source):
             needed |= dict.fromkeys(declared, "" if training else ", which the training data has")
         for name, advice in needed.items():
             if name not in header:
-                listed = ", ".join(header[:12])
-                raise ValueError(f"{table.where} has no column {name!r}{advice} (it has {listed})")
+                raise ValueError(f"{table.where} has no column {name!r}{advice} ({_listed(table)})")
         if unit in names:
             raise ValueError("label and unit must be two columns")
         columns = {table.spellings[name] if len(names) > 1 else name: name for name in names}
@@ -108,9 +130,7 @@ class Tabular(Source):
         labels = label_names(manifest.label, [] if self.table.keys else header)
         only = normal(self.text_column)
         if only and only not in header:
-            raise ValueError(
-                f"{self.where} has no column {only!r}: it has {', '.join(header[:12])}"
-            )
+            raise ValueError(f"{self.where} has no column {only!r} ({_listed(self.table)})")
         if only in labels:
             raise ValueError("label and text_column must be two columns")
         rules: dict[str, Rule] = {

@@ -8,9 +8,9 @@ from typing import Any
 from .. import spill
 from ..examples import Problem, check_framing
 from ..manifest import Manifest
-from ..tables import files
+from ..tables import files, headers
 from ..tables.cells import normal
-from ..tables.table import NoHeader
+from ..tables.headers import NoHeader
 from .indexed import Entry, Indexed, cleaned, summarise
 
 Listed = tuple[str, list[str]]  # a file's name, and captions
@@ -72,7 +72,7 @@ def _table(path: Path, manifest: Manifest, captioned: bool) -> tuple[list[Listed
         for names in (IMAGE_NAMES, CAPTION_NAMES)
     )
     if not image or (captioned and not caption):
-        raise ValueError(f"{needs} (it has {', '.join([*table.spellings][:12])})")
+        raise ValueError(f"{needs} ({headers.listing(headers.sample(table))})")
     rows = zip(image[0], *caption[:1], strict=True)
     return [(str(name or "").strip(), cleaned(texts)) for name, *texts in rows], table.malformed
 

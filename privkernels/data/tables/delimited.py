@@ -1,5 +1,6 @@
 """CSV and its kin. A record is a line, unless a quoted cell plainly runs on over several."""
 
+import contextlib
 import csv
 import re
 from collections.abc import Sequence
@@ -10,8 +11,10 @@ import pyarrow.compute as pc
 import pyarrow.csv
 
 from ..examples import Problem
+from . import headers
 from .cells import flags, normal
-from .table import MOST_TITLE_LINES, Table, check_header, find_header, in_threads
+from .headers import MOST_TITLE_LINES, Naming
+from .table import Table, check_header, in_threads
 
 DELIMITERS = "\t,;|"
 LONGEST_LINE = 2**24
@@ -50,14 +53,43 @@ def _count(texts: pa.Array, letter: str) -> np.ndarray:
     return np.concatenate([np.zeros(0, np.int32), *found], dtype=np.int32)
 
 
+def _sample(first: list[str], delimiter: str) -> list[list[str]]:
+    """These lines' cells, roughly: each line is taken for a record."""
+    rows, size = [], 0
+    for line in first[: headers.SAMPLED_ROWS]:
+        with contextlib.suppress(csv.Error):  # a cell too long for the module
+            rows.append(next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), []))
+        if (size := size + len(line)) > BLOCK and len(rows) > MOST_TITLE_LINES:
+            break
+    return rows
+
+
+def _given_header(first: list[str], where: str, naming: Naming) -> tuple[list[str], str] | None:
+    """The names and the delimiter of a file that has no header."""
+    widths = [len(names) for names in naming.choices()]
+
+    def merit(delimiter: str) -> tuple[int, int]:
+        found = [len(row) for row in _sample(first[:MOST_TITLE_LINES], delimiter)]
+        return sum(width in widths and (width > 1 or widths[0] == 1) for width in found), sum(found)
+
+    delimiter = max(DELIMITERS, key=merit)
+    names = headers.given_names(where, _sample(first, delimiter), naming)
+    return (names, delimiter) if names else None
+
+
 def _header(
-    text: pa.Array, where: str, wanted: Sequence[str], strict: bool
+    text: pa.Array, where: str, wanted: Sequence[str], strict: bool, naming: Naming
 ) -> tuple[list[str], str, int]:
     """Its cells, its delimiter, and the number of lines up to its end. A header is published, so
     `strict` refuses where a record might be taken for it."""
     first = [line.as_py() for line in text[: MOST_COMMENT_LINES + 2 * MOST_TITLE_LINES]]
     starts = [i for i, line in enumerate(first) if line.strip(f' \n"{DELIMITERS}')]
     plain = [i for i in starts if not COMMENT.match(first[i])][:MOST_TITLE_LINES]
+
+    if naming.given and plain:
+        if given := _given_header([first[i] for i in starts if i >= plain[0]], where, naming):
+            return *given, plain[0]
+        wanted = [*map(normal, naming.given)]
 
     def parsed(start: int, delimiter: str) -> tuple[list[str], str, int]:
         own = [first[start].removeprefix("# "), *first[start + 1 : start + MOST_TITLE_LINES]]
@@ -76,19 +108,28 @@ def _header(
     def names(choice: tuple[list[str], str, int]) -> list[str]:
         return [*filter(None, map(normal, choice[0]))]
 
+    def onwards(choice: tuple[list[str], str, int]) -> list[list[str]]:
+        return [choice[0], *_sample([first[i] for i in starts if i >= choice[2]], choice[1])]
+
     found = [*map(best, plain)]
     # NumPy writes its header as a comment.
     comments = [best(i) for i in starts if plain and i < plain[0]]
     comments = [own for own in comments if merit(own)[0] or not wanted]
     below = not wanted or (found and merit(found[0])[0])
     candidates = found if below else comments[-1:] + found
-    chosen = candidates[find_header([cells for cells, _, _ in candidates], wanted)]
+    place = headers.find_header([cells for cells, _, _ in candidates], wanted)
+    if place is None:
+        rows = onwards(found[headers.widest([cells for cells, _, _ in found])]) if found else []
+        raise headers.no_header(where, rows, naming)
+    chosen = candidates[place]
+    headers.refuse_record(where, onwards(chosen), naming)
     for other in comments + found if strict else ():
         as_wide = len(names(other)) >= max(len(names(chosen)), 2 if other in comments else 3)
         if as_wide and other[2] < chosen[2] and names(other) != names(chosen):
             raise ValueError(
                 f"{where}: either line {other[2]} or line {chosen[2]} may be the header. Check "
-                "--label, and delete what stands above the header"
+                "--label, and delete what stands above the header. If it has none, "
+                f"{headers.NAME_COLUMNS}"
             )
     return chosen
 
@@ -192,11 +233,16 @@ def _starts(
 
 
 def read(
-    content: bytes, where: str, wanted: Sequence[str], multiline: bool | None, strict: bool
+    content: bytes,
+    where: str,
+    wanted: Sequence[str],
+    multiline: bool | None,
+    strict: bool,
+    naming: Naming = Naming(),  # noqa: B008
 ) -> Table:
     """`strict` refuses any doubt about where a record ends."""
     text = lines(content, where)
-    header, delimiter, before = _header(text, where, wanted, strict)
+    header, delimiter, before = _header(text, where, wanted, strict, naming)
     check_header(where, header)
     header = header[: max(i for i, name in enumerate(header) if normal(name)) + 1]
     grammar, text = _Grammar(delimiter, header, wanted), text[before:]

@@ -18,23 +18,15 @@ import pyarrow as pa
 from .. import spill
 from ..examples import Problem
 from ..manifest import Manifest
-from . import delimited
+from . import delimited, headers
 from .cells import normal
-from .table import (
-    MOST_COLUMNS,
-    MOST_TITLE_LINES,
-    NoHeader,
-    Table,
-    check_header,
-    find_header,
-    from_arrow,
-    joined,
-    typed,
-)
+from .headers import MOST_TITLE_LINES, Naming, NoHeader
+from .table import MOST_COLUMNS, Table, check_header, from_arrow, joined, typed
 
 DELIMITED, JSON_LINES = (".csv", ".tsv", ".txt"), (".jsonl", ".ndjson")
 PARQUET, WORKBOOKS = (".parquet", ".pq"), (".xlsx", ".xlsm")
 SUFFIXES = DELIMITED + JSON_LINES + PARQUET + WORKBOOKS
+UCI = (".data", ".test")  # CSV with no header; in a folder, these endings could be anything
 OTHER_FORMATS = {
     b"PK\3\4": "an Excel workbook or a zip file: give it the ending .xlsx or .zip",
     b"\xd0\xcf\x11\xe0": "an old or an encrypted Excel workbook: save it as .xlsx or CSV",
@@ -150,7 +142,24 @@ def _parquet(path: Path, folder: Path) -> Table:
     return from_arrow(path, table)
 
 
-def _workbook(path: Path, wanted: Sequence[str]) -> Table:
+def _sheet_header(
+    path: Path, first: list[headers.Row], wanted: Sequence[str], naming: Naming
+) -> tuple[list[str], int]:
+    """Its cells, and the number of rows up to its end."""
+    width = max(map(len, first), default=0)
+    padded = [[*row, *[None] * (width - len(row))] for row in first]
+    filled = [row for row in padded if any(map(normal, row))]
+    if names := headers.given_names(path, filled, naming):
+        return names, 0
+    top = headers.find_header(first[:MOST_TITLE_LINES], [*map(normal, naming.given)] or wanted)
+    if top is None:
+        below_title = filled and filled[headers.widest(filled[:MOST_TITLE_LINES]) :]
+        raise NoHeader(headers.listing(below_title) if filled else "it is empty")
+    headers.refuse_record(path, padded[top:], naming)
+    return ["" if cell is None else str(cell) for cell in first[top]], top + 1
+
+
+def _workbook(path: Path, wanted: Sequence[str], naming: Naming) -> Table:
     """Its first sheet that has such a header."""
     import zipfile
 
@@ -166,10 +175,9 @@ def _workbook(path: Path, wanted: Sequence[str]) -> Table:
         for sheet in sheets:
             sheet.reset_dimensions()  # some programs write them wrongly
             try:
-                first = list(sheet.iter_rows(max_row=MOST_TITLE_LINES, values_only=True))
-                top = find_header(first, wanted)
-                header = ["" if cell is None else str(cell) for cell in first[top]]
-                body = sheet.iter_rows(top + 2, max_col=len(header), values_only=True)
+                first = list(sheet.iter_rows(max_row=headers.SAMPLED_ROWS, values_only=True))
+                header, before = _sheet_header(path, first, wanted, naming)
+                body = sheet.iter_rows(before + 1, max_col=len(header), values_only=True)
                 rows = {i: row for i, row in enumerate(body) if row.count(None) < len(row)}
                 break
             except NoHeader as failure:
@@ -184,23 +192,29 @@ def _workbook(path: Path, wanted: Sequence[str]) -> Table:
         name: typed([row[i] for row in rows.values()]) for i, name in enumerate(header) if name
     }
     numbers = np.fromiter(rows, int, len(rows))
-    return Table(str(path), columns, numbers, numbers + top + 2)
+    return Table(str(path), columns, numbers, numbers + before + 1)
+
+
+def naming_of(manifest: Manifest) -> Naming:
+    labels = [manifest.label or "", *(manifest.label or "").split(",")]
+    return Naming(manifest.header or (), [*map(normal, labels)], [*manifest.columns])
 
 
 def read(
     paths: Sequence[Path], where: Path, wanted: Sequence[str], manifest: Manifest, strict: bool
 ) -> Table:
     """Raises NoHeader if a file has none of the `wanted` columns."""
+    naming = naming_of(manifest)
 
     def one(path: Path) -> Table:
         if suffix(path) in PARQUET:
             return _parquet(path, where if where.is_dir() else path.parent)
         if suffix(path) in WORKBOOKS:
-            return _workbook(path, wanted)
+            return _workbook(path, wanted, naming)
         if suffix(path) in JSON_LINES:
             return _json_lines(path, manifest.encoding)
         content = text(path, manifest.encoding)
-        return delimited.read(content, str(path), wanted, manifest.multiline, strict)
+        return delimited.read(content, str(path), wanted, manifest.multiline, strict, naming)
 
     table = joined(where, [*map(one, paths)])
     table.version = manifest.version

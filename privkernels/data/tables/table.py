@@ -14,14 +14,8 @@ from ..examples import Problem
 from .cells import Cells, as_text, normal
 
 MOST_COLUMNS = 20_000
-MOST_TITLE_LINES = 20
-ALONE = {"text", "messages", "prompt"}  # may be a table's only column, and so are not its title
 Column: TypeAlias = pa.Array | pa.ChunkedArray
 T = TypeVar("T")
-
-
-class NoHeader(LookupError):
-    """No line names any of the wanted columns. Its text says what the file has instead."""
 
 
 @dataclass
@@ -35,6 +29,7 @@ class Table:
     # Where there is no header, the keys that the records have: rows, and places in `columns`.
     keys: tuple[np.ndarray, np.ndarray] | None = None
     version: int = 1
+    inferred: bool = False  # another program chose each column's type, by looking at all its cells
 
     def __post_init__(self) -> None:
         self.spellings = {normal(name): name for name in self.columns}
@@ -54,6 +49,13 @@ class Table:
             return typed(found.to_pylist())
         return found
 
+    def first_cells(self, name: str, count: int) -> list[object]:
+        found = self.columns[self.spellings[name]]
+        found = (found() if callable(found) else found)[:count]
+        if pa.types.is_temporal(found.type):  # Python's own have no nanoseconds
+            found = as_text(found)
+        return found.to_pylist()
+
     def place(self, record: int) -> str:
         if self.lines is None:
             return f"{self.where}, row {self.rows[record] + 1}"
@@ -72,20 +74,6 @@ def check_header(where: object, header: Sequence[str]) -> None:
     names = sorted(filter(None, map(normal, header)))
     if twice := [a for a, b in itertools.pairwise(names) if a == b]:
         raise ValueError(f"{where} has two columns named {twice[0]!r}")
-
-
-def find_header(candidates: Sequence[Sequence[Any]], wanted: Sequence[str]) -> int:
-    """The first candidate with several names, one of them wanted. It stands above every record, so
-    that none of those can take its place."""
-    named = [[*filter(None, map(normal, cells))] for cells in candidates]
-    if named and len(named[0]) == 1 and named[0][0] in set(wanted) & ALONE:
-        return 0
-    for least in (2, 1):
-        for place, names in enumerate(named):
-            if len(names) >= least and (not wanted or set(wanted).intersection(names)):
-                return place
-    widest = max(named, key=len, default=[])
-    raise NoHeader(f"it has {', '.join(widest[:12]):.200}" if widest else "it is empty")
 
 
 def _text(value: Any) -> str | None:
@@ -110,7 +98,7 @@ def from_arrow(where: object, table: pa.Table) -> Table:
         filled |= column.is_valid().to_numpy()
     table = table if filled.all() else table.filter(filled)
     columns = dict(zip(table.column_names, table.columns, strict=True))
-    return Table(str(where), columns, np.flatnonzero(filled))
+    return Table(str(where), columns, np.flatnonzero(filled), inferred=True)
 
 
 def from_python(where: str, data: Any) -> Table:
@@ -131,7 +119,7 @@ def from_python(where: str, data: Any) -> Table:
     columns: dict[str, Any] = {str(name): column(values) for name, values in data.items()}
     if len(lengths := set(map(len, columns.values()))) != 1:
         raise ValueError(f"{where} must have columns, all of one length")
-    return Table(where, columns, np.arange(lengths.pop()))
+    return Table(where, columns, np.arange(lengths.pop()), inferred=True)
 
 
 def joined(where: object, parts: list[Table]) -> Table:
@@ -155,4 +143,5 @@ def joined(where: object, parts: list[Table]) -> Table:
         np.concatenate([part.rows + start for part, start in zip(parts, starts, strict=False)]),
         malformed=[problem for part in parts for problem in part.malformed],
         delimiter=first.delimiter,
+        inferred=any(part.inferred for part in parts),
     )
