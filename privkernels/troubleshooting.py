@@ -8,7 +8,8 @@ SECTIONS = {
     "data": "data", "training.preparation": "data", "training.written": "data", "tasks": "data",
     "models": "loading-a-model", "ops._native": "installation", "ops._dispatch": "installation",
     "training.run": "run-folders", "training.checkpoints": "run-folders",
-    "training.finished": "run-folders", "runtime.storage": "run-folders",
+    "training.trust": "loading-a-model", "training.finished": "run-folders",
+    "runtime.storage": "run-folders",
     "runtime.ranks": "several-ranks", "training.trainer": "poor-accuracy",
 }  # fmt: skip
 

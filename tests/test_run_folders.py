@@ -103,8 +103,9 @@ def test_a_signal_saves_the_step(cli, break_at, number):
 def test_noise_is_replayed_only_for_the_same_computation(cli, break_at, change, replayed):
     break_at(7, LINE)
     key = storage.load(CHECKPOINT)["stream"]["key"]
-    assert cli(f"train dpsgd --out r --resume {change}")["private"]
+    break_at(12, f"train dpsgd --resume {change}")
     assert (storage.load(CHECKPOINT)["stream"]["key"] == key) == replayed
+    assert cli("train dpsgd --out r --resume")["private"]
 
 
 def test_a_damaged_checkpoint_leaves_the_one_before_and_its_steps_stay_charged(
@@ -119,9 +120,10 @@ def test_a_damaged_checkpoint_leaves_the_one_before_and_its_steps_stay_charged(
     Path(CHECKPOINT).write_bytes(content)
     assert "checkpoint-previous" in refusal("train dpsgd --out r --resume")
     Path(CHECKPOINT).unlink()
+    break_at(12, "train dpsgd --resume --checkpoint-minutes 0")
+    assert storage.load(CHECKPOINT)["stream"]["key"] != key
     metrics = cli("train dpsgd --out r --resume")
     assert (metrics["steps"], metrics["lost_steps"]) == (15, 5)
-    assert storage.load(CHECKPOINT)["stream"]["key"] != key
 
 
 def test_a_full_disk_keeps_the_last_checkpoint(cli, break_at, monkeypatch, capsys):

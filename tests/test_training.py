@@ -15,7 +15,6 @@ from torch import nn
 import privkernels as pk
 from privkernels import models
 from privkernels.cli import main
-from privkernels.runtime import storage
 from privkernels.training.trainer import Trainer, learning_rate
 
 QUICK = {"epochs": 2, "noise_multiplier": 1.0, "accountant": "rdp", "device": "cpu"}
@@ -48,7 +47,7 @@ def test_the_default_private_run(cli, tmp_path):
     assert stat.S_IMODE((run / "private").stat().st_mode) == 0o700
     public = {path.name: path.read_bytes() for path in run.iterdir() if path.is_file()}
     assert public.keys() == {"config.json", "metrics.json", "model.safetensors", "report.html"}
-    key = storage.load(run / "private/checkpoint.safetensors")["stream"]["key"]
+    key = pk.NoiseStream(918273645).state_dict()["key"]
     for secret in (key, "918273645", '"loss"', "seconds"):
         assert not any(secret.encode() in content for content in public.values())
 

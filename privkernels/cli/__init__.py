@@ -51,6 +51,7 @@ def _usage(prefix: str) -> str:
 
 def _saved(config: RunConfig, args: list[str]) -> Any:
     """The settings of the run that `config` resumes, so that they need not be given again."""
+    from ..training import trust
     from ..training.finished import saved_config
     from ..training.run_folder import RunFolder
 
@@ -67,7 +68,8 @@ def _saved(config: RunConfig, args: list[str]) -> Any:
         raise ValueError(f"{folder.path} holds a {settings.get('method')} run")
     # These follow the machine. Switches are settled here, as one that is on has no flag.
     given = {k: v for k, v in vars(config).items() if v is True or k in ("device", "out", "shard")}
-    return saved_config(type(config), settings | given)
+    # The run fills these in itself, once it has checked that their code may be imported.
+    return saved_config(type(config), settings | dict.fromkeys(trust.NAMING_CODE) | given)
 
 
 def _run(args: list[str]) -> tuple[Any, dict[str, Any]]:

@@ -15,6 +15,8 @@ GPU_MODULES = {"triton": "triton", "cuda": "privkernels._cuda"}
 
 @dataclass(kw_only=True)
 class Dialect:
+    columns: str | None = None
+    """Names for the columns of a file that has no header, separated by commas."""
     encoding: str | None = None
     """Of a text file that is not UTF-8, such as cp1252."""
     decimal: Literal["point", "comma"] | None = None

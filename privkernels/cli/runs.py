@@ -14,13 +14,19 @@ class OnRun:
     """The run folder."""
 
     def _options(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name != "folder"}
+        return {
+            name: value
+            for name, value in vars(self).items()
+            if name != "folder" and (value or name != "trust_code")
+        }
 
 
 @dataclass(kw_only=True)
 class OnModel(OnRun):
     model: str | None = None
     """MODULE:FUNCTION, for a run whose model was given in Python."""
+    trust_code: bool = False
+    """Import the model that the run names, though this machine has no record of training it."""
 
 
 @dataclass(kw_only=True)
@@ -109,13 +115,17 @@ class Export(OnModel):
         if self.format == "onnx":
             from ..deploy.onnx import export_onnx
 
-            return export_onnx(self.folder, self.out, model=self.model)
+            return export_onnx(self.folder, self.out, model=self.model, trust_code=self.trust_code)
         if self.out is None:
             raise ValueError("give --out FOLDER, or --format onnx")
         if RunFolder(self.folder).read_config().get("method") in finished.CONFIGS:
             return finished.export_encoder(self.folder, self.out)
         return export_split(
-            self.folder, self.out, device_number=self.device_number, model=self.model
+            self.folder,
+            self.out,
+            device_number=self.device_number,
+            model=self.model,
+            trust_code=self.trust_code,
         )
 
 

@@ -2,6 +2,7 @@
 
 import itertools
 import math
+import os
 from collections import defaultdict
 from collections.abc import Sequence
 from pathlib import Path
@@ -12,6 +13,7 @@ from ..dp.correlation import Plan
 from ..report import Page, plots
 from ..report.runs import NOT_FOR_PUBLISHING
 from ..runtime import storage
+from ..training import published
 from ..training.run_folder import RunFolder
 
 SCORES = ("test_accuracy", "test_auc", "test_rmse", "caption_loss", "reconstruction_loss")
@@ -36,7 +38,11 @@ def _row(path: str | Path, audits: bool) -> dict[str, Any]:
         row["attack_auc"] = folder.read_json(AUDIT)["auc"]
     # A seeded run has the accuracy of its ε, though not the privacy.
     seeded = {} if private else {"epsilon_if_not_seeded": metrics.get("epsilon")}
-    return row | {k: v for k, v in seeded.items() if v} | {"guarantee": metrics["guarantee"]}
+    return (
+        row
+        | {k: v for k, v in seeded.items() if v}
+        | {"guarantee": published.guarantee(settings, metrics)}
+    )
 
 
 def _total(paths: Sequence[str | Path]) -> dict[str, Any]:
@@ -80,6 +86,15 @@ def _total(paths: Sequence[str | Path]) -> dict[str, Any]:
             "by": f"{by}, but some are seeded",
         }
     return found | {"epsilon": epsilon, "delta": delta, "by": by}
+
+
+def _for_the_page(rows: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    """Without this machine's paths. Runs keep as many folders as tell them apart."""
+    folders = [RunFolder(row["run"]).path.resolve() for row in rows]
+    shared = os.path.commonpath([folder.parent for folder in folders])
+    distinct = len({folder.name for folder in folders}) == len(set(folders))
+    names = [f.name if distinct else str(f.relative_to(shared)) for f in folders]
+    return [published.public(row) | {"run": name} for row, name in zip(rows, names, strict=True)]
 
 
 def _draw(page: Page, rows: list[dict[str, Any]], score: str) -> None:
@@ -130,7 +145,10 @@ def compare(
     totals = [_total([row["run"] for row in rows if row["data"] == data]) for data in sources]
     page.grid(
         "Spent in all",
-        [{k: own[k] for k in ("data", "runs", "epsilon", "delta", "by")} for own in totals],
+        [
+            {k: own[k] for k in ("data", "runs", "epsilon", "delta", "by")}
+            for own in map(published.public, totals)
+        ],
     )
     if len(sources) > 1:
         page.text("These runs were trained on different data, so their scores may not compare.")
@@ -138,8 +156,9 @@ def compare(
         if scored := [row for row in rows if score in row]:
             _draw(page, scored, score)
     columns = [c for c in dict.fromkeys(itertools.chain(*rows)) if c not in ("data", "guarantee")]
-    page.grid("Runs", [{column: row.get(column) for column in columns} for row in rows])
-    page.grid("Guarantees", [{name: row[name] for name in ("run", "guarantee")} for row in rows])
+    shown = _for_the_page(rows)
+    page.grid("Runs", [{column: row.get(column) for column in columns} for row in shown])
+    page.grid("Guarantees", [{name: row[name] for name in ("run", "guarantee")} for row in shown])
     storage.write_atomically(path, page.html().encode(), 0o600 if audits else 0o644)
     return {
         "report": str(path),

@@ -28,7 +28,7 @@ Rows = tuple[list[str], Iterable[Sequence[Any]]]
 
 
 def _open(
-    run: str | Path, model: str | None, device: str | None
+    run: str | Path, model: str | None, trust_code: bool, device: str | None
 ) -> FinishedRun | LanguageRun | VisionRun:
     method = RunFolder(run).read_config().get("method")
     if method not in CONFIGS:
@@ -36,7 +36,7 @@ def _open(
     if holds_language(run):
         return LanguageRun(run, device=device)
     if issubclass(CONFIGS[method], TrainConfig):
-        return FinishedRun(run, model=model, device=device)
+        return FinishedRun(run, model=model, trust_code=trust_code, device=device)
     return VisionRun(run, device=device)
 
 
@@ -50,8 +50,10 @@ def evaluate(
     data: str | None = None,
     *,
     model: str | None = None,
+    trust_code: bool = False,
     images: str | None = None,
     device: str | None = None,
+    columns: str | None = None,
     encoding: str | None = None,
     decimal: str | None = None,
     dates: str | None = None,
@@ -64,8 +66,11 @@ def evaluate(
         data: Its test part is used if it has one, and otherwise all of it. By default the run's own
             test data.
         model: The run's architecture, as MODULE:FUNCTION, if its model was given in Python.
+        trust_code: Import the model that the run names, though this machine has no record of
+            training it.
         images: The folder of the images that a file of captions lists.
         device: cpu, cuda or cuda:N. By default a GPU if there is one.
+        columns: Names for the columns of a file that has no header, separated by commas.
         encoding: Of a text file that is not UTF-8.
         decimal: "point" or "comma", where the numbers leave a doubt.
         dates: "day-first" or "month-first", where the dates leave a doubt.
@@ -77,8 +82,10 @@ def evaluate(
     Raises:
         ValueError: The folder is no finished run of a suitable kind, or its data has changed.
     """
-    dialect = _dialect(encoding=encoding, decimal=decimal, dates=dates, multiline=multiline)
-    finished = _open(run, model, device)
+    dialect = _dialect(
+        columns=columns, encoding=encoding, decimal=decimal, dates=dates, multiline=multiline
+    )
+    finished = _open(run, model, trust_code, device)
     settings = finished.settings
     if not data and not settings.test_data and finished.prepared.cost is not None:
         print("These scores are exact, so they are not for publishing.", file=sys.stderr)
@@ -145,8 +152,10 @@ def predict(
     out: str | Path | None = None,
     *,
     model: str | None = None,
+    trust_code: bool = False,
     images: str | None = None,
     device: str | None = None,
+    columns: str | None = None,
     encoding: str | None = None,
     decimal: str | None = None,
     dates: str | None = None,
@@ -162,8 +171,11 @@ def predict(
         data: It needs no labels. Its test part is used if it has one.
         out: The file, which is never overwritten. By default a new predictions.csv.
         model: The run's architecture, as MODULE:FUNCTION, if its model was given in Python.
+        trust_code: Import the model that the run names, though this machine has no record of
+            training it.
         images: The folder of the images that a file of captions lists.
         device: cpu, cuda or cuda:N. By default a GPU if there is one.
+        columns: Names for the columns of a file that has no header, separated by commas.
         encoding: Of a text file that is not UTF-8.
         decimal: "point" or "comma", where the numbers leave a doubt.
         dates: "day-first" or "month-first", where the dates leave a doubt.
@@ -178,9 +190,11 @@ def predict(
     Raises:
         ValueError: The folder is no finished run, the data does not fit it, or `out` exists.
     """
-    dialect = _dialect(encoding=encoding, decimal=decimal, dates=dates, multiline=multiline)
+    dialect = _dialect(
+        columns=columns, encoding=encoding, decimal=decimal, dates=dates, multiline=multiline
+    )
     path = storage.new_file(out, "predictions.csv")
-    finished, counter = _open(run, model, device), itertools.count()
+    finished, counter = _open(run, model, trust_code, device), itertools.count()
     how = {"max_new_tokens": max_new_tokens, "temperature": temperature, "seed": seed}
     how = {name: value for name, value in how.items() if value is not None}
     rows: Iterable[Sequence[Any]]

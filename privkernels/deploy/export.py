@@ -18,7 +18,12 @@ NO_NOISE = (
 
 
 def export_split(
-    run: str | Path, out: str | Path, *, device_number: int = 0, model: str | None = None
+    run: str | Path,
+    out: str | Path,
+    *,
+    device_number: int = 0,
+    model: str | None = None,
+    trust_code: bool = False,
 ) -> dict[str, Any]:
     """Writes the parts of an infoscissors or split run, with torch.export.
 
@@ -27,6 +32,8 @@ def export_split(
         out: The folder for device/ and server/.
         device_number: Whose head and classifier, if the run trained several devices.
         model: The run's architecture, as MODULE:FUNCTION, if its model was given in Python.
+        trust_code: Import the model that the run names, though this machine has no record of
+            training it.
 
     Returns:
         Each part's path, and each side's costs.
@@ -34,7 +41,7 @@ def export_split(
     Raises:
         ValueError: The folder is no finished run of a suitable kind, or its data has changed.
     """
-    finished = FinishedRun(run, model=model, device="cpu")
+    finished = FinishedRun(run, model=model, trust_code=trust_code, device="cpu")
     settings = finished.settings
     config = finished.config(CONFIGS[settings.method])
     if not isinstance(config, SplitModelConfig):

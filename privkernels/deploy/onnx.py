@@ -17,6 +17,7 @@ from ..data.tables.cells import MISSING
 from ..models.pretrained import require
 from ..runtime import storage
 from ..tasks.supervised import TASKS, names
+from ..training import published
 from ..training.finished import FinishedRun
 
 OPSET = 20  # the first that can split and match strings
@@ -162,8 +163,22 @@ def _with_prediction(onnx: Any, graph: Any, manifest: Manifest) -> None:
     )
 
 
+def _drop_notes(message: Any) -> None:
+    """The exporter's stack traces, at any depth, name the files of this machine."""
+    for field, value in message.ListFields():
+        if field.name in ("metadata_props", "doc_string"):
+            message.ClearField(field.name)
+        elif field.message_type:
+            for part in [value] if hasattr(value, "ListFields") else value:
+                _drop_notes(part)
+
+
 def export_onnx(
-    run: str | Path, out: str | Path | None = None, *, model: str | None = None
+    run: str | Path,
+    out: str | Path | None = None,
+    *,
+    model: str | None = None,
+    trust_code: bool = False,
 ) -> dict[str, Any]:
     """Writes a model with its preprocessing, which onnxruntime serves without this package.
 
@@ -173,6 +188,8 @@ def export_onnx(
         run: The run folder.
         out: A file that ends in .onnx, or a folder for model.onnx. By default the run's own.
         model: The run's architecture, as MODULE:FUNCTION, if its model was given in Python.
+        trust_code: Import the model that the run names, though this machine has no record of
+            training it.
 
     Returns:
         The file's path, and its inputs and outputs.
@@ -181,7 +198,7 @@ def export_onnx(
         ValueError: The run has a text model or hashed columns, or answers at random.
     """
     onnx, _ = require("onnx", "onnx"), require("onnxscript", "onnx")
-    finished = FinishedRun(run, model=model, device="cpu")
+    finished = FinishedRun(run, model=model, trust_code=trust_code, device="cpu")
     manifest, settings = finished.manifest, finished.settings
     if not finished.shape:
         raise ValueError("a text model is not exported, since ONNX has no tokenizer for it")
@@ -215,9 +232,8 @@ def export_onnx(
         proto.opset_import.append(onnx.helper.make_opsetid("ai.onnx.ml", 2))
     if manifest.task == "classify":
         _with_prediction(onnx, proto.graph, manifest)
-    for node in proto.graph.node:  # which would tell where it was exported
-        del node.metadata_props[:]
-    guarantee = finished.folder.read_json("metrics.json")["guarantee"]
+    _drop_notes(proto)
+    guarantee = published.guarantee(vars(settings), finished.folder.read_json("metrics.json"))
     onnx.helper.set_model_props(
         proto, {"classes": json.dumps(names(manifest)), "guarantee": guarantee}
     )

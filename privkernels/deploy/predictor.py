@@ -95,13 +95,20 @@ def as_columns(data: Any) -> Any:
 
 
 def load(
-    run: str | Path, *, model: str | None = None, device: str | None = None
+    run: str | Path,
+    *,
+    model: str | nn.Module | None = None,
+    trust_code: bool = False,
+    device: str | None = None,
 ) -> Predictor | Writer:
     """A finished run's model with its preprocessing. It needs nothing under private/.
 
     Args:
         run: The run folder.
-        model: The run's architecture, as MODULE:FUNCTION, if its model was given in Python.
+        model: The run's architecture, if its model was given in Python: MODULE:FUNCTION, or a
+            module, whose copy gets the run's weights.
+        trust_code: Import the model that the run names, though this machine has no record of
+            training it.
         device: cpu, cuda or cuda:N. By default a GPU if there is one.
 
     Returns:
@@ -112,4 +119,4 @@ def load(
     """
     if holds_language(run):
         return Writer(LanguageRun(run, device=device))
-    return Predictor(FinishedRun(run, model=model, device=device))
+    return Predictor(FinishedRun(run, model=model, trust_code=trust_code, device=device))

@@ -71,7 +71,9 @@ class Distillation(Objective[Config, Classify]):
                 return build_model(settings, task.shape, task.manifest, config.seed + 1)
             except ValueError as error:
                 raise ValueError(f"teacher is no run folder, nor a model: {error}") from error
-        run = FinishedRun(chosen(config.teacher), device=config.device)
+        run = FinishedRun(
+            chosen(config.teacher), device=config.device, trust_code=config.trust_code
+        )
         if (run.settings.classes, run.shape) != (task.classes, task.shape):
             raise ValueError(f"{config.teacher} was trained on other classes, or another shape")
         if run.manifest.columns != task.manifest.columns or run.manifest.task != "classify":

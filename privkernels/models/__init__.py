@@ -1,17 +1,12 @@
 """Classifiers by name. Only convnet has a layer that mixes examples."""
 
-import importlib
-import inspect
 import math
 import re
-import runpy
-import sys
 from collections.abc import Callable
-from pathlib import Path
 
 from torch import nn
 
-from . import pretrained
+from . import imported, pretrained
 from .classifier import Classifier, Shape, hashed_words
 from .resnet import cifar_resnet, imagenet_resnet, wide_resnet
 from .scattering import scatter_net
@@ -42,6 +37,12 @@ def default_name(shape: Shape) -> str:
 
 def is_pretrained(name: str) -> bool:
     return name.startswith(("hf:", "timm:"))
+
+
+def is_imported(name: str) -> bool:
+    """Whether building it runs the user's own code. A module's name holds no slash."""
+    where = imported.split(name)[0]
+    return not is_pretrained(name) and (where.endswith(".py") or (bool(where) and "/" not in where))
 
 
 def build(
@@ -77,34 +78,6 @@ def build(
             if len(shape) != 3:
                 raise ValueError(f"model {name} needs images, but the examples have shape {shape}")
             return Classifier(builder(shape, classes, *map(int, match.groups())))
-    return Classifier(_imported(name, shape, classes))
-
-
-def _imported(name: str, shape: Shape, classes: int) -> nn.Module:
-    """package.module:function or file.py:function, given whichever known arguments it names."""
-    where, _, attribute = name.rpartition(":" if ":" in name else ".")
-    if not where:
+    if not is_imported(name):
         raise ValueError(f"unknown model {name}: choose from {NAMES}")
-    sys.path.append(str(Path.cwd()))
-    try:
-        scope = (
-            runpy.run_path(where) if where.endswith(".py") else vars(importlib.import_module(where))
-        )
-    except (ImportError, OSError, SyntaxError) as error:
-        raise ValueError(f"cannot import model {name}: {error}") from error
-    finally:
-        sys.path.pop()
-    if not callable(factory := scope.get(attribute)):
-        raise ValueError(f"{where} has no class or function named {attribute}")
-    signature = inspect.signature(factory)
-    offered = {"input_shape": shape, "num_classes": classes}
-    arguments = {key: value for key, value in offered.items() if key in signature.parameters}
-    try:
-        signature.bind(**arguments)
-    except TypeError as error:
-        raise ValueError(
-            f"model {name} may ask only for input_shape and num_classes: {error}"
-        ) from None
-    if not isinstance(module := factory(**arguments), nn.Module):
-        raise ValueError(f"model {name} returned a {type(module).__name__}, not an nn.Module")
-    return module
+    return Classifier(imported.build(name, shape, classes))

@@ -12,7 +12,7 @@ from torch import nn
 
 from ..runtime.deferred import replace_tensors
 from .chat_format import ChatFormat
-from .pretrained import lora_layers, require
+from .pretrained import hf_config, hf_tokenizer, lora_layers, require
 
 USUAL_TOKENS = 1024
 # Values that a layer keeps for each token's backward pass, in units of the model's width.
@@ -32,8 +32,8 @@ def _loading(name: str) -> Iterator[Any]:
 
 
 def _config(name: str) -> Any:
-    with _loading(name) as transformers:
-        return transformers.AutoConfig.from_pretrained(name.removeprefix("hf:"))
+    with _loading(name):
+        return hf_config(name.removeprefix("hf:"))
 
 
 def is_causal(name: str) -> bool:
@@ -51,17 +51,21 @@ def chat_format(name: str, max_tokens: int | None) -> ChatFormat:
     most = context(config := _config(name))
     if most and max_tokens and max_tokens > most:
         raise ValueError(f"max_tokens is {max_tokens}, but model {name} takes {most} at most")
-    with _loading(name) as transformers:
-        tokenizer = transformers.AutoTokenizer.from_pretrained(name.removeprefix("hf:"))
+    with _loading(name):
+        tokenizer = hf_tokenizer(name.removeprefix("hf:"))
     max_tokens = max_tokens or min(most or USUAL_TOKENS, USUAL_TOKENS)
     return ChatFormat(tokenizer, max_tokens, config.get_text_config().vocab_size)
 
 
 def load(name: str, lora_rank: int = 0) -> Any:
+    _config(name)  # which refuses one that names code
     with _loading(name) as transformers:
         # Layers that are swapped for the hub's kernels would be opaque to the engine.
         model = transformers.AutoModelForCausalLM.from_pretrained(
-            name.removeprefix("hf:"), use_safetensors=True, use_kernels=False
+            name.removeprefix("hf:"),
+            use_safetensors=True,
+            use_kernels=False,
+            trust_remote_code=False,
         )
     replace_tensors(model, lambda t: t.float() if t.is_floating_point() else t)
     model.config.dtype = torch.float32  # or the saved weights would be rounded as they are loaded

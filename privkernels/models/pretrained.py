@@ -62,12 +62,36 @@ def load(
     return classifier
 
 
+def hf_config(model_id: str) -> Any:
+    """A model's folder may be someone else's, so no code that it names is ever run."""
+    config = require("transformers", "hf").AutoConfig.from_pretrained(
+        model_id, trust_remote_code=False
+    )
+    parts = [config, *(getattr(config, name, None) for name in config.sub_configs)]
+    if any("/" in str(getattr(part, "_attn_implementation", "")) for part in parts):
+        raise ValueError(
+            f"the config.json of {model_id} names a kernel on the hub, which is code: delete it"
+        )
+    return config
+
+
+def hf_tokenizer(model_id: str) -> Any:
+    return require("transformers", "hf").AutoTokenizer.from_pretrained(
+        model_id, trust_remote_code=False
+    )
+
+
 def _hf_model(kind: str, model_id: str, classes: int) -> Any:
     transformers = require("transformers", "hf")
     transformers.logging.set_verbosity_error()  # a new head is expected, not worth a warning
     transformers.logging.disable_progress_bar()
+    hf_config(model_id)
     module = getattr(transformers, kind).from_pretrained(
-        model_id, num_labels=classes, ignore_mismatched_sizes=True, use_safetensors=True
+        model_id,
+        num_labels=classes,
+        ignore_mismatched_sizes=True,
+        use_safetensors=True,
+        trust_remote_code=False,
     )
     # Unlike Module.float(), this leaves the casts of a deferred model deferred.
     replace_tensors(module, lambda t: t.float() if t.is_floating_point() else t)
@@ -76,7 +100,7 @@ def _hf_model(kind: str, model_id: str, classes: int) -> Any:
 
 def _hf_text(model_id: str, classes: int, max_tokens: int) -> Classifier:
     module = _hf_model("AutoModelForSequenceClassification", model_id, classes)
-    tokenizer = require("transformers", "hf").AutoTokenizer.from_pretrained(model_id)
+    tokenizer = hf_tokenizer(model_id)
     pad = tokenizer.eos_token_id if tokenizer.pad_token_id is None else tokenizer.pad_token_id
     module.config.pad_token_id = pad
     limit = min(max_tokens, tokenizer.model_max_length)

@@ -153,6 +153,9 @@ class SplitModel(nn.Module):
                 for part, given in parts.values()
             ]
         for program, path in zip(programs, paths.values(), strict=True):
+            graphs = [m.graph for m in program.graph_module.modules() if hasattr(m, "graph")]
+            for node in (node for graph in graphs for node in graph.nodes):
+                node.meta.pop("stack_trace", None)  # which names the files of this machine
             path.parent.mkdir(parents=True, exist_ok=True)
             torch.export.save(program, path)
         return {name: str(path) for name, path in paths.items()}

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from .classifier import PADDING
-from .pretrained import require
+from .pretrained import hf_tokenizer
 
 BERT = "google-bert/bert-base-uncased"
 
@@ -42,7 +42,7 @@ def load(name: str, limit: int, lead: str = "") -> Tokenizer:
         )
     try:
         source = BERT if name == "bert" else name.removeprefix("hf:")
-        found = require("transformers", "hf").AutoTokenizer.from_pretrained(source)
+        found = hf_tokenizer(source)
     except (OSError, ValueError) as error:
         raise ValueError(
             f"cannot load the tokenizer {name}; --tokenizer bytes needs no download. {error}"

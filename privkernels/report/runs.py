@@ -72,8 +72,8 @@ def public(
             "training": f"{metrics['steps']:,} steps, on batches of {settings['batch_size']:,}",
             "to publish": "Nothing under private/. "
             + ("Every other file may be. " if metrics["private"] else "No ε covers the rest. ")
-            + "The settings below, with their paths and the names of labels and columns, are "
-            "outside private/.",
+            + "The settings below, with the names of files, labels and columns, are outside "
+            "private/.",
         },
     )
     if metrics.get("preparation_epsilon"):

@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import json
 import math
 import os
 import shutil
@@ -18,6 +19,7 @@ from tqdm import tqdm
 from ..data.statistics import Statistics
 from ..models.chat_format import ChatFormat
 from ..ops.tokens import IGNORED, example_means, shifted, token_losses
+from ..runtime import paths, storage
 from ..runtime.ranks import ALONE, Ranks
 from ..runtime.snapshot import unchanged
 from ..runtime.transfer import sent
@@ -133,6 +135,7 @@ class Language(Task):
         folder = weights.with_name(MODEL)
         for part in (self.model.config, self.model.generation_config, self.format.tokenizer):
             part.save_pretrained(folder)
+        _drop_paths(folder)
         (folder / weights.name).unlink(missing_ok=True)
         try:
             os.link(weights, folder / weights.name)
@@ -143,3 +146,19 @@ class Language(Task):
             self.model.save_pretrained(folder, save_embedding_layers=False)
             self.format.tokenizer.save_pretrained(folder)
             shutil.copymode(weights, folder / "adapter_model.safetensors")
+            (folder / "README.md").unlink(missing_ok=True)  # a blank card, with the base's path
+            _drop_paths(folder)
+
+
+def _drop_paths(folder: Path) -> None:
+    """transformers and peft note in their configs where a model's files were read from."""
+
+    def public(settings: dict[str, Any]) -> dict[str, Any]:
+        for name, value in settings.items():
+            if isinstance(value, str) and name.endswith(("_path", "_file", "_dir")):
+                settings[name] = paths.without_folders(f"hf:{value}").removeprefix("hf:")
+        return settings
+
+    for path in folder.glob("*config.json"):
+        settings = json.loads(path.read_bytes(), object_hook=public)
+        storage.write_atomically(path, json.dumps(settings, indent=2).encode())

@@ -1,6 +1,7 @@
 """Saving and restoring a run, such that no noise serves twice and no released step is free."""
 
 import json
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -10,8 +11,9 @@ from .. import __version__
 from ..dp import sharding
 from ..ops import _dispatch
 from ..ops.noise import NoiseStream
-from ..runtime import storage
+from ..runtime import paths, storage
 from ..runtime.ranks import ALONE, Ranks
+from . import published
 from .config import RunConfig, chosen
 from .run_folder import PREPARED, RunFolder
 from .trainer import Trainer
@@ -39,6 +41,12 @@ def environment(config: RunConfig, ranks: Ranks = ALONE) -> list[str]:
     return [*first, layout, *others]
 
 
+def _has_moved(before: str | None, now: str | None) -> bool:
+    if not before or not now or paths.exists(before):
+        return False
+    return paths.without_folders(before) == paths.without_folders(now)
+
+
 class Checkpoints:
     """Keeps the latest two, and a note of how far the run has got that outlives them.
 
@@ -54,11 +62,15 @@ class Checkpoints:
         self._sharded = getattr(trainer.config, "shard", False)
         self._latest = folder.checkpoint
         self._previous = self._latest.with_stem("checkpoint-previous")
+        self._next = self._latest.with_stem("checkpoint-next")
+        self.may_hold_key = True  # the latest one
 
     def save(self, step: int, progress: dict[str, Any]) -> None:
         trainer, module = self._trainer, self._trainer.task.module
         weights = module.state_dict()
         frozen = {name for name, p in module.named_parameters() if not p.requires_grad}
+        keyed = step < trainer.steps or trainer.rule.is_replayed
+        stream = trainer.rule.stream
         state = {
             **self._identity,
             **progress,
@@ -66,11 +78,12 @@ class Checkpoints:
             "step": step,
             "model": {k: v for k, v in weights.items() if k not in frozen},
             "optimizer": trainer.optimizer.state_dict(),
-            "stream": trainer.rule.stream.state_dict(),
-            "method": trainer.state_dict(),
+            "stream": stream.state_dict() if keyed else {"seeded": stream.seeded},
+            "method": trainer.state_dict() | (trainer.rule.secrets() if keyed else {}),
         }
         sharding.write_on_first(self._ranks, state, self._write)
         self._ranks.on_each(lambda: self._note(step))
+        self.may_hold_key = step < trainer.steps
 
     def _note(self, step: int) -> None:
         """On a node with a disk of its own, so that the run's steps stay charged if the first
@@ -83,23 +96,25 @@ class Checkpoints:
         return self._folder.read_json(RELEASED) if (self._folder.path / RELEASED).exists() else None
 
     def _write(self, state: dict[str, Any]) -> None:
-        fresh = self._latest.with_stem("checkpoint-next")
         try:
-            storage.save(state, fresh)
+            storage.save(state, self._next)
             if self._latest.exists():
                 self._latest.replace(self._previous)
-            fresh.replace(self._latest)
+            self._next.replace(self._latest)
             self._folder.write_json(RELEASED, {**self._identity, "step": state["step"]})
         except OSError as error:
             raise OSError(
                 f"{error}. Any earlier checkpoint is kept: mend that, and go on with --resume"
             ) from error
 
+    def keep_only_last(self) -> None:
+        """The checkpoint of the last step needs no key, but those before it hold one."""
+        for path in (self._previous, self._next):
+            path.unlink(missing_ok=True)
+
     def tidy(self) -> None:
         """Once the run has finished. Other nodes' notes would count against its successor."""
-        if self._ranks.first:
-            self._previous.unlink(missing_ok=True)
-        elif not self._folder.private.joinpath("lock").exists():
+        if not self._ranks.first and not self._folder.private.joinpath("lock").exists():
             for name in (RELEASED, PREPARED):
                 (self._folder.path / name).unlink(missing_ok=True)
 
@@ -123,7 +138,7 @@ class Checkpoints:
                 "another --out"
             )
         for note in notes:
-            self._check_same(note)
+            self._ranks.on_first(partial(self._check_same, note))
         return max(notes, key=lambda note: note["step"], default=None)
 
     def _read(self) -> dict[str, Any] | None:
@@ -137,14 +152,16 @@ class Checkpoints:
 
     def _check_same(self, saved: dict[str, Any]) -> None:
         refusal = f"cannot resume {self._folder.path}"
-        before, settings = json.loads(json.dumps([saved["settings"], self._identity["settings"]]))
+        both = [published.located(saved["settings"]), self._identity["settings"]]
+        before, settings = json.loads(json.dumps(both))
         if saved["data"] != self._identity["data"]:
             raise ValueError(f"{refusal}: the training data has changed")
         for name, value in before.items():
             now = settings.get(name)
             if name in ("manifest", "preparation") and value and now:
                 now = {key: now.get(key) for key in value}  # a later version may hold more
-            if name not in FREE_ON_RESUME and now != value:
+            moved = name in published.PATHS and _has_moved(value, now)
+            if name not in FREE_ON_RESUME and now != value and not moved:
                 raise ValueError(f"{refusal}: {name} was {value}, not {now}")
 
     def restore(self) -> tuple[int, int, dict[str, Any]]:
@@ -158,9 +175,11 @@ class Checkpoints:
         else:
             state = self._ranks.on_first(self._read)
         if state:
-            self._check_same(state)
+            self._ranks.on_first(partial(self._check_same, state))
             self._load(state)
         step = state["step"] if state else 0
+        if state and "key" not in state["stream"]:  # no step is left to take
+            return step, 0, state
         if trainer.rule.stream.seeded:
             if state:
                 trainer.rule.stream.load_state_dict(state["stream"])

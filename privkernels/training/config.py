@@ -83,6 +83,9 @@ class RunConfig:
     """The run folder. By default a new one under runs/."""
     resume: bool = False
     """Go on with the unfinished run in --out."""
+    trust_code: bool = False
+    """Import the model that the resumed run or a teacher's run names, though this machine has no
+    record of training it."""
     checkpoint_minutes: float = 10.0
     """The longest time between checkpoints, if a step is shorter."""
     tensorboard: bool = False

@@ -1,5 +1,6 @@
 """A finished run, opened again: its model, its recipe and its data."""
 
+import copy
 import dataclasses
 import functools
 import sys
@@ -8,6 +9,9 @@ from pathlib import Path
 from types import SimpleNamespace
 from typing import Any, TypeVar
 
+from torch import nn
+
+from .. import models
 from ..data import reading
 from ..data.examples import BLANK, Examples
 from ..data.manifest import Manifest
@@ -21,6 +25,7 @@ from ..ops._dispatch import choose_device
 from ..runtime import storage
 from ..tasks.language import MODEL
 from ..tasks.supervised import Classify, Supervised
+from . import trust
 from .classifiers import build_model, make_task, with_link
 from .config import FROM_PYTHON, AnyTaskConfig, RunConfig, TrainConfig
 from .labelled import SIDE, Labelled, check_like, sized
@@ -62,6 +67,8 @@ def saved_config(kind: type[Config], settings: Mapping[str, Any]) -> Config:
 
 
 class OpenedRun:
+    trust_code = False  # the user's word, which also covers the run of a teacher
+
     def __init__(self, path: str | Path, *, device: str | None = None) -> None:
         self.folder = RunFolder(path)
         self.settings: Any = SimpleNamespace(**self.folder.read_config())
@@ -82,7 +89,7 @@ class OpenedRun:
         return Prepared.of(self.folder.read_json(PREPARED))
 
     def config(self, kind: type[Config]) -> Config:
-        return saved_config(kind, vars(self.settings))
+        return saved_config(kind, vars(self.settings) | {"trust_code": self.trust_code})
 
     def checkpoint(self) -> dict[str, Any]:
         return storage.load(self.folder.checkpoint)
@@ -110,7 +117,12 @@ class FinishedRun(OpenedRun):
     """Of a model that learnt from labels."""
 
     def __init__(
-        self, path: str | Path, *, model: str | None = None, device: str | None = None
+        self,
+        path: str | Path,
+        *,
+        model: str | nn.Module | None = None,
+        device: str | None = None,
+        trust_code: bool = False,
     ) -> None:
         super().__init__(path, device=device)
         if "classes" not in vars(self.settings):
@@ -118,10 +130,17 @@ class FinishedRun(OpenedRun):
             raise ValueError(f"{path} is a {kind} run, but this needs a classifier")
         usual = vars(TrainConfig(image_size=SIDE, resolution=0))
         self.settings = SimpleNamespace(**usual | vars(self.settings))
-        self.settings.model = model or self.settings.model
-        self.shape = tuple(self.settings.input_shape)
-        if self.settings.model == FROM_PYTHON:
+        self.shape, self.trust_code = tuple(self.settings.input_shape), trust_code
+        self._module = model if isinstance(model, nn.Module) else None
+        if model is None and self.settings.model == FROM_PYTHON:
             raise ValueError("the run's model was given in Python: name it with --model")
+        if self._module is not None and models.is_pretrained(self.settings.model):
+            raise ValueError(f"{path} builds {self.settings.model} by itself: give no module")
+        if not trust_code:
+            taken = [name for name in trust.NAMING_CODE if name != "model" or model is None]
+            trust.check(self.folder.path, self.folder.read_config(), taken)
+        if isinstance(model, str):
+            self.settings.model = model
         self._recipe = self.config(AnyTaskConfig)
         self.temperature = self.folder.read_json("metrics.json").get("calibration_temperature", 1.0)
 
@@ -157,7 +176,10 @@ class FinishedRun(OpenedRun):
         return self._built(recipe, seed)
 
     def _built(self, recipe: AnyTaskConfig, seed: int) -> Classifier:
-        classifier = build_model(recipe, self.shape, self.manifest, seed)
+        if self._module is None:
+            classifier = build_model(recipe, self.shape, self.manifest, seed)
+        else:
+            classifier = Classifier(copy.deepcopy(self._module).to(recipe.device))
         return with_link(classifier, self.shape, self.settings, seed)
 
     @functools.cached_property

@@ -23,6 +23,7 @@ from ..dp.stand_in import to_standard_module
 from ..dp.statement import rounded_up
 from ..dp.statistics import NoisedStatistics
 from ..ops.noise import NoiseStream
+from ..runtime.paths import without_folders
 from ..tasks.task import Batch, Task
 from .config import PrivateConfig, chosen
 from .preparation import budget_of
@@ -106,6 +107,7 @@ class Private(Rule[P, T]):
             accountant=Accountant(config.accountant),
             stream=self.stream,
         )
+        self._bins_name = self._mechanism.run if plan.correlation else None
         self._sampler: Any = self._mechanism.sampler
         self._sampler.expected = task.size * self._sampler.rate  # the true count is secret
         self._private = DPOptimizer(optimizer, module, self._mechanism, loss_reduction="mean")
@@ -120,13 +122,18 @@ class Private(Rule[P, T]):
         if not self.plan.correlation:
             return super().state_dict()
         plan = {**self.plan.figures(), "steps": self.steps}
-        return super().state_dict() | {"correlated": self._mechanism.secret(), "plan": plan}
+        return super().state_dict() | {"plan": plan, "bins_name": self._bins_name}
+
+    def secrets(self) -> dict[str, Any]:
+        return {"correlated": self._mechanism.secret()} if self.plan.correlation else {}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         super().load_state_dict(state)
-        if self.plan.correlation:
+        if "correlated" in state:
             self._mechanism.load_secret(state["correlated"])
+        if self.plan.correlation:
             self.plan = Plan.of(state["plan"])
+            self._bins_name = state.get("bins_name") or self._mechanism.run
 
     def notices(self) -> list[str]:
         if self.epsilon(self.steps) == math.inf:
@@ -227,7 +234,7 @@ class Private(Rule[P, T]):
             "delta": self._delta,
             "attack_success": self._attack_success(),
             **self.plan.figures(),
-            **({"bins_name": self._mechanism.run} if self.plan.correlation else {}),
+            **({"bins_name": self._bins_name} if self.plan.correlation else {}),
             "max_grad_norm": self.config.max_grad_norm,
             "accountant": self.config.accountant,
             **({"earlier_releases": [*map(list, before)]} if before else {}),
@@ -264,9 +271,11 @@ class Private(Rule[P, T]):
                 "not protected."
             )
         if (init := getattr(config, "init", "random")) not in ("synthetic", "random"):
-            sentences.append(f"The initial weights from {init}, and all they reveal, are public.")
+            name = without_folders(init)
+            sentences.append(f"The initial weights from {name}, and all they reveal, are public.")
         if encoder := getattr(config, "encoder", None):
-            sentences.append(f"{encoder} and {vars(config)['language_model']} count as public.")
+            parts = map(without_folders, (encoder, vars(config)["language_model"]))
+            sentences.append(f"{' and '.join(parts)} count as public.")
         if self.task.search:
             sentences.append("The search for the learning rate is paid for.")
         sentences.append("Trying several settings on the same data spends more.")

@@ -20,7 +20,7 @@ from ..dp import sharding
 from ..ops._dispatch import choose_device
 from ..runtime.ranks import Ranks
 from ..runtime.snapshot import unchanged
-from . import results
+from . import published, results, trust
 from .checkpoints import FREE_ON_RESUME, Checkpoints
 from .config import FROM_PYTHON
 from .finished import saved_values
@@ -33,7 +33,6 @@ from .trainer import C, Method, T, Trainer, steps_per_epoch
 
 MOST_EVALUATIONS = 20
 FEWEST_STEPS = 10  # between two evaluations of a run that goes by steps
-UNSAVED = ("noise_seed", "out", "resume")  # the first is the key
 
 
 def run(
@@ -85,6 +84,9 @@ def _begun(config: C, folder: RunFolder, ranks: Ranks) -> tuple[C, Prepared | No
             f"cannot resume {folder.path} without {PREPARED}, which says who was held out"
         )
     open_ = {k for k, v in vars(config).items() if v is None and k not in FREE_ON_RESUME}
+    if not config.trust_code:
+        taken = open_.intersection(trust.NAMING_CODE)
+        ranks.on_first(lambda: trust.check(folder.path, settings, taken))
     choices = {k: v for k, v in saved_values(type(config), settings).items() if k in open_}
     prepared = Prepared.of(kept) if kept else Prepared.published(settings)
     return dataclasses.replace(config, **choices), prepared
@@ -117,13 +119,12 @@ class _Run(Generic[C, T]):
         self.private_curve: list[dict[str, Any]] = []
         self.losses: list[Tensor] = []  # since the last evaluation
         self.notices = [*setup.notices, *(n for part in trainer.parts for n in part.notices())]
-        settings = {k: v for k, v in dataclasses.asdict(self.config).items() if k not in UNSAVED}
         prepared, current = setup.prepared.content(), setup.prepared.manifest.version
-        self.settings = {
+        settings = {
             "format_version": FORMAT_VERSION if current else 1,
             "privkernels_version": __version__,
             "method": self.config.method,
-            **settings,
+            **published.saved(self.config),
             **setup.facts,
             **(
                 {"manifest": prepared["manifest"], "preparation": prepared["cost"]}
@@ -132,7 +133,9 @@ class _Run(Generic[C, T]):
             ),
             **({"search": setup.prepared.search} if setup.prepared.search else {}),
         }
-        fixed = {k: v for k, v in self.settings.items() if k not in FREE_ON_RESUME}
+        # Another node may have the model's files elsewhere.
+        self.settings = self.ranks.broadcast(published.located(settings))
+        fixed = {k: v for k, v in published.public(settings).items() if k not in FREE_ON_RESUME}
         self.ranks.require_same(
             {
                 "training data": setup.fingerprint,
@@ -160,6 +163,8 @@ class _Run(Generic[C, T]):
             self._save()  # with the whitening that the search was paid on
         self.ranks.on_first(self._begin)
         self._train()
+        if self.checkpoints.may_hold_key:  # the last steps were lost, or an older version took them
+            self._save()
         self.rule.close()
         with unchanged(setup.train.module.eval()):  # a captioner's scores run it again
             public, exact = results.score(self.method, trainer, setup)
@@ -181,8 +186,18 @@ class _Run(Generic[C, T]):
         self.checkpoints.tidy()
         return {**self.ranks.broadcast(metrics), "run": str(self.folder.path)}
 
+    def _remember(self) -> None:
+        try:
+            self.folder.remember()
+        except OSError as error:
+            self.rule.say(
+                f"This machine can keep no record of the run ({error}), so opening it needs its "
+                "private/, and --trust-code for a model of your own. XDG_STATE_HOME moves it."
+            )
+
     def _begin(self) -> None:
-        self.folder.write_json("config.json", self.settings)
+        self.folder.write_config(self.settings)
+        self._remember()
         if probe := self.setup.train.probe:
             probe.keep(probe.cache if self.settings["feature_cache"] else self.folder.features)
         if problems := self.setup.problems:
@@ -206,8 +221,8 @@ class _Run(Generic[C, T]):
         folder.write_json("private/history.json", self.private_curve)
         noised = [name for name, task in self.setup.held_out.items() if task.public]
         summary = (self.config.__doc__ or "").splitlines()[0]
-        shown = runs.public(self.settings, summary, metrics, noised)
-        hidden = runs.private(self.settings)
+        settings = published.public(self.settings)
+        shown, hidden = runs.public(settings, summary, metrics, noised), runs.private(settings)
         runs.scores(shown, {name: vars(own) for name, own in public.scores.items()}, noised)
         if noised:
             tasks = {k: dataclasses.replace(t, public=None) for k, t in self.setup.held_out.items()}
@@ -226,10 +241,12 @@ class _Run(Generic[C, T]):
             part.illustrate(shown, hidden)
             for name, content in part.private_files().items():
                 folder.write(f"private/{name}", content)
-        runs.settings(shown, self.settings)
+        runs.settings(shown, settings)
         folder.write("report.html", shown.html())
         folder.write("private/report.html", hidden.html())
+        self.checkpoints.keep_only_last()  # first, so that no finished run ever holds a key
         folder.write_json("metrics.json", metrics)
+        self._remember()
 
     def _restore(self) -> None:
         self.step, lost, saved = self.checkpoints.restore()

@@ -1,6 +1,7 @@
 """A run's files. docs/training.md describes the format."""
 
 import contextlib
+import hashlib
 import io
 import itertools
 import json
@@ -14,9 +15,11 @@ from torch import Tensor, nn
 
 from ..report import Page
 from ..runtime import storage
+from . import published, trust
 
 FORMAT_VERSION = 2
 PREPARED = "private/preparation.json"
+PATHS = "private/paths.json"
 
 
 def weight_file(weights: dict[str, Tensor]) -> bytes:
@@ -115,7 +118,9 @@ class RunFolder:
         page = Page(title)
         page.text(runs.NOT_FOR_PUBLISHING)
         if run := self._audited:
-            runs.audited(page, run.read_config(), run.read_json("metrics.json"))
+            settings, metrics = run.read_config(), run.read_json("metrics.json")
+            metrics["guarantee"] = published.guarantee(settings, metrics)
+            runs.audited(page, published.public(settings), metrics)
         return page
 
     def write_findings(self, results: dict[str, Any], page: Page) -> dict[str, Any]:
@@ -129,7 +134,33 @@ class RunFolder:
         except (ValueError, RecursionError) as error:
             raise ValueError(f"{self.path / name} is damaged: {error}") from error
 
+    def write_config(self, settings: dict[str, Any]) -> None:
+        self.write_json(PATHS, published.withheld(settings))
+        self.write_json("config.json", published.public(settings))
+
+    def _machine_record(self) -> Path:
+        """Of a finished run's paths, which outlasts private/ and follows the folder."""
+        content = b"".join(
+            (self.path / name).read_bytes() for name in ("config.json", "metrics.json")
+        )
+        return storage.state_folder() / "paths" / f"{hashlib.sha256(content).hexdigest()}.json"
+
+    def remember(self) -> None:
+        """Notes on this machine that it trains this run, and where a finished one's files lie."""
+        trust.record(self.read_config())
+        if self.finished and self.read_json(PATHS):
+            (record := self._machine_record()).parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+            storage.write_atomically(record, (self.path / PATHS).read_bytes(), 0o600)
+
+    def _paths(self) -> dict[str, str]:
+        if (self.path / PATHS).exists():
+            return self.read_json(PATHS)
+        if self.finished and (record := self._machine_record()).exists():
+            return json.loads(record.read_bytes())
+        return {}
+
     def read_config(self) -> dict[str, Any]:
+        """With whole paths, as far as private/ or this machine knows them."""
         try:
             config: dict[str, Any] = self.read_json("config.json")
             newer = config["format_version"] > FORMAT_VERSION
@@ -137,7 +168,8 @@ class RunFolder:
             raise ValueError(f"{self.path} is not a run folder: cannot read config.json") from error
         if newer:
             raise ValueError(f"{self.path} was written by a newer privkernels: upgrade to read it")
-        return config
+        saved = {name: value for name, value in config.items() if name not in published.UNSAVED}
+        return published.restored(saved, self._paths())
 
     def read_weights(self, name: str = "model.safetensors") -> dict[str, Tensor]:
         try:

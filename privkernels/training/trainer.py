@@ -136,6 +136,7 @@ class Rule(Part[C, T], ABC):
     """How batches are drawn, and how their gradients become an update."""
 
     needs_checkpoint = False  # it holds something secret or paid for, which cannot be made again
+    is_replayed = False  # by an audit that the user has asked for, which needs the key
 
     def __init__(self, config: C, task: T, optimizer: Optimizer) -> None:
         super().__init__(config, task, optimizer)
@@ -174,6 +175,10 @@ class Rule(Part[C, T], ABC):
     def notices(self) -> list[str]:
         seeded_noise = getattr(self.config, "noise_seed", None) is not None
         return ["The noise is seeded: this run is NOT private."] if seeded_noise else []
+
+    def secrets(self) -> dict[str, Any]:
+        """The part of its state that could remove noise. It is saved only while steps remain."""
+        return {}
 
     def progress(self, steps: int) -> dict[str, float]:
         """Figures that hold up to this many steps, known in advance."""

@@ -9,6 +9,7 @@ import sys
 import tarfile
 import time
 from pathlib import Path
+from unittest import mock
 
 import torch
 from distributed import cases, exchanges
@@ -17,6 +18,7 @@ from safetensors.torch import load_file
 
 from privkernels.data.pairs.generated import Scenes
 from privkernels.runtime import storage
+from privkernels.training.trainer import Trainer
 
 CHECKPOINT = "private/checkpoint.safetensors"
 
@@ -53,7 +55,6 @@ def test_two_ranks_train_as_one_process_does(tmp_path, scratch, subtests):
                 archive.add(f"{row}.png")
     two, one = tmp_path / "two", tmp_path / "one"
     cases.interrupted(two / "from one")
-    first_key = storage.load(two / "from one" / CHECKPOINT)["stream"]["key"]
     torchrun = [
         sys.executable,
         "-m",
@@ -101,10 +102,12 @@ def test_two_ranks_train_as_one_process_does(tmp_path, scratch, subtests):
             assert "another's gradient" in (two / f"refusal-{rank}.txt").read_text()
 
     with subtests.test("resuming on other ranks"):
-        second_key = storage.load(two / "from two" / CHECKPOINT)["stream"]["key"]
-        cases.train("dpsgd", two / "from two", noise_seed=None, resume=True)
-        for run, key in ((two / "from one", first_key), (two / "from two", second_key)):
-            assert storage.load(run / CHECKPOINT)["stream"]["key"] != key
+        key = storage.load(two / "from two" / CHECKPOINT)["stream"]["key"]
+        with mock.patch.object(Trainer, "step", autospec=True, side_effect=Trainer.step) as step:
+            cases.train("dpsgd", two / "from two", noise_seed=None, resume=True)
+        assert step.call_args.args[0].rule.stream.state_dict()["key"] != key
+        for run in (two / "from one", two / "from two"):
+            assert "key" not in storage.load(run / CHECKPOINT)["stream"]
             assert metrics(run)["private"]
             assert metrics(run)["epsilon"] == metrics(one / "dpsgd")["epsilon"]
 

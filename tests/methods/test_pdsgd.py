@@ -10,7 +10,6 @@ from oracle import flat, relative_error
 from torch import nn
 
 import privkernels as pk
-from privkernels.runtime import storage
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*attempts")
 X = torch.randn(96, 6, generator=torch.Generator().manual_seed(0))
@@ -216,7 +215,7 @@ def test_the_default_run(cli, tmp_path):
     assert 0.15 < metrics["rejection_rate"] < 0.4
     assert not metrics["private"]
     assert "epsilon" not in metrics
-    key = storage.load(tmp_path / "r/private/checkpoint.safetensors")["stream"]["key"]
+    key = pk.NoiseStream(1).state_dict()["key"]
     assert not any(key.encode() in path.read_bytes() for path in (tmp_path / "r").glob("*.*"))
 
 

@@ -102,7 +102,9 @@ class _Replay:
             parameter.grad = gradient
 
 
-def audit_deniability(run: str | Path, *, model: str | None = None) -> dict[str, Any]:
+def audit_deniability(
+    run: str | Path, *, model: str | None = None, trust_code: bool = False
+) -> dict[str, Any]:
     """Whether each accepted step's named batches explain it, and the steps give the run's weights.
 
     It needs the run's private folder, data and device, and the same arithmetic on it.
@@ -110,6 +112,8 @@ def audit_deniability(run: str | Path, *, model: str | None = None) -> dict[str,
     Args:
         run: The run folder.
         model: The run's architecture, as MODULE:FUNCTION, if its model was given in Python.
+        trust_code: Import the model that the run names, though this machine has no record of
+            training it.
 
     Returns:
         `verified`, and otherwise what did not match.
@@ -117,7 +121,8 @@ def audit_deniability(run: str | Path, *, model: str | None = None) -> dict[str,
     Raises:
         ValueError: The folder is no finished run of a suitable kind, or its data has changed.
     """
-    finished = FinishedRun(run, model=model, device=RunFolder(run).read_config().get("device"))
+    device = RunFolder(run).read_config().get("device")
+    finished = FinishedRun(run, model=model, device=device, trust_code=trust_code)
     if finished.settings.method != PDSGDConfig.method:
         raise ValueError(f"{run} is a {finished.settings.method} run, not a pdsgd one")
     record = _read(finished.folder.private / RECORD)

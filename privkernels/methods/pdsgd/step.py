@@ -36,7 +36,7 @@ class PlausiblyDeniable(Rule[PDSGDConfig, Classify]):
             raise ValueError("a sketch shows no deniability: give record or sketch_rank, not both")
         if config.group != 1 and isinstance(task.x, Lazy) and not task.x.random:
             task.x = torch.from_numpy(spill.concatenate([task.x]))  # vmap can index only a tensor
-        self.stream = NoiseStream(config.noise_seed)
+        self.stream, self.is_replayed = NoiseStream(config.noise_seed), config.record
         shared = (
             "batch_size sigma gamma threshold counting candidates threshold_epsilon ceiling group "
             "sketch_rank target_rejection"
