@@ -12,8 +12,8 @@ class Membership(OnModel):
 
     shadows: int = 8
     """Shadow models to train by the run's recipe. With 0, only two attacks run."""
-    canaries: int = 1000
-    """For a DP-SGD run, canaries to plant in one more training. 0 skips it."""
+    canaries: int = 1_000_000
+    """For a DP-SGD run, the canaries that its mechanism is tested on. 0 skips that."""
     cache: str | None = None
     """Folder for the shadow models' outputs, which runs on the same records can share."""
     seed: int = 0

@@ -11,7 +11,7 @@ from sklearn.metrics import roc_auc_score
 from torch import nn
 
 import privkernels as pk
-from privkernels.audit.membership import attacks, canaries, roc
+from privkernels.audit.membership import attacks, roc
 
 MEMBER = np.arange(1500) < 900
 
@@ -123,37 +123,6 @@ def test_a_run(cli, refusal, monkeypatch):
     assert "not a run folder" in refusal("audit membership nowhere")
     np.savez("a.npz", x=x + 1, y=y)
     assert "has changed" in refusal("audit membership r0")
-
-
-def test_the_canary_bound_matches_its_paper():
-    assert canaries.lower_bound(100, 100, 75, 0, 0.05) == pytest.approx(0.702, abs=1e-3)
-    assert canaries.lower_bound(1000, 100, 75, 1e-4, 0.05) == pytest.approx(0.673, abs=1e-3)
-
-
-def test_the_canary_bound_is_sound_for_randomised_response():
-    draws = np.random.default_rng(0)
-    included = draws.random((60, 500)) < 0.5
-    told = included ^ (draws.random(included.shape) < 1 / (1 + np.e))
-    bounds = [
-        canaries.best_bound(t + draws.random(500) / 9, i, 1e-6)
-        for t, i in zip(told, included, strict=True)
-    ]
-    assert sum(bound > 1 for bound in bounds) <= stats.binom.isf(0.01, 60, canaries.RISK)
-    assert np.median(bounds) > 0.6
-
-
-def test_canaries_catch_a_mechanism_without_noise(cli, monkeypatch):
-    cli("train dpsgd --epsilon 2 --epochs 5 --accountant rdp --out r")
-    sound = cli("audit membership r --shadows 0")
-    assert 0.2 < sound["epsilon_lower_bound"] < sound["epsilon"] <= 2
-    noise = pk.ops.noise.noise_and_scale_
-    monkeypatch.setattr(
-        "privkernels.dp.sums.noise_and_scale_",
-        lambda sums, std, *rest: noise(sums, 0.0, *rest),
-    )
-    broken = cli("audit membership r --shadows 0")
-    assert broken["epsilon_lower_bound"] > 4
-    assert "claim is false" in broken["verdict"]
 
 
 def test_lira_allows_for_a_target_that_saw_more_data_than_its_shadows():

@@ -13,10 +13,11 @@ from loops import STRICT, epoch, make_private, masked_mean
 from oracle import Net
 from torch import nn, randn
 from torch.nn.utils.rnn import pad_sequence
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, TensorDataset
 
 import privkernels as pk
-from privkernels.audit.membership.canaries import best_bound
+from privkernels.audit.membership import one_run
+from privkernels.dp.correlation import Plan
 
 pytestmark = [STRICT, pytest.mark.filterwarnings("ignore:noise_generator is seeded")]
 D, BOUND = 4, 0.3
@@ -138,42 +139,46 @@ def test_one_hostile_unit_is_refused_or_moves_the_sum_by_one_clip_norm(seed):
         assert (larger - total(records, units)).norm() <= BOUND * 1.001
 
 
-def audit(rows_per_unit, protect_people=True):
-    """Each canary is a person whose rows all push one weight of their own."""
-    count, steps = 1500, 8
+def audit(count, rate, steps, rows_per_unit=1, protect_people=False):
+    """Each canary is a person whose rows all push one weight of their own. The run claims ε = 3."""
     included = np.random.default_rng(0).random(count) < 0.5
     rows = torch.from_numpy(np.flatnonzero(included).repeat(rows_per_unit))
     model, engine = nn.Embedding(count, 1), pk.PrivacyEngine()
     nn.init.zeros_(model.weight)
     people = {"units": rows, "rows_per_unit": rows_per_unit} if protect_people else {}
     units = len(rows) // (rows_per_unit if protect_people else 1)
+    budget = {"target_epsilon": 3, "target_delta": 1e-5, "sample_rate": rate, "steps": steps}
+    plan = Plan(pk.dp.get_noise_multiplier(**budget), rate, steps)
     model, optimizer, loader = engine.make_private(
         module=model,
         optimizer=torch.optim.SGD(model.parameters(), lr=1),
-        data_loader=DataLoader(rows, -(-units // 2)),
-        noise_multiplier=3,
+        data_loader=DataLoader(TensorDataset(rows), math.ceil(units * rate)),
+        noise_multiplier=plan.sigma,
         max_grad_norm=1,
         noise_generator=pk.NoiseStream(0),
         **people,
     )
-    for batch in (batch for _ in range(steps // 2) for batch in loader):
+    for (batch,) in (batch for _ in range(round(steps * rate)) for batch in loader):
         optimizer.zero_grad()
         (-100 * model(batch)).mean().backward()
         optimizer.step()
-    return best_bound(model.weight.detach()[:, 0].numpy(), included, 1e-5), engine.get_epsilon(1e-5)
+    assert engine.get_epsilon(1e-5) == pytest.approx(3, abs=0.01)
+    return one_run.lower_bound(model.weight.detach()[:, 0].numpy(), included, plan, 1e-5)
 
 
-@pytest.mark.parametrize("rows_per_unit", [1, 8])
-def test_canaries_stay_under_the_reported_epsilon(rows_per_unit):
-    found, reported = audit(rows_per_unit, protect_people=rows_per_unit > 1)
-    assert 0.3 < found < reported
+def test_canaries_show_two_thirds_of_a_full_batch_runs_epsilon():
+    assert 2 <= audit(400_000, 1, 1) < 3
 
 
-@pytest.mark.parametrize("fault", ["a tenth of the noise", "no clipping", "rows for people"])
+@pytest.mark.parametrize("rows_per_unit", [1, 3])
+def test_canaries_stay_under_a_sampled_runs_epsilon(rows_per_unit):
+    assert 1 < audit(50_000, 0.5, 4, rows_per_unit, protect_people=rows_per_unit > 1) < 3
+
+
+@pytest.mark.parametrize("fault", ["half the noise", "no clipping", "rows for people"])
 def test_canaries_catch_a_broken_mechanism(fault, monkeypatch):
-    if fault == "a tenth of the noise":
-        monkeypatch.setattr(pk.dp.clipping.FlatClipping, "gradient_noise", lambda _, s: s / 10)
+    if fault == "half the noise":
+        monkeypatch.setattr(pk.dp.clipping.FlatClipping, "gradient_noise", lambda _, s: s / 2)
     if fault == "no clipping":
         monkeypatch.setattr(pk.dp.clipping.FlatClipping, "factors", lambda _, n, c: n * 0 + 1)
-    found, reported = audit(8, protect_people=fault != "rows for people")
-    assert found > reported
+    assert audit(50_000, 0.5, 4, 3 if fault == "rows for people" else 1) > 3

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from ... import __version__
 from ...data.examples import Examples
+from ...dp.correlation import Plan
 from ...methods import CONFIGS, AdvRegConfig, DPSGDConfig
 from ...methods.advreg.step import members as kept_by_advreg
 from ...methods.registry import method_of
@@ -78,7 +79,7 @@ def audit_membership(
     run: str | Path,
     *,
     shadows: int = 8,
-    canaries: int = 1000,
+    canaries: int = 1_000_000,
     cache: str | Path | None = None,
     seed: int = 0,
     model: str | None = None,
@@ -91,7 +92,7 @@ def audit_membership(
     Args:
         run: The run folder.
         shadows: Shadow models to train by the run's recipe: 0, or an even number from 4.
-        canaries: For a DP-SGD run, canaries to plant in one more training.
+        canaries: For a DP-SGD run, the canaries that its mechanism is tested on. 0 skips that.
         cache: A folder for the shadow models' outputs. By default the run's own.
         seed: Fixes the random choices.
         model: The run's architecture, as MODULE:FUNCTION, if its model was given in Python.
@@ -141,10 +142,12 @@ def audit_membership(
     member, seen = rows < len(train), (outputs[:, places], inside[:, places])
     results, scores = _attack(target[places], task.y[places].numpy(), member, seen, seed)
     if isinstance(config, DPSGDConfig) and canaries:
-        by_row = dataclasses.replace(train, units=None)
-        planted = finished.classification(by_row, finished.fresh(config.seed))
-        results |= canary_audit(config, planted, canaries, seed)
-        results["epsilon"] = finished.folder.read_json("metrics.json")["epsilon"]
+        metrics = finished.folder.read_json("metrics.json")
+        by_person = train.units is not None
+        results |= canary_audit(
+            config, Plan.of(metrics), by_person=by_person, count=canaries, seed=seed
+        )
+        results["epsilon"] = metrics["epsilon"]
     labels = np.array(train.classes)[train.y[rows[member]]]
     return findings.write(folder, results, scores, member, rows[member], labels)
 

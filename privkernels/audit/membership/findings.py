@@ -14,11 +14,14 @@ LISTED = 20
 
 def _verdict(results: dict[str, Any]) -> tuple[str, bool]:
     """The words, and whether they are good news."""
-    if results.get("epsilon_lower_bound", 0) > results.get("epsilon", 0):
-        return (
-            f"The canaries show ε ≥ {results['epsilon_lower_bound']:.3g}, but the run claims "
-            f"{results['epsilon']:.3g}. The claim is false, with 95% confidence."
-        ), False
+    if "canaries" in results:
+        # A part of the run's ε may be for its preparation, which the canaries do not see.
+        claimed = min(results["epsilon"], results["epsilon_of_steps"])
+        if results["epsilon_lower_bound"] > claimed:
+            return (
+                f"The canaries show ε ≥ {results['epsilon_lower_bound']:.3g}, but the run claims "
+                f"{claimed:.3g} for its steps. The claim is false, with 95% confidence."
+            ), False
     if results["auc_interval"][0] > 0.5:
         return (
             f"Membership leaks: the {results['strongest_attack']} attack ranks a training record "
