@@ -55,6 +55,7 @@ def audit_distillation(
     lr: float | None = None,
     cache: str | Path | None = None,
     model: str | None = None,
+    trust_code: bool = False,
     device: str | None = None,
 ) -> dict[str, Any]:
     """Trains knock-off students of a finished run, beside one that sees only smoothed labels.
@@ -77,6 +78,8 @@ def audit_distillation(
         cache: A folder for the students' accuracies, which audits may share. By default the run's
             own, so that an interrupted audit goes on.
         model: The teacher's architecture, as MODULE:FUNCTION, if it was given in Python.
+        trust_code: Import the model that the run names, though this machine has no record of
+            training it.
         device: cpu, cuda or cuda:N.
 
     Returns:
@@ -92,7 +95,7 @@ def audit_distillation(
     check.positive("seeds", seeds)
     if queries and protocol:
         raise ValueError("give queries or protocol, not both")
-    finished = FinishedRun(run, model=model, device=device)
+    finished = FinishedRun(run, model=model, device=device, trust_code=trust_code)
     chosen = _chosen(attacks, temperatures, smoothing, finished.settings.augment)
     config, splits = finished.config(CONFIGS[finished.settings.method]), finished.splits()
     name = student or models.default_name(finished.shape)

@@ -112,6 +112,7 @@ def audit_inversion(
     encoder_end: str | None = None,
     seed: int = 0,
     model: str | None = None,
+    trust_code: bool = False,
     device: str | None = None,
 ) -> dict[str, Any]:
     """Trains fresh attackers on a run's training images, and turns them on held-out ones.
@@ -127,6 +128,8 @@ def audit_inversion(
         encoder_end: The second cut.
         seed: Fixes the random choices.
         model: The run's architecture, as MODULE:FUNCTION, if its model was given in Python.
+        trust_code: Import the model that the run names, though this machine has no record of
+            training it.
         device: cpu, cuda or cuda:N. By default a GPU if there is one.
 
     Returns:
@@ -140,7 +143,7 @@ def audit_inversion(
     check.positive("victims", victims)
     check.positive("steps", steps)
     check.non_negative("seed", seed)
-    finished = FinishedRun(run, model=model, device=device)
+    finished = FinishedRun(run, model=model, device=device, trust_code=trust_code)
     if len(finished.shape) != 3:
         raise ValueError(
             f"inversion needs images, but the run's examples have shape {finished.shape}"

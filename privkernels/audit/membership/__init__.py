@@ -16,6 +16,7 @@ from ...methods import CONFIGS, AdvRegConfig, DPSGDConfig
 from ...methods.advreg.step import members as kept_by_advreg
 from ...methods.registry import method_of
 from ...models.blocks import evaluating
+from ...runtime.snapshot import unchanged
 from ...training.checkpoints import FREE_ON_RESUME
 from ...training.config import RunConfig
 from ...training.finished import FinishedRun
@@ -83,6 +84,7 @@ def audit_membership(
     cache: str | Path | None = None,
     seed: int = 0,
     model: str | None = None,
+    trust_code: bool = False,
     device: str | None = None,
 ) -> dict[str, Any]:
     """Attacks a finished run, with its training records as members and its test records as not.
@@ -96,6 +98,8 @@ def audit_membership(
         cache: A folder for the shadow models' outputs. By default the run's own.
         seed: Fixes the random choices.
         model: The run's architecture, as MODULE:FUNCTION, if its model was given in Python.
+        trust_code: Import the model that the run names, though this machine has no record of
+            training it.
         device: cpu, cuda or cuda:N. By default a GPU if there is one.
 
     Returns:
@@ -107,7 +111,7 @@ def audit_membership(
     """
     if canaries < 0 or seed < 0:
         raise ValueError("canaries and seed must be at least 0")
-    finished = FinishedRun(run, model=model, device=device)
+    finished = FinishedRun(run, model=model, device=device, trust_code=trust_code)
     config, splits = finished.config(CONFIGS[finished.settings.method]), finished.splits()
     method, train, test = method_of(config), splits["train"], splits["test"]
     pool = train.followed_by(test)
@@ -216,7 +220,7 @@ def audit_model_membership(
 def _logits(model: Model, x: Tensor, batch_size: int) -> Tensor:
     module = model if isinstance(model, nn.Module) else nn.Identity()
     device = next(module.parameters(), x).device
-    with evaluating(module):
+    with unchanged(module), evaluating(module):
         logits = torch.cat([model(part.to(device)).cpu() for part in x.split(batch_size)])
     if logits.ndim != 2 or logits.shape[1] < 2:
         raise ValueError(f"model must return logits of shape [B, C], not {list(logits.shape)}")
