@@ -14,11 +14,7 @@ class OnRun:
     """The run folder."""
 
     def _options(self) -> dict[str, Any]:
-        return {
-            name: value
-            for name, value in vars(self).items()
-            if name != "folder" and (value or name != "trust_code")
-        }
+        return {name: value for name, value in vars(self).items() if name != "folder"}
 
 
 @dataclass(kw_only=True)

@@ -10,6 +10,7 @@ from typing import Any
 
 from ..dp import accounting
 from ..dp.correlation import Plan
+from ..dp.run_ledger import ledger_of
 from ..report import Page, plots
 from ..report.runs import NOT_FOR_PUBLISHING
 from ..runtime import storage
@@ -60,14 +61,20 @@ def _total(paths: Sequence[str | Path]) -> dict[str, Any]:
     by = "the sum of their ε and of their δ"
     # A plan that follows a noised count, or a unit that may be held out, has only its (ε, δ).
     costs = [(own["preparation"], own) for own, _ in runs if own.get("preparation")]
-    fixed = all(
+    fixed = not any("earlier" in settings for settings, _ in runs) and all(
         not cost["first"] and own["test_data"] and not own["validation"] for cost, own in costs
     )
     largest = max(metrics["delta"] for _, metrics in runs)
     left = largest - sum(cost["delta"] for cost, _ in costs)
     names = [metrics["bins_name"] for _, metrics in runs if "bins_name" in metrics]
     forked = len(set(names)) < len(names)  # copies of one unfinished run share their secret bins
-    if fixed and len(runs) > 1 and left > largest / 2:
+    if any("earlier" in settings for settings, _ in runs) and not forked:
+        ledger = accounting.Accountant()  # which counts a step once, however many have inherited it
+        for state in filter(None, (ledger_of(folder.path) for folder in folders)):
+            ledger.load_state_dict(state)
+        if len(runs) > 1 and (joint := ledger.get_epsilon(largest)) < epsilon:
+            epsilon, delta, by = joint, largest, "composing their steps, each of them once"
+    elif fixed and len(runs) > 1 and left > largest / 2:
         ledger = accounting.Accountant()
         for number, (_, metrics) in enumerate(runs):
             ledger._history.extend(map(tuple, metrics.get("earlier_releases", ())))  # type: ignore[arg-type]

@@ -90,7 +90,7 @@ def evaluate(
     if not data and not settings.test_data and finished.prepared.cost is not None:
         print("These scores are exact, so they are not for publishing.", file=sys.stderr)
     if isinstance(finished, VisionRun):
-        return finished.evaluate(data and str(data), images, encoding)
+        return finished.evaluate(data and str(data), images, dialect)
     if (data or settings.test_data or settings.data) == FROM_PYTHON:
         raise ValueError("the run's data was given in Python: name it with --data")
     if isinstance(finished, LanguageRun):
@@ -203,7 +203,7 @@ def predict(
     elif how:
         raise ValueError(f"{next(iter(how))} applies to language models only")
     elif isinstance(finished, VisionRun):
-        header, rows = ["file", "caption", "remark"], finished.captions(str(data), images, encoding)
+        header, rows = ["file", "caption", "remark"], finished.captions(str(data), images, dialect)
     else:
         header, rows = _predicted(finished, str(data), dialect)
     with storage.replacing(path) as file:

@@ -31,6 +31,7 @@ class Writer:
     def __init__(self, run: LanguageRun) -> None:
         self._run, self._format = run, run.format
         self.module: Any = language.load(run.saved_model).to(run.settings.device).eval()
+        run.attach_ledger(self.module)
         self.tokenizer: Any = self._format.tokenizer
 
     def _read(self, data: Any, dialect: Mapping[str, Any], *, answered: bool) -> Corpus:

@@ -6,7 +6,7 @@ each value of the count's privacy loss is allotted a δ beforehand, and any plan
 
 import functools
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -31,16 +31,13 @@ class Preparation:
     later: float = 0.0  # on classes, types and ranges; itself a part of the plan
     delta: float = 0.0  # the chance that a rare value passed its threshold
     order: float = 1.0  # near the slope of ln δ in ε, and fixed before the count
-    # What is not Gaussian: the runs of a search for settings, and the initial weights' own steps.
-    trials: tuple[Entry, ...] = ()
-    releases: tuple[Release, ...] = ()  # likewise, with correlated noise
+    trials: tuple[Entry, ...] = ()  # the runs of a search for settings, which are not Gaussian
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "trials", tuple(map(tuple, self.trials)))  # JSON has lists
-        object.__setattr__(self, "releases", tuple(self.releases))
 
     def __bool__(self) -> bool:
-        return bool(self.first or self.later or self.trials or self.releases)
+        return bool(self.first or self.later or self.trials)
 
     def then(self, mu: float = 0.0, trials: tuple[Entry, ...] = ()) -> "Preparation":
         """With more releases, whose number and noise the plan has fixed."""
@@ -55,26 +52,8 @@ class Preparation:
         return ((1 / mu, 1.0, 1),) if mu else ()
 
     def as_history(self) -> tuple[Entry, ...]:
-        """Its releases with independent noise, as if no plan had followed the count."""
+        """All its releases, as if no plan had followed the count."""
         return *self.entries(math.hypot(self.first, self.later)), *self.trials
-
-
-def joined(parts: Iterable[Preparation]) -> Preparation:
-    """The preparations of runs that built on one another, the latest last.
-
-    No count depends on another release, so all of them can be thought of as released first.
-    """
-    total = Preparation()
-    for part in parts:
-        total = Preparation(
-            math.hypot(total.first, part.first),
-            math.hypot(total.later, part.later),
-            total.delta + part.delta,
-            part.order if part.first else total.order,
-            total.trials + part.trials,
-            total.releases + part.releases,
-        )
-    return total
 
 
 def gaussian_delta(mu: float, epsilon: np.ndarray | float) -> np.ndarray:
@@ -170,7 +149,7 @@ def total_epsilon(
         return composition.epsilon_on_the_way(run, steps, delta, mechanism)
     if sigma < 1e-6:
         return math.inf
-    if releases or spent.releases or spent.trials:
+    if releases or spent.trials:
         return min(most, epsilon_with(spent, own, releases, delta, mechanism, work))
     if rate == 1 and mechanism == "pld":
         return _gaussian_total(spent, math.sqrt(steps) / sigma, delta)
@@ -194,7 +173,6 @@ def epsilon_with(
     if not spent:
         return composition.joint_epsilon(history, releases, delta, mechanism, work)
     history = (*spent.trials, *spent.entries(spent.later), *history)
-    releases = spent.releases + releases
     whole = composition.unamplified(history, releases)
     if spent.delta >= delta or any(sigma < 1e-6 for sigma, _, _ in whole):
         return math.inf
@@ -210,14 +188,6 @@ def epsilon_with(
     return _renyi_total(spent, whole, delta)
 
 
-def success_with(
-    spent: Preparation, history: tuple[Entry, ...], releases: tuple[Release, ...]
-) -> float:
-    """The most often that anyone can tell, at even odds, whether a given unit was used."""
-    found = composition.attack_success(spent.as_history() + history, spent.releases + releases)
-    return min(1.0, found + spent.delta)
-
-
 def check_room(spent: Preparation, epsilon: float, delta: float) -> None:
     if spent and _gaussian_total(spent, 1e-6, delta) >= 0.99 * epsilon:
         raise ValueError(
@@ -226,18 +196,11 @@ def check_room(spent: Preparation, epsilon: float, delta: float) -> None:
         )
 
 
-def mu_for_scores(
-    spent: Preparation, epsilon: float, delta: float, mechanism: str = "pld"
-) -> float:
+def mu_for_scores(spent: Preparation, epsilon: float, delta: float) -> float:
     """What a unit that is held out can spend, so that its total is no more than a trained one's."""
-
-    def total(mu: float) -> float:
-        if spent.trials or spent.releases:
-            return epsilon_with(spent.then(mu), (), (), delta, mechanism)
-        return _gaussian_total(spent, mu, delta)
-
     low, high = 0.0, gaussian_mu(epsilon, delta)
     for _ in range(16):
         middle = (low + high) / 2
-        low, high = (middle, high) if total(middle) <= epsilon else (low, middle)
+        fits = _gaussian_total(spent, middle, delta) <= epsilon
+        low, high = (middle, high) if fits else (low, middle)
     return low

@@ -76,8 +76,11 @@ def public(
             "private/.",
         },
     )
-    if metrics.get("preparation_epsilon"):
-        lines = {"preparation alone: the count, classes and ranges": metrics["preparation_epsilon"]}
+    parts = {
+        "the initial weights alone": metrics.get("inherited_epsilon"),
+        "preparation alone: the count, classes and ranges": metrics.get("preparation_epsilon"),
+    }
+    if lines := {name: epsilon for name, epsilon in parts.items() if epsilon}:
         total = "in all, with training" + (" or with the scores" if noised else "")
         page.table("What was spent, in ε", lines | {total: metrics["epsilon"]})
     return page
@@ -93,6 +96,7 @@ def details(page: Page, metrics: dict[str, Any], scored: Collection[str]) -> Non
         "validation_",
         "untrained_test_",
         "earlier_",
+        "ledger_",
     )
     own = {k: v for k, v in metrics.items() if not k.startswith(skipped) or k.endswith("examples")}
     page.table("The run", {name: value for name, value in own.items() if name not in scored})
@@ -125,7 +129,7 @@ def scores(page: Page, parts: dict[str, dict[str, Any]], noised: list[str]) -> N
 
 
 def settings(page: Page, saved: dict[str, Any]) -> None:
-    shown = {k: v for k, v in saved.items() if v is not None and k != "manifest"}
+    shown = {k: v for k, v in saved.items() if v is not None and k not in ("manifest", "earlier")}
     page.table("Settings", shown, folded=True)
 
 

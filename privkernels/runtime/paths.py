@@ -18,8 +18,12 @@ def _parts(setting: str) -> tuple[str, str, str]:
     return before, path, after
 
 
+def path_in(setting: str) -> str:
+    return _parts(setting)[1]
+
+
 def exists(setting: str) -> bool:
-    return os.path.exists(_parts(setting)[1])  # noqa: PTH110 (a long name is no error to it)
+    return os.path.exists(path_in(setting))  # noqa: PTH110 (a long name is no error to it)
 
 
 def located(model: str) -> str:

@@ -17,6 +17,8 @@ from torch import Tensor, nn
 from tqdm import tqdm
 
 from ..data.statistics import Statistics
+from ..dp import spending
+from ..dp.accounting import Accountant
 from ..models.chat_format import ChatFormat
 from ..ops.tokens import IGNORED, example_means, shifted, token_losses
 from ..runtime import paths, storage
@@ -130,24 +132,34 @@ class Language(Task):
     def published(self) -> nn.Module:
         return copy.deepcopy(self.model).merge_and_unload() if self._adapted else self.model
 
-    def export(self, weights: Path) -> None:
+    def export(self, weights: Path, ledger: Accountant | None) -> None:
+        writers = {MODEL: self._write_model} | (
+            {ADAPTER: self._write_adapter} if self._adapted else {}
+        )
+        for name, write in writers.items():
+            folder = weights.with_name(name)
+            if ledger is not None:
+                spending.files.announce(folder, ledger)
+            write(folder, weights)
+            self.format.tokenizer.save_pretrained(folder)
+            _drop_paths(folder)
+            if ledger is not None:
+                spending.write_record(folder, ledger)
+
+    def _write_model(self, folder: Path, weights: Path) -> None:
         """transformers wants its own config.json beside the weights, so they get a second name."""
-        folder = weights.with_name(MODEL)
-        for part in (self.model.config, self.model.generation_config, self.format.tokenizer):
+        for part in (self.model.config, self.model.generation_config):
             part.save_pretrained(folder)
-        _drop_paths(folder)
         (folder / weights.name).unlink(missing_ok=True)
         try:
             os.link(weights, folder / weights.name)
         except OSError:  # a file system without links
             shutil.copyfile(weights, folder / weights.name)
-        if self._adapted:
-            folder = weights.with_name(ADAPTER)
-            self.model.save_pretrained(folder, save_embedding_layers=False)
-            self.format.tokenizer.save_pretrained(folder)
-            shutil.copymode(weights, folder / "adapter_model.safetensors")
-            (folder / "README.md").unlink(missing_ok=True)  # a blank card, with the base's path
-            _drop_paths(folder)
+
+    def _write_adapter(self, folder: Path, weights: Path) -> None:
+        self.model.save_pretrained(folder, save_embedding_layers=False)
+        shutil.copymode(weights, folder / "adapter_model.safetensors")
+        (folder / "README.md").unlink(missing_ok=True)  # a blank card, with the base's path
 
 
 def _drop_paths(folder: Path) -> None:

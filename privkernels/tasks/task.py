@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from ..data.examples import Problem
 from ..data.statistics import Statistics
+from ..dp.accounting import Accountant
 from ..dp.preparation import Preparation
 from ..models.probe import Probe
 from ..report import Page
@@ -56,6 +57,7 @@ class Task(ABC):
     public: Public | None = None
     pretrained: bool = False
     search: dict[str, Any] | None = None  # what tuning on it has spent and found
+    earlier: Accountant | None = None  # what the initial weights have spent, once looked up
 
     @abstractmethod
     def __len__(self) -> int: ...
@@ -64,6 +66,11 @@ class Task(ABC):
     def size(self) -> int:
         """In rows, unless it is a private run's: then in units, and perhaps noised."""
         return self.public.units if self.public else len(self)
+
+    @property
+    def inherited(self) -> Accountant | None:
+        """The initial weights' ledger, if they have spent anything."""
+        return self.earlier if self.earlier is not None and self.earlier.has_spent() else None
 
     @property
     @abstractmethod
@@ -115,8 +122,8 @@ class Task(ABC):
     def published(self) -> nn.Module:
         return self.module
 
-    def export(self, weights: Path) -> None:  # noqa: B027
-        """Writes what other libraries need beside the published weights."""
+    def export(self, weights: Path, ledger: Accountant | None) -> None:  # noqa: B027
+        """Writes what other libraries need beside the published weights, with what those spent."""
 
     @property
     def probe(self) -> Probe | None:

@@ -15,10 +15,9 @@ from ..runtime import paths, storage
 from ..runtime.ranks import ALONE, Ranks
 from . import published
 from .config import RunConfig, chosen
-from .run_folder import PREPARED, RunFolder
+from .run_folder import PREPARED, RELEASED, RunFolder
 from .trainer import Trainer
 
-RELEASED = "private/released.json"
 FREE_ON_RESUME = {
     "device", "micro_batch_size", "data", "test_data", "schema", "privkernels_version",
     "checkpoint_minutes", "tensorboard", "shard", "workers", "images", "class_names",

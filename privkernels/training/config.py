@@ -22,6 +22,10 @@ def is_picture(shape: tuple[int, ...]) -> bool:
     return len(shape) == 3 and min(shape[1:]) >= 16
 
 
+def usual_delta(units: int) -> float:
+    return 1e-5 if units < 100_000 else 0.5 / units
+
+
 def chosen(value: V | None) -> V:
     """A setting of a config that has been completed."""
     assert value is not None
@@ -228,8 +232,8 @@ class PrivateConfig(RunConfig):
     record: ClassVar[str] = "one record"
 
     epsilon: float | None = None
-    """The privacy budget, which sets the noise. Unless --noise-multiplier is given, 3 for
-    labelled data and 8 otherwise."""
+    """The privacy budget, which sets the noise. It includes what the initial weights have spent.
+    Unless --noise-multiplier is given, 3 for labelled data and 8 otherwise."""
     delta: float | None = None
     """1e-5, or 1 / (2 records) for 100,000 records and more."""
     noise_multiplier: float | None = None
@@ -250,6 +254,8 @@ class PrivateConfig(RunConfig):
     """pld gives the tighter ε."""
     augmentation_multiplicity: int = 1
     """Views of each image whose gradients are averaged before clipping. Needs --augment."""
+    other_people: bool = False
+    """The initial weights' private training was on other people's data, so its ε is left out."""
     shard: bool = False
     """Under torchrun, spread the weights and the optimizer's state over the ranks with FSDP2."""
     noise_seed: int | None = field(default=None, repr=False)
@@ -278,7 +284,7 @@ class PrivateConfig(RunConfig):
         return True
 
     def delta_for(self, units: int) -> float:
-        return self.delta or (1e-5 if units < 100_000 else 0.5 / units)
+        return self.delta or usual_delta(units)
 
 
 @dataclass(kw_only=True)

@@ -18,6 +18,9 @@ from ..data.manifest import Manifest
 from ..data.source import Options, Source
 from ..data.statistics import EXACT
 from ..data.tabular import Tabular
+from ..dp import spending
+from ..dp.accounting import Accountant
+from ..dp.run_ledger import ledger_of
 from ..models import language
 from ..models.chat_format import ChatFormat
 from ..models.classifier import Classifier
@@ -91,6 +94,18 @@ class OpenedRun:
     def config(self, kind: type[Config]) -> Config:
         return saved_config(kind, vars(self.settings) | {"trust_code": self.trust_code})
 
+    def ledger(self) -> Accountant | None:
+        """What its weights have spent, if it has an ε."""
+        if (state := ledger_of(self.folder.path)) is None:
+            return None
+        (ledger := Accountant(state["mechanism"])).load_state_dict(state)
+        return ledger
+
+    def attach_ledger(self, module: nn.Module) -> None:
+        """So that whoever trains the module on is charged for this run too."""
+        if (ledger := self.ledger()) is not None:
+            spending.attach(ledger, module, other_people=True)  # nothing is to be looked up
+
     def checkpoint(self) -> dict[str, Any]:
         return storage.load(self.folder.checkpoint)
 
@@ -155,7 +170,9 @@ class FinishedRun(OpenedRun):
         if not own:
             manifest = manifest.but(encoding=None, multiline=None, decimal=None, dates=None)
         multiline = dialect.pop("multiline", None)
-        manifest = manifest.given(**dialect, multiline=multiline and multiline == "yes")
+        manifest = manifest.with_header(dialect.pop("columns", None)).given(
+            **dialect, multiline=multiline and multiline == "yes"
+        )
         if isinstance(data, str):
             first, part = reading.read(data, manifest, options)
             source = first if part is None or whole else part
@@ -186,6 +203,7 @@ class FinishedRun(OpenedRun):
     def classifier(self) -> Classifier:
         merged = dataclasses.replace(self._recipe, lora_rank=0, finetune="full")
         classifier = self._built(merged, 0)
+        self.attach_ledger(classifier.module)  # first, so that it sees which weights were trained
         self.folder.load_weights(classifier.module)
         classifier.module.eval()
         return classifier
@@ -228,13 +246,20 @@ class LanguageRun(OpenedRun):
         return dataclasses.replace(self._recipe, micro_batch_tokens=tokens)
 
     def dialect(
-        self, data: Any, encoding: str | None = None, multiline: str | None = None, **_: Any
+        self,
+        data: Any,
+        encoding: str | None = None,
+        multiline: str | None = None,
+        columns: str | None = None,
+        **_: Any,
     ) -> Manifest:
         """How to read `data`. Only the run's own files are in the run's dialect."""
         files = self._recipe.data, self._recipe.test_data
         own = isinstance(data, str) and reading.absolute(data) in files
         manifest = self.manifest if own else self.manifest.but(encoding=None, multiline=None)
-        return manifest.given(encoding=encoding, multiline=multiline and multiline == "yes")
+        return manifest.with_header(columns).given(
+            encoding=encoding, multiline=multiline and multiline == "yes"
+        )
 
     def _reader(self) -> Reader:
         return Written(

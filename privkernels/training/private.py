@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from functools import partial
+from functools import cached_property, partial
 from typing import Any, TypeVar
 
 import numpy as np
@@ -10,22 +10,23 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from ..dp import ModuleValidator, planning
+from ..dp import ModuleValidator, planning, spending
 from ..dp.accounting import Accountant
 from ..dp.clipping import AutomaticClipping, FlatClipping
-from ..dp.composition import parts_of
+from ..dp.composition import calibrate
 from ..dp.correlated import mechanism_for
 from ..dp.correlation import Plan
 from ..dp.optimizer import DPOptimizer, is_sharded
-from ..dp.preparation import Preparation, mu_for_scores, success_with, total_epsilon
+from ..dp.preparation import Preparation, mu_for_scores, total_epsilon
 from ..dp.sampling import PoissonSampler, Units, ranges
 from ..dp.stand_in import to_standard_module
-from ..dp.statement import rounded_up
+from ..dp.statement import CAVEATS, rounded_up
 from ..dp.statistics import NoisedStatistics
 from ..ops.noise import NoiseStream
 from ..runtime.paths import without_folders
 from ..tasks.task import Batch, Task
-from .config import PrivateConfig, chosen
+from . import inheritance
+from .config import PrivateConfig, RunConfig, chosen
 from .preparation import budget_of
 from .trainer import Objective, Rule, T, steps_per_epoch, total_steps
 
@@ -50,7 +51,20 @@ def _spent(config: PrivateConfig, task: Task) -> Preparation:
     return _prepared(task).then(whitening_mu(config, task))
 
 
+def check_delta(config: RunConfig, task: Task) -> None:
+    """A run that has begun with such a δ may finish."""
+    delta = vars(config)["delta"]
+    if delta and delta * task.size >= 1 and not inheritance.begun_with(config, task.ranks):
+        raise ValueError(
+            f"delta = {delta:g} is at least 1 / records, which permits publishing whole records: "
+            f"leave it out, or keep it well under {1 / task.size:.1g}"
+        )
+
+
 def with_budget(config: P, task: Task) -> P:
+    """Also looks up what the task's weights have spent, on which every plan depends."""
+    check_delta(config, task)
+    task.earlier = inheritance.look_up(config, task)
     epsilon = config.epsilon or (None if config.noise_multiplier else config.usual_epsilon)
     delta, average = config.delta_for(task.size), config.average or 0.0
     noise = config.noise or "independent"
@@ -63,12 +77,19 @@ def plan_of(config: PrivateConfig, task: Task) -> Plan:
     per_epoch = steps_per_epoch(config, task.size)
 
     def planned() -> Plan:
+        spent, ledger = _spent(config, task), None
+        if task.inherited is not None:
+            ledger = inheritance.with_preparation(task.inherited, spent)
+            inheritance.check_room(ledger, config.epsilon, delta)
         if config.noise_multiplier:
             return planning.given(
                 noise, Plan(config.noise_multiplier, rate, steps), per_epoch, delta
             )
-        run = {"rate": rate, "per_epoch": per_epoch, "steps": steps, "delta": delta}
-        spent = _spent(config, task)
+        run: dict[str, Any] = {"rate": rate, "per_epoch": per_epoch, "steps": steps, "delta": delta}
+        if ledger is not None:
+            return planning.plan(
+                noise, planning.after(ledger, delta), epsilon=chosen(config.epsilon), **run
+            )
         return planning.prepared(spent, noise, config.accountant, epsilon=config.epsilon, **run)
 
     return task.ranks.on_first(planned)
@@ -82,8 +103,14 @@ class Private(Rule[P, T]):
         super().__init__(config, task, optimizer)
         self.stream, self._spent = NoiseStream(config.noise_seed), _spent(config, task)
         self.stream.load_state_dict(self.ranks.broadcast(self.stream.state_dict()))
+        self._scores = 0.0  # the μ of a held-out unit's
         self._delta, self._shrink = chosen(config.delta), getattr(config, "simulate", 1.0)
         self.preparation_epsilon = self._spent.epsilon(self._delta)
+        if config.shard and task.earlier is not None:  # deferred weights had no values till now
+            task.earlier = inheritance.look_up(config, task)
+        self._earlier = task.inherited
+        # Under a seed, a run that goes on from another must still get a name of its own.
+        self._generation = "" if self._earlier is None else f" after {len(self._earlier)} steps"
         self.plan = plan = plan or plan_of(config, task)
         self.needs_checkpoint = bool(plan.correlation or task.probe)
         task.module.train()
@@ -101,7 +128,7 @@ class Private(Rule[P, T]):
         self._mechanism: Any = mechanism_for(
             plan._replace(sigma=plan.sigma / self._shrink),
             sampler,
-            self.stream._child("correlated"),
+            self.stream._child(f"correlated{self._generation}"),
             max_grad_norm=chosen(config.max_grad_norm),
             clipping=FlatClipping() if config.clipping == "flat" else AutomaticClipping(),
             accountant=Accountant(config.accountant),
@@ -110,9 +137,36 @@ class Private(Rule[P, T]):
         self._bins_name = self._mechanism.run if plan.correlation else None
         self._sampler: Any = self._mechanism.sampler
         self._sampler.expected = task.size * self._sampler.rate  # the true count is secret
-        self._private = DPOptimizer(optimizer, module, self._mechanism, loss_reduction="mean")
+        self._private = DPOptimizer(
+            optimizer, module, self._mechanism, loss_reduction="mean", other_people=True
+        )
         self._sharded = is_sharded(module)
-        self._earlier_steps = len(self._mechanism.accountant)
+        # The mechanism's own ledger has neither the preparation nor the steps before a resume.
+        self.ledger: Accountant = self._new_ledger()
+        for part in inheritance.modules_of(task):
+            spending.attach(self.ledger, part, other_people=True)  # all has been looked up
+
+    def _new_ledger(self) -> Accountant:
+        ledger = Accountant(self.config.accountant)
+        ledger.protect(self._mechanism.unit)
+        if self._earlier is not None:
+            ledger.load_state_dict(self._earlier.state_dict())
+        if self.config.other_people:
+            ledger.caveats.add("other_people")
+        if self.stream.seeded:
+            ledger.caveats.add("seeded")
+        return ledger
+
+    @property
+    def _name(self) -> str:
+        """Public. A copy of the run that goes on with another key is another run."""
+        words = self.stream._child(f"name{self._generation}")._words(2)
+        return self._bins_name or words.tobytes().hex()
+
+    def charge(self, steps: int, *, scored: bool = False) -> None:
+        """Before the weights take these steps, or the held-out units get their noised scores."""
+        self._scores = self.mu_for_scores() if scored else 0.0
+        self.ledger.charge_run(self._name, self.plan, steps, self._spent, self._scores)
 
     @property
     def noise_multiplier(self) -> float:
@@ -139,8 +193,6 @@ class Private(Rule[P, T]):
         if self.epsilon(self.steps) == math.inf:
             raise ValueError(f"noise_multiplier {self.noise_multiplier:g} is too small for any ε")
         notices = super().notices()
-        if self._delta * self.task.size >= 1:
-            notices.append("delta is at least 1 / records: that permits publishing whole records.")
         if correlation := self.plan.correlation:
             usual = "--noise independent gives DP-SGD's"
             notices.append(f"The noise is correlated over {correlation.bands} steps; {usual}.")
@@ -189,6 +241,7 @@ class Private(Rule[P, T]):
                 piece.again, sampler.announced = partial(again, batch), piece
                 loss.backward()
                 total, seen = total + loss.detach() * len(piece.rows), seen + len(piece.rows)
+        self.charge(index + 1)
         self._private.step()
         self._average(index)
         return total / seen
@@ -210,27 +263,44 @@ class Private(Rule[P, T]):
 
     def epsilon(self, steps: int) -> float:
         """Steps that were lost with a checkpoint stay charged, so ε goes by the step's number."""
+        if self._earlier is not None:
+            ledger = self._new_ledger()
+            ledger.charge_run("this run", self.plan, steps, self._spent)
+            return ledger.get_epsilon(self._delta)
         return total_epsilon(self._spent, self.plan, steps, self._delta, self.config.accountant)
 
     def mu_for_scores(self) -> float:
-        return mu_for_scores(_prepared(self.task), self.epsilon(self.steps), self._delta)
+        return self._mu_for_scores
+
+    @cached_property
+    def _mu_for_scores(self) -> float:
+        prepared, epsilon = _prepared(self.task), self.epsilon(self.steps)
+        if self._earlier is None:
+            return mu_for_scores(prepared, epsilon, self._delta)
+        # These ε are dear, so it stops within a hundredth of the budget.
+        return 1 / calibrate(
+            lambda sigma: self._held_out(1 / sigma).get_epsilon(self._delta), epsilon, 0.01
+        )
+
+    def _held_out(self, scores: float) -> Accountant:
+        """The ledger of a unit that this run only scores."""
+        return inheritance.with_preparation(self._new_ledger(), _prepared(self.task).then(scores))
 
     def _attack_success(self) -> float:
         """For a unit that is trained on or one that is held out, whichever is higher."""
-        trained = success_with(self._spent, *parts_of(self.plan, self.steps))
-        if not self.task.public:
-            return trained
-        scored = _prepared(self.task).then(self.mu_for_scores())
-        return max(trained, success_with(scored, (), ()))
+        trained = self._new_ledger()
+        trained.charge_run("this run", self.plan, self.steps, self._spent)
+        return max(trained.attack_success(), self._held_out(self._scores).attack_success())
 
     def progress(self, steps: int) -> dict[str, float]:
         return {} if self._shrink > 1 else {"epsilon": self.epsilon(steps)}
 
     def metrics(self, test: T) -> dict[str, Any]:
-        before = self._spent.as_history()
+        before, earlier = self._spent.as_history(), self._earlier
         figures = {
             "epsilon": self.epsilon(self.steps),
             "preparation_epsilon": self.preparation_epsilon,
+            **({} if earlier is None else {"inherited_epsilon": earlier.get_epsilon(self._delta)}),
             "delta": self._delta,
             "attack_success": self._attack_success(),
             **self.plan.figures(),
@@ -238,10 +308,12 @@ class Private(Rule[P, T]):
             "max_grad_norm": self.config.max_grad_norm,
             "accountant": self.config.accountant,
             **({"earlier_releases": [*map(list, before)]} if before else {}),
+            "scores_mu": self._scores,
+            "ledger_name": self._name,
         }
         if self._shrink > 1:
             return {"private": False, "simulated": figures}
-        return {"private": not self.stream.seeded, **figures}
+        return {"private": "seeded" not in self.ledger.caveats, **figures}
 
     def guarantee(self) -> str:
         config = self.config
@@ -251,9 +323,10 @@ class Private(Rule[P, T]):
                 "None. This run is not private: it is a TAN simulation, with the batch and the "
                 f"noise of a private run divided by {self._shrink:g}."
             )
-        if self.stream.seeded:
+        if "seeded" in self.ledger.caveats:
+            whose = "its noise" if self.stream.seeded else "the noise in its initial weights"
             return (
-                "None. This run is not private: its noise came from --noise-seed, and whoever "
+                f"None. This run is not private: {whose} came from --noise-seed, and whoever "
                 f"knows the seed can remove it. With secret noise it would have had {budget}."
             )
         name = getattr(config, "unit", None) or "unit"
@@ -270,21 +343,31 @@ class Private(Rule[P, T]):
                 "The number of records and the set of labels count as public, and held-out data is "
                 "not protected."
             )
-        if (init := getattr(config, "init", "random")) not in ("synthetic", "random"):
-            name = without_folders(init)
-            sentences.append(f"The initial weights from {name}, and all they reveal, are public.")
-        if encoder := getattr(config, "encoder", None):
-            parts = map(without_folders, (encoder, vars(config)["language_model"]))
-            sentences.append(f"{' and '.join(parts)} count as public.")
         if self.task.search:
             sentences.append("The search for the learning rate is paid for.")
-        sentences.append("Trying several settings on the same data spends more.")
-        if self._earlier_steps:
-            sentences.append(
-                f"This model had already taken {self._earlier_steps} private steps. If they were "
-                "on the same data, their ε comes on top."
-            )
+        sentences += [
+            *self._about_initial_weights(),
+            "Trying several settings on the same data spends more.",
+        ]
         return " ".join(sentences)
+
+    def _about_initial_weights(self) -> list[str]:
+        settings = vars(self.config)
+        sources = [settings.get(name) for name in ("init", "encoder", "language_model")]
+        names = [
+            without_folders(own) for own in sources if own and own not in ("synthetic", "random")
+        ]
+        weights = "The initial weights" + (f" from {' and '.join(names)}" if names else "")
+        if self.config.other_people:
+            return [f"{weights} count as public, on the word that they learnt from other people."]
+        if self._earlier is None:
+            return [f"{weights}, and all they reveal, count as public."]
+        caveats = [text for name, text in CAVEATS.items() if name in self._earlier.caveats]
+        return [
+            f"{weights} had taken {len(self._earlier):,} private steps, which ε includes. "
+            "Whatever else they reveal counts as public.",
+            *(["Of those steps, their own statement says:", *caveats] if caveats else []),
+        ]
 
     def close(self) -> None:
         to_standard_module(self.task.module)

@@ -54,6 +54,8 @@ def score(
         return NoisedStatistics(rule.mu_for_scores(), 0, stream)
 
     asked = {name: statistics_for(task) for name, task in setup.held_out.items()}
+    if isinstance(rule, Private):
+        rule.charge(rule.steps, scored=any(own.noised for own in asked.values()))
     public, shares = Results(), dict.fromkeys(asked, 1.0)
     if setup.prepared.released:
         public = Results.of(setup.prepared.released)

@@ -132,6 +132,11 @@ class _Run(Generic[C, T]):
                 else {}
             ),
             **({"search": setup.prepared.search} if setup.prepared.search else {}),
+            **(
+                {"earlier": earlier.state_dict()}
+                if (earlier := setup.train.inherited) is not None
+                else {}
+            ),
         }
         # Another node may have the model's files elsewhere.
         self.settings = self.ranks.broadcast(published.located(settings))
@@ -181,7 +186,7 @@ class _Run(Generic[C, T]):
         for part in trainer.parts:
             metrics |= part.metrics(setup.held_out["test"])
         metrics["guarantee"] = trainer.objective.guarantee() or self.rule.guarantee()
-        weights = setup.train.published().state_dict()
+        weights = setup.train.published().state_dict()  # which first notes what they have spent
         sharding.write_on_first(self.ranks, weights, partial(self._write, metrics, public, exact))
         self.checkpoints.tidy()
         return {**self.ranks.broadcast(metrics), "run": str(self.folder.path)}
@@ -217,7 +222,7 @@ class _Run(Generic[C, T]):
 
         folder, test = self.folder, self.setup.held_out["test"]
         folder.write_weights(weights)
-        test.export(folder.path / "model.safetensors")
+        test.export(folder.path / "model.safetensors", self.rule.ledger)
         folder.write_json("private/history.json", self.private_curve)
         noised = [name for name, task in self.setup.held_out.items() if task.public]
         summary = (self.config.__doc__ or "").splitlines()[0]

@@ -19,6 +19,7 @@ from . import published, trust
 
 FORMAT_VERSION = 2
 PREPARED = "private/preparation.json"
+RELEASED = "private/released.json"
 PATHS = "private/paths.json"
 
 

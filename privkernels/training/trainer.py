@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from tqdm import tqdm
 
+from ..dp.accounting import Accountant
 from ..dp.sharding import local
 from ..ops.noise import NoiseStream
 from ..report import Page
@@ -137,6 +138,7 @@ class Rule(Part[C, T], ABC):
 
     needs_checkpoint = False  # it holds something secret or paid for, which cannot be made again
     is_replayed = False  # by an audit that the user has asked for, which needs the key
+    ledger: Accountant | None = None  # all that the weights have spent, if the rule has an ε
 
     def __init__(self, config: C, task: T, optimizer: Optimizer) -> None:
         super().__init__(config, task, optimizer)

@@ -78,9 +78,9 @@ def read_record(folder: Path) -> dict[str, Any]:
 
 
 def origin(module: nn.Module) -> Path | None:
-    """The folder that `from_pretrained` loaded, if that has a record."""
+    """The folder that `from_pretrained` loaded."""
     name = vars(module).get("name_or_path")
-    return Path(name) if name and Path(name, STATEMENT).is_file() else None
+    return Path(name) if name and Path(name).is_dir() else None
 
 
 def in_configs(module: nn.Module) -> Iterator[dict[str, Any]]:

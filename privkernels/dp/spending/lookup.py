@@ -7,6 +7,7 @@ from torch import nn
 
 from ...runtime.ranks import Ranks
 from ..accounting import Accountant
+from ..run_ledger import ledger_of
 from . import files, marks, modules
 
 
@@ -57,4 +58,7 @@ def _look_here(ledger: Accountant, module: nn.Module, folders: Iterable[Path]) -
     for folder in dict.fromkeys([*folders, *filter(None, map(files.origin, loaded))]):
         if (folder / files.STATEMENT).is_file():
             files.charge(ledger, files.read_record(folder)["ledger"], [folder, folder.parent])
+        # A run of our trainers, or its model/, which had no record up to version 0.3.0.
+        elif state := ledger_of(folder.parent if folder.name == "model" else folder):
+            ledger.load_state_dict(state)
     modules.charge_saved(ledger, map(marks.sample, module.parameters()))

@@ -8,6 +8,7 @@ from ...data import pairs
 from ...data.manifest import Manifest
 from ...data.pairs.generated import Textures
 from ...data.statistics import EXACT
+from ...dp import spending
 from ...models.vision import MEAN, STD
 from ...tasks import caption_tests
 from ...tasks.caption import Captioning
@@ -39,21 +40,24 @@ class VisionRun(OpenedRun):
             raise ValueError(f"this run left its encoder as it was: use {encoder} itself")
 
     def _on(
-        self, data: str, images: str | None, encoding: str | None, *, needs_captions: bool
+        self, data: str, images: str | None, dialect: dict[str, Any], *, needs_captions: bool
     ) -> VisionTask:
-        manifest, workers = Manifest(images=images, encoding=encoding), self.recipe.workers or 0
+        manifest = Manifest(
+            images=images, encoding=dialect["encoding"], header=self.manifest.header
+        )
+        manifest, workers = manifest.with_header(dialect["columns"]), self.recipe.workers or 0
         found = pairs.read(data, manifest, workers, captioned=needs_captions)
         return captioned.on_images(self.task, found, self.recipe)
 
     def evaluate(
-        self, data: str | None, images: str | None, encoding: str | None
+        self, data: str | None, images: str | None, dialect: dict[str, Any]
     ) -> dict[str, Any]:
         recipe = self.recipe
         if data is None and (recipe.test_data or recipe.data) == FROM_PYTHON:
             raise ValueError("the run's data was given in Python: name it with --data")
         if data or recipe.data == FROM_PYTHON:
             source = data or recipe.test_data or ""
-            task = self._on(source, images, encoding, needs_captions=self.task.captioned)
+            task = self._on(source, images, dialect, needs_captions=self.task.captioned)
         else:
             reader = captioned.Captioned(recipe, Given())
             task = captioned.on_images(self.task, reader.split(self.with_secret())["test"], recipe)
@@ -62,13 +66,15 @@ class VisionRun(OpenedRun):
         scores = task.scores(task.outputs(), EXACT).figures
         return {**scores, "test_examples": len(task), "unusable_examples": len(unusable)}
 
-    def captions(self, data: str, images: str | None, encoding: str | None) -> Iterator[list[str]]:
+    def captions(
+        self, data: str, images: str | None, dialect: dict[str, Any]
+    ) -> Iterator[list[str]]:
         """Rows of an image's name, its caption, and a remark."""
         if not isinstance(self.task, Captioning):
             raise ValueError(
                 f"a {self.recipe.method} run predicts nothing: see `privkernels probe`"
             )
-        task: Any = self._on(data, images, encoding, needs_captions=False)
+        task: Any = self._on(data, images, dialect, needs_captions=False)
         for batch in task.batches():
             written = caption_tests.write_captions(task, batch)
             for name, caption, readable in zip(batch.names, written, batch.readable, strict=True):
@@ -101,6 +107,10 @@ def export_encoder(run: str | Path, out: str | Path) -> dict[str, Any]:
         "pretrained_cfg": {"input_size": [3, size.side, size.side], "mean": MEAN, "std": STD},
     }
     folder.path.mkdir(parents=True, exist_ok=True)
+    if (ledger := opened.ledger()) is not None:
+        spending.files.announce(folder.path, ledger)
     folder.write("model.safetensors", weight_file(model.encoder.state_dict()))
     folder.write_json("config.json", settings)
+    if ledger is not None:
+        spending.write_record(folder.path, ledger)
     return {"encoder": str(folder.path), "model": f"timm:local-dir:{folder.path}"}

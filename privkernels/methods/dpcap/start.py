@@ -122,7 +122,8 @@ def stored(config: PrivateVisionConfig, model: Any) -> Weights:
             f"init must be a synthetic, dpcap or vip run of the model {config.model}, but "
             f"{config.init} is a {earlier.method} run of {earlier.model}"
         )
-    if earlier.data == config.data != FROM_PYTHON and not config.no_privacy:
+    charged = run.ledger() is not None and not config.other_people
+    if earlier.data == config.data != FROM_PYTHON and not config.no_privacy and not charged:
         raise ValueError(
             f"{config.init} was trained on this same data, so its weights are not a public start"
         )

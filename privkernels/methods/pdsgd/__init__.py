@@ -27,8 +27,10 @@ class PDSGDConfig(TrainConfig):
     """Randomises the threshold with geometric noise of this rate. Needed for an ε."""
     ceiling: float = 1.0
     """The most that a step's chance of passing can be. An ε needs it under 1."""
-    delta: float = 1e-5
-    """The whole run's δ, where there is an ε."""
+    delta: float | None = None
+    """The whole run's δ, where there is an ε: 1e-5, or 1 / (2 records) for 100,000 and more."""
+    other_people: bool = False
+    """The initial weights' private training was on other people's data, so it bars no ε."""
     group: int | None = None
     """Batches whose gradients are computed in one pass. 1 streams them, in the least memory."""
     sketch_rank: int = 0

@@ -1,5 +1,6 @@
 """PD-SGD around any optimizer."""
 
+import copy
 import dataclasses
 import math
 import os
@@ -13,7 +14,10 @@ import torch
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _NormBase
 
+from ...dp import spending
+from ...dp.accounting import Accountant
 from ...dp.errors import PrivacyError
+from ...dp.run_ledger import charge_pdsgd
 from ...ops import add_noise_, plausibility_log_ratios
 from ...ops.noise import NoiseStream
 from ...runtime.ranks import ALONE
@@ -23,6 +27,9 @@ from .gradients import BatchLoss, Gradients
 from .sketch import Sketch
 
 EARLY = 50  # attempts after which a test that decides nothing is pointed out
+SPENT_BEFORE = (
+    "the initial weights have taken private steps, with which PD-SGD's ε does not compose"
+)
 
 
 @dataclass
@@ -64,6 +71,7 @@ class PDSGD:
         group: Batches whose gradients are computed in one pass.
         sketch_rank: Tests sketches of this rank, which gives no ε.
         stream: A seeded one is for tests.
+        other_people: The initial weights' private training was on other people's data.
 
     Raises:
         ValueError: A setting is out of range.
@@ -88,6 +96,7 @@ class PDSGD:
         group: int = 1,
         sketch_rank: int = 0,
         stream: NoiseStream | None = None,
+        other_people: bool = False,
     ) -> None:
         _check_count("records", records, 1)
         _check_count("batch_size", batch_size, 1, records)
@@ -103,6 +112,7 @@ class PDSGD:
         self.attempted = self.accepted = 0  # loaded states' attempts included
         self._loaded: tallies.Tallies = {}
         self._token = os.urandom(8).hex()
+        self._ledger, self._other_people = Accountant(), other_people
         self._model, self._records, self._batch_size = model, records, batch_size
         self._criterion = Criterion(
             sigma, gamma, threshold, candidates, counting, threshold_epsilon, ceiling
@@ -141,6 +151,7 @@ class PDSGD:
 
     def _attempt(self, loss: BatchLoss, stream: NoiseStream) -> Attempt:
         self._check_ready()
+        self._charge()
         self.attempted += 1
         self.optimizer.zero_grad()
         criterion, words = self._criterion, stream._words(self._records + 5)
@@ -167,6 +178,26 @@ class PDSGD:
             gamma = self.gamma * math.exp(pace * (1 - attempt.accepted - self._target))
             self._set_gamma(min(max(gamma, 1e-12), 1e12))
         return attempt
+
+    @property
+    def _wants_epsilon(self) -> bool:
+        return bool(self._criterion.threshold_epsilon) and self._criterion.ceiling < 1
+
+    def _charge(self) -> None:
+        """Has the weights carry the attempts, so that no later run starts its ε from zero."""
+        if not self._wants_epsilon:
+            return
+        if not self._ledger.has_spent():
+            spending.look_up(self._ledger, self._model, other_people=self._other_people)
+            spending.attach(self._ledger, self._model, other_people=self._other_people)
+        charge_pdsgd(self._ledger, self._name)
+
+    def _has_uncounted_steps(self) -> bool:
+        """Whether the weights have spent more than this optimizer and its loaded states know of."""
+        ledger = copy.deepcopy(self._ledger)
+        spending.look_up(ledger, self._model, other_people=self._other_people)
+        state = ledger.state_dict()
+        return bool({*state["signed"], *state.get("runs", ())} - self._tallies().keys())
 
     @property
     def gamma(self) -> float:
@@ -309,7 +340,14 @@ class PDSGD:
             )
         if difference := self._other_settings():
             raise PrivacyError(difference, section="pd-sgd")
-        return self._criterion.privacy(max(self.attempts, self.attempted), delta)
+        bound = self._criterion.privacy(max(self.attempts, self.attempted), delta)
+        if self._has_uncounted_steps():
+            raise PrivacyError(
+                f"{SPENT_BEFORE}. Load the state of the PDSGD that took them, or, if they were on "
+                "other people's data, pass other_people=True.",
+                section="budget",
+            )
+        return bound
 
     def _settings(self) -> dict[str, Any]:
         """What an attempt's bound depends on. σ and the batches' size are not among them."""
@@ -330,15 +368,24 @@ class PDSGD:
                 return f"a loaded state made attempts with another {name} setting"
         return None
 
+    @property
+    def _name(self) -> str:
+        return f"{self._token}-{os.getpid()}"  # a forked process makes attempts of its own
+
     def _tallies(self) -> tallies.Tallies:
-        name = f"{self._token}-{os.getpid()}"  # a forked process makes attempts of its own
         return tallies.completed(
-            self._loaded, name, self.attempted, self.accepted, self._settings()
+            self._loaded, self._name, self.attempted, self.accepted, self._settings()
         )
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         """A copy makes attempts of its own."""
-        vars(self).update({"_loaded": {}, "_token": tallies.UNNAMED} | state)
+        older = {
+            "_loaded": {},
+            "_token": tallies.UNNAMED,
+            "_ledger": Accountant(),
+            "_other_people": False,
+        }
+        vars(self).update(older | state)
         self._loaded, self._token = self._tallies(), os.urandom(8).hex()
 
     def state_dict(self) -> dict[str, Any]:
@@ -354,7 +401,7 @@ class PDSGD:
             raise ValueError(f"state has made {state['attempted']} of {self.attempts} attempts")
         self.optimizer.load_state_dict(state["optimizer"])
         self._add_spent(state)
-        if self._criterion.threshold_epsilon and self._criterion.ceiling < 1:  # an ε is wanted
+        if self._wants_epsilon:
             if difference := self._other_settings():
                 warnings.warn(f"privacy() will raise: {difference}", stacklevel=2)
             elif state["attempted"] and "tallies" not in state:

@@ -16,11 +16,13 @@ from ...dp.errors import PrivacyError
 from ...ops.noise import NoiseStream
 from ...tasks.supervised import Classify
 from ...tasks.task import Batch
-from ...training.config import chosen
+from ...training import inheritance
+from ...training.config import chosen, usual_delta
+from ...training.private import check_delta
 from ...training.trainer import Method, Objective, Rule
 from . import PDSGDConfig
 from .gradients import BatchLoss
-from .optimizer import EARLY, PDSGD, Attempt
+from .optimizer import EARLY, PDSGD, SPENT_BEFORE, Attempt
 
 RECORD = "deniability.jsonl"
 MEANINGFUL_GAMMA = 5  # beyond which the seed can be over 98% likely among three batches
@@ -47,6 +49,7 @@ class PlausiblyDeniable(Rule[PDSGDConfig, Classify]):
             records=len(task),
             attempts=self.steps,
             stream=NoiseStream(config.seed),  # only the sketch's public columns come from it
+            other_people=True,  # the run makes the look-up, which knows of resuming
             **{name: getattr(config, name) for name in shared.split()},
         )
         self.wrapper._ranks = self.ranks
@@ -55,7 +58,7 @@ class PlausiblyDeniable(Rule[PDSGDConfig, Classify]):
         self.largest_gamma = 0.0  # of an accepted step
         self._bound: dict[str, Any] = {}
         try:
-            self._bound = self.wrapper.privacy(config.delta)
+            self._bound = self.wrapper.privacy(chosen(config.delta))
         except PrivacyError as error:
             self._no_bound = error.args[0]
         if self._bound and config.hold_out == "by-chance":
@@ -63,6 +66,12 @@ class PlausiblyDeniable(Rule[PDSGDConfig, Classify]):
             self._no_bound = (
                 "with hold_out by-chance, replacing a record can change the training size"
             )
+
+        if self._bound:
+            check_delta(config, task)
+            if inheritance.look_up(config, task).has_spent():
+                raise PrivacyError(f"{SPENT_BEFORE}. {inheritance.REMEDY}", section="budget")
+            self.ledger = self.wrapper._ledger
 
     def start(self) -> None:
         self.task.freeze_statistics()
@@ -216,6 +225,7 @@ def _complete(config: PDSGDConfig, task: Classify) -> PDSGDConfig:
     return dataclasses.replace(
         config,
         batch_size=batch,
+        delta=config.delta or usual_delta(records),
         hold_out=config.hold_out or "exact",
         epochs=config.epochs or (3 if pretrained else 10 if records > 10_000 else 30),
         optimizer=optimizer,

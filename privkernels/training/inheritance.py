@@ -1,0 +1,83 @@
+"""What a run's initial weights have already spent."""
+
+import copy
+import math
+from pathlib import Path
+from typing import Any
+
+from torch import nn
+
+from ..dp import spending
+from ..dp.accounting import Accountant
+from ..dp.correlation import Plan
+from ..dp.errors import PrivacyError
+from ..dp.preparation import Preparation
+from ..runtime import paths
+from ..runtime.ranks import Ranks
+from ..tasks.task import Task
+from .config import RunConfig
+from .run_folder import RELEASED, RunFolder
+
+SOURCES = ("model", "init", "encoder", "language_model")  # the settings that name weights
+REMEDY = "If they learnt from other people only, pass --other-people, or other_people=True"
+
+
+def modules_of(task: Task) -> list[nn.Module]:
+    """A head on frozen features is published inside its body."""
+    return [task.module, *([task.probe.body.module] if task.probe else [])]
+
+
+def _folders(config: RunConfig) -> list[Path]:
+    names = [name for source in SOURCES if (name := getattr(config, source, None))]
+    # Only init takes a bare folder, and the readers have made that absolute.
+    found = (Path(paths.path_in(paths.located(name))) for name in names)
+    return [path for path in found if path.is_absolute() and path.is_dir()]
+
+
+def begun_with(config: RunConfig, ranks: Ranks) -> dict[str, Any] | None:
+    """The settings of the run that `config` resumes, once its steps have fixed them."""
+
+    def noted() -> dict[str, Any] | None:
+        folder = RunFolder(config.out or "")
+        begun = config.resume and (folder.path / RELEASED).exists()
+        return folder.read_json(RELEASED)["settings"] if begun else None
+
+    return next(filter(None, ranks.on_each(noted)), None)
+
+
+def look_up(config: RunConfig, task: Task) -> Accountant:
+    """All ranks call this together. A run that has taken steps keeps what it found at its start,
+    since its noise was set by that."""
+    ledger = Accountant(getattr(config, "accountant", "pld"))
+    ledger.protect("row" if task.units is None else "person")
+    if not (settings := begun_with(config, task.ranks)):
+        options = {"other_people": vars(config)["other_people"], "ranks": task.ranks}
+        for module in modules_of(task):
+            spending.look_up(ledger, module, folders=_folders(config), **options)
+    elif "earlier" in settings:
+        ledger.load_state_dict(settings["earlier"])
+    return ledger
+
+
+def with_preparation(earlier: Accountant, preparation: Preparation) -> Accountant:
+    """A new ledger, of all that comes before the run's first step."""
+    ledger = copy.deepcopy(earlier)
+    ledger.charge_run("this run", Plan(1.0, 1.0, 0), 0, preparation)
+    return ledger
+
+
+def check_room(ledger: Accountant, epsilon: float | None, delta: float) -> None:
+    spent = ledger.get_epsilon(delta)
+    if spent == math.inf:
+        cause = (
+            "by PD-SGD, whose ε composes with no other"
+            if "pdsgd" in ledger.caveats
+            else "with next to no noise"
+        )
+        raise PrivacyError(f"the initial weights were trained {cause}. {REMEDY}", section="budget")
+    if epsilon and spent >= 0.99 * epsilon:
+        raise PrivacyError(
+            f"the initial weights and this run's preparation have spent ε = {spent:.3g}, which "
+            f"leaves nothing of epsilon = {epsilon:g}. That is the total, so raise it. {REMEDY}",
+            section="budget",
+        )
