@@ -3,13 +3,14 @@
 import contextlib
 import zipfile
 import zlib
+from collections.abc import Sequence
 from numbers import Real
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from . import spill
+from . import people, spill
 from .labels import Labels
 from .lazy import Lazy
 from .source import Arrays, Sources
@@ -34,11 +35,29 @@ def _converted(x: np.ndarray, dtype: Any) -> np.ndarray:
         return spill.gather((x[part] * scale for part in spill.chunks(x)), dtype, x.shape)
 
 
+def _refuse_mixed(items: Sequence[Any], where: object) -> None:
+    """NumPy would convert them all to suit the odd one."""
+
+    def kind(item: Any) -> str:
+        if isinstance(item, str):
+            return "a text"
+        is_image = getattr(item, "ndim", 0) > 1
+        return "floats" if is_image and "float" in str(item.dtype) else "numbers"
+
+    first = kind(items[0])
+    for row, item in enumerate(items):
+        is_gap = item is None or (isinstance(item, float) and np.isnan(item))
+        if kind(item) != first and not is_gap:
+            raise ValueError(f"{where}: item {row} of x is {kind(item)}, but the first is {first}")
+
+
 def as_inputs(x: Any, where: object) -> Any:
     """Checks an array of any source, and puts images' channels first."""
     if isinstance(x, spill.Texts | Lazy):
         return x
-    x = np.array(x, object) if isinstance(x, list | tuple) and x and isinstance(x[0], str) else x
+    if isinstance(x, list | tuple) and x:
+        _refuse_mixed(x, where)
+        x = np.array(x, object) if isinstance(x[0], str) else x
     if not (x := as_array(x)).ndim or 0 in x.shape:
         raise ValueError(f"{where} holds no examples")
     if x.ndim == 1 and x.dtype.kind in "UO":
@@ -113,6 +132,10 @@ def _array(archive: zipfile.ZipFile, member: str) -> np.ndarray:
         return array.T if by_columns else array
 
 
+def _stem(name: str) -> str:
+    return name.removesuffix("_train").removesuffix("_test")
+
+
 def npz(path: Path, labelled: bool, unit: str | None) -> Sources:
     """`unit` names an array of ids."""
     unit = unit.lower() if unit and labelled else None
@@ -122,7 +145,11 @@ def npz(path: Path, labelled: bool, unit: str | None) -> Sources:
             wanted = {
                 f"{name}{part}" for name in ("x", "y", unit) for part in ("", "_train", "_test")
             }
+            others = [name for name in members if people.may_name_people(_stem(name))]
             arrays = {name: _array(archive, members[name]) for name in wanted & members.keys()}
+            for name in others:
+                with contextlib.suppress(ValueError):  # pickled
+                    arrays[name] = _array(archive, members[name])
             with contextlib.suppress(KeyError, ValueError):  # absent, or pickled
                 arrays["names"] = _array(archive, members["class_names"]).ravel().astype(str)
     except (zipfile.BadZipFile, zlib.error, EOFError, ValueError, NotImplementedError) as error:
@@ -137,6 +164,11 @@ def npz(path: Path, labelled: bool, unit: str | None) -> Sources:
         y, ids = arrays[f"y{part}"] if labelled else None, arrays.get(f"{unit}{part}")
         source = from_arrays(arrays[f"x{part}"], y, path, ids)
         source.names = [*map(str, arrays.get("names", ()))]
+        source.id_columns = {
+            _stem(name): Cells(typed(arrays[name].tolist()))
+            for name in sorted(arrays.keys() & others)
+            if name == _stem(name) + part and arrays[name].shape == (len(source),)
+        }
         return source
 
     has_test = bool({"x_test", "y_test"} & arrays.keys())

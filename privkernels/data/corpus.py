@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from . import chats, reading
+from . import chats, people, reading
 from .examples import Problem
 from .manifest import Manifest
 from .source import Options, Source
@@ -17,6 +17,10 @@ from .tables.headers import NoHeader
 from .tables.table import check_header, typed
 
 Encode = Callable[[chats.Record], Any]
+
+
+def _is_kept(key: object, wanted: Sequence[str]) -> bool:
+    return (name := normal(key)) in wanted or people.may_name_people(name)
 
 
 @dataclass
@@ -31,7 +35,7 @@ class Framed:
     listing: str = ""  # of a file's header, for messages
 
     def add(self, place: str, row: int, record: Mapping[Any, Any], wanted: Sequence[str]) -> None:
-        self.fields.append({name: v for k, v in record.items() if (name := normal(k)) in wanted})
+        self.fields.append({normal(k): v for k, v in record.items() if _is_kept(k, wanted)})
         self.places.append((place, row))
 
     def rename(self, old: str, new: str) -> None:
@@ -55,7 +59,7 @@ def _file(path: Path, where: Path, wanted: list[str], manifest: Manifest, strict
     found = Framed(str(path), [*table.spellings], malformed=table.malformed)
     found.listing = headers.listing(headers.sample(table))
     # Not by Table.column, which would flatten a Parquet file's lists of messages.
-    arrays: dict[str, Any] = {k: v for k, v in table.columns.items() if normal(k) in wanted}
+    arrays: dict[str, Any] = {k: v for k, v in table.columns.items() if _is_kept(k, wanted)}
     columns = {name: array.to_pylist() for name, array in arrays.items()}
     for i, row in enumerate(table.rows.tolist()):
         found.add(table.place(i), row, {name: cells[i] for name, cells in columns.items()}, wanted)
@@ -105,7 +109,7 @@ def frame(
         return _given(data, name, wanted), None
     if not (path := Path(data).expanduser()).exists():
         raise ValueError(f"{data} is not a path: the task language needs a file of chats or texts")
-    tables = reading.table_files(path) if path.is_dir() else [path]
+    tables = reading.table_files(path, manifest.revision) if path.is_dir() else [path]
     if not tables or files.suffix(tables[0]) not in files.SUFFIXES:
         raise ValueError(f"cannot read {data}: give chats or texts as JSON Lines, CSV or Parquet")
     train, test = reading.table_parts(path, tables) if path.is_dir() else (tables, [])
@@ -154,11 +158,16 @@ class Corpus(Source):
                 encoded[i] = encode(chats.parse({"text": fields.get(only)} if only else fields))
             except ValueError as error:
                 causes[i] = str(error)
+        id_columns = people.id_columns(framed.fields)
+        id_columns.pop(only, None)
+        if options.training and options.strict and not unit:
+            people.refuse_undecided(framed.where, people.undecided(id_columns, manifest.columns))
         ids = [fields.get(unit) for fields in framed.fields]
         return cls(
             where=framed.where,
             labels=None,
             ids=Cells(typed(ids)) if unit and options.training else None,
+            id_columns=id_columns | ({unit: Cells(typed(ids))} if unit else {}),
             problems=framed.malformed,
             places=framed.places,
             encoded=encoded,

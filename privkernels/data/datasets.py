@@ -61,6 +61,25 @@ def _checked(items: Iterator[Any], like: np.ndarray, where: object) -> Iterator[
         yield x.astype(like.dtype, copy=False)
 
 
+def _items(dataset: Any) -> np.ndarray:
+    """For each of its items, the Dataset that holds it and its place there."""
+    if isinstance(dataset, torch.utils.data.Subset):
+        return _items(dataset.dataset)[as_array(dataset.indices)]
+    if isinstance(dataset, torch.utils.data.ConcatDataset):
+        return np.concatenate([*map(_items, dataset.datasets)])
+    return np.stack([np.full(len(dataset), id(dataset)), np.arange(len(dataset))], 1)
+
+
+def refuse_repeated_items(data: Any) -> None:
+    if isinstance(data, torch.utils.data.Subset | torch.utils.data.ConcatDataset) and (
+        copies := len(data) - len(np.unique(_items(data), axis=0))
+    ):
+        raise ValueError(
+            f"data repeats {copies} of its items, and ε is for one copy. Give each once "
+            "(class_weights does the work of oversampling), or say whose they are with units="
+        )
+
+
 def given(data: Any, where: object, ids: Any = None, *, once: bool = False) -> Arrays:
     """A Dataset of arrays that can be indexed is read again on each draw, unless `once`. Its labels
     are those of a first pass."""

@@ -49,6 +49,15 @@ def digests(contents: Iterable[bytes], key: bytes = b"") -> np.ndarray:
     return np.frombuffer(b"".join(found), "<u8")
 
 
+def _told_apart(words: np.ndarray) -> np.ndarray:
+    """Each repetition of a word gets another, by its number. One more record still adds one word
+    and changes none, since it does not matter which of equal records has which."""
+    order = words.argsort(kind="stable")
+    numbers = np.empty(len(words), np.uint64)
+    numbers[order] = np.arange(len(words)) - words[order].searchsorted(words[order])
+    return np.where(numbers > 0, scrambled(words ^ scrambled(numbers)), words)
+
+
 @dataclass
 class Examples:
     """x is texts [N], vectors [N, d] or images [N, C, H, W]. y is indices into `classes` [N],
@@ -59,6 +68,7 @@ class Examples:
     classes: list[Label] | None = None
     units: np.ndarray | None = None  # a digest of each row's id
     problems: list[Problem] = field(default_factory=list)
+    copies_apart: bool = False  # equal records may fall on different sides of a split
 
     def __len__(self) -> int:
         return len(self.y)
@@ -72,14 +82,19 @@ class Examples:
         if self.units is not None and other.units is not None:
             units = np.r_[self.units, other.units]
         x = spill.concatenate([self.x, other.x])
-        return Examples(x, np.concatenate([self.y, other.y]), self.classes, units)
+        return Examples(
+            x, np.concatenate([self.y, other.y]), self.classes, units, [], self.copies_apart
+        )
 
     @property
     def kind(self) -> str:
         return {1: "text", 4: "image"}.get(self.x.ndim, "vector")
 
     def _records(self) -> Iterator[bytes]:
-        for x, y in zip(self.x, self.y.tolist(), strict=True):
+        inputs = self.x
+        if isinstance(inputs, Lazy):
+            inputs = (x for part in spill.chunks(self.x) for x in self.x[part])
+        for x, y in zip(inputs, self.y.tolist(), strict=True):
             label = f"{self.classes[y] if self.classes and y != BLANK else y!r}:".encode()
             yield label + (x.encode(errors="replace") if isinstance(x, str) else x.tobytes())
 
@@ -89,6 +104,13 @@ class Examples:
         for column in labels.T:
             total = scrambled(total ^ scrambled(column))
         return total
+
+    def digests(self, *, same_draw: bool = False) -> np.ndarray:
+        """Of each record's content. With `same_draw`, a Dataset is read again with one seed for all
+        its items, so that equal items stay equal under random transforms."""
+        if isinstance(self.x, Lazy) and not (same_draw and self.x.random):
+            return self._digests()
+        return digests(self._records())
 
     def fingerprint(self) -> str:
         digest = hashlib.sha256()
@@ -101,11 +123,12 @@ class Examples:
         """A number in [0, 1] for each record, from the purpose and its own unit or content."""
         salt = hashlib.sha256(purpose.encode()).digest()
         if self.units is None and not isinstance(self.x, Lazy):
-            return digests(self._records(), salt) / 2.0**64
-        words = self._digests() if self.units is None else self.units
-        for key in np.frombuffer(salt, "<u8"):
-            words = scrambled(words ^ key)
-        return words / 2.0**64
+            words = digests(self._records(), salt)
+        else:
+            words = self._digests() if self.units is None else self.units
+            for key in np.frombuffer(salt, "<u8"):
+                words = scrambled(words ^ key)
+        return (_told_apart(words) if self.copies_apart and self.units is None else words) / 2.0**64
 
     def hold_out(self, share: float, purpose: str) -> tuple["Examples", "Examples"]:
         """(kept, held out). Going by position would let one added record move many others."""

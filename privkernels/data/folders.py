@@ -57,6 +57,8 @@ def from_files(folder: Path, images: list[Path], size: int, labelled: bool) -> A
     check_framing(folder, problems, len(kept))
     labels = [path.parts[0] for path in kept] if labelled else None
     source = from_arrays(pixels.finish((-1, 3, size, size)), labels, folder)
+    if source.labels:
+        source.labels.inferred = False  # a folder's name is always a text
     source.files, source.problems = [*map(str, kept)], problems
     return source
 
@@ -81,6 +83,9 @@ def _classes(folder: Path, size: int, labelled: bool) -> Arrays:
 def read(folder: Path, size: int, labelled: bool) -> Sources:
     """Every image becomes RGB and `size` square: a size taken from the data would leak."""
     train, test = parts(subfolders(_unwrapped(folder)))
+    only_parts = test and len(subfolders(_unwrapped(folder))) <= len(PARTS)
+    if labelled and only_parts and len(train) == 1 and not subfolders(train[0]):
+        raise ValueError(f"{train[0]} has no classes: sort its images into {train[0].name}/CLASS/")
     if len(train) != 1 or not subfolders(train[0]):  # which may be a class, of trains
         return _classes(folder, size, labelled), None
     test = [part for part in test if not labelled or subfolders(part)]

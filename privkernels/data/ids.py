@@ -39,10 +39,20 @@ def units_of(cells: Cells, revision: int = 1) -> tuple[np.ndarray, np.ndarray]:
     return np.diff(sums[ends]), ~missing
 
 
+def as_cells(ids: Iterable[object]) -> Cells:
+    values = ids.tolist() if hasattr(ids, "tolist") else ids
+    return Cells(typed([own.tolist() if hasattr(own, "tolist") else own for own in values]))
+
+
+def named_units(cells: Cells) -> np.ndarray:
+    """The digests of the people that a column names."""
+    digests, named = units_of(cells)
+    return digests[named]
+
+
 def number_units(ids: Iterable[object]) -> np.ndarray:
     """Each row's person, numbered from 0 in no useful order, or NOBODY where the id is missing."""
-    values = ids.tolist() if hasattr(ids, "tolist") else ids
-    cells = Cells(typed([own.tolist() if hasattr(own, "tolist") else own for own in values]))
+    cells = as_cells(ids)
     digests, named = units_of(cells)
     numbers = np.full(len(cells), NOBODY)
     numbers[named] = np.unique(digests[named], return_inverse=True)[1]

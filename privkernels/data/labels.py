@@ -1,7 +1,7 @@
 """What is to be predicted: classes, sets of tags or numbers, from labels of any source."""
 
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -16,6 +16,7 @@ from .tables.learning import Column, owners
 WHOLE = re.compile(r"([-+]?(?:0|[1-9]\d{0,17}))([.,]0+(?=e)|[.,]0{1,2})?(e\+?0+)?", re.IGNORECASE)
 NOT_LABELS = set(MISSING) - {"none", "na", "-", "unknown", "nil", "not applicable", "undefined"}
 TAGS_OF_A_UNIT = 32
+TRUTHS = ("true", "false")
 
 
 @dataclass
@@ -26,17 +27,20 @@ class Labels:
     where: str
     columns: dict[str, Cells]
     verbatim: bool = False
+    inferred: bool = False  # another program chose their type, by looking at all of them
 
     @classmethod
     def of(cls, y: np.ndarray, where: str) -> "Labels":
         columns = y.reshape(len(y), -1).T
-        return cls(where, {str(i): Cells(pa.array(c)) for i, c in enumerate(columns)}, True)
+        return cls(where, {str(i): Cells(pa.array(c)) for i, c in enumerate(columns)}, True, True)
 
     @property
     def cells(self) -> Cells:
         return next(iter(self.columns.values()))
 
     def _canonical(self, text: str, version: int = 1) -> str:
+        if self.inferred and not self.verbatim and text.lower() in TRUTHS:
+            return text.lower()  # as a column of booleans spells them
         whole = WHOLE.fullmatch(text if version else re.sub(r"^0+(?=\d)", "", text))
         return str(int(whole[1])) if whole and not self._as_given else text
 
@@ -114,7 +118,11 @@ class Labels:
         return manifest.but(classes=keys, class_names=manifest.class_names or names)
 
     def with_classes(
-        self, manifest: Manifest, counts: Mapping[str, float], spare: Callable[[], int] | None
+        self,
+        manifest: Manifest,
+        counts: Mapping[str, float],
+        spare: Callable[[], int] | None,
+        statistics: Statistics,
     ) -> Manifest:
         """`counts` are by spelling. Where they fall short, `spare` says how many class indices to
         assume instead."""
@@ -130,10 +138,8 @@ class Labels:
         if whole and manifest.task == "classify":
             numbers = [int(label) for label in classes]
             if min(numbers, default=0) >= 0 and max(numbers, default=0) < 2 * len(numbers) + 10:
-                least = (
-                    spare() if spare and sum(merged.values()) < 0.9 * (manifest.size or 0) else 0
-                )
-                classes = [*range(max(least, max(numbers, default=-1) + 1))]
+                short = sum(merged.values()) < 0.9 * (manifest.size or 0)
+                classes = [*_indices(numbers, spare() if spare else 0, short, statistics.noised)]
         if not (1 if manifest.task == "multilabel" else 2) <= len(classes) <= MOST_CLASSES:
             raise ValueError(
                 f"{self.where} has {len(classes)} classes that enough records share to be named, "
@@ -147,6 +153,22 @@ class Labels:
             class_names=[names[str(c)] for c in classes] if spelled_apart else manifest.class_names,
             class_shares=(shares / max(1, shares.sum())).round(5).tolist(),
         )
+
+    def refuse_numbers_as_texts(self, manifest: Manifest) -> None:
+        """One word among numbers makes pandas and NumPy keep them all as texts. The classes would
+        then be published as "01" and not 1, which gives that record away."""
+        names = [name for name in manifest.classes or () if isinstance(name, str)]
+        if not (self.inferred and names and self.cells.is_text):
+            return
+        if np.isnan(Cells(pa.array(names)).values(None)).any():
+            return
+        gaps = flags(pc.is_in(self.cells.keys, pa.array(["", "none", "nan"], pa.large_string())))
+        words = np.flatnonzero(np.isnan(self.cells.values(None)) & ~gaps)
+        if len(words) and (self.verbatim or not set(names) <= set(TRUTHS)):
+            raise ValueError(
+                f"{self.where}: the label {self.cells.distinct[words[0]].as_py()!r:.40} turns the "
+                "others into texts, which would show in the classes. Declare them in the schema"
+            )
 
     def _settle_doubts(self, counts: dict[str, float], names: dict[str, str]) -> None:
         """NA is a class among other codes, as of continents, and - beside +."""
@@ -197,6 +219,16 @@ class Labels:
             return "the label is missing"
         kind = "a number" if manifest.task == "regress" else "one of the model's classes"
         return f"the label {text!r:.40} is not {kind}"
+
+
+def _indices(numbers: list[int], width: int, short: bool, noised: bool) -> Sequence[int]:
+    """The classes for these small whole labels. `width` is the least that the model has, and
+    `short` says that the labels leave many records unaccounted for."""
+    largest = max(numbers, default=-1)
+    if noised and len(numbers) > 1 and width <= len(numbers) and not short:
+        # A class that nobody has would cost two classes their AUC, and take a share of the noise.
+        return numbers if len(numbers) == 2 else range(numbers[0], largest + 1)
+    return range(max(width * short, largest + 1))
 
 
 def _ticks(cells: Cells, manifest: Manifest) -> np.ndarray:

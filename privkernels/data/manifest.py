@@ -13,7 +13,7 @@ Rule = str | dict[str, list[Any]]
 
 VERSION = 1
 REVISION = 1
-SINCE_REVISION_1 = ("revision", "header")
+SINCE_REVISION_1 = ("revision", "header", "copies")
 LARGEST_FILE = 2**26
 MOST_CLASSES = 100_000
 TASKS = ("classify", "multilabel", "regress", "language")
@@ -44,6 +44,7 @@ class Manifest:
     decimal: str | None = None
     dates: str | None = None
     multiline: bool | None = None
+    copies: bool | None = None  # equal records are different people's
     images: str | None = None
     spent: dict[str, Any] | None = None  # by `describe`: mu, delta, and the unit that it protects
     version: int = VERSION  # 0 reads a table as the runs of format 1 did
@@ -100,7 +101,7 @@ def _valid_rule(rule: Any) -> bool:
 
 def _valid_setting(name: str, value: Any) -> bool:
     match name, value:
-        case ("label" | "unit" | "encoding" | "images", str()) | ("multiline", bool()):
+        case ("label" | "unit" | "encoding" | "images", str()) | ("multiline" | "copies", bool()):
             return True
         case ("task", str()):
             return value in TASKS

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from . import arrays, binary, datasets, folders, pictures, spill
-from .manifest import Manifest
+from .manifest import REVISION, Manifest
 from .source import Options, Source, Sources
 from .tables import features, files
 from .tables.cells import normal
@@ -88,14 +88,18 @@ def unpacked(path: Path) -> Iterator[Path]:
             raise ValueError(str(error).replace(str(folder), str(path))) from error
 
 
-def table_files(folder: Path) -> list[Path]:
+def table_files(folder: Path, revision: int = REVISION) -> list[Path]:
     """None if the folder holds images, beside which a table is a stray file."""
     found = []
     for path in folder.rglob("*"):
-        if path.is_file() and not pictures.hidden(path.relative_to(folder)):
+        within = path.relative_to(folder)
+        # Spark and Arrow keep unfinished parts in folders such as _temporary.
+        unfinished = any(part[0] == "_" and "=" not in part for part in within.parts[:-1])
+        if path.is_file() and not pictures.hidden(within):
             if path.suffix.lower() in pictures.SUFFIXES:
                 return []
-            if files.suffix(path) in files.SUFFIXES and not path.name.startswith(("_", "~$")):
+            stray = path.name.startswith(("_", "~$")) or (unfinished and revision > 0)
+            if files.suffix(path) in files.SUFFIXES and not stray:
                 found.append(path)
     return sorted([path for path in found if files.suffix(path) != ".txt"] or found)
 
@@ -114,7 +118,7 @@ def table_parts(folder: Path, tables: list[Path]) -> tuple[list[Path], list[Path
 def _folder(folder: Path, manifest: Manifest, options: Options) -> Sources:
     if found := binary.idx_folder(folder) or binary.cifar_folder(folder):
         return found
-    if not (tables := table_files(folder)):
+    if not (tables := table_files(folder, manifest.revision)):
         return folders.read(folder, options.image_size, options.labelled)
     train, test = table_parts(folder, tables)
     first = _table(train, folder, manifest, options)

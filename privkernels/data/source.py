@@ -10,13 +10,14 @@ from typing import Any
 
 import numpy as np
 
-from . import spill
+from . import overlap, people, spill
 from .examples import Examples, Problem, Units, check_framing
-from .ids import units_of
+from .ids import named_units, units_of
 from .labels import Labels
 from .manifest import REVISION, Manifest
 from .statistics import EXACT, NOBODY, Statistics
-from .tables.cells import Cells
+from .tables.cells import Cells, normal
+from .tables.features import used
 
 
 @dataclass(frozen=True)
@@ -25,7 +26,8 @@ class Options:
 
     training: bool = False  # or the manifest is complete
     labelled: bool = True
-    strict: bool = False  # about where a record ends, as a private run is
+    strict: bool = False  # refuses doubt about what one record or person is, as a private run does
+    takes_unit: bool = True  # the method can protect people
     image_size: int = 32
     text_column: str | None = None
     text_model: bool = False
@@ -41,6 +43,8 @@ class Source(ABC):
 
     patient: bool = False  # it makes do with too few records, as an estimator has to
     names_own_columns: bool = False  # each record does, for lack of a header
+    id_columns: dict[str, Cells] = field(default_factory=dict)  # those that may say whose a row is
+    undecided: list[str] = field(default_factory=list)  # those that repeat, and have no rule
 
     def __post_init__(self) -> None:
         check_framing(self.where, self.problems, len(self))
@@ -79,6 +83,7 @@ class Source(ABC):
             manifest = self.labels.with_declared(manifest)
         usual = "classify" if manifest.classes else "regress" if manifest.target_range else None
         self.declared = manifest.but(task=manifest.task or usual)
+        self._takes_unit = options.takes_unit
 
     def warn(self, manifest: Manifest) -> None:
         """Of what the owner should know."""
@@ -91,6 +96,15 @@ class Source(ABC):
                     "the same person. If they are other people, rename them.",
                     file=sys.stderr,
                 )
+
+    def refuse_shared_people(self, test: "Source", manifest: Manifest) -> None:
+        """By their units, if the test data names them, or else by any column of people's ids."""
+        theirs = test.id_columns.get(normal(manifest.unit)) if test.ids is None else test.ids
+        if self.ids is None:
+            people.refuse_shared(self.id_columns, test.id_columns, manifest.columns)
+        elif theirs is not None:
+            ours = named_units(self.ids)
+            overlap.refuse_shared_people(ours, named_units(theirs), manifest.unit or "unit")
 
     def questions(self, manifest: Manifest) -> int:
         """About how many columns are to be learnt. The header and the manifest settle that."""
@@ -131,8 +145,9 @@ class Source(ABC):
         """Completes a manifest that has its size. `columns` are otherwise read by fixed rules.
         Exact classes are also taken from the `test` data."""
         assert self.labels is not None
+        people.refuse_undecided(self.where, self.undecided, takes_unit=self._takes_unit)
         labels, open_columns = self.labels, self.questions(manifest) if columns else 0
-        for_keys = 0.15 if self.names_own_columns and not manifest.columns else 0
+        for_keys = 0.15 if self.names_own_columns and not used(manifest) else 0
         manifest = self.with_keys(manifest, statistics, for_keys)
         left = 0.9 - for_keys
         for_labels = 0.0 if not lacks_target(manifest) else left / 3 if open_columns else left
@@ -148,7 +163,9 @@ class Source(ABC):
             if test and test.labels and not statistics.noised:
                 counts.update(test.labels.count(manifest, None, EXACT, 1))
             indices = labels.verbatim and not labels.cells.is_text and statistics.noised
-            manifest = labels.with_classes(manifest, counts, spare if indices else None)
+            manifest = labels.with_classes(manifest, counts, spare if indices else None, statistics)
+            if statistics.noised:
+                labels.refuse_numbers_as_texts(manifest)
         return self.with_columns(manifest, statistics, left - for_labels) if columns else manifest
 
     def _without_range(self, manifest: Manifest) -> Manifest:
@@ -201,7 +218,10 @@ class Source(ABC):
         self.check(manifest, rows)
         units = None if self._digests is None else self._digests[rows]
         classes = manifest.classes if manifest.task == "classify" and self.labels else None
-        return Examples(self.inputs(manifest, rows), y[rows], classes, units, problems)
+        found = Examples(self.inputs(manifest, rows), y[rows], classes, units, problems)
+        # Equal images are one picture, but equal rows and texts are commonly different people's.
+        found.copies_apart = manifest.revision > 0 and found.kind != "image"
+        return found
 
 
 def lacks_target(manifest: Manifest) -> bool:
@@ -233,8 +253,12 @@ class Arrays(Source):
                 f"{self.where} has both numbers and texts as labels, so one record could change "
                 "how the others are read: give them one type"
             )
-        if manifest.columns and options.training:
+        if options.training and (used(manifest) or manifest.columns.keys() - self.id_columns):
             raise ValueError(f"the schema has rules for columns, but {self.where} is no table")
+        if options.training and options.strict and not manifest.unit:
+            self.undecided = people.undecided(self.id_columns, manifest.columns)
+        if self.id_columns:  # the rules were only the user's word on them
+            manifest = manifest.but(columns={})
         if manifest.header and options.training:
             raise ValueError(f"--columns names a table's columns, but {self.where} is no table")
         if manifest.unit and self.ids is None and options.training:

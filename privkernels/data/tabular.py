@@ -1,23 +1,24 @@
 """A table as a source of examples."""
 
+import contextlib
 import dataclasses
 import re
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import pyarrow.compute as pc
 
-from . import spill
+from . import people, spill
 from .examples import Problem, check_framing
 from .labels import Labels
 from .manifest import UNUSED, Manifest, Rule
 from .source import Options, Source
 from .statistics import Statistics
 from .tables import features, files, headers, learning
-from .tables.cells import as_text, flags, normal
+from .tables.cells import Cells, as_text, flags, normal
 from .tables.table import Table, in_threads
 
 ONLY_TEXT = "only text"  # the rule of a column that goes to a text model, and stands alone
@@ -52,6 +53,20 @@ def _with_target(manifest: Manifest) -> Manifest:
     return manifest.but(columns=columns)
 
 
+def _plain_columns(table: Table, names: Iterable[str]) -> dict[str, Cells]:
+    found = {}
+    for name in names:
+        with contextlib.suppress(ValueError):  # nested, which is refused if it is to be used
+            found[name] = table.cells(name)
+    return found
+
+
+def _lists_people(name: str, rule: Rule) -> bool:
+    values = rule.get("categories", ()) if isinstance(rule, dict) else ()
+    many = len(values) > people.MOST_CATEGORIES and people.may_name_people(name)
+    return many or any(re.match(people.PERSONAL_VALUE, value) for value in values)
+
+
 def _listed(table: Table) -> str:
     if table.keys:
         return f"it has {', '.join([*table.spellings][:12])}"
@@ -66,7 +81,7 @@ def _named(table: Table, manifest: Manifest, training: bool) -> Table:
         for names in (names for names in naming.choices() if len(names) == len(own)):
             columns = dict(zip(names, table.columns.values(), strict=True))
             return dataclasses.replace(table, columns=columns)
-    if training and table.inferred:
+    elif training and table.inferred:
         headers.refuse_record_as_names(table.where, headers.sample(table), naming)
     if training and (table.inferred or table.keys) and naming.given and not naming.is_header(own):
         raise ValueError(f"{table.where} names its own columns: leave out --columns")
@@ -101,10 +116,12 @@ class Tabular(Source):
             raise ValueError("label and unit must be two columns")
         columns = {table.spellings[name] if len(names) > 1 else name: name for name in names}
         labels = Labels(table.where, {key: table.cells(name) for key, name in columns.items()})
+        labels.inferred = table.inferred
         return cls(
             where=table.where,
             labels=labels if names else None,
             ids=table.cells(unit) if unit in header else None,
+            id_columns=_plain_columns(table, filter(people.may_name_people, header * labelled)),
             problems=table.malformed,
             names_own_columns=bool(table.keys),
             table=table,
@@ -115,9 +132,30 @@ class Tabular(Source):
     def declare(self, manifest: Manifest, options: Options) -> None:
         if options.training:
             manifest = _with_target(manifest)
+        if options.training and options.strict:
+            self._refuse_people_as_classes(manifest)
+            if self.ids is None:
+                self.id_columns = _plain_columns(self.table, self._beside_labels(manifest))
+                self.undecided = people.undecided(self.id_columns, manifest.columns)
         if options.training and not self.table.keys:
             manifest = self._with_header(manifest, list(self.table.spellings))
         super().declare(manifest, options)
+
+    def _refuse_people_as_classes(self, manifest: Manifest) -> None:
+        name = normal(manifest.label)
+        if self.labels and not manifest.classes and name != "name" and people.names_people(name):
+            raise ValueError(
+                f"{self.where}: the label {name!r} looks like a person's id, and classes are "
+                "published. If they are public, declare them in --schema FILE"
+            )
+
+    def _beside_labels(self, manifest: Manifest) -> list[str]:
+        """The columns that may repeat a value, but for the labels and a text model's."""
+        table, names = self.table, [*self.table.spellings]
+        others = {*label_names(manifest.label, names), normal(self.text_column), ""}
+        if table.keys:
+            names = [names[i] for i in np.flatnonzero(np.bincount(table.keys[1]) > 1)]
+        return [name for name in names if name not in others]
 
     def __len__(self) -> int:
         return len(self.table)
@@ -133,8 +171,10 @@ class Tabular(Source):
             raise ValueError(f"{self.where} has no column {only!r} ({_listed(self.table)})")
         if only in labels:
             raise ValueError("label and text_column must be two columns")
+        # A draft of the manifest must not pass for the user's decision.
+        numbering = {n for n in header if ROW_NAMES.fullmatch(n) and n not in self.undecided}
         rules: dict[str, Rule] = {
-            name: manifest.columns.get(name, "identifier" if ROW_NAMES.fullmatch(name) else "auto")
+            name: manifest.columns.get(name, "identifier" if name in numbering else "auto")
             for name in sorted({*header, *manifest.columns} - {*labels, ""})
         }
         rules |= {normal(manifest.unit): "identifier"} if manifest.unit else {}
@@ -158,7 +198,7 @@ class Tabular(Source):
         return [name for name, rule in manifest.columns.items() if rule == "auto"]
 
     def questions(self, manifest: Manifest) -> int:
-        if self.table.keys and not manifest.columns:
+        if self.table.keys and not features.used(manifest):
             return 30
         return len(self._open(manifest))
 
@@ -166,7 +206,7 @@ class Tabular(Source):
         if not self.table.keys:
             return manifest
         names = [*manifest.columns, *label_names(manifest.label, [])]
-        if not manifest.columns:
+        if not features.used(manifest):
             names += learning.keys(self.table, self.units, statistics, share)
         return self._with_header(manifest, [*names, *filter(None, [normal(self.text_column)])])
 
@@ -174,17 +214,36 @@ class Tabular(Source):
         names = [name for name, rule in features.used(manifest).items() if rule != ONLY_TEXT]
         columns = in_threads(self.table.cells, names)
         columns += self.labels.columns.values() if self.labels else ()
-        return learning.dialect(columns, manifest, self.units, statistics, share)
+        inferred = self.table.inferred and statistics.noised
+        for name in names if inferred and not manifest.dates else ():
+            learning.refuse_dates_as_texts(self.table, name)
+        return learning.dialect(columns, manifest, self.units, statistics, share, inferred=inferred)
+
+    def _refuse_one_units_column(self, name: str) -> None:
+        """A DataFrame that was made from dicts has a column for every key of any of them."""
+        filled = np.flatnonzero(~self.table.cells(name).missing[self.table.cells(name).codes])
+        if len(self) >= 50 and len(np.unique(learning.owners(self.units, filled))) == 1:
+            raise ValueError(
+                f"only {self.table.place(filled[0])} has the column {name!r}, and its name would "
+                "be published. Drop it, or give it a rule in the schema"
+            )
 
     def with_columns(self, manifest: Manifest, statistics: Statistics, share: float) -> Manifest:
         names, rules = self._open(manifest), dict(manifest.columns)
         size = (manifest.size if statistics.noised else manifest.rows) or 1
         unused = self.labels.blank(manifest) if self.labels else False
         for name in names:
+            if statistics.noised and people.names_people(name):
+                rules[name] = "identifier"
+                continue
+            if statistics.noised and self.table.inferred and not name.isdigit():
+                self._refuse_one_units_column(name)
             cells = self.table.cells(name)
             column = learning.Column(cells, manifest, size, self.units, statistics, unused)
             column.count_kinds(0.2 * share / len(names))
             rules[name] = column.rule(0.8 * share / len(names))
+            if statistics.noised and _lists_people(name, rules[name]):
+                rules[name] = "identifier"
         if all(rule in UNUSED for rule in rules.values()):
             raise ValueError(f"{self.where}: no column has values that records share: see --schema")
         return manifest.but(columns=rules)

@@ -1,9 +1,10 @@
 """DP-SGD behind scikit-learn's interface. docs/tables.md lists where it departs from that."""
 
 import dataclasses
+import inspect
 import warnings
 from collections.abc import Mapping, Sequence
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 import numpy as np
 from sklearn.base import BaseEstimator, ClassifierMixin, RegressorMixin
@@ -12,12 +13,12 @@ from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import check_array, check_is_fitted, validate_data
 
 from ..data import manifest as manifests
-from ..data.ids import number_units
+from ..data.ids import as_cells, number_units
 from ..data.labels import Labels
 from ..data.manifest import Manifest
 from ..data.source import Options
-from ..data.tables.cells import Cells
-from ..data.tables.table import from_python, typed
+from ..data.tables.cells import Cells, normal
+from ..data.tables.table import Table, from_python
 from ..data.tabular import Tabular
 from ..methods import DPSGDConfig
 from ..methods.dpsgd.step import METHOD
@@ -39,14 +40,31 @@ class _Reader(Labelled[DPSGDConfig]):
         return {"train": train, "test": train[np.arange(1)]}
 
 
+def _caller_has_groups() -> bool:
+    """Whether scikit-learn is calling on behalf of a search or a cross-validation that was given
+    groups. Without metadata routing these go to the splitter alone, and an estimator has no other
+    way to learn of them."""
+    frame = inspect.currentframe()
+    while frame := frame and frame.f_back:
+        if frame.f_globals.get("__name__", "").startswith("sklearn."):
+            names = frame.f_locals
+            for own in (names, names.get("params"), names.get("fit_params")):
+                if isinstance(own, Mapping) and own.get("groups") is not None:
+                    return True
+    return False
+
+
 class _Private(BaseEstimator):
     _task: str
+    _searched_by_groups = False
+    __metadata_request__fit: ClassVar = {"groups": True}
 
     def __init__(
         self,
         epsilon: float = 3.0,
         *,
         delta: float | None = None,
+        unit: str | int | None = None,
         schema: Mapping[Any, Any] | None = None,
         model: str | None = None,
         epochs: int | None = None,
@@ -58,7 +76,7 @@ class _Private(BaseEstimator):
         noise_seed: int | None = None,
     ) -> None:
         self.epsilon, self.delta, self.schema, self.model = epsilon, delta, schema, model
-        self.epochs, self.batch_size, self.lr = epochs, batch_size, lr
+        self.unit, self.epochs, self.batch_size, self.lr = unit, epochs, batch_size, lr
         self.max_grad_norm, self.rows_per_unit = max_grad_norm, rows_per_unit
         self.random_state, self.noise_seed = random_state, noise_seed
 
@@ -67,9 +85,20 @@ class _Private(BaseEstimator):
         tags.non_deterministic, tags.input_tags.allow_nan = self.noise_seed is None, True
         return tags
 
+    def __sklearn_clone__(self) -> Self:
+        """A search clones in its own process, but may fit in others."""
+        clone: Self = super().__sklearn_clone__()
+        if self._searched_by_groups or _caller_has_groups():
+            self._searched_by_groups = clone._searched_by_groups = True
+        return clone
+
     def _columns(self, X: Any, *, reset: bool) -> dict[str, Any]:
         """A DataFrame's columns keep their types, so that texts and dates can be among them."""
         if hasattr(X, "iloc") and X.ndim == 2 and X.size:
+            known = [*getattr(self, "feature_names_in_", ())]
+            if not reset and self.unit in known and self.unit not in X.columns:
+                X = X.copy(deep=False)  # to predict takes no ids
+                X.insert(min(known.index(self.unit), X.shape[1]), self.unit, None)
             validate_data(self, X, reset=reset, skip_check_array=True)
             columns = [X.iloc[:, place] for place in range(X.shape[1])]
         else:
@@ -78,33 +107,56 @@ class _Private(BaseEstimator):
         names = getattr(self, "feature_names_in_", range(len(columns)))
         return {f"{name}": column for name, column in zip(names, columns, strict=True)}
 
-    def _manifest(self, rows: int, groups: Any) -> Manifest:
-        """The numbers of rows and of groups count as public, unless the schema has them."""
-        content = {str(name): rule for name, rule in (self.schema or {}).items()}
-        found, size = manifests.checked(content, "schema"), rows
-        if (found.unit or found.spent) and bool(found.unit) != (groups is not None):
+    def _ids(self, X: Any, table: Table, groups: Any) -> tuple[str | None, Cells | None]:
+        """The name of the unit's column, and each row's id."""
+        if self.unit is None:
+            declined = self.get_metadata_routing().fit.requests["groups"] is False
+            if groups is None and self._searched_by_groups and not declined:
+                raise ValueError(
+                    "scikit-learn gave the groups to the splitter alone, so single rows would be "
+                    "protected. Keep the ids as a column of X, and name it with unit="
+                )
+            return None, None if groups is None else as_cells(groups)
+        names, own = [*table.spellings], [*getattr(X, "columns", ())]
+        if self.unit in own:
+            name = names[own.index(self.unit)]
+        elif isinstance(self.unit, int) and -len(names) <= self.unit < len(names):
+            name = names[self.unit]
+        else:
             raise ValueError(
-                f"the schema protects each {found.unit or 'row'}, so fit "
-                f"{'needs those ids as' if found.unit else 'takes no'} groups"
+                f"X has no column {self.unit!r}, which unit names. A pipeline must pass it on, "
+                'with set_output(transform="pandas") to keep its name'
             )
         if groups is not None:
-            size = int(number_units(groups).max()) + 1
-        return found.but(task=self._task, size=found.size or size, rows=found.rows or rows)
+            ours, theirs = number_units(table.column(name).to_pylist()), number_units(groups)
+            if len({*zip(ours, theirs, strict=True)}) > len({*ours}) or ours.max() != theirs.max():
+                raise ValueError(
+                    f"the groups differ from the column {self.unit!r}, and only one can be "
+                    "protected. If the groups are for a splitter, set_fit_request(groups=False)"
+                )
+        return name, table.cells(name)
+
+    def _manifest(self, unit: str | None, by_person: bool) -> Manifest:
+        content = {str(name): rule for name, rule in (self.schema or {}).items()}
+        found = manifests.checked(content, "schema")
+        if (found.unit or found.spent) and bool(found.unit) != by_person:
+            raise ValueError(
+                f"the schema protects each {found.unit or 'row'}, so fit "
+                f"{'needs those ids as' if found.unit else 'takes no'} unit or groups"
+            )
+        if unit and found.unit and normal(found.unit) != unit:
+            raise ValueError(f"the schema protects each {found.unit}, but unit is {self.unit!r}")
+        return found.but(task=self._task, unit=found.unit or unit)
 
     def _fit(self, X: Any, y: np.ndarray, groups: Any, **declared: Any) -> Manifest:
-        columns = self._columns(X, reset=True)
-        table = from_python("X", columns)
+        table = from_python("X", self._columns(X, reset=True))
         if len(y) != len(table) or (groups is not None and len(groups) != len(y)):
             raise ValueError("X, y and groups have inconsistent numbers of samples")
-        manifest = self._manifest(len(y), groups).given(**declared)
+        unit, ids = self._ids(X, table, groups)
+        manifest = self._manifest(unit, ids is not None).given(**declared)
         source = Tabular.of(table, manifest, Options(training=True, labelled=False))
-        source = dataclasses.replace(
-            source,
-            labels=Labels.of(y, "y"),
-            ids=None if groups is None else Cells(typed(list(groups))),
-            patient=True,
-        )
-        source.declare(manifest, Options(training=True))
+        source = dataclasses.replace(source, labels=Labels.of(y, "y"), ids=ids, patient=True)
+        source.declare(manifest, Options(training=True, strict=True))
         names = ("epsilon", "delta", "model", "epochs", "batch_size", "lr", "max_grad_norm")
         config = DPSGDConfig(
             **{name: getattr(self, name) for name in (*names, "rows_per_unit", "noise_seed")},
@@ -144,11 +196,11 @@ def _targets(estimator: BaseEstimator, y: Any, dtype: Any) -> np.ndarray:
 
 
 class PrivateClassifier(ClassifierMixin, _Private):
-    """A classifier that is (`epsilon`, `delta`)-differentially private for one row, or for one of
-    the `groups` that `fit` is given. It takes unscaled arrays and DataFrames, with gaps.
+    """A classifier that is (`epsilon`, `delta`)-differentially private for one row, or for all the
+    rows of a person if `unit` names their column. It takes unscaled arrays and DataFrames.
 
-    The classes, and the columns' types and ranges, are learnt within that budget unless `classes`
-    and `schema` declare them. The numbers of rows and groups count as public.
+    The number of units, the classes, and the columns' types and ranges are learnt within that
+    budget, unless `classes` and `schema` declare them.
     `random_state` fixes the initial weights, and never the noise.
     `noise_seed` does, for tests, and the model is then not private.
     Every fit, as in a cross-validation, spends its own budget, and so would a fitted scaler.
@@ -157,6 +209,7 @@ class PrivateClassifier(ClassifierMixin, _Private):
         epsilon: The budget of one fit.
         delta: By default 1e-5, or less from 100,000 units on.
         classes: The classes, if they are public.
+        unit: The column of `X`, by name or place, that says whose a row is. It is never a feature.
         schema: A manifest of what is public about the columns.
         model: A model's name, as for `train`. By default it suits the data, as do the next four.
         epochs: Passes over the data.
@@ -176,6 +229,7 @@ class PrivateClassifier(ClassifierMixin, _Private):
         *,
         delta: float | None = None,
         classes: Sequence[Any] | None = None,
+        unit: str | int | None = None,
         schema: Mapping[Any, Any] | None = None,
         model: str | None = None,
         epochs: int | None = None,
@@ -187,9 +241,9 @@ class PrivateClassifier(ClassifierMixin, _Private):
         noise_seed: int | None = None,
     ) -> None:
         super().__init__(
-            epsilon, delta=delta, schema=schema, model=model, epochs=epochs, batch_size=batch_size,
-            lr=lr, max_grad_norm=max_grad_norm, rows_per_unit=rows_per_unit,
-            random_state=random_state, noise_seed=noise_seed,
+            epsilon, delta=delta, unit=unit, schema=schema, model=model, epochs=epochs,
+            batch_size=batch_size, lr=lr, max_grad_norm=max_grad_norm,
+            rows_per_unit=rows_per_unit, random_state=random_state, noise_seed=noise_seed,
         )  # fmt: skip
         self.classes = classes
 
@@ -204,7 +258,7 @@ class PrivateClassifier(ClassifierMixin, _Private):
         Args:
             X: An array or a DataFrame, [rows, columns].
             y: The targets, [rows].
-            groups: A person's id for each row, to protect all their rows together.
+            groups: A person's id for each row, in place of `unit`.
 
         Returns:
             The estimator.
@@ -242,6 +296,7 @@ class PrivateRegressor(RegressorMixin, _Private):
     Args:
         epsilon: The budget of one fit.
         delta: By default 1e-5, or less from 100,000 units on.
+        unit: The column of `X`, by name or place, that says whose a row is. It is never a feature.
         schema: A manifest of what is public about the columns.
         model: A model's name, as for `train`. By default it suits the data, as do the next four.
         epochs: Passes over the data.
@@ -266,7 +321,7 @@ class PrivateRegressor(RegressorMixin, _Private):
         Args:
             X: An array or a DataFrame, [rows, columns].
             y: The targets, [rows].
-            groups: A person's id for each row, to protect all their rows together.
+            groups: A person's id for each row, in place of `unit`.
 
         Returns:
             The estimator.

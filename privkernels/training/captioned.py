@@ -2,6 +2,7 @@
 
 import dataclasses
 import os
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -9,7 +10,7 @@ import numpy as np
 import torch
 
 from .. import models
-from ..data import pairs, reading
+from ..data import overlap, pairs, people, reading
 from ..data.manifest import Manifest
 from ..data.pairs import Pairs
 from ..data.pairs.batches import Loader
@@ -91,6 +92,20 @@ class Captioned(Reader[Config, VisionTask]):
         if statistics.noised:
             count = max(2, round(statistics.total(np.ones((count, 1), bool), None, 1, 1)[0]))
         return self.declared.but(size=count, rows=count)
+
+    def learn(self, manifest: Manifest, statistics: Statistics) -> Manifest:
+        if statistics.noised:
+            names = people.undecided(self._train.id_columns, manifest.columns)
+            people.refuse_undecided(self.config.data, names, takes_unit=False)
+        return manifest
+
+    def refuse_shared_people(self) -> None:
+        theirs = chosen(self._test).id_columns
+        people.refuse_shared(self._train.id_columns, theirs, self.declared.columns)
+
+    def refuse_shared_records(self, kept: Sequence[Pairs], test: Pairs) -> None:
+        *ours, theirs = (part.words(np.arange(len(part))) for part in (*kept, test))
+        overlap.refuse_shared_records(np.concatenate(ours), theirs, images=True)
 
     def parse(self, manifest: Manifest) -> tuple[Pairs, Pairs | None]:
         return self._train, self._test

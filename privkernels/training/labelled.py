@@ -6,12 +6,11 @@ import math
 from pathlib import Path
 from typing import Any, TypeVar
 
-import numpy as np
 import torch
 from torch import nn
 
 from .. import models
-from ..data import reading
+from ..data import datasets, overlap, reading
 from ..data.augment import resized
 from ..data.examples import Examples
 from ..data.lazy import Lazy
@@ -23,7 +22,7 @@ from ..models.classifier import Classifier, Shape
 from ..models.probe import NoHead, Probe
 from ..runtime.deferred import deferring
 from ..tasks.supervised import Supervised
-from .classifiers import MAX_TOKENS, build_model, copier, make_task, try_out, with_link
+from .classifiers import MAX_TOKENS, build_model, copier, made_up, make_task, try_out, with_link
 from .config import FROM_PYTHON, LORA_RANK, AnyTaskConfig, TrainConfig, chosen
 from .preparation import Prepared
 from .setup import Given, Reader, declared
@@ -65,14 +64,17 @@ class Labelled(Reader[Config, Supervised]):
         if earlier and by_unit and (config.unit or earlier.unit or "unit") != earlier.unit:
             raise ValueError(f"the run's unit is {earlier.unit or 'the row'}, and cannot change")
         self.is_public = given.data is None and config.data in reading.BUILT_IN
+        private = getattr(config, "is_private", False) or self._bounded
         self._options = Options(
             training=earlier is None,
-            strict=getattr(config, "is_private", False) or self._bounded,
+            strict=private and (earlier is None or earlier.revision > 0),
+            takes_unit=config.learns_columns,
             image_size=chosen(config.image_size),
             text_column=config.text_column,
             text_model=config.model == "words" or str(config.model).startswith("hf:"),
         )
         manifest, self._test = earlier or manifest_of(config), None
+        self._asked = manifest  # before the header adds its rules
         if given.data is None:
             self._train, self._test = reading.read(config.data, manifest, self._options)
         elif isinstance(given.data, Source):
@@ -80,7 +82,7 @@ class Labelled(Reader[Config, Supervised]):
         else:
             self._train = reading.given(given.data, "data", manifest, self._options, given.units)
         self.declared = self._train.declared
-        if self._bounded and self._train.names_own_columns and not self.declared.columns:
+        if self._bounded and self._train.names_own_columns and not features.used(self.declared):
             raise ValueError(
                 f"{self._train.where} has no header, so one record's keys would be published: for "
                 "an ε, declare the columns in --schema"
@@ -116,7 +118,7 @@ class Labelled(Reader[Config, Supervised]):
             return 2
         classifier = Classifier(module.eval())
         with torch.no_grad(), seeded(self.config.seed):
-            return module(classifier.inputs(torch.as_tensor(train.x[np.zeros(2, int)]))).shape[-1]
+            return module(classifier.inputs(made_up(classifier, train.x))).shape[-1]
 
     def learn(self, manifest: Manifest, statistics: Statistics) -> Manifest:
         columns = self.config.learns_columns and not (statistics.noised and not self.questions())
@@ -130,6 +132,14 @@ class Labelled(Reader[Config, Supervised]):
         if self._bounded:
             found = found.but(class_names=self.declared.class_names)
         return found if self.config.learns_columns else found.but(class_shares=None)
+
+    def refuse_shared_people(self) -> None:
+        self._train.refuse_shared_people(chosen(self._test), self._asked)
+
+    def refuse_copies(self, train: Examples) -> None:
+        if train.units is None:
+            datasets.refuse_repeated_items(self._given.data)
+            overlap.refuse_copies(train)
 
     def split(self, prepared: Prepared) -> dict[str, Examples]:
         if not self.exact_size:

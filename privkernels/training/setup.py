@@ -6,9 +6,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Generic
 
+import numpy as np
 from torch import nn
 
 from ..data import manifest as manifests
+from ..data import overlap
 from ..data.examples import Problem
 from ..data.manifest import Manifest
 from ..data.statistics import EXACT, Statistics
@@ -44,6 +46,7 @@ class Setup(Generic[C, T]):
     problems: list[Problem]
     is_public: bool
     notices: Sequence[str] = ()
+    cut: Sequence[str] = ()  # the held-out parts that were taken from the training data
 
 
 def declared(config: RunConfig) -> Manifest:
@@ -85,6 +88,17 @@ class Reader(ABC, Generic[C, T]):
     def facts(self, train: Any, manifest: Manifest) -> dict[str, Any]:
         return {}
 
+    def refuse_shared_people(self) -> None:
+        """If the test data is apart. Called before the records are parsed."""
+
+    def refuse_shared_records(self, kept: Sequence[Any], test: Any) -> None:
+        """If the test data is apart. `kept` are the parts of the training data."""
+        *ours, theirs = (part.digests(same_draw=True) for part in (*kept, test))
+        overlap.refuse_shared_records(np.concatenate(ours), theirs, images=test.kind == "image")
+
+    def refuse_copies(self, train: Any) -> None:
+        """Of a record, if records are the units."""
+
     def placed(self, tasks: dict[str, T]) -> None:
         """Called once the model is on its devices."""
 
@@ -123,6 +137,22 @@ class Reader(ABC, Generic[C, T]):
         return splits
 
 
+def _split(reader: Reader[C, T], prepared: Prepared, is_new: bool) -> dict[str, Any]:
+    """Refuses what would void a guarantee. A resumed run may have been given other test data."""
+    bounded = getattr(reader.config, "wants_epsilon", False) and not reader.is_public
+    if prepared.cost is None and not bounded:
+        return reader.split(prepared)
+    if apart := not reader.test_share:
+        reader.refuse_shared_people()
+    splits = reader.split(prepared)
+    if apart:
+        kept = [part for name, part in splits.items() if name != "test"]
+        reader.refuse_shared_records(kept, splits["test"])
+    if is_new and not prepared.manifest.copies:
+        reader.refuse_copies(splits["train"])
+    return splits
+
+
 def prepare(
     method: Method[C, T],
     reader: Reader[C, T],
@@ -131,7 +161,7 @@ def prepare(
 ) -> Setup[C, T]:
     device, reader.ranks = choose_device(reader.config.device), ranks
     prepared = earlier or ranks.on_first(reader.prepare)
-    manifest, splits, public = prepared.manifest, reader.split(prepared), {}
+    manifest, splits, public = prepared.manifest, _split(reader, prepared, not earlier), {}
     if prepared.cost is not None:
         sizes = manifest.size or 0, manifest.rows or manifest.size or 0
         for name, share in reader.shares().items():
@@ -166,4 +196,5 @@ def prepare(
         [*dict.fromkeys(problems)],
         reader.is_public,
         reader.notices,
+        [name for name in tasks if name in reader.shares()],
     )

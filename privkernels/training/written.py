@@ -85,7 +85,8 @@ class Written(Reader[Config, Language]):
         self.declared = manifest = earlier or manifest_of(config).but(task="language", label=None)
         self._format = language.chat_format(chosen(config.model), config.max_tokens)
         apart = Options(text_column=config.text_column)
-        own = dataclasses.replace(apart, training=True, strict=getattr(config, "is_private", False))
+        strict = getattr(config, "is_private", False) and manifest.revision > 0
+        own = dataclasses.replace(apart, training=True, strict=strict)
         data = config.data if given.data is None else given.data
         train, test = corpus.frame(data, "data", manifest, own)
         if (data := config.test_data if given.test_data is None else given.test_data) is not None:
@@ -99,6 +100,9 @@ class Written(Reader[Config, Language]):
 
     def with_size(self, statistics: Statistics) -> Manifest:
         return self._train.with_size(self.declared, statistics, 1)
+
+    def refuse_shared_people(self) -> None:
+        self._train.refuse_shared_people(chosen(self._test), self.declared)
 
     def parse(self, manifest: Manifest) -> tuple[Examples, Examples | None]:
         train = self._train.examples(manifest)

@@ -48,6 +48,7 @@ def below(names):
         ("0,1,no", "flag flag rich"),
         ("0,0.1,0.2,1.5.1", "flag flag flag pay"),
         ("47,label", "age rich"),
+        ("no,no", "rich rich"),
     ],
 )
 def test_first_lines_that_are_records(first, kinds):

@@ -217,3 +217,13 @@ def test_augmentation_shifts_and_mirrors():
     moved = shift_and_flip(images, words)
     assert torch.equal(moved[0], images[0].flip(2))
     assert torch.equal(moved[1, :, 1:, :-1], images[1, :, :-1, 1:])
+
+
+def test_train_and_test_are_no_classes(tmp_path):
+    for name in ("train", "test"):
+        (tmp_path / name).mkdir()
+        Image.new("L", (8, 8)).save(tmp_path / name / "cat.1.png")
+    with pytest.raises(ValueError, match="train/CLASS/"):
+        read(tmp_path)
+    (tmp_path / "test").rename(tmp_path / "bus")
+    assert read(tmp_path)[0].classes == ["bus", "train"]

@@ -16,8 +16,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 from reading import prepared
 
+from privkernels import PlainConfig
+from privkernels.data.manifest import Manifest
 from privkernels.data.tables import delimited
 from privkernels.data.tables.cells import Cells
+from privkernels.training.labelled import Labelled
+from privkernels.training.setup import Given
 
 pytestmark = pytest.mark.usefixtures("scratch")
 HEADER = ["age", "cost", "city", "seen", "label"]
@@ -324,3 +328,42 @@ def test_a_schema():
         Path("s.json").write_text(json.dumps(wrong))
         with pytest.raises(ValueError, match=cause):
             read(CLEAN, schema="s.json")
+
+
+@pytest.mark.parametrize(("wanted", "true_long_cells"), [("label", 0), ("label", 9), ("text", 0)])
+def test_stray_quotes_on_neighbouring_lines(wanted, true_long_cells):
+    lines = ["text\tlabel", *(f"visit {i}\t{i % 2}" for i in range(9))]
+    lines += ['"two\nlines"\t1'] * true_long_cells
+    assert len(framed("\n".join([*lines, ""]))) == 9 + true_long_cells
+    lines += ['"so it began\t1', 'and ended"\t0'] * 3
+    with pytest.raises(ValueError, match="--multiline"):
+        delimited.read("\n".join([*lines, ""]).encode(), "a", [wanted], None, True)
+
+
+def test_equal_rows_fall_on_both_sides_and_move_no_others():
+    rows = [f"{i % 2},{i % 3 // 2}" for i in range(1200)]
+
+    def held(rows, **older):
+        Path("a.csv").write_text("\n".join(["x,label", *rows]))
+        manifest = read(None)[0].but(**older)
+        reader = Labelled(PlainConfig(data="a.csv"), Given(), manifest)
+        test = reader.parse(manifest)[0].hold_out(0.2, "test 0")[1]
+        return np.bincount(2 * (test.x[:][:, 1] > 0) + test.y, minlength=4)
+
+    np.testing.assert_allclose(held(rows), [80, 40, 80, 40], atol=25)
+    assert np.abs(held(["0,0", *rows]) - held(rows)).sum() <= 1
+    assert set(held(rows, revision=0)) <= {0, 200, 400}
+
+
+def test_an_older_run_keeps_its_units():
+    manifest = read(numbered("NA,1,1", ".,1,0"), unit="who")[0]
+    stored = {k: v for k, v in manifest.content().items() if k != "revision"}
+    for own, rows in ((manifest, 60), (Manifest.of(stored), 62)):
+        assert len(Labelled(PlainConfig(data="a.csv"), Given(), own).parse(own)[0]) == rows
+
+
+def test_unfinished_parts_are_left_out():
+    for path in ("t/a.csv", "t/_temporary/0/a.csv"):
+        Path(path).parent.mkdir(parents=True)
+        Path(path).write_text(CLEAN)
+    same(read(None, "t"))

@@ -3,8 +3,10 @@ import pickle
 import numpy as np
 import pandas as pd
 import pytest
+from sklearn import config_context
+from sklearn.base import clone
 from sklearn.datasets import load_breast_cancer
-from sklearn.model_selection import train_test_split
+from sklearn.model_selection import GridSearchCV, GroupKFold, cross_val_score, train_test_split
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import FunctionTransformer
 from sklearn.utils.estimator_checks import check_estimator
@@ -52,3 +54,52 @@ def test_a_learnt_schema_protects_its_own_unit_only(unit, groups):
     schema = {"manifest": 1, "unit": unit, "spent": {"mu": 0.1, "delta": 0, "unit": unit}}
     with pytest.raises(ValueError, match="the schema protects each"):
         PrivateClassifier(schema=schema).fit(np.eye(4), [0, 1, 0, 1], groups)
+
+
+WHO = np.r_[np.arange(480) // 2, [999] * 120]
+FRAME = pd.DataFrame(
+    {"a": np.linspace(-1, 1, 600), "street": np.where(WHO == 999, "hers alone", "high street")}
+)
+LABELS = np.arange(600) % 2
+QUICK = {"epsilon": 8, "epochs": 1, "noise_seed": 0}
+
+
+@pytest.mark.parametrize("kind", [PrivateClassifier, PrivateRegressor])
+@pytest.mark.parametrize("piped", [False, True])
+def test_groups_that_would_be_dropped_are_refused(kind, piped):
+    def model():
+        return make_pipeline(kind(**QUICK)) if piped else kind(**QUICK)
+
+    with pytest.raises(ValueError, match="splitter alone"):
+        GridSearchCV(model(), {}, cv=GroupKFold(2)).fit(FRAME, LABELS, groups=WHO)
+    with pytest.raises(ValueError, match="splitter alone"):
+        cross_val_score(used := model(), FRAME, LABELS, groups=WHO, cv=GroupKFold(2))
+    with pytest.raises(ValueError, match="splitter alone"):  # as in a worker of n_jobs
+        pickle.loads(pickle.dumps(clone(used))).fit(FRAME, LABELS)
+
+
+@pytest.mark.parametrize(("unit", "routing"), [("who", False), ("who", True), (None, True)])
+def test_a_search_protects_people(unit, routing):
+    frame = FRAME.assign(who=WHO) if unit else FRAME
+    model = make_pipeline(PrivateClassifier(unit=unit, classes=[0, 1], **QUICK))
+    with config_context(enable_metadata_routing=routing):
+        search = GridSearchCV(model, {}, cv=GroupKFold(2)).fit(frame, LABELS, groups=WHO)
+    best = search.best_estimator_[-1]
+    assert b"hers alone" not in pickle.dumps(best)
+    assert best._learnt.size == pytest.approx(241, abs=30)
+    np.testing.assert_array_equal(best.predict_proba(FRAME), best.predict_proba(frame))
+
+
+def test_the_unit_of_an_array_and_units_that_do_not_fit():
+    x = np.c_[FRAME.a, np.where(WHO == 999, np.nan, WHO)]
+    with pytest.warns(UserWarning, match="120 rows added nothing"):
+        model = PrivateRegressor(unit=-1, **QUICK).fit(x, FRAME.a)
+    assert model._learnt.columns["1"] == "identifier"
+    assert FRAME.a[7:8].to_numpy(np.float32).tobytes() not in pickle.dumps(model)
+    for settings, frame, groups, cause in (
+        ({"unit": "who"}, FRAME, None, "no column 'who'"),
+        ({"unit": "who"}, FRAME.assign(who=WHO), WHO // 2, "groups differ"),
+        ({}, FRAME.assign(patient_id=WHO), None, "looks like a person's id"),
+    ):
+        with pytest.raises(ValueError, match=cause):
+            PrivateRegressor(**settings).fit(frame, FRAME.a, groups)

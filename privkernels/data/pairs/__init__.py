@@ -50,7 +50,7 @@ def _folder(path: Path, manifest: Manifest, workers: int, captioned: bool, ranks
         except (OSError, UnicodeError):  # reported as an image without a caption
             return []
 
-    listed = ((str(name), beside(name)) for name in folders.image_files(path))
+    listed = (listings.Listed(str(name), beside(name)) for name in folders.image_files(path))
     return listings.from_list(listed, path, [path], workers)
 
 
@@ -79,7 +79,7 @@ def read(
     elif path.exists() and files.suffix(path) in listings.SUFFIXES:
         return listings.read(path, manifest, workers, captioned)
     elif path.exists() and path.suffix.lower() in pictures.SUFFIXES and not captioned:
-        return listings.from_list([(path.name, [])], path, [path.parent], workers)
+        return listings.from_list([listings.Listed(path.name, [])], path, [path.parent], workers)
     raise ValueError(
         f"{source} {'holds no captioned images' if path.exists() else 'does not exist'}: give "
         "WebDataset shards, COCO JSON, a CSV, TSV or JSON Lines file beside its images, or scenes"

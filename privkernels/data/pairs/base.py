@@ -1,13 +1,14 @@
 """Images with captions, by record. One record is one image, however many captions it has."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
 from PIL.Image import Image as Picture
 
 from ..examples import Problem
+from ..tables.cells import Cells
 
 
 class Pair(NamedTuple):
@@ -19,6 +20,7 @@ class Pair(NamedTuple):
 class Pairs(ABC):
     generated = False
     malformed: Sequence[Problem] = ()  # lines of a listing that name no record
+    id_columns: Mapping[str, Cells] = {}  # a listing's that may say whose an image is
 
     @abstractmethod
     def __len__(self) -> int: ...

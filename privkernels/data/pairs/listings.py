@@ -1,11 +1,11 @@
 """Files that list images and their captions: COCO JSON, JSON Lines, CSV, TSV and Parquet."""
 
 import json
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-from .. import spill
+from .. import people, spill
 from ..examples import Problem, check_framing
 from ..manifest import Manifest
 from ..tables import files, headers
@@ -13,7 +13,6 @@ from ..tables.cells import normal
 from ..tables.headers import NoHeader
 from .indexed import Entry, Indexed, cleaned, summarise
 
-Listed = tuple[str, list[str]]  # a file's name, and captions
 SUFFIXES = (".json", *files.SUFFIXES)
 IMAGE_NAMES = (
     "file_name",
@@ -28,11 +27,18 @@ IMAGE_NAMES = (
 CAPTION_NAMES = ("caption", "captions", "text", "comment", "title")
 
 
+class Listed(NamedTuple):
+    name: str  # of the image's file
+    captions: list[str]
+    ids: Mapping[str, object] = {}  # the fields that may say whose it is
+
+
 def _object(item: Any) -> Listed:
     """One that names no image stays a record, with nothing to learn from."""
     fields = {normal(k): v for k, v in item.items()} if isinstance(item, dict) else {}
     name = next((fields[key] for key in IMAGE_NAMES if key in fields), None)
-    return name if isinstance(name, str) else "", cleaned(fields)
+    ids = {key: value for key, value in fields.items() if people.may_name_people(key)}
+    return Listed(name if isinstance(name, str) else "", cleaned(fields), ids)
 
 
 def _json(path: Path) -> Iterator[Listed]:
@@ -49,7 +55,7 @@ def _json(path: Path) -> Iterator[Listed]:
         if len(images) < len(content["images"]):
             raise ValueError(f"{path} gives two images the same id")
         for note in content.get("annotations", ()):
-            images[str(note["image_id"])][1].extend(cleaned(note))
+            images[str(note["image_id"])].captions.extend(cleaned(note))
     except (KeyError, TypeError) as error:
         raise ValueError(
             f"{path} is not in COCO's form, with images that have an id and annotations that have "
@@ -73,8 +79,12 @@ def _table(path: Path, manifest: Manifest, captioned: bool) -> tuple[list[Listed
     )
     if not image or (captioned and not caption):
         raise ValueError(f"{needs} ({headers.listing(headers.sample(table))})")
-    rows = zip(image[0], *caption[:1], strict=True)
-    return [(str(name or "").strip(), cleaned(texts)) for name, *texts in rows], table.malformed
+    ids = {n: table.column(n).to_pylist() for n in table.spellings if people.may_name_people(n)}
+    listed = [
+        Listed(str(name or "").strip(), cleaned(texts), {k: own[row] for k, own in ids.items()})
+        for row, (name, *texts) in enumerate(zip(image[0], *caption[:1], strict=True))
+    ]
+    return listed, table.malformed
 
 
 def _image_folders(listing: Path) -> list[Path]:
@@ -87,7 +97,7 @@ def _image_folders(listing: Path) -> list[Path]:
 
 def from_list(listed: Iterable[Listed], where: Path, folders: list[Path], workers: int) -> Indexed:
     """Each image is sought in the folders by itself, so that none decides for the others."""
-    lines = spill.Texts(json.dumps([name.replace("\\", "/"), texts]) for name, texts in listed)
+    lines = spill.Texts(json.dumps([own.name.replace("\\", "/"), own.captions]) for own in listed)
     if not len(lines):
         raise ValueError(f"{where} lists no images")
 
@@ -112,9 +122,12 @@ def from_list(listed: Iterable[Listed], where: Path, folders: list[Path], worker
 def read(path: Path, manifest: Manifest, workers: int, captioned: bool) -> Indexed:
     folders = [Path(manifest.images).expanduser()] if manifest.images else _image_folders(path)
     if path.suffix.lower() == ".json":
-        return from_list(_json(path), path, folders, workers)
-    listed, malformed = _table(path, manifest, captioned)
-    check_framing(path, malformed, len(listed))
+        listed, malformed = [*_json(path)], list[Problem]()
+    else:
+        listed, malformed = _table(path, manifest, captioned)
+        check_framing(path, malformed, len(listed))
     found = from_list(listed, path, folders, workers)
     found.malformed = malformed
+    by_image = {own.name: own.ids for own in listed}  # an image may have a line for each caption
+    found.id_columns = people.id_columns([*by_image.values()])
     return found

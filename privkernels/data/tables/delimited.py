@@ -180,10 +180,10 @@ class _Grammar:
 
     def label_shapes(self, records: pa.Array) -> list[str]:
         """Of records that fit: their labels, with all numbers alike."""
-        mark = self._mark
-        bare = pc.replace_substring_regex(self.mended(records)[0], rf"(^|{mark}){QUOTED}", r"\1x")
-        cells = pc.list_element(pc.split_pattern(bare, self.delimiter), self._label % self.width)
-        return pc.replace_substring_regex(pc.utf8_trim_whitespace(cells), r"\d+", "0").to_pylist()
+        cell = re.compile(rf"({QUOTED}|[^{self._mark}]*)(?:{self._mark}|\n$)")
+        rows = map(cell.findall, self.mended(records)[0].to_pylist())
+        labels = (row[self._label % self.width].strip(' "\n') for row in rows)
+        return [re.sub(r"\d+", "0", label) for label in labels]
 
 
 def _starts(
@@ -219,11 +219,15 @@ def _starts(
         if strict and len(enclosed) < 3:
             doubtful |= swallowed > 0
         elif strict:  # so many come from a program, and only lines with a true label are in doubt
-            alike[last - 1] = False
+            # Two stray quotes leave every line a whole record, which a long cell seldom does.
+            alike[first] = grammar.fits(text.take(first))
+            whole = count(alike) == filled
+            doubtful |= whole & (2 * whole.sum() > len(whole) and grammar.width > 1)
             records = _between(ends[np.r_[np.flatnonzero(begins), len(text)]], content)[:10_000]
             usual = set(grammar.label_shapes(records.filter(grammar.fits(records)))) - {""}
             alike[alike] = [shape in usual for shape in grammar.label_shapes(text.filter(alike))]
-            doubtful |= count(alike) > 0
+            between = count(alike) - alike[first] - alike[last - 1]
+            doubtful |= (between > 0) | (alike[first] & alike[last - 1])
         for start, stop in np.array(enclosed)[doubtful][:1]:
             raise ValueError(
                 f"{where}, lines {before + start + 1} to {before + stop}: these may be one quoted "

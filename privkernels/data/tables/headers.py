@@ -98,16 +98,17 @@ def _signs(rows: Sequence[Row]) -> Counter[Sign]:
     top, places = rows[0], [i for i, name in enumerate(rows[0]) if normal(name)]
     if len(places) > SAMPLED_COLUMNS:
         places = places[: SAMPLED_COLUMNS - 1] + places[-1:]
-    again = [normal(top[i]) for i in places]
     body = [[row[i] for i in places] for row in rows[1:] if places and len(row) > places[-1]]
-    # Files that were joined end to end have their header again.
-    body = [row for row in body if normal(row[0]) != again[0] or [*map(normal, row)] != again]
     if not body:
         return Counter()
     cells = Cells(typed([cell for row in ([top[i] for i in places], *body) for cell in row]))
     codes = cells.codes.reshape(-1, len(places)).T
     numbers, days = cells.values(None), cells.dates.read(None)
     values, keys = np.where(np.isnan(numbers), days, numbers), np.array(cells.keys.to_pylist(), "O")
+    # Files that were joined end to end have their header again, in a few rows.
+    again = (keys[codes[:, 1:]] == keys[codes[:, :1]]).mean(0) > 0.5
+    if again.sum() <= max(2, len(again) / 10):
+        codes = codes[:, np.r_[True, ~again]]
     signs, names, fit = Counter[Sign](), [], []
     for first, below in ((own[0], own[1:][~cells.missing[own[1:]]]) for own in codes):
         known = values[below][np.isfinite(values[below])]

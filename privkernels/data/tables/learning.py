@@ -16,6 +16,7 @@ from .table import MOST_COLUMNS, Table
 MISSING, NEGATIVE, ZERO, POSITIVE, DATE, NAME, PROSE = range(7)
 MOST_CATEGORIES, MOST_WORDS = 1000, 4000
 KEYS_OF_A_UNIT = 64
+LEAST_COVERED = 0.25  # the share of a column's cells that its categories must account for
 EPOCH = dates.days("2035-01-01")  # dates are sized by their distance from it
 
 
@@ -29,11 +30,15 @@ def dialect(
     units: np.ndarray | None,
     statistics: Statistics,
     share: float,
+    *,
+    inferred: bool = False,
 ) -> Manifest:
-    """The decimal mark and the order of day and month, if enough records prove one of each."""
+    """The decimal mark and the order of day and month, if enough records prove one of each. Where
+    the types were `inferred`, one word makes texts of a whole column of numbers, so these have no
+    vote."""
     votes = np.zeros((len(columns[0].codes) if columns else 0, 4), bool)
     for cells in columns:
-        for first, shows in ((0, cells.numbers.shows), (2, cells.dates.shows)):
+        for first, shows in ((0, cells.numbers.shows * (not inferred)), (2, cells.dates.shows)):
             for choice in (0, 1) if shows.any() else ():
                 votes[:, first + choice] |= (shows == choice + 1)[cells.codes]
     counts = statistics.total(votes, units, 2**0.5, share)
@@ -46,6 +51,22 @@ def dialect(
         decimal=manifest.decimal or winner(counts[:2], ("point", "comma")),
         dates=manifest.dates or winner(counts[2:], ("day-first", "month-first")),
     )
+
+
+def refuse_dates_as_texts(table: Table, name: str) -> None:
+    """pandas keeps a whole column of dates as texts if one does not fit. Only texts prove an order
+    of day and month, so to publish that order would give the odd record away."""
+    cells = table.cells(name)
+    proofs, dated = set(cells.dates.shows.tolist()) - {0}, np.isfinite(cells.dates.read(None))
+    if not proofs or dated[cells.codes].mean() < (~cells.missing)[cells.codes].mean() / 2:
+        return
+    filled = flags(pc.not_equal(cells.keys, ""))
+    forms = pc.replace_substring_regex(cells.keys.filter(filled), r"\d+", "0").unique()
+    if len(proofs) > 1 or len(forms) > 1 or (filled & ~dated).any():
+        raise ValueError(
+            f"{table.where}: not every cell of {name!r} is a date in the same form. Convert the "
+            "column, or pass --dates day-first or --dates month-first"
+        )
 
 
 def refuse_doubt(table: Table, manifest: Manifest, numeric: list[str], dated: list[str]) -> None:
@@ -145,14 +166,16 @@ class Column:
 
     def _frequent(
         self, names: pa.Array, places: np.ndarray, rows: np.ndarray, share: float
-    ) -> list[str]:
+    ) -> dict[str, float]:
+        """With their counts, the commonest first."""
         encoded = names.dictionary_encode()
         codes, named = encoded.indices.to_numpy()[places], flags(pc.not_equal(names, ""))[places]
         found = self._statistics.frequent(
             codes[named], owners(self._units, rows[named]), KEYS_OF_A_UNIT, share, least=2
         )
         chosen = encoded.dictionary.take(np.array([*found], int)).to_pylist()
-        return [name for _, name in sorted(zip((-n for n in found.values()), chosen, strict=True))]
+        pairs = zip(chosen, found.values(), strict=True)
+        return dict(sorted(pairs, key=lambda pair: (-pair[1], pair[0])))
 
     def rule(self, share: float) -> Rule:
         cells, counts = self._cells, self._counts
@@ -176,9 +199,13 @@ class Column:
             ends, words = cells.words()
             rows, places = spread(ends, cells.codes)
             known = self._frequent(words, places, rows, left)
-            return {"words": sorted(known[:MOST_WORDS])} if known else "ignore"
+            return {"words": sorted([*known][:MOST_WORDS])} if known else "ignore"
         if categories:
-            return {"categories": sorted(categories[:MOST_CATEGORIES])}
+            # Where most values are rare, one that is not may be a frequent visitor's name.
+            covered = sum(categories.values()) / self._present(counts[NAME:].sum(), counts[MISSING])
+            if self._statistics.noised and self._units is None and covered < LEAST_COVERED:
+                return "identifier"
+            return {"categories": sorted([*categories][:MOST_CATEGORIES])}
         # A category of one record in fifty would have shown.
         many = self._size > 50 * (2 + 6 * self._statistics.noise(1, share))
         return "identifier" if many else "category"

@@ -1,0 +1,243 @@
+"""What a private run asks of its data before it trains."""
+
+import io
+import json
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+from PIL import Image
+from torch.utils.data import ConcatDataset, Subset, TensorDataset
+
+import privkernels as pk
+from privkernels.data import corpus, overlap
+from privkernels.data.manifest import Manifest
+from privkernels.data.source import Options
+from privkernels.methods import CONFIGS
+from privkernels.training import setup
+from privkernels.training.captioned import Captioned
+from privkernels.training.labelled import Labelled
+
+pytestmark = pytest.mark.usefixtures("scratch")
+DRAWS, ROWS = np.random.default_rng(0), np.arange(1500)
+X = DRAWS.normal(size=(1500, 6)).astype(np.float32)
+Y = (X[:, 0] > 0).astype(int)
+FRAME = pd.DataFrame({"a": X[:, 0].astype(float).round(4), "b": X[:, 1], "label": Y})
+NAMES = np.where(ROWS < 1350, [f"n{row // 3} x" for row in ROWS], "frequent visitor")
+
+
+def prepared(data, test=None, units=None, schema=None, **settings):
+    """The manifest of a private run, once all its data has passed."""
+    if schema:
+        Path("s.json").write_text(json.dumps(schema))
+    given = {"data": data, "test_data": test}
+    paths = {name: given.pop(name) for name in [*given] if isinstance(given[name], str)}
+    settings |= {"schema": schema and "s.json", "noise_seed": 0, "epsilon": 8, **paths}
+    reader = Labelled(pk.DPSGDConfig(**settings), setup.Given(**given, units=units))
+    setup._split(reader, found := reader.prepare(), is_new=True)
+    return found.manifest
+
+
+@pytest.mark.parametrize(
+    ("name", "values"),
+    [
+        ("patient_name", NAMES),
+        ("PatientID", ROWS // 2),
+        ("Kunden-Nr.", ROWS % 3),
+        ("id", ROWS // 2),
+        ("subject", ROWS % 30),
+        ("x", [f"{row // 2}@example.org" for row in ROWS]),
+        ("x", [f"user_{row % 40}" for row in ROWS]),
+        ("x", [f"P{row // 2:05}" for row in ROWS]),
+    ],
+)
+def test_a_repeated_id_needs_a_decision(name, values):
+    frame = FRAME.assign(**{name: values})
+    frame.to_csv("a.csv", index=False), frame.to_json("a.jsonl", orient="records", lines=True)
+    for data in (frame, "a.csv", "a.jsonl"):
+        with pytest.raises(ValueError, match=r"looks like a person's id.*--unit.*--schema"):
+            prepared(data)
+    rules = prepared("a.jsonl", schema={name: "ignore"}).columns
+    assert (rules[name.lower()], [*rules["a"]]) == ("ignore", ["range"])
+
+
+def test_a_draft_of_the_manifest_decides_nothing():
+    FRAME.assign(id=ROWS // 2).to_csv("a.csv", index=False)
+    with pytest.raises(ValueError, match="person's id"):
+        prepared("a.csv", schema=pk.describe("a.csv"))
+    with pytest.raises(ValueError, match="person's id"):
+        pk.describe("a.csv", epsilon=1)
+
+
+def test_ordinary_categories_need_none():
+    frame = FRAME.assign(
+        ward_id=ROWS % 7,
+        postcode=[f"AB{row % 600}" for row in ROWS],
+        diagnosis=[f"E{code}" for code in DRAWS.zipf(1.5, 1500)],
+        patient=DRAWS.choice(["in", "out"], 1500),
+        email=ROWS % 2,
+        customer_id=ROWS,
+        surname=DRAWS.choice(["Smith", "Jones"], 1500),
+    )
+    rules = prepared(frame).columns
+    assert rules["patient"] == {"categories": ["in", "out"]}
+    assert "e1" in rules["diagnosis"]["categories"]
+    assert rules["surname"] == rules["customer_id"] == "identifier"
+
+
+def test_names_are_never_learnt():
+    common = DRAWS.choice(["Ann Lee", "Bo Li"], 1500)
+    assert "ann" not in str(prepared(FRAME.assign(who=ROWS // 2, name=common), unit="who").columns)
+    assert "visitor" not in str(prepared(FRAME.assign(x=NAMES)).columns)
+    with pytest.raises(ValueError, match="classes are published"):
+        prepared(FRAME.assign(doctor_name=common), label="doctor_name")
+
+
+def test_ids_beside_arrays_and_chats():
+    np.savez("a.npz", x=X, y=Y, patient_id=ROWS // 2)
+    with pytest.raises(ValueError, match="'patient_id' looks like"):
+        prepared("a.npz")
+    assert prepared("a.npz", schema={"patient_id": "ignore"}).columns == {}
+
+    def chats(rows, manifest, training=True):
+        options = Options(training=training, strict=training)
+        records = [{"text": "hello", "User ID": row // 2} for row in rows]
+        framed = corpus.frame(records, "data", manifest, options)[0]
+        return corpus.Corpus.of(framed, manifest, options, str)
+
+    with pytest.raises(ValueError, match="'user id' looks like"):
+        chats(range(9), Manifest())
+    by_user = Manifest(unit="user id")
+    with pytest.raises(ValueError, match="shares 1 values of 'user id'"):
+        chats(range(9), by_user).refuse_shared_people(chats(range(9, 20), by_user, False), by_user)
+
+
+def pictures(folder, numbers):
+    for number in numbers:
+        (place := Path(folder, "ab"[number % 2])).mkdir(parents=True, exist_ok=True)
+        pixels = np.random.default_rng(number).integers(256, size=(8, 8, 3), dtype=np.uint8)
+        Image.fromarray(pixels).save(place / f"{number}.png")
+
+
+def test_captions():
+    pictures("i", range(30))
+
+    def check(train, test, whose=lambda number: number):
+        for name, numbers in (("a.csv", train), ("b.csv", test)):
+            lines = [f"i/{'ab'[n % 2]}/{n}.png,seen {k},{whose(n)}" for n in numbers for k in "xy"]
+            Path(name).write_text("\n".join(["image,caption,patient_id", *lines]))
+        reader = Captioned(CONFIGS["dpcap"](data="a.csv", test_data="b.csv"), setup.Given())
+        return setup._split(reader, reader.prepare(), is_new=True)
+
+    assert len(check(range(20), range(20, 30))["test"]) == 10
+    with pytest.raises(ValueError, match="keep one record of each"):
+        check(range(20), range(20, 30), lambda number: number // 2)
+    with pytest.raises(ValueError, match="shares 10 values"):
+        check(range(20), range(20, 30), lambda number: number % 20)
+    with pytest.raises(ValueError, match="5 of the 15 test records"):
+        check(range(20), range(15, 30), lambda _: "")
+
+
+class Jittered(TensorDataset):
+    def __getitem__(self, row):
+        x, y = super().__getitem__(row)
+        return x + torch.rand(6), y
+
+
+def test_test_data_that_was_trained_on():
+    FRAME.to_csv("a.csv", index=False), shutil.copy("a.csv", "b.csv")
+    pictures("all", range(30)), pictures("some", range(24, 40))
+    items = Jittered(torch.tensor(X[:300]), torch.tensor(Y[:300]))
+    for data, test in (
+        ("a.csv", "b.csv"),
+        (FRAME, FRAME.sample(40, random_state=0)),
+        (FRAME[:1000], FRAME[950:]),
+        ((X, Y), (X[7:8], Y[7:8])),
+        (TensorDataset(*items.tensors), (X[290:320], Y[290:320])),
+        (items, Subset(items, range(100, 120))),
+        ("all", "some"),
+    ):
+        classes = ["a", "b"] if isinstance(data, str) and data == "all" else [0, 1]
+        with pytest.raises(ValueError, match="test records are in the training data"):
+            prepared(data, test, schema={"manifest": 1, "classes": classes})
+    assert prepared(FRAME[:1000], FRAME[998:]).size
+
+
+def test_test_data_of_the_same_people():
+    visits = FRAME.assign(who=ROWS // 2)
+    with pytest.raises(ValueError, match="shares 1 values of 'who'"):
+        prepared(visits[:1001], visits[1001:].astype({"who": float}), unit="who")
+    assert prepared(visits[:1000], visits[1000:], unit="who").size
+    visits = FRAME.assign(customer_id=ROWS % 1000, id=ROWS % 1000)
+    with pytest.raises(ValueError, match="shares 500 values of 'customer_id'"):
+        prepared(visits[:1000], visits[1000:])
+
+
+@pytest.mark.parametrize("values", [4, 300, 3000, 30_000, 10**6])
+def test_rows_that_are_equal_by_chance_are_no_overlap(values):
+    draws = np.random.default_rng(values)
+    for size in (5, 50, 1000, 20_000):
+        train, test = ((values * draws.random(n) ** 2).astype(np.uint64) for n in (3000, size))
+        overlap.refuse_shared_records(train, test, images=False)
+        if values < 3000:  # of the commoner kinds
+            overlap.refuse_shared_records(train, test // 4, images=False)
+    for copy in (draws.permutation(train), train[200:500]):
+        with pytest.raises(ValueError, match="in the training data too"):
+            overlap.refuse_shared_records(train, copy, images=False)
+
+
+def test_oversampled_records():
+    rows = np.r_[ROWS, np.tile(ROWS[:100], 4)]
+    for data in (FRAME.assign(c=X[:, 2], d=X[:, 3]).iloc[rows], (X[rows], Y[rows])):
+        with pytest.raises(ValueError, match="exact copies"):
+            prepared(data)
+    assert prepared((X[rows], Y[rows]), units=rows).size < 1600
+    assert prepared((X[rows], Y[rows]), schema={"manifest": 1, "copies": True}).size > 1800
+    assert prepared((X.round(), Y)).size
+    items = TensorDataset(torch.tensor(X), torch.tensor(Y))
+    with pytest.raises(ValueError, match="repeats 2 of its items"):
+        prepared(ConcatDataset([items, Subset(items, [3, 3])]))
+
+
+@pytest.mark.parametrize("odd", ["refused,1,True", "7.5,,True", "7.5,1,", "7.5,1,maybe"])
+def test_a_cell_that_changes_a_columns_type_shows_nowhere(odd):
+    frame = pd.DataFrame({"weight": FRAME.a.round(1), "beds": ROWS % 9, "label": Y == 1})
+    text, manifests = frame.to_csv(index=False), []
+    for own in (text, f"{text}{odd}\n"):
+        pd.read_csv(io.StringIO(own)).astype({"label": "category"}).to_parquet("a.parquet")
+        manifests += [prepared(data) for data in (pd.read_csv(io.StringIO(own)), "a.parquet")]
+    for found in manifests:
+        assert (found.decimal, found.class_names) == (None, ["false", "true"])
+        for name, rule in manifests[0].columns.items():
+            np.testing.assert_allclose(found.columns[name]["range"], rule["range"], atol=0.3)
+
+
+def test_a_type_that_would_show_is_refused():
+    days = (pd.Timestamp("2024-01-01") + pd.to_timedelta(ROWS % 300, "D")).strftime("%d/%m/%Y")
+    assert prepared(FRAME.assign(day=days)).dates == "day-first"
+    for data, cause in (
+        (FRAME.assign(day=["soon", *days[1:]]), "date in the same form"),
+        (FRAME.assign(label=["odd", *(f"0{y}" for y in Y[1:])]), "turns the others into texts"),
+        ((X, np.array(["odd", *Y[1:]])), "turns the others into texts"),
+        (pd.DataFrame([{"hostile": 1}, *FRAME.to_dict("records")]), "row 1 has the column"),
+        (([np.zeros((4, 4)), np.zeros((4, 4), np.uint8)], [0, 1]), "the first is floats"),
+        (([1.5, "odd"], [0, 1]), "is a text"),
+    ):
+        with pytest.raises(ValueError, match=cause):
+            prepared(data)
+
+
+def test_a_categorical_types_levels_are_not_published():
+    ward = pd.Categorical(DRAWS.choice(["a", "b"], 1500), ["a", "b", "hostile"])
+    found = prepared(FRAME.assign(ward=ward, label=ward))
+    assert (found.classes, found.columns["ward"]) == (["a", "b"], {"categories": ["a", "b"]})
+
+
+@pytest.mark.parametrize(
+    ("labels", "classes"), [(Y + 1, [1, 2]), (2 * Y + 2, [2, 4]), (ROWS % 3 + 1, [1, 2, 3])]
+)
+def test_a_private_run_invents_no_class(labels, classes):
+    assert prepared(FRAME.assign(label=labels)).classes == prepared((X, labels)).classes == classes
