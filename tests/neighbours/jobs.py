@@ -129,6 +129,14 @@ def json_lines(dice, hostile):
     return dpsgd(data="a.jsonl")
 
 
+@job()
+def data_frame(dice, hostile):
+    """pandas gives a column another type for one odd cell."""
+    (task, settings), unit = task_of(dice), dice.choice([None, "who"])
+    frame = pd.DataFrame(data.visits(dice, hostile, task, people=bool(unit)))
+    return dpsgd({"data": frame}, unit=unit, **settings)
+
+
 @job(parts=["preparation"])
 def described(dice, hostile):
     rows = data.visits(dice, hostile, "classify", people=True)
