@@ -291,10 +291,10 @@ def estimator(dice, hostile):
 STAND_INS = 5
 
 
-def records_of(dice, hostile, ordinary, odd):
+def records_of(dice, hostile, ordinary, odd, count=STAND_INS):
     """Two rows for each of 12 people, and those of the hostile one or of its stand-in."""
     rows = [ordinary() | {"who": f"p{i // 2}"} for i in range(24)]
-    own = [(odd() if hostile else rows[0]) | {"who": "Ødegård"} for _ in range(STAND_INS)]
+    own = [(odd() if hostile else rows[0]) | {"who": "Ødegård"} for _ in range(count)]
     return [*own, *rows] if dice.first else [*rows, *own]
 
 
@@ -323,8 +323,10 @@ def fitted_trainer(kind, config, **parts):
     return Published(files_in("out"), trainer.privacy_engine.get_epsilon(DELTA), DELTA)
 
 
-@job(parts=["train"], stand_ins=STAND_INS)
+@job(parts=["train"], stand_ins=1)
 def hugging_face(dice, hostile):
+    """The unit is a row."""
+
     def odd():
         ids = words(hostile.dice, hostile.dice.choice([2, 90]))
         return {"input_ids": ids, "labels": ids if hostile.usable else [-100] * len(ids)}
@@ -334,6 +336,7 @@ def hugging_face(dice, hostile):
         hostile,
         lambda: dict.fromkeys(["input_ids", "labels"], words(dice, dice.randint(4, 8))),
         odd,
+        count=1,
     )
     return fitted_trainer(
         hf.Trainer,
@@ -341,7 +344,7 @@ def hugging_face(dice, hostile):
         model=tiny.model(dice.choice(["causal", "masked", "tokens"])),
         train_dataset=rows,
         data_collator=hf.DataCollatorForSeq2Seq(tiny.tokenizer()),
-        privacy=privacy(dice),
+        privacy=pk.Privacy(EPSILON, max_grad_norm=0.1),
     )
 
 
@@ -406,6 +409,13 @@ def lightning_trainer(dice, hostile):
 def own_loop(dice, hostile):
     rows, model, engine = vectors(dice, hostile), Module().net, pk.PrivacyEngine()
     clipping = dice.choice(["flat", "per_layer", "automatic", "adaptive"])
+    adaptive = {
+        "target_unclipped_quantile": 0.5,
+        "clipbound_learning_rate": 0.2,
+        "min_clipbound": 0.01,
+        "max_clipbound": 10,
+        "unclipped_num_std": 2.0,
+    }
     model, optimizer, loader = engine.make_private_with_epsilon(
         module=model,
         optimizer=torch.optim.Adam(model.parameters(), 0.1),
@@ -417,6 +427,7 @@ def own_loop(dice, hostile):
         clipping=clipping,
         units=[row["who"] for row in rows],
         rows_per_unit=3,
+        **(adaptive if clipping == "adaptive" else {}),
     )
     for x, y in (batch for _ in range(2) for batch in loader):
         optimizer.zero_grad()
