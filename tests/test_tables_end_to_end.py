@@ -410,11 +410,11 @@ def test_a_table_run_of_format_1_opens_and_resumes(cli, monkeypatch):
     shutil.copytree(Path(__file__).parent / "fixtures/format-1/table", "old")
     monkeypatch.chdir("old")
     metrics = saved("finished", "metrics.json")
-    assert cli("eval finished")["test_accuracy"] == metrics["test_accuracy"]
-    cli("predict finished --data a.csv --out now.csv")
+    assert cli("eval finished --trust-code")["test_accuracy"] == metrics["test_accuracy"]
+    cli("predict finished --data a.csv --out now.csv --trust-code")
     for now, then in zip(predictions("now.csv"), predictions(), strict=True):
         assert float(now["confidence"]) == pytest.approx(float(then["confidence"]), abs=1e-5)
-    resumed = cli("train dpsgd --out unfinished --resume --noise-seed 0")
+    resumed = cli("train dpsgd --out unfinished --resume --noise-seed 0 --trust-code")
     assert (resumed["epsilon"], resumed["steps"]) == (
         pytest.approx(metrics["epsilon"]),
         metrics["steps"],

@@ -1,5 +1,6 @@
 """The records of the language task, from tables, JSON Lines or Python."""
 
+import itertools
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -32,7 +33,7 @@ class Framed:
     fields: list[dict[str, Any]] = field(default_factory=list)
     places: list[tuple[str, int]] = field(default_factory=list)  # in words, and as a row from 0
     malformed: list[Problem] = field(default_factory=list)
-    listing: str = ""  # of a file's header, for messages
+    first_rows: list[headers.Row] = field(default_factory=list)  # from the header on
 
     def add(self, place: str, row: int, record: Mapping[Any, Any], wanted: Sequence[str]) -> None:
         self.fields.append({normal(k): v for k, v in record.items() if _is_kept(k, wanted)})
@@ -57,7 +58,7 @@ def _file(path: Path, where: Path, wanted: list[str], manifest: Manifest, strict
     except NoHeader as error:
         raise ValueError(_lacks(path, str(error))) from None
     found = Framed(str(path), [*table.spellings], malformed=table.malformed)
-    found.listing = headers.listing(headers.sample(table))
+    found.first_rows = headers.sample(table)
     # Not by Table.column, which would flatten a Parquet file's lists of messages.
     arrays: dict[str, Any] = {k: v for k, v in table.columns.items() if _is_kept(k, wanted)}
     columns = {name: array.to_pylist() for name, array in arrays.items()}
@@ -67,7 +68,7 @@ def _file(path: Path, where: Path, wanted: list[str], manifest: Manifest, strict
 
 
 def _joined(where: Path, parts: list[Framed]) -> Framed:
-    whole, start = Framed(str(where), parts[0].header, listing=parts[0].listing), 0
+    whole, start = Framed(str(where), parts[0].header, first_rows=parts[0].first_rows), 0
     for part in parts:
         if set(part.header or ()) != set(whole.header or ()):
             raise ValueError(f"{parts[0].where} and {part.where} have no common header")
@@ -87,6 +88,8 @@ def _given(data: Any, where: str, wanted: list[str]) -> Framed:
         if len(set(map(len, columns.values()))) != 1:
             raise ValueError(f"{where} must have columns, all of one length")
         found.header = [*map(normal, columns)]
+        rows = itertools.islice(zip(*columns.values(), strict=True), headers.SAMPLED_ROWS)
+        found.first_rows = [found.header, *rows]
         data = (dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True))
     elif not isinstance(data, Iterable):
         raise ValueError(f"{where} must be a DataFrame, or records that are dicts")
@@ -141,8 +144,14 @@ class Corpus(Source):
         only, header = normal(options.text_column), framed.header
         if only and only == unit:
             raise ValueError("unit and text_column must be two columns")
+        named = set(map(normal, manifest.header or ()))
+        if options.training and named and not named & set(header or ()):
+            raise ValueError(f"{framed.where} names its own fields: leave out --columns")
         if header is not None:
-            listed = framed.listing or f"it has {', '.join(header[:12])}"
+            if only and options.strict:  # its name is published
+                naming = files.naming_of(manifest)
+                headers.refuse_record_as_names(framed.where, framed.first_rows, naming)
+            listed = headers.listing(framed.first_rows)
             pair = {"prompt", "completion"} if options.labelled else {"prompt"}
             if not any(
                 own <= set(header) for own in ([{only}] if only else [{"messages"}, {"text"}, pair])

@@ -40,7 +40,7 @@ def _beyond_chance(train: np.ndarray, test: np.ndarray) -> bool:
         shared = np.count_nonzero(np.isin(test, records))
         variance = len(test) * chance * (1 - chance) * (1 + 2 * len(test) / len(train))
         beyond = shared > len(test) * chance + 4 * math.sqrt(variance) + strays
-        return beyond or (shared == len(test) and chance < STRAYS)
+        return bool(beyond or (shared == len(test) and chance < STRAYS))
 
     repeated, twice = (counts[own].sum() / len(train) for own in (counts > 1, counts == 2))
     return exceeds(distinct, repeated) and exceeds(distinct[counts == 1], twice)

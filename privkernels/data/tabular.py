@@ -54,7 +54,8 @@ def _with_target(manifest: Manifest) -> Manifest:
 
 
 def _plain_columns(table: Table, names: Iterable[str]) -> dict[str, Cells]:
-    found = {}
+    """These, and the levels of an index."""
+    found = dict(table.index)
     for name in names:
         with contextlib.suppress(ValueError):  # nested, which is refused if it is to be used
             found[name] = table.cells(name)
@@ -105,7 +106,8 @@ class Tabular(Source):
         names = label_names(manifest.label, [] if table.keys else header) if labelled else []
         unit = normal(manifest.unit) if manifest.unit and labelled else None
         needed = dict.fromkeys(names, ": name it with --label")
-        needed |= {unit: ", which --unit names"} if unit and training else {}
+        if unit and training and unit not in table.index:
+            needed[unit] = ", which --unit names"
         if not table.keys:  # otherwise a record may lack any
             declared = manifest.columns if training else features.used(manifest)
             needed |= dict.fromkeys(declared, "" if training else ", which the training data has")
@@ -120,8 +122,8 @@ class Tabular(Source):
         return cls(
             where=table.where,
             labels=labels if names else None,
-            ids=table.cells(unit) if unit in header else None,
-            id_columns=_plain_columns(table, filter(people.may_name_people, header * labelled)),
+            ids=table.cells(unit) if unit in header else table.index.get(unit or ""),
+            id_columns=_plain_columns(table, filter(people.may_name_people, header)),
             problems=table.malformed,
             names_own_columns=bool(table.keys),
             table=table,

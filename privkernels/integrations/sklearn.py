@@ -120,6 +120,8 @@ class _Private(BaseEstimator):
         names, own = [*table.spellings], [*getattr(X, "columns", ())]
         if self.unit in own:
             name = names[own.index(self.unit)]
+        elif normal(self.unit) in table.index:
+            name = normal(self.unit)
         elif isinstance(self.unit, int) and -len(names) <= self.unit < len(names):
             name = names[self.unit]
         else:
@@ -127,14 +129,15 @@ class _Private(BaseEstimator):
                 f"X has no column {self.unit!r}, which unit names. A pipeline must pass it on, "
                 'with set_output(transform="pandas") to keep its name'
             )
+        ids = table.index[name] if name in table.index else table.cells(name)
         if groups is not None:
-            ours, theirs = number_units(table.column(name).to_pylist()), number_units(groups)
+            ours, theirs = number_units(ids.distinct.to_pylist())[ids.codes], number_units(groups)
             if len({*zip(ours, theirs, strict=True)}) > len({*ours}) or ours.max() != theirs.max():
                 raise ValueError(
                     f"the groups differ from the column {self.unit!r}, and only one can be "
                     "protected. If the groups are for a splitter, set_fit_request(groups=False)"
                 )
-        return name, table.cells(name)
+        return name, ids
 
     def _manifest(self, unit: str | None, by_person: bool) -> Manifest:
         content = {str(name): rule for name, rule in (self.schema or {}).items()}

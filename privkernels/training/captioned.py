@@ -97,6 +97,13 @@ class Captioned(Reader[Config, VisionTask]):
         if statistics.noised:
             names = people.undecided(self._train.id_columns, manifest.columns)
             people.refuse_undecided(self.config.data, names, takes_unit=False)
+        # Its draws would follow the public seed, and one more image would shift the others'.
+        if statistics.noised and self._given.data is not None and self._train.is_random():
+            raise ValueError(
+                "data gives other pixels or captions each time that it is read, by random numbers "
+                "that are not secret. Leave out its random transforms and pass augment=True, and "
+                "give each image with all its captions"
+            )
         return manifest
 
     def refuse_shared_people(self) -> None:

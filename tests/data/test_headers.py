@@ -2,6 +2,7 @@
 
 import csv
 import io
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -11,6 +12,9 @@ import pytest
 from reading import prepared
 
 import privkernels as pk
+from privkernels.data import corpus
+from privkernels.data.manifest import Manifest
+from privkernels.data.source import Options
 from privkernels.data.tables.headers import is_record
 
 pytestmark = pytest.mark.usefixtures("scratch")
@@ -133,6 +137,19 @@ def test_a_true_header_that_looks_like_a_record():
     with pytest.raises(ValueError, match="header of just those names is skipped"):
         prepared("a.csv", label="smoker")
     assert len(prepared("a.csv", label="smoker", columns="smoker,job")[1]) == 200
+
+
+def test_texts_with_no_header():
+    write("a.tsv", below("note flag"))
+    options, named = Options(training=True, strict=True), Manifest().with_header("text,flag")
+    assert len(corpus.frame("a.tsv", "data", named, options)[0].fields) == 200
+    with pytest.raises(ValueError, match="--columns"):
+        corpus.frame("a.tsv", "data", Manifest(), options)
+    framed = corpus.frame(pd.read_csv("a.tsv", sep="\t"), "data", Manifest(), options)[0]
+    for column in (None, COLUMNS["note"][0]):
+        with pytest.raises(ValueError, match="--columns") as refusal:
+            corpus.Corpus.of(framed, Manifest(), replace(options, text_column=column), str)
+        assert "ward" not in str(refusal.value)
 
 
 def test_a_frame_that_pandas_read_from_a_file_with_no_header():

@@ -64,6 +64,13 @@ def test_a_repeated_id_needs_a_decision(name, values):
     assert (rules[name.lower()], [*rules["a"]]) == ("ignore", ["range"])
 
 
+def test_ids_in_the_index_of_a_data_frame():
+    frame = FRAME.assign(patient=ROWS // 2).set_index("patient")
+    with pytest.raises(ValueError, match="'patient' looks like"):
+        prepared(frame)
+    assert prepared(frame, unit="patient").size == pytest.approx(750, abs=30)
+
+
 def test_a_draft_of_the_manifest_decides_nothing():
     FRAME.assign(id=ROWS // 2).to_csv("a.csv", index=False)
     with pytest.raises(ValueError, match="person's id"):
@@ -139,6 +146,18 @@ def test_captions():
         check(range(20), range(20, 30), lambda number: number % 20)
     with pytest.raises(ValueError, match="5 of the 15 test records"):
         check(range(20), range(15, 30), lambda _: "")
+
+
+def test_captions_that_are_drawn_at_random():
+    class Drawn(list):
+        def __getitem__(self, row):
+            image, captions = super().__getitem__(row)
+            return image, DRAWS.choice(captions)
+
+    items = [(np.full((8, 8), row, np.uint8), ["one", "two"]) for row in range(9)]
+    assert Captioned(CONFIGS["dpcap"](), setup.Given(data=items)).prepare().cost
+    with pytest.raises(ValueError, match="not secret"):
+        Captioned(CONFIGS["dpcap"](), setup.Given(data=Drawn(items))).prepare()
 
 
 class Jittered(TensorDataset):

@@ -35,6 +35,10 @@ class Pairs(ABC):
     @abstractmethod
     def hold_out(self, share: float, purpose: str) -> tuple["Pairs", "Pairs"]: ...
 
+    def is_random(self) -> bool:
+        """Whether a record is another each time that it is read."""
+        return False
+
     def words(self, rows: np.ndarray) -> np.ndarray:
         """For scoring: a fixed word for each record, which no other record changes."""
         return rows.astype(np.uint64)

@@ -126,6 +126,10 @@ class Indexed(Pairs):
                 print(f"{first.name} can no longer be read: {error}", file=sys.stderr)
         return Pair(image, captions, first.name)
 
+    def is_random(self) -> bool:
+        numbers = np.linspace(0, len(self.summaries) - 1, 64).astype(int).tolist()
+        return any(self.entry(n).summary() != self.summaries[n].item() for n in numbers)
+
     def words(self, rows: np.ndarray) -> np.ndarray:
         return self.summaries["image"][self.order[self.spans[rows, 0]]]
 

@@ -29,6 +29,7 @@ class Table:
     # Where there is no header, the keys that the records have: rows, and places in `columns`.
     keys: tuple[np.ndarray, np.ndarray] | None = None
     version: int = 1
+    index: dict[str, Cells] = field(default_factory=dict)  # a DataFrame's named levels: no features
     inferred: bool = False  # another program chose each column's type, by looking at all its cells
 
     def __post_init__(self) -> None:
@@ -119,7 +120,12 @@ def from_python(where: str, data: Any) -> Table:
     columns: dict[str, Any] = {str(name): column(values) for name, values in data.items()}
     if len(lengths := set(map(len, columns.values()))) != 1:
         raise ValueError(f"{where} must have columns, all of one length")
-    return Table(where, columns, np.arange(lengths.pop()), inferred=True)
+    table = Table(where, columns, np.arange(lengths.pop()), inferred=True)
+    index = getattr(next(values for _, values in data.items()), "index", None)
+    for level, name in enumerate(getattr(index, "names", ())):
+        if name is not None and normal(name) not in table.spellings:
+            table.index[normal(name)] = Cells(column(index.get_level_values(level)))  # type: ignore[union-attr]
+    return table
 
 
 def joined(where: object, parts: list[Table]) -> Table:
