@@ -23,15 +23,12 @@ from .composition import (
     checked_probability,
     epsilon_of,
     joint_epsilon,
-    joint_losses,
     parts_of,
-    renyi_epsilon,
     totals_of,
-    unamplified,
 )
 from .correlation import Plan
 from .errors import PrivacyError
-from .preparation import Preparation, _renyi_curve, _total
+from .preparation import Preparation, epsilon_with
 
 ACCOUNTANTS = ("pld", "rdp")
 # For so many runs, ε takes a unit as trained on or held out. Older ones charge it as both.
@@ -49,6 +46,9 @@ class CorrelatedRun(NamedTuple):
 
     plan: Plan
     spans: dict[str, tuple[int, int]]
+
+    def is_finished(self) -> bool:
+        return any(end >= self.plan.steps for _, end in self.spans.values())
 
     def release(self) -> Release:
         joined: list[tuple[int, int]] = []
@@ -207,7 +207,7 @@ class Accountant:
             order=each[0].order,
         )
         return max(
-            _after_counts(first, own + history, runs + releases, delta, self._mechanism)
+            epsilon_with(first, own + history, runs + releases, delta, self._mechanism)
             for own, runs in map(self._after_first, self._splits())
         )
 
@@ -318,29 +318,6 @@ class Accountant:
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(vars(Accountant()) | state)
-
-
-def _after_counts(
-    counts: Preparation,
-    history: tuple[Entry, ...],
-    releases: tuple[Release, ...],
-    delta: float,
-    mechanism: str,
-) -> float:
-    """ε for releases that were planned from noised counts, by the allotment of preparation.py."""
-    if delta <= counts.delta or any(sigma < 1e-6 for sigma, _, _ in history):
-        return math.inf
-    if not history and not releases:
-        return counts.epsilon(delta)
-    whole = unamplified(history, releases)
-    largest = renyi_epsilon(whole, delta) + counts.epsilon(delta)
-    losses = (releases or mechanism == "pld") and joint_losses(history, releases, delta, bins.WORK)
-    if (
-        losses
-        and (found := _total(counts, delta, losses.get_delta_for_epsilon, largest)) < math.inf
-    ):
-        return found
-    return min(_total(counts, delta, _renyi_curve(whole), reach * largest) for reach in (1, 10))
 
 
 def _other_unit(before: str | None, now: str | None) -> PrivacyError:

@@ -131,6 +131,8 @@ class CorrelatedMechanism(Mechanism):
         own._earlier = [*zip(earlier, weights[1:].tolist(), strict=False)]
         self.sampler.due, self._recent = step + 1, (name, *self._recent)[: len(weights) - 1]
         self._note_position()
+        if self.sampler.due == self.plan.steps and self._dataset is not None:
+            _key_path(self.run).unlink(missing_ok=True)  # nothing is left to resume
         return own
 
     def _note_position(self) -> None:
@@ -157,7 +159,7 @@ class CorrelatedMechanism(Mechanism):
         self._adopt(key)
 
     def saving(self) -> None:
-        path = key_folder() / f"{self.run}.json"
+        path = _key_path(self.run)
         if (
             self._dataset is not None
             and 0 < self.sampler.due < self.plan.steps
@@ -169,9 +171,10 @@ class CorrelatedMechanism(Mechanism):
     def resume(self, ledger: Mapping[str, Any]) -> None:
         if not (position := ledger.get("position")):
             return
-        saved = self.accountant.runs[position["run"]].plan
+        run = self.accountant.runs[position["run"]]
+        saved = run.plan
         if position["run"] != self.run:
-            if position["step"] >= saved.steps:
+            if run.is_finished():  # so its key is gone, and this is a new run
                 return
             if not saved.is_like(self.plan):
                 return warnings.warn(
@@ -185,19 +188,24 @@ class CorrelatedMechanism(Mechanism):
         self._note_position()
 
 
+def _key_path(run: str) -> Path:
+    return key_folder() / f"{bytes.fromhex(run).hex()}.json"
+
+
 def _name(stream: NoiseStream) -> str:
     return stream._words(2).tobytes().hex()
 
 
 def _read_key(run: str) -> Any:
-    path = key_folder() / f"{bytes.fromhex(run).hex()}.json"
+    path = _key_path(run)
     try:
         secret = json.loads(path.read_bytes())
         (key := NoiseStream()).load_state_dict(secret["key"])
     except (OSError, ValueError, KeyError, TypeError) as error:
         raise PrivacyError(
             f"cannot resume a run with correlated noise without its key, {path} ({error}). Bring "
-            "that file, or name its folder in PRIVKERNELS_KEYS.",
+            "that file, or name its folder in PRIVKERNELS_KEYS. If the run has since finished, its "
+            "key was deleted: go on from its last weights.",
             section="correlated-noise",
         ) from error
     if _name(key._child("name")) != run:

@@ -14,6 +14,7 @@ CAVEATS = {
         "A run was started with other_people=True. Whatever its initial weights had spent is not "
         "counted, on its author's word that they were trained on other people."
     ),
+    "pdsgd": "The initial weights were trained by PD-SGD, whose ε composes with no other.",
     "identity": (
         "Some batches reached the model without their identity (they were tokenised in the loop, "
         "went through NumPy, or came from elsewhere). They were matched to the draws by size, and "

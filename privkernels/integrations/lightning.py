@@ -4,26 +4,41 @@ import copy
 import functools
 import itertools
 import math
+import re
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from lightning.pytorch import Callback, LightningModule, Trainer, callbacks, strategies
-from torch.utils.data import DataLoader
+from torch import Tensor
+from torch.utils.data import DataLoader, Subset
 
-from ..dp import PrivacyEngine, PrivacyError
+from ..dp import PrivacyEngine, PrivacyError, spending
+from ..dp.accounting import Accountant
 from ..dp.loader import make_sampler
 from ..dp.per_example.trees import leaves
-from . import records
+from .overlap import refuse_overlap
 from .privacy import Privacy
-from .steps import PrivateSteps, note_overlap, with_rows
+from .steps import PrivateSteps, with_rows
 
 TESTED = "Lightning 2.6"
 WHOLE_DRAWS = (
     "each step takes one whole draw, of accumulate_grad_batches batches. Return a loss from every "
     "training_step, keep that number fixed, and make limit_train_batches a multiple of it"
 )
+
+PRECISIONS = ("32-true", "64-true", "bf16-mixed", "bf16-true")
+# Lightning's own callbacks that act on the weights, the clock or what they are told to monitor.
+CALLBACKS = (
+    "Callback", "Checkpoint", "ModelCheckpoint", "OnExceptionCheckpoint", "EarlyStopping", "Timer",
+    "ProgressBar", "TQDMProgressBar", "RichProgressBar", "ModelSummary", "RichModelSummary",
+    "LearningRateMonitor", "DeviceStatsMonitor", "ThroughputMonitor", "LambdaCallback",
+    "BasePredictionWriter", "BaseFinetuning", "BackboneFinetuning", "ModelPruning",
+    "StochasticWeightAveraging", "WeightAveraging", "EMAWeightAveraging", "SaveConfigCallback",
+)  # fmt: skip
+PUBLIC = ("epsilon", "epoch", "step")  # of the names that are logged during training
 
 
 class _Draws:
@@ -59,7 +74,8 @@ class PrivacyCallback(Callback):
 
     Each step is one Poisson draw, whose expected size is the loader's batch_size times
     accumulate_grad_batches and the devices. `training_step` returns the mean of one loss for each
-    row. Whatever it logs has no noise, and is not covered.
+    row. What it logs has no noise, and is for your own eyes: no checkpoint, early stop or scheduler
+    may go by it.
 
     Args:
         privacy: The budget, and what it protects.
@@ -75,7 +91,8 @@ class PrivacyCallback(Callback):
         self._draws: Any = None
         self._saved: dict[str, Any] | None = None
         self._running = self._ready = self._passed = False
-        self._logged = {"epsilon"}
+        self._logged = set(PUBLIC)
+        self._apart: list[Any] = []  # the evaluation loaders that were compared with this fit's
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         if stage != "fit":
@@ -84,12 +101,18 @@ class PrivacyCallback(Callback):
         source = trainer.fit_loop._data_source
         self._draws = source.instance = _Draws(self, trainer, copy.copy(source))
         trainer.fit_loop._combined_loader = None  # an earlier fit's
+        self._apart, self._logged = [], set(PUBLIC)
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         ledger, steps = self.privacy_engine.accountant, self._draws.steps
-        if self._saved:
-            records.resume(ledger, self._saved, [Path(trainer.default_root_dir)])
-            ledger.load_state_dict(trainer.strategy.broadcast(ledger.state_dict()))
+        self._check_apart(trainer.val_dataloaders)
+        root = Path(trainer.default_root_dir).absolute()
+        if self._saved:  # the run may have had another root, which only the index knows
+            spending.look_up(
+                found := Accountant(), pl_module, other_people=self.privacy.other_people
+            )
+            spending.files.charge(found, self._saved, [root])
+            ledger.load_state_dict(found.state_dict())
         if len(ledger) < trainer.global_step:
             raise PrivacyError(
                 "the checkpoint's steps were not private, so no ε covers them", section="budget"
@@ -100,6 +123,32 @@ class PrivacyCallback(Callback):
         run = int(total), trainer.global_step, self._saved
         steps.begin(trainer.strategy.model, *run, pieces=pieces, scale=1 / pieces)
         self._running, self._ready, self._saved = True, False, None
+        ledger.journal = root if trainer.is_global_zero else None
+        for average in (getattr(each, "_average_model", None) for each in trainer.callbacks):  # type: ignore[attr-defined]
+            if average is not None:  # a copy from before, whose weights the checkpoints will hold
+                spending.attach(ledger, average)
+        results = trainer.fit_loop.epoch_loop._results
+        vars(results)["log"] = functools.partial(self._log, trainer, results.log)
+
+    def _log(
+        self,
+        trainer: Trainer,
+        log: Callable[..., None],
+        hook: str,
+        name: str,
+        *arguments: Any,
+        **options: Any,
+    ) -> None:
+        """Stands for whatever is logged in the training loop, and so may come from the data."""
+        if name not in self._logged:
+            _refuse_monitors(trainer, name)
+            self._logged.add(name)
+            warnings.warn(
+                f"{name}: what {hook} logs has no noise, and ε does not cover it. Publish no such "
+                "log.",
+                stacklevel=1,
+            )
+        log(hook, name, *arguments, **options)
 
     def on_after_backward(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if self._ready:
@@ -115,31 +164,31 @@ class PrivacyCallback(Callback):
         if not self._passed:
             raise PrivacyError(WHOLE_DRAWS, section="other-trainers")
         self._passed = False
-        if names := sorted(
-            {key.partition(".")[2] for key in trainer._results or ()} - self._logged
-        ):
-            self._logged.update(names)
-            warnings.warn(
-                f"{', '.join(names)}: what training_step logs has no noise, and ε does not cover "
-                "it. Publish no such log, and choose nothing by it.",
-                stacklevel=1,
-            )
 
     def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         pl_module.log("epsilon", self._draws.steps.epsilon(), prog_bar=True, sync_dist=True)
 
     def _note_seen(self, trainer: Trainer, *_: Any) -> None:
-        self.privacy_engine.accountant.check_models()
-        if trainer.is_global_zero and self._running:
-            records.note_seen(Path(trainer.default_root_dir), self.privacy_engine.accountant)
+        ledger = self.privacy_engine.accountant
+        ledger.check_models()
+        if ledger.journal and self._running:
+            spending.note_steps(ledger.journal, ledger)
 
     on_save_checkpoint = _note_seen  # type: ignore[assignment]
 
+    def _check_apart(self, loaders: Any) -> None:
+        for loader in leaves(loaders) if self._draws is not None else ():
+            if isinstance(loader, DataLoader) and loader not in self._apart:
+                training = self._draws.steps.source.dataset
+                refuse_overlap([training], _rows_of(loader), self.privacy.unit)
+                self._apart = [*self._apart[-15:], loader]
+
     def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        for loader in leaves(trainer.val_dataloaders) if self._running else ():
-            training, held = [self._draws.steps.source.dataset], getattr(loader, "dataset", None)
-            note_overlap(self.privacy_engine, self.privacy.unit, training, held)
+        self._check_apart(trainer.val_dataloaders)
         self._note_seen(trainer)
+
+    def on_test_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._check_apart(trainer.test_dataloaders)
 
     def on_train_end(self, trainer: Trainer, *_: Any) -> None:
         self._note_seen(trainer)
@@ -152,6 +201,8 @@ class PrivacyCallback(Callback):
         if self._running:
             self._draws.steps.close()
             trainer.fit_loop._data_source = self._draws.source
+            del vars(trainer.fit_loop.epoch_loop._results)["log"]
+            self.privacy_engine.accountant.journal = None
         self._running = False
 
     def state_dict(self) -> dict[str, Any]:
@@ -166,6 +217,30 @@ class PrivacyCallback(Callback):
             )
         self._saved = state_dict["ledger"]
         self.privacy_engine.accountant.load_state_dict(state_dict["ledger"])
+
+
+def _rows_of(loader: DataLoader) -> Any:
+    """Its data set, or the part of it that its sampler lists."""
+    sampler = getattr(loader.sampler, "_sampler", loader.sampler)  # within Lightning's wrapper
+    rows = getattr(sampler, "indices", sampler)
+    listed = isinstance(rows, list | range | np.ndarray | Tensor)
+    return Subset(loader.dataset, rows) if listed else loader.dataset  # type: ignore[arg-type]
+
+
+def _refuse_monitors(trainer: Any, name: str) -> None:
+    """Of a figure that has no noise. Lightning also logs it under two longer names."""
+    uses = [(type(own.scheduler), own.monitor) for own in trainer.lr_scheduler_configs]
+    for each in trainer.callbacks:
+        in_filename = re.findall(r"\{(.*?)[:}]", str(getattr(each, "filename", "")))
+        uses += [(type(each), used) for used in (getattr(each, "monitor", None), *in_filename)]
+    for kind, used in uses:
+        if used in (name, f"{name}_step", f"{name}_epoch"):
+            raise PrivacyError(
+                f"{kind.__name__} goes by {used!r}, which is logged during training and has no "
+                "noise, so the model or its checkpoint would show the data. Go by a figure that "
+                "validation_step logs, on other people.",
+                section="other-trainers",
+            )
 
 
 def _check(trainer: Any, module: LightningModule) -> None:
@@ -186,8 +261,14 @@ def _check(trainer: Any, module: LightningModule) -> None:
         in type(strategy.launcher).__name__,
         "manual optimization: use PrivacyEngine there": not module.automatic_optimization,
         "gradient_clip_val: the bound is Privacy's max_grad_norm": trainer.gradient_clip_val,
-        "16-mixed, which skips steps by the data: use bf16-mixed": trainer.precision == "16-mixed",
+        f"the precision {trainer.precision}, which skips or scales steps by the data: use "
+        "bf16-mixed": trainer.precision not in PRECISIONS,
         "overfit_batches, which repeats batches": trainer.overfit_batches,
     }
+    for kind in (kind for each in trainer.callbacks for kind in type(each).__mro__):
+        if kind.__module__.startswith("lightning.pytorch.") and kind.__name__ not in CALLBACKS:
+            refused[f"{kind.__name__}, which is not known to keep the guarantee: leave it out"] = (
+                True
+            )
     for what in (what for what, found in refused.items() if found):
         raise PrivacyError(f"a private run cannot have {what}", section="other-trainers")

@@ -21,8 +21,10 @@ class Privacy:
         unit: The column that says whose a row is, to protect all of a person's rows together. The
             batch size then counts units.
         rows_per_unit: Each sampled unit gives up to this many of its rows, drawn secretly.
-        other_people: A model that is loaded from a private run's folder was trained on other
-            people, so that run's ε does not count.
+        other_people: The model's earlier private steps were on other people's data, so their ε
+            does not count.
+        trust_loop: Goes on where your loss cannot be checked, on your word that no row's loss
+            depends on another row. The statement records it.
         noise: "independent", as in DP-SGD; "correlated", which takes back most of the earlier
             steps' noise; or "auto", which picks by the predicted error.
         accountant: "pld" or "rdp".
@@ -40,6 +42,7 @@ class Privacy:
     unit: str | None = None
     rows_per_unit: int = 1
     other_people: bool = False
+    trust_loop: bool = False
     noise: str = "independent"
     accountant: str = "pld"
     noise_seed: int | None = None

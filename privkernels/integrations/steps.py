@@ -1,7 +1,6 @@
 """The engine, for a trainer that keeps its own loop and optimizer: it only finds the noised
 gradient in `p.grad`."""
 
-import contextlib
 import functools
 import itertools
 import math
@@ -13,14 +12,14 @@ import torch
 from torch import nn
 from torch.utils.data import DataLoader, IterableDataset
 
-from ..dp import PrivacyEngine, PrivacyError, accounting, composition, planning
+from ..dp import PrivacyEngine, PrivacyError, accounting, composition, planning, spending
 from ..dp.correlation import Plan
 from ..dp.loader import PrivateLoader, options_of, refuse_seeded
 from ..dp.sampling import PoissonSampler, Units
-from ..dp.spending import look_up
 from ..dp.stand_in import to_standard_module
 from ..ops.noise import NoiseStream
 from ..runtime.ranks import Ranks
+from .people import unit_ids
 from .privacy import Privacy
 
 
@@ -47,41 +46,10 @@ class _Without:
         return self._collate([{k: v for k, v in r.items() if k != self._column} for r in records])
 
 
-def _column(dataset: Any, name: str) -> list[Any]:
-    try:
-        if hasattr(dataset, "column_names"):
-            return list(dataset[name])
-        return [dataset[row][name] for row in range(len(dataset))]
-    except (KeyError, TypeError, IndexError, ValueError):
-        raise ValueError(f"the training data has no column {name!r}, which unit names") from None
-
-
 def _length(dataset: Any, row: int) -> int:
     record = dataset[row]
     texts = (v for k, v in record.items() if k.endswith("_ids") and hasattr(v, "__len__"))
     return sum(map(len, texts))
-
-
-def _same(dataset: Any, other: Any) -> bool:
-    mark = getattr(dataset, "_fingerprint", None)
-    return dataset is other or (mark is not None and mark == getattr(other, "_fingerprint", None))
-
-
-def note_overlap(engine: PrivacyEngine, unit: str | None, training: list[Any], held: Any) -> None:
-    """Of evaluation data that is, or shares people with, one of the forms of the training data."""
-    training = [dataset for dataset in training if dataset is not None]
-    if held is None or not training or "evaluated" in engine.accountant.caveats:
-        return
-    shared = any(_same(held, dataset) for dataset in training)
-    with contextlib.suppress(ValueError):  # it need not have the column
-        shared = shared or bool(unit and {*_column(held, unit)} & {*_column(training[0], unit)})
-    if shared:
-        engine.accountant.caveats.add("evaluated")
-        warnings.warn(
-            "the evaluation data shares rows or people with the training data. Its scores have no "
-            "noise, and ε does not cover them: evaluate on other people, or publish no scores.",
-            stacklevel=2,
-        )
 
 
 def with_rows(dataset: Any) -> Any:
@@ -104,17 +72,9 @@ class PrivateSteps:
         self, privacy: Privacy, engine: PrivacyEngine, loader: Any, whole: Any, batch: int
     ) -> None:
         self.privacy, self.engine, rows = privacy, engine, len(with_rows(whole))
-        self._ids = _column(whole, privacy.unit) if privacy.unit else None
+        self._ids = unit_ids(whole, privacy.unit) if privacy.unit else None
         self.units = rows if self._ids is None else len(Units(self._ids, rows, 1))
         self.rate, self.per_epoch = min(1.0, batch / self.units), math.ceil(self.units / batch)
-        if len({str(own).strip().casefold() for own in self._ids or ()}) < self.units * bool(
-            self._ids
-        ):
-            warnings.warn(
-                f"some ids in {privacy.unit!r} differ only by case or spaces, and count as several "
-                "people, each of whom is protected by itself",
-                stacklevel=2,
-            )
         refuse_seeded(loader.collate_fn)
         collate = _Without(privacy.unit, loader.collate_fn) if privacy.unit else loader.collate_fn
         self.source = DataLoader(
@@ -144,8 +104,9 @@ class PrivateSteps:
         what the trainer multiplies each one's mean loss by."""
         privacy, ledger = self.privacy, self.engine.accountant
         self._module, self._scale, self.steps = module, scale, steps
-        look_up(ledger, module, other_people=privacy.other_people)
         ledger.protect("person" if privacy.unit else "row")
+        # The noise depends on what is left of the budget, so this cannot wait for make_private.
+        spending.look_up(ledger, module, other_people=privacy.other_people, ranks=Ranks.current())
         if len(ledger) > done:
             warnings.warn(
                 f"{len(ledger) - done} other steps on these weights may have been seen, and stay "
@@ -165,6 +126,8 @@ class PrivateSteps:
             units=self._ids,
             rows_per_unit=privacy.rows_per_unit,
             noise_generator=None if seed is None else NoiseStream(seed),
+            other_people=privacy.other_people,
+            trust_loop=privacy.trust_loop,
             _plan=plan,
         )
         if goes_on:
@@ -194,21 +157,17 @@ class PrivateSteps:
             return planning.plan(privacy.noise, spent, epsilon=target, delta=delta, **sizes)  # type: ignore[arg-type]
 
         left = max(0, self.steps - done)
-        if not len(ledger) or not left:
+        if not ledger.has_spent() or not left:
             return planned(ledger, left), False
         whole = planned(accounting.Accountant(ledger.mechanism()), self.steps)
         earlier = [Plan(sigma, rate, self.steps) for sigma, rate, _ in ledger._history]
         earlier += [run.plan for run in ledger.runs.values()]
         if position and (target is None or len(earlier) == 1):
-            if (own := ledger.runs[position["run"]].plan).is_like(whole):
-                return own, True
+            if (run := ledger.runs[position["run"]]).plan.is_like(whole) and not run.is_finished():
+                return run.plan, True
         elif done and not whole.correlation and all(each.is_like(whole) for each in earlier):
             return earlier[0], False
-        if (
-            target
-            and (spent := composition.joint_epsilon(*ledger.parts(), delta, ledger.mechanism()))
-            >= 0.99 * target
-        ):
+        if target and (spent := ledger.epsilon_with((), (), delta)) >= 0.99 * target:
             raise PrivacyError(
                 f"this model has already spent ε = {spent:.3g}, which leaves nothing of "
                 f"epsilon = {target:g}: that is the total, so raise it to train on. If it was "
@@ -229,7 +188,7 @@ class PrivateSteps:
     def epsilon(self) -> float:
         """Quicker than the engine's, which matters when every step is logged."""
         ledger, delta = self.engine.accountant, self.privacy.delta
-        if ledger.runs or len(ledger._history) != 1 or not ledger._history[0][0]:
+        if ledger.runs or ledger.prepared or len(ledger._history) != 1 or not ledger._history[0][0]:
             return ledger.get_epsilon(delta)
         ledger.check_models()
         sigma, rate, taken = ledger._history[0]

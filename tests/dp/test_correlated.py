@@ -152,6 +152,14 @@ def test_a_resumed_run_keeps_its_bins_and_earlier_noise_but_draws_afresh():
     assert resumed.engine.get_epsilon(1e-5) > 1.2 * planned
 
 
+def test_a_finished_run_leaves_no_key(tmp_path, monkeypatch):
+    monkeypatch.setenv("PRIVKERNELS_KEYS", str(tmp_path))
+    (loop := Loop().run(PLAN.steps - 1)).saved()
+    assert len([*tmp_path.iterdir()]) == 1
+    loop.run(1).saved()
+    assert not [*tmp_path.iterdir()]
+
+
 def test_resuming_needs_the_key_and_the_same_units(tmp_path):
     loop = Loop().run(5)
     loop.engine.save_checkpoint(path=tmp_path / "saved", module=loop.model)

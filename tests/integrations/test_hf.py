@@ -1,11 +1,16 @@
 import copy
+import dataclasses
+import hashlib
 import json
 import math
+import pickle
 import re
 import shutil
 from pathlib import Path
+from unittest import mock
 
 import datasets
+import huggingface_hub
 import lightning
 import peft
 import pytest
@@ -18,6 +23,9 @@ from oracle import flat, relative_error
 from torch.utils.data import DataLoader
 
 import privkernels as pk
+from privkernels.dp.spending import files
+from privkernels.integrations import records
+from privkernels.integrations.hf import known, settings
 
 pytestmark = [
     pytest.mark.usefixtures("scratch"),
@@ -55,23 +63,33 @@ def assert_exact(trainer, data, loss=tiny.own_loss, tolerance=1e-4):
     assert trainer.privacy_engine.accountant.caveats == {"seeded"}
 
 
-def test_correlated_noise_resumes_from_a_key_outside_the_output():
-    privacy, saving = pk.Privacy(8, noise="correlated"), {"save_strategy": "steps", "save_steps": 4}
+def crash_at(step):
+    class Crash(hf.TrainerCallback):
+        def on_step_end(self, args, state, control, **_):
+            if state.global_step == step:
+                raise KeyboardInterrupt
+
+    return {"callbacks": [Crash]}
+
+
+def test_correlated_noise_resumes_from_a_key_that_lasts_until_the_end(monkeypatch):
+    monkeypatch.setenv("PRIVKERNELS_KEYS", "keys")
+    privacy = pk.Privacy(8, noise="correlated")
+    saving = {"save_strategy": "steps", "save_steps": 4, "max_steps": 6}
     with tiny.drawn() as draws:
-        (whole := trainer(privacy, max_steps=6, **saving)).train()
-        with pytest.warns(UserWarning, match="2 other steps"):
-            (redone := trainer(privacy, max_steps=6)).train("out/checkpoint-4")
-    Path("out/privacy-ledger.json").unlink()
-    (resumed := trainer(privacy, max_steps=6)).train("out/checkpoint-4")
+        with pytest.raises(KeyboardInterrupt):
+            trainer(privacy, more=crash_at(5), **saving).train()
+        key = json.loads(next(Path("keys").iterdir()).read_text())["key"]["key"].encode()
+        (resumed := trainer(privacy, **saving)).train("out/checkpoint-4")
     rows = [sorted(int(own[0]) for own in draw) for draw in draws]
-    assert rows[:3] == rows[3:6]
-    assert rows[6:] == rows[4:6]
-    spent = [each.privacy_engine.get_epsilon(1e-5) for each in (whole, resumed, redone)]
-    assert 7.9 < spent[0] == spent[1] <= 8 < spent[2]
+    assert rows[5:] == rows[1:3]
+    spent = resumed.privacy_engine.get_epsilon(1e-5)
+    assert 7.9 < spent <= 8
     saved = json.loads(Path("out/checkpoint-6/privacy.json").read_text())
-    assert (saved["noise"], saved["epsilon"]) == ("correlated", spent[0])
-    key = whole._steps._optimizer._mechanism.secret()["key"]["key"].encode()
-    assert not any(key in path.read_bytes() for path in Path("out").rglob("*.*"))
+    assert (saved["noise"], saved["epsilon"]) == ("correlated", spent)
+    assert not any(key in path.read_bytes() for path in Path().rglob("*.*"))
+    with pytest.raises(pk.PrivacyError, match="already spent"):
+        trainer(privacy, **saving).train("out/checkpoint-4")
 
 
 @pytest.mark.parametrize("kind", ["causal", "seq2seq", "masked", "tokens"])
@@ -158,11 +176,11 @@ def check_dpo(**changes):
 
 
 def test_what_is_logged_and_saved():
-    settings = {"max_steps": -1, "num_train_epochs": 1.5, "logging_steps": 1, "save_steps": 2}
-    settings |= {"save_strategy": "steps", "eval_strategy": "epoch", "optim": "adamw_torch"}
+    changes = {"max_steps": -1, "num_train_epochs": 1.5, "logging_steps": 1, "save_steps": 2}
+    changes |= {"save_strategy": "steps", "eval_strategy": "epoch", "optim": "adamw_torch"}
     lora = peft.get_peft_model(tiny.model(), peft.LoraConfig(r=2))
     more = {"eval_dataset": tiny.records(3)}
-    own = trainer(pk.Privacy(8), lora, data=tiny.records(14), more=more, **settings)
+    own = trainer(pk.Privacy(8), lora, data=tiny.records(14), more=more, **changes)
     assert math.isnan(own.train().training_loss)
     sigma = pk.get_noise_multiplier(
         target_epsilon=8, target_delta=1e-5, sample_rate=4 / 14, steps=6
@@ -210,13 +228,8 @@ def test_resuming():
     (whole := trainer(**saving)).train()
     spent = whole.privacy_engine.accountant.history
 
-    class Crash(hf.TrainerCallback):
-        def on_step_end(self, args, state, control, **_):
-            if state.global_step == 5:
-                raise KeyboardInterrupt
-
     with pytest.raises(KeyboardInterrupt):
-        trainer(more={"callbacks": [Crash]}, output_dir="b", **saving).train()
+        trainer(more=crash_at(5), output_dir="b", **saving).train()
     weights = []
     for copied in ("c", "d"):
         shutil.copytree("b", copied)
@@ -269,13 +282,112 @@ def test_a_saved_model_keeps_what_it_spent():
         trainer(NOISY).train("out")
 
 
+def steps_of(model):
+    return len(trainer(model=model).privacy_engine.accountant)
+
+
+def test_an_adapter_keeps_what_it_spent(monkeypatch):
+    lora = peft.get_peft_model(tiny.model(), peft.LoraConfig(r=2))
+    (own := trainer(model=lora, save_strategy="steps", save_steps=2)).train()
+    own.model.save_pretrained("bare")
+    assert steps_of(peft.PeftModel.from_pretrained(tiny.model(), "bare").merge_and_unload()) == 3
+    assert steps_of(peft.PeftModel.from_pretrained(tiny.model(), "out/checkpoint-2")) == 3
+    assert steps_of(tiny.model()) == 0
+    copy.deepcopy(own.model).merge_and_unload().save_pretrained("merged")
+    assert b"privkernels" not in pickle.dumps(own.model)
+
+    monkeypatch.setenv("XDG_STATE_HOME", "another-machine")
+    assert steps_of(peft.PeftModel.from_pretrained(tiny.model(), "bare")) == 3
+    assert steps_of(hf.LlamaForCausalLM.from_pretrained("merged")) == 3
+
+
+def test_a_save_that_is_cut_short(monkeypatch):
+    (own := trainer()).train()
+    own.save_model("old")
+    with pytest.warns(UserWarning, match="3 other steps"):
+        own.train()
+    with monkeypatch.context() as patch:
+        patch.setattr(records, "write_statement", mock.Mock(side_effect=KeyboardInterrupt))
+        patch.setattr(files, "write_to_configs", mock.Mock())
+        for folder in ("old", "new"):
+            with pytest.raises(KeyboardInterrupt):
+                own.save_model(folder)
+    monkeypatch.setenv("XDG_STATE_HOME", "another-machine")
+    assert steps_of(hf.LlamaForCausalLM.from_pretrained("new")) == 6
+    with pytest.raises(pk.PrivacyError, match="not those that its ε is about"):
+        steps_of(hf.LlamaForCausalLM.from_pretrained("old"))
+
+
+def test_what_is_pushed_has_its_own_statement_and_no_path(tmp_path, monkeypatch):
+    pushed, hub = [], mock.MagicMock()
+
+    def receive(paths):
+        sent = {path.name: path.read_bytes() for path in paths if path.is_file()}
+        saved = json.loads(sent["privacy.json"])
+        weights = hashlib.sha256(sent["adapter_model.safetensors"]).hexdigest()
+        assert saved["sha256"] == {"adapter_model.safetensors": weights}
+        assert sent["README.md"].decode().count("After ") == 1
+        assert saved["statement"] in sent["README.md"].decode()
+        assert not [name for name, content in sent.items() if bytes(tmp_path) in content]
+        pushed.append(saved["steps"])
+        return mock.MagicMock()
+
+    hub.create_repo.return_value.repo_id = "a/b"
+    hub.upload_folder = lambda folder_path, **_: receive(Path(folder_path).iterdir())
+    hub.create_commit = lambda operations, **_: receive(Path(o.path_or_fileobj) for o in operations)
+    for module in (hf.trainer, hf.utils.hub):
+        monkeypatch.setattr(module, "hf_api", lambda: hub)
+    card = huggingface_hub.ModelCard("## Differential privacy\n\nAfter 1 step\n")
+    monkeypatch.setattr(hf.utils.hub, "create_and_tag_model_card", lambda *_, **__: card)
+    tiny.model().save_pretrained(base := tmp_path / "base")
+    lora = peft.get_peft_model(hf.LlamaForCausalLM.from_pretrained(base), peft.LoraConfig(r=2))
+    saving = {"save_strategy": "steps", "save_steps": 2, "output_dir": str(tmp_path / "out")}
+    (own := trainer(model=lora, push_to_hub=True, hub_always_push=True, **saving)).train()
+    own.push_to_hub()
+    own.model.push_to_hub("a/b")
+    assert pushed == [2, 3, 3, 3]
+
+
+@pytest.mark.parametrize("call", ["evaluate", "predict"])
 @pytest.mark.parametrize("unit", [None, "who"])
-def test_scores_on_the_training_people_are_pointed_out(unit):
+def test_scores_on_the_training_people_are_refused(unit, call):
     own = trainer(pk.Privacy(noise_multiplier=1, unit=unit))
-    own.eval_dataset = {"a": tiny.records(2) if unit else own.train_dataset}
-    with pytest.warns(UserWarning, match="shares rows or people"):
-        own.evaluate("a")
-    assert "also trained on" in own.privacy_engine.statement()
+    with pytest.raises(pk.PrivacyError, match="shares people" if unit else "shares rows"):
+        getattr(own, call)(tiny.records(2) if unit else own.train_dataset[:2])
+    with pytest.raises(pk.PrivacyError, match="shares rows"):
+        trainer(data=own.train_dataset, more={"eval_dataset": {"a": own.train_dataset}})
+
+
+def test_ids_that_are_missing_or_spelt_in_two_ways():
+    def with_ids(*ids):
+        data = [record | {"who": ids[i % len(ids)]} for i, record in enumerate(tiny.records())]
+        (own := trainer(pk.Privacy(8, unit="who"), data=data)).get_train_dataloader()
+        return own._steps.units
+
+    assert with_ids("Ann", " ann", "Bo", "007", "7") == 3
+    for missing in ("NA", ".", "", None):
+        with pytest.raises(pk.PrivacyError, match="names nobody"):
+            with_ids("Ann", missing)
+
+
+@pytest.mark.parametrize("kind", ["SFT", "DPO"])
+def test_a_record_that_truncation_leaves_no_label_still_counts(kind):
+    rows = [*tiny.texts()][:3]
+    rows[1]["prompt"] = "a " * 20
+    data = datasets.Dataset.from_list(rows)
+    if kind == "SFT":
+        data = data.rename_column("chosen", "completion").remove_columns("rejected")
+    own = pk.private(getattr(trl, f"{kind}Trainer"))(
+        tiny.model(),
+        args=tiny.arguments(getattr(trl, f"{kind}Config"), max_length=12, max_steps=1),
+        train_dataset=data,
+        processing_class=tiny.tokenizer(),
+        privacy=NOISY,
+    )
+    own.train()
+    assert len(own.train_dataset) == own._steps.units == 3
+    assert own.data_collator([*own.train_dataset])["input_ids"].shape[1] == 12
+    assert flat(own.model.parameters()).isfinite().all()
 
 
 def test_micro_batches_hold_like_lengths():
@@ -310,6 +422,33 @@ def test_settings_that_break_the_guarantee(setting):
     args = tiny.arguments(trl.SFTConfig, **{setting: True})
     with pytest.raises(pk.PrivacyError, match=f"cannot have {setting}"):
         pk.private(trl.SFTTrainer)(tiny.model(), args, privacy=BUDGET)
+
+
+def test_only_known_options_and_losses_are_accepted():
+    def check(kind=trl.DPOConfig, **changes):
+        settings.check_arguments(tiny.arguments(kind, **changes))
+
+    for changes in (
+        {"loss_type": ["sigmoid", "aot"]},
+        {"loss_type": ["sft"]},
+        {"optim": "lomo"},
+        {"debug": "underflow_overflow"},
+    ):
+        with pytest.raises(pk.PrivacyError, match=f"cannot have {next(iter(changes))}"):
+            check(**changes)
+
+    @dataclasses.dataclass
+    class Newer(hf.TrainingArguments):
+        novelty: bool = False
+
+    check(Newer, novelty=True)  # the user's own
+    Newer.__module__ = "transformers.training_args"
+    check(Newer)
+    with pytest.raises(pk.PrivacyError, match="cannot have novelty"):
+        check(Newer, novelty=True)
+    kinds = hf.Seq2SeqTrainingArguments, trl.SFTConfig, trl.DPOConfig
+    names = {field.name for kind in kinds for field in dataclasses.fields(kind) if field.init}
+    assert names == known.OPTIONS | settings.REFUSED.keys()
 
 
 def test_other_refusals(monkeypatch):

@@ -7,7 +7,12 @@ import pytorch_lightning
 import torch
 import torch.nn.functional as F
 from integrations import tiny
-from lightning.pytorch.callbacks import ModelCheckpoint
+from lightning.pytorch.callbacks import (
+    EarlyStopping,
+    ModelCheckpoint,
+    SpikeDetection,
+    WeightAveraging,
+)
 from oracle import flat, relative_error
 from torch import nn
 from torch.utils.data import DataLoader
@@ -23,6 +28,7 @@ QUIET = {
     "accelerator": "cpu", "logger": False, "enable_progress_bar": False,
     "enable_model_summary": False,
 }  # fmt: skip
+NOISY = pk.Privacy(noise_multiplier=1, accountant="rdp")
 DRAWS = torch.Generator().manual_seed(0)
 DATA = [{"x": torch.randn(3, generator=DRAWS), "y": i % 2, "who": f"p{i % 7}"} for i in range(12)]
 
@@ -73,20 +79,45 @@ def test_it_takes_dp_sgds_steps(people):
     check_steps(people, 4)
 
 
+class Crash(lightning.Callback):
+    def on_train_batch_start(self, trainer, *_):
+        if trainer.global_step == 3:
+            raise ZeroDivisionError
+
+
+def saving(folder, steps, **options):
+    return ModelCheckpoint(folder, "{step}", save_top_k=-1, every_n_train_steps=steps, **options)
+
+
 def test_correlated_noise_resumes():
     privacy = pk.Privacy(8, noise="correlated", unit="who")
-    saving = ModelCheckpoint("saved", "{step}", save_top_k=-1, every_n_train_steps=1)
-    whole = fit(privacy, callbacks=[saving])
-    Path("privacy-ledger.json").unlink()
+    with pytest.raises(ZeroDivisionError):
+        fit(privacy, callbacks=[saving("saved", 2), Crash()])
     resumed = fit(privacy, path="saved/step=2.ckpt")
-    assert resumed.accountant.runs.keys() == whole.accountant.runs.keys()
-    assert 7.9 < resumed.get_epsilon(1e-5) == whole.get_epsilon(1e-5) <= 8
+    assert (len(resumed.accountant.runs), len(resumed.accountant)) == (1, 4)
+    assert 7.9 < resumed.get_epsilon(1e-5) <= 8
+
+
+@pytest.mark.filterwarnings("ignore:.*other steps")
+def test_later_steps_that_were_saved_stay_charged():
+    both = saving("full", 2), saving("weights", 1, save_weights_only=True)
+    with pytest.raises(ZeroDivisionError):
+        fit(NOISY, callbacks=[*both, Crash()])
+    assert len(fit(NOISY, path="full/step=2.ckpt", default_root_dir="elsewhere").accountant) == 7
+    again = Model.load_from_checkpoint("weights/step=1.ckpt")
+    assert len(fit(NOISY, again, max_epochs=1).accountant) == 6
+
+
+@pytest.mark.filterwarnings("ignore:.*other steps")
+def test_an_average_of_the_weights_keeps_what_was_spent():
+    fit(NOISY, callbacks=[saving("saved", 3), WeightAveraging()], max_epochs=1)
+    again = Model.load_from_checkpoint("saved/step=3.ckpt")
+    assert len(fit(NOISY, again, max_epochs=1).accountant) == 6
 
 
 def test_resuming():
     privacy = pk.Privacy(8, accountant="rdp")
-    saving = ModelCheckpoint("saved", "{step}", save_top_k=-1, every_n_train_steps=2)
-    whole = fit(privacy, callbacks=[saving])
+    whole = fit(privacy, callbacks=[saving("saved", 2)])
     assert 7.9 < whole.get_epsilon(1e-5) <= 8
     with pytest.warns(UserWarning, match="4 other steps"):
         assert len(fit(privacy, path="saved/step=2.ckpt").accountant) == 10
@@ -102,6 +133,8 @@ def test_resuming():
         ({"gradient_clip_val": 1}, "gradient_clip_val"),
         ({"reload_dataloaders_every_n_epochs": 1}, "reload"),
         ({"limit_train_batches": 3}, "one whole draw"),
+        ({"precision": "16-true"}, "precision"),
+        ({"callbacks": [SpikeDetection()]}, "SpikeDetection"),
     ],
 )
 def test_refusals(changes, cause):
@@ -109,14 +142,60 @@ def test_refusals(changes, cause):
         fit(pk.Privacy(noise_multiplier=1), **changes)
 
 
-def test_what_a_step_logs_is_pointed_out():
-    class Logging(Model):
-        def training_step(self, batch, _):
-            self.log("loss", found := loss(self, batch), on_step=False, on_epoch=True, batch_size=1)
-            return found
+class Logging(Model):
+    plateau = None
 
+    def training_step(self, batch, _):
+        self.log("loss", found := loss(self, batch), on_epoch=True, batch_size=1)
+        return found
+
+    def on_train_epoch_end(self):
+        self.log("total", 1.0)
+
+    def validation_step(self, batch, _):
+        self.log("held", loss(self, batch), batch_size=1)
+
+    test_step = validation_step
+
+    def val_dataloader(self):
+        return DataLoader([record | {"x": -record["x"]} for record in DATA], 12)
+
+    def configure_optimizers(self):
+        plateau = torch.optim.lr_scheduler.ReduceLROnPlateau(own := super().configure_optimizers())
+        return [own], [{"scheduler": plateau, "monitor": self.plateau or "held"}]
+
+
+def test_what_a_step_logs_is_pointed_out():
+    watching = EarlyStopping("held"), ModelCheckpoint(monitor="held", filename="{epoch}-{held}")
     with pytest.warns(UserWarning, match="loss: what training_step logs has no noise"):
-        fit(pk.Privacy(noise_multiplier=1, accountant="rdp"), Logging())
+        fit(NOISY, model := Logging(), watching, max_epochs=1)
+    assert {"loss", "held", "epsilon"} <= model.trainer.callback_metrics.keys()
+    with pytest.raises(pk.PrivacyError, match="shares rows"):
+        model.trainer.test(model, DataLoader(DATA, sampler=[3]))
+
+
+@pytest.mark.filterwarnings("ignore:.*has no noise")
+@pytest.mark.parametrize(
+    ("callback", "plateau"),
+    [
+        (ModelCheckpoint(monitor="loss"), None),
+        (ModelCheckpoint(filename="{epoch}-{loss_epoch:.2f}"), None),
+        (EarlyStopping("total"), None),
+        (ModelCheckpoint(), "loss_step"),
+    ],
+)
+def test_nothing_goes_by_what_is_logged_in_training(callback, plateau):
+    (model := Logging()).plateau = plateau
+    with pytest.raises(pk.PrivacyError, match="is logged during training"):
+        fit(NOISY, model, [callback])
+    assert not [*Path().rglob("*.ckpt")]
+
+
+def test_validation_on_the_training_data_is_refused_before_any_step():
+    (model := Logging()).val_dataloader = lambda: DataLoader(DATA[:4])
+    with pytest.raises(pk.PrivacyError, match="shares rows"):
+        fit(NOISY, model, num_sanity_val_steps=0)
+    assert model.trainer.global_step == 0
 
 
 @pytest.mark.parametrize("package", [lightning, pytorch_lightning])

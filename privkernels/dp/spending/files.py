@@ -47,10 +47,13 @@ def announce(folder: Path, ledger: Accountant) -> None:
 
 
 def write_record(folder: Path, ledger: Accountant, figures: Mapping[str, object] = {}) -> None:
-    """Says what the weights that are now in `folder` have spent.
+    """Says what the weights that are now in `folder` have spent."""
+    write_to_configs(folder, ledger)
+    write(folder / STATEMENT, {**figures, "sha256": digests(folder), "ledger": ledger.state_dict()})
 
-    Transformers and PEFT load no other file than their own, so a copy goes into their configs.
-    """
+
+def write_to_configs(folder: Path, ledger: Accountant) -> None:
+    """Transformers and PEFT load no other files than their own, from a folder or from a hub."""
     state = ledger.state_dict()
     if (path := folder / "config.json").exists() and "model_type" in (config := read(path)):
         write(path, config | {SPENT: json.dumps(state)})
@@ -59,7 +62,6 @@ def write_record(folder: Path, ledger: Accountant, figures: Mapping[str, object]
         # PEFT drops the fields that it does not know. This one is free in form.
         free = (config.get("auto_mapping") or {}) | {SPENT: json.dumps(state)}
         write(path, config | {"auto_mapping": free})
-    write(folder / STATEMENT, {**figures, "sha256": digests(folder), "ledger": state})
 
 
 def read_record(folder: Path) -> dict[str, Any]:
@@ -70,7 +72,7 @@ def read_record(folder: Path) -> dict[str, Any]:
     if record["sha256"] not in (None, digests(folder)):
         raise PrivacyError(
             f"the weights in {folder} are not those that its ε is about: a save was cut short, or "
-            f"something has overwritten them. Save the model again with its trainer, or go on "
+            "something has overwritten them. Save the model again with its trainer, or go on "
             f"from a checkpoint. If they are public, delete {STATEMENT}.",
             section="budget",
         )
@@ -84,7 +86,7 @@ def origin(module: nn.Module) -> Path | None:
 
 
 def in_configs(module: nn.Module) -> Iterator[dict[str, Any]]:
-    """The ledgers that `write_record` left for `from_pretrained`."""
+    """The ledgers that `write_to_configs` left for `from_pretrained`."""
     own = vars(module)
     holders = [getattr(own.get("config"), "__dict__", None)]
     if isinstance(adapters := own.get("peft_config"), dict):

@@ -1,5 +1,6 @@
 """The one look-up of what a model has behind it, which every entry point makes."""
 
+import copy
 from collections.abc import Iterable
 from pathlib import Path
 
@@ -39,7 +40,7 @@ def look_up(
         return
 
     def found() -> dict[str, object]:
-        _look_here(own := Accountant(), module, folders)
+        _look_here(own := copy.deepcopy(ledger), module, folders)
         return own.state_dict()
 
     for state in (ranks or Ranks()).on_each(found):
@@ -51,6 +52,7 @@ def _look_here(ledger: Accountant, module: nn.Module, folders: Iterable[Path]) -
     for own in dict.fromkeys(each for part in parts for each in modules.ledgers_of(part)):
         if own.has_spent():
             ledger.load_state_dict(own.state_dict())
+    modules.charge_saved(ledger, map(marks.sample, module.parameters()))
     # A module with a record has had its files looked at, and they may have been overwritten since.
     loaded = [part for part in parts if not modules.has_record(part)]
     for state in (state for part in loaded for state in files.in_configs(part)):
@@ -61,4 +63,3 @@ def _look_here(ledger: Accountant, module: nn.Module, folders: Iterable[Path]) -
         # A run of our trainers, or its model/, which had no record up to version 0.3.0.
         elif state := ledger_of(folder.parent if folder.name == "model" else folder):
             ledger.load_state_dict(state)
-    modules.charge_saved(ledger, map(marks.sample, module.parameters()))

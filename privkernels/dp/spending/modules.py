@@ -190,4 +190,7 @@ def _digests_once_merged(module: nn.Module) -> set[bytes]:
 def charge_saved(ledger: Accountant, samples: Iterable[marks.Sample | None]) -> None:
     """Charges what the index knows of these weights."""
     for save in index.find({digest for own in samples if own for digest in marks.to_find(own)}):
-        files.charge(ledger, save.ledger, [save.journal] if save.journal else [])
+        known = len(ledger)
+        ledger.load_state_dict(save.ledger)
+        if save.journal and len(ledger) > known:  # or they came with a journal that is nearer
+            files.charge(ledger, save.ledger, [save.journal])

@@ -4,7 +4,7 @@ import functools
 import importlib
 from typing import Any
 
-TESTED = "transformers 5.27 and TRL 1.20"
+from .settings import LIBRARIES, TESTED
 
 
 @functools.cache
@@ -33,7 +33,7 @@ def private(trainer: type) -> Any:
 
     if issubclass(trainer, PrivateTrainer):
         return trainer
-    library, name = next(key for key in names if key[0] in ("transformers", "trl"))
+    library, name = next(key for key in names if key[0] in LIBRARIES)
     base, hooks = names[library, name], HOOKS
     bases: list[Any] = [PrivateTrainer, trainer]
     if library == "trl" and name not in ("SFTTrainer", "DPOTrainer"):

@@ -1,9 +1,13 @@
-"""The training arguments under which no guarantee would hold."""
+"""Refuses the training arguments under which the guarantee is not known to hold."""
 
+import dataclasses
 from typing import Any
 
 from ...dp import PrivacyError
+from . import known
 
+TESTED = "transformers 5.27 and TRL 1.20"
+LIBRARIES = ("transformers", "trl")
 DRAWING = {"get_train_dataloader", "_get_train_sampler", "get_batch_samples"}
 JOINS = "joins several records in one row, so that none can be clipped by itself"
 REFUSED = {
@@ -16,6 +20,14 @@ REFUSED = {
     "deepspeed": "reduces the gradients before they are clipped; FSDP2 does not",
     "use_liger_kernel": "computes gradients where they cannot be clipped",
     "sync_ref_model": "changes the reference, whose answers are computed once",
+    "use_weighting": "needs figures that only TRL's fused head computes",
+    "include_num_input_tokens_seen": "publishes a count without noise",
+    "debug": "shows activations, and stops the run by them",
+}
+UNKNOWN = f"is not known to keep the guarantee, which was checked for {TESTED}. Leave it out"
+OTHER_CHOICE = {
+    "optim": "is not known to step once, after the clipping. Use adamw_torch",
+    "loss_type": "is not known to give each record a loss of its own. Use the default loss",
 }
 
 
@@ -25,19 +37,41 @@ def refuse(setting: str, why: str) -> None:
 
 def check_arguments(args: Any) -> None:
     for name, why in REFUSED.items():
-        if getattr(args, name, None):
+        if (value := getattr(args, name, None)) and value != "no":
             refuse(name, why)
-    if getattr(args, "include_num_input_tokens_seen", None) not in (None, False, "no"):
-        refuse("include_num_input_tokens_seen", "publishes a count without noise")
-    if any(kind in str(getattr(args, "optim", "")).lower() for kind in ("lomo", "layerwise")):
-        refuse(f"optim={args.optim}", "steps during the backward pass, before the clipping")
+    for field in _fields_of_libraries(args):
+        value = getattr(args, field.name, None)
+        if field.name in known.CHOICES:
+            for choice in value if isinstance(value, list | tuple) else [value]:
+                if (choice := getattr(choice, "value", choice)) not in known.CHOICES[field.name]:
+                    refuse(f"{field.name}={choice!r}", OTHER_CHOICE.get(field.name, UNKNOWN))
+        elif field.name not in {*known.OPTIONS, *REFUSED} and value != _default(field):
+            refuse(field.name, UNKNOWN)
+
+
+def _fields_of_libraries(args: Any) -> list[dataclasses.Field[Any]]:
+    """No library acts on those that a user's own subclass adds."""
+    kinds = (kind for kind in type(args).__mro__ if kind.__module__.split(".")[0] in LIBRARIES)
+    return [
+        field
+        for kind in kinds
+        if dataclasses.is_dataclass(kind)
+        for field in dataclasses.fields(kind)
+        if field.init
+    ]
+
+
+def _default(field: dataclasses.Field[Any]) -> object:
+    return (
+        field.default if field.default_factory is dataclasses.MISSING else field.default_factory()
+    )
 
 
 def check_trainer(trainer: Any) -> None:
     """Also what its launcher has set."""
     check_arguments(trainer.args)
     for kind in type(trainer).__mro__:
-        if kind.__module__.split(".")[0] not in ("privkernels", "transformers", "trl"):
+        if kind.__module__.split(".")[0] not in ("privkernels", *LIBRARIES):
             for hook in vars(kind).keys() & DRAWING:
                 refuse(f"{kind.__name__}.{hook}", "must draw the batches itself")
     accelerator = trainer.accelerator

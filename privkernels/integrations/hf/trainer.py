@@ -4,7 +4,7 @@ import contextlib
 import copy
 import itertools
 import math
-import warnings
+import shutil
 from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -14,16 +14,19 @@ from torch import Tensor, nn
 from transformers import Trainer, TrainerCallback
 from transformers.trainer_utils import get_last_checkpoint
 
-from ...dp import PrivacyEngine, PrivacyError
+from ...dp import PrivacyEngine, PrivacyError, spending
 from ...dp.sharding import local
-from ...dp.spending import look_up
-from ...runtime.ranks import Ranks
+from ...dp.spending import files
 from .. import records
+from ..overlap import refuse_overlap
 from ..privacy import Privacy
-from ..steps import PrivateSteps, note_overlap, with_rows
-from . import settings
+from ..steps import PrivateSteps, with_rows
+from . import publishing, settings
 
-HOOKS = ("get_batch_samples", "get_resumed_dataloader", "training_step", "floating_point_ops")
+HOOKS = (
+    "get_batch_samples", "get_resumed_dataloader", "training_step", "floating_point_ops",
+    "_push_from_checkpoint",
+)  # fmt: skip
 PUBLIC = ("learning_rate", "epoch")  # of what is logged about the training data
 _Base: Any = Trainer if TYPE_CHECKING else object
 
@@ -41,14 +44,17 @@ class _Turns:
         return ({"last": not (turn + 1) % self._each} for turn in range(len(self)))
 
 
-class _Begin(TrainerCallback):
-    """By then the model is wrapped or sharded, and a checkpoint is loaded."""
-
+class _Events(TrainerCallback):
     def __init__(self, trainer: "PrivateTrainer") -> None:
         self._trainer = trainer
 
     def on_train_begin(self, *_: Any, **__: Any) -> None:
+        """By now the model is wrapped or sharded, and a checkpoint is loaded."""
         self._trainer._begin()
+
+    def on_push_begin(self, *_: Any, **__: Any) -> None:
+        """By now it is certain that a checkpoint will be pushed, if one was on offer."""
+        self._trainer._bring_statement()
 
 
 class PrivateTrainer(_Base):
@@ -60,36 +66,39 @@ class PrivateTrainer(_Base):
             settings.check_arguments(args)  # before any data is packed
         self.privacy, self.privacy_engine = privacy, PrivacyEngine(accountant=privacy.accountant)
         self._steps: PrivateSteps | None = None
-        self._evaluating = self._running = False
+        self._evaluating = self._running = self._pushing = False
+        self._offered: Path | None = None  # a checkpoint, while it may be pushed
         super().__init__(*arguments, **options)
         # Each unit is clipped already, and clipping the noised mean would only shorten the step.
         self.args: Any = copy.copy(self.args)
         self.args.max_grad_norm = 0.0
+        publishing.hide_paths_in_arguments(self.args)
         settings.check_trainer(self)
-        self.callback_handler.callbacks.insert(0, _Begin(self))
+        self.callback_handler.callbacks.insert(0, _Events(self))
         self._given = options.get("train_dataset")  # as it was before TRL prepared it
-        self._note_overlap(options.get("eval_dataset"))
+        self._apart: list[tuple[Any, Any]] = []  # training and evaluation data that were compared
+        self._check_apart(options.get("eval_dataset"))
         self._trained: Any = None
         self._saved: Any = None  # the ledger of the checkpoint that it goes on from
-        self._inherit()
+        for folder in filter(None, map(files.origin, self.model.modules())):
+            if not privacy.other_people and (folder / files.STATEMENT).exists():
+                self._check_unit(folder)
+        self._look_up()
 
-    def _inherit(self) -> None:
-        """What the model has behind it, in this process or in the folder that it came from."""
+    def _look_up(self) -> None:
         ledger = self.privacy_engine.accountant
-        look_up(ledger, self.model, other_people=self.privacy.other_people)
-        origin = getattr(self.model, "name_or_path", None)
-        if origin and Path(origin, records.STATEMENT).exists() and not self.privacy.other_people:
-            self._charge(Path(origin))
+        ledger.protect("person" if self.privacy.unit else "row")
+        spending.look_up(ledger, self.model, other_people=self.privacy.other_people)
 
-    def _charge(self, folder: Path, *others: Path) -> None:
-        saved = records.read(folder / records.STATEMENT)
-        if saved["unit"] != (self.privacy.unit or "row"):
+    def _check_unit(self, folder: Path) -> None:
+        """A ledger tells rows from people, but not patients from households."""
+        unit = self.privacy.unit or "row"
+        if (before := files.read(folder / files.STATEMENT).get("unit", unit)) != unit:
             raise PrivacyError(
-                f"{folder} protects each {saved['unit']}: keep that unit, or if it was trained on "
-                "other people, load it and pass other_people=True",
+                f"{folder} protects each {before}: keep that unit, or if it was trained on other "
+                "people, load it and pass other_people=True",
                 section="budget",
             )
-        records.resume(self.privacy_engine.accountant, saved["ledger"], [*others])
 
     def _checksums(self) -> dict[Any, float]:
         trained = ((name, p) for name, p in self.model.named_parameters() if p.requires_grad)
@@ -131,12 +140,11 @@ class PrivateTrainer(_Base):
             raise ValueError(f"{output} has no checkpoint to resume from")
         if checkpoint:
             folder = Path(checkpoint)
-            if records.read(folder / records.STATEMENT)["sha256"] != records.digests(folder):
-                raise PrivacyError(
-                    f"the weights in {folder} are not those that its ε is about", section="budget"
-                )
-            self._charge(folder, folder.parent, output)
-            self._saved = records.read(folder / records.STATEMENT)["ledger"]
+            self._check_unit(folder)
+            self._saved = files.read_record(folder)["ledger"]
+            journals = folder.parent, output
+            files.charge(self.privacy_engine.accountant, self._saved, journals)
+        self._check_apart(self.eval_dataset)
         self._check_weights()
         try:
             result = super().train(checkpoint and str(checkpoint), *arguments, **options)
@@ -144,24 +152,17 @@ class PrivateTrainer(_Base):
             if self._running and self._steps:
                 self._steps.close()
                 self._trained = self._checksums()
-            self._running = False
+            self._running, self.privacy_engine.accountant.journal = False, None
         return result._replace(training_loss=math.nan)
 
     def _begin(self) -> None:
         assert self._steps is not None
-        ledger = self.privacy_engine.accountant
-        # Only the first rank's disk has the notes on later steps.
-        ledger.load_state_dict(Ranks.current().broadcast(ledger.state_dict()))
         steps, most = self.state.max_steps, self.args.per_device_train_batch_size
         self._steps.begin(self.model_wrapped, steps, self.state.global_step, self._saved, most=most)
         self._running = True
-        ups = (p for name, p in self.model.named_parameters() if ".lora_B." in name)
-        if not len(ledger) and not self.privacy.other_people and any(local(p).any() for p in ups):
-            warnings.warn(
-                "the adapter seems to be trained already, and counts as public. If that was on the "
-                "same people, add that run's ε, or go on from it with resume_from_checkpoint.",
-                stacklevel=1,
-            )
+        if self.args.should_save:
+            self.privacy_engine.accountant.journal = Path(self.args.output_dir).absolute()
+        publishing.wrap_saving(self.model, self.privacy)
 
     def training_step(self, model: nn.Module, inputs: Any, *_: Any, **__: Any) -> Tensor:
         if not (self._running and self._steps):
@@ -183,21 +184,25 @@ class PrivateTrainer(_Base):
             logs["epsilon"] = self._steps.epsilon()
         super().log(logs, *arguments, **options)
 
-    def _note_overlap(self, held: Any) -> None:
+    def _check_apart(self, held: Any) -> None:
         held = self.eval_dataset[held] if isinstance(held, str) else held
-        training = [self.train_dataset, self._given]
         for dataset in held.values() if isinstance(held, dict) else [held]:
-            note_overlap(self.privacy_engine, self.privacy.unit, training, dataset)
+            if not any(a is self.train_dataset and b is dataset for a, b in self._apart):
+                given = [self._given] * (self._given is not self.train_dataset)
+                refuse_overlap([*given, self.train_dataset], dataset, self.privacy.unit)
+                self._apart = [*self._apart[-15:], (self.train_dataset, dataset)]
 
-    def predict(self, *arguments: Any, **options: Any) -> Any:
+    def predict(self, test_dataset: Any, *arguments: Any, **options: Any) -> Any:
+        self._check_apart(test_dataset)
+        self._note_seen()
         try:
-            return super().predict(*arguments, **options)
+            return super().predict(test_dataset, *arguments, **options)
         finally:
             for figures in getattr(self, "_metrics", {}).values():
                 figures.clear()  # or TRL would add them to its next log
 
     def evaluate(self, eval_dataset: Any = None, *arguments: Any, **options: Any) -> Any:
-        self._note_overlap(self.eval_dataset if eval_dataset is None else eval_dataset)
+        self._check_apart(self.eval_dataset if eval_dataset is None else eval_dataset)
         self._note_seen()
         with self._evaluation():
             return super().evaluate(eval_dataset, *arguments, **options)
@@ -211,8 +216,8 @@ class PrivateTrainer(_Base):
             self._evaluating = before
 
     def _note_seen(self) -> None:
-        if self.args.should_save and len(self.privacy_engine.accountant):
-            records.note_seen(Path(self.args.output_dir), self.privacy_engine.accountant)
+        if self.args.should_save and self.privacy_engine.accountant.has_spent():
+            spending.note_steps(Path(self.args.output_dir), self.privacy_engine.accountant)
 
     def _check_weights(self) -> None:
         self.privacy_engine.accountant.check_models()
@@ -230,16 +235,46 @@ class PrivateTrainer(_Base):
         """Also writes privacy.json, and that statement into the model card."""
         self._check_weights()
         self._note_seen()
-        self.privacy_engine.accountant.saving()
+        ledger, folder = self.privacy_engine.accountant, Path(output_dir or self.args.output_dir)
+        ledger.saving()
+        if writes := self.args.should_save and ledger.has_spent():
+            files.announce(folder, ledger)
         super().save_model(output_dir, _internal_call=True)
-        if self.args.should_save and len(self.privacy_engine.accountant):
-            folder = Path(output_dir or self.args.output_dir)
-            records.write_statement(folder, self.privacy_engine, self.privacy)
+        if writes:
+            records.write_statement(folder, ledger, self.privacy)
+        self._hide_paths(folder)
         if self.args.push_to_hub and not _internal_call:
             self.push_to_hub(commit_message="Model save", revision=self.args.hub_revision)
 
     def create_model_card(self, *arguments: Any, **options: Any) -> None:
         super().create_model_card(*arguments, **options)
-        folder = Path(self.args.output_dir)
-        if self.args.should_save and (folder / records.STATEMENT).exists():
-            records.add_to_card(folder)
+        if self.args.should_save:
+            records.add_to_card(Path(self.args.output_dir))
+        self._hide_paths(Path(self.args.output_dir))
+
+    def _hide_paths(self, folder: Path) -> None:
+        pushed = self.args.push_to_hub or self._pushing
+        if self.args.should_save:
+            publishing.hide_paths(
+                folder, self.model, publishing.PUSHED if pushed else (records.CARD,)
+            )
+
+    def push_to_hub(self, *arguments: Any, **options: Any) -> Any:
+        self._pushing = True
+        try:
+            return super().push_to_hub(*arguments, **options)
+        finally:
+            self._pushing = False
+
+    def _push_from_checkpoint(self, checkpoint_folder: str) -> None:
+        self._offered = Path(checkpoint_folder)
+        try:
+            super()._push_from_checkpoint(checkpoint_folder)
+        finally:
+            self._offered = None
+
+    def _bring_statement(self) -> None:
+        """Transformers is about to copy a checkpoint's weights to `output_dir`, and push that."""
+        if self._offered:
+            shutil.copy(self._offered / files.STATEMENT, self.args.output_dir)
+            records.add_to_card(Path(self.args.output_dir))

@@ -13,9 +13,12 @@ import torch
 import trl
 from torch import Tensor
 
+from ...dp import PrivacyError
+from ...ops import _checks as check
 from ...ops.tokens import IGNORED, example_means, shifted, token_losses
 from ...runtime.ranks import Ranks
 from ..steps import with_rows
+from .settings import TESTED
 
 
 def _losses(model: Any, labels: Tensor, inputs: dict[str, Any]) -> tuple[Tensor, Tensor]:
@@ -30,8 +33,52 @@ def _learning(trainer: Any) -> bool:
     return trainer.model.training and torch.is_grad_enabled()
 
 
+def _every_record(prepare: Callable[..., Any], dataset: Any, args: Any) -> Any:
+    """TRL drops a record if truncation leaves it no label, which would show in the sampling rate.
+    Without `max_length` it keeps them, and their loss is then a constant."""
+    args = copy.copy(args)
+    args.max_length = None
+    prepared = prepare(args)
+    if len(prepared) != len(dataset):
+        raise PrivacyError(
+            "this TRL drops some records by their content, so that their number would show: use "
+            f"{TESTED}",
+            section="other-trainers",
+        )
+    return prepared
+
+
+def _truncated(record: dict[str, list[int]], kept: slice) -> dict[str, list[int]]:
+    return {name: record[name][kept] for name in ("input_ids", "labels")}
+
+
 class SFTTrainer(trl.SFTTrainer):
-    HOOKS = ("compute_loss",)
+    HOOKS = ("compute_loss", "_prepare_dataset")
+
+    def _prepare_dataset(
+        self,
+        dataset: Any,
+        processing_class: Any,
+        args: Any,
+        packing: bool,
+        formatting_func: Any,
+        dataset_name: str,
+    ) -> Any:
+        prepare = functools.partial(
+            super()._prepare_dataset,
+            dataset,
+            processing_class,
+            packing=packing,
+            formatting_func=formatting_func,
+            dataset_name=dataset_name,
+        )
+        if dataset_name != "train" or args.max_length is None:
+            return prepare(args)
+        prepared = _every_record(prepare, with_rows(dataset), args)
+        ends = {"keep_start": slice(args.max_length), "keep_end": slice(-args.max_length, None)}
+        check.one_of("truncation_mode", args.truncation_mode, tuple(ends))
+        kept = {"kept": ends[args.truncation_mode]}
+        return prepared.map(_truncated, fn_kwargs=kept, num_proc=args.dataset_num_proc)
 
     def compute_loss(
         self, model: Any, inputs: Any, return_outputs: bool = False, num_items_in_batch: Any = None
@@ -69,7 +116,7 @@ def _fused(model: Any, *, labels: Tensor, fused_lm_head: bool, **inputs: Any) ->
 
 
 class DPOTrainer(trl.DPOTrainer):
-    HOOKS = ("_compute_loss", "_precompute_ref_logps", "compute_ref_log_probs")
+    HOOKS = ("_compute_loss", "_precompute_ref_logps", "compute_ref_log_probs", "_prepare_dataset")
 
     def __init__(
         self, model: Any = None, ref_model: Any = None, args: Any = None, *more: Any, **options: Any
@@ -77,9 +124,20 @@ class DPOTrainer(trl.DPOTrainer):
         """The reference's answers are computed once, and are then a part of each record."""
         args = copy.copy(args) or trl.DPOConfig()
         args.precompute_ref_log_probs = True
-        if args.use_weighting or "sft" in args.loss_type:
-            raise ValueError("a private DPOTrainer takes neither use_weighting nor the sft loss")
         super().__init__(model, ref_model, args, *more, **options)
+
+    def _prepare_dataset(
+        self, dataset: Any, processing_class: Any, args: Any, dataset_name: str
+    ) -> Any:
+        """The collator truncates."""
+        prepare = functools.partial(
+            super()._prepare_dataset, dataset, processing_class, dataset_name=dataset_name
+        )
+        return (
+            _every_record(prepare, with_rows(dataset), args)
+            if dataset_name == "train"
+            else prepare(args)
+        )
 
     def _precompute_ref_logps(self, dataset: Any, name: str, batch_size: int) -> Any:
         """TRL goes through a file, which the ranks do not share if the data is in memory."""

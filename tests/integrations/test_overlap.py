@@ -1,0 +1,71 @@
+"""Training rows are known in evaluation data however they got there, and honest splits pass."""
+
+import copy
+
+import datasets
+import pytest
+import torch
+from torch.utils.data import ConcatDataset, Subset, TensorDataset
+
+import privkernels as pk
+from privkernels.integrations.overlap import refuse_overlap
+
+DRAWS = torch.Generator().manual_seed(0)
+X, FEW = torch.randn(200, 3, generator=DRAWS), torch.randint(4, (600, 4), generator=DRAWS)
+ROWS = [{"x": x, "who": i // 4} for i, x in enumerate(X.tolist())]
+TABLE, TENSORS = datasets.Dataset.from_list(ROWS), TensorDataset(X)
+SPLIT = TABLE.train_test_split(0.2, seed=0)
+
+
+class Augmented(torch.utils.data.Dataset):
+    def __init__(self):
+        self.data = X.clone()
+
+    def __len__(self):
+        return len(self.data)
+
+    def __getitem__(self, row):
+        return self.data[row] + torch.randn(3)
+
+
+SHARED = {
+    "subsets": (Subset(TENSORS, range(101)), Subset(TENSORS, range(100, 200))),
+    "a concatenation": (ConcatDataset([TensorDataset(-X), TENSORS]), Subset(TENSORS, [7])),
+    "a view": (TENSORS, TensorDataset(X[198:])),
+    "a slice": (ROWS, ROWS[5:6]),
+    "a selection": (TABLE.shuffle(seed=0), TABLE.select(range(50, 52)).with_format("torch")),
+    "a split and the whole": (TABLE, SPLIT["test"].select([3])),
+    "a copy": (ROWS[:5], copy.deepcopy(ROWS[:5])),
+    "copies among others": (TENSORS, TensorDataset(torch.cat([-X, X[:30]]))),
+    "another format": (TABLE, [{"x": x} for x in X[:20]]),
+    "a second instance": (Augmented(), Subset(Augmented(), range(20))),
+}
+APART = {
+    "subsets": (Subset(TENSORS, range(100)), Subset(TENSORS, range(100, 200))),
+    "views": (TensorDataset(X[::2]), TensorDataset(X[1::2])),
+    "a split": (SPLIT["train"], SPLIT["test"]),
+    "ranges": (TABLE.select(range(100)), TABLE.select(range(100, 200))),
+    "two instances": (Subset(Augmented(), range(100)), Subset(Augmented(), range(100, 200))),
+    "rows that are equal by chance": (TensorDataset(FEW[:300]), TensorDataset(FEW[300:])),
+    "other fields": (ROWS[:2], [{"text": "a"}, {"text": "b"}]),
+}
+
+
+@pytest.mark.parametrize("kind", SHARED)
+def test_shared_rows(kind):
+    with pytest.raises(pk.PrivacyError, match="shares rows"):
+        refuse_overlap(SHARED[kind][:1], SHARED[kind][1], None)
+
+
+@pytest.mark.parametrize("kind", APART)
+def test_honest_splits(kind):
+    assert refuse_overlap(APART[kind][:1], APART[kind][1], None) is None
+
+
+def test_shared_people():
+    table = TABLE.with_format("torch")
+    refuse_overlap([table.select(range(8))], table.select(range(8, 20)), "who")
+    refuse_overlap([[{"who": "NA"}, {"who": "a"}]], [{"who": "NA"}], "who")
+    for held in (table.select([7, 9]), [{"who": "01 "}]):
+        with pytest.raises(pk.PrivacyError, match="shares people"):
+            refuse_overlap([table.select(range(6))], held, "who")
