@@ -15,6 +15,10 @@ CAVEATS = {
         "counted, on its author's word that they were trained on other people."
     ),
     "pdsgd": "The initial weights were trained by PD-SGD, whose ε composes with no other.",
+    "skipped": (
+        "Batches were drawn and never stepped on. If that depended on their content, ε does not "
+        "hold."
+    ),
     "identity": (
         "Some batches reached the model without their identity (they were tokenised in the loop, "
         "went through NumPy, or came from elsewhere). They were matched to the draws by size, and "

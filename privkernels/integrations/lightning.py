@@ -50,13 +50,12 @@ class _Draws:
     @functools.cached_property
     def steps(self) -> PrivateSteps:
         trainer, loader = self._trainer, self.source.dataloader()
-        if not isinstance(loader, DataLoader) or not (
-            with_rows(loader.dataset) and loader.batch_size
-        ):
+        if not isinstance(loader, DataLoader) or not loader.batch_size:
             raise PrivacyError(
                 "the training data must be one DataLoader, with a batch_size",
                 section="other-trainers",
             )
+        with_rows(loader.dataset)
         make_sampler(loader, poisson=True)  # refuses a sampler that would be lost
         batch = loader.batch_size * trainer.accumulate_grad_batches * trainer.world_size
         own = self._callback

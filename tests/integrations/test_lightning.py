@@ -79,6 +79,14 @@ def test_it_takes_dp_sgds_steps(people):
     check_steps(people, 4)
 
 
+def test_a_tensor_as_the_data_set():
+    (model := Model()).training_step = lambda x, *_: model.net(x).square().mean()
+    own = PrivacyCallback(NOISY)
+    trainer = lightning.Trainer(callbacks=[own], max_steps=1, enable_checkpointing=False, **QUIET)
+    trainer.fit(model, DataLoader(torch.eye(3), 2))
+    assert len(own.privacy_engine.accountant) == 1
+
+
 class Crash(lightning.Callback):
     def on_train_batch_start(self, trainer, *_):
         if trainer.global_step == 3:
