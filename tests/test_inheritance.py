@@ -134,7 +134,7 @@ def test_it_follows_a_language_runs_folders_which_hold_no_path(monkeypatch, tmp_
     assert len(found) == first["steps"]
 
 
-def test_it_follows_init_and_an_exported_encoder(cli, monkeypatch, tmp_path):
+def test_it_follows_init_and_an_exported_encoder(cli, refusal, monkeypatch, tmp_path):
     line = "train vip --data scenes:20 --steps 1 --batch-size 4 --workers 0 --accountant rdp"
     first = cli(f"{line} --noise-multiplier 1 --init random --out mine/first")
     move_house(monkeypatch, tmp_path)
@@ -142,6 +142,7 @@ def test_it_follows_init_and_an_exported_encoder(cli, monkeypatch, tmp_path):
     assert second["inherited_epsilon"] == pytest.approx(first["epsilon"])
     assert second["epsilon"] > first["epsilon"]
     assert "from first had taken" in second["guarantee"]
+    assert "same data" in refusal(f"{line} --init mine/first --other-people")
     cli("export mine/first --out encoder")
     assert json.loads(Path("encoder/privacy.json").read_text())["ledger"]["history"]
 

@@ -187,10 +187,11 @@ def test_a_private_step_is_the_clipped_mean_of_each_customer(rank):
     people = [TURNS[:1], TURNS[1:3], TURNS[::3], hostile, TURNS[1:2], TURNS[2:]]
     rows = [{"who": i, "messages": chat(*t)} for i, own in enumerate(people) for t in own]
     write("people.jsonl", rows)
+    write("others.jsonl", [{"who": 9, "messages": chat("who else?", "nobody")}])
     Path("schema.json").write_text('{"manifest": 1, "size": 6}')
     bound = 0.55 if rank else 2.8
     config = pk.DPSGDConfig(
-        **QUICK | {"noise_multiplier": 1e-9}, data="people.jsonl", test_data="people.jsonl",
+        **QUICK | {"noise_multiplier": 1e-9}, data="people.jsonl", test_data="others.jsonl",
         schema="schema.json", unit="who", lora_rank=rank, batch_size=6, max_grad_norm=bound,
         optimizer="sgd", lr=1, momentum=0, micro_batch_tokens=200,
     )  # fmt: skip

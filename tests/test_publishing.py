@@ -12,6 +12,7 @@ from torch import nn
 
 import privkernels as pk
 from privkernels import methods
+from privkernels.models import language
 from privkernels.runtime import storage
 from privkernels.training import published
 from privkernels.training.trainer import Trainer
@@ -164,4 +165,22 @@ def test_only_that_very_config_and_code_are_trusted(cli, refusal, model):
     for change in ({"seed": 1}, {"model": "mlp", "teacher": model}):
         Path("r/config.json").write_text(json.dumps(settings | change))
         assert "--trust-code" in refusal("eval r")
+    assert not Path("ran").exists()
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        {"model_type": "theirs", "auto_map": {"AutoConfig": "net.Config"}},
+        {"attn_implementation": "somebody/kernel"},
+    ],
+)
+def test_code_that_a_hugging_face_folder_names_is_never_run(change):
+    from chatting import save_model
+
+    save_model("mine")
+    settings = Path("mine/config.json")
+    settings.write_text(json.dumps(json.loads(settings.read_text()) | change))
+    with mock.patch("builtins.input", return_value="y"), pytest.raises(ValueError, match="code"):
+        language.load("hf:mine")
     assert not Path("ran").exists()

@@ -67,7 +67,7 @@ def test_the_trainer_adds_the_noise_that_it_reports():
     nn.init.zeros_(model.weight)
     arrays = np.zeros((100, 3000)), np.arange(100) % 2  # so that the gradient is zero
     config = pk.DPSGDConfig(**QUICK, lr=1, momentum=0, schedule="constant", batch_size=10)
-    metrics = pk.train(config, model=model, data=arrays, test_data=arrays)
+    metrics = pk.train(config, model=model, data=arrays, test_data=(np.eye(2, 3000), [0, 1]))
     step = metrics["noise_multiplier"] * metrics["max_grad_norm"] / 10
     assert model.weight.std().item() == pytest.approx(step * metrics["steps"] ** 0.5, rel=0.05)
     assert "forward" not in vars(model)

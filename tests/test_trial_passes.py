@@ -120,3 +120,27 @@ def test_pdsgd_refuses_a_loss_that_initialises_the_model():
     with pytest.raises(pk.PrivacyError, match="writes into shift"):
         optimizer.step(lambda rows: F.cross_entropy(model(x[rows]), y[rows]))
     assert flat(model.state_dict().values()).abs().max() < MARK / 10
+
+
+@pytest.mark.parametrize("name", ["shift", "first"])
+@pytest.mark.parametrize("warm_up", [0, 3])
+def test_a_write_during_training_is_refused_and_undone(name, warm_up):
+    class Late(Keeping):
+        def forward(self, x):
+            if self.training:
+                self.calls += 1
+                if self.calls == warm_up + 1:
+                    getattr(self, name).data.copy_(x[0])
+            return self.head((x - self.shift).tanh())
+
+    (model := Late()).calls = 0
+    with pytest.raises(pk.PrivacyError):
+        pk.train(pk.DPSGDConfig(**QUICK | {"epochs": 9}), model=model, data=records())
+    assert flat(model.state_dict().values()).abs().max() < MARK / 10
+
+
+def test_state_that_follows_no_data_may_begin_to_change():
+    layer = nn.utils.parametrizations.spectral_norm(nn.Linear(3, 2))
+    before = flat(layer.buffers()).clone()
+    pk.train(pk.DPSGDConfig(**QUICK | {"epochs": 3, "lr": 1.0}), model=layer, data=records())
+    assert not torch.equal(flat(layer.buffers()), before)

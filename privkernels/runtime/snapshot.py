@@ -26,6 +26,8 @@ def _memory(tensor: Any) -> Tensor:
 
 
 def _same(a: Tensor, b: Tensor) -> bool:
+    if (a.shape, a.dtype, a.device) != (b.shape, b.dtype, b.device):
+        return False
     return torch.equal(a, b) or torch.allclose(a, b, rtol=0, atol=0, equal_nan=True)
 
 
@@ -34,17 +36,17 @@ class _Copy:
         self._tensor, self._memory = tensor, _memory(tensor)
         self._values = self._memory.clone()
 
-    def restore(self) -> bool:
-        """Whether it had changed."""
+    def holds(self, tensor: Tensor) -> bool:
+        return _same(_memory(tensor), self._values)
+
+    def restore(self) -> None:
         now, before = _memory(self._tensor), self._memory
         # FSDP2 may move a shard by itself.
         sharded = hasattr(self._tensor, "device_mesh")
-        moved = not sharded and (now.data_ptr(), now.shape) != (before.data_ptr(), before.shape)
-        if moved:
+        if not sharded and (now.data_ptr(), now.shape) != (before.data_ptr(), before.shape):
             self._tensor.data = now = before
-        if written := not _same(now, self._values):
+        if not _same(now, self._values):
             now.copy_(self._values)
-        return moved or written
 
 
 class _Sums:
@@ -53,13 +55,15 @@ class _Sums:
     def __init__(self, tensor: Tensor, name: str) -> None:
         self._tensor, self._name, self._sums = tensor, name, _memory(tensor).sum(-1)
 
-    def restore(self) -> bool:
-        if not _same(_memory(self._tensor).sum(-1), self._sums):
+    def holds(self, tensor: Tensor) -> bool:
+        return _same(_memory(tensor).sum(-1), self._sums)
+
+    def restore(self) -> None:
+        if not self.holds(self._tensor):
             raise ValueError(
                 f"the model's forward pass wrote into {self._name}, which may now hold records: "
                 "discard this model, and use one whose forward pass leaves its parameters alone"
             )
-        return False
 
 
 def _contents(container: Container) -> list[Any]:
@@ -99,21 +103,40 @@ def _has_values(tensor: Tensor) -> bool:
     return tensor.layout == torch.strided and not (tensor.is_meta or nn.parameter.is_lazy(tensor))
 
 
+def _saved_tensors(module: nn.Module) -> dict[str, Tensor]:
+    """As `state_dict` has them, whose hooks would take this for a save."""
+    return {
+        f"{path}.{name}".lstrip("."): tensor
+        for path, part in module.named_modules()
+        for name, tensor in (*part._parameters.items(), *part._buffers.items())
+        if tensor is not None
+        and name not in part._non_persistent_buffers_set
+        and _has_values(tensor)
+    }
+
+
 class Snapshot:
     """A model's parameters, buffers and attributes as they are now. That includes its mode."""
 
     @torch.no_grad()
     def __init__(self, module: nn.Module) -> None:
-        found = _reachable(module.modules())
+        self._module, found = module, _reachable(module.modules())
         names = {id(p): name for name, p in module.named_parameters()}
         tensors = [each for each in found if isinstance(each, Tensor) and _has_values(each)]
         self._containers = [(c, _contents(c)) for c in found if not isinstance(c, Tensor)]
-        self._buffers = [_Copy(tensor) for tensor in tensors if id(tensor) not in names]
-        self._parameters: dict[str, _Copy | _Sums] = {}
+        self._buffers = {id(each): _Copy(each) for each in tensors if id(each) not in names}
+        self._parameters: dict[int, _Copy | _Sums] = {}
         room = MOST_COPIED
         for p in sorted((each for each in tensors if id(each) in names), key=Tensor.numel):
             name, room = names[id(p)], room - _memory(p).nbytes
-            self._parameters[name] = _Copy(p) if room >= 0 else _Sums(p, name)
+            self._parameters[id(p)] = _Copy(p) if room >= 0 else _Sums(p, name)
+        copies = self._buffers | self._parameters
+        self._saved = {name: copies[id(tensor)] for name, tensor in _saved_tensors(module).items()}
+
+    def written(self) -> list[str]:
+        """The names in the model's `state_dict` that are new, or have other values."""
+        now, saved = _saved_tensors(self._module).items(), self._saved
+        return [name for name, tensor in now if name not in saved or not saved[name].holds(tensor)]
 
     @torch.no_grad()
     def restore_buffers(self) -> None:
@@ -122,14 +145,14 @@ class Snapshot:
             now = _contents(container)
             if len(now) != len(contents) or any(map(operator.is_not, now, contents)):
                 _refill(container, contents)
-        for copy in self._buffers:
+        for copy in self._buffers.values():
             copy.restore()
 
     @torch.no_grad()
-    def restore(self) -> list[str]:
-        """Everything. Returns the names of the parameters that had been written to."""
+    def restore(self) -> None:
         self.restore_buffers()
-        return [name for name, copy in self._parameters.items() if copy.restore()]
+        for copy in self._parameters.values():
+            copy.restore()
 
 
 @contextlib.contextmanager

@@ -89,5 +89,6 @@ class Captioning(VisionTask):
             found.figures |= caption_tests.zero_shot(self, pixels, scenes.y, sorted(CLASSES), "a")
         return found
 
-    def illustrate(self, page: Page) -> None:
+    def illustrate(self, public: Page, private: Page) -> None:
+        page = public if self.loader.pairs.generated else private
         page.pictures("Captions of held-out images", self.gallery)

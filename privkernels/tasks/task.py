@@ -116,8 +116,8 @@ class Task(ABC):
         """Records that it holds but cannot learn from."""
         return []
 
-    def illustrate(self, page: Page) -> None:  # noqa: B027
-        """With the examples themselves."""
+    def illustrate(self, public: Page, private: Page) -> None:  # noqa: B027
+        """Shows the examples themselves: on the public page only if they are generated."""
 
     def published(self) -> nn.Module:
         return self.module

@@ -14,8 +14,9 @@ from ..dp.errors import PrivacyError
 from ..dp.preparation import Preparation
 from ..runtime import paths
 from ..runtime.ranks import Ranks
+from ..tasks.language import MODEL
 from ..tasks.task import Task
-from .config import RunConfig
+from .config import FROM_PYTHON, RunConfig
 from .run_folder import RELEASED, RunFolder
 
 SOURCES = ("model", "init", "encoder", "language_model")  # the settings that name weights
@@ -32,6 +33,21 @@ def _folders(config: RunConfig) -> list[Path]:
     # Only init takes a bare folder, and the readers have made that absolute.
     found = (Path(paths.path_in(paths.located(name))) for name in names)
     return [path for path in found if path.is_absolute() and path.is_dir()]
+
+
+def _check_starts(config: RunConfig, folders: list[Path]) -> None:
+    """Weights count as public unless they are charged. A run's files can show that to be false."""
+    for run in (RunFolder(own.parent if own.name == MODEL else own) for own in folders):
+        metrics = run.read_json("metrics.json") if run.finished else {}
+        if "guarantee" not in metrics:  # as in another library's folder
+            continue
+        charged = metrics["private"] and not vars(config)["other_people"]
+        if not charged and run.read_config().get("data") == config.data != FROM_PYTHON:
+            raise PrivacyError(
+                f"{run.path} was trained on this same data, so its weights are not a public start: "
+                "go on from a private run, without --other-people, or from public weights",
+                section="budget",
+            )
 
 
 def begun_with(config: RunConfig, ranks: Ranks) -> dict[str, Any] | None:
@@ -52,8 +68,10 @@ def look_up(config: RunConfig, task: Task) -> Accountant:
     ledger.protect("row" if task.units is None else "person")
     if not (settings := begun_with(config, task.ranks)):
         options = {"other_people": vars(config)["other_people"], "ranks": task.ranks}
+        folders = _folders(config)
+        task.ranks.on_each(lambda: _check_starts(config, folders))
         for module in modules_of(task):
-            spending.look_up(ledger, module, folders=_folders(config), **options)
+            spending.look_up(ledger, module, folders=folders, **options)
     elif "earlier" in settings:
         ledger.load_state_dict(settings["earlier"])
     return ledger

@@ -1,5 +1,6 @@
 """The private rule: DP-SGD's step, for any task."""
 
+import contextlib
 import dataclasses
 import math
 from functools import cached_property, partial
@@ -10,6 +11,7 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+from .. import models
 from ..dp import ModuleValidator, planning, spending
 from ..dp.accounting import Accountant
 from ..dp.clipping import AutomaticClipping, FlatClipping
@@ -26,7 +28,8 @@ from ..ops.noise import NoiseStream
 from ..runtime.paths import without_folders
 from ..tasks.task import Batch, Task
 from . import inheritance
-from .config import PrivateConfig, RunConfig, chosen
+from .config import FROM_PYTHON, PrivateConfig, RunConfig, chosen
+from .guard import WriteGuard
 from .preparation import budget_of
 from .trainer import Objective, Rule, T, steps_per_epoch, total_steps
 
@@ -134,13 +137,16 @@ class Private(Rule[P, T]):
             accountant=Accountant(config.accountant),
             stream=self.stream,
         )
-        self._bins_name = self._mechanism.run if plan.correlation else None
+        self._name = self._name_from_key()
         self._sampler: Any = self._mechanism.sampler
         self._sampler.expected = task.size * self._sampler.rate  # the true count is secret
         self._private = DPOptimizer(
             optimizer, module, self._mechanism, loss_reduction="mean", other_people=True
         )
         self._sharded = is_sharded(module)
+        users_own = config.model == FROM_PYTHON or models.is_imported(config.model or "")
+        # FSDP2 itself swaps a model's parameters during a step.
+        self._guard = WriteGuard(task) if users_own and not self._sharded else None
         # The mechanism's own ledger has neither the preparation nor the steps before a resume.
         self.ledger: Accountant = self._new_ledger()
         for part in inheritance.modules_of(task):
@@ -157,11 +163,11 @@ class Private(Rule[P, T]):
             ledger.caveats.add("seeded")
         return ledger
 
-    @property
-    def _name(self) -> str:
-        """Public. A copy of the run that goes on with another key is another run."""
-        words = self.stream._child(f"name{self._generation}")._words(2)
-        return self._bins_name or words.tobytes().hex()
+    def _name_from_key(self) -> str:
+        """Public. A copy of the run that goes on with other noise and bins is another run."""
+        if self.plan.correlation:
+            return self._mechanism.run
+        return self.stream._child(f"name{self._generation}")._words(2).tobytes().hex()
 
     def charge(self, steps: int, *, scored: bool = False) -> None:
         """Before the weights take these steps, or the held-out units get their noised scores."""
@@ -173,10 +179,10 @@ class Private(Rule[P, T]):
         return self.plan.sigma
 
     def state_dict(self) -> dict[str, Any]:
-        if not self.plan.correlation:
-            return super().state_dict()
-        plan = {**self.plan.figures(), "steps": self.steps}
-        return super().state_dict() | {"plan": plan, "bins_name": self._bins_name}
+        plan = (
+            {"plan": {**self.plan.figures(), "steps": self.steps}} if self.plan.correlation else {}
+        )
+        return super().state_dict() | plan | {"name": self._name}
 
     def secrets(self) -> dict[str, Any]:
         return {"correlated": self._mechanism.secret()} if self.plan.correlation else {}
@@ -187,7 +193,7 @@ class Private(Rule[P, T]):
             self._mechanism.load_secret(state["correlated"])
         if self.plan.correlation:
             self.plan = Plan.of(state["plan"])
-            self._bins_name = state.get("bins_name") or self._mechanism.run
+        self._name = state.get("name") or self._name_from_key()  # the key may be gone
 
     def notices(self) -> list[str]:
         if self.epsilon(self.steps) == math.inf:
@@ -236,11 +242,13 @@ class Private(Rule[P, T]):
         def again(batch: Batch, positions: np.ndarray) -> Tensor:
             return next(objective.losses([batch.taking(positions)]))
 
-        with self.batches(index, rows, places, sampler.views) as batches:
+        guard = self._guard.step if self._guard and own else contextlib.nullcontext
+        with self.batches(index, rows, places, sampler.views) as batches, guard(batches):
             for piece, batch, loss in zip(pieces, batches, objective.losses(batches), strict=False):
                 piece.again, sampler.announced = partial(again, batch), piece
                 loss.backward()
                 total, seen = total + loss.detach() * len(piece.rows), seen + len(piece.rows)
+        self._name = self._name_from_key()
         self.charge(index + 1)
         self._private.step()
         self._average(index)
@@ -304,7 +312,7 @@ class Private(Rule[P, T]):
             "delta": self._delta,
             "attack_success": self._attack_success(),
             **self.plan.figures(),
-            **({"bins_name": self._bins_name} if self.plan.correlation else {}),
+            **({"bins_name": self._name} if self.plan.correlation else {}),
             "max_grad_norm": self.config.max_grad_norm,
             "accountant": self.config.accountant,
             **({"earlier_releases": [*map(list, before)]} if before else {}),

@@ -20,9 +20,9 @@ from ..dp import sharding
 from ..ops._dispatch import choose_device
 from ..runtime.ranks import Ranks
 from ..runtime.snapshot import unchanged
+from ..tasks.task import Scores
 from . import published, results, trust
 from .checkpoints import FREE_ON_RESUME, Checkpoints
-from .config import FROM_PYTHON
 from .finished import saved_values
 from .preparation import Prepared
 from .results import Results
@@ -115,6 +115,9 @@ class _Run(Generic[C, T]):
         self.method, self.trainer, self.setup, self.folder = method, trainer, setup, folder
         self.config, self.rule, self.ranks = setup.config, trainer.rule, setup.train.ranks
         self.step = self.lost = 0
+        # PD-SGD's ε has no room for scores, so those of records that it covers stay private.
+        bounded = self.config.method == "pdsgd" and self.rule.ledger is not None
+        self.withheld = setup.cut if bounded and not setup.is_public else ()
         self.curve: list[dict[str, float]] = []  # what may be published
         self.private_curve: list[dict[str, Any]] = []
         self.losses: list[Tensor] = []  # since the last evaluation
@@ -174,6 +177,7 @@ class _Run(Generic[C, T]):
         with unchanged(setup.train.module.eval()):  # a captioner's scores run it again
             public, exact = results.score(self.method, trainer, setup)
         self._keep_preparation()
+        public.scores |= {name: Scores({}) for name in self.withheld}
         known = setup.train.public
         metrics = {
             "method": self.config.method,
@@ -228,8 +232,9 @@ class _Run(Generic[C, T]):
         summary = (self.config.__doc__ or "").splitlines()[0]
         settings = published.public(self.settings)
         shown, hidden = runs.public(settings, summary, metrics, noised), runs.private(settings)
-        runs.scores(shown, {name: vars(own) for name, own in public.scores.items()}, noised)
-        if noised:
+        if "test" not in self.withheld:
+            runs.scores(shown, {name: vars(own) for name, own in public.scores.items()}, noised)
+        if noised or self.withheld:
             tasks = {k: dataclasses.replace(t, public=None) for k, t in self.setup.held_out.items()}
             folder.write_json("private/scores.json", exact.metrics(tasks))
             runs.scores(hidden, {name: vars(own) for name, own in exact.scores.items()}, [])
@@ -238,10 +243,7 @@ class _Run(Generic[C, T]):
             runs.search(shown, search)
         runs.curves(shown, self.curve)
         runs.curves(hidden, self.private_curve)
-        # A share that was cut from the data is as confidential as the rest.
-        apart = self.config.test_data not in (None, self.config.data)
-        apart |= self.config.test_data == FROM_PYTHON
-        test.illustrate(shown if apart or self.setup.is_public else hidden)
+        test.illustrate(shown, hidden)
         for part in self.trainer.parts:
             part.illustrate(shown, hidden)
             for name, content in part.private_files().items():
@@ -319,10 +321,11 @@ class _Run(Generic[C, T]):
         name = "validation" if "validation" in self.setup.held_out else "test"
         task = self.setup.held_out[name]
         scores = task.named(name, task.headline(self.method.outputs(self.config, task)))
+        secret = task.public or name in self.withheld
         self.curve.append(
-            {"epoch": epoch, **({} if task.public else scores), **figures, **self.rule.observed()}
+            {"epoch": epoch, **({} if secret else scores), **figures, **self.rule.observed()}
         )
-        if task.public:
+        if secret:
             self.private_curve[-1] |= {
                 k: v if math.isfinite(v) else None for k, v in scores.items()
             }

@@ -30,7 +30,7 @@ def train(out, key=None, **changes):
     config = pk.DPSGDConfig(**settings | changes, noise_multiplier=1.0, accountant="rdp", out=out)
     urandom = os.urandom
     with mock.patch("os.urandom", lambda size: key * size if key and size == 32 else urandom(size)):
-        return pk.train(config, data=data, test_data=data)
+        return pk.train(config, data=data, test_data=(data[0] + 0.1, labels))
 
 
 def measure(owner, name):

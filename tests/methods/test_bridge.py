@@ -43,9 +43,9 @@ def _files(scratch):
 @pytest.mark.parametrize("rank", [0, 2])
 def test_a_step_is_the_clipped_sum_over_single_images(rank):
     config = pk.DPCapConfig(
-        **MODELS, data="a.csv", test_data="a.csv", schema="s.json", lora_rank=rank, steps=1, lr=1,
-        batch_size=60, noise_multiplier=1e-9, optimizer="sgd", weight_decay=0, max_grad_norm=0.01,
-        accountant="rdp", noise_seed=0, workers=0,
+        **MODELS, data="a.csv", test_data="scenes:2", schema="s.json", lora_rank=rank, steps=1,
+        lr=1, batch_size=60, noise_multiplier=1e-9, optimizer="sgd", weight_decay=0,
+        max_grad_norm=0.01, accountant="rdp", noise_seed=0, workers=0,
     )  # fmt: skip
     setup = prepare(config)
     task, model = setup.train, setup.train.model.double()

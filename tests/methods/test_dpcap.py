@@ -73,7 +73,8 @@ def test_a_step_is_the_clipped_sum_over_single_images(kind):
     config = kind(
         **recipe, optimizer="sgd", lr=1, weight_decay=0, max_grad_norm=0.05, schema="s.json"
     )
-    setup = prepare(config, Given(data=Data(scenes), test_data=Data(scenes[:2])))
+    others = [Scenes(2, "test").get(row, 32)[:2] for row in range(2)]
+    setup = prepare(config, Given(data=Data(scenes), test_data=others))
     task, model = setup.train, setup.train.model.double()
     words = pk.NoiseStream(0)._child("augmentation and dropout 0")._words(7)[1:]
     expected = flat(model.parameters()).detach()

@@ -29,7 +29,7 @@ def test_replacing_a_record_replaces_at_most_one_training_record(values, other):
 @pytest.mark.parametrize("apart", [False, True])
 def test_no_replacement_changes_the_size_or_the_settings(scratch, apart):
     rows = [f"{i / 7:.3f},{'ab'[i % 2]}" for i in range(59)]
-    Path("test.csv").write_text("\n".join(["x,label", *rows[:9]]))
+    Path("test.csv").write_text("\n".join(["x,label", *(f"-1{row}" for row in rows[:9])]))
     published = []
     for number, last in enumerate(["9.5,a", "3.1,b", "7.7,a", "1.5,", "1,2,3,a"]):
         Path("a.csv").write_text("\n".join(["x,label", last, *rows]))
@@ -41,6 +41,9 @@ def test_no_replacement_changes_the_size_or_the_settings(scratch, apart):
     assert all(own == published[0] for own in published)
     assert published[0][0][0] == (60 if apart else 48)
     assert pk.audit_deniability("r4")["verified"]
+    assert ("test_accuracy" in metrics) == apart  # an exact score of held-out records has no ε
+    assert ("accuracy" in Path("r4/report.html").read_text()) == apart
+    assert apart or "test_accuracy" in Path("r4/private/scores.json").read_text()
 
 
 def test_a_split_by_chance_has_no_epsilon(scratch):

@@ -13,7 +13,6 @@ from ...models.pretrained import require
 from ...models.vision import MEAN, STD, quietened
 from ...runtime.ranks import ALONE, Ranks
 from ...training.captioned import Captioned
-from ...training.config import FROM_PYTHON
 from ...training.finished import OpenedRun
 from ...training.setup import Given, prepare
 from . import PrivateVisionConfig, SyntheticConfig
@@ -121,11 +120,6 @@ def stored(config: PrivateVisionConfig, model: Any) -> Weights:
         raise ValueError(
             f"init must be a synthetic, dpcap or vip run of the model {config.model}, but "
             f"{config.init} is a {earlier.method} run of {earlier.model}"
-        )
-    charged = run.ledger() is not None and not config.other_people
-    if earlier.data == config.data != FROM_PYTHON and not config.no_privacy and not charged:
-        raise ValueError(
-            f"{config.init} was trained on this same data, so its weights are not a public start"
         )
     weights = run.folder.read_weights()
     if getattr(earlier, "decoder", earlier.method) != config.method:

@@ -55,7 +55,8 @@ class Gradients:
 
     def check_parameters(self) -> None:
         """Refuses a loss that has written into them, and undoes that."""
-        if written := self._snapshot.restore():
+        if written := self._snapshot.written():  # the buffers have been restored
+            self._snapshot.restore()
             raise PrivacyError(
                 f"the forward pass writes into {written[0]}, which would take in data without "
                 "noise: initialise the model on public data first, and leave out max_norm",

@@ -139,13 +139,12 @@ class PlausiblyDeniable(Rule[PDSGDConfig, Classify]):
             epsilon = math.ceil(self._bound["epsilon"] * 1000) / 1000
             return (
                 f"Differential privacy with ε = {epsilon}, δ = {config.delta:g} over all "
-                f"{self.steps} attempts, for replacing one training record by another that is "
-                "trained on too. "
+                f"{self.steps} attempts, for replacing one record by another. "
                 + ("A bound this large protects nothing in practice. " if epsilon > 20 else "")
                 + "The number of records and the set of labels count as public. Empty rows, "
-                "comments, repeated headers and files that are no images are not records. Held-out "
-                "data, a refusal of the data and the run's timing are not protected, and trying "
-                "several settings spends more."
+                "comments, repeated headers and files that are no images are not records. Test "
+                "data that was given apart, a refusal of the data and the run's timing are not "
+                "protected, and trying several settings spends more."
             )
         text = f"No differential privacy: {self._no_bound}."
         if config.threshold == 1 or config.threshold_epsilon or config.sketch_rank:
