@@ -46,12 +46,21 @@ def _beyond_chance(train: np.ndarray, test: np.ndarray) -> bool:
     return exceeds(distinct, repeated) and exceeds(distinct[counts == 1], twice)
 
 
+def _is_subset(train: np.ndarray, test: np.ndarray) -> bool:
+    """New records that meet many of the rarest training records would bring some of their own."""
+    distinct, counts = np.unique(train, return_counts=True)
+    once, twice = np.count_nonzero(counts == 1), np.count_nonzero(counts == 2)
+    met = np.count_nonzero(np.isin(distinct[counts == 1], test))
+    return bool(min(met, met * once / (2 * twice + 1)) > 20 and np.isin(test, train).all())
+
+
 def refuse_shared_records(train: np.ndarray, test: np.ndarray, *, images: bool) -> None:
     """From the digests of their contents. Two images are equal by chance only if they are blank, so
     each counts once."""
     same = len(train) == len(test) and np.array_equal(np.sort(train), np.sort(test))
     compared = (np.unique(train), np.unique(test)) if images else (train, test)
-    if same or _is_slice(test, train) or _is_slice(train, test) or _beyond_chance(*compared):
+    within = _is_slice(test, train) or _is_slice(train, test) or _is_subset(train, test)
+    if same or within or _beyond_chance(*compared):
         raise ValueError(
             f"{np.count_nonzero(np.isin(test, train))} of the {len(test)} test records are in the "
             f"training data too. {NOT_APART.format('records')}"

@@ -208,6 +208,13 @@ def test_rows_that_are_equal_by_chance_are_no_overlap(values):
             overlap.refuse_shared_records(train, copy, images=False)
 
 
+def test_a_sample_of_rows_that_mostly_repeat():
+    rows = np.random.default_rng(0).zipf(2, 60_000).astype(np.uint64)
+    overlap.refuse_shared_records(rows[:40_000], rows[40_000:], images=False)
+    with pytest.raises(ValueError, match="in the training data too"):
+        overlap.refuse_shared_records(rows, rows[::4], images=False)
+
+
 def test_oversampled_records():
     rows = np.r_[ROWS, np.tile(ROWS[:100], 4)]
     for data in (FRAME.assign(c=X[:, 2], d=X[:, 3]).iloc[rows], (X[rows], Y[rows])):
