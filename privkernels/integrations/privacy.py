@@ -63,3 +63,8 @@ class Privacy:
             raise ValueError("rows_per_unit needs unit: the column that says whose a row is")
         check.one_of("noise", self.noise, NOISES)
         accountant_name(self.accountant)
+
+    def published(self) -> dict[str, object]:
+        """The settings that go into privacy.json."""
+        names = "delta", "rows_per_unit", "max_grad_norm", "accountant"
+        return {"unit": self.unit or "row", **{name: getattr(self, name) for name in names}}

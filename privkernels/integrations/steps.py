@@ -16,6 +16,7 @@ from ..dp import PrivacyEngine, PrivacyError, accounting, composition, planning,
 from ..dp.correlation import Plan
 from ..dp.loader import PrivateLoader, options_of, refuse_seeded
 from ..dp.sampling import PoissonSampler, Units
+from ..dp.spending.pretrained import wrap_saving
 from ..dp.stand_in import to_standard_module
 from ..ops.noise import NoiseStream
 from ..runtime.ranks import Ranks
@@ -130,6 +131,7 @@ class PrivateSteps:
             trust_loop=privacy.trust_loop,
             _plan=plan,
         )
+        wrap_saving(module, privacy.published())
         if goes_on:
             self._optimizer._mechanism.resume({"position": position})
         self.engine._delta, sampler = privacy.delta, loader._sampler

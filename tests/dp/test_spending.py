@@ -131,6 +131,15 @@ def test_a_pickle_needs_no_privkernels():
     assert steps(loaded(reloaded(model).state_dict(), reloaded(model))) == 3
 
 
+@pytest.mark.filterwarnings("ignore:.*torch.jit", "error::torch.jit.TracerWarning")
+def test_a_trained_model_can_be_exported():
+    model, x = trained(), torch.randn(2, 6)
+    for exported in (torch.export.export(model, (x,)).module(), torch.jit.trace(model, x)):
+        with torch.no_grad():
+            assert torch.equal(exported(x), model(x))
+        assert steps(loaded(exported.state_dict())) == 3
+
+
 def test_the_index_stays_small_under_a_save_in_every_step(monkeypatch):
     rare = copy.deepcopy(trained().state_dict())
     monkeypatch.setattr(modules, "FULL_SAVES", 0)

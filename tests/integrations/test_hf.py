@@ -23,8 +23,7 @@ from oracle import flat, relative_error
 from torch.utils.data import DataLoader
 
 import privkernels as pk
-from privkernels.dp.spending import files
-from privkernels.integrations import records
+from privkernels.dp.spending import files, publishing
 from privkernels.integrations.hf import known, settings
 
 pytestmark = [
@@ -307,7 +306,7 @@ def test_a_save_that_is_cut_short(monkeypatch):
     with pytest.warns(UserWarning, match="3 other steps"):
         own.train()
     with monkeypatch.context() as patch:
-        patch.setattr(records, "write_statement", mock.Mock(side_effect=KeyboardInterrupt))
+        patch.setattr(publishing, "write_statement", mock.Mock(side_effect=KeyboardInterrupt))
         patch.setattr(files, "write_to_configs", mock.Mock())
         for folder in ("old", "new"):
             with pytest.raises(KeyboardInterrupt):
@@ -356,6 +355,39 @@ def test_scores_on_the_training_people_are_refused(unit, call):
         getattr(own, call)(tiny.records(2) if unit else own.train_dataset[:2])
     with pytest.raises(pk.PrivacyError, match="shares rows"):
         trainer(data=own.train_dataset, more={"eval_dataset": {"a": own.train_dataset}})
+
+
+def test_a_subclass_that_also_scores_the_training_data_is_refused():
+    class Both(hf.Trainer):
+        def evaluate(self, *_, **__):
+            return super().evaluate(self.train_dataset, metric_key_prefix="train")
+
+    with pytest.raises(pk.PrivacyError, match="shares rows"):
+        trainer(kind=Both).evaluate()
+
+
+def test_a_model_from_your_own_loop_and_dpos_reference_are_charged(monkeypatch):
+    data = [{"input_ids": torch.tensor([2, 3, 4]), "labels": torch.tensor([2, 3, 4])}] * 4
+    model, optimizer, loader = pk.PrivacyEngine().make_private(
+        module=(model := tiny.model()),
+        optimizer=torch.optim.SGD(model.parameters(), 0.5),
+        data_loader=DataLoader(data, 4),
+        noise_multiplier=1.0,
+        max_grad_norm=1.0,
+    )
+    model(**next(iter(loader))).loss.backward()
+    optimizer.step()
+    model.save_pretrained("own")
+    monkeypatch.setenv("XDG_STATE_HOME", "another-machine")
+    own = pk.private(trl.DPOTrainer)(
+        tiny.model(),
+        hf.LlamaForCausalLM.from_pretrained("own"),
+        args=tiny.arguments(trl.DPOConfig),
+        train_dataset=tiny.texts(),
+        processing_class=tiny.tokenizer(),
+        privacy=NOISY,
+    )
+    assert len(own.privacy_engine.accountant) == 1
 
 
 def test_ids_that_are_missing_or_spelt_in_two_ways():

@@ -61,5 +61,5 @@ def _look_here(ledger: Accountant, module: nn.Module, folders: Iterable[Path]) -
         if (folder / files.STATEMENT).is_file():
             files.charge(ledger, files.read_record(folder)["ledger"], [folder, folder.parent])
         # A run of our trainers, or its model/, which had no record up to version 0.3.0.
-        elif state := ledger_of(folder.parent if folder.name == "model" else folder):
-            ledger.load_state_dict(state)
+        elif stored := ledger_of(folder.parent if folder.name == "model" else folder):
+            ledger.load_state_dict(stored)

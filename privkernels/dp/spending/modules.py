@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from ..accounting import Accountant
@@ -63,6 +64,8 @@ class _Record:
 
     def __call__(self, module: nn.Module, prefix: str, keep_vars: bool) -> None:
         """torch calls the outermost module's first, and then each part's."""
+        if torch.compiler.is_compiling() or torch.jit.is_tracing():
+            return  # the tensors are stand-ins
         if not (prefix and self.just_noted):
             note(module)
             for inner in filter(None, map(_record, module.modules())):

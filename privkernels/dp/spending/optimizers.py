@@ -14,6 +14,7 @@ from ..mechanism import Mechanism
 from .files import SPENT
 from .lookup import look_up
 from .modules import attach
+from .pretrained import wrap_saving
 
 # The ledger under which each wrapped optimizer last took a step.
 _LEDGERS: "weakref.WeakKeyDictionary[Optimizer, Accountant]" = weakref.WeakKeyDictionary()
@@ -47,6 +48,7 @@ def follow(accountant: Accountant, module: nn.Module, optimizer: Optimizer) -> N
     """From now on the module and the optimizer carry this ledger."""
     _LEDGERS[inner := innermost(optimizer)] = accountant
     attach(accountant, module, other_people=inner in _ON_OTHER_PEOPLE)
+    wrap_saving(module, {"accountant": accountant._mechanism})
 
 
 def keep_in_state(optimizer: Optimizer, resumed: Callable[[dict[str, Any]], None]) -> None:

@@ -1,6 +1,7 @@
-"""Refuses the training arguments under which the guarantee is not known to hold."""
+"""The training arguments: which are known to keep the guarantee, and what of them is published."""
 
 import dataclasses
+from pathlib import Path
 from typing import Any
 
 from ...dp import PrivacyError
@@ -90,3 +91,19 @@ def check_trainer(trainer: Any) -> None:
         refuse("padding_free", JOINS)
     if getattr(trainer, "aux_loss_enabled", False):
         refuse("router_aux_loss_coef", "balances the experts over the whole batch")
+
+
+class _LocalPath(str):
+    """An argument that `training_args.bin` keeps by its last part alone."""
+
+    def __reduce__(self) -> tuple[type[str], tuple[str]]:
+        return str, (Path(self).name,)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "_LocalPath":
+        return self
+
+
+def hide_paths(args: Any) -> None:
+    for name, value in vars(args).items():
+        if isinstance(value, str | Path) and Path(value).is_absolute():
+            vars(args)[name] = _LocalPath(value)

@@ -16,12 +16,11 @@ from transformers.trainer_utils import get_last_checkpoint
 
 from ...dp import PrivacyEngine, PrivacyError, spending
 from ...dp.sharding import local
-from ...dp.spending import files
-from .. import records
+from ...dp.spending import files, publishing
 from ..overlap import refuse_overlap
 from ..privacy import Privacy
 from ..steps import PrivateSteps, with_rows
-from . import publishing, settings
+from . import settings
 
 HOOKS = (
     "get_batch_samples", "get_resumed_dataloader", "training_step", "floating_point_ops",
@@ -72,7 +71,7 @@ class PrivateTrainer(_Base):
         # Each unit is clipped already, and clipping the noised mean would only shorten the step.
         self.args: Any = copy.copy(self.args)
         self.args.max_grad_norm = 0.0
-        publishing.hide_paths_in_arguments(self.args)
+        settings.hide_paths(self.args)
         settings.check_trainer(self)
         self.callback_handler.callbacks.insert(0, _Events(self))
         self._given = options.get("train_dataset")  # as it was before TRL prepared it
@@ -88,7 +87,10 @@ class PrivateTrainer(_Base):
     def _look_up(self) -> None:
         ledger = self.privacy_engine.accountant
         ledger.protect("person" if self.privacy.unit else "row")
-        spending.look_up(ledger, self.model, other_people=self.privacy.other_people)
+        # DPO learns from its reference's answers too.
+        for model in (self.model, getattr(self, "ref_model", None)):
+            if model is not None:
+                spending.look_up(ledger, model, other_people=self.privacy.other_people)
 
     def _check_unit(self, folder: Path) -> None:
         """A ledger tells rows from people, but not patients from households."""
@@ -162,7 +164,6 @@ class PrivateTrainer(_Base):
         self._running = True
         if self.args.should_save:
             self.privacy_engine.accountant.journal = Path(self.args.output_dir).absolute()
-        publishing.wrap_saving(self.model, self.privacy)
 
     def training_step(self, model: nn.Module, inputs: Any, *_: Any, **__: Any) -> Tensor:
         if not (self._running and self._steps):
@@ -192,11 +193,19 @@ class PrivateTrainer(_Base):
                 refuse_overlap([*given, self.train_dataset], dataset, self.privacy.unit)
                 self._apart = [*self._apart[-15:], (self.train_dataset, dataset)]
 
-    def predict(self, test_dataset: Any, *arguments: Any, **options: Any) -> Any:
+    def get_eval_dataloader(self, eval_dataset: Any = None) -> Any:
+        """A subclass's `evaluate` may hand its parent other data than it was given."""
+        self._check_apart(self.eval_dataset if eval_dataset is None else eval_dataset)
+        return super().get_eval_dataloader(eval_dataset)
+
+    def get_test_dataloader(self, test_dataset: Any) -> Any:
         self._check_apart(test_dataset)
+        return super().get_test_dataloader(test_dataset)
+
+    def predict(self, *arguments: Any, **options: Any) -> Any:
         self._note_seen()
         try:
-            return super().predict(test_dataset, *arguments, **options)
+            return super().predict(*arguments, **options)
         finally:
             for figures in getattr(self, "_metrics", {}).values():
                 figures.clear()  # or TRL would add them to its next log
@@ -241,7 +250,7 @@ class PrivateTrainer(_Base):
             files.announce(folder, ledger)
         super().save_model(output_dir, _internal_call=True)
         if writes:
-            records.write_statement(folder, ledger, self.privacy)
+            publishing.write_statement(folder, ledger, self.privacy.published())
         self._hide_paths(folder)
         if self.args.push_to_hub and not _internal_call:
             self.push_to_hub(commit_message="Model save", revision=self.args.hub_revision)
@@ -249,14 +258,14 @@ class PrivateTrainer(_Base):
     def create_model_card(self, *arguments: Any, **options: Any) -> None:
         super().create_model_card(*arguments, **options)
         if self.args.should_save:
-            records.add_to_card(Path(self.args.output_dir))
+            publishing.add_to_card(Path(self.args.output_dir))
         self._hide_paths(Path(self.args.output_dir))
 
     def _hide_paths(self, folder: Path) -> None:
         pushed = self.args.push_to_hub or self._pushing
         if self.args.should_save:
             publishing.hide_paths(
-                folder, self.model, publishing.PUSHED if pushed else (records.CARD,)
+                folder, self.model, publishing.PUSHED if pushed else (publishing.CARD,)
             )
 
     def push_to_hub(self, *arguments: Any, **options: Any) -> Any:
@@ -277,4 +286,4 @@ class PrivateTrainer(_Base):
         """Transformers is about to copy a checkpoint's weights to `output_dir`, and push that."""
         if self._offered:
             shutil.copy(self._offered / files.STATEMENT, self.args.output_dir)
-            records.add_to_card(Path(self.args.output_dir))
+            publishing.add_to_card(Path(self.args.output_dir))
