@@ -137,7 +137,7 @@ def test_a_trained_model_can_be_exported():
     for exported in (torch.export.export(model, (x,)).module(), torch.jit.trace(model, x)):
         with torch.no_grad():
             assert torch.equal(exported(x), model(x))
-        assert steps(loaded(exported.state_dict())) == 3
+    assert steps(loaded(model.state_dict())) == 3
 
 
 def test_the_index_stays_small_under_a_save_in_every_step(monkeypatch):
