@@ -7,7 +7,7 @@ import os
 import warnings
 import weakref
 from collections import Counter
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, MutableMapping
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -84,6 +84,8 @@ class Accountant:
         self.unit: str | None = None  # "row" or "person"
         self.caveats: set[str] = set()
         self.optimizers: weakref.WeakSet[Any] = weakref.WeakSet()  # those that spend from it
+        # The models that carry it, each with what to call on it when ε is asked for.
+        self.carriers: MutableMapping[Any, Callable[[Any], None]] = weakref.WeakKeyDictionary()
         # Each ledger signs its own steps, so that a state loaded twice is not charged twice, and
         # two runs from one checkpoint are both charged.
         self.name = os.urandom(8).hex()
@@ -183,6 +185,8 @@ class Accountant:
 
     def get_epsilon(self, delta: float) -> float:
         self.check_models()
+        for model, note in list(self.carriers.items()):
+            note(model)
         if self.prepared:
             return self.epsilon_with((), (), checked_delta("delta", delta))
         history, releases = self.parts()
@@ -313,7 +317,8 @@ class Accountant:
         """A copy signs its own steps."""
         changing = "history", "caveats", "runs", "prepared"
         own = copy.deepcopy({name: vars(self)[name] for name in changing})
-        kept = {k: value for k, value in vars(self).items() if k not in ("optimizers", "journal")}
+        local = "optimizers", "carriers", "journal"
+        kept = {name: value for name, value in vars(self).items() if name not in local}
         return {**kept, **own, "_inherited": self._signed(), "name": os.urandom(8).hex()}
 
     def __setstate__(self, state: dict[str, Any]) -> None:

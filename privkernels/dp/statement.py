@@ -92,8 +92,8 @@ def statement(accountant: Accountant, delta: float) -> str:
     assumptions = [
         f"The number{' of rows is' if unit == 'row' else 's of rows and units are'} public, as are "
         "the settings, any preprocessing and any evaluation data.",
-        "ε includes the earlier private runs that these weights have behind them. The initial "
-        "weights of the first count as public."
+        "ε includes the earlier private runs of which a record was found. Apart from those, the "
+        "initial weights count as public."
         if accountant.has_inherited()
         else "No record of earlier private steps was used, so the initial weights count as public.",
         "Nothing else that the loop computes from the data is shown or acted on: no loss, no batch "

@@ -59,6 +59,7 @@ ROUTES = {
     "deepcopy": copy.deepcopy,
     "pickle": reloaded,
     "a copy of a pickle": lambda m: copy.deepcopy(reloaded(m)),
+    "a pickle's state_dict": lambda m: loaded(reloaded(m).state_dict()),
     "state_dict": lambda m: loaded(m.state_dict()),
     "a copy's state_dict": lambda m: loaded(copy.deepcopy(m).state_dict()),
     "safetensors": lambda m: loaded(safetensors.torch.load(safetensors.torch.save(m.state_dict()))),
@@ -86,6 +87,13 @@ def test_weights_that_are_loaded_after_make_private():
     for _ in range(2):
         made[0].load_state_dict(state)
     assert len(engine.accountant) == 3
+
+
+def test_weights_that_are_saved_without_a_state_dict():
+    engine, made = start(mlp())
+    epoch(*made)
+    engine.get_epsilon(1e-5)
+    assert steps(loaded(dict(made[0].named_parameters()))) == 3
 
 
 def test_other_people():

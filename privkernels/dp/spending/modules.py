@@ -46,6 +46,9 @@ class _Record:
         counts = (self.trained and not self.is_copy) or any(moves)
         return (*self.earlier, self.ledger) if counts else self.earlier
 
+    def digests(self) -> set[bytes]:
+        return {digest for now, start in self.samples() for digest in marks.to_keep(now, start)}
+
     def __deepcopy__(self, memo: dict[int, Any]) -> "_Record":
         so_far = [copy.deepcopy(self.ledger, memo)] if self.trained and not self.is_copy else []
         return replace(
@@ -59,6 +62,7 @@ class _Record:
     def __reduce__(self) -> tuple[Any, ...]:
         """As a hook that holds the ledgers and does nothing, so that a pickled model loads without
         privkernels."""
+        _add_to_index(self.digests(), self.ledger, frequent=False)
         states = json.dumps([ledger.state_dict() for ledger in self.ledgers()])
         return functools.partial, ("".format, states)
 
@@ -126,6 +130,7 @@ def attach(ledger: Accountant, module: nn.Module, *, other_people: bool = False)
     Call `look_up` first. Unless `other_people`, weights that are loaded later are looked up too.
     """
     note(module)  # the steps of an earlier run, while it is still known where they started
+    ledger.carriers[module] = _note_ends
     for part in module.modules():
         trained = any(p.requires_grad for p in part.parameters())
         record, start = _record(part), _samples(part._parameters)
@@ -159,8 +164,20 @@ def note(module: nn.Module) -> None:
         _SAVES[ledger] = _SAVES.get(ledger, 0) + 1
         frequent = _SAVES[ledger] > FULL_SAVES
         digests = _at_ends(parts, _digests) if frequent else set().union(*map(_digests, parts))
-        if digests := digests | _at_ends(parts, _digests_once_merged):
-            index.add(digests, index.Save(ledger.state_dict(), ledger.journal), frequent=frequent)
+        _add_to_index(digests | _at_ends(parts, _digests_once_merged), ledger, frequent=frequent)
+
+
+def _note_ends(module: nn.Module) -> None:
+    """For weights that are saved with no `state_dict()`, as from `named_parameters()`. A program
+    that does so has usually just asked for their ε."""
+    if record := _record(module):
+        parts = [p for p in module.modules() if (own := _record(p)) and own.ledger is record.ledger]
+        _add_to_index(_at_ends(parts, _digests), record.ledger, frequent=True)
+
+
+def _add_to_index(digests: set[bytes], ledger: Accountant, *, frequent: bool) -> None:
+    if digests and ledger.has_spent():
+        index.add(digests, index.Save(ledger.state_dict(), ledger.journal), frequent=frequent)
 
 
 def _at_ends(parts: list[nn.Module], digests: Callable[[nn.Module], set[bytes]]) -> set[bytes]:
@@ -171,8 +188,7 @@ def _at_ends(parts: list[nn.Module], digests: Callable[[nn.Module], set[bytes]])
 
 def _digests(module: nn.Module) -> set[bytes]:
     record = _record(module)
-    pairs = record.samples() if record else ()
-    return {digest for now, start in pairs for digest in marks.to_keep(now, start)}
+    return record.digests() if record else set()
 
 
 def _digests_once_merged(module: nn.Module) -> set[bytes]:
