@@ -41,7 +41,7 @@ def sources(name: str) -> list[str]:
     if where.endswith(".py"):
         return [str(Path(where).absolute())]
     found, (top, *rest) = [], where.split(".")
-    if top == "__main__":  # a notebook has no file
+    if top in sys.modules and not sys.modules[top].__spec__:  # a script, or a notebook's cells
         return [getattr(sys.modules[top], "__file__", top)]
     with _searching(where):
         importlib.invalidate_caches()

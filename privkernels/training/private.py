@@ -22,13 +22,12 @@ from ..dp.optimizer import DPOptimizer, is_sharded
 from ..dp.preparation import Preparation, mu_for_scores, total_epsilon
 from ..dp.sampling import PoissonSampler, Units, ranges
 from ..dp.stand_in import to_standard_module
-from ..dp.statement import CAVEATS, rounded_up
 from ..dp.statistics import NoisedStatistics
 from ..ops.noise import NoiseStream
-from ..runtime.paths import without_folders
 from ..tasks.task import Batch, Task
 from . import inheritance
 from .config import FROM_PYTHON, PrivateConfig, RunConfig, chosen
+from .guarantee import guarantee
 from .guard import WriteGuard
 from .preparation import budget_of
 from .trainer import Objective, Rule, T, steps_per_epoch, total_steps
@@ -171,7 +170,7 @@ class Private(Rule[P, T]):
 
     def charge(self, steps: int, *, scored: bool = False) -> None:
         """Before the weights take these steps, or the held-out units get their noised scores."""
-        self._scores = self.mu_for_scores() if scored else 0.0
+        self._scores = self.mu_for_scores if scored else 0.0
         self.ledger.charge_run(self._name, self.plan, steps, self._spent, self._scores)
 
     @property
@@ -277,11 +276,8 @@ class Private(Rule[P, T]):
             return ledger.get_epsilon(self._delta)
         return total_epsilon(self._spent, self.plan, steps, self._delta, self.config.accountant)
 
-    def mu_for_scores(self) -> float:
-        return self._mu_for_scores
-
     @cached_property
-    def _mu_for_scores(self) -> float:
+    def mu_for_scores(self) -> float:
         prepared, epsilon = _prepared(self.task), self.epsilon(self.steps)
         if self._earlier is None:
             return mu_for_scores(prepared, epsilon, self._delta)
@@ -324,58 +320,8 @@ class Private(Rule[P, T]):
         return {"private": "seeded" not in self.ledger.caveats, **figures}
 
     def guarantee(self) -> str:
-        config = self.config
-        budget = f"ε = {rounded_up(self.epsilon(self.steps), 3)}, δ = {self._delta:g}"
-        if self._shrink > 1:
-            return (
-                "None. This run is not private: it is a TAN simulation, with the batch and the "
-                f"noise of a private run divided by {self._shrink:g}."
-            )
-        if "seeded" in self.ledger.caveats:
-            whose = "its noise" if self.stream.seeded else "the noise in its initial weights"
-            return (
-                f"None. This run is not private: {whose} came from --noise-seed, and whoever "
-                f"knows the seed can remove it. With secret noise it would have had {budget}."
-            )
-        name = getattr(config, "unit", None) or "unit"
-        unit = config.record if self.task.units is None else f"all the records of one {name}"
-        sentences = [f"Differential privacy with {budget}, for adding or removing {unit}."]
-        if self.task.public:
-            sentences.append(
-                "That includes the counts, labels and ranges that were learnt, and the scores on "
-                "any share that the run held out. The header and the schema count as public, and "
-                "test data that was given apart is not protected. Nor is a refusal of the data."
-            )
-        else:
-            sentences.append(
-                "The number of records and the set of labels count as public, and held-out data is "
-                "not protected."
-            )
-        if self.task.search:
-            sentences.append("The search for the learning rate is paid for.")
-        sentences += [
-            *self._about_initial_weights(),
-            "Trying several settings on the same data spends more.",
-        ]
-        return " ".join(sentences)
-
-    def _about_initial_weights(self) -> list[str]:
-        settings = vars(self.config)
-        sources = [settings.get(name) for name in ("init", "encoder", "language_model")]
-        names = [
-            without_folders(own) for own in sources if own and own not in ("synthetic", "random")
-        ]
-        weights = "The initial weights" + (f" from {' and '.join(names)}" if names else "")
-        if self.config.other_people:
-            return [f"{weights} count as public, on the word that they learnt from other people."]
-        if self._earlier is None:
-            return [f"{weights}, and all they reveal, count as public."]
-        caveats = [text for name, text in CAVEATS.items() if name in self._earlier.caveats]
-        return [
-            f"{weights} had taken {len(self._earlier):,} private steps, which ε includes. "
-            "Whatever else they reveal counts as public.",
-            *(["Of those steps, their own statement says:", *caveats] if caveats else []),
-        ]
+        seeded = "seeded" in self.ledger.caveats
+        return guarantee(self.config, self.task, self.epsilon(self.steps), seeded=seeded)
 
     def close(self) -> None:
         to_standard_module(self.task.module)

@@ -51,7 +51,7 @@ def score(
     def statistics_for(task: Task) -> Statistics:
         if task.public is None or not isinstance(rule, Private):
             return EXACT
-        return NoisedStatistics(rule.mu_for_scores(), 0, stream)
+        return NoisedStatistics(rule.mu_for_scores, 0, stream)
 
     asked = {name: statistics_for(task) for name, task in setup.held_out.items()}
     if isinstance(rule, Private):

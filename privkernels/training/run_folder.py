@@ -155,7 +155,10 @@ class RunFolder:
 
     def _paths(self) -> dict[str, str]:
         if (self.path / PATHS).exists():
-            return self.read_json(PATHS)
+            found = self.read_json(PATHS)
+            if not isinstance(found, dict) or not all(isinstance(v, str) for v in found.values()):
+                raise ValueError(f"{self.path / PATHS} is damaged: delete it")
+            return found
         if self.finished and (record := self._machine_record()).exists():
             return json.loads(record.read_bytes())
         return {}

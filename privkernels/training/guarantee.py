@@ -1,0 +1,56 @@
+"""A DP-SGD run's guarantee, in plain words."""
+
+from ..dp.statement import CAVEATS, rounded_up
+from ..runtime.paths import without_folders
+from ..tasks.task import Task
+from .config import PrivateConfig
+
+
+def guarantee(config: PrivateConfig, task: Task, epsilon: float, *, seeded: bool) -> str:
+    """`seeded` says that this run's noise came from a seed, or that of its initial weights."""
+    budget = f"ε = {rounded_up(epsilon, 3)}, δ = {config.delta:g}"
+    if (shrink := getattr(config, "simulate", 1.0)) > 1:
+        return (
+            "None. This run is not private: it is a TAN simulation, with the batch and the noise "
+            f"of a private run divided by {shrink:g}."
+        )
+    if seeded:
+        whose = "the noise in its initial weights" if config.noise_seed is None else "its noise"
+        return (
+            f"None. This run is not private: {whose} came from --noise-seed, and whoever knows "
+            f"the seed can remove it. With secret noise it would have had {budget}."
+        )
+    name = getattr(config, "unit", None) or "unit"
+    unit = config.record if task.units is None else f"all the records of one {name}"
+    sentences = [f"Differential privacy with {budget}, for adding or removing {unit}."]
+    if task.public:
+        sentences.append(
+            "That includes the counts, labels and ranges that were learnt, and the scores on any "
+            "share that the run held out. The header and the schema count as public, and test "
+            "data that was given apart is not protected. Nor is a refusal of the data."
+        )
+    else:
+        sentences.append(
+            "The number of records and the set of labels count as public, and held-out data is "
+            "not protected."
+        )
+    if task.search:
+        sentences.append("The search for the learning rate is paid for.")
+    sentences += _about_initial_weights(config, task)
+    return " ".join([*sentences, "Trying several settings on the same data spends more."])
+
+
+def _about_initial_weights(config: PrivateConfig, task: Task) -> list[str]:
+    sources = [vars(config).get(name) for name in ("init", "encoder", "language_model")]
+    names = [without_folders(own) for own in sources if own and own not in ("synthetic", "random")]
+    weights = "The initial weights" + (f" from {' and '.join(names)}" if names else "")
+    if config.other_people:
+        return [f"{weights} count as public, on the word that they learnt from other people."]
+    if (earlier := task.inherited) is None:
+        return [f"{weights}, and all they reveal, count as public."]
+    caveats = [text for name, text in CAVEATS.items() if name in earlier.caveats]
+    return [
+        f"{weights} had taken {len(earlier):,} private steps, which ε includes.",
+        "Whatever else they reveal counts as public.",
+        *(["Of those steps, their own statement says:", *caveats] if caveats else []),
+    ]
