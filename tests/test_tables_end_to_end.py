@@ -117,6 +117,21 @@ def test_one_added_unit_shows_in_nothing_published(cli, no_plots, flags, hostile
         assert after[name] == before[name]
 
 
+def test_a_file_with_no_header_from_its_draft_to_its_predictions(cli, no_plots, monkeypatch):
+    Path("a.data").write_text("\n".join(["x,99,Hostile,well", *ROWS]))
+    names = "--columns who,age,place,label"
+    assert cli(f"describe a.data {names}")["columns"].keys() == {"who", "age", "place"}
+    with monkeypatch.context() as patch:
+        patch.setattr(Trainer, "step", lambda *_: 1 / 0)
+        with pytest.raises(ZeroDivisionError):
+            cli(f"train dpsgd --data a.data {names} --unit who {QUICK} --out r")
+    cli("train dpsgd --out r --resume")
+    assert "hostile" not in published("r").lower()
+    assert cli("eval r --data a.data")["test_examples"] == 901
+    Path("new.csv").write_text("bar,30\ncafé,40\n")
+    assert cli("predict r --data new.csv --columns place,age")["examples"] == 2
+
+
 def test_a_key_of_one_json_record_is_no_column(cli, no_plots):
     names = ("who", "age", "place", "label")
     records = [

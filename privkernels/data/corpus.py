@@ -123,6 +123,11 @@ def frame(
     return read(train), read(test) if test else None
 
 
+def _whole(value: Any) -> Any:
+    """One gap makes pandas turn a column's 3 into 3.0, and no record may change another's text."""
+    return int(value) if isinstance(value, float) and value.is_integer() else value
+
+
 def _lacks(where: object, instead: str) -> str:
     return (
         f"{where} has no column messages, text, or prompt with completion ({instead}): name the "
@@ -163,6 +168,8 @@ class Corpus(Source):
                 )
         encoded, causes = np.empty(len(framed.fields), object), {}
         for i, fields in enumerate(framed.fields):
+            if header is not None and manifest.revision:
+                fields = {name: _whole(value) for name, value in fields.items()}
             try:
                 encoded[i] = encode(chats.parse({"text": fields.get(only)} if only else fields))
             except ValueError as error:

@@ -64,7 +64,7 @@ class Prepared:
             cost, search = settings.get("preparation"), settings.get("search")
             return cls.of({"manifest": settings["manifest"], "cost": cost, "search": search})
         names = ("label", "decimal", "classes", "class_names", "images")
-        known = {name: settings.get(name) for name in names}
+        known: dict[str, Any] = {name: settings.get(name) for name in names}
         columns = settings.get("columns", {})
         manifest = Manifest(**known, task="classify", columns=columns, multiline=True)
         return cls(manifest.but(version=0, revision=0))

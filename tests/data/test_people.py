@@ -256,6 +256,13 @@ def test_a_type_that_would_show_is_refused():
             prepared(data)
 
 
+def test_a_gap_changes_no_other_completion():
+    frame = pd.DataFrame({"prompt": ["sum?"] * 20, "completion": [3] * 19 + [None]})
+    framed = corpus.frame(frame, "data", Manifest(), Options())[0]
+    found = corpus.Corpus.of(framed, Manifest(), Options(), lambda chat: chat.messages[-1])
+    assert found.encoded[0]["content"] == "3"
+
+
 def test_a_categorical_types_levels_are_not_published():
     ward = pd.Categorical(DRAWS.choice(["a", "b"], 1500), ["a", "b", "hostile"])
     found = prepared(FRAME.assign(ward=ward, label=ward))
