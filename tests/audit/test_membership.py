@@ -112,6 +112,7 @@ def test_a_run(cli, refusal, monkeypatch):
     assert page.parent.parent == Path("r0/private")
     assert stat.S_IMODE(page.stat().st_mode) == 0o600
     assert "<b>" not in page.read_text()
+    assert not any(str(Path.cwd()) in path.read_text() for path in page.parent.glob("*.*"))
     rows = list(csv.DictReader(page.with_name("exposed.csv").read_text().splitlines()))
     assert sorted(int(row["training_row"]) for row in rows) == list(range(result["members"]))
     assert {row["label"] for row in rows} == {"'=1+1", "<b>", "c"}
@@ -123,6 +124,18 @@ def test_a_run(cli, refusal, monkeypatch):
     assert "not a run folder" in refusal("audit membership nowhere")
     np.savez("a.npz", x=x + 1, y=y)
     assert "has changed" in refusal("audit membership r0")
+
+
+def test_an_audit_imports_a_strangers_model_only_on_request(cli, refusal, monkeypatch, tmp_path):
+    Path("own.py").write_text(
+        "from torch import nn\n"
+        "def make(num_classes):\n"
+        "    return nn.Sequential(nn.Flatten(), nn.Linear(64, num_classes))\n"
+    )
+    cli("train plain --model own.py:make --epochs 1 --out r")
+    monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path / "another machine"))
+    assert "--trust-code" in refusal("audit membership r --shadows 0")
+    assert cli("audit membership r --shadows 0 --trust-code")["members"] > 1000
 
 
 def test_lira_allows_for_a_target_that_saw_more_data_than_its_shadows():
