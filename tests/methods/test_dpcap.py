@@ -258,7 +258,8 @@ def test_files_a_synthetic_start_and_a_resumed_run(cli, monkeypatch):
 
 
 def test_a_search(cli):
-    found = cli(f"tune dpcap --data scenes:40 {FLAGS} --init-steps 1 --simulate 2 --lrs 1e-9 1e-2")
+    line = f"tune dpcap --data scenes:40 {FLAGS} --init-steps 1 --simulate 2 --noise-seed 0"
+    found = cli(f"{line} --lrs 1e-9 1e-2")
     assert not any(trial["private"] for trial in [found, *found["trials"]])
     assert found["best"]["lr"] == 1e-2
     assert not list(Path().iterdir())
