@@ -13,6 +13,7 @@ from .schedulers import (
     StepGradClip,
     StepNoise,
 )
+from .step import PrivateStep
 from .validator import ModuleValidator, freeze_batch_norm
 from .verification import verify
 
@@ -25,6 +26,7 @@ __all__ = [
     "ModuleValidator",
     "PrivacyEngine",
     "PrivacyError",
+    "PrivateStep",
     "StepGradClip",
     "StepNoise",
     "freeze_batch_norm",

@@ -170,7 +170,7 @@ class PrivacyEngine:
             batch_first=batch_first,
         )
         if trust_loop:
-            mechanism.note("trusted")
+            mechanism.trust()
         streams = root._child("sampling"), root._child(f"augmentation {ranks.rank}")
         loader = PrivateLoader(source, mechanism.sampler, *streams)
         loader.device = device

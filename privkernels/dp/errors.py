@@ -1,5 +1,11 @@
 from ..troubleshooting import pointer
 
+REMEDIES = (
+    "Put that code in a function for pk.PrivateStep, which can call it again. Or, if you are sure "
+    "that each per-example loss depends on that example alone, pass trust_loop=True, which the "
+    "privacy statement records."
+)
+
 
 class PrivacyError(ValueError):
     """Going on would void the guarantee.

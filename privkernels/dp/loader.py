@@ -1,37 +1,31 @@
 """The private data loader: it draws the batches, and gives each one its identity."""
 
 import contextlib
-import copy
+import functools
 import math
-import threading
 import weakref
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
-from torch import Tensor
 from torch.utils.data import (
     BatchSampler,
-    ConcatDataset,
     DataLoader,
     IterableDataset,
     RandomSampler,
     SequentialSampler,
-    Subset,
-    TensorDataset,
-    default_collate,
     get_worker_info,
 )
 
 from ..ops.noise import NoiseStream
 from ..runtime.ranks import ALONE, Ranks
 from .errors import PrivacyError
+from .generators import Lease, held_by, key_generators, secret_generator
 from .loop.tape import identified
-from .per_example.trees import leaves, map_leaves, tensors
-from .randomness import SecretGenerators, secret_generator
-from .sampling import Piece, PoissonSampler, Sampler, Units
+from .records import LoaderRecords, refuse_repeats
+from .sampling import Epoch, Piece, PoissonSampler, Sampler, Units
 
 if TYPE_CHECKING:
     from .optimizer import DPOptimizer
@@ -44,65 +38,6 @@ _OPTIONS = (
 
 def options_of(loader: DataLoader) -> dict[str, Any]:
     return {name: getattr(loader, name) for name in _OPTIONS}
-
-
-class _Records:
-    """The user's data set and collator, for the loader and for the check's replays."""
-
-    def __init__(self, loader: DataLoader) -> None:
-        self.dataset: Any = loader.dataset
-        self._collate = loader.collate_fn
-        base = self.dataset
-        while isinstance(base, Subset):
-            base = base.dataset
-        # A data set that fetches a whole batch may pad or mix, so that is part of collating.
-        self._batched = hasattr(base, "__getitems__")
-        self.collates_by_row = loader.collate_fn is default_collate and not self._batched
-
-    def __call__(self, records: Any) -> Any:
-        if len(records):
-            return self._collate(records)
-        # Two sizes show which dimension of each tensor, and which list, runs over the batch.
-        return _emptied(*(self._collate(self._fetch([0] * count)) for count in (2, 3)))
-
-    def _fetch(self, rows: list[int]) -> Any:
-        together = getattr(self.dataset, "__getitems__", None)
-        return together(rows) if together else [self.dataset[row] for row in rows]
-
-    def fetch(self, rows: np.ndarray) -> Any:
-        return rows.tolist() if self._batched else self._fetch(rows.tolist())
-
-    def collate(self, records: Sequence[Any]) -> Any:
-        """On copies, since a collator may change its records."""
-        if self._batched or self.collates_by_row:
-            return self._collate(self._fetch([*records]) if self._batched else [*records])
-        # A deep copy of a tensor would copy all the data set that it is a view of.
-        copies = [copy.deepcopy(r, {id(t): t.clone() for t in tensors(r)}) for r in records]
-        return self._collate(copies)
-
-
-def _emptied(two: Any, three: Any) -> Any:
-    if isinstance(two, Tensor | np.ndarray):
-        return two[
-            tuple(slice(None if a == b else 0) for a, b in zip(two.shape, three.shape, strict=True))
-        ]
-    if isinstance(two, list | tuple):
-        if len(two) != len(three):
-            return two[:0]
-        return getattr(type(two), "_make", type(two))(list(map(_emptied, two, three)))
-    if hasattr(two, "keys"):
-        for key in list(two.keys()):
-            two[key] = _emptied(two[key], three[key])
-        return two
-    if hasattr(two, "__dict__") and tensors(vars(two)):  # a collator's own class
-        _emptied(vars(two), vars(three))
-        return two
-    others = iter(list(leaves(three)))
-    return (
-        two
-        if next(leaves(two), two) is two
-        else map_leaves(lambda leaf: _emptied(leaf, next(others)), two)
-    )
 
 
 class _Pieces:
@@ -122,9 +57,28 @@ class _Pieces:
         return self._rows(self.waiting)
 
     def _rows(self, waiting: deque[tuple[int, Piece]]) -> Iterator[list[int]]:
+        epoch = Epoch()
         for place, piece in enumerate(self._loader._epoch()):
+            piece.draw.epoch = epoch
             waiting.append((place, piece))
+            self._loader._before_fetching()
             yield piece.rows.tolist()
+        epoch.ended = True
+
+
+class _WorkerStart:
+    """Gives a worker secret generators, after the user's own function may have seeded them."""
+
+    def __init__(self, own: Callable[[int], None] | None, collate: Any, key: NoiseStream) -> None:
+        self._own, self._collate, self._key = own, collate, key.state_dict()
+
+    def __call__(self, worker: int) -> None:
+        if self._own:
+            self._own(worker)
+        info, key = get_worker_info(), NoiseStream()
+        assert info is not None
+        key.load_state_dict(self._key)
+        key_generators(key._child(f"worker {info.seed}"), held_by(info.dataset, self._collate))
 
 
 _LOADERS: "weakref.WeakValueDictionary[int, PrivateLoader]" = weakref.WeakValueDictionary()
@@ -167,7 +121,7 @@ def _deliver(batch: Any, key: int, rows: int, worker: int, workers: int) -> Any:
             loader._announce(piece)
     pieces.announced = max(pieces.announced, own[0] + 1)
     waiting.remove(own)
-    return identified(batch, own[1], loader._in_loop)
+    return loader._handed_out(batch, own[1])
 
 
 class PrivateLoader(DataLoader):
@@ -175,6 +129,15 @@ class PrivateLoader(DataLoader):
 
     successor: "PrivateLoader | None" = None  # what make_private returned for it
     device: torch.device | None = None  # to which it moves its batches
+
+    def __new__(cls, source: Any = None, *_: Any, **__: Any) -> "PrivateLoader":
+        """A loader's own `__iter__` is kept. It gets our batches, so what it does is checked."""
+        if cls is not PrivateLoader or not own_iteration(source):
+            return super().__new__(cls)
+        loader = super().__new__(_private_kind(type(source)))
+        usual = vars(DataLoader(range(1)))
+        vars(loader).update({k: v for k, v in vars(source).items() if k not in usual})
+        return loader
 
     def __init__(
         self,
@@ -186,14 +149,14 @@ class PrivateLoader(DataLoader):
         optimizer: "DPOptimizer | None" = None,
     ) -> None:
         self.source, self._sampler, self._stream = source, sampler, stream
-        self._most, self._optimizer, self._records = most, optimizer, _Records(source)
+        self._most, self._optimizer, self._records = most, optimizer, LoaderRecords(source)
         self._steps = sampler.steps if isinstance(sampler, PoissonSampler) else len(source)
         self.sample_rate = sampler.rate if sampler.amplifies else 1 / self._steps
         self._augmentation = augmentation
-        self._in_loop = SecretGenerators(augmentation)
-        self._in_records = SecretGenerators(augmentation, everywhere=True)
         options = options_of(source)
         options["generator"] = secret_generator(self._augmentation)  # the workers' seeds
+        key = augmentation._child("workers")
+        options["worker_init_fn"] = _WorkerStart(source.worker_init_fn, self._records, key)
         self._own = DataLoader(
             source.dataset, batch_sampler=_Pieces(self), collate_fn=self._records, **options
         )
@@ -217,17 +180,22 @@ class PrivateLoader(DataLoader):
         return self._yield(batches, self._own.batch_sampler.waiting)  # type: ignore[union-attr]
 
     def _yield(self, batches: Iterator[Any], waiting: deque[tuple[int, Piece]]) -> Iterator[Any]:
-        # Workers have their own generators, and another thread would race the loop for these.
-        here = not self.num_workers and threading.current_thread() is threading.main_thread()
-        stored = type(self.dataset) in (list, TensorDataset) and self._records.collates_by_row
-        while True:
-            with self._in_records if here and not stored else contextlib.nullcontext():
-                batch = next(batches, waiting)
-            if batch is waiting:
-                return
-            self._announce(piece := waiting.popleft()[1])
-            batch = identified(batch, piece, self._in_loop)
-            yield batch if self.device is None else _moved(batch, self.device)
+        try:
+            for batch in batches:
+                self._announce(piece := waiting.popleft()[1])
+                batch = self._handed_out(batch, piece)
+                yield batch if self.device is None else _moved(batch, self.device)
+        finally:
+            Lease.end()
+
+    def _before_fetching(self) -> None:
+        if not (self.num_workers or self._records.stored):
+            Lease.begin_fetch(self._augmentation, self._records.generators)
+
+    def _handed_out(self, batch: Any, piece: Piece) -> Any:
+        lease = Lease(self._augmentation)
+        lease.begin_afresh()
+        return identified(batch, piece, lease)
 
     @property
     def _is_accelerate_prepared(self) -> bool:
@@ -245,6 +213,7 @@ class PrivateLoader(DataLoader):
 
     def _begin(self) -> None:
         self._sampler.begin_epoch()
+        self._records.find_generators()
         if self._optimizer:
             self._optimizer._abandon_batch()
 
@@ -265,6 +234,19 @@ class PrivateLoader(DataLoader):
         self._sampler.hand_out(piece)
         if self._optimizer:
             self._optimizer.signal_skip_step(not piece.last)
+
+
+def own_iteration(loader: Any) -> bool:
+    """Whether the user's class has an `__iter__` of its own. Accelerate's only moves batches."""
+    theirs = isinstance(loader, PrivateLoader) or hasattr(loader, "base_dataloader")
+    return not theirs and type(loader).__iter__ is not DataLoader.__iter__
+
+
+@functools.cache
+def _private_kind(kind: type[DataLoader]) -> Any:
+    """In which `super().__iter__()` leads to the private loader's."""
+    own = {"__init__": PrivateLoader.__init__, "__len__": PrivateLoader.__len__}
+    return type(f"Private{kind.__name__}", (kind, PrivateLoader), own)
 
 
 def _moved(batch: Any, device: torch.device) -> Any:
@@ -324,7 +306,7 @@ def make_sampler(
     if not len(loader):
         raise ValueError("data_loader yields no batch")
     people = None if units is None else Units(units, records, int(rows_per_unit))
-    _refuse_repeats(loader.dataset, people)
+    refuse_repeats(loader.dataset, people)
     refuse_seeded(loader.collate_fn)
     own: Any = getattr(loader.batch_sampler, "sampler", None)
     if not poisson:
@@ -355,38 +337,6 @@ def refuse_seeded(collate: Any) -> None:
         raise PrivacyError(
             "the collator has a seed of its own, with which one record shifts every other's masks "
             "in a way that can be foreseen: leave seed out",
-            section="batches",
-        )
-
-
-def _refuse_repeats(dataset: Any, units: Units | None) -> None:
-    """A record that stands twice in the data set is sampled, and counts, twice."""
-    if not isinstance(dataset, Subset | ConcatDataset):
-        return
-    starts: dict[int, int] = {}
-    total = 0
-
-    def records(part: Any) -> np.ndarray:
-        nonlocal total
-        if isinstance(part, Subset):
-            return records(part.dataset)[torch.as_tensor(part.indices).long().cpu().numpy()]
-        if isinstance(part, ConcatDataset):
-            return np.concatenate([records(each) for each in part.datasets])
-        if id(part) not in starts:
-            starts[id(part)], total = total, total + len(part)
-        return starts[id(part)] + np.arange(len(part))
-
-    found = records(dataset)
-    order = found.argsort(kind="stable")
-    repeated = np.diff(found[order]) == 0
-    if units:
-        repeated &= np.diff(units.codes[order]) != 0
-    if repeated.any():
-        first, second = order[repeated.argmax() :][:2]
-        raise PrivacyError(
-            f"rows {first} and {second} of the data set are the same record, which would count "
-            "twice. List each index once, and weight its loss to oversample; or give all copies of "
-            "a record one id in units.",
             section="batches",
         )
 

@@ -12,10 +12,11 @@ from ..ops import _checks as check
 from ..ops.noise import NoiseStream
 from .accounting import Accountant
 from .clipping import FlatClipping, example_weights
-from .errors import PrivacyError
+from .errors import REMEDIES, PrivacyError
+from .generators import SecretGenerators, refuse_capture
+from .loop.reads import Marked, from_the_data
 from .per_example.divisors import Doubts
 from .per_example.units import Gradients
-from .randomness import SecretGenerators, refuse_capture
 from .sampling import Draw, Piece, Sampler
 from .sink import Sink
 from .sums import Sums
@@ -83,6 +84,8 @@ class Mechanism(Sink):
         self.randomness = SecretGenerators(stream._child(f"dropout {self.sampler.ranks.rank}"))
 
     def _check_settings(self) -> None:
+        if isinstance(self.max_grad_norm, Marked) or isinstance(self.noise_multiplier, Marked):
+            raise from_the_data("max_grad_norm or noise_multiplier")
         check.positive("max_grad_norm", check.number("max_grad_norm", self.max_grad_norm))
         check.non_negative(
             "noise_multiplier", check.number("noise_multiplier", self.noise_multiplier)
@@ -95,6 +98,10 @@ class Mechanism(Sink):
         self._check_settings()
         if piece and sampler.amplifies and step.draw not in (None, piece.draw):
             raise _two_batches()
+        if len(origin.rows) and not (origin.carried or (piece and piece.repeatable)):
+            self._admit_unidentified(origin)
+        if piece and not sampler.amplifies and len(origin.owners) > len(piece.rows):
+            raise _several_rows()
         if piece:
             step.draw = piece.draw
         elif sampler.amplifies and len(origin.rows):
@@ -119,6 +126,21 @@ class Mechanism(Sink):
             )
         step.rows[piece] = step.rows.get(piece, 0) + len(origin.rows)
         sampler.check_size(step.draw, sum(step.rows.values()))
+
+    def _admit_unidentified(self, origin: "Origin") -> None:
+        """Where nothing was drawn, the batch is another loader's, and earns no amplification."""
+        sampler = self.sampler
+        if 0 < sampler.most_rows < len(origin.owners) and not sampler.amplifies:
+            raise _several_rows()
+        if origin.piece or sampler.waiting:
+            self.unchecked(
+                "identity",
+                "the model's inputs cannot be traced to a batch of the private data loader: they "
+                "were tokenised or padded in the loop, went through NumPy, or come from another "
+                "loader (collate_fn is checked, and can do such work)",
+            )
+        else:
+            self.note("identity")
 
     def add(self, gradients: Gradients) -> None:
         step = self._step
@@ -175,6 +197,26 @@ class Mechanism(Sink):
     def note(self, caveat: str) -> None:
         self.accountant.caveats.add(caveat)
 
+    def trust(self) -> None:
+        """Goes on from now where the loop cannot be checked."""
+        self.sampler.trusted = True
+        self.note("trusted")
+
+    def unchecked(self, caveat: str, reason: str) -> None:
+        exempt = caveat == "identity" and not self.sampler.amplifies
+        if not (self.sampler.trusted or exempt):
+            raise PrivacyError(
+                f"the loop cannot be checked: {reason}. {REMEDIES}", section="unchecked-loops"
+            )
+        self.note(caveat)
+
+    def check_skipped(self, *, stepping: bool = False) -> None:
+        """The number of steps is public, so it must not depend on the batches."""
+        if self.sampler.take_skipped(self._step.draw, stepping=stepping):
+            self.note("skipped")  # the refusal may be caught
+            if not self.sampler.trusted:
+                raise _skipped("a batch was drawn from the private data loader and got no step")
+
     def zero_grad(self) -> None:
         self._stray = []
         if not self.mid_batch:
@@ -198,6 +240,16 @@ class Mechanism(Sink):
         self.check_sound()
         self.doubts.check()
         self._check_settings()
+        if not step.rows and sampler.amplifies and sampler.waiting:
+            step.draw = sampler.next_empty()
+            if not (step.draw or sampler.trusted):
+                raise _skipped(
+                    "this step saw none of its batch: backward() was left out, or ran on another "
+                    "model, such as a copy of the private one"
+                )
+        for piece in step.rows if not sampler.amplifies else ():
+            if piece:
+                piece.draw.stepped = True
         votes = sampler.ranks.table(
             sampler.settle(step.draw, step.seen),
             step.bound,
@@ -208,6 +260,7 @@ class Mechanism(Sink):
             sampler.drawn,
             sampler.settled,
         )
+        self.check_skipped(stepping=True)
         if (votes[:, 3:7] != votes[0, 3:7]).any() or _differ(votes[:, 7]):
             raise PrivacyError(
                 "the ranks differ in noise_multiplier, max_grad_norm, trainable parameters or "
@@ -273,6 +326,25 @@ def _two_batches() -> PrivacyError:
     return PrivacyError(
         "two Poisson batches were accumulated before one step(), which the accounting does "
         "not cover: raise batch_size and use BatchMemoryManager",
+        section="batches",
+    )
+
+
+def _skipped(what: str) -> PrivacyError:
+    return PrivacyError(
+        f"{what}. Skipping a batch for its loss, its size or its content reveals that. Step on "
+        "every batch, as pk.PrivateStep does: an example whose gradient is not finite counts as "
+        "zero, and an empty batch needs only optimizer.step(). Evaluate with another loader. If "
+        "nothing about the batch decided it, pass trust_loop=True.",
+        section="batches",
+    )
+
+
+def _several_rows() -> PrivacyError:
+    return PrivacyError(
+        "the model saw more rows than the batch has records, so a record would count several "
+        "times. Pass each record through the model exactly once, as one row, or use "
+        "augmentation_multiplicity for several views of it.",
         section="batches",
     )
 

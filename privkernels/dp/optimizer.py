@@ -2,7 +2,7 @@
 
 import weakref
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Any
 
@@ -16,11 +16,12 @@ from .accounting import Accountant
 from .clipping import AutomaticClipping, FlatClipping
 from .compiled.frames import uncompiled
 from .errors import PrivacyError
+from .generators import Lease, refuse_capture
 from .graphs.step import GraphedStep
+from .loop.reads import Marked, from_the_data
 from .loop.state import holds_data
 from .mechanism import Mechanism
 from .private_model import PrivateModel
-from .randomness import refuse_capture
 from .stand_in import to_standard_module
 
 
@@ -78,6 +79,7 @@ class DPOptimizer(Optimizer):
         self._check_parameters(self._model.survey())
         mechanism.on_backward = self._after_backward
         self._signed: list[Tensor] = []
+        self._note_grads(module.parameters())
         self._charge_to(mechanism.accountant)
         spending.keep_in_state(optimizer, self._resumed)
 
@@ -121,6 +123,7 @@ class DPOptimizer(Optimizer):
 
     @expected_batch_size.setter
     def expected_batch_size(self, value: float) -> None:
+        self._mechanism.sampler.check_public(value)
         self._mechanism.sampler.expected = value
 
     @property
@@ -187,7 +190,7 @@ class DPOptimizer(Optimizer):
             )
 
     def _check_model(self) -> None:
-        self._mechanism.sampler.warn_of_unused()
+        self._mechanism.check_skipped()
         self._mechanism.doubts.check(wait=True)
         if not self._model.released:
             self._model.survey()
@@ -197,10 +200,24 @@ class DPOptimizer(Optimizer):
         if self._watch is None:  # only until our own step, since this hook is the whole process's
             hook = partial(_refuse_other_optimizer, weakref.ref(self))
             self._watch = weakref.finalize(self, register_optimizer_step_pre_hook(hook).remove)
+        self._drop_old_grads()
         if scaled:  # GradScaler insists on having seen some gradient
             held = (p for group in self.param_groups for p in group["params"] if p.requires_grad)
             smallest = min(held, key=Tensor.numel)
             smallest.grad = torch.zeros_like(smallest)
+
+    def _note_grads(self, parameters: Iterable[Tensor]) -> None:
+        self._old_grads = [(p, weakref.ref(p.grad)) for p in parameters if p.grad is not None]
+
+    def _drop_old_grads(self) -> None:
+        """So that whatever is in `p.grad` at the step was put there by the loop."""
+        if self._model.took_plain_gradients:
+            self._note_grads(self._model.parameters)
+            self._model.took_plain_gradients = False
+        for p, old in self._old_grads:
+            if (grad := old()) is not None and p.grad is grad:
+                p.grad = None
+        self._old_grads = []
 
     def _stop_watching(self) -> None:
         if self._watch is not None:
@@ -241,6 +258,7 @@ class DPOptimizer(Optimizer):
         if self._skips and self._skips.popleft():
             self._mechanism.check_sound()
             self._mechanism.mid_batch = True
+            Lease.end(stepped=True)
             return loss
         accelerated = getattr(self.original_optimizer, "gradient_state", None)
         if accelerated and not accelerated.sync_gradients:
@@ -253,6 +271,7 @@ class DPOptimizer(Optimizer):
             self._privatise()
         finally:
             self._mechanism.reset()
+            Lease.end(stepped=True)
         for hook in self._step_hooks:
             hook(self)
         self.original_optimizer.step()
@@ -264,9 +283,13 @@ class DPOptimizer(Optimizer):
         self._mechanism.check_sound()
         self._model.check_state()
         self._check_parameters(everything)
-        if any(isinstance(g.get("lr"), Tensor) and holds_data(g["lr"]) for g in self.param_groups):
+        self._check_settings()
+        self._drop_old_grads()
+        if any(p.grad is not None and p.grad.any() for p in everything):
             raise PrivacyError(
-                "the learning rate was set from the data: use a fixed schedule",
+                "p.grad was written before step(), which replaces it by the noised gradient. Add "
+                "a term on the weights to the loss, or change the noised gradient in a hook on the "
+                "parameter or in optimizer.attach_step_hook.",
                 section="optimizers",
             )
         if self._signed is not self._model.parameters:
@@ -278,3 +301,11 @@ class DPOptimizer(Optimizer):
         for p, grad in zip(trainable, grads, strict=True):
             fits = (grad.dtype, grad.stride()) == (p.dtype, p.stride())
             p.grad = grad if fits else torch.empty_like(p).copy_(grad)
+        self._model.user_hooks.run(trainable)
+        self._note_grads(trainable)
+
+    def _check_settings(self) -> None:
+        for group in self.param_groups:
+            for name, value in group.items():
+                if isinstance(value, Marked) or (isinstance(value, Tensor) and holds_data(value)):
+                    raise from_the_data("the learning rate" if name == "lr" else name)

@@ -9,8 +9,8 @@ from torch import Tensor
 from torch.utils.data import ConcatDataset, Subset
 
 from ..ops.noise import NoiseStream
+from .generators import SecretGenerators, held_by
 from .per_example.trees import leaves
-from .randomness import SecretGenerators
 
 SAMPLED = 32
 
@@ -37,7 +37,7 @@ def _indices(dataset: Any) -> list[int]:
 def marks(dataset: Any) -> dict[str, list[int]]:
     """Checksums of its subsets' indices, and of some records, unless those are random."""
     rows = np.unique(np.linspace(0, len(dataset) - 1, SAMPLED).astype(int)).tolist()
-    with SecretGenerators(NoiseStream(), everywhere=True):
+    with SecretGenerators(NoiseStream(), held_by(dataset)):
         first, *again = ([_checksum(dataset[row]) for row in rows] for _ in range(3))
     return {"indices": _indices(dataset), "records": first * all(own == first for own in again)}
 

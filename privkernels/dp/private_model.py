@@ -11,6 +11,8 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from .compiled.compiler import Compiler
 from .errors import PrivacyError
+from .generators import SecretGenerators, reseeded
+from .hooks import OwnHook, UserHooks
 from .loop.backward import Loop
 from .loop.state import holds_data
 from .loop.tape import Tracked
@@ -45,8 +47,11 @@ class PrivateModel:
         self.parameters: list[Tensor] = []
         self.state: dict[int, Tensor] = {}  # all parameters and buffers
         self.running = self.probing = self.paused = self.released = self._ordinary = False
+        self.took_plain_gradients = False  # while it was paused
+        self.evaluating = False  # in a call without gradients that is being watched
         self.loop, self.compiler = Loop(self), Compiler(self)
         self._hooks = WeakIdKeyDictionary()
+        self.user_hooks = UserHooks(lambda: self.paused)
         self._refusal: PrivacyError | None = None
         self._stand_ins: dict[nn.Module, StandIn] = {}
         self._stand_in(module, "")
@@ -62,6 +67,7 @@ class PrivateModel:
             stand_in.remove()
         for handle in self._hooks.values():
             handle.remove()
+        self.user_hooks.give_back()
 
     def survey(self) -> list[Tensor]:
         """Notes today's trainable parameters and modes, and returns all parameters. It runs twice a
@@ -79,6 +85,7 @@ class PrivateModel:
                 pending += [m for m in reversed(module._modules.values()) if m is not None]
         self.modes, self.state = tuple([m.training for m in self.modules]), found | buffers
         self._follow([p for p in found.values() if p.requires_grad])
+        self.user_hooks.defer(self.parameters)
         return list(found.values())
 
     def _follow(self, parameters: list[Tensor]) -> None:
@@ -153,10 +160,11 @@ class PrivateModel:
         self._refusal, self.compiler.asked, self.compiler.used = None, False, False
         randomness = None if self.loop.check.replaying else self.sink.randomness
         try:
-            with self.inside(), randomness or contextlib.nullcontext():
+            with self.inside():
                 self.survey()
                 node = self.loop.begin(stand_in, stand_in.path, call)
-                forward, result = self._forward(stand_in, call)
+                with self._secret(randomness):
+                    forward, result = self._forward(stand_in, call)
                 self.loop.end(node, forward, tensors(call), reachable_tensors(result))
                 return result
         except PrivacyError as refusal:
@@ -168,6 +176,16 @@ class PrivateModel:
             return stand_in.inner(*call[0], **call[1])
         finally:
             self.running = False
+
+    @contextlib.contextmanager
+    def _secret(self, randomness: SecretGenerators | None) -> Iterator[None]:
+        if randomness is None:
+            yield
+            return
+        with SecretGenerators(randomness.stream) as generators:
+            yield
+            if generators.reseeded():
+                raise reseeded("the model")
 
     def _forward(self, stand_in: StandIn, call: Any) -> tuple[Pass, Any]:
         boxed = stand_in.planner.box(call)
@@ -219,7 +237,7 @@ class PrivateModel:
 
         def screen(given: list[Tensor]) -> None:
             for tensor in given:
-                if type(tensor) is Tracked and id(tensor) not in inputs and tensor._ref.node.data:
+                if _tracks_data(tensor) and id(tensor) not in inputs:
                     self.check_state()
                     raise PrivacyError(
                         "the model reads a tensor from a batch that is not among its arguments, "
@@ -299,25 +317,25 @@ class PrivateModel:
 
 
 def _tracks_data(tensor: Tensor) -> bool:
-    return type(tensor) is Tracked and tensor._ref.node.data
+    return isinstance(tensor, Tracked) and tensor._ref.node.data
 
 
 def _is_empty_list(value: Any) -> bool:
     return type(value) is list and not value
 
 
-class _Guard:
+class _Guard(OwnHook):
     """Recorded operations use detached weights, so any gradient that arrives here is a leak."""
-
-    __torch_unserializable__ = True
 
     def __init__(self, model: PrivateModel, name: str) -> None:
         self._model, self._name = model, name
 
     def __call__(self, grad: Tensor | None) -> None:
+        self._model.took_plain_gradients |= self._model.paused
         if grad is not None and not (self._model._ordinary or self._model.paused):
             raise self._model._refusal or StrayGradient(
                 f"a gradient reached parameter {self._name} from outside the model's forward pass, "
-                "so it cannot be clipped. For an L2 penalty use the optimizer's weight_decay; "
-                "otherwise move that use of the parameter into forward()."
+                "so it cannot be clipped: move that use of the parameter into forward(). A penalty "
+                "on the weights alone may be added to the loss of a batch from the private loader, "
+                "or go in the optimizer's weight_decay."
             )

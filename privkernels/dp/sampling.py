@@ -1,13 +1,12 @@
 """Which units a step sees: Poisson draws from the secret stream, and the record of their use."""
 
 import contextlib
-import itertools
 import math
 import warnings
 import zlib
 from collections import Counter, deque
 from collections.abc import Callable, Hashable, Mapping, Sequence, Set
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 import numpy as np
@@ -84,19 +83,48 @@ def _codes(ids: Any) -> np.ndarray:
     if getattr(ids, "ndim", 1) != 1:
         raise ValueError(f"units must hold one id for each row, not an array of shape {ids.shape}")
     if isinstance(ids, np.ndarray) and ids.dtype.kind in "iuUS":
-        return np.unique(ids, return_inverse=True)[1]
+        distinct, codes = np.unique(ids, return_inverse=True)
+        return _by_spelling(distinct.tolist(), codes) if ids.dtype.kind == "U" else codes
     numbers: dict[Any, int] = {}
     codes = np.empty(len(ids), np.int64)
     for row, unit in enumerate(ids):
         unit = unit.item() if isinstance(unit, Tensor) else unit  # tensors hash by identity
         if unit is None or not isinstance(unit, Hashable) or str(unit == unit) != "True":  # NaN, NA
-            raise ValueError(f"units has no usable id for row {row}: {unit!r:.40}")
+            raise _no_id(row, unit)
         codes[row] = numbers.setdefault(unit, len(numbers))
     spellings = Counter(map(str, numbers))
     if len(spellings) < len(numbers):
         twice = spellings.most_common(1)[0][0]
         raise ValueError(f"units has the id {twice} both as text and as a number: use one type")
-    return codes
+    return _by_spelling([*numbers], codes)
+
+
+def _by_spelling(distinct: list[Any], codes: np.ndarray) -> np.ndarray:
+    """Joins texts that differ only by case, spaces or leading zeros, and refuses those like NA."""
+    if not any(isinstance(unit, str) for unit in distinct):
+        return codes
+    from ..data.ids import NOBODY, number_units  # here, since it loads pyarrow
+
+    people = number_units(map(str, distinct))
+    if (nobody := people[codes] == NOBODY).any():
+        raise _no_id(row := int(nobody.argmax()), distinct[codes[row]])
+    # A run with correlated noise resumes only if its units keep their numbers.
+    return codes if len(np.unique(people)) == len(people) else people[codes]
+
+
+def _no_id(row: int, unit: object) -> ValueError:
+    return ValueError(
+        f"units has no usable id for row {row}: {unit!r:.40}. Such a row may be anybody's, so "
+        "leave it out of the data set."
+    )
+
+
+@dataclass(eq=False)
+class Epoch:
+    """One pass over a loader."""
+
+    ended: bool = False  # or else it is under way, or the loop broke off
+    stepped: bool = False
 
 
 @dataclass(eq=False)
@@ -109,12 +137,17 @@ class Draw:
     stepped: bool = False
     turn: int = 0  # the step that it is meant for, where that matters
     bins: object = None  # from which it was taken
+    epoch: Epoch = field(default_factory=Epoch)
+    inspected: bool = False  # Python has seen something that it could skip the step for
+    branched: bool = False  # and has decided something by it
+    plain: list[tuple[Any, Any]] = field(default_factory=list)  # batches with no tensor, and tapes
 
 
 class Records(Protocol):
     """Where a piece's rows came from."""
 
     collates_by_row: bool  # known to neither pad nor mix
+    generators: Sequence[Any]  # that the data set and the collator hold
 
     def fetch(self, rows: np.ndarray) -> list[Any]: ...
 
@@ -133,6 +166,13 @@ class Piece:
     records: Records | None = None
     # Where we own the loss: that of these positions in the piece.
     again: Callable[[np.ndarray], Tensor] | None = None
+    # Where the user gave it as a function: that of a batch with so many rows.
+    loss: Callable[[Any, int], Tensor] | None = None
+
+    @property
+    def repeatable(self) -> bool:
+        """Whether its loss can be computed again, and needs no record of the loop."""
+        return bool(self.again or self.loss)
 
 
 class Sampler:
@@ -142,6 +182,7 @@ class Sampler:
     """
 
     amplifies = False
+    trusted = False  # the loop that takes its batches is, where it cannot be checked
     rate = 1.0
     units: Units | None = None
     least_pieces = 1  # of a draw on each rank
@@ -151,6 +192,9 @@ class Sampler:
         self.expected, self.views, self.ranks = expected, views, ranks
         self.announced: Piece | None = None  # the next loss's, from a loop that knows
         self.drawn = 0
+        self.waiting: deque[Draw] = deque(maxlen=1024)  # handed out and not yet stepped on
+        self._latest_size: int | None = None
+        self.most_rows = 0  # in any piece so far
         self.settled = 0  # the number of the last step's draw, if its identity was known
 
     def whole(self, rows: np.ndarray, counts: np.ndarray, most: int | None) -> list[Piece]:
@@ -186,6 +230,17 @@ class Sampler:
 
     def hand_out(self, piece: Piece) -> None:
         """Called as the loop receives a piece."""
+        self.most_rows, self._latest_size = max(self.most_rows, len(piece.rows)), piece.draw.size
+        if piece.first:
+            self.waiting.append(piece.draw)
+
+    def check_public(self, expected: float) -> None:
+        if self.amplifies and expected != self.expected and expected == self._latest_size:
+            raise PrivacyError(
+                "expected_batch_size was set to the size of the drawn batch, which is a secret: "
+                "leave it at the expected size",
+                section="batches",
+            )
 
     def identify(self, rows: int) -> Piece | None:
         """The piece of a batch that carries no identity, where its rows' owners depend on it."""
@@ -193,13 +248,23 @@ class Sampler:
 
     def settle(self, draw: Draw | None, rows: int) -> bool:
         """Ends a step on `rows` rows, of `draw` if that is known. True if it was a fresh sample."""
+        while self.waiting and self.waiting[0].stepped:
+            self.waiting.popleft()
         return False
 
     def check_size(self, draw: Draw | None, rows: int) -> None:
         """Refuses a step that has already seen too many rows."""
 
-    def warn_of_unused(self) -> None:
-        """Called when ε is asked for."""
+    def next_empty(self) -> Draw | None:
+        """The draw that a step with no backward pass is for, if there is one."""
+        return None
+
+    def take_skipped(self, current: Draw | None, *, stepping: bool) -> bool:
+        """Whether a draw has missed its step, perhaps for its content. Those are then forgotten.
+
+        `current` is the draw that the loop has begun a step on.
+        """
+        return False
 
 
 class PoissonSampler(Sampler):
@@ -219,10 +284,9 @@ class PoissonSampler(Sampler):
         super().__init__(count * rate, views=views, ranks=ranks)
         self.count, self.rate, self.units = count, rate, units
         self.steps = int(1 / rate + 1e-6)  # an epoch's; rounding up would overspend a planned ε
-        # Handed out and not yet stepped on.
-        self._waiting: deque[Draw] = deque(maxlen=math.ceil(2 / rate) + 1024)
+        self.waiting = deque(maxlen=math.ceil(2 / rate) + 1024)
         self._unidentified: deque[Piece] = deque(maxlen=1024)
-        self._passed = self._warned_up_to = 0
+        self._passed = 0
 
     def _units(self, stream: NoiseStream) -> np.ndarray:
         return poisson_sample(self.count, self.rate, stream)
@@ -240,7 +304,7 @@ class PoissonSampler(Sampler):
         if piece.first:
             self.drawn += 1
             piece.draw.number = self.drawn
-            self._waiting.append(piece.draw)
+            self.waiting.append(piece.draw)
         if self.units and self.units.rows_per_unit > 1:
             self._unidentified.append(piece)
 
@@ -263,30 +327,24 @@ class PoissonSampler(Sampler):
         return firsts[-1]
 
     def check_size(self, draw: Draw | None, rows: int) -> None:
-        possible = [draw] if draw else self._waiting
+        possible = [draw] if draw else self.waiting
         if possible and rows > max(each.size for each in possible):
             raise _wrong_size(rows, possible[-1])
 
     def _in_turn(self) -> list[Draw]:
         """The draws that a batch with no identity may be: the next two, or the last two. Among all
         the unused ones, another loader's batch would often find one of its size."""
-        ahead = [draw for draw in self._waiting if draw.number > self._passed]
+        ahead = [draw for draw in self.waiting if draw.number > self._passed]
         return ahead[-2:] + ahead[:2]
 
     def settle(self, draw: Draw | None, rows: int) -> bool:
         self.settled = draw.number if draw else 0
         if draw is None:
             draw = next((each for each in self._in_turn() if each.size == rows), None)
-        if draw is None and not rows:
-            if self._waiting:
-                draw = self._waiting[-1]
-                warnings.warn(
-                    "this step saw none of its batch, so it is noise alone. It is charged, but "
-                    "leaving out backward() because of the data is outside the guarantee.",
-                    stacklevel=5,
-                )
-        elif draw is None and self._waiting and all(d.size != rows for d in self._waiting):
-            raise _wrong_size(rows, self._waiting[-1])
+        if draw is None and not rows:  # only a loop that is trusted gets here with a draw waiting
+            draw = self.waiting[-1] if self.waiting else None
+        elif draw is None and self.waiting and all(d.size != rows for d in self.waiting):
+            raise _wrong_size(rows, self.waiting[-1])
         elif draw is None or draw.stepped or draw.sampler is not self:
             if self.units:
                 raise PrivacyError(
@@ -303,30 +361,34 @@ class PoissonSampler(Sampler):
         elif rows != draw.size:
             raise _wrong_size(rows, draw)
         if draw:
-            draw.stepped, self._passed = True, max(self._passed, draw.number)
+            draw.stepped = draw.epoch.stepped = True
+            self._passed = max(self._passed, draw.number)
             with contextlib.suppress(ValueError):
-                self._waiting.remove(draw)
-            self._warn_of_unused(draw.number)
+                self.waiting.remove(draw)
             while self._unidentified and self._unidentified[0].draw.number <= draw.number:
                 self._unidentified.popleft()
         return True
 
-    def warn_of_unused(self) -> None:
-        self._warn_of_unused(self.drawn - 1)  # the last two may be in use, or fetched ahead
+    def next_empty(self) -> Draw | None:
+        return next((draw for draw in self._in_turn() if not draw.size), None)
 
-    def _warn_of_unused(self, before: int) -> None:
-        later = itertools.takewhile(
-            lambda d: d.number > self._warned_up_to, reversed(self._waiting)
-        )
-        if any(draw.number < before for draw in later):
-            warnings.warn(
-                "batches were drawn from the private data loader and never stepped on. If they "
-                "were left out for their content or for being empty, or anything computed from "
-                "them is shown, ε does not hold: step on every batch, and evaluate with another "
-                "loader.",
-                stacklevel=6,
+    def take_skipped(self, current: Draw | None, *, stepping: bool) -> bool:
+        """A loop may look at a batch and start anew, or break off at a step that it set before."""
+
+        def skipped(draw: Draw) -> bool:
+            epoch = draw.epoch
+            if not (stepping and current):
+                return draw is not current and epoch.ended and draw.inspected
+            return draw.number < current.number and (
+                epoch is current.epoch
+                or draw.branched
+                or (epoch.ended and (draw.inspected or not epoch.stepped))
             )
-        self._warned_up_to = max(self._warned_up_to, before - 1)
+
+        found = [draw for draw in self.waiting if skipped(draw)]
+        for draw in found:
+            self.waiting.remove(draw)
+        return bool(found)
 
 
 def _wrong_size(rows: int, draw: Draw) -> PrivacyError:

@@ -93,6 +93,7 @@ class ShardedModel(PrivateModel):
         self.modules = list(self.module.modules())
         self.modes = tuple(module.training for module in self.modules)
         self.state = {id(buffer): buffer for buffer in self.module.buffers()}
+        self.user_hooks.defer(self._shards.values())
         return list(self._shards.values())
 
     def stored_weights(self) -> dict[str, Tensor]:

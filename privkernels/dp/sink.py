@@ -3,8 +3,8 @@
 from typing import TYPE_CHECKING
 
 from .errors import PrivacyError
+from .generators import SecretGenerators
 from .per_example.units import Gradients
-from .randomness import SecretGenerators
 from .sampling import Sampler
 
 if TYPE_CHECKING:
@@ -16,7 +16,7 @@ class Sink:
 
     sampler = Sampler()
     max_grad_norm = 1.0  # the scale on which the check measures a change
-    randomness: SecretGenerators | None = None  # for dropout
+    randomness: SecretGenerators | None = None  # for the model's own random numbers
     takes_instalments = False  # of a checkpointed model's gradients, as `Gradients.rest`
 
     def admit(self, origin: "Origin") -> None:
@@ -35,8 +35,8 @@ class Sink:
     def distrust(self, refusal: PrivacyError) -> None:
         """The step must not be taken before the next zero_grad()."""
 
-    def note(self, caveat: str) -> None:
-        """Something could not be checked; statement.py words the caveats."""
+    def unchecked(self, caveat: str, reason: str) -> None:
+        """Something could not be checked. statement.py words the caveats."""
 
     def zero_grad(self) -> None:
         pass

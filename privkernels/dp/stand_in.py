@@ -15,6 +15,7 @@ from torch.compiler import is_dynamo_compiling
 from .compiled.frames import count_as_compiled, never_compile, uncompiled, with_frame
 from .per_example import hugging_face
 from .per_example.planner import Planner
+from .writes import without_data, without_data_writes
 
 if TYPE_CHECKING:
     from .private_model import PrivateModel
@@ -41,6 +42,7 @@ class StandIn:
         self.inner = hugging_face.fitted(module, self._plain)
         self.planner = Planner(model, self.inner)
         self.callback: Any = None  # dynamo's, if the loop's latest call came from compiled code
+        self._harmless: set[tuple[bool, ...]] = set()
         self._is_container = bool(module._modules)
         update_wrapper(self, self._plain, updated=())  # libraries inspect the signature
         self._added: dict[str, Any] = {
@@ -84,6 +86,8 @@ class StandIn:
             inner = self.inner if model.running else self._plain
             if self._is_container and not is_dynamo_compiling() and get_eval_frame_callback():
                 return with_frame(inner)(*args, **kwargs)
+            if not (is_dynamo_compiling() or model.running or model.paused):
+                return self._unrecorded(args, kwargs)
             return inner(*args, **kwargs)
         if is_dynamo_compiling():
             torch._dynamo.graph_break(msg=_OWN_GRAPH)
@@ -96,6 +100,21 @@ class StandIn:
             return model.call(self, (args, kwargs))
         finally:
             set_eval_frame(callback)
+
+    def _unrecorded(self, args: Any, kwargs: Any) -> Any:
+        """As for evaluation. The first such call in each mode is watched for writes."""
+        modes = tuple(part.training for part in self.module.modules())
+        model, traced = self.model, torch.compiler.is_exporting() or torch.jit.is_tracing()
+        watch = model.may_run_alone and not (model.sink.sampler.trusted or model.evaluating)
+        if modes in self._harmless or traced or not watch:
+            return self._plain(*args, **kwargs)
+        model.evaluating = True
+        try:
+            result = without_data_writes(self.module, self._plain, args, kwargs)
+        finally:
+            model.evaluating = False
+        self._harmless.add(modes)
+        return result
 
 
 never_compile(StandIn.__call__, nor_its_calls=False)
@@ -139,7 +158,7 @@ def _plain_state(module: nn.Module) -> Any:
     state = dict(type(module).__getstate__(module))  # type: ignore[call-overload]
     if stand_in := _stand_in_of(module):
         stand_in._strip(state)
-    return state
+    return without_data(state)
 
 
 def _plain_twin(module: nn.Module) -> nn.Module:

@@ -49,13 +49,17 @@ def test_batches_may_be_fetched_ahead():
     assert not engine.accountant.caveats
 
 
-def test_strings_are_matched_by_size_and_the_statement_says_so():
+def test_strings_are_matched_by_size_only_on_trust():
     def loss(model, words, y):
         x = torch.tensor([[float(ord(c) % 7) for c in word] for word in words])
         return classify(model, x.to(model[0].weight.dtype), y)
 
     records = [("".join(random.Random(i).choices("abcdefg", k=6)), i % 3) for i in range(24)]
-    assert Case(loss, mlp, lambda: records).assert_exact().accountant.caveats == {"identity"}
+    case = Case(loss, mlp, lambda: records)
+    with pytest.raises(pk.PrivacyError, match="cannot be traced"):
+        case.run()
+    assert case.assert_exact(trust_loop=True).accountant.caveats == {"identity", "trusted"}
+    assert case.assert_exact(poisson_sampling=False).accountant.caveats >= {"identity"}
 
 
 def test_a_batch_is_saved_copied_and_compiled_as_a_plain_tensor():
@@ -102,9 +106,12 @@ def test_dropout_and_augmentation_come_from_the_secret_key():
         torch.manual_seed(0), random.seed(0), np.random.seed(0)
         model = nn.Sequential(nn.Linear(6, 64), nn.Dropout())
         stream = None if seed is None else pk.NoiseStream(seed)
-        model, _, loader = make_private(model, Augmented(range(8)), noise_generator=stream)
+        model, optimizer, loader = make_private(model, Augmented(range(8)), noise_generator=stream)
         x, numbers = next(iter(loader))
         drawn = x, *numbers.T, model(torch.ones(8, 6)), torch.rand_like(x), F.dropout(x * 0 + 1)
+        drawn += randn(8), torch.tensor(random.random()), torch.tensor(np.random.rand())
+        model(x).mean().backward()
+        optimizer.step()
         return drawn, (torch.rand(()), random.random(), np.random.rand())
 
     (first, after), (second, same_after) = run(None), run(None)

@@ -1,7 +1,6 @@
 """All of a person's rows are protected together."""
 
 import collections
-import copy
 
 import numpy as np
 import pytest
@@ -95,6 +94,7 @@ def test_a_units_rows_are_averaged_and_clipped_once(name, most, views):
     model, optimizer, loader = make_private(
         model, records, 11, collate,
         units=UNITS, rows_per_unit=4, max_grad_norm=bound, augmentation_multiplicity=views,
+        trust_loop="numpy" in name,
     )  # fmt: skip
     if most:
         loader = pk.BatchMemoryManager(
@@ -184,7 +184,14 @@ def test_a_collator_that_reorders_would_split_people(loss):
     def sorting(records):
         return torch.utils.data.default_collate(sorted(records, key=lambda r: r[0][0].item()))
 
-    made = make_private(mlp(), table(), collate=sorting, units=UNITS, rows_per_unit=4)
+    made = make_private(
+        mlp(),
+        table(),
+        collate=sorting,
+        units=UNITS,
+        rows_per_unit=4,
+        trust_loop=loss is through_numpy,
+    )
     with pytest.raises(pk.PrivacyError, match="in their order"):
         epoch(*made, loss)
 
@@ -209,6 +216,6 @@ def test_rows_and_people_do_not_share_a_ledger():
     epoch(*made)
     with pytest.raises(pk.PrivacyError, match="same units"):
         make_private(made[0], table(), units=UNITS)
-    _, optimizer, _ = make_private(copy.deepcopy(made[0]), table(), units=UNITS)
+    _, optimizer, _ = make_private(made[0], table(), units=UNITS, other_people=True)
     with pytest.raises(pk.PrivacyError, match="same units"):
         optimizer.load_state_dict(made[1].state_dict())

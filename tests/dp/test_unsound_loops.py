@@ -429,13 +429,15 @@ def test_a_threshold_from_the_loss_of_a_batch_from_elsewhere():
         epoch(model, optimizer, DataLoader(table(), 24), MIXING["those over the mean"].loss)
 
 
-def test_what_a_replay_cannot_rebuild_is_owned_up_to():
+def test_what_a_replay_cannot_rebuild_is_refused_or_owned_up_to():
     discounted = over_tokens(lambda losses, x: (losses @ torch.linspace(0, 1, x.size(1))).mean())
-    assert "padded length" in discounted.run().statement()
+    assert_refused(discounted, "padded length.*PrivateStep.*trust_loop")
+    assert "padded length" in discounted.run(trust_loop=True).statement()
 
     class Opaque(torch.autograd.Function):
         forward = staticmethod(lambda ctx, out: torch.tensor(out.std().item()))
         backward = staticmethod(lambda ctx, grad: grad.expand(24, 3))
 
-    with pytest.warns(UserWarning, match="not recorded"):
-        Case(lambda m, x, y: (out := m(x)).mean() + Opaque.apply(out)).run()
+    opaque = Case(lambda m, x, y: (out := m(x)).mean() + Opaque.apply(out))
+    assert_refused(opaque, "cannot be checked")
+    assert "could not be replayed" in opaque.run(trust_loop=True).statement()

@@ -2,6 +2,7 @@
 
 import copy
 import io
+import pickle
 import os
 import subprocess
 import sys
@@ -71,7 +72,7 @@ def train(model, optimizer, batches, loss=loss_of):
 
 def plain(batch):
     """Without its identity."""
-    return [torch.tensor(t.tolist(), dtype=t.dtype) for t in batch]
+    return pickle.loads(pickle.dumps(list(batch)))
 
 
 def made_private(model, loader, engine=pk.PrivacyEngine, **options):
@@ -175,7 +176,7 @@ def test_batches_that_were_not_drawn_earn_no_amplification():
 
 
 def test_unused_draws_do_not_vouch_for_another_loaders_batches():
-    model, optimizer, accountant = manual()
+    model, optimizer, accountant = manual(trust_loop=True)
     data = table()
     loader = poisson(data)
     assert [len(y) for _ in range(20) for _, y in loader].count(10) >= 4
@@ -186,13 +187,15 @@ def test_unused_draws_do_not_vouch_for_another_loaders_batches():
 
 @pytest.mark.filterwarnings("error:.*(charged|never stepped)")
 @pytest.mark.parametrize("route", ["sampler", "fetched ahead", "lost identity"])
-def test_batches_without_identity_are_matched_by_size(route):
-    model, optimizer, accountant = manual()
+def test_batches_without_identity_are_matched_by_size_on_trust(route):
     data = table()
     draws = UniformWithReplacementSampler(
         num_samples=40, sample_rate=0.25, generator=pk.NoiseStream(0)
     )
     loader = poisson(data) if route == "lost identity" else DataLoader(data, batch_sampler=draws)
+    with pytest.raises(pk.PrivacyError, match="cannot be traced"):
+        train(*manual()[:2], map(plain, loader))
+    model, optimizer, accountant = manual(trust_loop=True)
     for _ in range(2):
         train(model, optimizer, list(loader) if route == "fetched ahead" else map(plain, loader))
     assert accountant.history == [(1.0, 0.25, 8)]

@@ -137,7 +137,7 @@ class Graph:
         run = _Run(recorder, recipe, lambda size: self._sizes(size, numbers))
         for i, value in recipe.sources.items():  # no gradient can reach them through the graph
             run.values[value], inputs[i] = inputs[i], inputs[i].detach()
-        inputs = [x.as_subclass(Tensor) if type(x) is Tracked else x for x in inputs]
+        inputs = [x.as_subclass(Tensor) if isinstance(x, Tracked) else x for x in inputs]
         with torch.enable_grad():
             ports = _Ports.apply(anchor, run) if recipe.ports else ()
         masks = [_mask(recorder, run.real(blank), rate) for blank, rate in recipe.masks]

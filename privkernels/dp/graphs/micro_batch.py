@@ -12,7 +12,7 @@ from ...ops._gpu.capture import Recorder
 from ..errors import PrivacyError
 from ..loop.backward import Loop
 from ..loop.tape import identified
-from ..loop.trace import Origin, Trace
+from ..loop.trace import Origin, Trace, whole
 from ..mechanism import Mechanism
 from ..per_example.trees import tensors, with_tensors
 from ..per_example.units import Gradients
@@ -118,11 +118,6 @@ class MicroBatchGraph:
                 "the model or the loss must not mix examples while it is captured",
                 section="cuda-graphs",
             )
-
-
-def whole(piece: Piece) -> Origin:
-    rows, owners = np.arange(len(piece.rows)), np.arange(len(piece.counts)).repeat(piece.counts)
-    return Origin(piece, True, [rows], owners, False, True, rows, piece.counts)
 
 
 def _check_repeatable(trace: Trace, origin: Origin) -> None:

@@ -11,14 +11,15 @@ from torch import Tensor
 from ...ops._gpu.capture import Recorder
 from ..clipping import AdaptiveClipping
 from ..errors import PrivacyError
-from ..loop.nodes import Node, Ref
-from ..loop.state import last_write, mark_data
-from ..loop.tape import Tracked, identified, track
+from ..generators import refuse_capture
+from ..loop.nodes import Node
+from ..loop.tape import identified
+from ..loop.trace import whole
 from ..loop.verdict import Verdict
 from ..per_example.trees import leaves, map_leaves, tensors, with_tensors
-from ..randomness import refuse_capture
 from ..sampling import Piece
-from .micro_batch import MicroBatchGraph, whole
+from ..step import checked_losses, from_data, loaded
+from .micro_batch import MicroBatchGraph
 from .sums import StaticSums
 
 if TYPE_CHECKING:
@@ -26,7 +27,6 @@ if TYPE_CHECKING:
 
 MOST_KINDS = 32  # of micro-batches: shapes, and the model's modes
 PATIENCE = 100  # eager micro-batches in a row, before a warning
-_MOVES = ("to", "cuda", "pin_memory")
 
 
 @dataclass
@@ -93,7 +93,7 @@ class GraphedStep:
             )
             raise
         optimizer.step()
-        return _from_data(total / start, source)
+        return from_data(total / start, source.tape)
 
     def _only_device(self) -> torch.device:
         devices = {p.device for p in self._model.module.parameters()}
@@ -121,7 +121,7 @@ class GraphedStep:
         def describe(tensor: Any) -> Any:
             return tensor if tensor is None else (*tensor.shape[1:], tensor.dtype)
 
-        places = [_loaded(tensor).place for tensor in tensors(batch)]
+        places = [loaded(tensor).place for tensor in tensors(batch)]
         autocast = torch.is_autocast_enabled(self._device.type)
         precision = autocast and torch.get_autocast_dtype(self._device.type)
         return repr(map_leaves(describe, batch)), *places, precision
@@ -142,7 +142,7 @@ class GraphedStep:
             )  # fmt: skip
             self.replays, self._eager_in_a_row = self.replays + 1, 0
             return kind.graph(batch, piece)
-        batch = identified(batch, piece, source.tape.randomness)
+        batch = identified(batch, piece, source.tape.lease)
         loss, each = self._losses(batch)
         loss.backward()
         if loop.check.covered is not kind.verdict:  # other code may have run
@@ -162,33 +162,8 @@ class GraphedStep:
         with torch._C.DisableTorchFunctionSubclass():  # the tape must not take this for the loop's
             rows = len(moved[0])
         each = self._loss_fn(with_tensors(batch, moved))
-        with torch._C.DisableTorchFunctionSubclass():
-            if not isinstance(each, Tensor) or each.shape != (rows,):
-                found = list(each.shape) if isinstance(each, Tensor) else type(each).__name__
-                raise ValueError(
-                    f"loss_fn must return one loss for each of the batch's {rows} rows, as with "
-                    f"reduction='none', not {found}"
-                )
-        if not isinstance(each, Tracked) or each._ref.node.loop is not self._model.loop:
-            raise PrivacyError(
-                "loss_fn must compute its losses from the private model's output",
-                section="cuda-graphs",
-            )
+        checked_losses(each, rows, self._model)
         return getattr(each, self._model.loss_reduction)(), each
-
-
-def _loaded(tensor: Tensor) -> Ref:
-    """Which of a loader's tensors this is. Any other operation would escape the graph's checks."""
-    ref = tensor._ref if isinstance(tensor, Tracked) and not last_write(tensor) else None
-    while ref and ref.node.name in _MOVES and len(ref.node.parents) == 1:
-        ref = getattr(ref.node.args[0], "ref", None)
-    if not ref or ref.node.func or not ref.node.tape.piece:
-        raise PrivacyError(
-            "a graphed step takes a batch as the private data loader gave it, on any device: do "
-            "everything else in loss_fn",
-            section="cuda-graphs",
-        )
-    return ref
 
 
 def _source(batch: Any) -> Node:
@@ -200,7 +175,7 @@ def _source(batch: Any) -> Node:
                 "later batches: have the collator return tensors alone",
                 section="cuda-graphs",
             )
-    nodes = {_loaded(tensor).node for tensor in tensors(batch)}
+    nodes = {loaded(tensor).node for tensor in tensors(batch)}
     if len(nodes) != 1:
         raise PrivacyError(
             "a graphed step takes one batch of the private data loader", section="cuda-graphs"
@@ -212,13 +187,3 @@ def _source(batch: Any) -> Node:
             section="cuda-graphs",
         )
     return node
-
-
-def _from_data(loss: Tensor, source: Node) -> Tensor:
-    """So that a later loss, a buffer or a learning rate that takes it is refused."""
-    node = Node(source.tape, "loss")
-    node.data = True
-    node.spend()
-    track(loss, Ref(node, 0))
-    mark_data(loss)
-    return loss

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from ...ops._dispatch import full_precision
 from ...ops.layers.weights import wide
 from ..errors import PrivacyError
+from ..generators import LOCK, reseeded
 from ..per_example.interceptor import undispatched
 from ..per_example.ledger import Entry, Ledger, merged
 from ..per_example.passes import LOOP_PATH, LoopPass, Pass
@@ -23,6 +24,7 @@ from ..per_example.trees import tensors
 from ..per_example.units import Gradients, by_unit
 from . import instalments, selection, shared
 from .check import Check
+from .escapes import escape
 from .instalments import Uses
 from .nodes import Node, Ref, Tape, ancestors, constants
 from .state import mark_data
@@ -41,7 +43,6 @@ class Loop:
         self.model, self.reduction = model, model.loss_reduction
         self.check = Check(self)
         self.latest = Ledger([], 0)
-        self.literals: set[int] = set()  # divisors that are not counts from the batch
         self.unknown: Tape | None = None  # for batches that carry no identity
         self.results: dict[Any, Tensor] | None = None  # of the latest call, during a replay
         self._shared: set[int] = set()  # parameters that a checkpointed model uses more than once
@@ -107,7 +108,8 @@ class Loop:
         self.unknown, trace, sink = None, None, self.model.sink
         try:
             trace = Trace(losses, seeds)
-            self._backward(trace, scaled)
+            with LOCK:
+                self._backward(trace, scaled)
         except PrivacyError as refusal:
             sink.refuse(refusal)  # catching it must not let the step through
             raise
@@ -127,7 +129,11 @@ class Loop:
                 )
                 return sink.distrust(_outside(outside[0])) if reached else None
         origin = trace.origin(sink.sampler.identify, sink.sampler.views)
+        if trace.tape.lease and trace.tape.lease.reseeded():
+            raise reseeded("the loop")
         sink.admit(origin)
+        if reason := escape(trace):
+            sink.unchecked("exported", reason)
         reduction = self.check.reduction(trace, origin, signature)
         self.gradients(trace, origin, reduction, sink.add, 1.0 if scaled is None else FIXED_SCALE)
         sink.finish(scaled is not None)

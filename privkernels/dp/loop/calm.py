@@ -1,5 +1,6 @@
 """Takes the randomness out of a replay, so that a row fares alike at any place and length."""
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -8,6 +9,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from ..per_example.plan import Func, name_of
+from ..per_example.trees import leaves
 
 _DROPOUTS = {"dropout", "dropout1d", "dropout2d", "dropout3d", "dropout_", "feature_dropout"}
 _DROPOUTS |= {"alpha_dropout", "feature_alpha_dropout"}
@@ -15,6 +17,7 @@ _RECURRENT = {"lstm", "gru", "rnn_tanh", "rnn_relu"}
 _UNIFORM = {"rand", "rand_like"}
 _NORMAL = {"randn", "randn_like"}
 _SAMPLERS = _UNIFORM | _NORMAL | {"bernoulli", "bernoulli_", "uniform_", "normal_"}
+_SAMPLERS |= {"randint", "randint_like"}
 
 
 def _pattern(like: Tensor) -> Tensor:
@@ -25,9 +28,11 @@ def _pattern(like: Tensor) -> Tensor:
 
 
 class Calm(TorchFunctionMode):
-    def __init__(self, suspended: Callable[[], bool]) -> None:
+    """With `coins`, a single number stays random, since it may decide for the whole batch."""
+
+    def __init__(self, suspended: Callable[[], bool], *, coins: bool = False) -> None:
         super().__init__()
-        self._suspended = suspended
+        self._suspended, self._coins = suspended, coins
 
     def __torch_function__(
         self, func: Func, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
@@ -43,9 +48,17 @@ class Calm(TorchFunctionMode):
             args, kwargs = _without_rate(args, kwargs, 10, "dropout_p")
         elif name in _RECURRENT:
             args = tuple(0.0 if type(value) is float else value for value in args)
-        elif name in _SAMPLERS:
+        elif name in _SAMPLERS and kwargs.get("generator") is None:  # which may be a public one
+            if self._coins and _is_coin(name, args, kwargs):
+                with torch._C.DisableTorchFunction():  # or a Calm further out would take it
+                    return func(*args, **kwargs)
             return _sample(func, name, args, kwargs)
         return func(*args, **kwargs)
+
+
+def _is_coin(name: str, args: Any, kwargs: Any) -> bool:
+    size = kwargs.get("size", args[-1:] if name == "randint" else args)
+    return name in ("rand", "randint") and math.prod(leaves(size)) == 1
 
 
 def _without_rate(args: Any, kwargs: Any, place: int, name: str) -> tuple[Any, Any]:
@@ -63,6 +76,10 @@ def _sample(func: Func, name: str, args: Any, kwargs: Any) -> Tensor:
         numbers = [value for value in options if isinstance(value, int | float | Tensor)]
         if name.startswith("bernoulli"):
             values = uniform < (numbers[0] if numbers else 0.5 if name[-1] == "_" else args[0])
+        elif name.startswith("randint"):
+            given = [*args, *(kwargs[key] for key in ("low", "high") if key in kwargs)]
+            low, high = [0, *(value for value in given if isinstance(value, int))][-2:]
+            values = (low + (high - low) * uniform).floor()
         elif name in ("uniform_", "normal_"):
             first, second = [*numbers, *[0, 1][len(numbers) :]][:2]
             normal = first + second * torch.special.ndtri(uniform)

@@ -13,7 +13,7 @@ from ..per_example.recorder import Recorder
 from .experiment import Experiment
 from .tape import SILENT
 from .trace import Origin, Trace
-from .verdict import MOST_CHECKS, Verdict
+from .verdict import MOST_TRIES, Verdict
 
 if TYPE_CHECKING:
     from .backward import Loop
@@ -60,7 +60,7 @@ class Check:
         """Before the backward pass, on a few units: whether the loss is their mean or their sum."""
         verdict = self._verdicts.setdefault(signature, Verdict(self._loop.reduction))
         own_loss = origin.piece is not None and origin.piece.again is not None
-        due = not (verdict.sized or own_loss or verdict.size_tries >= MOST_CHECKS)
+        due = not (verdict.sized or own_loss or verdict.size_tries >= MOST_TRIES)
         self._jointly(due, trace, origin, signature, Experiment.remove_units)
         return self._verdicts[signature].reduction
 
@@ -74,15 +74,11 @@ class Check:
         self.covered = self._verdicts[signature] if covered else None
         test = partial(Experiment.replace_units, routine=covered)
         self._jointly(secret or not covered, trace, origin, signature, test)
-        if not origin.carried and len(origin.rows) and not (origin.piece and origin.piece.again):
-            self._loop.model.sink.note("identity")
-        elif trace.tape.exported:
-            self._loop.model.sink.note("exported")
 
     def _jointly(
         self, due: bool, trace: Trace, origin: Origin, signature: Signature, test: Any
     ) -> None:
-        def act() -> tuple[Signature, Verdict, list[str]]:
+        def act() -> tuple[Signature, Verdict, dict[str, str]]:
             verdict = self._verdicts[signature]
             experiment = Experiment(self._loop, trace, origin, verdict, self._random)
             try:
@@ -95,11 +91,15 @@ class Check:
 
         units = len(origin.counts) if len(origin.rows) > 1 else 0
         if found := self._loop.model.jointly(units if due and units > 1 else 0, act):
+            try:
+                for caveat, reason in found[2].items():
+                    self._loop.model.sink.unchecked(caveat, reason)
+            except PrivacyError:
+                del self._verdicts[signature]
+                raise
             if found[0] == signature:
                 self._verdicts[signature] = found[1]
                 SILENT.update(found[1].silent)
-            for caveat in found[2]:
-                self._loop.model.sink.note(caveat)
 
     @contextlib.contextmanager
     def _replaying(self, trace: Trace) -> Iterator[None]:

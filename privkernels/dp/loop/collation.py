@@ -1,7 +1,7 @@
 """Collates a batch afresh, for a replay."""
 
 import contextlib
-import random
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -9,10 +9,11 @@ import torch
 from torch import Tensor
 
 from ...ops.noise import NoiseStream
+from ..generators import SecretGenerators
 from ..per_example.trees import tensors
-from ..randomness import SecretGenerators
 from ..sampling import Piece
-from .tape import batch_leaves, holds_fractions
+from .calm import Calm
+from .tape import batch_leaves
 
 SEEDS = 24  # tried on a random collator, which may mix only now and then
 
@@ -29,27 +30,33 @@ class Collation:
         if self.by_row:
             return
         few = np.arange(min(8, len(piece.rows)))
-        with _seeded(0):
-            self._fetch(few)
-            before = _generator_states()
+        self._fetch(few)
+        with self._seeded() as generators:
             self._source.collate([self._records[i] for i in few.tolist()])
-            self.random = before != _generator_states()
+            # Numbers from a seed that the collator sets are public, and go by the rows' places.
+            self.random = generators.drawn() and not generators.reseeded()
         self.unrepeatable = not self._agree(few, few, len(few))
         half = len(few) // 2
         for self.seed in range(SEEDS if self.random else 0):  # noqa: B020
             if half and not self._agree(few, few % half, half):
                 break
 
+    @contextlib.contextmanager
+    def _seeded(self) -> Iterator[SecretGenerators]:
+        generators = SecretGenerators(NoiseStream(self.seed), self._source.generators)
+        with generators, Calm(lambda: False, coins=True):
+            yield generators
+
     def _fetch(self, positions: np.ndarray) -> None:
         missing = np.array(sorted({*positions.tolist()} - self._records.keys()), np.int64)
         if len(missing):
-            self._records |= zip(
-                missing.tolist(), self._source.fetch(self._rows[missing]), strict=True
-            )
+            with SecretGenerators(NoiseStream(len(self._records)), self._source.generators):
+                fetched = self._source.fetch(self._rows[missing])
+            self._records |= zip(missing.tolist(), fetched, strict=True)
 
     def batch(self, positions: np.ndarray) -> Any:
         self._fetch(positions)
-        with _seeded(self.seed) if self.random else contextlib.nullcontext():
+        with contextlib.nullcontext() if self.by_row else self._seeded():
             return self._source.collate([self._records[i] for i in positions.tolist()])
 
     def leaves(self, positions: np.ndarray) -> list[Any]:
@@ -71,12 +78,12 @@ class Collation:
         return False
 
     def mixes_on_the_side(self, a: np.ndarray, b: np.ndarray) -> bool:
-        """Whether a spared row's fractions differ outside the tensors, where no replay looks."""
+        """Whether a spared row's numbers differ outside the tensors, where no replay looks."""
         spared, pairs = (
             np.flatnonzero(a == b),
             list(zip(self.leaves(a), self.leaves(b), strict=False)),
         )
-        sides = [pair for pair in pairs if holds_fractions(pair[0])]
+        sides = [pair for pair in pairs if not isinstance(pair[0], Tensor)]
         return (
             not (self.random or self.unrepeatable)
             and any(_rows_differ(*pair, len(a), spared) for pair in sides)
@@ -101,15 +108,6 @@ def _rows_differ(one: Any, other: Any, rows: int, spared: np.ndarray) -> bool:
     if one.shape != other.shape or one.shape[:1] != (rows,):
         return False
     return not np.array_equal(one[spared], other[spared], equal_nan=one.dtype.kind == "f")
-
-
-def _seeded(seed: int) -> SecretGenerators:
-    return SecretGenerators(NoiseStream(seed), everywhere=True)
-
-
-def _generator_states() -> tuple[Any, ...]:
-    numpy: Any = np.random.get_state()
-    return random.getstate(), numpy[1].tobytes(), numpy[2], torch.get_rng_state().numpy().tobytes()
 
 
 def leaves_of(batch: Any, rows: int) -> list[Any]:

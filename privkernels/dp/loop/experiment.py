@@ -23,10 +23,12 @@ from .replay import Program
 from .scaling import PRODUCTS
 from .tape import listen
 from .trace import Origin, Trace
-from .verdict import FEW, MOST_CHECKS, MOST_FAILURES, Verdict
+from .verdict import FEW, MOST_FAILURES, MOST_TRIES, Verdict
 
 if TYPE_CHECKING:
     from .backward import Loop
+
+_SIZE = "a row's share of the loss may depend on the batch's size, through a factor from Python"
 
 
 class _Unreplayable(Exception):
@@ -48,24 +50,19 @@ class Experiment:
         self._starts = self._counts.cumsum() - self._counts
         self._grouped = bool((self._counts > 1).any())
         self._sandbox, self._sketcher = Sandbox(loop.model.module), Sketcher(loop.model.parameters)
-        self.caveats: list[str] = []
+        self.caveats: dict[str, str] = {}  # what could not be checked, and why
         self._listeners: dict[Hashable, Node] = {}
 
     def _prepare(self) -> None:
         with self._attempt():
             self._program = Program(self._loop, self._trace, self._origin)
-        if self._program.collation and self._origin.carried and not self._program.from_loader:
-            self.caveats.append("identity")
-        if self._program.bypassed and "replay" not in self.caveats:
+        if self._program.untraced:
+            self.caveats["identity"] = self._program.untraced
+        if self._program.bypassed:
             self._give_up("a term of the loss reaches the model by a way that was not recorded")
 
     def _give_up(self, reason: object) -> None:
-        self.caveats.append("replay")
-        warnings.warn(
-            "the loop could not be replayed in full, so check for yourself that no row's loss "
-            f"depends on the others or on padding ({reason})",
-            stacklevel=10,
-        )
+        self.caveats["replay"] = f"it could not be replayed on other rows ({reason})"
 
     def remove_units(self) -> None:
         verdict, count = self._verdict, min(len(self._counts), FEW)
@@ -85,12 +82,11 @@ class Experiment:
             self._check_rounding(more, fewer)
         elif self._scale(more, fewer).repeats(more, fewer.sketches * ratio):
             self._reduces_otherwise()
-        elif not (doubtful(more, fewer) or self._scaled_by_python()):
-            verdict.size_matters = (
-                not self._in_turn
-            )  # the other replays may find a plainer cause first
-        if verdict.size_tries == MOST_CHECKS and not verdict.sized:
-            self.caveats.append("size")
+        elif doubtful(more, fewer):
+            if verdict.size_tries == MOST_TRIES:
+                self.caveats["size"] = _SIZE
+        else:  # the other replays may find a plainer cause first
+            verdict.size_matters = not self._in_turn
 
     def _check_rounding(self, more: Run, fewer: Run) -> None:
         types = rounding.undivided(more.arrivals, fewer.arrivals, more.rows / fewer.rows)
@@ -104,10 +100,9 @@ class Experiment:
                 section="losses",
             )
         if types:
-            self.caveats.append("rounding")
-            warnings.warn(
-                f"{cause}, so one more record can move every gradient by 0.4%. {remedy}",
-                stacklevel=10,
+            raise PrivacyError(
+                f"{cause}, so one more record could move every gradient by 0.4%. {remedy}",
+                section="losses",
             )
 
     def _reduces_otherwise(self) -> None:
@@ -115,22 +110,22 @@ class Experiment:
         found = "sum" if declared == "mean" else "mean"
         verdict.sized = True
         if self._scaled_by_python():
-            outcome = "The guarantee does not hold unless the two agree."
-            self.caveats.append("size")
-        else:
-            outcome, verdict.reduction, verdict.resizable = (
-                f"It is clipped as a {found}.",
-                found,
-                True,
+            self.caveats["size"] = (
+                f"the loss looks like a {found} over the batch, but loss_reduction is "
+                f"{declared!r}, and a factor in it may come from the batch's size"
             )
+            return
+        verdict.reduction, verdict.resizable = found, True
         warnings.warn(
             f"the loss looks like a {found} over the batch, but loss_reduction is {declared!r}. "
-            + outcome,
+            f"It is clipped as a {found}.",
             stacklevel=10,
         )
 
     def _scaled_by_python(self) -> bool:
         """Whether a factor in the loss may have been computed from the batch's size."""
+        if self._origin.piece and self._origin.piece.repeatable:
+            return False
         scalings = [node for node in self._trace.nodes if node.func in PRODUCTS | DIVISIONS]
         factors = leaves([[node.args for node in scalings if node.loop], self._trace.seeds])
         rows = len(self._origin.owners)
@@ -146,16 +141,19 @@ class Experiment:
         settle([doubt for call in self._trace.passes for doubt in call.ledger.doubts])
         try:
             self._prepare()
-            if self._program.again or (routine and verdict.units and verdict.resizable):
+            if self._program.trainers or (routine and verdict.units and verdict.resizable):
                 with contextlib.suppress(PrivacyError, _Unreplayable):  # the whole batch decides
                     return self._replace_among(min(count, max(2 * FEW, count // 16)), routine)
             self._replace_among(count, routine)
+            verdict.failures = 0
         except _Unreplayable as failure:
             verdict.failures += 1
             if verdict.failures == MOST_FAILURES or (
                 failure.__cause__ and not verdict.units and not self._guessed()
             ):
                 self._give_up(failure.__cause__ or failure)
+        if verdict.size_matters and self._scaled_by_python():
+            verdict.sized, verdict.size_matters, self.caveats["size"] = True, False, _SIZE
         if verdict.size_matters:
             raise PrivacyError(
                 "a row's share of the gradient depends on the batch's size, so one more record "
@@ -173,7 +171,7 @@ class Experiment:
         halves = self._halves(count, sizes)
         if self._grouped and program.collation and not program.from_loader:
             self._check_order(halves)
-        if program.collation and self._trace.tape.exported:
+        if program.collation and program.takes_sides:
             self._check_sides(halves)
         base = self._run(units, listening=True)
         faithful = program.faithful and not (base.random or self._in_turn)
@@ -189,7 +187,7 @@ class Experiment:
             self._refuse(base, *runs)
         if not routine:
             runs += self._try_extremes(base, sizes, faithful=faithful, reordered=reordered)
-        self._remember(base, runs, routine)
+        self._remember(base, runs)
 
     def _try_extremes(
         self, base: Run, sizes: np.ndarray, *, faithful: bool, reordered: bool
@@ -207,14 +205,17 @@ class Experiment:
         for sources in extremes:
             runs.append(last := self._run(sources))
             if self._in_turn and self._draws_otherwise(sources):
-                self.caveats.append("padding")
+                self.caveats["padding"] = (
+                    "the collator draws random numbers that change with the padded length, so the "
+                    "padding's effect cannot be measured (one fixed length avoids that)"
+                )
             elif self._moved(base, last, copies=faithful, may_reorder=may_reorder):
                 self._refuse(base, last)
         if program.cropped_values:
-            self.caveats.append("padding")
+            self.caveats["padding"] = "it builds values from the batch's padded length"
         return runs
 
-    def _remember(self, base: Run, runs: list[Run], routine: bool) -> None:
+    def _remember(self, base: Run, runs: list[Run]) -> None:
         verdict = self._verdict
         if not base.sketches.any() or all(run.sketches.equal(base.sketches) for run in runs):
             verdict.blanks += 1  # no gradient, or no unit that differs from another
@@ -222,7 +223,7 @@ class Experiment:
         silent = {key for key, listener in self._listeners.items() if not listener.heard}
         verdict.silent = verdict.silent & silent if verdict.units else silent
         verdict.units = max(verdict.units, len(self._counts))
-        verdict.checks += not routine
+        verdict.note_lengths(self._trace.lengths())
         for part, values in self._trace.extent(len(self._origin.owners), set()).items():
             verdict.seen[part] |= values
             if any(
@@ -315,7 +316,8 @@ class Experiment:
     def _run(self, sources: np.ndarray, *, listening: bool = False, watching: bool = False) -> Run:
         loop, program = self._loop, self._program
         positions, counts = self._positions(sources)
-        piece = Piece(Draw(len(positions)), positions, counts)
+        own = self._origin.piece
+        piece = Piece(Draw(len(positions)), positions, counts, loss=own.loss if own else None)
         sketches, trace, loop.unknown = self._sketcher.blank(len(counts)), None, None
         try:
             with self._attempt(), Calm(lambda: loop.model.probing):

@@ -9,19 +9,20 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import torch
 from torch import Tensor
 
+from ..generators import Lease
 from ..per_example.passes import Pass
 from ..per_example.plan import Func
 from ..per_example.trees import leaves
-from ..randomness import SecretGenerators
 from ..sampling import Piece
 
 if TYPE_CHECKING:
     from .backward import Loop
+    from .reads import Read
 
 HEAVY = 64  # nodes, from which a tape holds enough memory to be worth closing
 OPEN_TAPES = 16
 
-_order = itertools.count()
+next_order = itertools.count().__next__
 _heavy: "deque[weakref.ref[Tape]]" = deque()
 
 
@@ -29,16 +30,33 @@ class Tape:
     """What one batch went through. Without a piece, it is a batch of unknown origin."""
 
     def __init__(
-        self, piece: Piece | None = None, rows: int = 0, randomness: SecretGenerators | None = None
+        self, piece: Piece | None = None, rows: int = 0, lease: Lease | None = None
     ) -> None:
-        self.piece, self.rows, self.randomness = piece, rows, randomness
+        self.piece, self.rows, self.lease = piece, rows, lease
         self.measured = piece is None  # Python may have read a size
-        self.escaped = False  # Python has read values
-        self.exported = False  # whole rows of them, as a list or an array
+        self.escaped = False  # Python has read values, and may have given them back
+        self.reads: list[Read] = []
+        self.sides: list[Any] = []  # lists and arrays of the batch's numbers that Python holds
         self.numbers: dict[Hashable, Ref] = {}  # values that are known again when they come back
-        self.counts: set[int] = set()  # whole numbers among them, which may also be literals
         self._nodes: weakref.WeakSet[Node] = weakref.WeakSet()
         self._weight = 0
+
+    @property
+    def checked(self) -> bool:
+        """Whether it is of a private loader's batch, in a loop that is not taken on trust."""
+        sampler = self.piece and self.piece.draw.sampler
+        return bool(sampler and not sampler.trusted)
+
+    @property
+    def watched(self) -> bool:
+        """Whether what Python does with the batch can still reach a step, and cannot be redone."""
+        piece = self.piece
+        return self.checked and piece is not None and not (piece.draw.stepped or piece.loss)
+
+    def touch(self) -> None:
+        """The loop uses the batch, which may have been fetched long before."""
+        if self.lease and not self.lease.active and self.piece and not self.piece.draw.stepped:
+            self.lease.begin()
 
     def hold(self, node: "Node") -> None:
         """A loop that collects its predictions must not keep every batch through their nodes."""
@@ -53,7 +71,7 @@ class Tape:
         for node in list(self._nodes):
             node.spend()
         self._nodes.clear()
-        self.numbers, self._weight = {}, 0
+        self.numbers, self.reads, self._weight = {}, [], 0
 
 
 class Ref(NamedTuple):
@@ -100,6 +118,9 @@ class Node:
     statistics: tuple[Tensor, ...] = ()  # scalars from the data that it takes
     writes = False
     takes_trainable = False  # a tensor from outside the record that requires grad
+    takes_marked = False  # a number that Python read from a batch
+    lists: tuple[tuple[Any, ...], ...] = ()  # of the batch's numbers, that it takes unchanged
+    by_trainer = False  # another library's trainer made the call, as it took over the loss
     spent = False
     heard = False  # a gradient came through, where the last check saw none
 
@@ -119,7 +140,7 @@ class Node:
     total = False  # a plain sum over everything
 
     def __init__(self, tape: Tape, name: str) -> None:
-        self.tape, self.name, self.order = tape, name, next(_order)
+        self.tape, self.name, self.order = tape, name, next_order()
 
     def spend(self) -> None:
         self.spent, self.call = True, None

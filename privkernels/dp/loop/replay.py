@@ -11,12 +11,14 @@ from torch import Tensor, nn
 
 from ..per_example.interceptor import results
 from ..per_example.ragged import Boxed, is_row_array, is_row_list, picked
+from ..per_example.sandbox import same
 from ..per_example.trees import leaves, map_leaves, tensors
 from ..sampling import Piece
 from .collation import Collation, leaves_of
 from .nodes import Node, Operand, constants, recorded
 from .resizing import Resizer
 from .shared import graph_leaves
+from .state import holds_data
 from .tape import identified
 from .trace import Origin, Trace
 
@@ -36,16 +38,22 @@ class Program:
     def __init__(self, loop: "Loop", trace: Trace, origin: Origin) -> None:
         self._loop, self._trace, self._rows = loop, trace, len(origin.owners)
         piece, tape = origin.piece if origin.whole else None, trace.tape
-        self.again = piece.again if piece else None
+        self.trainers = piece.again if piece else None
+        self._loss = piece.loss if piece else None
+        self.again = bool(piece and piece.repeatable)
         self.collation = Collation(piece) if piece and piece.records else None
         looped = self._rows > 1 and max(Counter(n.key for n in trace.nodes).values()) >= self._rows
         # A loop over the rows, with numbers that were read from them, fits no other batch.
+        row_by_row = looped and tape.escaped and not all(n.loop for n in trace.nodes if n.func)
+        self.untraced = ""  # why some input cannot be followed back to the records
+        if self.collation and self.collation.unrepeatable:
+            self.untraced = "the collator gives other values each time, from a generator of its own"
+        elif row_by_row and not self.again:
+            self.untraced = "it takes the rows one by one, with numbers that it read from them"
         self.from_loader = bool(
-            origin.carried
-            and self.collation
-            and not self.collation.unrepeatable
-            and not (looped and tape.escaped and not all(n.loop for n in trace.nodes if n.func))
+            (origin.carried or self._loss) and self.collation and not self.untraced
         )
+        self.takes_sides = False  # lists or arrays of the batch's, as tensors
         self._nodes = [node for node in trace.nodes if self.from_loader or node.loop]
         self._weights = {key for node in self._nodes for key in node.weights}
         # A table's first rows serve a shorter length, but linspace(0, 1, length)'s do not.
@@ -59,6 +67,7 @@ class Program:
         self.faithful = not looped and (origin.filtered or len(origin.rows) == self._rows)
         if not self.again:
             self._find_rows()
+            self._account_for_rows()
         self.resizer = Resizer(False)
         self.differentiable: list[tuple[Node, Tensor]] = []  # results of the latest run
 
@@ -85,7 +94,7 @@ class Program:
                 fits = tensor.shape[:1] == (rows,) and not node.call
                 if (
                     fits
-                    and (lookup or (self.from_loader and not tape.escaped))
+                    and (lookup or (self.from_loader and not (tape.escaped or tape.sides)))
                     and _is_ramp(tensor)
                 ):
                     continue  # it names the places, which must not matter
@@ -94,10 +103,34 @@ class Program:
                 others.append(tensor)
         self.faithful &= all(id(t) in self._axes or t.numel() < rows for t in others)
 
+    def _account_for_rows(self) -> None:
+        """A constant that differs from row to row must hold the batch's own numbers, or secret
+        random ones. Anything else came from the batch unseen, or goes by the rows' places."""
+        tape = self._trace.tape
+        if not (self.from_loader and tape.lease):
+            return
+        for tensor in (t for node in self._nodes for t in constants(node)):
+            if (axis := self._axes.get(id(tensor))) is None or id(tensor) in self._weights:
+                continue
+            rows = tensor.detach().to_dense().movedim(axis, 0)
+            if same(rows, rows[:1].expand_as(rows)):
+                continue
+            if any(_holds(rows, side) for side in tape.sides):
+                self.takes_sides = True
+            elif holds_data(tensor) or not tape.lease.drawn():
+                self.untraced = (
+                    f"a tensor of shape {list(tensor.shape)} has a row for each of the batch's, "
+                    "but comes neither from the batch's tensors nor from the global random "
+                    "generators, which are the secret ones"
+                )
+
     def run(self, positions: np.ndarray, piece: Piece) -> tuple[list[Tensor], Any]:
         """The losses and their seeds for a batch of these positions, which `piece` describes."""
-        if self.again:
-            return [self.again(positions)], None
+        if self.trainers:
+            return [self.trainers(positions)], None
+        if self._loss and self.collation:
+            batch = identified(self.collation.batch(positions), piece)
+            return [self._loss(batch, len(positions))], None
         measured = self._trace.tape.measured or not self.from_loader
         self.resizer = Resizer(measured, self._rows, len(positions))
         if self._twofold:
@@ -218,6 +251,14 @@ class Program:
             for module, mode in zip(self._loop.model.modules, node.modes, strict=False):
                 module.training = mode  # the sandbox puts it back
             yield
+
+
+def _holds(rows: Tensor, side: Any) -> bool:
+    values = np.asarray(side, dtype=np.float64)
+    if values.size != rows.numel() or rows.is_complex():
+        return False
+    found = rows.double().cpu().numpy().reshape(values.shape)
+    return np.allclose(found, values, rtol=1e-2 if rows.itemsize == 2 else 1e-6, equal_nan=True)
 
 
 def _flag_box(value: Any) -> Any:

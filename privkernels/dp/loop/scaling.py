@@ -54,8 +54,6 @@ def check(node: Node, args: Any, kwargs: Any, given: list[Tensor], result: Any) 
             result._unscaled = given[0]
         elif any(_unseen(node, factor) for factor in factors):
             divisors.forbid(result, _SCALED)
-        elif not node.single and (count := _count(node, args[-1], ledger.rows)):
-            divisors.forbid(result, f"the loss is divided by {count}, a count from the batch")
     if func in divisors.DIVISIONS and node.parents[0].total and node.loop.reduction == "mean":
         divisor, rows = args[-1], ledger.rows
         sizes = [size for size in (rows, node.tape.rows) if size]
@@ -70,25 +68,11 @@ def _is_reduced(tensor: Tensor) -> bool:
     return not tensor.ndim and tensor.requires_grad and not getattr(tensor, "_shared", None)
 
 
-def _count(node: Node, factor: Any, rows: int) -> int | None:
-    """A divisor that equals a number read from the batch, and has never been seen without it."""
-    assert node.loop is not None
-    if not isinstance(factor, int | float) or not 1e-18 < abs(factor) < 1e18:
-        return None
-    divisor = factor if node.func in divisors.DIVISIONS else 1 / factor
-    count = round(divisor)
-    if count <= 4 or abs(divisor - count) > 1e-6 or not rows or not count % rows:
-        return None
-    if count not in node.tape.counts and len(node.loop.literals) < 1024:
-        node.loop.literals.add(count)
-    return count if count in node.tape.counts and count not in node.loop.literals else None
-
-
 def _unseen(node: Node, tensor: Tensor) -> bool:
     """Whether it may come from the batch by a way that was not recorded."""
     if hasattr(tensor, "_ref") and not tensor._ref.node.spent:
         return not (node.anchored or tensor._ref.node.loop)
-    return not node.anchored or node.tape.escaped or holds_data(tensor)
+    return not node.anchored or bool(node.tape.sides) or holds_data(tensor)
 
 
 def _in_grad_scaler() -> bool:

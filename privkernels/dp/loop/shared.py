@@ -46,7 +46,9 @@ def taken(node: Node, given: list[Tensor]) -> dict[int, Any]:
         last = next((each for each in reversed(ancestors([node])) if each.call), None)
         call = last and last.call
         ledger = call.ledger if call and not isinstance(call, LoopPass) else None
-        if ledger and any(hasattr(t, "_ref") and t.shape[:1] == (ledger.rows,) for t in given):
+        rows = ledger and any(hasattr(t, "_ref") and t.shape[:1] == (ledger.rows,) for t in given)
+        # Where the batch is tracked, a term that is not can hold none of its data.
+        if ledger and (rows or node.anchored):
             pairs = ((id(t), _own_roots(t, ledger.parameters)) for t in given)
             found |= {key: (ledger, roots) for key, roots in pairs if roots}
             node.weights = frozenset(found)

@@ -1,6 +1,7 @@
 """Tensors that record what the loop does with them."""
 
 import copy
+import functools
 from collections.abc import Callable, Hashable, Iterator
 from numbers import Number
 from typing import Any
@@ -11,38 +12,47 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ...ops._gpu.capture import capturing
+from ..generators import Lease
 from ..per_example.interceptor import FIRST_ONLY, mutates, results
 from ..per_example.plan import Func, name_of
 from ..per_example.precision import HALVES, widened
 from ..per_example.ragged import is_row_list
-from ..per_example.trees import leaves, map_leaves, operands, tensors
-from ..randomness import SecretGenerators
+from ..per_example.trees import map_leaves, operands, tensors
 from ..sampling import Piece
-from . import scaling, selection, shared
+from . import reads, scaling, selection, shared
 from .nodes import MIXED, Node, Operand, Ref, Tape
+from .reads import Kind, Marked, WatchedArray
 from .state import last_write, mark_data, mark_write
 
 SILENT: set[Hashable] = set()  # the keys of nodes through which some check saw no gradient
 
 _SIZES = {Tensor.size, Tensor.numel, Tensor.nelement, Tensor.__len__, torch.numel}
 _SIZES.add(Tensor.shape.__get__)  # type: ignore[attr-defined]
-_UNRECORDED = {Tensor.dim, Tensor.register_hook, Tensor.is_floating_point, Tensor.__hash__} | {
+_UNRECORDED = {Tensor.dim, Tensor.is_floating_point, Tensor.__hash__} | {
     getattr(Tensor, name).__get__
     for name in ("dtype", "device", "ndim", "requires_grad", "grad_fn", "_base", "is_cuda")
 }
-_EXPORTS = {Tensor.tolist, Tensor.numpy, Tensor.__array__, Tensor.__dlpack__}
-_READS = _EXPORTS | {Tensor.item, Tensor.__float__, Tensor.__int__, Tensor.__index__}
+_BRANCHES = {Tensor.__bool__, Tensor.__contains__, Tensor.equal, Tensor.allclose, Tensor.is_nonzero}
+_BRANCHES |= {torch.equal, torch.allclose, torch.is_nonzero}
+_READS = {Tensor.item, Tensor.tolist, Tensor.numpy, Tensor.__array__, Tensor.__dlpack__}
+_READS |= {Tensor.__float__, Tensor.__int__, Tensor.__index__, Tensor.__complex__}
 _GRAD = Tensor.grad.__get__  # type: ignore[union-attr]
 _OVERWRITES = {"copy_", "fill_", "zero_", "normal_", "uniform_", "random_"}
-_DRAWS = {"rand_like", "randn_like", "randint_like", "bernoulli", "bernoulli_", "multinomial"}
-_DRAWS |= {"normal", "normal_", "uniform_", "gumbel_softmax", "dropout", "alpha_dropout"}
-_DRAWS |= {"dropout1d", "dropout2d", "dropout3d"}
+TRAINERS = ("accelerate.", "lightning.", "pytorch_lightning.", "transformers.trainer")
+
+
+def _lost() -> Node:
+    """For a tensor that another library made in the image of a tracked one."""
+    node = Node(MIXED, "lost")
+    node.data = True
+    node.spend()
+    return node
 
 
 class Tracked(Tensor):
     """Behaves as a plain tensor."""
 
-    _ref: Ref
+    _ref: Ref = Ref(_lost(), 0)
     _shared: Any = None  # set if it is computed from parameters alone, and the model returned it
     _unscaled: Tensor | None = None  # this loss before GradScaler's factor
 
@@ -51,6 +61,14 @@ class Tracked(Tensor):
         if torch.compiler.is_compiling():
             return _eagerly(func, args, kwargs or {})
         return _dispatch(func, args, kwargs or {})
+
+    def as_subclass(self, kind: type) -> Any:
+        """torch does not dispatch this, and other libraries' transforms rely on it."""
+        with torch._C.DisableTorchFunctionSubclass():
+            alias = Tensor.as_subclass(self, kind)
+        if torch._C._is_torch_function_enabled():
+            track(alias, self._ref)
+        return alias
 
     def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         with torch._C.DisableTorchFunctionSubclass():
@@ -68,9 +86,20 @@ class Tracked(Tensor):
         return self.detach().clone().requires_grad_(self.requires_grad)
 
 
+@functools.cache
+def _tracked_kind(kind: type[Tensor]) -> type[Tensor] | None:
+    """Another library's tensor keeps its class's attributes and methods. One that only wraps other
+    tensors cannot be followed."""
+    if kind is Tensor or issubclass(kind, Tracked):
+        return Tracked if kind is Tensor else kind
+    if issubclass(kind, torch.nn.Parameter) or kind.__torch_dispatch__ != Tensor.__torch_dispatch__:
+        return None
+    return type(kind.__name__, (Tracked, kind), {"__module__": kind.__module__})
+
+
 def track(tensor: Tensor, ref: Ref) -> None:
-    if type(tensor) in (Tensor, Tracked):
-        tensor.__class__ = Tracked  # in place, so that outputs need not be rebuilt
+    if kind := _tracked_kind(type(tensor)):
+        tensor.__class__ = kind  # in place, so that outputs need not be rebuilt
         tensor._ref = ref  # type: ignore[attr-defined]
         if SILENT and ref.node.key in SILENT and tensor.requires_grad and not capturing():
             listen(tensor, ref.node)
@@ -80,7 +109,8 @@ def listen(tensor: Tensor, node: Node) -> None:
     def hear(grad: Tensor | None) -> None:
         node.heard = node.heard or (grad is not None and bool(grad.any()))
 
-    tensor.register_hook(hear)
+    with torch._C.DisableTorchFunctionSubclass():
+        tensor.register_hook(hear)
 
 
 def batch_leaves(function: Callable[[Any], Any], batch: Any, rows: int) -> Any:
@@ -101,32 +131,52 @@ def batch_leaves(function: Callable[[Any], Any], batch: Any, rows: int) -> Any:
     return map_leaves(visit, batch, is_leaf)
 
 
-def identified(batch: Any, piece: Piece, randomness: SecretGenerators | None = None) -> Any:
+def identified(batch: Any, piece: Piece, lease: Lease | None = None) -> Any:
     """The batch, with tensors that know their piece."""
-    tape = Tape(piece, len(piece.rows), randomness)
+    tape = Tape(piece, len(piece.rows), lease)
     node = Node(tape, "batch")
-    node.data, node.shapes = True, []
+    node.data, node.shapes, tagged = True, [], []
 
     def tag(leaf: Any) -> Any:
         ref = Ref(node, len(node.shapes))
-        node.shapes.append(leaf.shape if isinstance(leaf, Tensor) else ())
+        node.shapes.append(leaf.shape if isinstance(leaf, Tensor) and not leaf.is_nested else ())
         if not isinstance(leaf, Tensor):
-            tape.escaped = True
-            tape.exported |= holds_fractions(leaf) and not isinstance(leaf, float)
-            _note_counts(tape, leaf.tolist() if isinstance(leaf, np.ndarray) else leaf)
-            if (key := _recognisable(leaf, tape.rows)) is not None:
-                tape.numbers[key] = ref
-            return leaf
-        if type(leaf) not in (Tensor, Tracked):  # another library's kind must stay as it is
+            return _item(leaf, ref)
+        if not _tracked_kind(type(leaf)):
             return leaf
         # An alias, since the data set may own the tensor.
-        leaf = leaf.view_as(leaf) if leaf.requires_grad else leaf.detach()
-        track(leaf, ref)
-        mark_data(leaf)
-        return leaf
+        alias = leaf.view_as(leaf) if leaf.requires_grad else leaf.detach()
+        if type(leaf) is not Tensor and type(leaf) is not Tracked:
+            alias.__class__ = type(leaf)
+            vars(alias).update(vars(leaf))
+        track(alias, ref)
+        mark_data(alias)
+        tagged.append(ref)
+        return alias
 
     with torch._C.DisableTorchFunctionSubclass():
-        return batch_leaves(tag, batch, tape.rows)
+        batch = batch_leaves(tag, batch, tape.rows)
+    if not tagged:
+        piece.draw.plain.append((batch, tape))
+    return batch
+
+
+def _item(value: Any, ref: Ref) -> Any:
+    """A number, a list or an array that the collator put in the batch."""
+    tape = ref.node.tape
+    if is_row_list(value, tape.rows):
+        tape.numbers[tuple(value)] = ref
+    if isinstance(value, np.ndarray | list | tuple) and _holds_numbers(value):
+        tape.sides.append(value)
+    if isinstance(value, np.ndarray):
+        value = WatchedArray.of(value, tape) if tape.checked and _holds_numbers(value) else value
+    elif isinstance(value := reads.mark(value, tape, unread=True), Marked):
+        value.ref = ref
+    return value
+
+
+def _holds_numbers(values: Any) -> bool:
+    return np.asarray(values).dtype.kind in "biuf"
 
 
 def _dispatch(func: Func, args: Any, kwargs: Any) -> Any:
@@ -134,13 +184,23 @@ def _dispatch(func: Func, args: Any, kwargs: Any) -> Any:
         if func in _UNRECORDED:
             return func(*args, **kwargs)
         if func in _SIZES:
-            args[0]._ref.node.tape.measured = True
+            tape = args[0]._ref.node.tape
+            tape.measured = True
+            tape.touch()
+            if tape.piece and not tape.rows:
+                tape.piece.draw.inspected = True
             return func(*args, **kwargs)
         if func is Tensor.backward or func is torch.autograd.backward:
             return _backward(func, *args, **kwargs)
         given = operands(*args, *kwargs.values())
+        if func in _BRANCHES:
+            for source in (t._ref.node for t in given if isinstance(t, Tracked)):
+                reads.note(source.tape if source.data else None, Kind.BRANCH)
+            return func(*args, **kwargs)
         if func in _READS or func == _GRAD or (func is Tensor.detach and _is_foreign_loss(args[0])):
             return _read(func, args, kwargs)
+        if func is Tensor.register_hook:
+            return _register_hook(*args, **kwargs)
         return _record(func, args, kwargs, given)
 
 
@@ -163,15 +223,26 @@ def _read(func: Func, args: Any, kwargs: Any) -> Any:
     """A value leaves the record. A fraction or a whole list is recognised if it comes back."""
     value, source = func(*args, **kwargs), args[0]._ref.node
     tape = source.tape
-    if source.spent or not (source.data or source.loop):
+    if not source.spent and (source.data or source.loop):
+        if (key := _recognisable(value, tape.rows)) is not None:
+            tape.numbers[key] = Ref(new_node(func, func.__name__, args, {}, [args[0]]), 0)
+        tape.escaped |= not (source.loop or tape.watched)
+    if not source.data or isinstance(value, Tensor | None) or not (tape.checked or tape is MIXED):
         return value
-    if not source.loop:  # what follows from the model is read for a log
-        tape.escaped = True
-        tape.exported |= func in _EXPORTS
-        _note_counts(tape, value)
-    if (key := _recognisable(value, tape.rows)) is not None:
-        tape.numbers[key] = Ref(new_node(func, func.__name__, args, {}, [args[0]]), 0)
-    return value
+    if func is Tensor.__float__:
+        reads.refuse_scheduler()
+    markable = func is Tensor.item or func is Tensor.tolist
+    listed = not source.loop and is_row_list(value, tape.rows)
+    if listed:
+        tape.sides.append(value)
+        reads.note(tape, Kind.LIST, tuple(value))
+    elif not source.loop:
+        reads.note(tape, Kind.INPUT)
+    elif not (markable and args[0].is_floating_point()):  # 0.5 * a marked int is a plain float
+        reads.note(tape, Kind.OUTPUT)
+    if source.loop and tape.piece:
+        tape.piece.draw.inspected = True
+    return reads.mark(value, tape, unread=listed) if markable else value
 
 
 def _recognisable(value: Any, rows: int) -> Hashable | None:
@@ -180,20 +251,29 @@ def _recognisable(value: Any, rows: int) -> Hashable | None:
     if isinstance(value, Tensor):  # which hashes by identity
         return value if not value.ndim else None
     # A round number, as an accuracy often is, may well stand in the user's code too.
-    return value if isinstance(value, float) and float(f"{value:.6g}") != value else None
+    return value if isinstance(value, float) and not reads.is_round(value) else None
 
 
-def _note_counts(tape: Tape, value: Any) -> None:
-    if isinstance(value, int | float) and value % 1 == 0:
-        tape.counts.add(int(value))
-    elif is_row_list(value, tape.rows) and type(value[0]) is int and len(set(value)) > 1:
-        tape.counts |= {sum(value), max(value)}
+def _register_hook(tensor: Tensor, hook: Callable[[Tensor], Tensor | None]) -> Any:
+    """A hook that changes the gradient is part of the loss. One that only looks is not replayed."""
+    changes = False
 
+    def watched(grad: Tensor) -> Tensor | None:
+        nonlocal changes
+        before = grad._version
+        result = hook(grad)
+        changes = result is not None or grad._version != before
+        return result
 
-def holds_fractions(value: Any) -> bool:
-    if isinstance(value, np.ndarray):
-        return value.dtype.kind == "f"
-    return any(isinstance(item, float) for item in leaves(value))
+    def register_again(replayed: Tensor) -> None:
+        if changes:
+            replayed.register_hook(hook)
+
+    mark_write(tensor, node := new_node(register_again, "hook", (tensor,), {}, [tensor]))
+    if not node.spent:
+        node.writes, node.shapes = True, [tensor.shape]
+        track(tensor, Ref(node, 0, tensor._ref.rows))  # type: ignore[attr-defined]
+    return tensor.register_hook(watched)
 
 
 def _record(func: Func, args: Any, kwargs: Any, given: list[Tensor]) -> Any:
@@ -207,10 +287,9 @@ def _record(func: Func, args: Any, kwargs: Any, given: list[Tensor]) -> Any:
         sources = sources[1:]
     node = new_node(func, name, args, kwargs, given, sources, target)
     loop = node.loop
-    if name in _DRAWS and node.tape.randomness:
-        with node.tape.randomness:
-            result = func(*args, **kwargs)
-    elif loop is None or node.spent:
+    if kwargs.get("generator") is not None and node.tape.lease and node.tape.lease.active:
+        kwargs["generator"] = node.kwargs["generator"] = None  # the global one is secret
+    if loop is None or node.spent:
         result = func(*args, **kwargs)
     elif func is torch.autograd.grad:
         result = loop.grad(node, args, kwargs)
@@ -268,9 +347,14 @@ def new_node(
 
     `unknown` is the tape for a call of the model that takes nothing from a loader.
     """
-    origins = [t._ref.node for t in (given if sources is None else sources) if type(t) is Tracked]
-    tape = _common_tape(origins, [t._ref.node for t in given if type(t) is Tracked], unknown)
+    others = [t._ref.node for t in given if isinstance(t, Tracked)]
+    sources = given if sources is None else sources
+    origins = [t._ref.node for t in sources if isinstance(t, Tracked)]
+    tape = _common_tape(origins, others, unknown)
+    tape.touch()
     node = Node(tape, name)
+    if tape.reads:
+        node.by_trainer = reads.caller().f_globals.get("__name__", "").startswith(TRAINERS)
     for origin in origins:
         node.data |= origin.data
         node.loop = node.loop or origin.loop
@@ -285,7 +369,7 @@ def new_node(
 
     def freeze(value: Any) -> Any:
         kind = type(value)
-        if kind is Tracked and _is_live(value._ref.node, tape):
+        if issubclass(kind, Tracked) and _is_live(value._ref.node, tape):
             ref = value._ref
             parents.append(ref.node)
             marks.add(ref.node.name if ref.node.func else ref.place)
@@ -301,11 +385,20 @@ def new_node(
             marks.add("constant")
             node.takes_trainable |= value.requires_grad
             return value.detach().clone() if value is target else value
-        listed = tape.numbers and (unknown or tape.rows > 4) and is_row_list(value, tape.rows)
+        if isinstance(value, Marked):
+            if value.ref and _is_live(value.ref.node, tape):
+                parents.append(value.ref.node)
+                return Operand(value.ref, value)
+            # A function for PrivateStep is called again, with whatever it reads from its batch.
+            node.takes_marked |= not (value.tape() is tape and not tape.watched)
+            return value.real  # type: ignore[attr-defined]
+        listed = tape.numbers and is_row_list(value, tape.rows)
+        listed = listed and (unknown or tape.rows > 4 or isinstance(value[0], Marked))
         if kind is float or listed:
             known = tape.numbers.get(value if kind is float else tuple(value))
             if known and not known.node.spent:
                 parents.append(known.node)
+                node.lists += (tuple(value),) if listed else ()
                 return Operand(known, value)
         if kind is tuple or kind is list or kind is torch.Size:
             return (list if kind is list else tuple)(map(freeze, value))

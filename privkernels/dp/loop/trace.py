@@ -1,5 +1,6 @@
 """The nodes that lead to one loss, and the units behind its rows."""
 
+import math
 from collections.abc import Hashable
 from dataclasses import dataclass
 from typing import Any
@@ -9,6 +10,7 @@ from torch import Tensor
 
 from ..errors import PrivacyError
 from ..per_example.passes import Pass
+from ..per_example.trees import tensors
 from ..sampling import Piece
 from .nodes import MIXED, ancestors, recorded
 
@@ -25,6 +27,11 @@ class Origin:
     carried: bool  # the identity came with the model's inputs
     rows: np.ndarray  # the places that some call took
     counts: np.ndarray  # of each unit's places
+
+
+def whole(piece: Piece) -> Origin:
+    rows, owners = np.arange(len(piece.rows)), np.arange(len(piece.counts)).repeat(piece.counts)
+    return Origin(piece, True, [rows], owners, False, True, rows, piece.counts)
 
 
 class Trace:
@@ -120,12 +127,23 @@ class Trace:
                 continue
             if node.func is None:
                 found |= {i: {_but(rows, s)} for i, s in enumerate(node.shapes) if i not in but}
+            elif node.call and self.tape.piece and self.tape.piece.loss:  # which may pad for itself
+                found[node.key] = {tuple(_but(rows, t.shape) for t in tensors(node.call.call))}
             elif node.statistics:
                 value = node.statistics[0].item()
                 found[node.key] = {value, (value / rows,)}
             elif node.name in ("__getitem__", "masked_select") and len(node.parents) > 1:
                 found[node.key] = {_but(rows, node.shapes[0]), (np.prod(node.shapes[0]) / rows, 0)}
         return found
+
+    def lengths(self) -> dict[Hashable, float]:
+        """How many values a row has in each of the model's inputs that has rows."""
+        return {
+            (node.key, place): math.prod(slot.shape)
+            for node in self.calls
+            for place, slot in enumerate(node.call.slots if node.call else ())
+            if slot.layout
+        }
 
     def takes_activations(self) -> bool:
         """Whether the loss reaches into the model, through a hook or an attribute."""

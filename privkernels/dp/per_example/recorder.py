@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.nn import Parameter
 from torch.overrides import TorchFunctionMode
 
-from ..randomness import dropout
+from ..dropout import dropout
 from . import divisors
 from .call import Call
 from .interceptor import METADATA, WATCHED, Interceptor

@@ -152,14 +152,18 @@ class Sandbox:
                 for _, module, _ in self._attributes if evaluating else ():
                     module.training = False
                 yield
-                self.was_random = not all(map(torch.equal, start, self._random_state()))
+                self.was_random = not (
+                    all(map(torch.equal, start, self._random_state()))
+                    and python_state == random.getstate()
+                    and all(map(np.array_equal, numpy_state, np.random.get_state()))
+                )
         finally:
             random.setstate(python_state)
             np.random.set_state(numpy_state)
             with torch.no_grad(), torch._C.DisableTorchFunction():
-                self._restore()
+                self.restore()
 
-    def _restore(self) -> None:
+    def restore(self) -> None:
         before = {id(buffer): saved for buffer, saved in self._buffers}
         self.changed_buffers = {
             name: buffer.clone()

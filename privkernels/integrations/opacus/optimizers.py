@@ -1,6 +1,7 @@
 """Opacus's optimizers: constructors of the one mechanism, for a loop that has no engine."""
 
 import warnings
+from collections import deque
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -31,6 +32,9 @@ class _Observed(Sampler):
     def follow(self, source: Source | None) -> None:
         self.source, self.amplifies = source, source is not None
         self.rate, self.drawn = (source.rate, source.drawn) if source else (1.0, 0)
+        self.waiting = source.waiting if source else deque()
+        if source:
+            source.trusted = self.trusted
 
     def check_size(self, draw: Draw | None, rows: int) -> None:
         if self.source:
@@ -41,9 +45,11 @@ class _Observed(Sampler):
         self.settled = self.source.settled if self.source else 0
         return fresh
 
-    def warn_of_unused(self) -> None:
-        if self.source:
-            self.source.warn_of_unused()
+    def next_empty(self) -> Draw | None:
+        return self.source.next_empty() if self.source else None
+
+    def take_skipped(self, current: Draw | None, *, stepping: bool) -> bool:
+        return self.source is not None and self.source.take_skipped(current, stepping=stepping)
 
 
 class _LateBound(Mechanism):
@@ -138,6 +144,7 @@ class DPOptimizer(core.DPOptimizer, metaclass=_AnyPrivate):
     Args:
         expected_batch_size: a public number, which divides the noised sum of a "mean" loss.
         generator: for tests; a seeded one protects nothing, and `secure_mode` forbids it.
+        trust_loop: as in `make_private`. A UniformWithReplacementSampler's batches need it.
     """
 
     _CLIPPING, _DISTRIBUTED = "flat", False
@@ -161,6 +168,7 @@ class DPOptimizer(core.DPOptimizer, metaclass=_AnyPrivate):
         loss_reduction: str = "mean",
         generator: Generator = None,
         secure_mode: bool = False,
+        trust_loop: bool = False,
         **clipping_options: float,
     ) -> None:
         check.one_of("loss_reduction", loss_reduction, ("mean", "sum"))
@@ -189,6 +197,8 @@ class DPOptimizer(core.DPOptimizer, metaclass=_AnyPrivate):
             accountant=ledger,
             stream=root_stream(generator, ranks, secure_mode=secure_mode)._child("noise"),
         )
+        if trust_loop:
+            mechanism.trust()
         if not core.is_sharded(module):
             ranks.copy_first_([*module.parameters(), *module.buffers()])
         super().__init__(optimizer, module, mechanism, **samples.options)

@@ -10,7 +10,7 @@ import torch
 from torch.utils.data import DataLoader, Dataset, IterableDataset, Sampler
 
 from ...dp import BatchMemoryManager, PrivacyEngine, PrivacyError
-from ...dp.loader import _OPTIONS, PrivateLoader, make_sampler
+from ...dp.loader import _OPTIONS, PrivateLoader, make_sampler, own_iteration
 from ...dp.sampling import Draw, Piece, PoissonSampler
 from ...ops import _checks as check
 from ...ops.noise import NoiseStream
@@ -60,7 +60,7 @@ class Source(PoissonSampler):
         unused draws, another loader's batches would often find one of their size."""
         known = draw
         if draw is None and rows:
-            due = next((d for d in self._waiting if d.number > self.passed and d.size), None)
+            due = next((d for d in self.waiting if d.number > self.passed and d.size), None)
             draw = due if due and due.size == rows else self._last
         fresh = super().settle(draw, rows)
         self.passed = max(self.passed, draw.number if draw else 0)
@@ -192,6 +192,12 @@ class DPDataLoader(PrivateLoader):
     ) -> "DPDataLoader":
         """With as many steps in an epoch. The loader's own generator is public, and not used."""
         source = getattr(data_loader, "source", data_loader)
+        if own_iteration(source):
+            raise PrivacyError(
+                f"{type(source).__name__} has an __iter__ of its own, which would be lost: do that "
+                "work in collate_fn, or use make_private, which keeps it",
+                section="batches",
+            )
         return cls(
             source.dataset,
             sample_rate=make_sampler(source, poisson=True).rate,

@@ -1,0 +1,340 @@
+"""Runs random number generators from the secret key.
+
+One more record shifts the others along the batch. Whoever knew the random numbers of each place
+could see that, so no number that meets a private batch may follow a public seed.
+"""
+
+import functools
+import random
+import threading
+import types
+from collections import deque
+from collections.abc import Iterator, Sequence
+from typing import Any, ClassVar, Protocol
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from ..ops._gpu.capture import REMEDY, captured_elsewhere, capturing
+from ..ops.noise import NoiseStream
+from .errors import PrivacyError
+from .per_example.trees import leaves
+
+Generator = torch.Generator | random.Random | np.random.RandomState | np.random.BitGenerator
+
+TWISTER_WORDS = 624  # the state of a Mersenne Twister, in 32-bit words
+LONGEST_SEARCH = 2**14  # twists of Python's generator, or ten million draws
+MOST_OBJECTS = 10_000  # that are searched for generators
+LONGEST_CONTAINER = 256  # a longer one holds data, and not transforms
+
+# Held while generators change hands, since a loader may fetch in a thread of its own.
+LOCK = threading.RLock()
+
+
+class _Keyed(Protocol):
+    """A generator that has been given a secret state."""
+
+    def drawn(self) -> bool: ...
+
+    def reseeded(self) -> bool: ...
+
+    def restore(self) -> None: ...
+
+
+@functools.cache
+def _fresh_state() -> np.ndarray:
+    """Its seed is one that no program uses, so that any reseeding shows."""
+    seed = 0x9E37_79B9_7F4A_7C15
+    return torch.Generator("cpu").manual_seed(seed).get_state().numpy().view(np.uint64)
+
+
+def _twister(stream: NoiseStream) -> Tensor:
+    """A whole state for torch's CPU generator, since its seed keeps only 32 bits."""
+    state = _fresh_state().copy()
+    state[3 : 3 + TWISTER_WORDS] = stream._words(TWISTER_WORDS) >> np.uint64(32)
+    return torch.from_numpy(state.view(np.uint8))
+
+
+def secret_generator(stream: NoiseStream) -> torch.Generator:
+    return torch.Generator("cpu").set_state(_twister(stream))
+
+
+class _Torch:
+    def __init__(self, generator: torch.Generator, stream: NoiseStream) -> None:
+        self._generator, self._own = generator, generator.get_state()
+        if generator.device.type == "cpu":
+            self._secret = _twister(stream)
+        else:
+            seed = int(stream._words(1)[0])
+            self._secret = torch.Generator(generator.device).manual_seed(seed).get_state()
+        generator.set_state(self._secret)
+        self._seed = generator.initial_seed()
+
+    def drawn(self) -> bool:
+        return self._generator.get_state().numpy().tobytes() != self._secret.numpy().tobytes()
+
+    def reseeded(self) -> bool:
+        return self._generator.initial_seed() != self._seed
+
+    def restore(self) -> None:
+        self._generator.set_state(self._own)
+
+
+class _Python:
+    def __init__(self, generator: Any, stream: NoiseStream) -> None:
+        """`generator` may be the module `random` itself."""
+        self._generator, self._own = generator, generator.getstate()
+        self._seed = int.from_bytes(stream._words(4).tobytes())
+        generator.seed(self._seed)
+        self._secret = generator.getstate()
+
+    def drawn(self) -> bool:
+        return self._generator.getstate() != self._secret
+
+    def reseeded(self) -> bool:
+        """It keeps no seed, so its state is sought among those that follow the secret one."""
+        words = self._generator.getstate()[1][:4]
+        if words == self._secret[1][:4]:
+            return False
+        twin = random.Random(self._seed)
+        for _ in range(LONGEST_SEARCH):
+            twin.getrandbits(32 * TWISTER_WORDS)
+            if twin.getstate()[1][:4] == words:
+                return False
+        return True
+
+    def restore(self) -> None:
+        self._generator.setstate(self._own)
+
+
+class _GlobalNumPy:
+    """Swaps the bit generator, which is far quicker than copying its state."""
+
+    _spare: ClassVar[list[np.random.MT19937]] = []
+
+    def __init__(self, stream: NoiseStream) -> None:
+        self._bits = self._spare.pop() if self._spare else np.random.MT19937(0)
+        self._words = stream._words(TWISTER_WORDS // 2).view(np.uint32)
+        state: Any = {"key": self._words.tolist(), "pos": TWISTER_WORDS}
+        self._bits.state = {"bit_generator": "MT19937", "state": state}
+        self._own = np.random.get_bit_generator()
+        np.random.set_bit_generator(self._bits)
+
+    def drawn(self) -> bool:
+        return not np.array_equal(self._bits.state["state"]["key"], self._words)
+
+    def reseeded(self) -> bool:
+        return self._bits.seed_seq is None  # as np.random.seed leaves it
+
+    def restore(self) -> None:
+        np.random.set_bit_generator(self._own)
+        if not self.reseeded():
+            self._spare.append(self._bits)
+
+
+class _NumPy:
+    """One that an object holds. It keeps no trace of a new seed."""
+
+    def __init__(self, generator: Any, stream: NoiseStream) -> None:
+        self._bits = getattr(generator, "_bit_generator", generator)
+        self._own = self._bits.state
+        self._bits.state = self._secret = type(self._bits)(stream._words(4)).state
+
+    def drawn(self) -> bool:
+        return not all(map(np.array_equal, leaves(self._bits.state), leaves(self._secret)))
+
+    def reseeded(self) -> bool:
+        return False
+
+    def restore(self) -> None:
+        self._bits.state = self._own
+
+
+def key_generators(stream: NoiseStream, held: Sequence[Generator] = ()) -> list[_Keyed]:
+    """Gives new, secret states to the global generators and to the `held` ones. Each state is a
+    draw of ChaCha20, so one that leaks says nothing of the key or of the other states."""
+    gpus = torch.cuda.default_generators if torch.cuda.is_initialized() else ()
+    keyed: list[_Keyed] = [_Torch(own, stream) for own in (torch.default_generator, *gpus)]
+    keyed += [_Python(random, stream), _GlobalNumPy(stream)]
+    for own in held:
+        if isinstance(own, random.Random):
+            keyed.append(_Python(own, stream))
+        elif isinstance(own, np.random.RandomState | np.random.BitGenerator):
+            keyed.append(_NumPy(own, stream))
+        else:
+            keyed.append(_Torch(own, stream))
+    return keyed
+
+
+class SecretGenerators:
+    """A context in which the generators run from `stream`, and after which they are as they were.
+
+    `held` are generators beside the global ones.
+    """
+
+    def __init__(self, stream: NoiseStream, held: Sequence[Generator] = ()) -> None:
+        self.stream, self._held = stream, held
+        self._keyed: list[_Keyed] = []
+
+    def __enter__(self) -> "SecretGenerators":
+        if capturing():  # a graph takes the generators' state as it is replayed
+            refuse_capture()
+        else:
+            LOCK.acquire()
+            self._keyed = key_generators(self.stream, self._held)
+        return self
+
+    def drawn(self) -> bool:
+        return any(each.drawn() for each in self._keyed)
+
+    def reseeded(self) -> bool:
+        return any(each.reseeded() for each in self._keyed)
+
+    def __exit__(self, *_: object) -> None:
+        if self._keyed:
+            while self._keyed:
+                self._keyed.pop().restore()
+            LOCK.release()
+
+
+class Lease:
+    """One batch's hold on the global generators, from when the loop gets it until its step.
+
+    A loop has no block to put a context around, and may hold several batches. They share the
+    secret states that were set last.
+    """
+
+    _keyed: ClassVar[list[_Keyed]] = []
+    _holders: ClassVar[list["Lease"]] = []
+    _fetcher: ClassVar[threading.Thread | None] = None
+
+    def __init__(self, stream: NoiseStream) -> None:
+        self._stream = stream
+        self.active = self._drawn = self._reseeded = False
+
+    def begin(self) -> None:
+        if self.active or capturing():
+            return
+        with LOCK:
+            Lease._keyed = Lease._keyed or key_generators(self._stream)
+            Lease._holders.append(self)
+            self.active = True
+
+    def begin_afresh(self) -> None:
+        with LOCK:
+            Lease.end()
+            self.begin()
+
+    def drawn(self) -> bool:
+        """Whether random numbers were drawn while it was held."""
+        return self._drawn or (self.active and any(each.drawn() for each in Lease._keyed))
+
+    def reseeded(self) -> bool:
+        seen = Lease._keyed if self.active and not Lease._fetcher else ()
+        return self._reseeded or any(each.reseeded() for each in seen)
+
+    @staticmethod
+    def begin_fetch(stream: NoiseStream, held: Sequence[Generator]) -> None:
+        """For the data set and the collator, until their batch is handed out."""
+        with LOCK:
+            Lease.end()
+            Lease._keyed, Lease._fetcher = key_generators(stream, held), threading.current_thread()
+
+    @staticmethod
+    def end(*, stepped: bool = False) -> None:
+        """Gives the user's own states back. A seed that the loop has set is the user's newest,
+        whereas a data set may seed for its own ends."""
+        with LOCK:
+            fetcher = Lease._fetcher
+            if stepped and fetcher not in (None, threading.current_thread()):
+                return  # a loader is fetching ahead
+            keyed, holders = Lease._keyed, Lease._holders
+            Lease._keyed, Lease._holders, Lease._fetcher = [], [], None
+            drawn = bool(holders) and not stepped and any(each.drawn() for each in keyed)
+            reseeded = [] if fetcher else [each for each in keyed if each.reseeded()]
+            for each in reversed(keyed):
+                if each not in reseeded:
+                    each.restore()
+            for lease in holders:
+                lease.active = False
+                lease._drawn = drawn or (lease._drawn and not stepped)
+                lease._reseeded |= bool(reseeded)
+
+
+def reseeded(where: str) -> PrivacyError:
+    return PrivacyError(
+        f"{where} seeds a global random generator while a private batch is in use. Whoever knows "
+        "the random numbers can see how one record shifts the others along the batch. Set seeds "
+        "before the loop; to repeat a run in a test, pass noise_generator.",
+        section="batches",
+    )
+
+
+def refuse_capture() -> None:
+    if captured_elsewhere():
+        raise PrivacyError(
+            "a private step cannot be part of this CUDA graph, whose replays would go unchecked "
+            f"and uncharged. {REMEDY}",
+            section="cuda-graphs",
+        )
+
+
+def held_by(*owners: object) -> list[Generator]:
+    """The generators that these objects can reach: through attributes, containers and closures,
+    and through the global names that the user's own functions mention."""
+    found: list[Generator] = []
+    seen: dict[int, object] = {id(torch.default_generator): None}
+    pending = deque(owners)
+    while pending and len(seen) < MOST_OBJECTS:
+        value = pending.popleft()
+        if id(value) in seen or isinstance(value, _LEAVES):
+            continue
+        seen[id(value)] = value
+        if isinstance(value, np.random.Generator):
+            pending.append(value.bit_generator)
+        elif isinstance(value, _GENERATORS):
+            found.append(value)
+        else:
+            pending += _parts(value)
+    return found
+
+
+_GENERATORS = (torch.Generator, random.Random, np.random.RandomState, np.random.BitGenerator)
+_LEAVES = (Tensor, np.ndarray, str, bytes, int, float, types.ModuleType, random.SystemRandom)
+
+
+def _parts(value: Any) -> Iterator[object]:
+    if isinstance(value, list | tuple | dict) and len(value) <= LONGEST_CONTAINER:
+        yield from value.values() if isinstance(value, dict) else value
+    if isinstance(value, types.FunctionType):
+        yield from _mentioned(value)
+    elif isinstance(value, types.MethodType):
+        yield from (value.__func__, value.__self__)
+    elif isinstance(value, functools.partial):
+        yield from (value.func, value.args, value.keywords)
+    elif isinstance(value, type):
+        kinds = (*_GENERATORS, np.random.Generator, types.FunctionType)
+        for kind in (kind for kind in value.__mro__ if kind is not nn.Module):
+            yield from (part for part in vars(kind).values() if isinstance(part, kinds))
+    elif isinstance(attributes := getattr(value, "__dict__", None), dict):
+        yield from (part for part in attributes.values() if not _is_empty(part))
+        yield type(value)
+
+
+def _is_empty(value: object) -> bool:
+    """As are the dozen hook tables of each module, which must not use up the search."""
+    return value is None or (isinstance(value, dict | set) and not value)
+
+
+def _mentioned(function: types.FunctionType) -> Iterator[object]:
+    for cell in function.__closure__ or ():
+        try:
+            yield cell.cell_contents
+        except ValueError:  # a variable that is not yet bound
+            continue
+    yield function.__defaults__
+    codes = [] if "site-packages" in function.__code__.co_filename else [function.__code__]
+    for code in codes:
+        codes += [inner for inner in code.co_consts if isinstance(inner, types.CodeType)]
+        yield from (function.__globals__.get(name) for name in code.co_names)

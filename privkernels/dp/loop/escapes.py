@@ -1,0 +1,113 @@
+"""Judges whether a value that Python read from the batch may have reached the loss."""
+
+import ast
+import functools
+import linecache
+from numbers import Real
+from pathlib import Path
+
+from torch import Tensor
+
+from ..per_example.trees import leaves
+from .nodes import Node, Tape, constants
+from .reads import Kind, Read, is_round
+from .trace import Trace
+
+METRICS = ("torchmetrics.", "sklearn.metrics")  # libraries that check their inputs as they score
+_MESSAGES = {"print", "warn", "warning", "info", "debug", "error", "exit"}
+_RESHAPES = {"view", "reshape"}
+
+
+def escape(trace: Trace) -> str | None:
+    """How the loss may depend on the batch by a way that was not recorded, if it may.
+
+    A read is harmless once the loss is complete, which it is when a trainer takes it over.
+    """
+    if any(node.takes_marked for node in trace.nodes):
+        return "the loss takes a number that Python read from a private batch or computed from one"
+    if not (trace.tape.reads and trace.calls):
+        return None
+    for read in trace.tape.reads:
+        later = [node for node in trace.nodes if node.order > read.order and not node.by_trainer]
+        if later and _may_reach(read, later) and not _is_harmless(read):
+            return _described(read)
+    return None
+
+
+def read_before(tape: Tape) -> str | None:
+    """The same, for a batch whose loss has not been begun."""
+    return next((_described(read) for read in tape.reads if not _is_harmless(read)), None)
+
+
+def _described(read: Read) -> str:
+    what = "branches on" if read.kind is Kind.BRANCH else "reads"
+    return (
+        f"line {read.line} of {Path(read.file).name} {what} a value of the batch before the loss "
+        "is complete (a figure for a log can be read afterwards)"
+    )
+
+
+def _may_reach(read: Read, later: list[Node]) -> bool:
+    if read.kind is Kind.OUTPUT:
+        return any(map(_takes_fraction, later))
+    if read.kind is Kind.LIST and any(read.values in node.lists for node in later):
+        return False
+    if read.kind is Kind.BRANCH or any(node.call for node in later):
+        return True
+    return _statement(read) == "branch" or any(map(_takes_number, later))
+
+
+def _takes_fraction(node: Node) -> bool:
+    return any(
+        not value.ndim if isinstance(value, Tensor) else not is_round(value)
+        for value in leaves((node.args, node.kwargs))
+        if isinstance(value, Tensor | Real)
+    )
+
+
+def _takes_number(node: Node) -> bool:
+    """Any but the options of a loss function, a dimension, or the sizes of a reshaping."""
+    given = [] if node.name in _RESHAPES else leaves(node.args)
+    numbers = (value for value in given if isinstance(value, Real) and value not in (-1, 0, 1))
+    return bool(constants(node)) or _takes_fraction(node) or any(numbers)
+
+
+def _is_harmless(read: Read) -> bool:
+    return read.module.startswith(METRICS) or _statement(read) == "check"
+
+
+def _statement(read: Read) -> str | None:
+    return _statements("".join(linecache.getlines(read.file))).get(read.line)
+
+
+@functools.lru_cache(maxsize=64)
+def _statements(source: str) -> dict[int, str]:
+    """By line: "check" where a value can only stop the loop or be printed, and "branch" in the
+    condition of any other `if`. Skipping a batch is refused where its step is missed."""
+    try:
+        tree = ast.parse(source)
+    except SyntaxError:  # a notebook's cell with its own commands
+        return {}
+    found: dict[int, str] = {}
+    for node in ast.walk(tree):
+        if isinstance(node, ast.If) and not node.orelse and _only_checks(node.body):
+            found |= dict.fromkeys(_lines(node.test), "check")
+        elif isinstance(node, ast.If | ast.IfExp | ast.While):
+            found = dict.fromkeys(_lines(node.test), "branch") | found
+        elif isinstance(node, ast.Assert) or _is_message(node):
+            found |= dict.fromkeys(_lines(node), "check")
+    return found
+
+
+def _lines(node: ast.AST) -> range:
+    return range(node.lineno, node.end_lineno + 1)  # type: ignore[attr-defined]
+
+
+def _only_checks(body: list[ast.stmt]) -> bool:
+    return isinstance(body[-1], ast.Raise | ast.Continue | ast.Break) or all(map(_is_message, body))
+
+
+def _is_message(node: ast.AST) -> bool:
+    if not (isinstance(node, ast.Expr) and isinstance(node.value, ast.Call)):
+        return False
+    return ast.unparse(node.value.func).rpartition(".")[2] in _MESSAGES

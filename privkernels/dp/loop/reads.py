@@ -1,0 +1,204 @@
+"""Values that leave a batch's tensors for Python or NumPy, where no replay can follow them.
+
+Each read is noted on the batch's tape, and escapes.py judges them once the loss is known. A
+number also stays marked through arithmetic, so that it is known wherever it comes back.
+"""
+
+import enum
+import operator
+import sys
+import weakref
+from collections.abc import Callable
+from types import FrameType
+from typing import Any, ClassVar, NamedTuple
+
+import numpy as np
+import torch
+from torch.optim.lr_scheduler import LRScheduler
+
+from ..errors import PrivacyError
+from .nodes import Ref, Tape, next_order
+
+# Whose frames lie between the user's code and a read.
+_PLUMBING = ("privkernels.dp.loop", "torch._", "torch.overrides", "torch.utils._device")
+
+
+class Kind(enum.Enum):
+    INPUT = enum.auto()  # values of the batch, or of what was computed from it alone
+    LIST = enum.auto()  # one such value for each row, which may be passed on unchanged
+    OUTPUT = enum.auto()  # values that follow from the model, and could not be marked
+    BRANCH = enum.auto()  # a truth value of either sort
+
+
+class Read(NamedTuple):
+    kind: Kind
+    order: int  # among the tape's nodes
+    module: str
+    file: str
+    line: int
+    values: tuple[Any, ...] | None = None  # of a list
+
+
+def caller() -> FrameType:
+    frame = sys._getframe(1)
+    while frame.f_back and frame.f_globals.get("__name__", "").startswith(_PLUMBING):
+        frame = frame.f_back
+    return frame
+
+
+def note(tape: Tape | None, kind: Kind, values: tuple[Any, ...] | None = None) -> None:
+    if tape is None or not tape.watched:
+        return
+    frame = caller()
+    module = frame.f_globals.get("__name__", "")
+    place = frame.f_code.co_filename, frame.f_lineno
+    tape.reads.append(Read(kind, next_order(), module, *place, values))
+    if tape.piece and kind is Kind.BRANCH:
+        tape.piece.draw.branched = tape.piece.draw.inspected = True
+
+
+def refuse_scheduler() -> None:
+    """For `float(value)`, which cannot return a marked number."""
+    if isinstance(caller().f_locals.get("self"), LRScheduler):
+        raise from_the_data("the learning rate")
+
+
+def from_the_data(setting: str) -> PrivacyError:
+    return PrivacyError(
+        f"{setting} was set from the training data, without noise, so the weights would reveal "
+        "more than ε says. Use a fixed schedule, or a loss on validation data.",
+        section="optimizers",
+    )
+
+
+def is_round(number: Any) -> bool:
+    """As a number that somebody wrote down is, and a computed one is not."""
+    return float(f"{number:.6g}") == float(number)
+
+
+def _in_loop() -> bool:
+    """The model's own code can be called again, so it may read what it likes."""
+    return torch._C._is_torch_function_enabled()
+
+
+class Marked:
+    """A number from a private batch. It prints, saves and pickles as a plain one."""
+
+    plain: ClassVar[type]
+    tape: Callable[[], Tape | None] = staticmethod(lambda: None)  # a log must keep no batch alive
+    unread = False  # it stands in the batch, and any use of it is a read
+    ref: Ref | None = None  # if it is a whole item of the batch
+
+    def _used(self, kind: Kind = Kind.INPUT) -> Any:
+        if (self.unread or kind is Kind.BRANCH) and _in_loop():
+            note(self.tape(), kind)
+        return _plain(self)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return self.plain, (_plain(self),)
+
+    def __float__(self) -> float:
+        refuse_scheduler()
+        return float(self._used())
+
+    def __int__(self) -> int:
+        return int(self._used())
+
+    def __hash__(self) -> int:
+        return hash(self._used())
+
+    def __bool__(self) -> bool:
+        return bool(self._used(Kind.BRANCH))
+
+
+class MarkedFloat(Marked, float):
+    plain = float
+
+
+class MarkedInt(Marked, int):
+    plain = int
+
+
+def _plain(number: Any) -> Any:
+    return number.real if isinstance(number, Marked) else number  # type: ignore[attr-defined]
+
+
+def mark(value: Any, tape: Tape | None, *, unread: bool = False) -> Any:
+    """A number, or those in a list or a tuple. Anything else is returned as it is."""
+    if type(value) in (list, tuple):
+        return type(value)(mark(item, tape, unread=unread) for item in value)
+    if type(value := _plain(value)) not in (float, int):
+        return value
+    marked = MarkedFloat(value) if type(value) is float else MarkedInt(value)
+    if tape is not None:
+        marked.tape, marked.unread = weakref.ref(tape), unread
+    return marked
+
+
+def _arithmetic(function: Callable[..., Any], *, reflected: bool = False) -> Callable[..., Any]:
+    def method(self: Marked, *others: Any) -> Any:
+        if not all(other is None or isinstance(other, int | float) for other in others):
+            return NotImplemented
+        operands = [own._used() if isinstance(own, Marked) else own for own in (self, *others)]
+        return mark(function(*operands[:: -1 if reflected else 1]), self.tape())
+
+    return method
+
+
+def _comparison(function: Callable[..., bool]) -> Callable[..., bool]:
+    def method(self: Marked, other: Any) -> bool:
+        if not isinstance(other, int | float):
+            return NotImplemented
+        return function(self._used(Kind.BRANCH), _plain(other))
+
+    return method
+
+
+for _name in ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow"):
+    setattr(Marked, f"__{_name}__", _arithmetic(getattr(operator, _name)))
+    setattr(Marked, f"__r{_name}__", _arithmetic(getattr(operator, _name), reflected=True))
+for _function in (operator.neg, operator.pos, abs, round):
+    setattr(Marked, f"__{_function.__name__}__", _arithmetic(_function))
+for _name in ("lt", "le", "eq", "ne", "ge", "gt"):
+    setattr(Marked, f"__{_name}__", _comparison(getattr(operator, _name)))
+
+
+class WatchedArray(np.ndarray):
+    """An array that stands in a private batch. Any use of it but passing it on is a read."""
+
+    tape: Callable[[], Tape | None] = staticmethod(lambda: None)
+
+    @classmethod
+    def of(cls, array: np.ndarray, tape: Tape) -> "WatchedArray":
+        watched = array.view(cls)
+        watched.tape = weakref.ref(tape)
+        return watched
+
+    def _used(self) -> np.ndarray:
+        if _in_loop():
+            note(self.tape(), Kind.INPUT)
+        return self.view(np.ndarray)
+
+    def __array_finalize__(self, source: Any) -> None:
+        self.tape = getattr(source, "tape", WatchedArray.tape)
+
+    def __array_ufunc__(self, ufunc: Any, method: str, *inputs: Any, **options: Any) -> Any:
+        def plain(values: Any) -> tuple[Any, ...]:
+            return tuple(own._used() if isinstance(own, WatchedArray) else own for own in values)
+
+        if "out" in options:
+            options["out"] = plain(options["out"])
+        return getattr(ufunc, method)(*plain(inputs), **options)
+
+    def __array_function__(self, func: Any, types: Any, args: Any, kwargs: Any) -> Any:
+        self._used()
+        return super().__array_function__(func, types, args, kwargs)
+
+    def __getitem__(self, index: Any) -> Any:
+        return self._used()[index]
+
+    def tolist(self) -> Any:  # type: ignore[override]
+        return mark(self.view(np.ndarray).tolist(), self.tape(), unread=True)
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return self._used().__reduce_ex__(protocol)

@@ -1,0 +1,211 @@
+"""A whole private step, for a loss that the user gives as a function."""
+
+import contextlib
+import itertools
+import random
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from functools import partial
+from operator import itemgetter
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+
+from ..ops.noise import NoiseStream
+from .errors import PrivacyError
+from .generators import Generator, SecretGenerators, held_by, refuse_capture
+from .loop.escapes import read_before
+from .loop.nodes import Node, Ref, Tape
+from .loop.state import last_write, mark_data
+from .loop.tape import Tracked, batch_leaves, identified, track
+from .loop.trace import whole
+from .private_model import PrivateModel
+from .sampling import Piece
+
+if TYPE_CHECKING:
+    from .optimizer import DPOptimizer
+
+_MOVES = ("to", "cuda", "cpu", "pin_memory")
+
+
+class PrivateStep:
+    """Takes one private step for each batch, from a function that gives each row's loss.
+
+    The function may use any Python: it can read values, go through NumPy, tokenise and pad. To
+    check that no row's loss depends on another row, the step calls it again on changed batches.
+    So it must take all its data from its argument, and keep nothing from one call for the next.
+
+    Args:
+        optimizer: The optimizer that `make_private` returned.
+        losses: From a batch to a tensor with one loss for each of its rows, in their order.
+        micro_batch_size: The most units that go through the model at once. By default, all.
+
+    Raises:
+        TypeError: The optimizer is not a private one, or `losses` is no function.
+        ValueError: `micro_batch_size` is not a positive integer.
+    """
+
+    def __init__(
+        self,
+        optimizer: "DPOptimizer",
+        losses: Callable[[Any], Tensor],
+        micro_batch_size: int | None = None,
+    ) -> None:
+        if not hasattr(optimizer, "signal_skip_step"):
+            raise TypeError("optimizer must be the one that make_private returned")
+        if not callable(losses):
+            raise TypeError(f"losses must be a function of a batch, not {type(losses).__name__}")
+        if micro_batch_size is not None and (
+            not isinstance(micro_batch_size, int) or micro_batch_size < 1
+        ):
+            raise ValueError("micro_batch_size must be a positive integer, or None")
+        self._optimizer, self._losses, self._most = optimizer, losses, micro_batch_size
+        self._mechanism, self._model = optimizer._mechanism, optimizer._model
+        self._generators: list[Generator] = held_by(losses)
+
+    def __call__(self, batch: Any) -> Tensor:
+        """Takes the step, after which each `p.grad` is the noised gradient.
+
+        Args:
+            batch: As the private loader gave it, on any device.
+
+        Returns:
+            The mean of the rows' losses, which has no noise. It is zero for an empty batch.
+
+        Raises:
+            PrivacyError: One row's loss depends on another row, or the batch is not the loader's.
+        """
+        refuse_capture()
+        self._optimizer._check_in_use()
+        tape, devices = self._identify(batch)
+        piece, mechanism = tape.piece, self._mechanism
+        assert piece is not None
+        tape.touch()
+        self._optimizer.zero_grad()
+        total = torch.zeros((), device=self._model.parameters[0].device)
+        try:
+            if reason := read_before(tape):
+                mechanism.unchecked("exported", reason)
+            for part, rows in self._parts(batch, piece):
+                part.loss = partial(self._loss, devices)
+                if len(part.rows) or not self._model.may_run_alone:
+                    total += self._backward(identified(rows, part, tape.lease), part)
+                else:
+                    mechanism.admit(whole(part))
+        except BaseException as error:
+            mechanism.refuse(
+                PrivacyError(f"this step was cut short by {error!r}", section="batches")
+            )
+            raise
+        self._optimizer.step()
+        return from_data(total / max(1, len(piece.rows)), tape)
+
+    def _identify(self, batch: Any) -> tuple[Tape, list[torch.device]]:
+        """The batch's tape, and the device of each of its tensors."""
+        found: list[Tensor] = []
+        _map_tensors(lambda tensor: found.append(tensor) or tensor, batch)  # type: ignore[func-returns-value]
+        tapes = {loaded(tensor).node.tape for tensor in found}
+        for draw in () if found else self._mechanism.sampler.waiting:
+            tapes |= {tape for own, tape in draw.plain if own is batch}
+        if len(tapes) != 1:
+            raise _not_as_given()
+        return tapes.pop(), [tensor.device for tensor in found]
+
+    def _parts(self, batch: Any, piece: Piece) -> Iterator[tuple[Piece, Any]]:
+        """Micro-batches of whole units. Any but the default collator must make each by itself."""
+        most, ranks = self._most or max(1, len(piece.counts)), self._mechanism.sampler.ranks
+        parts, records, start = self._mechanism.cut(piece, most), piece.records, 0
+        assert records is not None
+        if not self._model.may_run_alone:  # every rank must take as many passes
+            count = int(ranks.table(len(parts)).max())
+            nothing = {"rows": piece.rows[:0], "counts": piece.counts[:0]}
+            parts += [replace(piece, **nothing) for _ in range(count - len(parts))]
+        for part in parts:
+            rows = slice(start, start := start + len(part.rows))
+            if len(parts) == 1:
+                yield part, batch
+            elif records.collates_by_row or not len(part.rows):
+                with torch._C.DisableTorchFunctionSubclass():
+                    own = batch_leaves(itemgetter(rows), batch, len(piece.rows))
+                yield part, own
+            else:
+                with SecretGenerators(self._mechanism.randomness.stream, records.generators):
+                    own = records.collate(records.fetch(part.rows))
+                yield part, own
+
+    def _backward(self, batch: Any, piece: Piece) -> Tensor:
+        """Returns the sum of the rows' losses."""
+        assert piece.loss is not None
+        rows = len(piece.rows)
+        with torch.enable_grad():
+            loss = piece.loss(batch, rows)
+            loss.backward()
+        with torch._C.DisableTorchFunctionSubclass():
+            mean = self._model.loss_reduction == "mean"
+            return loss.detach() * (rows if mean else 1) if rows else torch.zeros_like(loss)
+
+    def _loss(self, devices: list[torch.device], batch: Any, rows: int) -> Tensor:
+        """The check calls this too, on freshly collated rows."""
+        # A batch that is a list of tensors has as many as it has rows.
+        places = itertools.chain(devices, itertools.cycle(devices[-1:]))
+        batch = _map_tensors(lambda tensor: tensor.to(next(places)), batch)
+        with self._own_generators():
+            each = self._losses(batch)
+        checked_losses(each, rows, self._model)
+        return getattr(each, self._model.loss_reduction)()
+
+    def _own_generators(self) -> contextlib.AbstractContextManager[object]:
+        """Those that the function holds follow the global one, which is secret in a step and
+        repeats itself in a check."""
+        if not self._generators:
+            return contextlib.nullcontext()
+        return SecretGenerators(NoiseStream(random.getrandbits(256)), self._generators)
+
+
+def _map_tensors(function: Callable[[Tensor], Tensor], batch: Any) -> Any:
+    return batch_leaves(lambda leaf: function(leaf) if isinstance(leaf, Tensor) else leaf, batch, 0)
+
+
+def checked_losses(each: Any, rows: int, model: PrivateModel) -> None:
+    with torch._C.DisableTorchFunctionSubclass():
+        if not isinstance(each, Tensor) or each.shape != (rows,):
+            found = list(each.shape) if isinstance(each, Tensor) else type(each).__name__
+            raise ValueError(
+                f"the function must return one loss for each of the batch's {rows} rows, as with "
+                f"reduction='none', not {found}"
+            )
+    if not isinstance(each, Tracked) or each._ref.node.loop is not model.loop:
+        raise PrivacyError(
+            "the function must compute its losses from the private model's output",
+            section="losses",
+        )
+
+
+def loaded(tensor: Tensor) -> Ref:
+    """Which of a loader's tensors this is. Any other operation would escape the step's checks."""
+    with torch._C.DisableTorchFunctionSubclass():
+        ref = tensor._ref if isinstance(tensor, Tracked) and not last_write(tensor) else None
+    while ref and ref.node.name in _MOVES and len(ref.node.parents) == 1:
+        ref = getattr(ref.node.args[0], "ref", None)
+    if not ref or ref.node.func or not ref.node.tape.piece:
+        raise _not_as_given()
+    return ref
+
+
+def _not_as_given() -> PrivacyError:
+    return PrivacyError(
+        "the step takes one batch as the private data loader gave it, on any device: do "
+        "everything else in the function that gives the losses",
+        section="batches",
+    )
+
+
+def from_data(loss: Tensor, tape: Tape) -> Tensor:
+    """So that a later loss, a buffer or a learning rate that takes it is refused."""
+    node = Node(tape, "loss")
+    node.data = True
+    node.spend()
+    track(loss, Ref(node, 0))
+    mark_data(loss)
+    return loss
