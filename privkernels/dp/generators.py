@@ -288,7 +288,8 @@ def held_by(*owners: object) -> list[Generator]:
     pending = deque(owners)
     while pending and len(seen) < MOST_OBJECTS:
         value = pending.popleft()
-        if id(value) in seen or isinstance(value, _LEAVES):
+        ours = type(value).__module__.startswith("privkernels.dp")
+        if ours or id(value) in seen or isinstance(value, _LEAVES):
             continue
         seen[id(value)] = value
         if isinstance(value, np.random.Generator):

@@ -175,6 +175,8 @@ class DPOptimizer(Optimizer):
         self._mechanism.zero_grad()
         self._stop_watching()
         self.original_optimizer.zero_grad(set_to_none)
+        if not set_to_none:
+            self._note_grads(self._model.parameters)
 
     def _abandon_batch(self) -> None:
         self._skips.clear()
@@ -207,15 +209,16 @@ class DPOptimizer(Optimizer):
             smallest.grad = torch.zeros_like(smallest)
 
     def _note_grads(self, parameters: Iterable[Tensor]) -> None:
-        self._old_grads = [(p, weakref.ref(p.grad)) for p in parameters if p.grad is not None]
+        grads = ((p, p.grad) for p in parameters)
+        self._old_grads = [(p, weakref.ref(g), g._version) for p, g in grads if g is not None]
 
     def _drop_old_grads(self) -> None:
         """So that whatever is in `p.grad` at the step was put there by the loop."""
         if self._model.took_plain_gradients:
             self._note_grads(self._model.parameters)
             self._model.took_plain_gradients = False
-        for p, old in self._old_grads:
-            if (grad := old()) is not None and p.grad is grad:
+        for p, old, version in self._old_grads:
+            if (grad := old()) is not None and p.grad is grad and grad._version == version:
                 p.grad = None
         self._old_grads = []
 
@@ -268,17 +271,19 @@ class DPOptimizer(Optimizer):
                 section="optimizers",
             )
         try:
-            self._privatise()
+            trained = self._privatise()
         finally:
             self._mechanism.reset()
             Lease.end(stepped=True)
         for hook in self._step_hooks:
             hook(self)
         self.original_optimizer.step()
+        self._note_grads(trained)
         return loss
 
     @torch.no_grad()
-    def _privatise(self) -> None:
+    def _privatise(self) -> list[Tensor]:
+        """Returns the parameters that now hold the noised gradient."""
         everything = self._model.survey()
         self._mechanism.check_sound()
         self._model.check_state()
@@ -302,7 +307,7 @@ class DPOptimizer(Optimizer):
             fits = (grad.dtype, grad.stride()) == (p.dtype, p.stride())
             p.grad = grad if fits else torch.empty_like(p).copy_(grad)
         self._model.user_hooks.run(trainable)
-        self._note_grads(trainable)
+        return trainable
 
     def _check_settings(self) -> None:
         for group in self.param_groups:

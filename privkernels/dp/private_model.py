@@ -48,6 +48,7 @@ class PrivateModel:
         self.state: dict[int, Tensor] = {}  # all parameters and buffers
         self.running = self.probing = self.paused = self.released = self._ordinary = False
         self.took_plain_gradients = False  # while it was paused
+        self.kept: set[tuple[nn.Module, str]] = set()  # attributes that forward() puts data in
         self.evaluating = False  # in a call without gradients that is being watched
         self.loop, self.compiler = Loop(self), Compiler(self)
         self._hooks = WeakIdKeyDictionary()
@@ -68,6 +69,12 @@ class PrivateModel:
         for handle in self._hooks.values():
             handle.remove()
         self.user_hooks.give_back()
+        self.forget_activations()
+
+    def forget_activations(self) -> None:
+        """Those that forward() keeps as attributes, which a pickle of the model would hold."""
+        for module, name in self.kept:
+            vars(module)[name] = None
 
     def survey(self) -> list[Tensor]:
         """Notes today's trainable parameters and modes, and returns all parameters. It runs twice a
@@ -160,7 +167,7 @@ class PrivateModel:
         self._refusal, self.compiler.asked, self.compiler.used = None, False, False
         randomness = None if self.loop.check.replaying else self.sink.randomness
         try:
-            with self.inside():
+            with self.inside(), self._precision():
                 self.survey()
                 node = self.loop.begin(stand_in, stand_in.path, call)
                 with self._secret(randomness):
@@ -176,6 +183,10 @@ class PrivateModel:
             return stand_in.inner(*call[0], **call[1])
         finally:
             self.running = False
+
+    def _precision(self) -> contextlib.AbstractContextManager[object]:
+        full = self.loop.check.without_autocast
+        return torch._C._DisableAutocast() if full else contextlib.nullcontext()
 
     @contextlib.contextmanager
     def _secret(self, randomness: SecretGenerators | None) -> Iterator[None]:

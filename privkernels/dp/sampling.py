@@ -301,10 +301,10 @@ class PoissonSampler(Sampler):
         return self._pieces(*self.sample(stream), most, self.ranks)
 
     def hand_out(self, piece: Piece) -> None:
+        super().hand_out(piece)
         if piece.first:
             self.drawn += 1
             piece.draw.number = self.drawn
-            self.waiting.append(piece.draw)
         if self.units and self.units.rows_per_unit > 1:
             self._unidentified.append(piece)
 

@@ -155,8 +155,10 @@ def _zero_grad(module: nn.Module, set_to_none: bool = True) -> None:
 
 
 def _plain_state(module: nn.Module) -> Any:
-    state = dict(type(module).__getstate__(module))  # type: ignore[call-overload]
     if stand_in := _stand_in_of(module):
+        stand_in.model.forget_activations()
+    state = dict(type(module).__getstate__(module))  # type: ignore[call-overload]
+    if stand_in:
         stand_in._strip(state)
     return without_data(state)
 

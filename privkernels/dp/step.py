@@ -138,9 +138,14 @@ class PrivateStep:
         """Returns the sum of the rows' losses."""
         assert piece.loss is not None
         rows = len(piece.rows)
-        with torch.enable_grad():
-            loss = piece.loss(batch, rows)
-            loss.backward()
+        sampler = self._mechanism.sampler
+        sampler.announced = piece  # the function need not use any tensor of the batch
+        try:
+            with torch.enable_grad():
+                loss = piece.loss(batch, rows)
+                loss.backward()
+        finally:
+            sampler.announced = None
         with torch._C.DisableTorchFunctionSubclass():
             mean = self._model.loss_reduction == "mean"
             return loss.detach() * (rows if mean else 1) if rows else torch.zeros_like(loss)
@@ -155,12 +160,20 @@ class PrivateStep:
         checked_losses(each, rows, self._model)
         return getattr(each, self._model.loss_reduction)()
 
-    def _own_generators(self) -> contextlib.AbstractContextManager[object]:
-        """Those that the function holds follow the global one, which is secret in a step and
+    @contextlib.contextmanager
+    def _own_generators(self) -> Iterator[None]:
+        """Those that the function holds follow Python's global one, which is secret in a step and
         repeats itself in a check."""
         if not self._generators:
-            return contextlib.nullcontext()
-        return SecretGenerators(NoiseStream(random.getrandbits(256)), self._generators)
+            yield
+            return
+        before = random.getstate()
+        stream = NoiseStream(random.getrandbits(256))
+        with SecretGenerators(stream, self._generators) as generators:
+            yield
+            drawn = generators.drawn()
+        if not drawn:  # so that the check knows that nothing is random
+            random.setstate(before)
 
 
 def _map_tensors(function: Callable[[Tensor], Tensor], batch: Any) -> Any:

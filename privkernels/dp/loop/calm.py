@@ -17,7 +17,7 @@ _RECURRENT = {"lstm", "gru", "rnn_tanh", "rnn_relu"}
 _UNIFORM = {"rand", "rand_like"}
 _NORMAL = {"randn", "randn_like"}
 _SAMPLERS = _UNIFORM | _NORMAL | {"bernoulli", "bernoulli_", "uniform_", "normal_"}
-_SAMPLERS |= {"randint", "randint_like"}
+_SAMPLERS |= {"randint", "randint_like", "normal", "exponential_"}
 
 
 def _pattern(like: Tensor) -> Tensor:
@@ -80,6 +80,11 @@ def _sample(func: Func, name: str, args: Any, kwargs: Any) -> Tensor:
             given = [*args, *(kwargs[key] for key in ("low", "high") if key in kwargs)]
             low, high = [0, *(value for value in given if isinstance(value, int))][-2:]
             values = (low + (high - low) * uniform).floor()
+        elif name == "normal":
+            mean, std = [*args, *(kwargs[key] for key in ("mean", "std") if key in kwargs), 1][:2]
+            values = mean + std * torch.special.ndtri(uniform)
+        elif name == "exponential_":
+            values = -uniform.log() / (numbers[0] if numbers else 1)
         elif name in ("uniform_", "normal_"):
             first, second = [*numbers, *[0, 1][len(numbers) :]][:2]
             normal = first + second * torch.special.ndtri(uniform)

@@ -27,7 +27,7 @@ class Check:
     def __init__(self, loop: "Loop") -> None:
         self._loop = loop
         self._verdicts: dict[Signature, Verdict] = {}
-        self.replaying = self._keeps_activations = False
+        self.replaying = self.without_autocast = self._keeps_activations = False
         secret = loop.model.sink.randomness
         words = (secret.stream._child("checks") if secret else NoiseStream())._words(4)
         self._random = np.random.default_rng(words)

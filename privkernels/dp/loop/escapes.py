@@ -1,8 +1,5 @@
 """Judges whether a value that Python read from the batch may have reached the loss."""
 
-import ast
-import functools
-import linecache
 from numbers import Real
 from pathlib import Path
 
@@ -11,10 +8,10 @@ from torch import Tensor
 from ..per_example.trees import leaves
 from .nodes import Node, Tape, constants
 from .reads import Kind, Read, is_round
+from .statements import Statement, statement_at
 from .trace import Trace
 
 METRICS = ("torchmetrics.", "sklearn.metrics")  # libraries that check their inputs as they score
-_MESSAGES = {"print", "warn", "warning", "info", "debug", "error", "exit"}
 _RESHAPES = {"view", "reshape"}
 
 
@@ -54,7 +51,7 @@ def _may_reach(read: Read, later: list[Node]) -> bool:
         return False
     if read.kind is Kind.BRANCH or any(node.call for node in later):
         return True
-    return _statement(read) == "branch" or any(map(_takes_number, later))
+    return statement_at(read.file, read.line) is Statement.BRANCH or any(map(_takes_number, later))
 
 
 def _takes_fraction(node: Node) -> bool:
@@ -73,41 +70,6 @@ def _takes_number(node: Node) -> bool:
 
 
 def _is_harmless(read: Read) -> bool:
-    return read.module.startswith(METRICS) or _statement(read) == "check"
-
-
-def _statement(read: Read) -> str | None:
-    return _statements("".join(linecache.getlines(read.file))).get(read.line)
-
-
-@functools.lru_cache(maxsize=64)
-def _statements(source: str) -> dict[int, str]:
-    """By line: "check" where a value can only stop the loop or be printed, and "branch" in the
-    condition of any other `if`. Skipping a batch is refused where its step is missed."""
-    try:
-        tree = ast.parse(source)
-    except SyntaxError:  # a notebook's cell with its own commands
-        return {}
-    found: dict[int, str] = {}
-    for node in ast.walk(tree):
-        if isinstance(node, ast.If) and not node.orelse and _only_checks(node.body):
-            found |= dict.fromkeys(_lines(node.test), "check")
-        elif isinstance(node, ast.If | ast.IfExp | ast.While):
-            found = dict.fromkeys(_lines(node.test), "branch") | found
-        elif isinstance(node, ast.Assert) or _is_message(node):
-            found |= dict.fromkeys(_lines(node), "check")
-    return found
-
-
-def _lines(node: ast.AST) -> range:
-    return range(node.lineno, node.end_lineno + 1)  # type: ignore[attr-defined]
-
-
-def _only_checks(body: list[ast.stmt]) -> bool:
-    return isinstance(body[-1], ast.Raise | ast.Continue | ast.Break) or all(map(_is_message, body))
-
-
-def _is_message(node: ast.AST) -> bool:
-    if not (isinstance(node, ast.Expr) and isinstance(node.value, ast.Call)):
-        return False
-    return ast.unparse(node.value.func).rpartition(".")[2] in _MESSAGES
+    """A batch that is skipped is refused where its step is missed."""
+    statement = statement_at(read.file, read.line)
+    return read.module.startswith(METRICS) or statement in (Statement.CHECK, Statement.SKIP)

@@ -58,6 +58,7 @@ class Run:
     guessed: bool  # sizes were fitted that may have meant something else
     random: bool
     arrivals: Arrivals
+    half_precision: bool
 
 
 def reshaped_among(*runs: Run) -> bool:

@@ -29,6 +29,10 @@ if TYPE_CHECKING:
     from .backward import Loop
 
 _SIZE = "a row's share of the loss may depend on the batch's size, through a factor from Python"
+_RANDOM = (
+    "it draws random numbers that change with the batch's size, so that two sizes cannot be "
+    "compared (torch.rand and torch.randn can be, and so can numbers that the data set draws)"
+)
 
 
 class _Unreplayable(Exception):
@@ -69,9 +73,11 @@ class Experiment:
         verdict.size_tries += 1
         try:
             self._prepare()
-            more, fewer = (self._run(np.arange(n), watching=True) for n in (count, count // 2))
-        except _Unreplayable:
+            more, fewer = self._comparable(np.arange(count), np.arange(count // 2), watching=True)
+        except _Unreplayable:  # as a loop over the rows is, which has a call for each
             verdict.sized = verdict.size_tries >= MOST_FAILURES
+            if self._trace.averages() != (verdict.reduction == "mean"):
+                self.caveats["size"] = f"the loss cannot be shown to be a {verdict.reduction}"
             return
         if not fewer.sketches.any():
             return
@@ -83,10 +89,20 @@ class Experiment:
         elif self._scale(more, fewer).repeats(more, fewer.sketches * ratio):
             self._reduces_otherwise()
         elif doubtful(more, fewer):
-            if verdict.size_tries == MOST_TRIES:
+            if not (more.guessed or fewer.guessed):
+                verdict.sized, self.caveats["size"] = True, _RANDOM
+            elif verdict.size_tries == MOST_TRIES:
                 self.caveats["size"] = _SIZE
         else:  # the other replays may find a plainer cause first
             verdict.size_matters = not self._in_turn
+
+    def _comparable(self, *sources: np.ndarray, watching: bool = False) -> list[Run]:
+        """Runs of different shapes. A model that would draw other numbers in each is evaluated."""
+        runs = [self._run(each, watching=watching) for each in sources]
+        if runs[0].random and self._loop.model.may_run_alone:
+            with contextlib.suppress(_Unreplayable):
+                return [self._run(each, watching=watching, evaluating=True) for each in sources]
+        return runs
 
     def _check_rounding(self, more: Run, fewer: Run) -> None:
         types = rounding.undivided(more.arrivals, fewer.arrivals, more.rows / fewer.rows)
@@ -148,9 +164,9 @@ class Experiment:
             verdict.failures = 0
         except _Unreplayable as failure:
             verdict.failures += 1
-            if verdict.failures == MOST_FAILURES or (
-                failure.__cause__ and not verdict.units and not self._guessed()
-            ):
+            # Another batch may not have the sizes by which this one was misread.
+            by_chance = routine or count < FEW or self._guessed()
+            if verdict.failures == MOST_FAILURES or not by_chance:
                 self._give_up(failure.__cause__ or failure)
         if verdict.size_matters and self._scaled_by_python():
             verdict.sized, verdict.size_matters, self.caveats["size"] = True, False, _SIZE
@@ -210,10 +226,32 @@ class Experiment:
                     "padding's effect cannot be measured (one fixed length avoids that)"
                 )
             elif self._moved(base, last, copies=faithful, may_reorder=may_reorder):
-                self._refuse(base, last)
+                whole = base
+                if base.random and reshaped_among(base, last):
+                    whole, last = self._comparable(np.arange(count), sources)
+                if self._moved(whole, last, copies=faithful, may_reorder=may_reorder):
+                    self._refuse(whole, last)
+        if sizes.size and count >= 4:
+            self._try_padding_in_float32(sizes.sum(1))
         if program.cropped_values:
             self.caveats["padding"] = "it builds values from the batch's padded length"
         return runs
+
+    def _try_padding_in_float32(self, sizes: np.ndarray) -> None:
+        """Autocast's rounding hides an effect of a few percent, which every row may have."""
+        model, (short, long) = self._loop.model, (sizes.argmin(), sizes.argmax())
+        if self._in_turn or model.compiler.used or not any(n.autocast for n in self._trace.calls):
+            return
+        self._loop.check.without_autocast = True
+        try:
+            padded, alone = (self._run(np.array([short] * 3 + [last])) for last in (long, short))
+        except _Unreplayable:  # as with a kernel that takes half precision alone
+            return
+        finally:
+            self._loop.check.without_autocast = False
+        alone.sketches = alone.sketches[:3]
+        if not doubtful(padded, alone) and self._scale(padded, alone).unexplained(padded, alone):
+            raise _dependence(reshaped=True, grouped=False)
 
     def _remember(self, base: Run, runs: list[Run]) -> None:
         verdict = self._verdict
@@ -304,23 +342,31 @@ class Experiment:
         return self._starts[sources].repeat(counts) + within, counts
 
     @contextlib.contextmanager
-    def _attempt(self) -> Iterator[None]:
+    def _attempt(self, *, evaluating: bool = False) -> Iterator[None]:
         try:
-            with self._sandbox.run(), warnings.catch_warnings(action="ignore"):
+            with self._sandbox.run(evaluating=evaluating), warnings.catch_warnings(action="ignore"):
                 yield
         except Mixing:
             raise
         except Exception as error:  # the user's code, on rows that it was not written for
             raise _Unreplayable from error
 
-    def _run(self, sources: np.ndarray, *, listening: bool = False, watching: bool = False) -> Run:
+    def _run(
+        self,
+        sources: np.ndarray,
+        *,
+        listening: bool = False,
+        watching: bool = False,
+        evaluating: bool = False,
+    ) -> Run:
         loop, program = self._loop, self._program
+        program.evaluating = evaluating
         positions, counts = self._positions(sources)
         own = self._origin.piece
         piece = Piece(Draw(len(positions)), positions, counts, loss=own.loss if own else None)
         sketches, trace, loop.unknown = self._sketcher.blank(len(counts)), None, None
         try:
-            with self._attempt(), Calm(lambda: loop.model.probing):
+            with self._attempt(evaluating=evaluating), Calm(lambda: loop.model.probing):
                 with torch.enable_grad(), torch._C._EnableTorchFunction():
                     trace = Trace(*program.run(positions, piece))
                 for node, tensor in program.differentiable if listening else ():
@@ -334,7 +380,7 @@ class Experiment:
                     watched = trace.losses if watching and trace.half_precision else []
                     with rounding.arrivals(watched) as arrivals:
                         loop.gradients(trace, origin, self._verdict.reduction, add)
-                    extent = trace.extent(len(positions), set())
+                    extent, halves = trace.extent(len(positions), set()), trace.half_precision
         finally:
             program.differentiable.clear()
             if trace:
@@ -346,12 +392,14 @@ class Experiment:
         sources = np.where(self._counts[sources] == counts, sources, -1)
         if self._in_turn:
             sources[(sources != np.arange(len(sources))).cumsum() > 0] = -1
-        return Run(sources, sketches, len(origin.rows), extent, shapes, guessed, random, arrivals)
+        rows = len(origin.rows)
+        return Run(sources, sketches, rows, extent, shapes, guessed, random, arrivals, halves)
 
     def _scale(self, *runs: Run) -> Scale:
         model, reshaped = self._loop.model, reshaped_among(*runs)
         floor = 1e-2 * min(1.0, model.sink.max_grad_norm)
-        if self._trace.half_precision or any(p.dtype in HALVES for p in model.module.parameters()):
+        halves = any(run.half_precision for run in runs)
+        if halves or any(p.dtype in HALVES for p in model.module.parameters()):
             return Scale(0.1 if reshaped else 0.02, 0.5, floor)
         return Scale(2e-4, 0.1, floor, gain=30)
 

@@ -18,6 +18,7 @@ from torch.optim.lr_scheduler import LRScheduler
 
 from ..errors import PrivacyError
 from .nodes import Ref, Tape, next_order
+from .statements import Statement, statement_at
 
 # Whose frames lie between the user's code and a read.
 _PLUMBING = ("privkernels.dp.loop", "torch._", "torch.overrides", "torch.utils._device")
@@ -54,7 +55,8 @@ def note(tape: Tape | None, kind: Kind, values: tuple[Any, ...] | None = None) -
     place = frame.f_code.co_filename, frame.f_lineno
     tape.reads.append(Read(kind, next_order(), module, *place, values))
     if tape.piece and kind is Kind.BRANCH:
-        tape.piece.draw.branched = tape.piece.draw.inspected = True
+        tape.piece.draw.inspected = True
+        tape.piece.draw.branched |= statement_at(*place) in (Statement.SKIP, Statement.BRANCH)
 
 
 def refuse_scheduler() -> None:

@@ -53,6 +53,7 @@ class Program:
         self.from_loader = bool(
             (origin.carried or self._loss) and self.collation and not self.untraced
         )
+        self.evaluating = False  # the model runs in eval mode, where it draws nothing
         self.takes_sides = False  # lists or arrays of the batch's, as tensors
         self._nodes = [node for node in trace.nodes if self.from_loader or node.loop]
         self._weights = {key for node in self._nodes for key in node.weights}
@@ -249,7 +250,7 @@ class Program:
                 for device, dtype in node.autocast:
                     stack.enter_context(torch.autocast(device, dtype))
             for module, mode in zip(self._loop.model.modules, node.modes, strict=False):
-                module.training = mode  # the sandbox puts it back
+                module.training = mode and not self.evaluating  # the sandbox puts it back
             yield
 
 

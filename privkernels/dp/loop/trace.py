@@ -9,10 +9,10 @@ import numpy as np
 from torch import Tensor
 
 from ..errors import PrivacyError
+from ..per_example.divisors import DIVISIONS
 from ..per_example.passes import Pass
-from ..per_example.trees import tensors
 from ..sampling import Piece
-from .nodes import MIXED, ancestors, recorded
+from .nodes import MIXED, Node, ancestors, recorded
 
 
 @dataclass
@@ -127,8 +127,8 @@ class Trace:
                 continue
             if node.func is None:
                 found |= {i: {_but(rows, s)} for i, s in enumerate(node.shapes) if i not in but}
-            elif node.call and self.tape.piece and self.tape.piece.loss:  # which may pad for itself
-                found[node.key] = {tuple(_but(rows, t.shape) for t in tensors(node.call.call))}
+            elif node.call:
+                found[node.key] = {tuple(slot.shape for slot in node.call.slots)}
             elif node.statistics:
                 value = node.statistics[0].item()
                 found[node.key] = {value, (value / rows,)}
@@ -145,6 +145,15 @@ class Trace:
             if slot.layout
         }
 
+    def averages(self) -> bool:
+        """Whether the rows' losses seem to meet in a mean, a division or the model."""
+        return any(
+            node.call or node.name == "mean" or node.func in DIVISIONS or reduction == "mean"
+            for node in self.nodes
+            for reduction in [(node.kwargs or {}).get("reduction")]
+            if node.loop and not node.single and () in _result_shapes(node)
+        )
+
     def takes_activations(self) -> bool:
         """Whether the loss reaches into the model, through a hook or an attribute."""
         return any(isinstance(o.ref.place, tuple) for node in self.nodes for o in recorded(node))
@@ -157,6 +166,11 @@ class Trace:
         for node in self.nodes:
             if node.loop:
                 node.spend()
+
+
+def _result_shapes(node: Node) -> list[tuple[int, ...]]:
+    shapes = node.shapes.values() if isinstance(node.shapes, dict) else node.shapes
+    return [tuple(shape) for shape in shapes]
 
 
 def _but(rows: int, shape: Any) -> tuple[int, ...]:

@@ -287,10 +287,16 @@ class Probe:
     def _check_memory(self, plan: Plan) -> None:
         """An attribute may keep an activation, as long as no later call reads it."""
         names, after = sorted(self._sandbox.changed_attributes), []
+        paths = (name.rpartition(".") for name in names)
+        places = [(self._model.module.get_submodule(path), name) for path, _, name in paths]
+        held = []
         for rows in (RUNS[0], RUNS[2]):
             with self._trial(bool(plan.gathers)):
                 self._run(rows)
+                held.append([tensors(vars(module).get(name)) for module, name in places])
                 after.append([Digest.of(output, None, plan) for output in self._run(RUNS[1])])
+        pairs = zip(places, *held, strict=True)
+        self._model.kept |= {place for place, a, b in pairs if not all(map(same, a, b))}
         if any(a.changed(b).any() for a, b in zip(*after, strict=True)):
             raise PrivacyError(
                 f"the model's output depends on the batch before, through {' or '.join(names)}, "

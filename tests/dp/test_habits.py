@@ -1,0 +1,314 @@
+"""What users do around a loop is carried out or refused, and never ignored."""
+
+import copy
+import math
+import pickle
+
+import pytest
+import torch
+import torch.nn.functional as F
+from loops import Case, classify, clipped, epoch, make_private, mlp, record_gradients, table
+from oracle import Net, Scale, flat, relative_error
+from torch import nn
+from torch.nn.utils.rnn import pad_sequence
+from torch.utils.data import DataLoader, default_collate
+
+import privkernels as pk
+
+
+class Scan(torch.Tensor):
+    def spacing(self):
+        return self.millimetres
+
+
+def scans(records):
+    x, y = default_collate(records)
+    x = x.as_subclass(Scan)
+    x.millimetres = 2
+    return x, y.as_subclass(Scan)
+
+
+def test_another_librarys_tensors_are_checked_and_keep_their_class():
+    x, _ = next(iter(make_private(mlp(), table(), collate=scans)[2]))
+    assert isinstance(x, Scan)
+    assert x.spacing() == 2
+    plain = Case(lambda m, x, y: classify(m, x.as_subclass(torch.Tensor), y), collate=scans)
+    assert not plain.assert_exact().accountant.caveats
+    with pytest.raises(pk.PrivacyError, match="another's gradient"):
+        Case(lambda m, x, y: classify(m, x - x.mean(0), y), collate=scans).run()
+
+
+def test_torchvisions_images_through_its_transforms():
+    v2 = pytest.importorskip("torchvision.transforms.v2")
+    from torchvision.tv_tensors import Image
+
+    def collate(records):
+        x, y = default_collate(records)
+        return Image(x.view(-1, 1, 2, 3)), y
+
+    def loss(model, x, y):
+        return classify(model, v2.Normalize([0.5], [2.0])(x).flatten(1), y)
+
+    assert not Case(loss, collate=collate).assert_exact().accountant.caveats
+
+
+@pytest.mark.filterwarnings("ignore:.*one example at a time")
+@pytest.mark.parametrize("slow", [False, True])
+def test_hooks_on_parameters_see_the_noised_gradient_once(slow):
+    model = Net(lambda m, x: m.n(Scale.apply(x, m.w) if slow else x), w=torch.ones(6), n=mlp())
+    records, seen, weight = table(), [], model.n[0].weight
+    expected = epoch(*make_private(copy.deepcopy(model), records))[6:102].view(16, 6) / 24
+    early = weight.register_hook(lambda grad: 3 * grad)
+    made = make_private(model, records)
+    weight.register_post_accumulate_grad_hook(lambda p: seen.append(p.grad.clone()))
+    epoch(*made)
+    early.remove()
+    epoch(*made)
+    assert len(seen) == 2
+    assert relative_error(torch.stack(seen), torch.stack([3 * expected, expected])) < 1e-5
+    model.to_standard_module()
+    classify(model, *default_collate(records)).backward()
+    assert len(seen) == 3
+
+
+def hooking(hook):
+    def loss(model, x, y):
+        (out := model(x)).register_hook(hook)
+        return F.cross_entropy(out, y)
+
+    return Case(loss)
+
+
+def test_a_hook_on_an_activation_is_checked_if_it_changes_the_gradient():
+    hooking(lambda grad: -2 * grad).assert_exact()
+    seen = []
+    hooking(seen.append).run()
+    assert len(seen) == 1
+    with pytest.raises(pk.PrivacyError, match="another's gradient"):
+        hooking(lambda grad: grad - grad.mean(0)).run()
+
+
+@pytest.mark.parametrize("when", ["before backward", "after backward"])
+def test_a_value_written_to_grad_is_refused(when):
+    model, optimizer, loader = make_private(mlp(), table())
+    for _ in range(2):  # the last step's gradient, cleared or not, is no such value
+        for batch in loader:
+            classify(model, *batch).backward()
+            nn.utils.clip_grad_norm_(model.parameters(), 0.1)
+            optimizer.step()
+    optimizer.zero_grad(set_to_none=False)
+    (batch,) = loader
+    if when == "before backward":
+        model[0].bias.grad += 1
+    classify(model, *batch).backward()
+    if when == "after backward":
+        model[0].bias.grad = torch.ones(16)
+    with pytest.raises(pk.PrivacyError, match=r"p\.grad was written"):
+        optimizer.step()
+
+
+def proximal(model):
+    return sum((p - 0.1).square().sum() for p in model.parameters())
+
+
+def added_in_place(model, x, y):
+    loss = classify(model, x, y)
+    for p in model.parameters():
+        loss += 0.05 * (p - 0.1).norm()
+    return loss
+
+
+PENALTIES = {
+    "FedProx": lambda m, x, y: classify(m, x, y) + 0.05 * proximal(m),
+    "first": lambda m, x, y: 0.05 * proximal(m) + classify(m, x, y),
+    "one by one": added_in_place,
+    "for each row": lambda m, x, y: (
+        F.cross_entropy(m(x), y, reduction="none") + proximal(m)
+    ).mean(),
+}
+
+
+@pytest.mark.parametrize("name", PENALTIES)
+def test_a_term_on_the_weights_is_clipped_with_each_row(name):
+    assert not Case(PENALTIES[name]).assert_exact().accountant.caveats
+    assert len(Case(PENALTIES[name]).run(epochs=2, batch_size=2).accountant) == 24
+
+
+class Changing(DataLoader):
+    def __init__(self, records, change):
+        super().__init__(records, len(records))
+        self.change = change
+
+    def __iter__(self):
+        return ((self.change(x), y) for x, y in super().__iter__())
+
+
+def with_loader(model, loader, **options):
+    return pk.PrivacyEngine().make_private(
+        module=model,
+        optimizer=torch.optim.SGD(model.parameters(), lr=0),
+        data_loader=loader,
+        **{"noise_multiplier": 0, "max_grad_norm": 1.0, **options},
+    )
+
+
+@pytest.mark.parametrize("most", [None, 7])
+def test_a_loaders_own_iter_is_kept_and_checked(most):
+    def run(change):
+        net, optimizer, loader = with_loader(copy.deepcopy(model), Changing(records, change))
+        if most:
+            loader = pk.BatchMemoryManager(
+                data_loader=loader, max_physical_batch_size=most, optimizer=optimizer
+            ).__enter__()
+        return epoch(net, optimizer, loader)
+
+    model, records = mlp(), table()
+    expected = clipped(record_gradients(model, classify, [(x / 4, y) for x, y in records]), 1)
+    assert relative_error(run(lambda x: x / 4), expected) < 2e-5
+    with pytest.raises(pk.PrivacyError, match="another's gradient"):
+        run(lambda x: x / x.max())
+
+
+@pytest.mark.parametrize("convert", [torch.clone, lambda t: pickle.loads(pickle.dumps(t))])
+def test_a_record_is_one_row_in_batches_of_fixed_size(convert):
+    def crops(records):
+        return [t.repeat_interleave(3, 0) for t in default_collate(records)]
+
+    with pytest.raises(pk.PrivacyError, match="several times"):
+        Case(lambda m, *batch: classify(m, *map(convert, batch)), collate=crops).run(
+            poisson_sampling=False
+        )
+
+
+def test_repeats_in_a_hugging_face_data_set():
+    datasets = pytest.importorskip("datasets")
+    whole = datasets.Dataset.from_dict({"x": torch.randn(9, 6).tolist()}).with_format("torch")
+    first, second = whole.train_test_split(3).values()
+    for sound in (whole.shuffle(), datasets.concatenate_datasets([first, second])):
+        make_private(mlp(), sound)
+    for repeated in (whole.select([0, 1, 0]), datasets.concatenate_datasets([whole, second])):
+        with pytest.raises(pk.PrivacyError, match="same record"):
+            make_private(mlp(), repeated)
+
+
+def test_ids_are_compared_as_people_write_them():
+    ids = [f"P{row // 2}" if row % 2 else f" p{row // 2}" for row in range(24)]
+    assert make_private(mlp(), table(), 12, units=ids)[1].expected_batch_size == 12
+    with pytest.raises(ValueError, match="no usable id for row 23"):
+        make_private(mlp(), table(), units=[*ids[:-1], "NA"])
+
+
+def skipping(made, skip, leave):
+    model, optimizer, loader = made
+    for number, batch in enumerate(loader):
+        loss = classify(model, *batch)
+        if number == skip and not loss.item() < -math.inf:
+            if leave:
+                break
+            continue
+        loss.backward()
+        optimizer.step()
+
+
+@pytest.mark.parametrize(("skip", "leave"), [(0, False), (2, False), (1, True)])
+def test_a_batch_that_is_skipped_for_its_loss_is_refused(skip, leave):
+    engine = pk.PrivacyEngine()
+    made = make_private(mlp(), table(90), 30, engine=engine, noise_multiplier=1)
+    with pytest.raises(pk.PrivacyError, match="got no step"):  # noqa: PT012
+        skipping(made, skip, leave)
+        epoch(*made)
+    assert len(engine.accountant) == skip
+    assert "never stepped on" in engine.statement()
+
+
+def test_skipping_the_last_batch_shows_when_epsilon_is_asked_for():
+    engine = pk.PrivacyEngine()
+    skipping(make_private(mlp(), table(90), 30, engine=engine, noise_multiplier=1), 2, False)
+    with pytest.raises(pk.PrivacyError, match="got no step"):
+        engine.get_epsilon(1e-5)
+
+
+def test_a_look_at_a_batch_and_a_break_at_a_set_step_are_sound():
+    engine = pk.PrivacyEngine()
+    model, optimizer, loader = make_private(mlp(), table(90), 30, engine=engine, noise_multiplier=1)
+    assert classify(model, *next(iter(loader))).item() != 0
+    for stop in (1, 2, 3):
+        for number, batch in enumerate(loader):
+            if number == stop:
+                break
+            classify(model, *batch).backward()
+            optimizer.step()
+        engine.get_epsilon(1e-5)
+    assert len(engine.accountant) == 6
+    assert not engine.accountant.caveats
+
+
+def test_a_copy_cannot_be_trained_with_the_originals_optimizer():
+    model, optimizer, loader = make_private(mlp(), table())
+    with pytest.raises(pk.PrivacyError, match="a copy"):
+        epoch(copy.deepcopy(model), optimizer, loader)
+
+
+def test_a_call_without_gradients_writes_no_data():
+    norm = nn.BatchNorm1d(6).eval()
+    model = nn.Sequential(norm, nn.utils.parametrizations.spectral_norm(nn.Linear(6, 3)))
+    epoch(*make_private(model, table()))
+    x = default_collate(table())[0]
+    with torch.no_grad():
+        model(x)  # which moves the spectral norm's vectors, as any input would
+    with pytest.raises(pk.PrivacyError, match="running_mean from its inputs"):
+        torch.optim.swa_utils.update_bn([x], model)
+    assert not norm.running_mean.any()
+
+
+def remembering(m, x):
+    m.inputs, m.hidden = x, m.n[0](x).detach()
+    return m.n(x)
+
+
+def test_a_pickled_model_holds_nothing_of_its_last_batch():
+    model = Net(remembering, n=mlp())
+    epoch(*make_private(model, table()))
+    twin = pickle.loads(pickle.dumps(model))
+    assert (twin.inputs, twin.hidden) == (None, None)
+    assert flat(twin.parameters()).equal(flat(model.parameters()))
+
+
+def sequences(lengths):
+    return [(1 + torch.randn(length, 6), torch.tensor(0)) for length in lengths]
+
+
+def stacked(records):
+    return pad_sequence([x for x, _ in records], True), torch.stack([y for _, y in records])
+
+
+def test_new_padded_lengths_are_checked_without_end():
+    model, records = Net(lambda m, x: m.n(x.mean(1)), n=mlp()), sequences([3] * 8)
+    made = make_private(model, records, collate=stacked)
+    for length in range(3, 18):
+        records[:] = sequences([length] * 8)
+        epoch(*made)
+    records[0] = sequences([18])[0]
+    with pytest.raises(pk.PrivacyError, match="one fixed length"):
+        epoch(*made)
+
+
+def test_slight_padding_in_half_precision_is_refused():
+    def loss(model, x, y):
+        with torch.autocast("cpu", torch.bfloat16):
+            return F.cross_entropy(model(x).float(), y)
+
+    def model():
+        return Net(lambda m, x: m.n(x.mean(1)), n=mlp())
+
+    with pytest.raises(pk.PrivacyError, match="one fixed length"):
+        Case(loss, model, lambda: sequences([96, 97, 98, 99] * 6), stacked).run()
+
+
+def test_a_sum_with_a_factor_that_may_be_the_batchs_size():
+    def loss(model, x, y):
+        return 0.25 * F.cross_entropy(model(x.view(len(x), -1)), y, reduction="sum")
+
+    with pytest.raises(pk.PrivacyError, match="looks like a sum"):
+        Case(loss).run()
+    assert not Case(loss).run(loss_reduction="sum").accountant.caveats

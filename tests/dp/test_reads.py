@@ -1,0 +1,224 @@
+"""What Python reads from a batch may go to a log, and neither to the loss nor to a setting."""
+
+import copy
+import json
+import math
+import pickle
+import statistics
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+from loops import Case, classify, epoch, make_private, mlp, padded, pooling, table, texts
+from sklearn.metrics import accuracy_score
+from sklearn.preprocessing import StandardScaler
+from torch.nn.utils.rnn import pad_sequence
+from torch.utils.data import default_collate
+
+import privkernels as pk
+
+
+def before(change):
+    return Case(lambda m, x, y: classify(m, change(x), y))
+
+
+def after(reduce):
+    return Case(lambda m, x, y: reduce(F.cross_entropy(m(x), y, reduction="none"), y))
+
+
+def with_side(side, loss):
+    def collate(records):
+        return *padded(records), side([len(ids) for ids, _ in records])
+
+    return Case(lambda m, x, y, lengths: loss(classify(m, x, y), lengths), pooling, texts, collate)
+
+
+def branching(model, x, y):
+    if x.max() > 100:
+        x = x / 255
+    return classify(model, x, y)
+
+
+def branching_on_the_loss(model, x, y):
+    loss = classify(model, x, y)
+    return (0.1 if loss.item() > 5 else 1) * loss
+
+
+def through_an_attribute(model, x, y):
+    model.scale = x.max().item()
+    return classify(model, x, y)
+
+
+def padding_in_the_loop(model, words, y):
+    return classify(model, pad_sequence([torch.tensor([*map(int, w)]) for w in words], True), y)
+
+
+READS = {
+    "item and arithmetic": before(lambda x: x / (x.max().item() + 1e-8)),
+    "float": before(lambda x: x / float(x.max())),
+    "int": before(lambda x: x / (1 + int(x.max()))),
+    "math": before(lambda x: x / math.sqrt(x.var())),
+    "a NumPy scalar": before(lambda x: x / x.numpy().max()),
+    "a scaler": before(lambda x: torch.from_numpy(StandardScaler().fit_transform(x)).float()),
+    "a scaler's mean": before(lambda x: x - torch.tensor(StandardScaler().fit(x).mean_).float()),
+    "a list": before(lambda x: x / max(x[:, 0].tolist())),
+    "a copy by torch.tensor": before(lambda x: x - torch.tensor(x).roll(1, 0)),
+    "a pickle": before(lambda x: x - pickle.loads(pickle.dumps(x)).roll(1, 0)),
+    "a branch": Case(branching),
+    "an attribute": Case(through_an_attribute),
+    "class weights": after(
+        lambda each, y: (each * torch.tensor(1 / np.bincount(y.tolist()))[y]).mean()
+    ),
+    "a count after the loss": after(lambda each, y: each.mean() / int(y.numpy().sum())),
+    "the loss itself": after(lambda each, y: each.mean() / (each.mean().item() + 1)),
+    "the loss as a float": after(lambda each, y: each.mean() / (float(each.detach().max()) + 1)),
+    "a quantile of the losses": after(
+        lambda each, y: (each * (each > np.median(each.detach().numpy()))).mean()
+    ),
+    "a branch on the loss": Case(branching_on_the_loss),
+    "the longest of a list": with_side(list, lambda loss, n: loss * (2.0 / max(n))),
+    "the sum of a tuple": with_side(tuple, lambda loss, n: loss * (1000 / sum(n))),
+    "the mean of an array": with_side(np.array, lambda loss, n: loss / n.mean()),
+    "padding in the loop": Case(
+        padding_in_the_loop, pooling, lambda: [("1234"[: 1 + i % 4], i % 3) for i in range(24)]
+    ),
+}
+
+
+@pytest.mark.filterwarnings("ignore:To copy construct")
+@pytest.mark.parametrize("name", READS)
+def test_a_read_that_may_reach_the_loss_is_refused_before_any_step(name):
+    case, engine = READS[name], pk.PrivacyEngine()
+    made = make_private(case.model(), case.records(), None, case.collate, engine)
+    with pytest.raises(pk.PrivacyError, match=r"per.example"):
+        epoch(*made, case.loss)
+    with pytest.raises(pk.PrivacyError):
+        made[1].step()
+    assert not len(engine.accountant)
+
+
+def test_the_refusal_names_the_line_and_trust_is_recorded():
+    case = READS["a branch"]
+    with pytest.raises(pk.PrivacyError, match=r"test_reads.py branches.*PrivateStep.*trust_loop"):
+        case.run()
+    with pytest.raises(pk.PrivacyError, match="branches"):
+        case.run(poisson_sampling=False)
+    assert "trust_loop=True" in case.assert_exact(trust_loop=True).statement()
+
+
+def logged_everywhere(model, x, y):
+    assert not x.isnan().any()
+    if y.max().item() > 2:
+        raise ValueError("a label is out of range")
+    if not len(x) or x.abs().max() > 1e6:
+        print("an odd batch", x.mean().item())
+    out = model(x)
+    log = [(out.argmax(1) == y).sum().item(), accuracy_score(y, out.argmax(1).numpy())]
+    loss = F.cross_entropy(out.view(-1, 3), y)
+    log += [loss.item(), float(loss.detach()), y.tolist(), y.numpy(), x.mean().item(), f"{loss:f}"]
+    if loss > 1:
+        log.append(max(log[0], loss.item()))
+    return loss
+
+
+def parts_logged(model, x, y):
+    out = model(x)
+    first, second = F.cross_entropy(out, y), out.square().mean()
+    log = {"first": first.item(), "second": 2 * second.item()}
+    return first + math.pi / 10 * second if log else None
+
+
+def scored_by_torchmetrics(model, x, y):
+    metrics = pytest.importorskip("torchmetrics")
+    out = model(x)
+    metrics.Accuracy("multiclass", num_classes=3)(out, y)
+    return 0.5 * F.cross_entropy(out, y)
+
+
+def labels_in_a_list(records):
+    x, y = default_collate(records)
+    return x, y.tolist(), [f"file {i}" for i in y]
+
+
+@pytest.mark.parametrize(
+    "case",
+    [
+        Case(logged_everywhere),
+        Case(parts_logged),
+        Case(scored_by_torchmetrics),
+        Case(lambda m, x, y, _: classify(m, x, torch.tensor(y)), collate=labels_in_a_list),
+    ],
+)
+def test_logs_and_values_that_are_passed_on_are_not_refused(case):
+    assert not case.assert_exact().accountant.caveats
+    assert len(case.run(epochs=2, batch_size=8).accountant) == 6
+
+
+def test_accelerate_may_scale_a_loss_that_was_logged():
+    accelerator = pytest.importorskip("accelerate").Accelerator(cpu=True)
+    model, optimizer, loader = accelerator.prepare(*make_private(mlp(), table()))
+    for batch in loader:
+        accelerator.backward(logged_everywhere(model, *batch))
+        optimizer.step()
+    assert model[0].weight.grad.any()
+
+
+def losses_of_an_epoch(made, read):
+    seen = []
+
+    def loss(model, x, y):
+        seen.append(value := classify(model, x, y))
+        return value
+
+    epoch(*made, loss)
+    return [read(value) for value in seen]
+
+
+def test_a_marked_number_behaves_as_a_plain_one():
+    (loss,) = losses_of_an_epoch(make_private(mlp(), table()), torch.Tensor.item)
+    plain = float(loss)
+    assert [2 - loss, loss**2, round(loss, 2), -loss] == [
+        2 - plain,
+        plain**2,
+        round(plain, 2),
+        -plain,
+    ]
+    assert (json.dumps(loss), repr(loss), f"{loss:.3f}") == (
+        repr(plain),
+        repr(plain),
+        f"{plain:.3f}",
+    )
+    assert type(pickle.loads(pickle.dumps(loss))) is type(copy.deepcopy(loss)) is float
+    assert statistics.mean([loss, loss]) == np.mean([loss, loss]) == plain
+
+
+@pytest.mark.parametrize("read", [torch.Tensor.item, torch.Tensor.detach])
+def test_a_plateau_of_the_training_loss_is_refused(read):
+    made = make_private(mlp(), table(), 12, lr=0.1)
+    scheduler = torch.optim.lr_scheduler.ReduceLROnPlateau(made[1])
+    losses = losses_of_an_epoch(made, read)
+    with pytest.raises(pk.PrivacyError, match="learning rate was set from the training data"):
+        scheduler.step(sum(losses) / len(losses))
+    with torch.no_grad():
+        scheduler.step(classify(made[0], *default_collate(table())).item())
+    assert epoch(*made).any()
+
+
+@pytest.mark.parametrize("setting", ["lr", "momentum", "max_grad_norm", "the next loss"])
+def test_a_training_loss_reaches_no_later_step(setting):
+    made = make_private(mlp(), table())
+    value = 0.1 * (1 + losses_of_an_epoch(made, torch.Tensor.item)[0])
+    if setting == "max_grad_norm":
+        made[1].max_grad_norm = value
+    elif setting != "the next loss":
+        made[1].param_groups[0][setting] = value
+    scale = value if setting == "the next loss" else 1
+    with pytest.raises(pk.PrivacyError, match=r"from the training data|Python read"):
+        epoch(*made, lambda *given: classify(*given) / scale)
+
+
+def test_the_drawn_size_cannot_become_the_divisor():
+    _, optimizer, loader = make_private(mlp(), table(25), 10)
+    with pytest.raises(pk.PrivacyError, match="secret"):
+        optimizer.expected_batch_size = len(next(iter(loader))[0])
