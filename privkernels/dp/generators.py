@@ -31,6 +31,8 @@ LONGEST_CONTAINER = 256  # a longer one holds data, and not transforms
 # Held while generators change hands, since a loader may fetch in a thread of its own.
 LOCK = threading.RLock()
 
+_legacy: Any = np.random  # whose stubs leave out the two functions for its bit generator
+
 
 class _Keyed(Protocol):
     """A generator that has been given a secret state."""
@@ -118,8 +120,8 @@ class _GlobalNumPy:
         self._words = stream._words(TWISTER_WORDS // 2).view(np.uint32)
         state: Any = {"key": self._words.tolist(), "pos": TWISTER_WORDS}
         self._bits.state = {"bit_generator": "MT19937", "state": state}
-        self._own = np.random.get_bit_generator()
-        np.random.set_bit_generator(self._bits)
+        self._own = _legacy.get_bit_generator()
+        _legacy.set_bit_generator(self._bits)
 
     def drawn(self) -> bool:
         return not np.array_equal(self._bits.state["state"]["key"], self._words)
@@ -128,7 +130,7 @@ class _GlobalNumPy:
         return self._bits.seed_seq is None  # as np.random.seed leaves it
 
     def restore(self) -> None:
-        np.random.set_bit_generator(self._own)
+        _legacy.set_bit_generator(self._own)
         if not self.reseeded():
             self._spare.append(self._bits)
 

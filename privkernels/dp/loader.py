@@ -134,8 +134,8 @@ class PrivateLoader(DataLoader):
         """A loader's own `__iter__` is kept. It gets our batches, so what it does is checked."""
         if cls is not PrivateLoader or not own_iteration(source):
             return super().__new__(cls)
-        loader = super().__new__(_private_kind(type(source)))
-        usual = vars(DataLoader(range(1)))
+        kind: Any = type(source)
+        loader, usual = super().__new__(_private_kind(kind)), vars(DataLoader(source.dataset))
         vars(loader).update({k: v for k, v in vars(source).items() if k not in usual})
         return loader
 

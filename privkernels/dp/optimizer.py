@@ -30,6 +30,12 @@ def is_sharded(module: nn.Module) -> bool:
     return any(type(part).__name__.startswith("FSDP") for part in module.modules())
 
 
+def refuse_settings_from_data(groups: list[dict[str, Any]]) -> None:
+    for name, value in (setting for group in groups for setting in group.items()):
+        if isinstance(value, Marked) or (isinstance(value, Tensor) and holds_data(value)):
+            raise from_the_data("the learning rate" if name == "lr" else name)
+
+
 def _refuse_other_optimizer(private: "weakref.ref[DPOptimizer]", other: Any, *_: Any) -> None:
     if (wrapper := private()) is None:
         return
@@ -288,7 +294,7 @@ class DPOptimizer(Optimizer):
         self._mechanism.check_sound()
         self._model.check_state()
         self._check_parameters(everything)
-        self._check_settings()
+        refuse_settings_from_data(self.param_groups)
         self._drop_old_grads()
         if any(p.grad is not None and p.grad.any() for p in everything):
             raise PrivacyError(
@@ -308,9 +314,3 @@ class DPOptimizer(Optimizer):
             p.grad = grad if fits else torch.empty_like(p).copy_(grad)
         self._model.user_hooks.run(trainable)
         return trainable
-
-    def _check_settings(self) -> None:
-        for group in self.param_groups:
-            for name, value in group.items():
-                if isinstance(value, Marked) or (isinstance(value, Tensor) and holds_data(value)):
-                    raise from_the_data("the learning rate" if name == "lr" else name)

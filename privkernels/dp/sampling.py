@@ -147,7 +147,7 @@ class Records(Protocol):
     """Where a piece's rows came from."""
 
     collates_by_row: bool  # known to neither pad nor mix
-    generators: Sequence[Any]  # that the data set and the collator hold
+    generators: list[Any]  # that the data set and the collator hold
 
     def fetch(self, rows: np.ndarray) -> list[Any]: ...
 

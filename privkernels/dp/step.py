@@ -119,8 +119,8 @@ class PrivateStep:
         assert records is not None
         if not self._model.may_run_alone:  # every rank must take as many passes
             count = int(ranks.table(len(parts)).max())
-            nothing = {"rows": piece.rows[:0], "counts": piece.counts[:0]}
-            parts += [replace(piece, **nothing) for _ in range(count - len(parts))]
+            nothing = partial(replace, piece, rows=piece.rows[:0], counts=piece.counts[:0])
+            parts += [nothing() for _ in range(count - len(parts))]
         for part in parts:
             rows = slice(start, start := start + len(part.rows))
             if len(parts) == 1:

@@ -103,9 +103,11 @@ UNSOUND = {
     "padding": (tokenised, unmasked, words),
     "a memory": (remembering(), mlp, table),
     "a public seed": (
-        lambda m, x, y: each(m, x + torch.randn(x.shape, generator=torch.Generator()), y), mlp, table,
+        lambda m, x, y: each(m, x + torch.randn(x.shape, generator=torch.Generator()), y),
+        mlp,
+        table,
     ),
-}  # fmt: skip
+}
 
 
 @pytest.mark.parametrize("name", UNSOUND)

@@ -65,7 +65,7 @@ class Tracked(Tensor):
     def as_subclass(self, kind: type) -> Any:
         """torch does not dispatch this, and other libraries' transforms rely on it."""
         with torch._C.DisableTorchFunctionSubclass():
-            alias = Tensor.as_subclass(self, kind)
+            alias: Tensor = Tensor.as_subclass(self, kind)
         if torch._C._is_torch_function_enabled():
             track(alias, self._ref)
         return alias
@@ -392,8 +392,8 @@ def new_node(
             # A function for PrivateStep is called again, with whatever it reads from its batch.
             node.takes_marked |= not (value.tape() is tape and not tape.watched)
             return value.real  # type: ignore[attr-defined]
-        listed = tape.numbers and is_row_list(value, tape.rows)
-        listed = listed and (unknown or tape.rows > 4 or isinstance(value[0], Marked))
+        listed = bool(tape.numbers) and is_row_list(value, tape.rows)
+        listed = listed and bool(unknown or tape.rows > 4 or isinstance(value[0], Marked))
         if kind is float or listed:
             known = tape.numbers.get(value if kind is float else tuple(value))
             if known and not known.node.spent:
