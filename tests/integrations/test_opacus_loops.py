@@ -2,8 +2,8 @@
 
 import copy
 import io
-import pickle
 import os
+import pickle
 import subprocess
 import sys
 from pathlib import Path
