@@ -152,7 +152,7 @@ class PrivacyCallback(Callback):
     def on_after_backward(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if self._ready:
             raise PrivacyError(WHOLE_DRAWS, section="other-trainers")
-        self._ready, self._passed = self._draws.steps.end_micro_batch(), True
+        self._ready, self._passed = self._draws.steps.end_micro_batch(trainer.optimizers[0]), True
 
     def on_before_optimizer_step(self, *_: Any, **__: Any) -> None:
         if not self._ready:

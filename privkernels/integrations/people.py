@@ -20,19 +20,17 @@ def column(dataset: Any, name: str) -> list[Any] | None:
 
 
 def unit_ids(dataset: Any, name: str) -> list[Any]:
-    """Each row's id, in one spelling for each person."""
+    """Each row's id. The engine joins the spellings of one."""
     if (ids := column(dataset, name)) is None:
         raise ValueError(f"the training data has no column {name!r}, which unit names")
-    people = number_units(ids)
-    if len(missing := np.flatnonzero(people == NOBODY)):
+    if len(missing := np.flatnonzero(number_units(ids) == NOBODY)):
         raise PrivacyError(
             f"row {missing[0]} has {ids[missing[0]]!r:.40} in {name!r}, which names nobody. Such "
             "rows may be anybody's, so they cannot be protected: fill in their ids, or filter them "
             "out of the training data.",
             section="batches",
         )
-    first_rows = np.unique(people, return_index=True)[1]
-    return [ids[row] for row in first_rows[people]]
+    return ids
 
 
 def share_people(training: Any, held: Any, name: str) -> bool:

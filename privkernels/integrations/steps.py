@@ -10,11 +10,12 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.optim import Optimizer
 from torch.utils.data import DataLoader, IterableDataset
 
 from ..dp import PrivacyEngine, PrivacyError, accounting, composition, planning, spending
 from ..dp.correlation import Plan
-from ..dp.loader import PrivateLoader, options_of, refuse_seeded
+from ..dp.loader import PrivateLoader, options_of, own_iteration, refuse_seeded
 from ..dp.sampling import PoissonSampler, Units
 from ..dp.spending.pretrained import wrap_saving
 from ..dp.stand_in import to_standard_module
@@ -73,6 +74,12 @@ class PrivateSteps:
         self, privacy: Privacy, engine: PrivacyEngine, loader: Any, whole: Any, batch: int
     ) -> None:
         self.privacy, self.engine, rows = privacy, engine, len(with_rows(whole))
+        if own_iteration(loader):
+            raise PrivacyError(
+                f"{type(loader).__name__} has its own __iter__, which the private draws would "
+                "bypass: move that code into the collate_fn, or into the training step",
+                section="batches",
+            )
         self._ids = unit_ids(whole, privacy.unit) if privacy.unit else None
         self.units = rows if self._ids is None else len(Units(self._ids, rows, 1))
         self.rate, self.per_epoch = min(1.0, batch / self.units), math.ceil(self.units / batch)
@@ -178,8 +185,10 @@ class PrivateSteps:
             )
         return planned(ledger, left), False
 
-    def end_micro_batch(self) -> bool:
-        """After its backward pass. True if it was a draw's last, and `p.grad` is ready."""
+    def end_micro_batch(self, optimizer: Optimizer) -> bool:
+        """After its backward pass. True if it was a draw's last, and `p.grad` is ready for the
+        trainer's `optimizer`."""
+        self._optimizer.param_groups = optimizer.param_groups  # so that the engine checks those
         last = not self._optimizer._skips[0]
         self._optimizer.step()
         if last and self._scale != 1:

@@ -120,15 +120,12 @@ def test_zero_gradients_are_noised_and_charged():
 
 
 def test_draws_that_are_never_stepped_on():
-    engine, (model, optimizer, loader) = start()
-    with pytest.warns(UserWarning, match="never stepped on"):
+    model, optimizer, loader = start()[1]
+    with pytest.raises(pk.PrivacyError, match="got no step"):
         epoch(model, optimizer, list(loader)[1:])
-    list(loader)
-    with pytest.warns(UserWarning, match="never stepped on"):
-        engine.get_epsilon(1e-5)
-    model, optimizer, loader = make_private(model, table())
+    model, optimizer, loader = make_private(mlp(), table())
     next(iter(loader))
-    with pytest.warns(UserWarning, match="noise alone"):
+    with pytest.raises(pk.PrivacyError, match="saw none of its batch"):
         optimizer.step()
 
 
@@ -167,14 +164,16 @@ def test_the_statement():
     with pytest.warns(UserWarning, match="seeded"):
         seeded = Case().run(noise_multiplier=1, noise_generator=pk.NoiseStream(0))
     assert "not private" in copy.deepcopy(seeded).statement()
-    lost = Case(lambda m, x, y: classify(m, torch.tensor(x.tolist()), y)).run(noise_multiplier=1)
+    lost = Case(lambda m, x, y: classify(m, torch.tensor(x.tolist()), y)).run(
+        noise_multiplier=1, trust_loop=True
+    )
     assert "without their identity" in lost.statement(1e-6)
 
 
 @pytest.mark.filterwarnings("ignore:batches were drawn")
 def test_old_unused_draws_do_not_vouch_for_another_loaders_batches():
     with pytest.warns(UserWarning, match="seeded"):
-        made = make_private(mlp(), table(), 8, noise_generator=pk.NoiseStream(0))
+        made = make_private(mlp(), table(), 8, noise_generator=pk.NoiseStream(0), trust_loop=True)
     model, optimizer, loader = made
     sizes = [len(y) for _ in range(30) for _, y in loader]
     size = next(size for size in sizes if size not in sizes[:2] + sizes[-2:])
@@ -218,9 +217,11 @@ def test_the_budget_follows_whatever_was_trained():
 def test_an_optimizer_that_accelerate_has_wrapped():
     model, engine = mlp(), pk.PrivacyEngine()
     plain = torch.optim.SGD(model.parameters(), lr=0)
+    accelerator = pytest.importorskip("accelerate").Accelerator(cpu=True)
+    accelerator.sync_gradients = True  # the whole process's, which a refused trainer leaves off
     made = engine.make_private(
         module=model,
-        optimizer=pytest.importorskip("accelerate").Accelerator(cpu=True).prepare(plain),
+        optimizer=accelerator.prepare(plain),
         data_loader=DataLoader(table(), 8),
         noise_multiplier=1,
         max_grad_norm=1,

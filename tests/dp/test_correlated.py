@@ -105,8 +105,7 @@ def test_a_persons_rows_are_averaged_and_clipped_once():
 def test_breaking_off_looking_and_micro_batches_keep_the_order(workers):
     loop = Loop(workers=workers).run(3)
     next(iter(loop.loader))
-    with pytest.warns(UserWarning, match="never stepped on"):
-        loop.run(5)
+    loop.run(5)
     assert_bins(loop.rows)
     parts = {"data_loader": loop.loader, "optimizer": loop.optimizer}
     with pk.BatchMemoryManager(max_physical_batch_size=2, **parts) as pieces:
@@ -129,7 +128,8 @@ def test_what_the_bound_does_not_cover_is_refused(fault):
     batch = (X[:1], Y[:1], Y[:1]) if fault == "other" else batch
     loop.optimizer.noise_multiplier /= 1 + (fault == "noise")
     loop.optimizer.max_grad_norm *= 1 + (fault == "bound")
-    with pytest.raises(pk.PrivacyError, match="correlated noise"):
+    cause = "cannot be traced" if fault == "other" else "correlated noise"
+    with pytest.raises(pk.PrivacyError, match=cause):
         loop.step(batch)
     assert len(loop.engine.accountant) == 1
 

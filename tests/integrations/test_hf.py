@@ -281,6 +281,15 @@ def test_a_saved_model_keeps_what_it_spent():
         trainer(NOISY).train("out")
 
 
+def test_a_checkpoint_holds_the_users_generators_and_not_the_secret_ones():
+    def states(folder):
+        trainer(output_dir=folder, save_strategy="steps", save_steps=1, max_steps=1).train()
+        saved = torch.load(f"{folder}/checkpoint-1/rng_state.pth", weights_only=False)
+        return saved["cpu"].tolist(), saved["numpy"][1].tolist(), saved["python"]
+
+    assert states("a") == states("b")
+
+
 def steps_of(model):
     return len(trainer(model=model).privacy_engine.accountant)
 
@@ -423,15 +432,15 @@ def test_a_record_that_truncation_leaves_no_label_still_counts(kind):
 
 
 def test_micro_batches_hold_like_lengths():
-    lengths = []
+    masks = []
 
     class Watching(hf.Trainer):
         def compute_loss(self, model, inputs, **options):
-            lengths.append(inputs["attention_mask"].sum(1).tolist())
+            masks.append(inputs["attention_mask"])
             return super().compute_loss(model, inputs, **options)
 
     trainer(kind=Watching, max_steps=1, gradient_accumulation_steps=6).train()
-    assert [n for own in lengths for n in sorted(own)] == sorted(
+    assert [n for own in masks for n in sorted(own.sum(1).tolist())] == sorted(
         len(record["input_ids"]) for record in tiny.records()
     )
 

@@ -1,4 +1,5 @@
 import copy
+import dataclasses
 from pathlib import Path
 
 import lightning
@@ -197,6 +198,38 @@ def test_nothing_goes_by_what_is_logged_in_training(callback, plateau):
     with pytest.raises(pk.PrivacyError, match="is logged during training"):
         fit(NOISY, model, [callback])
     assert not [*Path().rglob("*.ckpt")]
+
+
+def test_a_learning_rate_that_is_set_from_the_loss():
+    class Adaptive(Model):
+        def training_step(self, batch, _):
+            found = loss(self, batch)
+            self.trainer.optimizers[0].param_groups[0]["lr"] = 0.1 * found.item()
+            return found
+
+    with pytest.raises(pk.PrivacyError, match="learning rate"):
+        fit(NOISY, Adaptive())
+
+
+def test_a_loader_with_its_own_iteration():
+    class Scaling(DataLoader):
+        def __iter__(self):
+            return (batch | {"x": batch["x"] / 255} for batch in super().__iter__())
+
+    trainer = lightning.Trainer(callbacks=[PrivacyCallback(NOISY)], max_epochs=1, **QUIET)
+    with pytest.raises(pk.PrivacyError, match="own __iter__"):
+        trainer.fit(Model(), Scaling(DATA, 2))
+
+
+def test_trust_loop():
+    class ThroughNumPy(Model):
+        def training_step(self, batch, _):
+            return loss(self, batch | {"x": torch.tensor(batch["x"].numpy())})
+
+    with pytest.raises(pk.PrivacyError, match="trust_loop"):
+        fit(NOISY, ThroughNumPy(), max_epochs=1)
+    engine = fit(dataclasses.replace(NOISY, trust_loop=True), ThroughNumPy(), max_epochs=1)
+    assert "trust_loop=True" in engine.statement()
 
 
 def test_validation_on_the_training_data_is_refused_before_any_step():

@@ -173,7 +173,7 @@ class PrivateTrainer(_Base):
         self.current_gradient_accumulation_steps = 1  # the engine takes each micro-batch's mean
         for batch in self._steps.batches if inputs["last"] else ():
             super().training_step(model, batch, None)
-            if self._steps.end_micro_batch():
+            if self._steps.end_micro_batch(self.optimizer):
                 break
         return torch.zeros((), device=self.args.device)
 
