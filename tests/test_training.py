@@ -15,6 +15,8 @@ from torch import nn
 import privkernels as pk
 from privkernels import models
 from privkernels.cli import main
+from privkernels.methods import registry
+from privkernels.training.setup import Given
 from privkernels.training.trainer import Trainer, learning_rate
 
 QUICK = {"epochs": 2, "noise_multiplier": 1.0, "accountant": "rdp", "device": "cpu"}
@@ -60,6 +62,24 @@ def test_only_the_noise_seed_repeats_a_private_run():
 
     assert relative_error(run(), run()) > 0.1
     assert relative_error(run(noise_seed=1), run(noise_seed=1, micro_batch_size=50)) < 1e-4
+
+
+def test_a_data_sets_own_generator_follows_each_rows_secret_word():
+    class Jittered(torch.utils.data.Dataset):
+        def __init__(self):
+            self.draws = np.random.default_rng(0)
+
+        def __len__(self):
+            return 60
+
+        def __getitem__(self, row):
+            return row + self.draws.random(3, np.float32), row % 2
+
+    task = registry.prepare(pk.DPSGDConfig(**QUICK), Given(data=Jittered())).train
+    rows, words = np.arange(4), np.arange(4, dtype=np.uint64)
+    assert torch.equal(task.inputs(rows, words)[1:], task.inputs(rows[1:], words[1:]))
+    assert not torch.equal(task.inputs(rows, words), task.inputs(rows, words + 1))
+    assert pk.train(pk.DPSGDConfig(**QUICK), data=Jittered())["private"]
 
 
 def test_the_trainer_adds_the_noise_that_it_reports():

@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import functools
 from abc import abstractmethod
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
@@ -17,8 +18,10 @@ from ..data.augment import shift_and_flip
 from ..data.lazy import Lazy
 from ..data.manifest import Label, Manifest
 from ..data.statistics import Statistics
+from ..dp.generators import Generator, SecretGenerators, held_by
 from ..models.classifier import PADDING, Classifier, Shape
 from ..models.probe import Probe
+from ..ops.noise import NoiseStream
 from ..runtime.ranks import ALONE
 from ..runtime.snapshot import unchanged
 from ..runtime.transfer import sent
@@ -112,12 +115,23 @@ class Supervised(Task):
         lengths = [(self.x[part] != PADDING).sum(1) for part in ALONE.cut(rows, 2**16)]
         return torch.cat(lengths).argsort(stable=True).numpy()
 
+    @functools.cached_property
+    def _generators(self) -> list[Generator]:
+        """A Dataset's own, as albumentations keeps them. The reader seeds only the global ones."""
+        return held_by(self.x.fetch) if self.takes_words else []
+
+    def _drawn(self, rows: np.ndarray, words: np.ndarray | None) -> np.ndarray:
+        """Each row's augmentation follows its own word, whatever stands before it in the batch."""
+        if not self._generators or not len(rows):
+            return self.x.drawn(rows, words)
+        words, drawn = np.zeros(len(rows), np.uint64) if words is None else words, []
+        for place, word in enumerate(words.tolist()):
+            with SecretGenerators(NoiseStream(word), self._generators):
+                drawn.append(self.x.drawn(rows[[place]], words[[place]]))
+        return np.concatenate(drawn)
+
     def inputs(self, rows: np.ndarray, words: np.ndarray | None = None) -> Tensor:
-        x = (
-            torch.from_numpy(self.x.drawn(rows, words))
-            if isinstance(self.x, Lazy)
-            else self.x[rows]
-        )
+        x = torch.from_numpy(self._drawn(rows, words)) if isinstance(self.x, Lazy) else self.x[rows]
         x = self.classifier.inputs(x)
         if (probe := self.probe) and probe.whitening and not self.whitened:
             return probe.whitening(x)

@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import math
+from collections.abc import Iterator
 from functools import cached_property, partial
 from typing import Any, TypeVar
 
@@ -21,7 +22,7 @@ from ..dp.correlation import Plan
 from ..dp.optimizer import DPOptimizer, is_sharded
 from ..dp.preparation import Preparation, mu_for_scores, total_epsilon
 from ..dp.sampling import PoissonSampler, Units, ranges
-from ..dp.stand_in import to_standard_module
+from ..dp.stand_in import private_models, to_standard_module
 from ..dp.statistics import NoisedStatistics
 from ..ops.noise import NoiseStream
 from ..tasks.task import Batch, Task
@@ -213,6 +214,16 @@ class Private(Rule[P, T]):
             )
         mu = whitening_mu(self.config, task)
         task.whiten(NoisedStatistics(mu, 0, self.stream._child("whitening")))
+
+    @contextlib.contextmanager
+    def scoring(self) -> Iterator[None]:
+        """The task undoes what the model writes meanwhile, so the engine need not refuse that."""
+        (model,) = private_models(self.task.module)
+        model.evaluating = True
+        try:
+            yield
+        finally:
+            model.evaluating = False
 
     def _pieces(self, rows: np.ndarray, counts: np.ndarray, index: int = 0) -> list[np.ndarray]:
         """This rank's micro-batches, as places among the units."""

@@ -320,7 +320,8 @@ class _Run(Generic[C, T]):
         )
         name = "validation" if "validation" in self.setup.held_out else "test"
         task = self.setup.held_out[name]
-        scores = task.named(name, task.headline(self.method.outputs(self.config, task)))
+        with self.rule.scoring():
+            scores = task.named(name, task.headline(self.method.outputs(self.config, task)))
         secret = task.public or name in self.withheld
         self.curve.append(
             {"epoch": epoch, **({} if secret else scores), **figures, **self.rule.observed()}

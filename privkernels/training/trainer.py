@@ -178,6 +178,10 @@ class Rule(Part[C, T], ABC):
         seeded_noise = getattr(self.config, "noise_seed", None) is not None
         return ["The noise is seeded: this run is NOT private."] if seeded_noise else []
 
+    def scoring(self) -> contextlib.AbstractContextManager[None]:
+        """Around each evaluation between steps."""
+        return contextlib.nullcontext()
+
     def secrets(self) -> dict[str, Any]:
         """The part of its state that could remove noise. It is saved only while steps remain."""
         return {}
