@@ -134,6 +134,60 @@ def test_a_term_on_the_weights_is_clipped_with_each_row(name):
     assert len(Case(PENALTIES[name]).run(epochs=2, batch_size=2).accountant) == 24
 
 
+def mixed_layers():
+    def run(m, x):
+        hidden = m.c(m.e(x).mT).tanh().mT
+        return F.linear(m.n(hidden), m.e.weight).mean(1)[:, :3] + m.f(x).sum(1)
+
+    tables = {"e": nn.Embedding(30, 16), "f": nn.Embedding(30, 3)}
+    return Net(run, c=nn.Conv1d(16, 16, 3), n=nn.Linear(16, 16), **tables)
+
+
+@pytest.mark.parametrize("people", [None, [0] * 3 + [*range(1, 22)]])
+def test_two_terms_on_the_weights_beside_every_kind_of_layer(people):
+    def loss(model, x, y):
+        return classify(model, x, y) + 0.01 * proximal(model) + 0.1 * model.e.weight.abs().mean()
+
+    model, records = mixed_layers(), [(torch.randint(30, (4,)), y) for _, y in table()]
+    rows = record_gradients(model, loss, records)
+    rows = torch.cat([rows[:3].mean(0, keepdim=True), rows[3:]]) if people else rows
+    bound = rows.norm(dim=1).median().item()
+    units = {"units": people, "rows_per_unit": 3} if people else {}
+    made = make_private(model, records, max_grad_norm=bound, **units)
+    assert relative_error(epoch(*made, loss), clipped(rows, bound)) < 2e-5
+
+
+def initialising_late(m, x):
+    m.calls += 1
+    if m.calls == 3:
+        m.centre.data.copy_(x[0])
+    return m.n(x)
+
+
+def test_a_buffer_that_is_set_once_later_in_the_run():
+    model, engine = Net(initialising_late, n=mlp(), calls=0), pk.PrivacyEngine()
+    model.register_buffer("centre", torch.zeros(6))
+    made = make_private(model, table(), engine=engine)
+    epoch(*made), epoch(*made)
+    for attempt in (lambda: epoch(*made), engine.statement):
+        with pytest.raises(pk.PrivacyError, match="centre was written from the data"):
+            attempt()
+
+
+@pytest.mark.parametrize("grad", [True, False])
+def test_a_layer_that_initialises_itself_is_left_as_it_was(grad):
+    def run(m, x):
+        if not m.ready:
+            m.ready = m.n[0].weight.data[0].copy_(x[0]) is not None
+        return m.n(x)
+
+    model = Net(run, n=mlp(), ready=False)
+    before, _ = flat(model.parameters()), make_private(model, table())
+    with torch.set_grad_enabled(grad), pytest.raises(pk.PrivacyError):
+        model(torch.randn(8, 6))
+    assert flat(model.parameters()).equal(before)
+
+
 class Changing(DataLoader):
     def __init__(self, records, change):
         super().__init__(records, len(records))

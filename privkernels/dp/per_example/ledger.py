@@ -15,7 +15,8 @@ from ...ops import layers
 from ...ops._dispatch import full_precision
 from ..errors import PrivacyError
 from .blocks import through_view
-from .terms import Dense, Outer, Term, combine, worth_a_call
+from .penalty import penalty, with_penalties
+from .terms import Dense, Outer, Term, worth_a_call
 
 
 class Source(NamedTuple):
@@ -160,8 +161,13 @@ class Ledger:
         viewed = tensor._base is first and _only_views(tensor)
         if viewed and (part := through_view(tensor, first, term)):
             return [(roots[0], *part)]
-        grads = _batched_vjp(tensor, [self.parameters[root] for root in roots], term.dense())
-        found = zip(roots, grads, strict=True)
+        inputs = [self.parameters[root] for root in roots]
+        if not tensor.ndim:  # one number, whose gradient every row shares
+            found = zip(roots, _batched_vjp(tensor, inputs, tensor.new_ones(1)), strict=True)
+            return [
+                (r, None, penalty(term.dense(), grad[0])) for r, grad in found if grad is not None
+            ]
+        found = zip(roots, _batched_vjp(tensor, inputs, term.dense()), strict=True)
         return [
             (root, None, Dense(grad, "pulled back")) for root, grad in found if grad is not None
         ]
@@ -187,9 +193,9 @@ def merged(parameters: list[Tensor], uses: list[Use]) -> list[Entry]:
             not a or not b or (a[0] <= b[-1] and b[0] <= a[-1]) for a, b in pairs
         ):
             whole = [_padded(t, rows, parameter) for rows, ts in regions.items() for t in ts]
-            entries.append(Entry(parameter, None, combine(whole)))
+            entries.append(Entry(parameter, None, with_penalties(whole)))
         else:
-            entries += [Entry(parameter, rows, combine(ts)) for rows, ts in regions.items()]
+            entries += [Entry(parameter, rows, with_penalties(ts)) for rows, ts in regions.items()]
     return entries
 
 

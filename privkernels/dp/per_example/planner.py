@@ -9,7 +9,7 @@ from .passes import BatchedPass, Forward, Pass
 from .plan import Func, Plan
 from .probe import Probe
 from .ragged import BagFinder, Bags, boxed
-from .sandbox import Sandbox
+from .sandbox import Sandbox, same
 from .trees import leaves, reachable_tensors, tensors
 
 if TYPE_CHECKING:
@@ -25,6 +25,7 @@ class Planner:
         self._model, self._forward = model, forward
         self._latest: list[Func] = []
         self._operations: set[tuple[str, str]] = set()
+        self._buffers: dict[str, tuple[int, torch.Tensor]] = {}  # each one's id, and a copy
         self.forget()
 
     def forget(self) -> None:
@@ -77,9 +78,25 @@ class Planner:
             return
         operations = forward.operations() | ({("lost", lost)} if lost else set())
         if (self._latest or lost) and model.may_run_alone and not operations <= self._operations:
-            Probe(model, self._forward, forward.call).check_writes(forward.recorder.plan)
+            in_place = any(
+                b.endswith("_") and b[-2] != "_" for _, b in operations - self._operations
+            )
+            changed = self._changed_buffers(in_place=in_place)
+            Probe(model, self._forward, forward.call).check_writes(forward.recorder.plan, changed)
+        if model.may_run_alone and not operations <= self._operations:
+            self._buffers = {k: (id(b), b.clone()) for k, b in _saved_buffers(model.module).items()}
         self._latest = funcs.copy()  # a checkpoint's second run adds to them
         self._operations |= operations
+
+    def _changed_buffers(self, *, in_place: bool) -> list[str]:
+        """Since the last new operations. With no new write among them, the loop set the values."""
+        return [
+            name
+            for name, buffer in _saved_buffers(self._model.module).items()
+            if name in self._buffers
+            and (in_place or id(buffer) != self._buffers[name][0])
+            and not same(buffer, self._buffers[name][1].to(buffer))
+        ]
 
     def may_differ(self, plan: Plan, call: Any) -> bool:
         """Whether an integer among the inputs may have chosen another branch than the plan's."""
@@ -99,6 +116,15 @@ class Planner:
             tuple(torch.is_autocast_enabled(device) for device in ("cpu", "cuda")),
         )
         return self._plans.setdefault(key, [])
+
+
+def _saved_buffers(module: torch.nn.Module) -> dict[str, torch.Tensor]:
+    return {
+        f"{path}.{name}".lstrip("."): buffer
+        for path, part in module.named_modules()
+        for name, buffer in part.named_buffers(recurse=False)
+        if name not in part._non_persistent_buffers_set
+    }
 
 
 def _numbers(call: Any) -> tuple[int, ...]:

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
+from ...runtime.snapshot import Snapshot
 from ..errors import PrivacyError
 from ..loop.calm import Calm
 from ..loop.state import mark_data
@@ -53,6 +54,18 @@ class Probe:
 
     def plan(self, earlier: list[Plan]) -> Plan:
         """`earlier` holds the plans for the same model on inputs of other shapes."""
+        # The first probe meets any layer that initialises itself from its first batch.
+        snapshot = (
+            None if earlier or not self._model.may_run_alone else Snapshot(self._model.module)
+        )
+        try:
+            return self._plan(earlier)
+        except PrivacyError:
+            if snapshot:
+                snapshot.restore()
+            raise
+
+    def _plan(self, earlier: list[Plan]) -> Plan:
         checksums = self._checksums()
         guesses = []
         for plan in self._guesses():
@@ -74,8 +87,9 @@ class Probe:
         plan.edits_ids = self._edits_ids
         return plan
 
-    def check_writes(self, plan: Plan) -> None:
-        """For a model that has just run other operations than before, on real rows."""
+    def check_writes(self, plan: Plan, changed: list[str]) -> None:
+        """For a model that has just run other operations than before, on real rows, and has
+        `changed` these buffers. A write that it does not repeat may have been from the data."""
         if plan.edits_ids:
             return
         checksums, runs = self._checksums(), []
@@ -84,11 +98,14 @@ class Probe:
             with self._trial(bool(plan.gathers)):
                 self._run(rows)
             runs.append(self._sandbox.changed_buffers)
-        written = _differing(runs)
+        once = [name for name in changed if name not in runs[0]]
+        written = _differing(runs) + once
         for name, buffer in self._model.module.named_buffers():
             if name in written:
                 mark_data(buffer)  # turning the writes off again does not undo this one
         self._check_buffers(runs)
+        if once:
+            self._model.check_state()
         if self._sandbox.changed_attributes:
             self._check_memory(plan)
         self._check_weights(checksums)

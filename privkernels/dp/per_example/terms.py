@@ -52,6 +52,10 @@ class Term(ABC):
         grads = self.dense().to(left.dtype)
         return (grads.reshape(len(grads), len(left), -1) @ right * left).sum(1)
 
+    def inner(self, direction: Tensor) -> Tensor:
+        """[B]: each gradient's inner product with a tensor of the parameter's shape."""
+        return self.dense().reshape(-1, direction.numel()).to(direction.dtype) @ direction.flatten()
+
     def mapped(self, function: Callable[[Tensor], Tensor]) -> "Term":
         """With `function` applied to all its tensors, which have a row for each example."""
         parts: dict[str, Any] = {}
@@ -111,6 +115,10 @@ class Outer(Term):
     def dense(self) -> Tensor:
         return layers.backend(self.left).outer_grads(self.left, self.right)
 
+    def inner(self, direction: Tensor) -> Tensor:
+        left, right = cast(self.left, direction.dtype), cast(self.right, direction.dtype)
+        return (left @ direction.reshape(left.shape[2], -1) * right).sum((1, 2))
+
     def merged(self, views: int) -> "Outer":
         return Outer(_merge_rows(self.left, views), _merge_rows(self.right, views))
 
@@ -149,6 +157,9 @@ class Rows(Term):
         tables = values.new_zeros(values.shape[0], self.table_rows, values.shape[2])
         return tables.scatter_add_(1, self.ids.clamp(min=0)[..., None].expand_as(values), values)
 
+    def inner(self, direction: Tensor) -> Tensor:
+        return (direction[self.ids.clamp(min=0)] * self.kept()).sum((1, 2))
+
     def grouped(self, views: int) -> "Rows":
         return replace(
             self, ids=_merge_rows(self.ids, views), values=_merge_rows(self.values, views)
@@ -182,6 +193,9 @@ class Tied(Term):
 
     def dense(self) -> Tensor:
         return self.outer.dense() + self.rows.dense()
+
+    def inner(self, direction: Tensor) -> Tensor:
+        return self.outer.inner(direction) + self.rows.inner(direction)
 
     def grouped(self, views: int) -> Term:
         return Tied(self.outer.merged(views), self.rows.grouped(views))
@@ -222,6 +236,11 @@ class Patches(Term):
 
     def dense(self) -> Tensor:
         return layers.backend(self.inputs).conv_grads(self.inputs, self.grads, self.geometry)
+
+    def inner(self, direction: Tensor) -> Tensor:
+        convolve = getattr(torch, f"conv{self.inputs.ndim - 2}d")
+        inputs, filters = cast(self.inputs, direction.dtype), direction.view(self.shape)
+        return (convolve(inputs, filters, None, *self.geometry[1:]) * self.grads).flatten(1).sum(1)
 
     def sketch(self, left: Tensor, right: Tensor) -> Tensor:
         groups, convolve = self.geometry.groups, getattr(torch, f"conv{self.inputs.ndim - 2}d")
