@@ -121,7 +121,7 @@ def _deliver(batch: Any, key: int, rows: int, worker: int, workers: int) -> Any:
             loader._announce(piece)
     pieces.announced = max(pieces.announced, own[0] + 1)
     waiting.remove(own)
-    return loader._handed_out(batch, own[1])
+    return identified(batch, own[1], loader._new_lease())
 
 
 class PrivateLoader(DataLoader):
@@ -180,22 +180,29 @@ class PrivateLoader(DataLoader):
         return self._yield(batches, self._own.batch_sampler.waiting)  # type: ignore[union-attr]
 
     def _yield(self, batches: Iterator[Any], waiting: deque[tuple[int, Piece]]) -> Iterator[Any]:
+        lease = None
         try:
             for batch in batches:
                 self._announce(piece := waiting.popleft()[1])
-                batch = self._handed_out(batch, piece)
+                batch = identified(batch, piece, lease := self._new_lease())
                 yield batch if self.device is None else _moved(batch, self.device)
-        finally:
+        except GeneratorExit:  # which the garbage collector may raise during another loop
+            if lease and lease.active:
+                Lease.end()
+            raise
+        except BaseException:
             Lease.end()
+            raise
+        Lease.end()
 
     def _before_fetching(self) -> None:
         if not (self.num_workers or self._records.stored):
             Lease.begin_fetch(self._augmentation, self._records.generators)
 
-    def _handed_out(self, batch: Any, piece: Piece) -> Any:
+    def _new_lease(self) -> Lease:
         lease = Lease(self._augmentation)
         lease.begin_afresh()
-        return identified(batch, piece, lease)
+        return lease
 
     @property
     def _is_accelerate_prepared(self) -> bool:

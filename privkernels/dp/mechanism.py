@@ -14,7 +14,8 @@ from .accounting import Accountant
 from .clipping import FlatClipping, example_weights
 from .errors import REMEDIES, PrivacyError
 from .generators import SecretGenerators, refuse_capture
-from .loop.reads import Marked, from_the_data
+from .loop.reads import Marked
+from .loop.settings import from_the_data
 from .per_example.divisors import Doubts
 from .per_example.units import Gradients
 from .sampling import Draw, Piece, Sampler

@@ -18,7 +18,8 @@ from .compiled.frames import uncompiled
 from .errors import PrivacyError
 from .generators import Lease, refuse_capture
 from .graphs.step import GraphedStep
-from .loop.reads import Marked, from_the_data
+from .loop.reads import Marked
+from .loop.settings import from_the_data, refuse_scheduler_on_totals
 from .loop.state import holds_data
 from .mechanism import Mechanism
 from .private_model import PrivateModel
@@ -99,6 +100,8 @@ class DPOptimizer(Optimizer):
         """defaults and the hook tables are the wrapped optimizer's."""
         if name == "original_optimizer":
             raise AttributeError(name)
+        if name == "param_groups":
+            refuse_scheduler_on_totals()
         return getattr(self.original_optimizer, name)
 
     def __setattr__(self, name: str, value: Any) -> None:

@@ -97,8 +97,8 @@ def test_poisson_batches_of_none_and_one():
     inputs = torch.stack([x for x, _ in records])
     while not seen >= {0, 1, 2, 3}:
         for x, y in loader:
-            drawn = torch.tensor([row in x.tolist() for row in inputs.tolist()])
             got = epoch(model, optimizer, [(x, y)])
+            drawn = torch.tensor([row in x.tolist() for row in inputs.tolist()])
             torch.testing.assert_close(got, clipped(gradients[drawn], 0.5), rtol=0, atol=1e-6)
             seen.add(len(x))
     assert len(backend.graphs) == 2  # dynamo keeps one row apart

@@ -193,13 +193,23 @@ def test_a_marked_number_behaves_as_a_plain_one():
     assert statistics.mean([loss, loss]) == np.mean([loss, loss]) == plain
 
 
-@pytest.mark.parametrize("read", [torch.Tensor.item, torch.Tensor.detach])
-def test_a_plateau_of_the_training_loss_is_refused(read):
+@pytest.mark.parametrize(
+    ("read", "total"),
+    [
+        (torch.Tensor.item, statistics.mean),
+        (torch.Tensor.item, np.mean),
+        (torch.Tensor.item, lambda losses: sum(3 * loss for loss in losses) / 7),
+        (torch.Tensor.detach, sum),
+        (lambda loss: float(loss.detach()), sum),
+    ],
+)
+def test_a_plateau_of_the_training_loss_is_refused(read, total):
     made = make_private(mlp(), table(), 12, lr=0.1)
     scheduler = torch.optim.lr_scheduler.ReduceLROnPlateau(made[1])
     losses = losses_of_an_epoch(made, read)
     with pytest.raises(pk.PrivacyError, match="learning rate was set from the training data"):
-        scheduler.step(sum(losses) / len(losses))
+        scheduler.step(total(losses))
+    np.mean([float(loss) for loss in losses])
     with torch.no_grad():
         scheduler.step(classify(made[0], *default_collate(table())).item())
     assert epoch(*made).any()

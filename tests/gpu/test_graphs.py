@@ -371,6 +371,7 @@ def test_a_loss_that_draws_noise_or_reads_a_value_is_refused():
     with pytest.raises(RuntimeError, match="every replay would repeat it"):
         run.until_replayed()
     if not ON_GPU:  # there it would spoil the process's CUDA context
+        run = Run(classifier())
         run.step = run.optimizer.graphed(lambda b: run.losses(b) * torch.ones(()).item(), 4)
         with pytest.raises(RuntimeError, match="may read a value back"):
             run.until_replayed()

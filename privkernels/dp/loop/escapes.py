@@ -12,6 +12,8 @@ from .statements import Statement, statement_at
 from .trace import Trace
 
 METRICS = ("torchmetrics.", "sklearn.metrics")  # libraries that check their inputs as they score
+# Where a frozen transformer in the loop branches only to leave out a mask that masks nothing.
+SHORTCUTS = ("transformers.masking_utils", "transformers.modeling_", "torch.nn.modules.transformer")
 _RESHAPES = {"view", "reshape"}
 
 
@@ -72,4 +74,5 @@ def _takes_number(node: Node) -> bool:
 def _is_harmless(read: Read) -> bool:
     """A batch that is skipped is refused where its step is missed."""
     statement = statement_at(read.file, read.line)
-    return read.module.startswith(METRICS) or statement in (Statement.CHECK, Statement.SKIP)
+    known = METRICS + SHORTCUTS if read.kind is Kind.BRANCH else METRICS
+    return read.module.startswith(known) or statement in (Statement.CHECK, Statement.SKIP)

@@ -14,10 +14,9 @@ from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 import torch
-from torch.optim.lr_scheduler import LRScheduler
 
-from ..errors import PrivacyError
 from .nodes import Ref, Tape, next_order
+from .settings import loses_mark
 from .statements import Statement, statement_at
 
 # Whose frames lie between the user's code and a read.
@@ -59,20 +58,6 @@ def note(tape: Tape | None, kind: Kind, values: tuple[Any, ...] | None = None) -
         tape.piece.draw.branched |= statement_at(*place) in (Statement.SKIP, Statement.BRANCH)
 
 
-def refuse_scheduler() -> None:
-    """For `float(value)`, which cannot return a marked number."""
-    if isinstance(caller().f_locals.get("self"), LRScheduler):
-        raise from_the_data("the learning rate")
-
-
-def from_the_data(setting: str) -> PrivacyError:
-    return PrivacyError(
-        f"{setting} was set from the training data, without noise, so the weights would reveal "
-        "more than ε says. Use a fixed schedule, or a loss on validation data.",
-        section="optimizers",
-    )
-
-
 def is_round(number: Any) -> bool:
     """As a number that somebody wrote down is, and a computed one is not."""
     return float(f"{number:.6g}") == float(number)
@@ -100,8 +85,8 @@ class Marked:
         return self.plain, (_plain(self),)
 
     def __float__(self) -> float:
-        refuse_scheduler()
-        return float(self._used())
+        loses_mark(value := float(self._used()), caller())
+        return value
 
     def __int__(self) -> int:
         return int(self._used())

@@ -22,6 +22,7 @@ from ..sampling import Piece
 from . import reads, scaling, selection, shared
 from .nodes import MIXED, Node, Operand, Ref, Tape
 from .reads import Kind, Marked, WatchedArray
+from .settings import loses_mark
 from .state import last_write, mark_data, mark_write
 
 SILENT: set[Hashable] = set()  # the keys of nodes through which some check saw no gradient
@@ -230,7 +231,7 @@ def _read(func: Func, args: Any, kwargs: Any) -> Any:
     if not source.data or isinstance(value, Tensor | None) or not (tape.checked or tape is MIXED):
         return value
     if func is Tensor.__float__:
-        reads.refuse_scheduler()
+        loses_mark(value, reads.caller())
     markable = func is Tensor.item or func is Tensor.tolist
     listed = not source.loop and is_row_list(value, tape.rows)
     if listed:
