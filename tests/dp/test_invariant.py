@@ -4,16 +4,17 @@ import contextlib
 import copy
 import math
 import random
+import warnings
 
 import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
 from loops import STRICT, epoch, make_private, masked_mean
-from oracle import Net
+from oracle import Net, flat
 from torch import nn, randn
 from torch.nn.utils.rnn import pad_sequence
-from torch.utils.data import DataLoader, TensorDataset
+from torch.utils.data import DataLoader, TensorDataset, default_collate
 
 import privkernels as pk
 from privkernels.audit.membership import one_run
@@ -39,6 +40,21 @@ def changed(change):
     return lambda records: (lambda x, mask, y: (change(x), mask, y))(*pad(records))
 
 
+class Image(torch.Tensor):
+    """As torchvision's and MONAI's tensors are."""
+
+
+def logged(m, x, k, y):
+    out = m(x, k)
+    loss = F.cross_entropy(out, y)
+    m.log = [loss.item() * len(y), (out.argmax(1) == y).float().mean().item()]
+    return loss
+
+
+def proximal(m):
+    return sum((p - 1).square().sum() for p in m.parameters()) / 10
+
+
 def each(out, y):
     return F.cross_entropy(out, y, reduction="none")
 
@@ -59,8 +75,23 @@ STEPS = (
         lambda x: x.view(len(x), -1).sin().view(x.shape),
         lambda x: x.mul_(0.5),
     ],
-    [lambda x: x / x.std(0).mean(), lambda x: x + x.flip(0), lambda x: x / x.norm().item()],
+    [
+        lambda x: x / x.std(0).mean(),
+        lambda x: x + x.flip(0),
+        lambda x: x / x.norm().item(),
+        lambda x: x / (x.abs().max().item() + 1e-3),
+        lambda x: x / max(x.abs().flatten().tolist()),
+        lambda x: x / float(np.std(x.numpy())),
+        lambda x: torch.from_numpy(x.numpy() - x.numpy().mean(0)),
+        lambda x: x - torch.tensor(x[:, 0].tolist()).mean(0),
+        lambda x: x / 30 if x.abs().max() > 10 else x,
+    ],
 )
+# These leave torch, but keep the rows apart. Only PrivateStep can check that.
+STEPS_IN_PYTHON = [
+    lambda x: torch.from_numpy(np.tanh(x.numpy())),
+    lambda x: torch.stack([row / (1 + row.abs().max().item()) for row in x]),
+]
 LAYERS = (
     [
         lambda: nn.Linear(D, D),
@@ -87,6 +118,8 @@ LOSSES = (
         lambda m, x, k, y: (each(m(x, k), y) * (1 + y)).sum() / len(y),
         lambda m, x, k, y: F.softplus(m(x, k) - m(-x, k)).mean(),
         lambda m, x, k, y: each(m(x, k), y).mean() + m.pooled.square().mean(),
+        lambda m, x, k, y: F.cross_entropy(m(x, k), y) + proximal(m),
+        logged,
     ],
     [
         lambda m, x, k, y: each(m(x, k), y).square().mean().sqrt(),
@@ -94,8 +127,31 @@ LOSSES = (
         lambda m, x, k, y: F.cross_entropy(m(x, k) @ m(-x, k).T, torch.arange(len(y))),
         lambda m, x, k, y: each(m(x, k), y).mean() + m.pooled.norm(),
         lambda m, x, k, y: each(m(x, k), y).logsumexp(0),
+        lambda m, x, k, y: (each(m(x, k), y) * k.sum(1)).mean() / k.sum().item(),
+        lambda m, x, k, y: (lambda loss: loss / (1 + loss.item()))(F.cross_entropy(m(x, k), y)),
+        lambda m, x, k, y: F.cross_entropy(m(x, k), y) * (1 + proximal(m) * y.numpy().mean()),
     ],
 )
+ROW_LOSSES = (  # for PrivateStep
+    [
+        lambda m, x, k, y: each(m(x, k), y),
+        lambda m, x, k, y: each(m(x, k), y) * torch.tensor([1 + label for label in y.tolist()]),
+        lambda m, x, k, y: each(m(x, k), y) + proximal(m),
+    ],
+    [
+        lambda m, x, k, y: each(m(x, k), y) / np.bincount(y.numpy()).max(),
+        lambda m, x, k, y: (lambda own: own / own.max().item())(each(m(x, k), y)),
+        lambda m, x, k, y: each(m(x, k), y) * each(m(x, k), y).softmax(0),
+    ],
+)
+
+
+def private_epoch(model, optimizer, loader, losses):
+    """As `epoch`, through PrivateStep."""
+    step = pk.PrivateStep(optimizer, lambda batch: losses(model, *batch))
+    for batch in loader:
+        step(batch)
+    return flat(p.grad for p in model.parameters()) * optimizer.expected_batch_size
 
 
 @pytest.mark.parametrize("seed", range(120))
@@ -107,7 +163,17 @@ def test_one_hostile_unit_is_refused_or_moves_the_sum_by_one_clip_norm(seed):
         sound.append(dice.random() > 0.14)
         return dice.choice(stage[not sound[-1]])
 
-    collate, change, pool, reduce = map(pick, (COLLATORS, STEPS, POOLS, LOSSES))
+    collate, pool = pick(COLLATORS), pick(POOLS)
+    if dice.random() < 0.3:
+        steps = STEPS[0] + STEPS_IN_PYTHON, STEPS[1]
+        train, change, reduce = private_epoch, pick(steps), pick(ROW_LOSSES)
+    else:
+        train, change, reduce = epoch, pick(STEPS), pick(LOSSES)
+    kind = dice.choice([torch.Tensor, torch.Tensor, Image])
+
+    def batch_of(records):
+        x, mask, y = collate(records)
+        return x.as_subclass(kind), mask, y
 
     def run(m, x, mask):
         m.pooled = pool(m.layers(x), mask)
@@ -126,17 +192,59 @@ def test_one_hostile_unit_is_refused_or_moves_the_sum_by_one_clip_norm(seed):
     def total(records, units):
         people = {"units": units, "rows_per_unit": most} if most > 1 else {}
         made = make_private(
-            copy.deepcopy(model), records, 999, collate,
+            copy.deepcopy(model), records, 999, batch_of,
             max_grad_norm=BOUND, noise_generator=pk.NoiseStream(seed), **people,
         )  # fmt: skip
-        return epoch(*made, lambda m, x, mask, y: reduce(m, change(x), mask, y))
+        return train(*made, lambda m, x, mask, y: reduce(m, change(x), mask, y))
 
+    if not all(sound):  # a model that mixes rows may first be put on the slow path
+        warnings.simplefilter("ignore")
     with contextlib.nullcontext() if all(sound) else contextlib.suppress(pk.PrivacyError):
         larger = total(
             [*records[:place], *hostile, *records[place:]],
             [*units[:place], *[-1] * most, *units[place:]],
         )
         assert (larger - total(records, units)).norm() <= BOUND * 1.001
+
+
+DRAWS = {
+    "torch": lambda count: randn(count),
+    "NumPy": lambda count: torch.from_numpy(np.random.randn(count)).float(),
+    "Python": lambda count: torch.tensor([random.gauss(0, 1) for _ in range(count)]),
+}
+
+
+@pytest.mark.parametrize("place", ["collator", "loop", "model", "PrivateStep"])
+@pytest.mark.parametrize("source", DRAWS)
+def test_random_numbers_follow_the_secret_key_and_no_public_seed(source, place):
+    """One more row shifts the others along the batch. Whoever knew each place's noise would see
+    all of them move, which no clipping bounds."""
+
+    def noised(x, here):
+        return x + DRAWS[source](len(x))[:, None] if place in here else x
+
+    def collate(records):
+        x, y = default_collate(records)
+        return noised(x, ["collator"]), y
+
+    def losses(m, x, y):
+        return each(m(noised(x, ["loop", "PrivateStep"])), y)
+
+    records = [(randn(D), torch.tensor(i % 3)) for i in range(20)]
+    model = Net(lambda m, x: m.head(noised(x, ["model"])), head=nn.Linear(D, 3))
+
+    def total(key, seed):
+        for reseed in (torch.manual_seed, np.random.seed, random.seed):
+            reseed(seed)
+        made = make_private(
+            copy.deepcopy(model), records, None, collate, noise_generator=pk.NoiseStream(key)
+        )
+        if place == "PrivateStep":
+            return private_epoch(*made, losses)
+        return epoch(*made, lambda *batch: losses(*batch).mean())
+
+    assert torch.equal(total(key=0, seed=0), total(key=0, seed=1))
+    assert (total(key=0, seed=0) - total(key=1, seed=0)).norm() > 0.1
 
 
 def audit(count, rate, steps, rows_per_unit=1, protect_people=False):
