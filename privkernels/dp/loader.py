@@ -23,7 +23,7 @@ from ..ops.noise import NoiseStream
 from ..runtime.ranks import ALONE, Ranks
 from .errors import PrivacyError
 from .generators import Lease, held_by, key_generators, secret_generator
-from .loop.tape import identified
+from .loop.batches import identified
 from .records import LoaderRecords, refuse_repeats
 from .sampling import Epoch, Piece, PoissonSampler, Sampler, Units
 

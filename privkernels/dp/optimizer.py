@@ -2,7 +2,7 @@
 
 import weakref
 from collections import deque
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -86,7 +86,6 @@ class DPOptimizer(Optimizer):
         self._check_parameters(self._model.survey())
         mechanism.on_backward = self._after_backward
         self._signed: list[Tensor] = []
-        self._note_grads(module.parameters())
         self._charge_to(mechanism.accountant)
         spending.keep_in_state(optimizer, self._resumed)
 
@@ -183,9 +182,10 @@ class DPOptimizer(Optimizer):
     def zero_grad(self, set_to_none: bool = True) -> None:
         self._mechanism.zero_grad()
         self._stop_watching()
+        self._model.grads.reset()
         self.original_optimizer.zero_grad(set_to_none)
         if not set_to_none:
-            self._note_grads(self._model.parameters)
+            self._model.grads.accept(self._model.parameters)
 
     def _abandon_batch(self) -> None:
         self._skips.clear()
@@ -211,25 +211,16 @@ class DPOptimizer(Optimizer):
         if self._watch is None:  # only until our own step, since this hook is the whole process's
             hook = partial(_refuse_other_optimizer, weakref.ref(self))
             self._watch = weakref.finalize(self, register_optimizer_step_pre_hook(hook).remove)
-        self._drop_old_grads()
+        model = self._model
+        if model.took_plain_gradients:
+            model.grads.accept(model.parameters)
+            model.took_plain_gradients = False
+        model.grads.drop_old()
         if scaled:  # GradScaler insists on having seen some gradient
             held = (p for group in self.param_groups for p in group["params"] if p.requires_grad)
             smallest = min(held, key=Tensor.numel)
             smallest.grad = torch.zeros_like(smallest)
-
-    def _note_grads(self, parameters: Iterable[Tensor]) -> None:
-        grads = ((p, p.grad) for p in parameters)
-        self._old_grads = [(p, weakref.ref(g), g._version) for p, g in grads if g is not None]
-
-    def _drop_old_grads(self) -> None:
-        """So that whatever is in `p.grad` at the step was put there by the loop."""
-        if self._model.took_plain_gradients:
-            self._note_grads(self._model.parameters)
-            self._model.took_plain_gradients = False
-        for p, old, version in self._old_grads:
-            if (grad := old()) is not None and p.grad is grad and grad._version == version:
-                p.grad = None
-        self._old_grads = []
+        model.grads.watch(model.parameters)
 
     def _stop_watching(self) -> None:
         if self._watch is not None:
@@ -267,6 +258,7 @@ class DPOptimizer(Optimizer):
             with torch.enable_grad():
                 loss = closure()
         self._stop_watching()
+        self._model.grads.pause()
         if self._skips and self._skips.popleft():
             self._mechanism.check_sound()
             self._mechanism.mid_batch = True
@@ -287,7 +279,7 @@ class DPOptimizer(Optimizer):
         for hook in self._step_hooks:
             hook(self)
         self.original_optimizer.step()
-        self._note_grads(trained)
+        self._model.grads.accept(trained)
         return loss
 
     @torch.no_grad()
@@ -298,14 +290,7 @@ class DPOptimizer(Optimizer):
         self._model.check_state()
         self._check_parameters(everything)
         refuse_settings_from_data(self.param_groups)
-        self._drop_old_grads()
-        if any(p.grad is not None and p.grad.any() for p in everything):
-            raise PrivacyError(
-                "p.grad was written before step(), which replaces it by the noised gradient. Add "
-                "a term on the weights to the loss, or change the noised gradient in a hook on the "
-                "parameter or in optimizer.attach_step_hook.",
-                section="optimizers",
-            )
+        self._model.grads.check(everything)
         if self._signed is not self._model.parameters:
             self._charge_to(self._mechanism.accountant)
         trainable = [p for p in everything if p.requires_grad]

@@ -12,6 +12,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 from .compiled.compiler import Compiler
 from .errors import PrivacyError
 from .generators import SecretGenerators, reseeded
+from .grads import GradGuard
 from .hooks import OwnHook, UserHooks
 from .loop.backward import Loop
 from .loop.state import holds_data
@@ -48,6 +49,7 @@ class PrivateModel:
         self.state: dict[int, Tensor] = {}  # all parameters and buffers
         self.running = self.probing = self.paused = self.released = self._ordinary = False
         self.took_plain_gradients = False  # while it was paused
+        self.grads = GradGuard(module.parameters())
         self.kept: set[tuple[nn.Module, str]] = set()  # attributes that forward() puts data in
         self.evaluating = False  # in a call without gradients that is being watched
         self.loop, self.compiler = Loop(self), Compiler(self)
@@ -69,6 +71,7 @@ class PrivateModel:
         for handle in self._hooks.values():
             handle.remove()
         self.user_hooks.give_back()
+        self.grads.reset()
         self.forget_activations()
 
     def forget_activations(self) -> None:
@@ -164,6 +167,7 @@ class PrivateModel:
             self.compiler.uninstall(installed)
 
     def call(self, stand_in: StandIn, call: Any) -> Any:
+        self.grads.pause()
         self._refusal, self.compiler.asked, self.compiler.used = None, False, False
         randomness = None if self.loop.check.replaying else self.sink.randomness
         try:

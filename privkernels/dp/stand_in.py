@@ -145,12 +145,14 @@ def to_standard_module(module: nn.Module) -> nn.Module:
 def _pause(module: nn.Module, paused: bool) -> None:
     for model in private_models(module):
         model.paused = paused
+        model.grads.pause()
 
 
 @uncompiled
 def _zero_grad(module: nn.Module, set_to_none: bool = True) -> None:
     if stand_in := _stand_in_of(module):
         stand_in.model.sink.zero_grad()
+        stand_in.model.grads.reset()
     type(module).zero_grad(module, set_to_none)
 
 

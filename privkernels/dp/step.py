@@ -15,10 +15,11 @@ from torch import Tensor
 from ..ops.noise import NoiseStream
 from .errors import PrivacyError
 from .generators import Generator, SecretGenerators, held_by, refuse_capture
+from .loop.batches import batch_leaves, identified
 from .loop.escapes import read_before
 from .loop.nodes import Node, Ref, Tape
 from .loop.state import last_write, mark_data
-from .loop.tape import Tracked, batch_leaves, identified, track
+from .loop.tape import Tracked, track
 from .loop.trace import whole
 from .private_model import PrivateModel
 from .sampling import Piece

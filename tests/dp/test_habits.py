@@ -107,6 +107,47 @@ def test_a_value_written_to_grad_is_refused(when):
         optimizer.step()
 
 
+def correct(model):
+    for p in model.parameters():
+        if p.grad is not None:
+            p.grad.data.add_(1)
+
+
+def mask(model):
+    for p in model.parameters():
+        if p.grad is None:
+            continue
+        p.grad[0] *= 0
+
+
+def cancel(model):
+    model[0].weight.grad = None
+
+
+def measure(model):
+    total = 0
+    for p in model.parameters():
+        if p.grad is not None:
+            total += p.grad.norm().item()
+
+
+@pytest.mark.parametrize(
+    "edit", [correct, mask, cancel, lambda m: nn.utils.clip_grad_value_(m.parameters(), 1)]
+)
+def test_an_edit_of_the_gradients_that_exist_is_not_skipped_in_silence(edit):
+    def step(between):
+        optimizer.zero_grad()
+        classify(model, *next(iter(loader))).backward()
+        between(model)
+        optimizer.step()
+
+    model, optimizer, loader = make_private(mlp(), table())
+    step(measure)
+    assert {type(p) for p in model.parameters()} == {nn.Parameter}
+    with pytest.raises(pk.PrivacyError, match=r"p\.grad was written"):
+        step(edit)
+
+
 def proximal(model):
     return sum((p - 0.1).square().sum() for p in model.parameters())
 
@@ -345,6 +386,22 @@ def test_new_padded_lengths_are_checked_without_end():
     records[0] = sequences([18])[0]
     with pytest.raises(pk.PrivacyError, match="one fixed length"):
         epoch(*made)
+
+
+def test_a_list_of_tensors_that_is_padded_in_the_loop():
+    def loss(model, rows, y):
+        return classify(model, pad_sequence(rows, True), y)
+
+    def case(pool):
+        def collate(records):
+            return [x for x, _ in records], torch.stack([y for _, y in records])
+
+        model = Net(lambda m, x: m.n(pool(x, 1)), n=mlp())
+        return Case(loss, lambda: model, lambda: sequences([3, 4, 9] * 8), collate)
+
+    assert len(case(torch.sum).run(epochs=2, batch_size=8).accountant) == 6
+    with pytest.raises(pk.PrivacyError, match="per-example"):
+        case(torch.mean).run()
 
 
 def test_slight_padding_in_half_precision_is_refused():

@@ -11,7 +11,7 @@ from torch import Tensor
 from ...ops._gpu.capture import Recorder
 from ..errors import PrivacyError
 from ..loop.backward import Loop
-from ..loop.tape import identified
+from ..loop.batches import identified
 from ..loop.trace import Origin, Trace, whole
 from ..mechanism import Mechanism
 from ..per_example.trees import tensors, with_tensors

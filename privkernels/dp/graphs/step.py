@@ -12,8 +12,8 @@ from ...ops._gpu.capture import Recorder
 from ..clipping import AdaptiveClipping
 from ..errors import PrivacyError
 from ..generators import refuse_capture
+from ..loop.batches import identified
 from ..loop.nodes import Node
-from ..loop.tape import identified
 from ..loop.trace import whole
 from ..loop.verdict import Verdict
 from ..per_example.trees import leaves, map_leaves, tensors, with_tensors

@@ -105,6 +105,7 @@ class Loop:
         scaled = None
         if unscaled is not None and len(losses) == 1 and seeds is None:
             scaled, losses = losses[0], [unscaled]
+        self.model.grads.pause()
         self.unknown, trace, sink = None, None, self.model.sink
         try:
             trace = Trace(losses, seeds)
@@ -136,8 +137,8 @@ class Loop:
             sink.unchecked("exported", reason)
         reduction = self.check.reduction(trace, origin, signature)
         self.gradients(trace, origin, reduction, sink.add, 1.0 if scaled is None else FIXED_SCALE)
-        sink.finish(scaled is not None)
         self.check.independence(trace, origin, signature)
+        sink.finish(scaled is not None)
 
     def _leaves(self, trace: Trace) -> tuple[list[Tensor], bool]:
         """The trainable tensors that are not the model's, and whether the model is reached."""

@@ -12,8 +12,8 @@ from ...ops.noise import NoiseStream
 from ..generators import SecretGenerators
 from ..per_example.trees import tensors
 from ..sampling import Piece
+from .batches import batch_leaves
 from .calm import Calm
-from .tape import batch_leaves
 
 SEEDS = 24  # tried on a random collator, which may mix only now and then
 

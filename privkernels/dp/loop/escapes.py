@@ -28,7 +28,7 @@ def escape(trace: Trace) -> str | None:
         return None
     for read in trace.tape.reads:
         later = [node for node in trace.nodes if node.order > read.order and not node.by_trainer]
-        if later and _may_reach(read, later) and not _is_harmless(read):
+        if later and _may_reach(read, later, trace) and not _is_harmless(read):
             return _described(read)
     return None
 
@@ -46,10 +46,12 @@ def _described(read: Read) -> str:
     )
 
 
-def _may_reach(read: Read, later: list[Node]) -> bool:
-    if read.kind is Kind.OUTPUT:
+def _may_reach(read: Read, later: list[Node], trace: Trace) -> bool:
+    # A replay fits the sizes of the tensors that lead to the loss, but no fraction made of them.
+    replayed = read.kind is Kind.COUNT and any(node.order == read.subject for node in trace.nodes)
+    if read.kind is Kind.OUTPUT or replayed:
         return any(map(_takes_fraction, later))
-    if read.kind is Kind.LIST and any(read.values in node.lists for node in later):
+    if read.kind is Kind.LIST and any(read.subject in node.lists for node in later):
         return False
     if read.kind is Kind.BRANCH or any(node.call for node in later):
         return True

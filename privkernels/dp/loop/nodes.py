@@ -36,6 +36,7 @@ class Tape:
         self.measured = piece is None  # Python may have read a size
         self.escaped = False  # Python has read values, and may have given them back
         self.reads: list[Read] = []
+        self.statistics: deque[Tensor] = deque(maxlen=64)  # of the inputs, over the rows
         self.sides: list[Any] = []  # lists and arrays of the batch's numbers that Python holds
         self.numbers: dict[Hashable, Ref] = {}  # values that are known again when they come back
         self._nodes: weakref.WeakSet[Node] = weakref.WeakSet()
@@ -71,6 +72,7 @@ class Tape:
         for node in list(self._nodes):
             node.spend()
         self._nodes.clear()
+        self.statistics.clear()
         self.numbers, self.reads, self._weight = {}, [], 0
 
 
@@ -135,6 +137,7 @@ class Node:
     anchored = False  # that call took its rows from the loader's own tensors
     filtered = False  # rows were picked by a mask or an index from the data
     averaged = False
+    counted = False  # its shape depends on the data
     single = False  # of one row, in a loop over them
     ragged = False  # terms were picked by a mask that a replay cannot vary
     total = False  # a plain sum over everything

@@ -8,7 +8,7 @@ import enum
 import operator
 import sys
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from types import FrameType
 from typing import Any, ClassVar, NamedTuple
 
@@ -26,6 +26,7 @@ _PLUMBING = ("privkernels.dp.loop", "torch._", "torch.overrides", "torch.utils._
 class Kind(enum.Enum):
     INPUT = enum.auto()  # values of the batch, or of what was computed from it alone
     LIST = enum.auto()  # one such value for each row, which may be passed on unchanged
+    COUNT = enum.auto()  # the size of such a tensor, where that depends on its values
     OUTPUT = enum.auto()  # values that follow from the model, and could not be marked
     BRANCH = enum.auto()  # a truth value of either sort
 
@@ -36,7 +37,7 @@ class Read(NamedTuple):
     module: str
     file: str
     line: int
-    values: tuple[Any, ...] | None = None  # of a list
+    subject: Hashable = None  # a list's values, or the order of the node that was counted
 
 
 def caller() -> FrameType:
@@ -46,13 +47,13 @@ def caller() -> FrameType:
     return frame
 
 
-def note(tape: Tape | None, kind: Kind, values: tuple[Any, ...] | None = None) -> None:
+def note(tape: Tape | None, kind: Kind, subject: Hashable = None) -> None:
     if tape is None or not tape.watched:
         return
     frame = caller()
     module = frame.f_globals.get("__name__", "")
     place = frame.f_code.co_filename, frame.f_lineno
-    tape.reads.append(Read(kind, next_order(), module, *place, values))
+    tape.reads.append(Read(kind, next_order(), module, *place, subject))
     if tape.piece and kind is Kind.BRANCH:
         tape.piece.draw.inspected = True
         tape.piece.draw.branched |= statement_at(*place) in (Statement.SKIP, Statement.BRANCH)

@@ -14,12 +14,12 @@ from ..per_example.ragged import Boxed, is_row_array, is_row_list, picked
 from ..per_example.sandbox import same
 from ..per_example.trees import leaves, map_leaves, tensors
 from ..sampling import Piece
+from .batches import identified
 from .collation import Collation, leaves_of
 from .nodes import Node, Operand, constants, recorded
 from .resizing import Resizer
 from .shared import graph_leaves
 from .state import holds_data
-from .tape import identified
 from .trace import Origin, Trace
 
 if TYPE_CHECKING:
@@ -111,7 +111,11 @@ class Program:
         if not (self.from_loader and tape.lease):
             return
         for tensor in (t for node in self._nodes for t in constants(node)):
-            if (axis := self._axes.get(id(tensor))) is None or id(tensor) in self._weights:
+            if id(tensor) in self._weights:
+                continue
+            if (axis := self._axes.get(id(tensor))) is None:
+                if any(_is_copy(tensor, statistic) for statistic in tape.statistics):
+                    self.untraced = "it copies a statistic of the batch, as torch.tensor() does"
                 continue
             rows = tensor.detach().to_dense().movedim(axis, 0)
             if same(rows, rows[:1].expand_as(rows)):
@@ -252,6 +256,15 @@ class Program:
             for module, mode in zip(self._loop.model.modules, node.modes, strict=False):
                 module.training = mode and not self.evaluating  # the sandbox puts it back
             yield
+
+
+def _is_copy(constant: Tensor, statistic: Tensor) -> bool:
+    """Whole numbers and the like may be equal by chance."""
+    if constant.numel() != statistic.numel() or not statistic.is_floating_point():
+        return False
+    own = statistic.to_dense().flatten()
+    copy = constant.detach().to_dense().flatten().to(own)
+    return bool((own * 1024 % 1).any()) and same(copy, own)
 
 
 def _holds(rows: Tensor, side: Any) -> bool:

@@ -1,9 +1,10 @@
-"""What the line of the user's code that reads a value can do with it."""
+"""What the line of the user's code that reads a value does with it."""
 
 import ast
 import enum
 import functools
 import linecache
+from collections.abc import Iterable
 
 _MESSAGES = {"print", "warn", "warning", "info", "debug", "error", "exit"}
 
@@ -17,16 +18,46 @@ class Statement(enum.Enum):
 
 @functools.lru_cache(maxsize=1024)
 def statement_at(file: str, line: int) -> Statement:
-    try:
-        tree = ast.parse("".join(linecache.getlines(file)))
-    except SyntaxError:  # a notebook's cell with its own commands
-        return Statement.OTHER
-    for node in ast.walk(tree):
+    for node in _nodes(file):
         if isinstance(node, ast.If | ast.IfExp | ast.While) and _spans(node.test, line):
             return _condition(node)
         if (isinstance(node, ast.Assert) or _is_message(node)) and _spans(node, line):
             return Statement.CHECK
     return Statement.OTHER
+
+
+@functools.lru_cache(maxsize=1024)
+def writes_grad(file: str, line: int) -> bool:
+    """Whether the innermost loop or `if` of the user's around this line changes some `x.grad`."""
+    nodes = () if "site-packages" in file else _nodes(file)
+    around = [node for node in nodes if isinstance(node, ast.For | ast.If) and _spans(node, line)]
+    if around and isinstance(around[-1], ast.If) and _condition(around[-1]) is Statement.SKIP:
+        around.pop()  # the rest of the loop around it is what it guards
+    return bool(around) and any(map(_changes_grad, ast.walk(around[-1])))
+
+
+def _changes_grad(node: ast.AST) -> bool:
+    if isinstance(node, ast.Assign | ast.AugAssign):
+        targets = node.targets if isinstance(node, ast.Assign) else [node.target]
+        return any(map(_is_grad, targets))
+    if not (isinstance(node, ast.Call) and isinstance(node.func, ast.Attribute)):
+        return False
+    return node.func.attr.endswith("_") and _is_grad(node.func.value)
+
+
+def _is_grad(node: ast.expr) -> bool:
+    """Or a part of it, as `p.grad.data[:3]`."""
+    if not isinstance(node, ast.Attribute | ast.Subscript):
+        return False
+    return getattr(node, "attr", None) == "grad" or _is_grad(node.value)
+
+
+def _nodes(file: str) -> Iterable[ast.AST]:
+    """The outer ones first."""
+    try:
+        return ast.walk(ast.parse("".join(linecache.getlines(file))))
+    except SyntaxError:  # a notebook's cell with its own commands
+        return ()
 
 
 def _spans(node: ast.AST, line: int) -> bool:

@@ -1,27 +1,22 @@
 """Tensors that record what the loop does with them."""
 
-import copy
 import functools
 from collections.abc import Callable, Hashable, Iterator
-from numbers import Number
 from typing import Any
 
-import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from ...ops._gpu.capture import capturing
-from ..generators import Lease
 from ..per_example.interceptor import FIRST_ONLY, mutates, results
 from ..per_example.plan import Func, name_of
 from ..per_example.precision import HALVES, widened
 from ..per_example.ragged import is_row_list
 from ..per_example.trees import map_leaves, operands, tensors
-from ..sampling import Piece
 from . import reads, scaling, selection, shared
 from .nodes import MIXED, Node, Operand, Ref, Tape
-from .reads import Kind, Marked, WatchedArray
+from .reads import Kind, Marked
 from .settings import loses_mark
 from .state import last_write, mark_data, mark_write
 
@@ -39,6 +34,7 @@ _READS = {Tensor.item, Tensor.tolist, Tensor.numpy, Tensor.__array__, Tensor.__d
 _READS |= {Tensor.__float__, Tensor.__int__, Tensor.__index__, Tensor.__complex__}
 _GRAD = Tensor.grad.__get__  # type: ignore[union-attr]
 _OVERWRITES = {"copy_", "fill_", "zero_", "normal_", "uniform_", "random_"}
+_SELECTIONS = {"nonzero", "argwhere", "masked_select", "unique", "unique_consecutive"}
 TRAINERS = ("accelerate.", "lightning.", "pytorch_lightning.", "transformers.trainer")
 
 
@@ -88,7 +84,7 @@ class Tracked(Tensor):
 
 
 @functools.cache
-def _tracked_kind(kind: type[Tensor]) -> type[Tensor] | None:
+def tracked_kind(kind: type[Tensor]) -> type[Tensor] | None:
     """Another library's tensor keeps its class's attributes and methods. One that only wraps other
     tensors cannot be followed."""
     if kind is Tensor or issubclass(kind, Tracked):
@@ -99,7 +95,7 @@ def _tracked_kind(kind: type[Tensor]) -> type[Tensor] | None:
 
 
 def track(tensor: Tensor, ref: Ref) -> None:
-    if kind := _tracked_kind(type(tensor)):
+    if kind := tracked_kind(type(tensor)):
         tensor.__class__ = kind  # in place, so that outputs need not be rebuilt
         tensor._ref = ref  # type: ignore[attr-defined]
         if SILENT and ref.node.key in SILENT and tensor.requires_grad and not capturing():
@@ -114,82 +110,12 @@ def listen(tensor: Tensor, node: Node) -> None:
         tensor.register_hook(hear)
 
 
-def batch_leaves(function: Callable[[Any], Any], batch: Any, rows: int) -> Any:
-    """`batch` with `function` applied to its tensors, arrays, numbers and lists of rows."""
-
-    def visit(leaf: Any) -> Any:
-        if isinstance(leaf, Tensor | np.ndarray | Number) or is_row_list(leaf, rows):
-            return function(leaf)
-        if callable(leaf) or not tensors(getattr(leaf, "__dict__", None)):
-            return leaf
-        twin = copy.copy(leaf)  # a collator's own class
-        vars(twin).update(map_leaves(visit, vars(leaf), is_leaf))
-        return twin
-
-    def is_leaf(value: Any) -> bool:
-        return is_row_list(value, rows)
-
-    return map_leaves(visit, batch, is_leaf)
-
-
-def identified(batch: Any, piece: Piece, lease: Lease | None = None) -> Any:
-    """The batch, with tensors that know their piece."""
-    tape = Tape(piece, len(piece.rows), lease)
-    node = Node(tape, "batch")
-    node.data, node.shapes, tagged = True, [], []
-
-    def tag(leaf: Any) -> Any:
-        ref = Ref(node, len(node.shapes))
-        node.shapes.append(leaf.shape if isinstance(leaf, Tensor) and not leaf.is_nested else ())
-        if not isinstance(leaf, Tensor):
-            return _item(leaf, ref)
-        if not _tracked_kind(type(leaf)):
-            return leaf
-        # An alias, since the data set may own the tensor.
-        alias = leaf.view_as(leaf) if leaf.requires_grad else leaf.detach()
-        if type(leaf) is not Tensor and type(leaf) is not Tracked:
-            alias.__class__ = type(leaf)
-            vars(alias).update(vars(leaf))
-        track(alias, ref)
-        mark_data(alias)
-        tagged.append(ref)
-        return alias
-
-    with torch._C.DisableTorchFunctionSubclass():
-        batch = batch_leaves(tag, batch, tape.rows)
-    if not tagged:
-        piece.draw.plain.append((batch, tape))
-    return batch
-
-
-def _item(value: Any, ref: Ref) -> Any:
-    """A number, a list or an array that the collator put in the batch."""
-    tape = ref.node.tape
-    if is_row_list(value, tape.rows):
-        tape.numbers[tuple(value)] = ref
-    if isinstance(value, np.ndarray | list | tuple) and _holds_numbers(value):
-        tape.sides.append(value)
-    if isinstance(value, np.ndarray):
-        value = WatchedArray.of(value, tape) if tape.checked and _holds_numbers(value) else value
-    elif isinstance(value := reads.mark(value, tape, unread=True), Marked):
-        value.ref = ref
-    return value
-
-
-def _holds_numbers(values: Any) -> bool:
-    return np.asarray(values).dtype.kind in "biuf"
-
-
 def _dispatch(func: Func, args: Any, kwargs: Any) -> Any:
     with torch._C.DisableTorchFunctionSubclass():
         if func in _UNRECORDED:
             return func(*args, **kwargs)
         if func in _SIZES:
-            tape = args[0]._ref.node.tape
-            tape.measured = True
-            tape.touch()
-            if tape.piece and not tape.rows:
-                tape.piece.draw.inspected = True
+            _measure(args[0]._ref.node)
             return func(*args, **kwargs)
         if func is Tensor.backward or func is torch.autograd.backward:
             return _backward(func, *args, **kwargs)
@@ -220,6 +146,17 @@ def _backward(func: Func, roots: Any, *args: Any, **kwargs: Any) -> None:
     return func(roots, *args, **kwargs)
 
 
+def _measure(source: Node) -> None:
+    """Python takes a size, which after a mask or `unique` is a count from the data."""
+    tape = source.tape
+    tape.measured = True
+    tape.touch()
+    if tape.piece and not tape.rows:
+        tape.piece.draw.inspected = True
+    if source.counted and source.data:
+        reads.note(tape, Kind.OUTPUT if source.loop else Kind.COUNT, source.order)
+
+
 def _read(func: Func, args: Any, kwargs: Any) -> Any:
     """A value leaves the record. A fraction or a whole list is recognised if it comes back."""
     value, source = func(*args, **kwargs), args[0]._ref.node
@@ -232,7 +169,7 @@ def _read(func: Func, args: Any, kwargs: Any) -> Any:
         return value
     if func is Tensor.__float__:
         loses_mark(value, reads.caller())
-    markable = func is Tensor.item or func is Tensor.tolist
+    markable = func is Tensor.item or (func is Tensor.tolist and args[0].ndim <= 1)
     listed = not source.loop and is_row_list(value, tape.rows)
     if listed:
         tape.sides.append(value)
@@ -287,6 +224,7 @@ def _record(func: Func, args: Any, kwargs: Any, given: list[Tensor]) -> Any:
     if name in _OVERWRITES:
         sources = sources[1:]
     node = new_node(func, name, args, kwargs, given, sources, target)
+    node.counted |= _selects(name, args, given)
     loop = node.loop
     if kwargs.get("generator") is not None and node.tape.lease and node.tape.lease.active:
         kwargs["generator"] = node.kwargs["generator"] = None  # the global one is secret
@@ -324,10 +262,24 @@ def _record(func: Func, args: Any, kwargs: Any, given: list[Tensor]) -> Any:
             track(output, Ref(node, place, rows[place]))
     if target is not None:
         mark_write(target, node)
+    elif node.data and not loop and _is_statistic(outputs[0], node.tape):
+        node.tape.statistics.append(outputs[0].detach())
     if loop and not node.spent and outputs[0].requires_grad:
         node.half_precision = outputs[0].dtype in HALVES
         scaling.check(node, args, kwargs, given, outputs[0])
     return result
+
+
+def _selects(name: str, args: Any, given: list[Tensor]) -> bool:
+    """Whether the result's shape depends on the operands' values."""
+    if name == "__getitem__":
+        return any(index.dtype == torch.bool for index in given[1:])
+    return name in _SELECTIONS or (name == "where" and len(args) == 1)
+
+
+def _is_statistic(tensor: Tensor, tape: Tape) -> bool:
+    small = not tensor.is_nested and 0 < tensor.numel() <= 2**16
+    return small and tensor.shape[:1] != (tape.rows,) and tape.watched
 
 
 def _updates_statistics(options: Any) -> bool:
@@ -364,6 +316,7 @@ def new_node(
         node.averaged |= origin.averaged
         node.ragged |= origin.ragged
         node.single |= origin.single
+        node.counted |= origin.counted
     modelled = node.loop is not None or unknown is not None
     parents: list[Node] = []
     marks: set[Hashable] = set()
