@@ -1,9 +1,9 @@
 from ..troubleshooting import pointer
 
-REMEDIES = (
-    "Put that code in a function for pk.PrivateStep, which can call it again. Or, if you are sure "
-    "that each per-example loss depends on that example alone, pass trust_loop=True, which the "
-    "privacy statement records."
+PRIVATE_STEP = "Put that code in a function for pk.PrivateStep, which can call it again."
+TRUST_LOOP = (
+    "If you are sure that each per-example loss depends on that example alone, you can pass "
+    "trust_loop=True, which the privacy statement records."
 )
 
 

@@ -7,26 +7,21 @@ could see that, so no number that meets a private batch may follow a public seed
 import functools
 import random
 import threading
-import types
-from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any, ClassVar, Protocol
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from ..ops._gpu.capture import REMEDY, captured_elsewhere, capturing
 from ..ops.noise import NoiseStream
 from .errors import PrivacyError
+from .holders import Generator
 from .per_example.trees import leaves
-
-Generator = torch.Generator | random.Random | np.random.RandomState | np.random.BitGenerator
 
 TWISTER_WORDS = 624  # the state of a Mersenne Twister, in 32-bit words
 LONGEST_SEARCH = 2**14  # twists of Python's generator, or ten million draws
-MOST_OBJECTS = 10_000  # that are searched for generators
-LONGEST_CONTAINER = 256  # a longer one holds data, and not transforms
 
 # Held while generators change hands, since a loader may fetch in a thread of its own.
 LOCK = threading.RLock()
@@ -211,15 +206,15 @@ class Lease:
     _holders: ClassVar[list["Lease"]] = []
     _fetcher: ClassVar[threading.Thread | None] = None
 
-    def __init__(self, stream: NoiseStream) -> None:
-        self._stream = stream
+    def __init__(self, stream: NoiseStream, held: Sequence[Generator] = ()) -> None:
+        self._stream, self._held = stream, held
         self.active = self._drawn = self._reseeded = False
 
     def begin(self) -> None:
         if self.active or capturing():
             return
         with LOCK:
-            Lease._keyed = Lease._keyed or key_generators(self._stream)
+            Lease._keyed = Lease._keyed or key_generators(self._stream, self._held)
             Lease._holders.append(self)
             self.active = True
 
@@ -280,64 +275,3 @@ def refuse_capture() -> None:
             f"and uncharged. {REMEDY}",
             section="cuda-graphs",
         )
-
-
-def held_by(*owners: object) -> list[Generator]:
-    """The generators that these objects can reach: through attributes, containers and closures,
-    and through the global names that the user's own functions mention."""
-    found: list[Generator] = []
-    seen: dict[int, object] = {id(torch.default_generator): None}
-    pending = deque(owners)
-    while pending and len(seen) < MOST_OBJECTS:
-        value = pending.popleft()
-        ours = type(value).__module__.startswith("privkernels.dp")
-        if ours or id(value) in seen or isinstance(value, _LEAVES):
-            continue
-        seen[id(value)] = value
-        if isinstance(value, np.random.Generator):
-            pending.append(value.bit_generator)
-        elif isinstance(value, _GENERATORS):
-            found.append(value)
-        else:
-            pending += _parts(value)
-    return found
-
-
-_GENERATORS = (torch.Generator, random.Random, np.random.RandomState, np.random.BitGenerator)
-_LEAVES = (Tensor, np.ndarray, str, bytes, int, float, types.ModuleType, random.SystemRandom)
-
-
-def _parts(value: Any) -> Iterator[object]:
-    if isinstance(value, list | tuple | dict) and len(value) <= LONGEST_CONTAINER:
-        yield from value.values() if isinstance(value, dict) else value
-    if isinstance(value, types.FunctionType):
-        yield from _mentioned(value)
-    elif isinstance(value, types.MethodType):
-        yield from (value.__func__, value.__self__)
-    elif isinstance(value, functools.partial):
-        yield from (value.func, value.args, value.keywords)
-    elif isinstance(value, type):
-        kinds = (*_GENERATORS, np.random.Generator, types.FunctionType)
-        for kind in (kind for kind in value.__mro__ if kind is not nn.Module):
-            yield from (part for part in vars(kind).values() if isinstance(part, kinds))
-    elif isinstance(attributes := getattr(value, "__dict__", None), dict):
-        yield from (part for part in attributes.values() if not _is_empty(part))
-        yield type(value)
-
-
-def _is_empty(value: object) -> bool:
-    """As are the dozen hook tables of each module, which must not use up the search."""
-    return value is None or (isinstance(value, dict | set) and not value)
-
-
-def _mentioned(function: types.FunctionType) -> Iterator[object]:
-    for cell in function.__closure__ or ():
-        try:
-            yield cell.cell_contents
-        except ValueError:  # a variable that is not yet bound
-            continue
-    yield function.__defaults__
-    codes = [] if "site-packages" in function.__code__.co_filename else [function.__code__]
-    for code in codes:
-        codes += [inner for inner in code.co_consts if isinstance(inner, types.CodeType)]
-        yield from (function.__globals__.get(name) for name in code.co_names)

@@ -1,4 +1,5 @@
-"""Refuses what the loop writes to `p.grad` before the step, which the noised gradient replaces."""
+"""Refuses gradients that do not come from the mechanism: those that the loop writes to `p.grad`,
+and those that another model takes from a private batch."""
 
 import sys
 import weakref
@@ -6,8 +7,11 @@ from collections.abc import Iterable
 from typing import Any
 
 from torch import Tensor, nn
+from torch.optim.optimizer import Optimizer, register_optimizer_step_pre_hook
+from torch.utils.weak import WeakIdKeyDictionary
 
 from .errors import PrivacyError
+from .loop.shared import outside
 from .loop.statements import writes_grad
 
 
@@ -77,6 +81,34 @@ class GradGuard:
         assigned, self._assigned = self._assigned, False
         if assigned or any(p.grad is not None and p.grad.any() for p in parameters):
             raise _written()
+
+
+class OtherLearners:
+    """Refuses to let another model learn from the private batches while `private` is in use. It
+    would hold them without noise, and may pass them on, as a GAN's generator does."""
+
+    def __init__(self, private: Any) -> None:
+        self._private = weakref.ref(private)
+        self._grads = WeakIdKeyDictionary()
+        self._watching = False
+
+    def note(self, leaves: list[Tensor]) -> None:
+        """A gradient that is only looked at is harmless, so it is their step that is refused."""
+        if (private := self._private()) is None or private.paused:
+            return
+        for grad in (leaf.grad for leaf in leaves if isinstance(leaf, nn.Parameter)):
+            if grad is not None:
+                self._grads[grad] = True
+        if self._grads and not self._watching:
+            self._watching = True
+            weakref.finalize(private, register_optimizer_step_pre_hook(self._refuse).remove)
+
+    def _refuse(self, optimizer: Optimizer, *_: object) -> None:
+        if not self._grads or getattr(self._private(), "paused", True):
+            return
+        for p in (p for group in optimizer.param_groups for p in group["params"]):
+            if p.grad is not None and p.grad in self._grads and p.grad.any():
+                raise outside(p)
 
 
 def _set_class(parameters: list[Any], kind: type) -> None:

@@ -22,7 +22,8 @@ from torch.utils.data import (
 from ..ops.noise import NoiseStream
 from ..runtime.ranks import ALONE, Ranks
 from .errors import PrivacyError
-from .generators import Lease, held_by, key_generators, secret_generator
+from .generators import Lease, key_generators, secret_generator
+from .holders import Generator, held_by_callers
 from .loop.batches import identified
 from .records import LoaderRecords, refuse_repeats
 from .sampling import Epoch, Piece, PoissonSampler, Sampler, Units
@@ -69,8 +70,10 @@ class _Pieces:
 class _WorkerStart:
     """Gives a worker secret generators, after the user's own function may have seeded them."""
 
-    def __init__(self, own: Callable[[int], None] | None, collate: Any, key: NoiseStream) -> None:
-        self._own, self._collate, self._key = own, collate, key.state_dict()
+    def __init__(
+        self, own: Callable[[int], None] | None, records: LoaderRecords, key: NoiseStream
+    ) -> None:
+        self._own, self._records, self._key = own, records, key.state_dict()
 
     def __call__(self, worker: int) -> None:
         if self._own:
@@ -78,7 +81,8 @@ class _WorkerStart:
         info, key = get_worker_info(), NoiseStream()
         assert info is not None
         key.load_state_dict(self._key)
-        key_generators(key._child(f"worker {info.seed}"), held_by(info.dataset, self._collate))
+        self._records.find_generators(here=True)
+        key_generators(key._child(f"worker {info.seed}"), self._records.generators)
 
 
 _LOADERS: "weakref.WeakValueDictionary[int, PrivateLoader]" = weakref.WeakValueDictionary()
@@ -113,6 +117,8 @@ def _deliver(batch: Any, key: int, rows: int, worker: int, workers: int) -> Any:
     loader = _LOADERS[key]
     pieces: Any = loader.batch_sampler
     waiting = pieces.waiting
+    while not loader.num_workers and len(waiting) > 1:  # as skip_first_batches leaves them
+        waiting.popleft()
     own = next((pair for pair in list(waiting) if pair[0] % workers == worker), None)
     if own is None or len(own[1].rows) != rows:
         return batch
@@ -152,7 +158,7 @@ class PrivateLoader(DataLoader):
         self._most, self._optimizer, self._records = most, optimizer, LoaderRecords(source)
         self._steps = sampler.steps if isinstance(sampler, PoissonSampler) else len(source)
         self.sample_rate = sampler.rate if sampler.amplifies else 1 / self._steps
-        self._augmentation = augmentation
+        self._augmentation, self._in_loop = augmentation, list[Generator]()
         options = options_of(source)
         options["generator"] = secret_generator(self._augmentation)  # the workers' seeds
         key = augmentation._child("workers")
@@ -200,7 +206,7 @@ class PrivateLoader(DataLoader):
             Lease.begin_fetch(self._augmentation, self._records.generators)
 
     def _new_lease(self) -> Lease:
-        lease = Lease(self._augmentation)
+        lease = Lease(self._augmentation, self._in_loop)
         lease.begin_afresh()
         return lease
 
@@ -220,7 +226,8 @@ class PrivateLoader(DataLoader):
 
     def _begin(self) -> None:
         self._sampler.begin_epoch()
-        self._records.find_generators()
+        self._records.find_generators(here=not self.num_workers)
+        self._in_loop = held_by_callers()
         if self._optimizer:
             self._optimizer._abandon_batch()
 

@@ -12,7 +12,7 @@ from ..ops import _checks as check
 from ..ops.noise import NoiseStream
 from .accounting import Accountant
 from .clipping import FlatClipping, example_weights
-from .errors import REMEDIES, PrivacyError
+from .errors import PRIVATE_STEP, TRUST_LOOP, PrivacyError
 from .generators import SecretGenerators, refuse_capture
 from .loop.reads import Marked
 from .loop.settings import from_the_data
@@ -129,19 +129,21 @@ class Mechanism(Sink):
         sampler.check_size(step.draw, sum(step.rows.values()))
 
     def _admit_unidentified(self, origin: "Origin") -> None:
-        """Where nothing was drawn, the batch is another loader's, and earns no amplification."""
         sampler = self.sampler
         if 0 < sampler.most_rows < len(origin.owners) and not sampler.amplifies:
             raise _several_rows()
-        if origin.piece or sampler.waiting:
-            self.unchecked(
-                "identity",
-                "the model's inputs cannot be traced to a batch of the private data loader: they "
-                "were tokenised or padded in the loop, went through NumPy, or come from another "
-                "loader (collate_fn is checked, and can do such work)",
-            )
-        else:
-            self.note("identity")
+        reason = (
+            "the model's inputs cannot be traced to a batch of the private data loader, the one "
+            "that make_private returned. They come from another loader, were copied by "
+            "torch.tensor() or Variable(), went through NumPy, or were tokenised in the loop "
+            "(collate_fn can do such work)"
+        )
+        try:
+            self.unchecked("identity", reason)
+        except PrivacyError as refusal:
+            if origin.piece or sampler.waiting:
+                raise
+            self.refuse(refusal)  # a pass on other data does no harm until it is stepped on
 
     def add(self, gradients: Gradients) -> None:
         step = self._step
@@ -206,8 +208,10 @@ class Mechanism(Sink):
     def unchecked(self, caveat: str, reason: str) -> None:
         exempt = caveat == "identity" and not self.sampler.amplifies
         if not (self.sampler.trusted or exempt):
+            own_function = any(piece and piece.repeatable for piece in self._step.rows)
+            remedy = TRUST_LOOP if own_function else f"{PRIVATE_STEP} {TRUST_LOOP}"
             raise PrivacyError(
-                f"the loop cannot be checked: {reason}. {REMEDIES}", section="unchecked-loops"
+                f"the loop cannot be checked: {reason}. {remedy}", section="unchecked-loops"
             )
         self.note(caveat)
 

@@ -17,9 +17,10 @@ from .clipping import AutomaticClipping, FlatClipping
 from .compiled.frames import uncompiled
 from .errors import PrivacyError
 from .generators import Lease, refuse_capture
+from .grads import OtherLearners
 from .graphs.step import GraphedStep
 from .loop.reads import Marked
-from .loop.settings import from_the_data, refuse_scheduler_on_totals
+from .loop.settings import from_the_data
 from .loop.state import holds_data
 from .mechanism import Mechanism
 from .private_model import PrivateModel
@@ -84,6 +85,7 @@ class DPOptimizer(Optimizer):
             self._check_parameters(list(module.parameters()))
         self._model = kind(to_standard_module(module), mechanism, **model_options)
         self._check_parameters(self._model.survey())
+        mechanism.sampler.on_plain_backward = OtherLearners(self._model).note
         mechanism.on_backward = self._after_backward
         self._signed: list[Tensor] = []
         self._charge_to(mechanism.accountant)
@@ -99,8 +101,8 @@ class DPOptimizer(Optimizer):
         """defaults and the hook tables are the wrapped optimizer's."""
         if name == "original_optimizer":
             raise AttributeError(name)
-        if name == "param_groups":
-            refuse_scheduler_on_totals()
+        if name == "param_groups" and (model := vars(self).get("_model")):
+            model.schedules.on_lookup(mid_batch=self._mechanism.mid_batch)
         return getattr(self.original_optimizer, name)
 
     def __setattr__(self, name: str, value: Any) -> None:
@@ -259,6 +261,8 @@ class DPOptimizer(Optimizer):
                 loss = closure()
         self._stop_watching()
         self._model.grads.pause()
+        inner = spending.innermost(self.original_optimizer)
+        self._model.schedules.on_step(inner, mid_batch=self._mechanism.mid_batch)
         if self._skips and self._skips.popleft():
             self._mechanism.check_sound()
             self._mechanism.mid_batch = True

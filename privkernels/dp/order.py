@@ -9,7 +9,8 @@ from torch import Tensor
 from torch.utils.data import ConcatDataset, Subset
 
 from ..ops.noise import NoiseStream
-from .generators import SecretGenerators, held_by
+from .generators import SecretGenerators
+from .holders import held_by
 from .per_example.trees import leaves
 
 SAMPLED = 32

@@ -15,6 +15,7 @@ from .generators import SecretGenerators, reseeded
 from .grads import GradGuard
 from .hooks import OwnHook, UserHooks
 from .loop.backward import Loop
+from .loop.settings import Schedules
 from .loop.state import holds_data
 from .loop.tape import Tracked
 from .loop.trace import Trace
@@ -49,6 +50,7 @@ class PrivateModel:
         self.state: dict[int, Tensor] = {}  # all parameters and buffers
         self.running = self.probing = self.paused = self.released = self._ordinary = False
         self.took_plain_gradients = False  # while it was paused
+        self.schedules = Schedules(lambda: sink.sampler.trusted)
         self.grads = GradGuard(module.parameters())
         self.kept: set[tuple[nn.Module, str]] = set()  # attributes that forward() puts data in
         self.evaluating = False  # in a call without gradients that is being watched
@@ -173,6 +175,7 @@ class PrivateModel:
         try:
             with self.inside(), self._precision():
                 self.survey()
+                self.schedules.evaluated |= not self.module.training
                 node = self.loop.begin(stand_in, stand_in.path, call)
                 with self._secret(randomness):
                     forward, result = self._forward(stand_in, call)

@@ -9,8 +9,10 @@ import torch
 from torch import Tensor
 from torch.utils.data import ConcatDataset, DataLoader, Subset, TensorDataset, default_collate
 
+from ..ops.noise import NoiseStream
 from .errors import PrivacyError
-from .generators import Generator, held_by
+from .generators import SecretGenerators
+from .holders import Generator, held_by
 from .per_example.trees import leaves, map_leaves, tensors
 from .sampling import Units
 
@@ -30,9 +32,15 @@ class LoaderRecords:
         self.stored = self.collates_by_row and type(base) in (list, TensorDataset)  # runs no code
         self.generators: list[Generator] = []
 
-    def find_generators(self) -> None:
-        """For each epoch, since a data set may make new ones then."""
-        self.generators = [] if self.stored else held_by(self.dataset, self._collate)
+    def find_generators(self, *, here: bool) -> None:
+        """For each epoch, since a data set may make new ones then. Some make them on first use,
+        so a record is fetched if batches will be `here`, in this process."""
+        if self.stored:
+            return
+        if here:
+            with SecretGenerators(NoiseStream(), held_by(self.dataset, self._collate)):
+                self.collate(self.fetch(np.zeros(2, np.int64)))
+        self.generators = held_by(self.dataset, self._collate)
 
     def __call__(self, records: Any) -> Any:
         if len(records):

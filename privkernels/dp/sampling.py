@@ -183,6 +183,8 @@ class Sampler:
 
     amplifies = False
     trusted = False  # the loop that takes its batches is, where it cannot be checked
+    # Hears of the tensors that got an ordinary gradient from one of its batches.
+    on_plain_backward: Callable[[list[Tensor]], None] = staticmethod(lambda leaves: None)
     rate = 1.0
     units: Units | None = None
     least_pieces = 1  # of a draw on each rank

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Mapping
 from typing import Any
 
+from .loop.settings import within_a_batch
 from .optimizer import DPOptimizer
 
 
@@ -20,6 +21,9 @@ class _Scheduler:
         self.step()
 
     def step(self) -> None:
+        mechanism = getattr(self.optimizer, "_mechanism", None)
+        if mechanism and mechanism.mid_batch:
+            raise within_a_batch()
         self.last_epoch += 1
         setattr(self.optimizer, self._attribute, self._initial * self._factor(self.last_epoch))
 

@@ -84,6 +84,8 @@ class StandIn:
         passive = model.running or model.paused or not torch.is_grad_enabled()
         if passive or torch.compiler.is_exporting() or torch.jit.is_tracing():
             inner = self.inner if model.running else self._plain
+            if not model.running:
+                model.schedules.evaluated = True
             if self._is_container and not is_dynamo_compiling() and get_eval_frame_callback():
                 return with_frame(inner)(*args, **kwargs)
             if not (is_dynamo_compiling() or model.running or model.paused):

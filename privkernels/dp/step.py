@@ -14,7 +14,8 @@ from torch import Tensor
 
 from ..ops.noise import NoiseStream
 from .errors import PrivacyError
-from .generators import Generator, SecretGenerators, held_by, refuse_capture
+from .generators import SecretGenerators, refuse_capture
+from .holders import Generator, held_by
 from .loop.batches import batch_leaves, identified
 from .loop.escapes import read_before
 from .loop.nodes import Node, Ref, Tape

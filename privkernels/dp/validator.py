@@ -57,6 +57,11 @@ def _faults(layer: nn.Module) -> list[Exception]:
     return []
 
 
+def _reason(error: Exception) -> str:
+    """Without the pointer to the manual, which a message has once."""
+    return str(error.args[0]) if isinstance(error, PrivacyError) else str(error)
+
+
 def _other_norm(layer: _BatchNorm, num_groups: int | None, by_instance: bool) -> nn.Module:
     norm: nn.Module
     if not by_instance:
@@ -125,16 +130,18 @@ class ModuleValidator:
         errors: list[Exception] = []
         for name, layer in module.named_modules():
             place = f"layer {name or 'at the top'}"
-            errors += [type(fault)(f"{place}: {fault}") for fault in _faults(layer)]
+            errors += [type(fault)(f"{place}: {_reason(fault)}") for fault in _faults(layer)]
             if type(layer) in cls.VALIDATORS:
                 errors += cls.VALIDATORS[type(layer)](layer)
         if strict and errors:
             others = f" (and {len(errors) - 1} more)" if len(errors) > 1 else ""
-            raise UnsupportedModuleError(
-                f"{errors[0]}{others}. ModuleValidator.fix(model) replaces such layers, BatchNorm "
-                "by GroupNorm. For a pretrained model, privkernels.freeze_batch_norm(model) keeps "
-                "its statistics fixed instead."
-            )
+            remedy = "ModuleValidator.fix(model) mends such layers"
+            if any(isinstance(layer, _BatchNorm) for layer in module.modules()):
+                remedy += (
+                    ", and replaces BatchNorm by GroupNorm. For a pretrained model, "
+                    "privkernels.freeze_batch_norm(model) keeps its statistics fixed instead"
+                )
+            raise UnsupportedModuleError(f"{_reason(errors[0])}{others}. {remedy}.")
         return errors
 
     @classmethod

@@ -1,6 +1,7 @@
 """No random number that meets a private batch follows a public seed."""
 
 import random
+import types
 
 import numpy as np
 import pytest
@@ -10,7 +11,7 @@ from oracle import Net
 from torch.utils.data import default_collate
 
 import privkernels as pk
-from privkernels.dp.generators import held_by
+from privkernels.dp.holders import held_by
 
 MODULE_GENERATOR = np.random.default_rng(0)
 
@@ -96,13 +97,45 @@ def forked(shape):
     "noise",
     [
         lambda shape: torch.randn(shape, generator=torch.Generator().manual_seed(0)),
-        lambda shape: torch.from_numpy(MODULE_GENERATOR.normal(size=shape)).float(),
+        lambda shape: torch.from_numpy(np.random.default_rng(0).normal(size=shape)).float(),
         forked,
     ],
 )
 def test_public_noise_for_each_place_is_refused(noise):
     with pytest.raises(pk.PrivacyError, match="global random generators"):
         Case(lambda m, x, y: classify(m, x + noise(x.shape), y)).run()
+
+
+def test_the_generators_of_the_function_with_the_loop_run_from_the_key():
+    def run():
+        own, other = torch.Generator().manual_seed(0), np.random.default_rng(0)
+        model, optimizer, loader = make_private(mlp(), table())
+        for x, y in loader:
+            noise = torch.randn(x.shape, generator=own), torch.tensor(other.random(x.shape))
+            classify(model, x + torch.rand(len(x), 1) * sum(noise).float(), y).backward()
+            optimizer.step()
+        assert other.random() == np.random.default_rng(0).random()
+        return torch.stack(noise)
+
+    assert not (run() == run()).any()
+
+
+class Lazy(list):
+    own = None
+
+    def __getitem__(self, row):
+        self.own = self.own or np.random.default_rng(0)
+        return self.own.random(), 0
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_a_generator_that_is_made_on_first_use(workers):
+    def run():
+        return next(iter(make_private(mlp(), Lazy(range(4)), loader={"num_workers": workers})[2]))[
+            0
+        ]
+
+    assert not (run() == run()).any()
 
 
 class Transform:
@@ -147,9 +180,11 @@ def test_the_generators_that_a_data_set_holds_run_from_the_key(route):
     assert not (run() == run()).any()
 
 
-def test_generators_are_found_in_closures():
+def test_generators_are_found_in_closures_and_modules():
     own = np.random.default_rng(1)
     assert held_by(lambda: own.random()) == [own.bit_generator]
+    (utils := types.ModuleType("utils")).__dict__.update(__file__="utils.py", rng=own)
+    assert held_by(eval("lambda: utils.rng.random()", {"utils": utils})) == [own.bit_generator]
 
 
 def test_a_collator_that_seeds_itself_goes_by_the_rows_places():

@@ -4,6 +4,7 @@ import copy
 import math
 import pickle
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -342,6 +343,42 @@ def test_a_copy_cannot_be_trained_with_the_originals_optimizer():
     model, optimizer, loader = make_private(mlp(), table())
     with pytest.raises(pk.PrivacyError, match="a copy"):
         epoch(copy.deepcopy(model), optimizer, loader)
+
+
+def test_another_model_learns_from_the_private_loader_only_once_the_run_is_over():
+    model, _, loader = make_private(mlp(), table())
+    other, (batch,) = mlp(), loader
+    adam, before = torch.optim.Adam(other.parameters()), flat(other.parameters())
+    classify(other, *batch).backward()
+    with pytest.raises(pk.PrivacyError, match="outside the private module"):
+        adam.step()
+    assert flat(other.parameters()).equal(before)
+    model.to_standard_module()
+    adam.step()
+    assert not flat(other.parameters()).equal(before)
+
+
+def test_the_loader_that_was_given_is_refused_in_place_of_the_private_one():
+    with pytest.raises(pk.PrivacyError, match="that make_private returned"):
+        epoch(*make_private(mlp(), table())[:2], DataLoader(table(), 8))
+
+
+def test_accelerate_may_skip_the_first_batches():
+    accelerator, engine = (
+        pytest.importorskip("accelerate").Accelerator(cpu=True),
+        pk.PrivacyEngine(),
+    )
+    model, optimizer, loader = make_private(mlp(), table(60), 10, engine=engine)
+    epoch(model, optimizer, accelerator.skip_first_batches(accelerator.prepare(loader), 2))
+    assert engine.accountant.history == [(0, 1 / 6, 4)]
+
+
+@pytest.mark.parametrize("number", [float, np.float32, torch.tensor])
+def test_mixing_whose_weight_was_tiny_when_it_was_checked(number):
+    made = make_private(mlp(), table())
+    epoch(*made, lambda m, x, y: classify(m, x + x.flip(0) * number(1e-7), y))
+    with pytest.raises(pk.PrivacyError, match="another's gradient"):
+        epoch(*made, lambda m, x, y: classify(m, x + x.flip(0) * number(0.3), y))
 
 
 def test_a_call_without_gradients_writes_no_data():

@@ -54,6 +54,11 @@ def padding_in_the_loop(model, words, y):
     return classify(model, pad_sequence([torch.tensor([*map(int, w)]) for w in words], True), y)
 
 
+def weighing_by_texts(model, x, y, names):
+    weights = torch.tensor([1 / names.count(name) for name in names])
+    return (weights * F.cross_entropy(model(x + torch.randn(x.shape)), y, reduction="none")).mean()
+
+
 READS = {
     "item and arithmetic": before(lambda x: x / (x.max().item() + 1e-8)),
     "float": before(lambda x: x / float(x.max())),
@@ -83,6 +88,9 @@ READS = {
     "the longest of a list": with_side(list, lambda loss, n: loss * (2.0 / max(n))),
     "the sum of a tuple": with_side(tuple, lambda loss, n: loss * (1000 / sum(n))),
     "the mean of an array": with_side(np.array, lambda loss, n: loss / n.mean()),
+    "weights from texts, beside noise": Case(
+        weighing_by_texts, mlp, lambda: [(x, y, "abb"[y]) for x, y in table()]
+    ),
     "padding in the loop": Case(
         padding_in_the_loop, pooling, lambda: [("1234"[: 1 + i % 4], i % 3) for i in range(24)]
     ),
@@ -204,6 +212,7 @@ def test_a_marked_number_behaves_as_a_plain_one():
         (torch.Tensor.item, lambda losses: sum(3 * loss for loss in losses) / 7),
         (torch.Tensor.detach, sum),
         (lambda loss: float(loss.detach()), sum),
+        (lambda loss: loss.detach().numpy(), lambda losses: np.sqrt(np.mean(losses))),
     ],
 )
 def test_a_plateau_of_the_training_loss_is_refused(read, total):
@@ -216,6 +225,50 @@ def test_a_plateau_of_the_training_loss_is_refused(read, total):
     with torch.no_grad():
         scheduler.step(classify(made[0], *default_collate(table())).item())
     assert epoch(*made).any()
+
+
+def test_a_plateau_scheduler_of_the_wrapped_optimizer_needs_an_evaluation():
+    made = make_private(mlp(), table(), lr=0.1)
+    scheduler = torch.optim.lr_scheduler.ReduceLROnPlateau(made[1].original_optimizer, patience=0)
+    for _ in range(2):
+        scheduler.step(np.round(losses_of_an_epoch(made, torch.Tensor.item)).mean())
+    with pytest.raises(pk.PrivacyError, match="learning rate was set from the training data"):
+        epoch(*made)
+
+
+def test_an_evaluation_does_not_vouch_for_the_mean_training_loss():
+    made = make_private(mlp(), table(), 12, lr=0.1)
+    scheduler = torch.optim.lr_scheduler.ReduceLROnPlateau(made[1])
+    with pytest.raises(pk.PrivacyError, match="learning rate"):  # noqa: PT012
+        for _ in range(9):  # a mean that is a simple fraction may be an accuracy's by chance
+            mean = np.mean(losses_of_an_epoch(made, torch.Tensor.item))
+            torch.no_grad()(made[0])(torch.randn(2, 6))
+            scheduler.step(mean)
+
+
+@pytest.mark.parametrize("kind", ["private", "wrapped", "noise", "hook"])
+def test_a_scheduler_must_not_count_micro_batches(kind):
+    model, optimizer, loader = make_private(mlp(), table(), lr=0.1, noise_multiplier=1)
+    own = optimizer.original_optimizer if kind == "wrapped" else optimizer
+    build = pk.ExponentialNoise if kind == "noise" else torch.optim.lr_scheduler.ExponentialLR
+    scheduler = build(own, gamma=0.5)
+
+    def train(after_each):
+        with pk.BatchMemoryManager(
+            data_loader=loader, max_physical_batch_size=10, optimizer=optimizer
+        ) as pieces:
+            for batch in pieces:
+                classify(model, *batch).backward()
+                optimizer.step()
+                after_each()
+
+    if kind == "hook":
+        optimizer.attach_step_hook(lambda _: scheduler.step())
+        train(scheduler.get_last_lr), train(scheduler.get_last_lr)
+        assert scheduler.get_last_lr() == [0.025]
+    else:
+        with pytest.raises(pk.PrivacyError, match="between two micro-batches"):
+            train(scheduler.step)
 
 
 @pytest.mark.parametrize("setting", ["lr", "momentum", "max_grad_norm", "the next loss"])

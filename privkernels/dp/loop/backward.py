@@ -123,12 +123,12 @@ class Loop:
         if not self.check.knows(signature) or any(node.takes_trainable for node in trace.nodes):
             outside, reached = self._leaves(trace)
             if outside and trace.data:
-                raise _outside(outside[0])
+                raise shared.outside(outside[0])
             if outside or not reached:  # as a generator's step, which takes no private data
                 self.discard(
                     trace.passes, [scaled] if scaled is not None else trace.losses, trace.seeds
                 )
-                return sink.distrust(_outside(outside[0])) if reached else None
+                return sink.distrust(shared.outside(outside[0])) if reached else None
         origin = trace.origin(sink.sampler.identify, sink.sampler.views)
         if trace.tape.lease and trace.tape.lease.reseeded():
             raise reseeded("the loop")
@@ -323,13 +323,3 @@ class _UnitByUnit:
         entries = [Entry(p, None, Dense(grad[None], LOOP_PATH)) for p, grad in sums.items()]
         with torch.no_grad(), full_precision():
             self._add(Gradients(entries, np.array([unit]), self._scale / self._origin.counts[unit]))
-
-
-def _outside(parameter: Tensor) -> PrivacyError:
-    return PrivacyError(
-        f"the loss trains a parameter of shape {list(parameter.shape)} outside the private module, "
-        "without clipping or noise. Make one module of all that is trained (an nn.ModuleDict will "
-        "do), and freeze or detach the rest. After a generator's own step, call zero_grad() on "
-        "the private optimizer.",
-        section="losses",
-    )

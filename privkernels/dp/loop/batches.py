@@ -74,6 +74,7 @@ def _item(value: Any, ref: Ref) -> Any:
         tape.numbers[tuple(value)] = ref
     if isinstance(value, np.ndarray | list | tuple) and _holds_numbers(value):
         tape.sides.append(value)
+    tape.has_texts |= isinstance(value, list | tuple) and not _holds_numbers(value)
     if isinstance(value, np.ndarray):
         value = WatchedArray.of(value, tape) if tape.checked and _holds_numbers(value) else value
     elif isinstance(value := mark(value, tape, unread=True), Marked):

@@ -1,7 +1,6 @@
 """Judges whether a value that Python read from the batch may have reached the loss."""
 
 from numbers import Real
-from pathlib import Path
 
 from torch import Tensor
 
@@ -41,7 +40,7 @@ def read_before(tape: Tape) -> str | None:
 def _described(read: Read) -> str:
     what = "branches on" if read.kind is Kind.BRANCH else "reads"
     return (
-        f"line {read.line} of {Path(read.file).name} {what} a value of the batch before the loss "
+        f"{read.where} {what} a value of the batch before the loss "
         "is complete (a figure for a log can be read afterwards)"
     )
 

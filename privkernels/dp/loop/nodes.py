@@ -36,6 +36,7 @@ class Tape:
         self.measured = piece is None  # Python may have read a size
         self.escaped = False  # Python has read values, and may have given them back
         self.reads: list[Read] = []
+        self.has_texts = False
         self.statistics: deque[Tensor] = deque(maxlen=64)  # of the inputs, over the rows
         self.sides: list[Any] = []  # lists and arrays of the batch's numbers that Python holds
         self.numbers: dict[Hashable, Ref] = {}  # values that are known again when they come back
@@ -47,6 +48,12 @@ class Tape:
         """Whether it is of a private loader's batch, in a loop that is not taken on trust."""
         sampler = self.piece and self.piece.draw.sampler
         return bool(sampler and not sampler.trusted)
+
+    @property
+    def sampled(self) -> bool:
+        """Whether it is a Poisson draw. Other batches may lose their identity."""
+        sampler = self.piece and self.piece.draw.sampler
+        return bool(sampler and sampler.amplifies)
 
     @property
     def watched(self) -> bool:

@@ -15,6 +15,7 @@ from typing import Any, ClassVar, NamedTuple
 import numpy as np
 import torch
 
+from ..holders import is_library
 from .nodes import Ref, Tape, next_order
 from .settings import loses_mark
 from .statements import Statement, statement_at
@@ -37,6 +38,7 @@ class Read(NamedTuple):
     module: str
     file: str
     line: int
+    where: str  # the nearest line of the user's own code
     subject: Hashable = None  # a list's values, or the order of the node that was counted
 
 
@@ -53,7 +55,10 @@ def note(tape: Tape | None, kind: Kind, subject: Hashable = None) -> None:
     frame = caller()
     module = frame.f_globals.get("__name__", "")
     place = frame.f_code.co_filename, frame.f_lineno
-    tape.reads.append(Read(kind, next_order(), module, *place, subject))
+    while frame.f_back and is_library(frame.f_code.co_filename):
+        frame = frame.f_back
+    where = f"line {frame.f_lineno} of {frame.f_code.co_filename}"
+    tape.reads.append(Read(kind, next_order(), module, *place, where, subject))
     if tape.piece and kind is Kind.BRANCH:
         tape.piece.draw.inspected = True
         tape.piece.draw.branched |= statement_at(*place) in (Statement.SKIP, Statement.BRANCH)
@@ -112,9 +117,12 @@ def _plain(number: Any) -> Any:
 
 
 def mark(value: Any, tape: Tape | None, *, unread: bool = False) -> Any:
-    """A number, or those in a list or a tuple. Anything else is returned as it is."""
+    """A number or a text, or those in a list or a tuple. Anything else is returned as it is."""
     if type(value) in (list, tuple):
         return type(value)(mark(item, tape, unread=unread) for item in value)
+    if unread and tape is not None and tape.sampled and type(value) in (str, WatchedText):
+        (text := WatchedText(value)).tape = weakref.ref(tape)
+        return text
     if type(value := _plain(value)) not in (float, int):
         return value
     marked = MarkedFloat(value) if type(value) is float else MarkedInt(value)
@@ -149,6 +157,29 @@ for _function in (operator.neg, operator.pos, abs, round):
     setattr(Marked, f"__{_function.__name__}__", _arithmetic(_function))
 for _name in ("lt", "le", "eq", "ne", "ge", "gt"):
     setattr(Marked, f"__{_name}__", _comparison(getattr(operator, _name)))
+
+
+class WatchedText(str):
+    """A text that stands in a private batch. Taking it apart or looking it up is a read."""
+
+    tape: Callable[[], Tape | None] = staticmethod(lambda: None)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return str, (str.__str__(self),)
+
+
+def _reading(name: str) -> Callable[..., Any]:
+    def method(self: WatchedText, *args: Any, **kwargs: Any) -> Any:
+        if _in_loop():
+            note(self.tape(), Kind.INPUT)
+        return getattr(str, name)(self, *args, **kwargs)
+
+    return method
+
+
+_TEXT_READS = "__hash__ __eq__ __ne__ __len__ __iter__ __getitem__ __contains__ split lower strip"
+for _name in (*_TEXT_READS.split(), "encode", "startswith", "endswith", "replace"):
+    setattr(WatchedText, _name, _reading(_name))
 
 
 class WatchedArray(np.ndarray):

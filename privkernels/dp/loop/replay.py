@@ -16,7 +16,7 @@ from ..per_example.trees import leaves, map_leaves, tensors
 from ..sampling import Piece
 from .batches import identified
 from .collation import Collation, leaves_of
-from .nodes import Node, Operand, constants, recorded
+from .nodes import Node, Operand, Tape, constants, recorded
 from .resizing import Resizer
 from .shared import graph_leaves
 from .state import holds_data
@@ -122,7 +122,7 @@ class Program:
                 continue
             if any(_holds(rows, side) for side in tape.sides):
                 self.takes_sides = True
-            elif holds_data(tensor) or not tape.lease.drawn():
+            elif holds_data(tensor) or _may_be_tokens(tensor, tape) or not tape.lease.drawn():
                 self.untraced = (
                     f"a tensor of shape {list(tensor.shape)} has a row for each of the batch's, "
                     "but comes neither from the batch's tensors nor from the global random "
@@ -256,6 +256,11 @@ class Program:
             for module, mode in zip(self._loop.model.modules, node.modes, strict=False):
                 module.training = mode and not self.evaluating  # the sandbox puts it back
             yield
+
+
+def _may_be_tokens(constant: Tensor, tape: Tape) -> bool:
+    """A tokenizer that is not written in Python reads a text unseen."""
+    return tape.has_texts and constant.ndim > 1 and constant.dtype in (torch.int32, torch.int64)
 
 
 def _is_copy(constant: Tensor, statistic: Tensor) -> bool:

@@ -113,3 +113,13 @@ def _unsupported(func: Func) -> PrivacyError:
         "examples cannot be told apart in it: move that call into forward()",
         section="losses",
     )
+
+
+def outside(parameter: Tensor) -> PrivacyError:
+    return PrivacyError(
+        f"the loss trains a parameter of shape {list(parameter.shape)} outside the private module, "
+        "without clipping or noise. Make one module of all that is trained (an nn.ModuleDict will "
+        "do), and freeze or detach the rest. After a generator's own step, call zero_grad() on "
+        "the private optimizer.",
+        section="losses",
+    )

@@ -6,6 +6,8 @@ import functools
 import linecache
 from collections.abc import Iterable
 
+from ..holders import is_library
+
 _MESSAGES = {"print", "warn", "warning", "info", "debug", "error", "exit"}
 
 
@@ -29,7 +31,7 @@ def statement_at(file: str, line: int) -> Statement:
 @functools.lru_cache(maxsize=1024)
 def writes_grad(file: str, line: int) -> bool:
     """Whether the innermost loop or `if` of the user's around this line changes some `x.grad`."""
-    nodes = () if "site-packages" in file else _nodes(file)
+    nodes = () if is_library(file) else _nodes(file)
     around = [node for node in nodes if isinstance(node, ast.For | ast.If) and _spans(node, line)]
     if around and isinstance(around[-1], ast.If) and _condition(around[-1]) is Statement.SKIP:
         around.pop()  # the rest of the loop around it is what it guards

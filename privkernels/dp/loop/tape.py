@@ -1,9 +1,11 @@
 """Tensors that record what the loop does with them."""
 
 import functools
+import math
 from collections.abc import Callable, Hashable, Iterator
 from typing import Any
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -143,7 +145,11 @@ def _backward(func: Func, roots: Any, *args: Any, **kwargs: Any) -> None:
     loops = [t._ref.node.loop for t in operands(roots) if isinstance(t, Tracked)]
     if loop := next(filter(None, loops), None):
         return loop.backward(operands(roots), *args, **kwargs)
-    return func(roots, *args, **kwargs)
+    func(roots, *args, **kwargs)
+    for node in (t._ref.node for t in operands(roots) if isinstance(t, Tracked)):
+        sampler = node.tape.piece and node.tape.piece.draw.sampler
+        if node.data and node.tape.checked and sampler:
+            sampler.on_plain_backward(shared.graph_leaves(operands(roots)))
 
 
 def _measure(source: Node) -> None:
@@ -336,7 +342,7 @@ def new_node(
             if tape.numbers and (known := tape.numbers.get(value)) and not known.node.spent:
                 parents.append(known.node)
                 return Operand(known, value)
-            marks.add("constant")
+            marks.add(_magnitude(value.item()) if _is_host_number(value) else "constant")
             node.takes_trainable |= value.requires_grad
             return value.detach().clone() if value is target else value
         if isinstance(value, Marked):
@@ -360,8 +366,8 @@ def new_node(
             return slice(freeze(value.start), freeze(value.stop), value.step)
         if kind is bool or kind is str or (kind is int and -4 <= value <= 4):
             marks.add((value,))
-        elif kind is float:
-            marks.add(("zero", value == 0))  # as a weight that is still warming up
+        elif isinstance(value, float | np.floating):
+            marks.add(_magnitude(value))
         elif unknown and value is not None and tensors(value):
             return map_leaves(freeze, value, lambda part: part is not value)
         return value
@@ -379,6 +385,16 @@ def new_node(
     elif not unknown:
         tape.hold(node)
     return node
+
+
+def _magnitude(number: Any) -> Hashable:
+    """A check says nothing of a term whose weight was tiny, as in a warm-up or under mixup."""
+    return "magnitude", math.frexp(number)[1] // 3 if number else None
+
+
+def _is_host_number(tensor: Tensor) -> bool:
+    fraction = not tensor.ndim and tensor.is_floating_point() and not tensor.requires_grad
+    return fraction and tensor.is_cpu and not capturing()
 
 
 def _common_tape(origins: list[Node], others: list[Node], unknown: Tape | None) -> Tape:

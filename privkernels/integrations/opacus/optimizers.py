@@ -87,7 +87,8 @@ class _LateBound(Mechanism):
 
     def admit(self, origin: Origin) -> None:
         self.samples.check_unchanged()
-        self._follow(Source.of(origin.piece.draw) if origin.piece else self._declared())
+        source = Source.of(origin.piece.draw) if origin.piece else self._declared()
+        self._follow(source if origin.piece or (source and source.waiting) else None)
         super().admit(origin)
         self.samples.admit(origin)
 
