@@ -25,8 +25,11 @@ def is_library(file: str) -> bool:
     return file.startswith(_LIBRARIES) or "site-packages" in file
 
 
-def held_by_callers() -> list[Generator]:
-    """Those that the user's running functions have as variables, or as attributes of `self`."""
+def held_by_callers(*, deep: bool) -> list[Generator]:
+    """Those that the user's running functions have as variables, or as attributes of `self`.
+
+    With `deep`, which takes milliseconds, also those in the user's own functions and objects.
+    """
     frame: types.FrameType | None = sys._getframe(1)
     values: list[object] = []
     while frame:
@@ -39,18 +42,18 @@ def held_by_callers() -> list[Generator]:
                 variables.clear()  # a copy, which the frame would keep with its tensors
         frame = frame.f_back
     kinds = (*_GENERATORS, np.random.Generator)
-    return held_by(*(value for value in values if issubclass(type(value), kinds)))
+    return held_by(*(v for v in values if issubclass(type(v), kinds) or (deep and _is_users(v))))
 
 
 def held_by(*owners: object) -> list[Generator]:
     """The generators that these objects can reach: through attributes, containers and closures,
     and through the global names that the user's own functions mention."""
     found: list[Generator] = []
-    seen: dict[int, object] = {id(torch.default_generator): None}
+    seen: dict[int, object] = {id(own): own for own in _global_generators()}
     pending = deque(owners)
     while pending and len(seen) < MOST_OBJECTS:
         value = pending.popleft()
-        ours = type(value).__module__.startswith("privkernels.dp")
+        ours = str(type(value).__module__).startswith("privkernels.dp")
         if ours or id(value) in seen or isinstance(value, _LEAVES):
             continue
         seen[id(value)] = value
@@ -65,6 +68,12 @@ def held_by(*owners: object) -> list[Generator]:
 
 _GENERATORS = (torch.Generator, random.Random, np.random.RandomState, np.random.BitGenerator)
 _LEAVES = (Tensor, np.ndarray, str, bytes, int, float, types.ModuleType, random.SystemRandom)
+
+
+def _global_generators() -> list[object]:
+    """They are keyed in any case. `from random import randint` leads to Python's, for one."""
+    methods: list[Any] = [random.random, np.random.rand]
+    return [torch.default_generator, *torch.cuda.default_generators, *(m.__self__ for m in methods)]
 
 
 def _parts(value: Any) -> Iterator[object]:
@@ -106,6 +115,11 @@ def _mentioned(function: types.FunctionType) -> Iterator[object]:
                 yield from map(vars(value).get, code.co_names)
 
 
-def _is_users(module: types.ModuleType) -> bool:
-    file = getattr(module, "__file__", None)
-    return file is not None and not is_library(file)
+def _is_users(value: object) -> bool:
+    """Whether this module, function or object's class was written outside any library."""
+    if isinstance(value, types.FunctionType):
+        return not is_library(value.__code__.co_filename)
+    if isinstance(value, types.ModuleType):
+        return not is_library(vars(value).get("__file__") or "")
+    name = type(value).__module__
+    return name != "builtins" and name in sys.modules and _is_users(sys.modules[name])

@@ -159,6 +159,7 @@ class PrivateLoader(DataLoader):
         self._steps = sampler.steps if isinstance(sampler, PoissonSampler) else len(source)
         self.sample_rate = sampler.rate if sampler.amplifies else 1 / self._steps
         self._augmentation, self._in_loop = augmentation, list[Generator]()
+        self._around: list[Generator] | None = None
         options = options_of(source)
         options["generator"] = secret_generator(self._augmentation)  # the workers' seeds
         key = augmentation._child("workers")
@@ -227,7 +228,9 @@ class PrivateLoader(DataLoader):
     def _begin(self) -> None:
         self._sampler.begin_epoch()
         self._records.find_generators(here=not self.num_workers)
-        self._in_loop = held_by_callers()
+        if self._around is None:
+            self._around = held_by_callers(deep=True)
+        self._in_loop = [*dict.fromkeys([*self._around, *held_by_callers(deep=False)])]
         if self._optimizer:
             self._optimizer._abandon_batch()
 

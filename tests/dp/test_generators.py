@@ -120,6 +120,17 @@ def test_the_generators_of_the_function_with_the_loop_run_from_the_key():
     assert not (run() == run()).any()
 
 
+def test_the_generators_in_the_loops_closures_run_from_the_key():
+    def noising():
+        own = np.random.default_rng(0)
+        return lambda m, x, y: classify(m, x + torch.tensor(own.random(x.shape)).float(), y)
+
+    model, records = mlp(), table()
+    assert not epoch(*make_private(model, records), noising()).equal(
+        epoch(*make_private(model, records), noising())
+    )
+
+
 class Lazy(list):
     own = None
 
@@ -170,10 +181,11 @@ def test_the_generators_that_a_data_set_holds_run_from_the_key(route):
         options = (
             {"num_workers": 1, "worker_init_fn": seed_everything} if route == "workers" else {}
         )
-        loader = make_private(mlp(), data := Augmented(), loader=options)[2]
+        model, optimizer, loader = make_private(mlp(), data := Augmented(), loader=options)
         if route == "accelerate":
             loader = pytest.importorskip("accelerate").Accelerator(cpu=True).prepare(loader)
-        ((x, _),) = loader
+        ((x, y),) = loader
+        epoch(model, optimizer, [(x, y)])
         assert data.transforms[0].python.getstate() == random.Random(0).getstate()
         return x.numpy()
 
@@ -183,6 +195,7 @@ def test_the_generators_that_a_data_set_holds_run_from_the_key(route):
 def test_generators_are_found_in_closures_and_modules():
     own = np.random.default_rng(1)
     assert held_by(lambda: own.random()) == [own.bit_generator]
+    assert not held_by(random.randint, np.random.rand.__self__, torch.default_generator)
     (utils := types.ModuleType("utils")).__dict__.update(__file__="utils.py", rng=own)
     assert held_by(eval("lambda: utils.rng.random()", {"utils": utils})) == [own.bit_generator]
 

@@ -136,12 +136,11 @@ def test_a_mean_that_stays_in_half_precision_is_found(average):
         optimizer = private(model)
         loss = lambda m, x: average(m(x).to(dtype).square().sum(1))  # noqa: E731
         step(model, optimizer, loss, (torch.randn(10, 4),))
-        return optimizer._mechanism.accountant.caveats
 
     with pytest.raises(pk.PrivacyError, match="could make all the gradients overflow"):
         run(torch.float16)
-    with pytest.warns(UserWarning, match="move every gradient"):
-        assert "rounding" in run(torch.bfloat16)
+    with pytest.raises(pk.PrivacyError, match="move every gradient"):
+        run(torch.bfloat16)
 
 
 def test_under_grad_scaler_no_batch_size_makes_every_example_overflow():
