@@ -73,6 +73,33 @@ def test_epsilon_is_the_total_of_all_runs_on_a_model():
     assert pk.compare(["first", "second"])["total_epsilon"] == pytest.approx(5, rel=0.1)
 
 
+def test_steps_on_other_people_stay_with_a_run_and_a_reset_clears_its_own(monkeypatch, tmp_path):
+    quick = {"noise_multiplier": 2.0, "batch_size": 1000}
+    initial = copy.deepcopy((module := nn.Linear(3, 2)).state_dict())
+    train(module, **quick)
+    module.load_state_dict(initial)
+    steps = len(own_loop(module))
+    assert steps == 2
+    metrics = train(module, other_people=True, **quick)
+    assert len(ledger(metrics)) == metrics["steps"]
+    move_house(monkeypatch, tmp_path)
+    later = own_loop(pk.load(metrics["run"], model=nn.Linear(3, 2)).module)
+    assert len(later) == len(own_loop(module)) == steps + metrics["steps"] + 2
+
+
+def test_a_run_by_another_column_is_refused():
+    rows = (f"{i},{i // 4},{x:.3f},{int(x > 0)}\n" for i, x in enumerate(X[:, 0]))
+    Path("t.csv").write_text("".join(["buyer,home,x,label\n", *rows]))
+    quick = {"noise_multiplier": 2.0, "batch_size": 1000, "epochs": 1, "accountant": "rdp"}
+    Path("s.json").write_text(json.dumps({"buyer": "ignore", "home": "ignore"}))
+    quick |= {"schema": "s.json"}
+    first = pk.train(pk.DPSGDConfig(data="t.csv", unit="buyer", **quick))
+    module = pk.load(first["run"]).module
+    assert ledger(first).unit_name == "buyer"
+    with pytest.raises(pk.PrivacyError, match="a buyer, and the coming ones a home"):
+        pk.train(pk.DPSGDConfig(data="t.csv", unit="home", **quick), model=module)
+
+
 def test_it_follows_between_the_trainer_and_ones_own_loop(monkeypatch, tmp_path):
     steps = len(own_loop(module := nn.Linear(3, 2)))
     metrics = train(module, noise_multiplier=2.0, batch_size=1000)

@@ -82,7 +82,11 @@ class Accountant:
         self.journal: Path | None = None  # where steps are noted before their weights are saved
         self.position: dict[str, Any] | None = None  # of the latest correlated step, for resuming
         self.unit: str | None = None  # "row" or "person"
+        self.unit_name: str | None = None  # the column that says whose a row is, where it is known
         self.caveats: set[str] = set()
+        # Steps on other people stay with the weights, but are not in this ε: one ledger a unit.
+        self.aside: list[Accountant] = []
+        self.loaded: list[Mapping[str, Any]] = []  # the states that have added steps to this one
         self.optimizers: weakref.WeakSet[Any] = weakref.WeakSet()  # those that spend from it
         # The models that carry it, each with what to call on it when ε is asked for.
         self.carriers: MutableMapping[Any, Callable[[Any], None]] = weakref.WeakKeyDictionary()
@@ -90,6 +94,11 @@ class Accountant:
         # two runs from one checkpoint are both charged.
         self.name = os.urandom(8).hex()
         self._inherited: dict[str, Counter[tuple[float, float]]] = {}
+
+    @classmethod
+    def of(cls, state: Mapping[str, Any]) -> "Accountant":
+        (ledger := cls(state.get("mechanism", "pld"))).load_state_dict(state)
+        return ledger
 
     @property
     def history(self) -> list[Entry]:
@@ -167,11 +176,37 @@ class Accountant:
         """Opacus's step hook. It copies what the mechanism charged, whatever rate it is told."""
         return lambda optimizer: self.load_state_dict(optimizer._mechanism.accountant.state_dict())
 
-    def protect(self, unit: str | None) -> None:
-        """An ε for rows says nothing of people, nor the reverse, so the two do not add up."""
-        if unit and self.has_spent() and self.unit not in (None, unit):
-            raise _other_unit(self.unit, unit)
+    def protect(self, unit: str | None, name: str | None = None) -> None:
+        """An ε for rows says nothing of people, nor one for customers of households, so they do not
+        add up."""
+        if self.has_spent() and self._differs(unit, name):
+            raise _other_unit(self.unit_name or self.unit, name or unit)
+        self.unit_name = name or (None if self._differs(unit, name) else self.unit_name)
         self.unit = unit or self.unit
+
+    def _differs(self, unit: str | None, name: str | None) -> bool:
+        pairs = (self.unit, unit), (self.unit_name, name)
+        return any(own and other and own.casefold() != other.casefold() for own, other in pairs)
+
+    def put_aside(self, state: Mapping[str, Any]) -> None:
+        """Keeps these steps without charging them."""
+        found = Accountant()
+        found.load_state_dict(state)
+        others, found.aside = found.aside, []
+        for new in filter(Accountant.has_spent, [*others, found]):
+            alike = (own for own in self.aside if not own._differs(new.unit, new.unit_name))
+            if (own := next(alike, None)) is None:
+                self.aside.append(new)
+            else:
+                own.load_state_dict(new.state_dict())
+
+    def charge_aside(self) -> None:
+        """For a run that may be on those people again."""
+        if self.aside:
+            for other in self.aside:
+                self.load_state_dict(other.state_dict())
+            self.aside = []
+            self.caveats.discard("other_people")
 
     def check_models(self) -> None:
         """Raises if the loop has done something to a model that no ε covers."""
@@ -287,16 +322,19 @@ class Accountant:
             "mechanism": self._mechanism,
             "signed": signed,
             "unit": self.unit,
+            **({"unit_name": self.unit_name} if self.unit_name else {}),
+            **({"aside": [other.state_dict() for other in self.aside]} if self.aside else {}),
             "caveats": sorted(self.caveats),
         }
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """Never refunds: it adds the saved steps that this accountant has not yet counted."""
         saved = _checked(state_dict["history"])
-        unit = state_dict.get("unit") or "row"
+        unit, unit_name = state_dict.get("unit") or "row", state_dict.get("unit_name")
         runs, prepared = state_dict.get("runs", {}), state_dict.get("prepared", {})
-        if (saved or runs or prepared) and self.unit not in (None, unit):
-            raise _other_unit(unit, self.unit)
+        if (saved or runs or prepared) and self._differs(unit, unit_name):
+            raise _other_unit(unit_name or unit, self.unit_name or self.unit)
+        known = len(self), len(self.prepared)
         for name, figures in prepared.items():
             spent = Preparation(**{key: figures[key] for key in figures.keys() - {"scores"}})
             self._add_prepared(name, Prepared(spent, figures["scores"]))
@@ -310,14 +348,19 @@ class Accountant:
                 self._add_signed(name, totals_of(_checked(steps)))
         elif not _extends(self._history, saved):  # Opacus's, or one from before they were signed
             self.history = saved if _extends(saved, self._history) else saved + self._history
-        self.unit = unit if saved or runs or prepared else self.unit
+        if saved or runs or prepared:
+            self.unit, self.unit_name = unit, self.unit_name or unit_name
+        if (len(self), len(self.prepared)) != known:
+            self.loaded.append(copy.deepcopy(state_dict))
+        for other in state_dict.get("aside", ()):
+            self.put_aside(other)
         self.caveats |= set(state_dict.get("caveats", ()))
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy signs its own steps."""
-        changing = "history", "caveats", "runs", "prepared"
+        changing = "history", "caveats", "runs", "prepared", "aside"
         own = copy.deepcopy({name: vars(self)[name] for name in changing})
-        local = "optimizers", "carriers", "journal"
+        local = "optimizers", "carriers", "journal", "loaded"
         kept = {name: value for name, value in vars(self).items() if name not in local}
         return {**kept, **own, "_inherited": self._signed(), "name": os.urandom(8).hex()}
 
@@ -328,8 +371,8 @@ class Accountant:
 def _other_unit(before: str | None, now: str | None) -> PrivacyError:
     return PrivacyError(
         f"the steps so far protect a {before}, and the coming ones a {now}, so no one ε covers "
-        "both: pass the same units. If the earlier steps were on other people's data, pass "
-        "other_people=True, with a new engine.",
+        "both: pass the same units, under the same column name. If the earlier steps were on other "
+        "people's data, pass other_people=True, with a new engine.",
         section="budget",
     )
 

@@ -18,6 +18,11 @@ def charge_pdsgd(ledger: Accountant, name: str) -> None:
     ledger.caveats.add("pdsgd")
 
 
+def column_named(unit: str | None) -> str | None:
+    """A manifest's unit is "unit" where the ids were given in Python, with no name."""
+    return None if unit == "unit" else unit
+
+
 def ledger_of(run: Path) -> dict[str, Any] | None:
     """An accountant's state. None for a folder that is no finished run with an ε."""
     files = run / "config.json", run / "metrics.json"
@@ -37,7 +42,8 @@ def ledger_of(run: Path) -> dict[str, Any] | None:
 
 def _ledger(settings: dict[str, Any], metrics: dict[str, Any], name: str) -> Accountant:
     ledger = Accountant(metrics.get("accountant", "pld"))
-    ledger.protect("person" if settings.get("manifest", {}).get("unit") else "row")
+    unit = settings.get("manifest", {}).get("unit")
+    ledger.protect("person" if unit else "row", column_named(unit))
     if earlier := settings.get("earlier"):
         ledger.load_state_dict(earlier)
     if settings.get("other_people"):

@@ -1,20 +1,24 @@
 """Refuses evaluation data that is training data, since its scores have no noise."""
 
 import hashlib
+import math
 from collections import Counter
-from collections.abc import Hashable, Iterable, Mapping, Sized
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sized
 from typing import Any
 
 import numpy as np
 import torch
-from torch.utils.data import ConcatDataset, IterableDataset, Subset, TensorDataset
+from torch.utils.data import ConcatDataset, Dataset, IterableDataset, Subset, TensorDataset
 
 from ..dp import PrivacyError
-from .people import share_people
+from ..dp.records import _is_arrow, _memory
+from .people import MOST_READ, share_people
 
-MOST_READ = 4096  # of each data set's records, which may be slow to load
+MOST_SCANNED = 2**16  # of training records that are quick to read
 # Honest splits of public data share a few equal records, so fewer than these say nothing.
 FEWEST_COPIES, LEAST_SHARE = 8, 0.02
+BESIDE_TOKENS = ("labels", "_mask", "token_type_ids", "position_ids")  # and padded with them
+Reader = Callable[[int], Any]
 
 
 def refuse_overlap(training: Iterable[Any], held: Any, unit: str | None) -> None:
@@ -40,33 +44,59 @@ def _has_rows(dataset: object) -> bool:
     )
 
 
-def _is_arrow(dataset: object) -> bool:
-    return hasattr(dataset, "column_names") and hasattr(dataset, "_indices")
+def _unwrapped(dataset: Any) -> Any:
+    """The one data set that a user's own holds row for row, as to add a transform."""
+    if isinstance(dataset, Subset | ConcatDataset):
+        return dataset
+    held = getattr(dataset, "__dict__", {}).values()
+    inner = [own for own in held if isinstance(own, Dataset) or _is_arrow(own)]
+    if len(inner) == 1 and _has_rows(inner[0]) and len(inner[0]) == len(dataset):  # type: ignore[arg-type]
+        return _unwrapped(inner[0])
+    return dataset
+
+
+def _store(dataset: Any) -> Any:
+    """What holds its records before any transform, row for row, or None. Positions and labels do
+    not count, since an honest split may have the same."""
+    own = getattr(dataset, "__dict__", {})
+    arrays = [
+        value
+        for value in (dataset.tensors if isinstance(dataset, TensorDataset) else own.values())
+        if isinstance(value, torch.Tensor | np.ndarray) and value.ndim > 1
+    ]
+    arrays.sort(key=lambda array: -math.prod(array.shape))
+    for kept in (own.get("data"), own.get("samples"), *arrays):  # torchvision's names come first
+        if isinstance(kept, torch.Tensor | np.ndarray | list) and len(kept) == len(dataset):
+            some = [kept[row] for row in range(0, len(kept), len(kept) // 32 + 1)]
+            is_number = isinstance(some[0], int) or getattr(some[0], "ndim", None) == 0
+            if not is_number and len({*map(_content, some)}) > len(some) / 2:
+                return kept
+    return None
 
 
 def _places(dataset: Any) -> np.ndarray:
     """A number for where each record is stored, which views and selections of it share."""
-    rows = np.arange(len(dataset))
+    rows, dataset = np.arange(len(dataset)), _unwrapped(dataset)
     if isinstance(dataset, Subset):
         return _places(dataset.dataset)[torch.as_tensor(dataset.indices).long().cpu().numpy()]
     if isinstance(dataset, ConcatDataset):
         return np.concatenate([_places(part) for part in dataset.datasets])
     if _is_arrow(dataset):
-        stored = np.concatenate([_places_in(chunk) for chunk in dataset.data.column(0).chunks])
+        # A column of nothing but None has no memory of its own.
+        column = min(dataset.data.columns, key=lambda own: own.null_count == len(own))
+        stored = np.concatenate(
+            [_from(_memory(own)) + own.offset + np.arange(len(own)) for own in column.chunks]
+        )
         return stored[rows if dataset._indices is None else dataset._indices.column(0).to_numpy()]
-    values = dataset.tensors[0] if isinstance(dataset, TensorDataset) else dataset
+    if (values := _store(dataset)) is None:
+        values = dataset.tensors[0] if isinstance(dataset, TensorDataset) else dataset
     if isinstance(values, torch.Tensor):
         return values.data_ptr() + rows * values.stride(0) * values.element_size()
     if isinstance(values, np.ndarray):
         return values.ctypes.data + rows * values.strides[0]
-    if isinstance(dataset, list | tuple) and not isinstance(dataset[0], str | int | float):
-        return np.array([*map(id, dataset)])
-    return _from(id(dataset)) + rows
-
-
-def _places_in(chunk: Any) -> np.ndarray:
-    memory = tuple(buffer.address for buffer in chunk.buffers() if buffer)
-    return _from(memory) + chunk.offset + np.arange(len(chunk))
+    if isinstance(values, list | tuple) and not isinstance(values[0], str | int | float):
+        return np.array([*map(id, values)])
+    return _from(id(values)) + rows
 
 
 def _from(store: Hashable) -> int:
@@ -75,17 +105,29 @@ def _from(store: Hashable) -> int:
 
 
 def _has_copies(training: Any, held: Any) -> bool:
+    """As they are stored, or else as they are read, where the two store them in different forms."""
+    stored = [_reader(dataset, stored=True) for dataset in (training, held)]
+    if _many_equal(training, held, *stored):
+        return True
+    if type(_base(training)) is type(_base(held)):
+        return False
+    return _many_equal(training, held, *(_reader(own, stored=False) for own in (training, held)))
+
+
+def _many_equal(training: Any, held: Any, read_own: Reader, read_held: Reader) -> bool:
     """Whether more records are equal than a fresh sample of the same people would make so."""
-    first = _record(training, 0), _record(held, 0)
+    first = read_own(0), read_held(0)
     fields = None
     if all(isinstance(record, Mapping) for record in first):
         fields = sorted(first[0].keys() & first[1].keys(), key=str)
-    if _digest(first[0], fields) != _digest(_record(training, 0), fields):
+    if _digest(first[0], fields) != _digest(read_own(0), fields):
         return False  # they are augmented as they are read, so no two are equal
-    own, other = (
-        Counter(_digest(_record(dataset, row), fields) for row in _rows_to_read(dataset))
-        for dataset in (training, held)
-    )
+    most, base = MOST_READ, _base(training)
+    if _is_arrow(base) or isinstance(base, list | TensorDataset) or _store(base) is not None:
+        # Enough to meet a small sample of it.
+        most = min(MOST_SCANNED, max(most, 4 * FEWEST_COPIES * len(training) // len(held)))
+    own = Counter(_digest(read_own(row), fields) for row in _rows_to_read(training, most))
+    other = Counter(_digest(read_held(row), fields) for row in _rows_to_read(held, MOST_READ))
     if len(training) == len(held) and own == other and len(own) > 1:
         return True
     copies = sum(own[digest] == 1 for digest in other)
@@ -95,30 +137,43 @@ def _has_copies(training: Any, held: Any) -> bool:
     return copies >= FEWEST_COPIES + usual
 
 
-def _rows_to_read(dataset: Sized) -> list[int]:
+def _rows_to_read(dataset: Sized, most: int) -> list[int]:
     """The first ones, which a quick evaluation often takes, and others from all over."""
-    spread = np.linspace(0, len(dataset) - 1, MOST_READ // 2).astype(int)
+    spread = np.linspace(0, len(dataset) - 1, most // 2).astype(int)
     rows = np.arange(len(dataset))
-    return (rows if len(rows) <= MOST_READ else np.union1d(rows[: len(spread)], spread)).tolist()
+    return (rows if len(rows) <= most else np.union1d(rows[: len(spread)], spread)).tolist()
 
 
-def _record(dataset: Any, row: int) -> Any:
-    """As it is stored, without any format or transform, where that can be had."""
+def _base(dataset: Any) -> Any:
+    dataset = _unwrapped(dataset)
+    return _base(dataset.dataset) if isinstance(dataset, Subset) else dataset
+
+
+def _reader(dataset: Any, *, stored: bool) -> Reader:
+    """If `stored`, it reads without any transform, where that can be had."""
+    dataset = _unwrapped(dataset) if stored else dataset
     if isinstance(dataset, Subset):
-        return _record(dataset.dataset, int(dataset.indices[row]))
+        read = _reader(dataset.dataset, stored=stored)
+        return lambda row: read(int(dataset.indices[row]))
     if _is_arrow(dataset):
-        stored = row if dataset._indices is None else dataset._indices.column(0)[row].as_py()
-        return dataset.data.fast_slice(stored, 1).to_pylist()[0]
-    for name in ("data", "samples"):  # torchvision's, among others
-        kept = getattr(dataset, "__dict__", {}).get(name)
-        if isinstance(kept, torch.Tensor | np.ndarray | list) and len(kept) == len(dataset):
-            return kept[row]
-    return dataset[row]
+        places = range(len(dataset)) if dataset._indices is None else dataset._indices[0].to_numpy()
+        return lambda row: dataset.data.fast_slice(int(places[row]), 1).to_pylist()[0]
+    kept = _store(dataset) if stored else None
+    return (dataset if kept is None else kept).__getitem__
 
 
 def _digest(record: Any, fields: list[Any] | None) -> bytes:
-    values = record if fields is None else [record.get(name) for name in fields]
+    values = record if fields is None else [*_unpadded(record, fields)]
     return hashlib.blake2b(_content(values), digest_size=16).digest()
+
+
+def _unpadded(record: Mapping[Any, Any], fields: list[Any]) -> Iterator[Any]:
+    for name in fields:
+        value, mask = record.get(name), record.get("attention_mask")
+        if name == "input_ids" and mask is not None and np.ndim(mask[0] if len(mask) else 0) == 0:
+            yield np.asarray(value)[np.asarray(mask, bool)]
+        elif "input_ids" not in fields or not str(name).endswith(BESIDE_TOKENS):
+            yield value
 
 
 def _content(value: Any) -> bytes:
@@ -126,12 +181,13 @@ def _content(value: Any) -> bytes:
     if isinstance(value, Mapping):
         return _content([value[name] for name in sorted(value, key=str)])
     if isinstance(value, torch.Tensor):
-        return value.detach().cpu().to_dense().real.float().numpy().tobytes()
+        return _content(value.detach().cpu().to_dense().real.float().numpy())
     if isinstance(value, list | tuple) and not all(isinstance(v, int | float) for v in value):
         return b"".join(map(_content, value))
     if isinstance(value, list | tuple | int | float) or hasattr(value, "__array_interface__"):
         array = np.asarray(value)
         if array.dtype.kind in "biuf":
-            return array.astype(np.float32).tobytes()
+            content = array.astype(np.float32).tobytes()
+            return content.rstrip(b"\0") + b"," if array.ndim else content  # zeros may be padding
         value = array.tolist()
     return ascii(value).encode()

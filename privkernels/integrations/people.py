@@ -1,12 +1,17 @@
 """Whose the rows of another library's data set are."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
+from ..data import people
 from ..data.ids import number_units
 from ..data.statistics import NOBODY
+from ..data.tables.cells import normal
 from ..dp import PrivacyError
+
+MOST_READ = 4096  # of the records of a data set that may be slow to load
 
 
 def column(dataset: Any, name: str) -> list[Any] | None:
@@ -31,6 +36,42 @@ def unit_ids(dataset: Any, name: str) -> list[Any]:
             section="batches",
         )
     return ids
+
+
+def refuse_undecided(dataset: Any) -> None:
+    """Without a unit, a column that looks like a person's id, and repeats, needs a decision."""
+    if hasattr(dataset, "column_names"):
+        dataset, most = dataset.with_format(None), len(dataset)
+    else:
+        most = len(dataset) if isinstance(dataset, list) else MOST_READ
+    if not isinstance(first := dataset[0], Mapping):
+        return
+    names = {
+        normal(name): name
+        for name, value in first.items()
+        if isinstance(name, str)
+        and people.may_name_people(name)
+        and not isinstance(value, list | tuple)
+        and not getattr(value, "ndim", 0)
+    }
+    if not names:
+        return
+    if hasattr(dataset, "select_columns"):
+        dataset = dataset.select_columns([*names.values()]).to_list()
+    records = (dataset[row] for row in range(min(most, len(dataset))))
+    ids = [{key: _plain(own.get(name)) for key, name in names.items()} for own in records]
+    if found := people.undecided(people.id_columns(ids), {}):
+        name = names[min(found, key=lambda key: not people.is_persons_number(key))]
+        raise PrivacyError(
+            f"{name!r} looks like a person's id, and repeats. To protect each person, pass "
+            f"unit={name!r} to Privacy. If it names no person, or single rows are what you mean to "
+            "protect, remove the column from the training data, or rename it.",
+            section="batches",
+        )
+
+
+def _plain(value: Any) -> Any:
+    return value.tolist() if hasattr(value, "tolist") else value
 
 
 def share_people(training: Any, held: Any, name: str) -> bool:

@@ -21,7 +21,7 @@ from ..dp.spending.pretrained import wrap_saving
 from ..dp.stand_in import to_standard_module
 from ..ops.noise import NoiseStream
 from ..runtime.ranks import Ranks
-from .people import unit_ids
+from .people import refuse_undecided, unit_ids
 from .privacy import Privacy
 
 
@@ -80,6 +80,8 @@ class PrivateSteps:
                 "bypass: move that code into the collate_fn, or into the training step",
                 section="batches",
             )
+        if not privacy.unit:
+            refuse_undecided(whole)
         self._ids = unit_ids(whole, privacy.unit) if privacy.unit else None
         self.units = rows if self._ids is None else len(Units(self._ids, rows, 1))
         self.rate, self.per_epoch = min(1.0, batch / self.units), math.ceil(self.units / batch)
@@ -112,7 +114,7 @@ class PrivateSteps:
         what the trainer multiplies each one's mean loss by."""
         privacy, ledger = self.privacy, self.engine.accountant
         self._module, self._scale, self.steps = module, scale, steps
-        ledger.protect("person" if privacy.unit else "row")
+        ledger.protect("person" if privacy.unit else "row", privacy.unit)
         # The noise depends on what is left of the budget, so this cannot wait for make_private.
         spending.look_up(ledger, module, other_people=privacy.other_people, ranks=Ranks.current())
         if len(ledger) > done:

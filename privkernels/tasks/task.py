@@ -54,6 +54,7 @@ class Task(ABC):
     micro_batch_size: int = 512
     ranks: Ranks = ALONE  # those that train on it together
     units: np.ndarray | None = None  # numbers each row's unit, unless each row is one
+    unit: str | None = None  # the manifest's name for it
     public: Public | None = None
     pretrained: bool = False
     search: dict[str, Any] | None = None  # what tuning on it has spent and found

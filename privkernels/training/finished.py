@@ -104,7 +104,7 @@ class OpenedRun:
     def attach_ledger(self, module: nn.Module) -> None:
         """So that whoever trains the module on is charged for this run too."""
         if (ledger := self.ledger()) is not None:
-            spending.attach(ledger, module, other_people=True)  # nothing is to be looked up
+            spending.attach(ledger, module, looks_up=False)
 
     def checkpoint(self) -> dict[str, Any]:
         return storage.load(self.folder.checkpoint)

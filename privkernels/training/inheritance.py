@@ -12,6 +12,7 @@ from ..dp.accounting import Accountant
 from ..dp.correlation import Plan
 from ..dp.errors import PrivacyError
 from ..dp.preparation import Preparation
+from ..dp.run_ledger import column_named
 from ..runtime import paths
 from ..runtime.ranks import Ranks
 from ..tasks.language import MODEL
@@ -65,7 +66,7 @@ def look_up(config: RunConfig, task: Task) -> Accountant:
     """All ranks call this together. A run that has taken steps keeps what it found at its start,
     since its noise was set by that."""
     ledger = Accountant(getattr(config, "accountant", "pld"))
-    ledger.protect("row" if task.units is None else "person")
+    ledger.protect("row" if task.units is None else "person", column_named(task.unit))
     if not (settings := begun_with(config, task.ranks)):
         options = {"other_people": vars(config)["other_people"], "ranks": task.ranks}
         folders = _folders(config)

@@ -21,6 +21,7 @@ from ..dp.correlated import mechanism_for
 from ..dp.correlation import Plan
 from ..dp.optimizer import DPOptimizer, is_sharded
 from ..dp.preparation import Preparation, mu_for_scores, total_epsilon
+from ..dp.run_ledger import column_named
 from ..dp.sampling import PoissonSampler, Units, ranges
 from ..dp.stand_in import private_models, to_standard_module
 from ..dp.statistics import NoisedStatistics
@@ -150,13 +151,13 @@ class Private(Rule[P, T]):
         # The mechanism's own ledger has neither the preparation nor the steps before a resume.
         self.ledger: Accountant = self._new_ledger()
         for part in inheritance.modules_of(task):
-            spending.attach(self.ledger, part, other_people=True)  # all has been looked up
+            spending.attach(self.ledger, part, looks_up=False, resumed=bool(config.resume))
 
     def _new_ledger(self) -> Accountant:
         ledger = Accountant(self.config.accountant)
-        ledger.protect(self._mechanism.unit)
-        if self._earlier is not None:
-            ledger.load_state_dict(self._earlier.state_dict())
+        ledger.protect(self._mechanism.unit, column_named(self.task.unit))
+        if self.task.earlier is not None:
+            ledger.load_state_dict(self.task.earlier.state_dict())
         if self.config.other_people:
             ledger.caveats.add("other_people")
         if self.stream.seeded:

@@ -137,7 +137,8 @@ class _Run(Generic[C, T]):
             **({"search": setup.prepared.search} if setup.prepared.search else {}),
             **(
                 {"earlier": earlier.state_dict()}
-                if (earlier := setup.train.inherited) is not None
+                if (earlier := setup.train.earlier) is not None
+                and (earlier.has_spent() or earlier.aside)
                 else {}
             ),
         }

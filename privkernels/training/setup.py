@@ -174,7 +174,7 @@ def prepare(
     for name, known in public.items():
         tasks[name].public = known
     train = tasks["train"]
-    train.ranks, train.search = ranks, prepared.search
+    train.ranks, train.search, train.unit = ranks, prepared.search, manifest.unit
     config = method.complete(reader.config, train)
     config = dataclasses.replace(config, schedule=config.schedule or "linear")
     ranks.require_same({"model": [p.shape for p in train.module.parameters()]})

@@ -104,6 +104,37 @@ def test_other_people():
     epoch(*made)
     assert len(engine.accountant) == 3
     assert "other_people=True" in engine.statement()
+    for later in (made[0], reloaded(made[0]), loaded(made[0].state_dict())):
+        engine = start(later)[0]  # which may be on the first people again
+        assert len(engine.accountant) == 6
+        assert "other_people=True" not in engine.statement()
+
+
+@pytest.mark.parametrize("inherited", [0, 3])
+def test_a_reset_to_the_initial_weights_leaves_what_they_had_spent(inherited):
+    model = trained() if inherited else mlp()
+    initial = copy.deepcopy(model.state_dict())
+    trained(model)
+    model[0].load_state_dict({name: initial[f"0.{name}"] for name in ("weight", "bias")})
+    assert steps(model) == inherited + 3
+    model.load_state_dict(initial)
+    index._path().unlink(missing_ok=True)
+    assert steps(model) == inherited
+    assert steps(trained(model)) == inherited + 3
+
+
+def test_a_trained_layer_that_lives_on_in_another_form_is_no_reset():
+    model = nn.Sequential(nn.Linear(6, 6).requires_grad_(False), mlp())
+    trained(model)
+    model[1] = nn.Linear(6, 3)
+    assert steps(model) == 3
+
+
+def test_weights_stay_charged_with_an_optimizers_state_that_came_later():
+    epoch(*(first := start(mlp())[1]))
+    model = loaded({name: 2 * value for name, value in first[0].state_dict().items()})
+    start(model)[1][1].load_state_dict(first[1].state_dict())
+    assert steps(model) == 3
 
 
 def test_an_average_of_the_weights_is_charged_and_an_untouched_copy_is_not():

@@ -246,7 +246,7 @@ def test_resuming():
     shutil.copytree("c/checkpoint-4", "e/checkpoint-4")
     longer.train("e/checkpoint-4")
     assert 0.499 < longer.privacy_engine.get_epsilon(1e-5) <= 0.5
-    with pytest.raises(pk.PrivacyError, match="keep that unit"):
+    with pytest.raises(pk.PrivacyError, match="pass the same units"):
         trainer(pk.Privacy(8, unit="who")).train("out/checkpoint-2")
     Path("out/checkpoint-2/privacy.json").unlink()
     with pytest.raises(ValueError, match="what was spent"):
@@ -277,6 +277,9 @@ def test_a_saved_model_keeps_what_it_spent():
     with pytest.raises(pk.PrivacyError, match="weights have changed"):
         first.save_model()
     first.model.save_pretrained("out")
+    assert "After" not in Path("out/README.md").read_text() + Path("out/privacy.json").read_text()
+    assert steps_of(first.model.from_pretrained("out")) == 6  # the journal has the later three
+    tiny.model().save_pretrained("out")
     with pytest.raises(pk.PrivacyError, match="not those that its ε is about"):
         trainer(NOISY).train("out")
 
@@ -309,6 +312,70 @@ def test_an_adapter_keeps_what_it_spent(monkeypatch):
     assert steps_of(hf.LlamaForCausalLM.from_pretrained("merged")) == 3
 
 
+@pytest.mark.parametrize("trained", [torch.float32, torch.bfloat16])
+def test_an_adapter_that_is_merged_in_another_dtype(trained):
+    def base(dtype):
+        return tiny.model().to(trained).to(dtype)
+
+    lora = peft.get_peft_model(base(trained), peft.LoraConfig(r=2))
+    (own := trainer(model=lora, learning_rate=0.05)).train()
+    own.save_model("adapter")
+    for dtype in (torch.float32, torch.bfloat16, torch.float16):
+        for safe in (False, True):
+            adapted = peft.PeftModel.from_pretrained(base(dtype), "adapter")
+            assert steps_of(adapted.merge_and_unload(safe_merge=safe)) == 3
+        assert steps_of(base(dtype)) == 0
+
+
+def test_weights_that_have_lost_their_training_are_not_charged():
+    lora = peft.get_peft_model(tiny.model(), peft.LoraConfig(r=2))
+    trainer(model=lora).train()
+    assert steps_of(lora.unload()) == 0
+    (own := trainer()).train()
+    own.save_model("m")
+    torch.manual_seed(1)
+    assert steps_of(hf.AutoModelForCausalLM.from_config(hf.AutoConfig.from_pretrained("m"))) == 0
+
+
+def test_another_unit_is_refused_and_version_0_3s_checkpoint_resumes(monkeypatch):
+    data = [own | {"home": own["who"][-1] < "2"} for own in tiny.records()]
+    privacy = dataclasses.replace(NOISY, unit="who")
+    saving = {"save_strategy": "steps", "save_steps": 1, "data": data}
+    (own := trainer(privacy, max_steps=2, **saving)).train()
+    homes = dataclasses.replace(NOISY, unit="home")
+    with pytest.raises(pk.PrivacyError, match="protect a who, and the coming ones a home"):
+        trainer(homes, own.model)
+
+    monkeypatch.setenv("XDG_STATE_HOME", "another-machine")
+    shutil.rmtree("out/checkpoint-2")
+    tiny.model().config.save_pretrained(folder := Path("out/checkpoint-1"))
+
+    def ledger(steps):
+        history = [[2.0, 0.8, steps]]
+        rest = {"mechanism": "rdp", "unit": "person", "caveats": []}
+        return {"history": history, "signed": {"old": history}, **rest}
+
+    record = {"unit": "who", "sha256": files.digests(folder), "ledger": ledger(1)}
+    files.write(folder / "privacy.json", record)
+    files.write(Path("out/privacy-ledger.json"), {"old": ledger(2)})
+    with pytest.raises(pk.PrivacyError, match="protect a who"):
+        trainer(homes, **saving).train(folder)
+    with pytest.warns(UserWarning, match="1 other steps"):
+        (resumed := trainer(privacy, **saving)).train(folder)
+    assert resumed.privacy_engine.accountant.history == [(2.0, 0.8, 4)]
+
+
+@pytest.mark.parametrize("form", [list, datasets.Dataset.from_list])
+def test_a_persons_id_that_repeats_needs_a_decision(form):
+    def people(count):
+        data = form([own | {"Patient_ID": i % count} for i, own in enumerate(tiny.records())])
+        return trainer(data=data).get_train_dataloader()
+
+    assert len(people(12).dataset) == 12
+    with pytest.raises(pk.PrivacyError, match="pass unit='Patient_ID'"):
+        people(4)
+
+
 def test_a_save_that_is_cut_short(monkeypatch):
     (own := trainer()).train()
     own.save_model("old")
@@ -322,8 +389,7 @@ def test_a_save_that_is_cut_short(monkeypatch):
                 own.save_model(folder)
     monkeypatch.setenv("XDG_STATE_HOME", "another-machine")
     assert steps_of(hf.LlamaForCausalLM.from_pretrained("new")) == 6
-    with pytest.raises(pk.PrivacyError, match="not those that its ε is about"):
-        steps_of(hf.LlamaForCausalLM.from_pretrained("old"))
+    assert steps_of(hf.LlamaForCausalLM.from_pretrained("old")) == 6
 
 
 def test_what_is_pushed_has_its_own_statement_and_no_path(tmp_path, monkeypatch):

@@ -28,7 +28,53 @@ class Augmented(torch.utils.data.Dataset):
         return self.data[row] + torch.randn(3)
 
 
+class Own(torch.utils.data.Dataset):
+    """Its positions and labels are those of any other of its length."""
+
+    def __init__(self, x, noise=0.0):
+        self.inputs, self.noise, self.samples = x, noise, list(range(len(x)))
+        self.labels = torch.eye(4)[torch.arange(len(x)) % 4]
+
+    def __len__(self):
+        return len(self.inputs)
+
+    def __getitem__(self, row):
+        return self.inputs[row] + self.noise * torch.randn(3), self.labels[row]
+
+
+class Transformed(torch.utils.data.Dataset):
+    def __init__(self, inner):
+        self.inner = inner
+
+    def __len__(self):
+        return len(self.inner)
+
+    def __getitem__(self, row):
+        return self.inner[row][0] + torch.randn(3)
+
+
+def padded(rows, length, left=False):
+    def pad(own, value):
+        rest = [value] * (length - len(own))
+        return rest + own if left else own + rest
+
+    return [
+        {"input_ids": pad(r, 1), "attention_mask": pad([1] * len(r), 0), "labels": pad(r, -100)}
+        for r in rows
+    ]
+
+
+TOKENS = torch.randint(2, 99, (60, 5), generator=DRAWS).tolist()
+LARGE = datasets.Dataset.from_dict({"text": [f"text {i}" for i in range(20000)]})
+NOTED = [datasets.Dataset.from_dict({"note": [None] * 9, "x": x[:9]}) for x in (X, -X)]
 SHARED = {
+    "augmented and plain": (Subset(Own(X, 1), range(101)), Subset(Own(X), range(100, 200))),
+    "an augmented copy": (Own(X.clone(), 1), TensorDataset(X[:30])),
+    "a copy as it is read": (Own(X), [Own(X)[row] for row in range(30)]),
+    "a transformed subset": (Transformed(Subset(TENSORS, range(101))), Subset(TENSORS, [100])),
+    "other padding": (padded(TOKENS, 9), padded(TOKENS[:30], 7, left=True)),
+    "padding with zeros": (TensorDataset(torch.nn.functional.pad(X, (0, 2))), Own(X[:30])),
+    "a small sample": (LARGE, [LARGE[row] for row in range(3000, 20000, 400)]),
     "subsets": (Subset(TENSORS, range(101)), Subset(TENSORS, range(100, 200))),
     "a concatenation": (ConcatDataset([TensorDataset(-X), TENSORS]), Subset(TENSORS, [7])),
     "a view": (TENSORS, TensorDataset(X[198:])),
@@ -41,6 +87,9 @@ SHARED = {
     "a second instance": (Augmented(), Subset(Augmented(), range(20))),
 }
 APART = {
+    "like positions and labels": (Own(X[:100], 1), Own(X[100:])),
+    "like padding": (padded(TOKENS[:30], 9), padded(TOKENS[30:], 9)),
+    "a column of None": NOTED,
     "subsets": (Subset(TENSORS, range(100)), Subset(TENSORS, range(100, 200))),
     "views": (TensorDataset(X[::2]), TensorDataset(X[1::2])),
     "a split": (SPLIT["train"], SPLIT["test"]),

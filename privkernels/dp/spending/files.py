@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+import torch
 from torch import nn
 
 from ...runtime import storage
@@ -64,18 +65,20 @@ def write_to_configs(folder: Path, ledger: Accountant) -> None:
         write(path, config | {"auto_mapping": free})
 
 
-def read_record(folder: Path) -> dict[str, Any]:
-    """Refuses one that is about other weights than the folder's."""
+def read_record(folder: Path, *, checked: bool = True) -> dict[str, Any]:
+    """If `checked`, it refuses one that is about other weights than the folder's."""
     record = read(folder / STATEMENT)
     if not {"sha256", "ledger"} <= record.keys():
         raise ValueError(f"{folder / STATEMENT} is damaged, and does not say what was spent")
-    if record["sha256"] not in (None, digests(folder)):
+    if checked and record["sha256"] not in (None, digests(folder)):
         raise PrivacyError(
             f"the weights in {folder} are not those that its ε is about: a save was cut short, or "
             "something has overwritten them. Save the model again with its trainer, or go on "
             f"from a checkpoint. If they are public, delete {STATEMENT}.",
             section="budget",
         )
+    if record["ledger"].get("unit") == "person":  # up to version 0.3.0 only the settings named it
+        record["ledger"].setdefault("unit_name", record.get("unit"))
     return record
 
 
@@ -83,6 +86,28 @@ def origin(module: nn.Module) -> Path | None:
     """The folder that `from_pretrained` loaded."""
     name = vars(module).get("name_or_path")
     return Path(name) if name and Path(name).is_dir() else None
+
+
+def is_from_config(module: nn.Module) -> bool:
+    """Whether a model has a folder's config and none of its weights. It takes two signs: it lacks
+    what `from_pretrained` leaves on a model, and no matrix is correlated with the stored one."""
+    if (folder := origin(module)) is None or "_weight_conversions" in vars(module):
+        return False
+    matrices = {name: p for name, p in module.named_parameters() if p.ndim > 1}
+    if not matrices or any(type(p) is not nn.Parameter or p.is_meta for p in matrices.values()):
+        return False
+    from safetensors import safe_open
+
+    for path in folder.glob("*.safetensors"):
+        with safe_open(path, "pt") as file:
+            for name in matrices.keys() & file.keys():
+                own, stored = matrices.pop(name).detach()[:64], file.get_slice(name)[:64]
+                if own.shape != stored.shape:
+                    return False
+                pair = torch.stack([own.cpu().float().flatten(), stored.float().flatten()])
+                if not pair.corrcoef()[0, 1].abs() < 0.6:
+                    return False
+    return not matrices
 
 
 def in_configs(module: nn.Module) -> Iterator[dict[str, Any]]:
@@ -102,10 +127,15 @@ def note_steps(folder: Path, ledger: Accountant) -> None:
         write(folder / JOURNAL, known | {ledger.name: state})
 
 
-def charge(ledger: Accountant, saved: Mapping[str, Any], journals: Iterable[Path] = ()) -> None:
-    """Charges saved steps, and those of every run in the journals that went on from any of them."""
-    ledger.load_state_dict(saved)
+def with_later(saved: Mapping[str, Any], journals: Iterable[Path]) -> Iterator[Mapping[str, Any]]:
+    """A saved ledger, and those of every run in the journals that went on from any of its steps."""
+    yield saved
     for path in {folder / JOURNAL for folder in journals}:
         for other in read(path).values() if path.is_file() else ():
             if any(other.get(k, {}).keys() & saved.get(k, {}).keys() for k in ("signed", "runs")):
-                ledger.load_state_dict(other)
+                yield other
+
+
+def charge(ledger: Accountant, saved: Mapping[str, Any], journals: Iterable[Path] = ()) -> None:
+    for state in with_later(saved, journals):
+        ledger.load_state_dict(state)

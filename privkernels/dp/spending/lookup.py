@@ -30,36 +30,45 @@ def look_up(
         module: The model, with its initial weights loaded.
         folders: More folders that weights were loaded from. Those with no record are passed over.
         other_people: The caller's word that all those steps were on other people's data.
+            They are then put aside, for a later run without that word.
         ranks: The processes that make this call together. They all get what any of them finds.
 
     Raises:
         PrivacyError: A record is about other weights, or protects another kind of unit.
     """
-    if other_people:
-        ledger.caveats.add("other_people")
-        return
 
     def found() -> dict[str, object]:
-        _look_here(own := copy.deepcopy(ledger), module, folders)
+        look_here(own := copy.deepcopy(ledger), module, folders, aside=other_people)
         return own.state_dict()
 
     for state in (ranks or Ranks()).on_each(found):
         ledger.load_state_dict(state)
+    if other_people:
+        ledger.caveats.add("other_people")
+    else:
+        ledger.charge_aside()
 
 
-def _look_here(ledger: Accountant, module: nn.Module, folders: Iterable[Path]) -> None:
-    parts = list(module.modules())
+def look_here(
+    ledger: Accountant, module: nn.Module, folders: Iterable[Path] = (), *, aside: bool = False
+) -> None:
+    """In this process. What earlier runs have put aside stays so."""
+    take, parts = ledger.put_aside if aside else ledger.load_state_dict, list(module.modules())
     for own in dict.fromkeys(each for part in parts for each in modules.ledgers_of(part)):
-        if own.has_spent():
-            ledger.load_state_dict(own.state_dict())
-    modules.charge_saved(ledger, map(marks.sample, module.parameters()))
+        if own.has_spent() or own.aside:
+            take(own.state_dict())
+    modules.charge_saved(ledger, map(marks.sample, module.parameters()), aside=aside)
     # A module with a record has had its files looked at, and they may have been overwritten since.
     loaded = [part for part in parts if not modules.has_record(part)]
+    fresh = {inner for part in loaded if files.is_from_config(part) for inner in part.modules()}
+    loaded = [part for part in loaded if part not in fresh]
     for state in (state for part in loaded for state in files.in_configs(part)):
-        ledger.load_state_dict(state)
+        take(state)
     for folder in dict.fromkeys([*folders, *filter(None, map(files.origin, loaded))]):
         if (folder / files.STATEMENT).is_file():
-            files.charge(ledger, files.read_record(folder)["ledger"], [folder, folder.parent])
+            saved = files.read_record(folder, checked=not aside)["ledger"]
+            for later in files.with_later(saved, [folder, folder.parent]):
+                take(later)
         # A run of our trainers, or its model/, which had no record up to version 0.3.0.
         elif stored := ledger_of(folder.parent if folder.name == "model" else folder):
-            ledger.load_state_dict(stored)
+            take(stored)

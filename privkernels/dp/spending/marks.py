@@ -42,6 +42,15 @@ def sample(tensor: object) -> Sample | None:
     return Sample(tuple(own.shape), casts.numpy())
 
 
+def checksum(tensor: Tensor) -> int | None:
+    """Of all its bits, and the same on any device. None where they cannot be read."""
+    own = None if nn.parameter.is_lazy(tensor) else local(tensor.detach())
+    if own is None or type(own) is not Tensor or own.is_meta or own.layout != torch.strided:
+        return None
+    bits = own.contiguous().view(-1).view(torch.uint8 if own.element_size() == 1 else torch.int16)
+    return int(sum(piece.sum() for piece in bits.split(2**24)))
+
+
 def _digest(values: np.ndarray) -> bytes:
     return hashlib.blake2b(values.tobytes(), digest_size=12).digest()
 

@@ -1,13 +1,14 @@
 """What was spent, on the modules themselves. Copies, pickles and wrappers keep it, and whenever the
 weights are handed out to be saved, the index learns of them."""
 
+import contextlib
 import copy
 import functools
 import json
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -20,6 +21,14 @@ FULL_SAVES = 100
 _SAVES: "weakref.WeakKeyDictionary[Accountant, int]" = weakref.WeakKeyDictionary()
 
 
+class _Beginning(NamedTuple):
+    """By which a module is known to be as it was before the run."""
+
+    ledger: Accountant  # what the run's had by then
+    checksums: dict[str, int | None]  # of its own parameters
+    holders: int  # how many of its parts had parameters, adapters apart
+
+
 @dataclass(eq=False)
 class _Record:
     """One module's, which is its hook before `state_dict()`. The ledger is the run's own, so it
@@ -30,7 +39,9 @@ class _Record:
     parameters: Mapping[str, Tensor | None]  # the module's own table
     start: dict[str, marks.Sample]
     trained: bool  # it holds trained parameters, at any depth
+    beginning: _Beginning | None
     is_copy: bool = False
+    reloaded: bool = False  # by load_state_dict
     just_noted: bool = False  # with a module around it
 
     def samples(self) -> Iterator[tuple[marks.Sample, marks.Sample]]:
@@ -80,19 +91,22 @@ class _Record:
 class _LoadHook:
     """Looks up the weights that are loaded into a module while its run is under way."""
 
-    def __init__(self, record: _Record, *, charges: bool) -> None:
-        self._record, self._charges = record, charges
+    def __init__(self, record: _Record, *, looks_up: bool, aside: bool = False) -> None:
+        self._record, self._looks_up, self._aside = record, looks_up, aside
 
     def __call__(self, state: Mapping[str, object], prefix: str, *_: object) -> None:
         record = self._record
         loaded = _samples({name: state.get(prefix + name) for name in record.start})
+        record.reloaded |= bool(loaded)
         if not record.trained:  # it is not this run that has moved them
             record.start |= loaded
-        if self._charges:
-            charge_saved(record.ledger, loaded.values())
+        if self._looks_up:
+            charge_saved(record.ledger, loaded.values(), aside=self._aside)
+            if not self._aside:
+                record.ledger.charge_aside()
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "_LoadHook":
-        return _LoadHook(copy.deepcopy(self._record, memo), charges=False)
+        return _LoadHook(copy.deepcopy(self._record, memo), looks_up=False)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return functools.partial, ("".format,)
@@ -115,22 +129,63 @@ def has_record(module: nn.Module) -> bool:
 def ledgers_of(module: nn.Module) -> tuple[Accountant, ...]:
     """Those that this module has behind it, without its parts'."""
     found = _hooks(module)[0].get(files.SPENT)
-    if not isinstance(found, functools.partial):
-        return found.ledgers() if found else ()
-    ledgers = []
-    for state in json.loads(found.args[0]):
-        ledgers.append(Accountant())
-        ledgers[-1].load_state_dict(state)
-    return tuple(ledgers)
+    if isinstance(found, functools.partial):
+        return tuple(map(Accountant.of, json.loads(found.args[0])))
+    if found and found.trained and not found.is_copy and _is_reset(module, found):
+        # A state that was loaded during the run may be about the weights that it began with.
+        return *found.earlier, found.beginning.ledger, *map(Accountant.of, found.ledger.loaded)
+    return found.ledgers() if found else ()
 
 
-def attach(ledger: Accountant, module: nn.Module, *, other_people: bool = False) -> None:
+def _is_reset(module: nn.Module, record: _Record) -> bool:
+    """Whether it was given back all the weights that the run began with. Adapters may have been
+    removed, but any other part that is gone may live on in another form, as when quantised."""
+    adapters, holders = _adapters(module), 0
+    for part in module.modules():
+        if (own := _record(part)) is None or own.ledger is not record.ledger:
+            continue
+        began = own.beginning and own.beginning.checksums
+        if began is None or None in began.values() or began != _checksums(part):
+            return False
+        moved = any(now.moved_from(start)[0].any() for now, start in own.samples())
+        if moved or (began and own.trained and not own.reloaded):
+            return False
+        holders += bool(began) and part not in adapters
+    return record.beginning is not None and holders == record.beginning.holders
+
+
+def _checksums(module: nn.Module) -> dict[str, int | None]:
+    return {name: marks.checksum(p) for name, p in module._parameters.items() if p is not None}
+
+
+def _adapters(module: nn.Module) -> set[nn.Module]:
+    """The parts that PEFT has put around base layers."""
+    layers = ((part, part._modules.get("base_layer")) for part in module.modules())
+    return {
+        inner
+        for layer, base in layers
+        if base is not None
+        for inner in {*layer.modules()} - {*base.modules()}
+    }
+
+
+def attach(
+    ledger: Accountant,
+    module: nn.Module,
+    *,
+    other_people: bool = False,
+    looks_up: bool = True,
+    resumed: bool = False,
+) -> None:
     """From now on the module's weights carry `ledger`, with whatever is charged to it later.
 
-    Call `look_up` first. Unless `other_people`, weights that are loaded later are looked up too.
+    Call `look_up` first. If it `looks_up`, so are weights that are loaded later. `resumed` says
+    that the weights may have taken steps which the ledger has yet to be charged with.
     """
     note(module)  # the steps of an earlier run, while it is still known where they started
     ledger.carriers[module] = _note_ends
+    before, adapters = copy.deepcopy(ledger), _adapters(module)
+    holders = {part for part in module.modules() if [*part.parameters(recurse=False)]} - adapters
     for part in module.modules():
         trained = any(p.requires_grad for p in part.parameters())
         record, start = _record(part), _samples(part._parameters)
@@ -140,10 +195,12 @@ def attach(ledger: Accountant, module: nn.Module, *, other_people: bool = False)
         else:
             # The ledger of a trained module has taken over what that had behind it.
             earlier = () if trained else ledgers_of(part)
-            record = _Record(ledger, earlier, part._parameters, start, trained)
+            count = len(holders.intersection(part.modules()))
+            beginning = None if resumed else _Beginning(before, _checksums(part), count)
+            record = _Record(ledger, earlier, part._parameters, start, trained, beginning)
         saving, loading = _hooks(part)
         saving[files.SPENT] = record
-        loading[files.SPENT] = _LoadHook(record, charges=not other_people)
+        loading[files.SPENT] = _LoadHook(record, looks_up=looks_up, aside=other_people)
 
 
 def _samples(tensors: Mapping[str, object]) -> dict[str, marks.Sample]:
@@ -198,18 +255,30 @@ def _digests_once_merged(module: nn.Module) -> set[bytes]:
         return set()
     if not all(type(p) is nn.Parameter for p in module.parameters()):
         return set()  # quantised or sharded
-    twin: Any = copy.deepcopy(module)
-    try:
-        twin.merge()
-    except (NotImplementedError, ValueError, RuntimeError):  # so nobody else can merge it either
-        return set()
-    return _digests(twin.base_layer)
+    found: set[bytes] = set()
+    # Rounding makes the sum depend on the dtypes that it is merged in, and on safe_merge.
+    for dtype in {next(base.parameters()).dtype, torch.float32, torch.bfloat16, torch.float16}:
+        ways = (torch.float32, False), (torch.float32, True), (dtype, False)
+        for adapter_dtype, safe in ways[-1:] if dtype == torch.float32 else ways:
+            twin: Any = copy.deepcopy(module)
+            twin.base_layer.to(dtype)
+            twin.to(adapter_dtype).base_layer.to(dtype)
+            # What cannot be merged here, nobody else can merge either.
+            with contextlib.suppress(NotImplementedError, ValueError, RuntimeError):
+                twin.merge(safe_merge=safe)
+                found |= _digests(twin.base_layer)
+    return found
 
 
-def charge_saved(ledger: Accountant, samples: Iterable[marks.Sample | None]) -> None:
-    """Charges what the index knows of these weights."""
+def charge_saved(
+    ledger: Accountant, samples: Iterable[marks.Sample | None], *, aside: bool = False
+) -> None:
+    """Charges what the index knows of these weights, or puts it `aside`."""
+    take = ledger.put_aside if aside else ledger.load_state_dict
     for save in index.find({digest for own in samples if own for digest in marks.to_find(own)}):
         known = len(ledger)
-        ledger.load_state_dict(save.ledger)
-        if save.journal and len(ledger) > known:  # or they came with a journal that is nearer
-            files.charge(ledger, save.ledger, [save.journal])
+        take(save.ledger)
+        # Steps that were known already came with a journal that is nearer.
+        if save.journal and (aside or len(ledger) > known):
+            for state in files.with_later(save.ledger, [save.journal]):
+                take(state)

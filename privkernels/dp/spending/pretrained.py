@@ -11,7 +11,7 @@ from torch import nn
 from ...runtime.ranks import Ranks
 from ..accounting import Accountant
 from . import files, publishing
-from .lookup import look_up
+from .lookup import look_here
 
 LATER = "Whatever was done to these weights after their private steps did not use the data."
 
@@ -36,7 +36,7 @@ class _Wrapper:
         self.__wrapped__ = getattr(type(model), self.METHOD).__get__(model)
 
     def _ledger(self) -> Accountant:
-        look_up(ledger := Accountant(self._settings.get("accountant", "pld")), self._model)
+        look_here(ledger := Accountant(self._settings.get("accountant", "pld")), self._model)
         return ledger
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "_Wrapper":
@@ -55,7 +55,13 @@ class _SavePretrained(_Wrapper):
     def __call__(self, save_directory: str | Path, *arguments: Any, **options: Any) -> Any:
         result = self.__wrapped__(save_directory, *arguments, **options)
         if Ranks.current().first and (ledger := self._ledger()).has_spent():
-            files.write_to_configs(Path(save_directory), ledger)
+            folder = Path(save_directory)
+            record = folder / files.STATEMENT
+            if record.exists() and files.read(record).get("sha256") is not None:
+                files.write_record(folder, ledger)  # in place of the overwritten weights'
+                publishing.add_to_card(folder)
+            else:
+                files.write_to_configs(folder, ledger)
         return result
 
 

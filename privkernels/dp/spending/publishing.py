@@ -46,11 +46,14 @@ def write_statement(
 def add_to_card(folder: Path) -> None:
     """The statement of the folder's weights, if they have one, in place of any earlier one."""
     card, record = folder / CARD, folder / files.STATEMENT
-    if not record.exists() or not (text := files.read(record).get("statement")):
+    if not record.exists():
         return
-    rest = card.read_text("utf-8") if card.exists() else ""
-    rest = re.sub(rf"^{HEADING}\n(?:[^#\n].*\n?|\n)*", "", rest, flags=re.MULTILINE).rstrip()
-    storage.write_atomically(card, f"{rest}\n\n{HEADING}\n\n{text}\n".lstrip().encode())
+    before = card.read_text("utf-8") if card.exists() else ""
+    rest = re.sub(rf"^{HEADING}\n(?:[^#\n].*\n?|\n)*", "", before, flags=re.MULTILINE)
+    if text := files.read(record).get("statement"):
+        rest = f"{rest.rstrip()}\n\n{HEADING}\n\n{text}\n".lstrip()
+    if rest != before:
+        storage.write_atomically(card, rest.encode())
 
 
 def hide_paths(folder: Path, model: nn.Module, names: tuple[str, ...] = PUSHED) -> None:

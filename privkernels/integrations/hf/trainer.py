@@ -79,28 +79,15 @@ class PrivateTrainer(_Base):
         self._check_apart(options.get("eval_dataset"))
         self._trained: Any = None
         self._saved: Any = None  # the ledger of the checkpoint that it goes on from
-        for folder in filter(None, map(files.origin, self.model.modules())):
-            if not privacy.other_people and (folder / files.STATEMENT).exists():
-                self._check_unit(folder)
         self._look_up()
 
     def _look_up(self) -> None:
         ledger = self.privacy_engine.accountant
-        ledger.protect("person" if self.privacy.unit else "row")
+        ledger.protect("person" if self.privacy.unit else "row", self.privacy.unit)
         # DPO learns from its reference's answers too.
         for model in (self.model, getattr(self, "ref_model", None)):
             if model is not None:
                 spending.look_up(ledger, model, other_people=self.privacy.other_people)
-
-    def _check_unit(self, folder: Path) -> None:
-        """A ledger tells rows from people, but not patients from households."""
-        unit = self.privacy.unit or "row"
-        if (before := files.read(folder / files.STATEMENT).get("unit", unit)) != unit:
-            raise PrivacyError(
-                f"{folder} protects each {before}: keep that unit, or if it was trained on other "
-                "people, load it and pass other_people=True",
-                section="budget",
-            )
 
     def _checksums(self) -> dict[Any, float]:
         trained = ((name, p) for name, p in self.model.named_parameters() if p.requires_grad)
@@ -142,7 +129,6 @@ class PrivateTrainer(_Base):
             raise ValueError(f"{output} has no checkpoint to resume from")
         if checkpoint:
             folder = Path(checkpoint)
-            self._check_unit(folder)
             self._saved = files.read_record(folder)["ledger"]
             journals = folder.parent, output
             files.charge(self.privacy_engine.accountant, self._saved, journals)
