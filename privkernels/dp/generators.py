@@ -46,24 +46,30 @@ def _fresh_state() -> np.ndarray:
     return torch.Generator("cpu").manual_seed(seed).get_state().numpy().view(np.uint64)
 
 
-def _twister(stream: NoiseStream) -> Tensor:
-    """A whole state for torch's CPU generator, since its seed keeps only 32 bits."""
+def _words(stream: NoiseStream, generators: int) -> np.ndarray:
+    """A Mersenne Twister's whole state for each, in one draw."""
+    words = stream._words(generators * TWISTER_WORDS // 2).view(np.uint32)
+    return words.reshape(generators, TWISTER_WORDS)
+
+
+def _twister(words: np.ndarray) -> Tensor:
+    """For torch's CPU generator, whose seed keeps only 32 bits."""
     state = _fresh_state().copy()
-    state[3 : 3 + TWISTER_WORDS] = stream._words(TWISTER_WORDS) >> np.uint64(32)
+    state[3 : 3 + TWISTER_WORDS] = words
     return torch.from_numpy(state.view(np.uint8))
 
 
 def secret_generator(stream: NoiseStream) -> torch.Generator:
-    return torch.Generator("cpu").set_state(_twister(stream))
+    return torch.Generator("cpu").set_state(_twister(_words(stream, 1)[0]))
 
 
 class _Torch:
-    def __init__(self, generator: torch.Generator, stream: NoiseStream) -> None:
+    def __init__(self, generator: torch.Generator, words: np.ndarray) -> None:
         self._generator, self._own = generator, generator.get_state()
         if generator.device.type == "cpu":
-            self._secret = _twister(stream)
+            self._secret = _twister(words)
         else:
-            seed = int(stream._words(1)[0])
+            seed = int(words.view(np.uint64)[0])
             self._secret = torch.Generator(generator.device).manual_seed(seed).get_state()
         generator.set_state(self._secret)
         self._seed = generator.initial_seed()
@@ -79,12 +85,11 @@ class _Torch:
 
 
 class _Python:
-    def __init__(self, generator: Any, stream: NoiseStream) -> None:
+    def __init__(self, generator: Any, words: np.ndarray) -> None:
         """`generator` may be the module `random` itself."""
         self._generator, self._own = generator, generator.getstate()
-        self._seed = int.from_bytes(stream._words(4).tobytes())
-        generator.seed(self._seed)
-        self._secret = generator.getstate()
+        self._secret = self._own[0], (*words.tolist(), TWISTER_WORDS), None
+        generator.setstate(self._secret)
 
     def drawn(self) -> bool:
         return self._generator.getstate() != self._secret
@@ -94,7 +99,8 @@ class _Python:
         words = self._generator.getstate()[1][:4]
         if words == self._secret[1][:4]:
             return False
-        twin = random.Random(self._seed)
+        twin = random.Random(0)
+        twin.setstate(self._secret)
         for _ in range(LONGEST_SEARCH):
             twin.getrandbits(32 * TWISTER_WORDS)
             if twin.getstate()[1][:4] == words:
@@ -110,9 +116,9 @@ class _GlobalNumPy:
 
     _spare: ClassVar[list[np.random.MT19937]] = []
 
-    def __init__(self, stream: NoiseStream) -> None:
+    def __init__(self, words: np.ndarray) -> None:
         self._bits = self._spare.pop() if self._spare else np.random.MT19937(0)
-        self._words = stream._words(TWISTER_WORDS // 2).view(np.uint32)
+        self._words = words
         state: Any = {"key": self._words.tolist(), "pos": TWISTER_WORDS}
         self._bits.state = {"bit_generator": "MT19937", "state": state}
         self._own = _legacy.get_bit_generator()
@@ -133,10 +139,10 @@ class _GlobalNumPy:
 class _NumPy:
     """One that an object holds. It keeps no trace of a new seed."""
 
-    def __init__(self, generator: Any, stream: NoiseStream) -> None:
+    def __init__(self, generator: Any, words: np.ndarray) -> None:
         self._bits = getattr(generator, "_bit_generator", generator)
         self._own = self._bits.state
-        self._bits.state = self._secret = type(self._bits)(stream._words(4)).state
+        self._bits.state = self._secret = type(self._bits)(words[:8]).state
 
     def drawn(self) -> bool:
         return not all(map(np.array_equal, leaves(self._bits.state), leaves(self._secret)))
@@ -148,20 +154,24 @@ class _NumPy:
         self._bits.state = self._own
 
 
-def key_generators(stream: NoiseStream, held: Sequence[Generator] = ()) -> list[_Keyed]:
-    """Gives new, secret states to the global generators and to the `held` ones. Each state is a
-    draw of ChaCha20, so one that leaks says nothing of the key or of the other states."""
+def key_generators(
+    stream: NoiseStream, held: Sequence[Generator] = (), *, torch_only: bool = False
+) -> list[_Keyed]:
+    """Gives new, secret states to the global generators and to the `held` ones. The states are
+    ChaCha20's output, so one that leaks says nothing of the key or of the others."""
     gpus = torch.cuda.default_generators if torch.cuda.is_initialized() else ()
-    keyed: list[_Keyed] = [_Torch(own, stream) for own in (torch.default_generator, *gpus)]
-    keyed += [_Python(random, stream), _GlobalNumPy(stream)]
-    for own in held:
-        if isinstance(own, random.Random):
-            keyed.append(_Python(own, stream))
-        elif isinstance(own, np.random.RandomState | np.random.BitGenerator):
-            keyed.append(_NumPy(own, stream))
-        else:
-            keyed.append(_Torch(own, stream))
-    return keyed
+    everything = [torch.default_generator, *gpus, *(() if torch_only else (random, _legacy)), *held]
+    return [*map(_keyed, everything, _words(stream, len(everything)))]
+
+
+def _keyed(generator: Any, words: np.ndarray) -> _Keyed:
+    if generator is _legacy:
+        return _GlobalNumPy(words)
+    if generator is random or isinstance(generator, random.Random):
+        return _Python(generator, words)
+    if isinstance(generator, np.random.RandomState | np.random.BitGenerator):
+        return _NumPy(generator, words)
+    return _Torch(generator, words)
 
 
 class SecretGenerators:
@@ -170,8 +180,10 @@ class SecretGenerators:
     `held` are generators beside the global ones.
     """
 
-    def __init__(self, stream: NoiseStream, held: Sequence[Generator] = ()) -> None:
-        self.stream, self._held = stream, held
+    def __init__(
+        self, stream: NoiseStream, held: Sequence[Generator] = (), *, torch_only: bool = False
+    ) -> None:
+        self.stream, self._held, self._torch_only = stream, held, torch_only
         self._keyed: list[_Keyed] = []
 
     def __enter__(self) -> "SecretGenerators":
@@ -179,7 +191,7 @@ class SecretGenerators:
             refuse_capture()
         else:
             LOCK.acquire()
-            self._keyed = key_generators(self.stream, self._held)
+            self._keyed = key_generators(self.stream, self._held, torch_only=self._torch_only)
         return self
 
     def drawn(self) -> bool:
@@ -259,11 +271,11 @@ class Lease:
                 lease._reseeded |= bool(reseeded)
 
 
-def reseeded(where: str) -> PrivacyError:
+def reseeded() -> PrivacyError:
     return PrivacyError(
-        f"{where} seeds a global random generator while a private batch is in use. Whoever knows "
-        "the random numbers can see how one record shifts the others along the batch. Set seeds "
-        "before the loop; to repeat a run in a test, pass noise_generator.",
+        "the loop or the model seeds a global random generator while a private batch is in use. "
+        "Whoever knows the random numbers can see how one record shifts the others along the "
+        "batch. Set seeds before the loop; to repeat a run in a test, pass noise_generator.",
         section="batches",
     )
 

@@ -15,6 +15,7 @@ from .generators import SecretGenerators, reseeded
 from .grads import GradGuard
 from .hooks import OwnHook, UserHooks
 from .loop.backward import Loop
+from .loop.nodes import Tape
 from .loop.settings import Schedules
 from .loop.state import holds_data
 from .loop.tape import Tracked
@@ -177,7 +178,7 @@ class PrivateModel:
                 self.survey()
                 self.schedules.evaluated |= not self.module.training
                 node = self.loop.begin(stand_in, stand_in.path, call)
-                with self._secret(randomness):
+                with self._secret(randomness, node.tape):
                     forward, result = self._forward(stand_in, call)
                 self.loop.end(node, forward, tensors(call), reachable_tensors(result))
                 return result
@@ -196,14 +197,15 @@ class PrivateModel:
         return torch._C._DisableAutocast() if full else contextlib.nullcontext()
 
     @contextlib.contextmanager
-    def _secret(self, randomness: SecretGenerators | None) -> Iterator[None]:
+    def _secret(self, randomness: SecretGenerators | None, tape: Tape) -> Iterator[None]:
         if randomness is None:
             yield
             return
-        with SecretGenerators(randomness.stream) as generators:
+        leased = tape.lease is not None and tape.lease.active  # so the others are secret already
+        with SecretGenerators(randomness.stream, torch_only=leased) as generators:
             yield
             if generators.reseeded():
-                raise reseeded("the model")
+                raise reseeded()
 
     def _forward(self, stand_in: StandIn, call: Any) -> tuple[Pass, Any]:
         boxed = stand_in.planner.box(call)

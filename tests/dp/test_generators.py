@@ -73,7 +73,7 @@ def test_a_seed_inside_the_loop_is_refused(seed, where):
         return x
 
     model = Net(lambda m, x: m.n(seeded(x, "model")), n=mlp())
-    with pytest.raises(pk.PrivacyError, match=f"the {where} seeds"):
+    with pytest.raises(pk.PrivacyError, match="seeds a global"):
         Case(lambda m, x, y: classify(m, seeded(x, "loop"), y), lambda: model).run()
 
 

@@ -131,7 +131,7 @@ class Loop:
                 return sink.distrust(shared.outside(outside[0])) if reached else None
         origin = trace.origin(sink.sampler.identify, sink.sampler.views)
         if trace.tape.lease and trace.tape.lease.reseeded():
-            raise reseeded("the loop")
+            raise reseeded()
         sink.admit(origin)
         if reason := escape(trace):
             sink.unchecked("exported", reason)
