@@ -55,6 +55,8 @@ class PrivateStep:
         micro_batch_size: int | None = None,
     ) -> None:
         if not hasattr(optimizer, "signal_skip_step"):
+            optimizer = getattr(optimizer, "optimizer", optimizer)  # Accelerate's, around ours
+        if not hasattr(optimizer, "signal_skip_step"):
             raise TypeError("optimizer must be the one that make_private returned")
         if not callable(losses):
             raise TypeError(f"losses must be a function of a batch, not {type(losses).__name__}")

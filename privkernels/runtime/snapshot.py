@@ -70,6 +70,19 @@ def _contents(container: Container) -> list[Any]:
     return [*container, *container.values()] if isinstance(container, dict) else [*container]
 
 
+class Contents:
+    """What these containers hold now."""
+
+    def __init__(self, containers: Iterable[Container]) -> None:
+        self._held = [(container, _contents(container)) for container in containers]
+
+    def restore(self) -> None:
+        for container, contents in self._held:
+            now = _contents(container) if container else ()
+            if len(now) != len(contents) or any(map(operator.is_not, now, contents)):
+                _refill(container, contents)
+
+
 def _refill(container: Container, contents: list[Any]) -> None:
     container.clear()
     if isinstance(container, dict):
@@ -123,7 +136,7 @@ class Snapshot:
         self._module, found = module, _reachable(module.modules())
         names = {id(p): name for name, p in module.named_parameters()}
         tensors = [each for each in found if isinstance(each, Tensor) and _has_values(each)]
-        self._containers = [(c, _contents(c)) for c in found if not isinstance(c, Tensor)]
+        self._containers = Contents(each for each in found if not isinstance(each, Tensor))
         self._buffers = {id(each): _Copy(each) for each in tensors if id(each) not in names}
         self._parameters: dict[int, _Copy | _Sums] = {}
         room = MOST_COPIED
@@ -141,10 +154,7 @@ class Snapshot:
     @torch.no_grad()
     def restore_buffers(self) -> None:
         """And the attributes. It is quick enough to follow every batch."""
-        for container, contents in self._containers:
-            now = _contents(container)
-            if len(now) != len(contents) or any(map(operator.is_not, now, contents)):
-                _refill(container, contents)
+        self._containers.restore()
         for copy in self._buffers.values():
             copy.restore()
 

@@ -52,7 +52,7 @@ ADAPTIVE = {
     "clipping": "adaptive", "unclipped_num_std": 2.0, "target_unclipped_quantile": 0.5,
     "clipbound_learning_rate": 0.2, "min_clipbound": 0.01, "max_clipbound": 10,
 }  # fmt: skip
-ENGINES = ["plain", "ddp", "fsdp", "adaptive", "ddp units", "fsdp units"]
+ENGINES = ["ddp step", "fsdp step", "plain", "ddp", "fsdp", "adaptive", "ddp units", "fsdp units"]
 
 
 def train(name, out, **changes):
@@ -117,7 +117,16 @@ def engine(name):
             data_loader=loader, max_physical_batch_size=4 if people else 1, optimizer=optimizer
         ) as pieces,
     ):
-        for x, y in (batch for _ in range(3 if people else 1) for batch in pieces):
+        step = pk.PrivateStep(
+            optimizer,
+            lambda batch: F.cross_entropy(module(batch[0]), batch[1], reduction="none"),
+            1,
+        )
+        for x, y in loader if "step" in name else ():
+            step((x, y))
+            sizes.append(len(x))
+        epochs = 0 if "step" in name else 3 if people else 1
+        for x, y in (batch for _ in range(epochs) for batch in pieces):
             optimizer.zero_grad()
             second = module(6 - x).square().mean() if people else 0
             (F.cross_entropy(module(x), y) + second).backward()

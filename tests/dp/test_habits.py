@@ -393,6 +393,18 @@ def test_a_call_without_gradients_writes_no_data():
     assert not norm.running_mean.any()
 
 
+@pytest.mark.filterwarnings("ignore")
+def test_observers_of_ranges_are_refused_and_left_empty():
+    quantization = pytest.importorskip("torch.ao.quantization")
+    model = nn.Sequential(quantization.QuantStub(), nn.Linear(6, 3))
+    model.qconfig = quantization.get_default_qat_qconfig("x86")
+    model = quantization.prepare_qat(model)
+    before = copy.deepcopy(model.state_dict())
+    with pytest.raises(pk.PrivacyError):
+        epoch(*make_private(model, table()))
+    torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)
+
+
 def remembering(m, x):
     m.inputs, m.hidden = x, m.n[0](x).detach()
     return m.n(x)

@@ -86,6 +86,21 @@ def test_a_persons_rows_stay_together():
     assert relative_error(run(made, each, 3)[0], clipped(rows.view(8, 3, -1).mean(1), 1)) < 2e-5
 
 
+@pytest.mark.parametrize("route", ["accelerate", "views", "fixed size", "pieces"])
+def test_with_the_engines_other_options(route):
+    model, records = mlp(), table()
+    expected = clipped(record_gradients(model, lambda *given: each(*given).mean(), records), 1)
+    options = {"views": {"augmentation_multiplicity": 2}, "fixed size": {"poisson_sampling": False}}
+    model, optimizer, loader = made = make_private(model, records, **options.get(route, {}))
+    if route == "accelerate":
+        made = pytest.importorskip("accelerate").Accelerator(cpu=True).prepare(*made)
+        made[1].expected_batch_size = 24  # for the helper
+    if route == "pieces":
+        parts = {"data_loader": loader, "max_physical_batch_size": 10, "optimizer": optimizer}
+        made = model, optimizer, pk.BatchMemoryManager(**parts).__enter__()
+    assert relative_error(run(made, each, 4)[0], expected) < 2e-5
+
+
 def remembering():
     centre = [0]
 

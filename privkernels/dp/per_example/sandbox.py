@@ -3,7 +3,6 @@
 import contextlib
 import inspect
 import itertools
-import operator
 import random
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -12,6 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from ...runtime.snapshot import Container, Contents
 from .arithmetic import true_float32
 from .layout import Layout, Slot
 from .trees import tensors, with_tensors
@@ -97,9 +97,6 @@ def _varied(row: Tensor, batch: Tensor, generator: torch.Generator) -> Tensor:
     return (min(low, high - 1 if high else 0) + share * max(2, high - low + 1)).to(row.dtype)
 
 
-Container = dict[Any, Any] | list[Any] | set[Any]
-
-
 def _containers(module: nn.Module) -> Iterator[Container]:
     """What a forward pass may add to: attributes, hook tables, and what the hooks collect in."""
     # FSDP swaps the parameters, and its hooks keep its state.
@@ -123,16 +120,12 @@ def _containers(module: nn.Module) -> Iterator[Container]:
                 yield from (inner for inner in value.values() if isinstance(inner, list))
 
 
-def _contents(container: Container) -> list[Any]:
-    return [*container, *container.values()] if isinstance(container, dict) else [*container]
-
-
 class Sandbox:
     def __init__(self, module: nn.Module) -> None:
         self._module = module
         self._attributes = [(name, m, dict(vars(m))) for name, m in module.named_modules()]
         found = {id(c): c for _, m, _ in self._attributes for c in _containers(m)}
-        self._containers = [(c, _contents(c)) for c in found.values()]
+        self._containers = Contents(found.values())
         self._buffers = [(buffer, buffer.clone()) for buffer in module.buffers()]
         self._devices = list({p.device for p in module.parameters() if p.is_cuda})
         self.was_random = False
@@ -161,9 +154,9 @@ class Sandbox:
             random.setstate(python_state)
             np.random.set_state(numpy_state)
             with torch.no_grad(), torch._C.DisableTorchFunction():
-                self.restore()
+                self._restore()
 
-    def restore(self) -> None:
+    def _restore(self) -> None:
         before = {id(buffer): saved for buffer, saved in self._buffers}
         self.changed_buffers = {
             name: buffer.clone()
@@ -172,27 +165,12 @@ class Sandbox:
         }
         for buffer, saved in self._buffers if self.changed_buffers else ():
             if not same(buffer, saved):
-                buffer.copy_(saved)
+                (buffer if buffer.shape == saved.shape else buffer.resize_as_(saved)).copy_(saved)
         for path, module, attributes in self._attributes:
             for name, value in vars(module).items():
                 if value is not attributes.get(name) and tensors(value):
                     self.changed_attributes.add(f"{path}.{name}".lstrip("."))
-        for container, contents in self._containers:
-            now = _contents(container) if container else ()
-            if len(now) != len(contents) or any(map(operator.is_not, now, contents)):
-                _refill(container, contents)
-
-
-def _refill(container: Container, contents: list[Any]) -> None:
-    container.clear()
-    if isinstance(container, dict):
-        half = len(contents) // 2
-        for key, value in zip(contents[:half], contents[half:], strict=True):
-            container[key] = value
-    elif isinstance(container, list):
-        container.extend(contents)
-    else:
-        container.update(contents)
+        self._containers.restore()
 
 
 def same(a: Tensor, b: Tensor) -> bool:
