@@ -63,6 +63,7 @@ def _store(dataset: Any) -> Any:
         value
         for value in (dataset.tensors if isinstance(dataset, TensorDataset) else own.values())
         if isinstance(value, torch.Tensor | np.ndarray) and value.ndim > 1
+        if getattr(value, "layout", torch.strided) == torch.strided
     ]
     arrays.sort(key=lambda array: -math.prod(array.shape))
     for kept in (own.get("data"), own.get("samples"), *arrays):  # torchvision's names come first
@@ -106,26 +107,25 @@ def _from(store: Hashable) -> int:
 
 def _has_copies(training: Any, held: Any) -> bool:
     """As they are stored, or else as they are read, where the two store them in different forms."""
-    stored = [_reader(dataset, stored=True) for dataset in (training, held)]
-    if _many_equal(training, held, *stored):
+    most, base = MOST_READ, _base(training)
+    if _is_arrow(base) or isinstance(base, list | TensorDataset) or _store(base) is not None:
+        # Enough to meet a small sample of it.
+        most = min(MOST_SCANNED, max(most, 4 * FEWEST_COPIES * len(training) // len(held)))
+    if _many_equal(training, held, most, stored=True):
         return True
-    if type(_base(training)) is type(_base(held)):
-        return False
-    return _many_equal(training, held, *(_reader(own, stored=False) for own in (training, held)))
+    alike = type(base) is type(_base(held))
+    return not alike and _many_equal(training, held, MOST_READ, stored=False)
 
 
-def _many_equal(training: Any, held: Any, read_own: Reader, read_held: Reader) -> bool:
+def _many_equal(training: Any, held: Any, most: int, *, stored: bool) -> bool:
     """Whether more records are equal than a fresh sample of the same people would make so."""
+    read_own, read_held = _reader(training, stored=stored), _reader(held, stored=stored)
     first = read_own(0), read_held(0)
     fields = None
     if all(isinstance(record, Mapping) for record in first):
         fields = sorted(first[0].keys() & first[1].keys(), key=str)
     if _digest(first[0], fields) != _digest(read_own(0), fields):
         return False  # they are augmented as they are read, so no two are equal
-    most, base = MOST_READ, _base(training)
-    if _is_arrow(base) or isinstance(base, list | TensorDataset) or _store(base) is not None:
-        # Enough to meet a small sample of it.
-        most = min(MOST_SCANNED, max(most, 4 * FEWEST_COPIES * len(training) // len(held)))
     own = Counter(_digest(read_own(row), fields) for row in _rows_to_read(training, most))
     other = Counter(_digest(read_held(row), fields) for row in _rows_to_read(held, MOST_READ))
     if len(training) == len(held) and own == other and len(own) > 1:

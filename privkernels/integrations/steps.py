@@ -16,6 +16,7 @@ from torch.utils.data import DataLoader, IterableDataset
 from ..dp import PrivacyEngine, PrivacyError, accounting, composition, planning, spending
 from ..dp.correlation import Plan
 from ..dp.loader import PrivateLoader, options_of, own_iteration, refuse_seeded
+from ..dp.optimizer import refuse_settings_from_data
 from ..dp.sampling import PoissonSampler, Units
 from ..dp.spending.pretrained import wrap_saving
 from ..dp.stand_in import to_standard_module
@@ -190,6 +191,7 @@ class PrivateSteps:
     def end_micro_batch(self, optimizer: Optimizer) -> bool:
         """After its backward pass. True if it was a draw's last, and `p.grad` is ready for the
         trainer's `optimizer`."""
+        refuse_settings_from_data(optimizer.param_groups)  # before it is taken for a schedule
         self._optimizer.param_groups = optimizer.param_groups  # so that the engine checks those
         last = not self._optimizer._skips[0]
         self._optimizer.step()
