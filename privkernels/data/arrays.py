@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from . import people, spill
+from . import spill, wording
 from .labels import Labels
 from .lazy import Lazy
 from .source import Arrays, Sources
@@ -145,7 +145,7 @@ def npz(path: Path, labelled: bool, unit: str | None) -> Sources:
             wanted = {
                 f"{name}{part}" for name in ("x", "y", unit) for part in ("", "_train", "_test")
             }
-            others = [name for name in members if people.may_name_people(_stem(name))]
+            others = [name for name in members if wording.may_name_people(_stem(name))]
             arrays = {name: _array(archive, members[name]) for name in wanted & members.keys()}
             for name in others:
                 with contextlib.suppress(ValueError):  # pickled

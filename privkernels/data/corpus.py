@@ -20,10 +20,6 @@ from .tables.table import check_header, typed
 Encode = Callable[[chats.Record], Any]
 
 
-def _is_kept(key: object, wanted: Sequence[str]) -> bool:
-    return (name := normal(key)) in wanted or people.may_name_people(name)
-
-
 @dataclass
 class Framed:
     """Records that are told apart but not yet read, each with its wanted fields."""
@@ -36,7 +32,8 @@ class Framed:
     first_rows: list[headers.Row] = field(default_factory=list)  # from the header on
 
     def add(self, place: str, row: int, record: Mapping[Any, Any], wanted: Sequence[str]) -> None:
-        self.fields.append({normal(k): v for k, v in record.items() if _is_kept(k, wanted)})
+        own = {name: value for key, value in record.items() if (name := normal(key)) in wanted}
+        self.fields.append(people.short_fields(record) | own)
         self.places.append((place, row))
 
     def rename(self, old: str, new: str) -> None:
@@ -60,8 +57,12 @@ def _file(path: Path, where: Path, wanted: list[str], manifest: Manifest, strict
     found = Framed(str(path), [*table.spellings], malformed=table.malformed)
     found.first_rows = headers.sample(table)
     # Not by Table.column, which would flatten a Parquet file's lists of messages.
-    arrays: dict[str, Any] = {k: v for k, v in table.columns.items() if _is_kept(k, wanted)}
-    columns = {name: array.to_pylist() for name, array in arrays.items()}
+    arrays: dict[str, Any] = table.columns
+    columns = {
+        name: array.to_pylist()
+        for name, array in arrays.items()
+        if name in wanted or not any(bulky in str(array.type) for bulky in ("list<", "binary"))
+    }
     for i, row in enumerate(table.rows.tolist()):
         found.add(table.place(i), row, {name: cells[i] for name, cells in columns.items()}, wanted)
     return found
@@ -162,7 +163,7 @@ class Corpus(Source):
                 own <= set(header) for own in ([{only}] if only else [{"messages"}, {"text"}, pair])
             ):
                 raise ValueError(_lacks(framed.where, listed))
-            if unit and unit not in header and options.training:
+            if unit and not {unit, unit.partition(".")[0]} & {*header} and options.training:
                 raise ValueError(
                     f"{framed.where} has no column {unit!r}, which --unit names ({listed})"
                 )
@@ -174,8 +175,7 @@ class Corpus(Source):
                 encoded[i] = encode(chats.parse({"text": fields.get(only)} if only else fields))
             except ValueError as error:
                 causes[i] = str(error)
-        id_columns = people.id_columns(framed.fields)
-        id_columns.pop(only, None)
+        id_columns = people.id_columns(framed.fields, but=[only, *chats.FIELDS])
         if options.training and options.strict and not unit:
             people.refuse_undecided(framed.where, people.undecided(id_columns, manifest.columns))
         ids = [fields.get(unit) for fields in framed.fields]

@@ -1,5 +1,6 @@
 """Image folders: CLASS/image, or train/CLASS/image beside test/CLASS/image."""
 
+import dataclasses
 import re
 import sys
 from collections.abc import Iterable
@@ -7,10 +8,12 @@ from pathlib import Path
 
 import numpy as np
 
-from . import pictures, spill
+from . import pictures, spill, wording
 from .arrays import from_arrays
 from .examples import Problem, check_framing
+from .ids import as_cells
 from .source import Arrays, Sources
+from .tables.cells import normal
 
 PARTS = ("train(?:ing)?", "test(?:ing)?", "val(?:id(?:ation)?)?|dev|eval(?:uation)?")
 
@@ -70,23 +73,40 @@ def _unwrapped(folder: Path) -> Path:
     return folder
 
 
-def _classes(folder: Path, size: int, labelled: bool) -> Arrays:
+def _whose(image: Path) -> str:
+    """By a code such as patient_17 below its class, or else by its folder there."""
+    label, *below = (part.lower() for part in image.parts)
+    found = re.search(rf"(?<![a-z]){wording.PERSONS_CODE}", "/".join(below))
+    if found and found[1] not in label:  # person_17.png in the class person is only numbered
+        return found[0]
+    return below[0] if len(below) > 1 else ""
+
+
+def _classes(folder: Path, size: int, labelled: bool, unit: str | None) -> Arrays:
     folder = _unwrapped(folder) if labelled else folder
     images = image_files(folder, "*/**/*" if labelled else "**/*")
     if not images:
         raise ValueError(
             f"{folder} holds no table, no IDX files, no CIFAR files and no CLASS/image files"
         )
-    return from_files(folder, images, size, labelled)
+    source = from_files(folder, images, size, labelled)
+    owners = [_whose(Path(file)) for file in source.files or ()]
+    if not labelled or not any(owners):
+        return source
+    ids = as_cells(owners)
+    return dataclasses.replace(
+        source, id_columns={"path": ids}, ids=ids if normal(unit) == "path" else None
+    )
 
 
-def read(folder: Path, size: int, labelled: bool) -> Sources:
+def read(folder: Path, size: int, labelled: bool, unit: str | None = None) -> Sources:
     """Every image becomes RGB and `size` square: a size taken from the data would leak."""
     train, test = parts(subfolders(_unwrapped(folder)))
     only_parts = test and len(subfolders(_unwrapped(folder))) <= len(PARTS)
     if labelled and only_parts and len(train) == 1 and not subfolders(train[0]):
         raise ValueError(f"{train[0]} has no classes: sort its images into {train[0].name}/CLASS/")
     if len(train) != 1 or not subfolders(train[0]):  # which may be a class, of trains
-        return _classes(folder, size, labelled), None
+        return _classes(folder, size, labelled, unit), None
     test = [part for part in test if not labelled or subfolders(part)]
-    return _classes(train[0], size, labelled), _classes(test[0], size, labelled) if test else None
+    held = _classes(test[0], size, labelled, None) if test else None
+    return _classes(train[0], size, labelled, unit), held

@@ -2,13 +2,24 @@
 they would be protected less than ε says. Only a refusal comes of this, so it may look exactly."""
 
 import math
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
+from . import spill
 from .examples import Examples
+from .lazy import scrambled
 
 STRAYS = 0.01  # the share of equal records that public benchmarks have on both sides
 MOST_COPIES = 0.05  # as a share of the training records
+GRIDS = (
+    1e-5,
+    1e-4,
+    1e-3,
+    0.01,
+    0.1,
+)  # in standard deviations, to compare numbers that were rounded
+MOST_BLOCKS = 32  # of neighbouring columns
 NOT_APART = (
     "Scores on test data are exact, so they would give those {} away. Leave out --test-data, and "
     "the run holds out a share with noised scores, or give test data of other people"
@@ -67,19 +78,85 @@ def refuse_shared_records(train: np.ndarray, test: np.ndarray, *, images: bool) 
         )
 
 
+def _rows(examples: Examples) -> Iterator[np.ndarray]:
+    """Inputs and labels side by side, a chunk at a time."""
+    for part in spill.chunks(examples.x):
+        x, y = np.asarray(examples.x[part]), examples.y[part]
+        yield np.hstack([x.reshape(len(x), -1), y.reshape(len(y), -1)], dtype=np.float32)
+
+
+def _words(rows: np.ndarray) -> np.ndarray:
+    """For each cell, from its value and its column, so that sums of them are digests."""
+    columns = np.arange(1, rows.shape[1] + 1, dtype=np.uint64) << np.uint64(32)
+    return scrambled(columns | np.ascontiguousarray(rows, np.float32).view(np.uint32))
+
+
+def refuse_rounded_records(kept: Sequence[Examples], test: Examples) -> None:
+    """Test records that are training records but for their last digits. They fall into a training
+    record's cell of a fine grid far more often than the training records do into each other's."""
+    parts = [*kept, test]
+    if any(part.kind != "vector" or getattr(part.x, "random", False) for part in parts):
+        return
+    if test.x.shape[1:] != kept[0].x.shape[1:]:
+        return  # which is refused later, in better words
+    spread = next(_rows(kept[0])).std(0)
+    varied = spread > 0
+
+    def cells(rows: np.ndarray) -> np.ndarray:
+        scaled = rows[:, varied] / spread[varied]
+        return np.stack([_words(np.rint(scaled / step) + 0.0).sum(1) for step in GRIDS])
+
+    *ours, theirs = (np.hstack([*map(cells, _rows(part))]) for part in parts)
+    for train, held in zip(np.hstack(ours), theirs, strict=True):
+        distinct, counts = np.unique(train, return_counts=True)
+        shared = np.count_nonzero(np.isin(np.unique(held), distinct))
+        chance = counts[counts > 1].sum() / len(train)
+        if shared > 5 + len(held) * (5 * STRAYS + 20 * chance):
+            raise ValueError(
+                f"at least {shared} of the {len(held)} test records are in the training data too, "
+                f"but for rounding. {NOT_APART.format('records')}"
+            )
+
+
+def _equal_by_chance(distinct: Examples, counts: np.ndarray) -> Iterator[float]:
+    """Estimates of how many records equal another by chance. Each cuts the columns in two, and
+    takes the sides to be independent: the records that share just one side of a row then tell how
+    many should share both. No row's own copies count for it."""
+    first = next(_rows(distinct))
+    varied = np.flatnonzero((first != first[0]).any(0))
+    starts = np.r_[0, varied[:: 1 + len(varied) // MOST_BLOCKS][1:]]
+    blocks = np.vstack([np.add.reduceat(_words(rows), starts, axis=1) for rows in _rows(distinct)])
+    whole, total = blocks.sum(1), counts.sum()
+
+    def others(side: np.ndarray) -> np.ndarray:
+        codes = np.unique(side, return_inverse=True)[1]
+        return np.bincount(codes, counts)[codes] - counts
+
+    for width in (1, 2, 4, 8, 16):
+        for start in range(0, len(starts), max(1, width // 2)):
+            inside = blocks[:, start : start + width].sum(1)
+            one, other = others(inside), others(whole - inside)
+            expected = one * other / np.maximum(1, total - counts - one - other)
+            yield counts @ -np.expm1(-expected)
+
+
 def refuse_copies(examples: Examples) -> None:
-    """Rows that are equal by chance have many neighbours that are half equal. If the repeated rows
-    have none, they were copied, as oversampling does. Texts repeat for other reasons."""
+    """Rows that are equal by chance have many neighbours that are partly equal. If repeated rows
+    have too few, they were copied, as oversampling does. Texts repeat for other reasons."""
     if examples.kind == "text":
         return
     _, firsts, counts = np.unique(examples.digests(), return_index=True, return_counts=True)
-    repeated, copies = np.sort(firsts[counts > 1]), len(examples) - len(firsts)
-    if len(repeated) < 30 or copies <= MOST_COPIES * len(examples):
+    repeated, copies = counts[counts > 1], len(examples) - len(firsts)
+    if len(repeated) < 10 or copies <= MOST_COPIES * len(examples):
         return
-    rows = np.asarray(examples.x[repeated[:500]]).reshape(min(500, len(repeated)), -1)
-    rows = rows[:, (rows != rows[0]).any(0)]
-    halves = np.array_split(rows, 2, axis=1)
-    if rows.shape[1] > 3 and all(len({*map(bytes, half.copy())}) == len(rows) for half in halves):
+    some = np.asarray(examples.x[np.sort(firsts[counts > 1])[:100]])
+    if np.count_nonzero((some != some[0]).any(0)) <= 3:  # one of so few may settle the others
+        return
+    # A few very common rows, such as one of all zeros, must not outweigh the rest.
+    counts = np.minimum(counts, np.sort(repeated)[-10])
+    order, seen = firsts.argsort(), counts[counts > 1].sum()
+    estimates = _equal_by_chance(examples[firsts[order]], counts[order])
+    if all(seen > 3 * chance + MOST_COPIES * counts.sum() for chance in estimates):
         raise ValueError(
             f"{copies} training records are exact copies of others, and ε is for one copy. Remove "
             "them (--class-weights balanced does the work of oversampling), or name their people "

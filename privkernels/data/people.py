@@ -1,70 +1,35 @@
 """Columns that say whose a row is. Without --unit a private run protects single rows, and a value
 that many rows share is published, so such a column needs the user's decision."""
 
-import functools
-import re
+from collections import Counter
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 import numpy as np
-import pyarrow.compute as pc
 
-from . import overlap
+from . import overlap, wording
 from .ids import named_units, units_of
 from .manifest import Rule
 from .tables.cells import Cells, normal
 from .tables.table import typed
 
-ROLES = (
-    "patient|pat|pt|customer|cust|person|individual|user|subject|subj|member|client|account|acct"
-    "|participant|respondent|employee|emp|worker|student|pupil|learner|author|writer|reviewer"
-    "|speaker|caller|sender|visitor|guest|passenger|player|driver|donor|borrower|applicant"
-    "|candidate|subscriber|buyer|shopper|owner|holder|cardholder|policyholder|beneficiary|resident"
-    "|voter|child|household|patienten|kunde|kunden|paciente|cliente|usuario|utilisateur"
-)
-STAFF = "doctor|physician|clinician|nurse|teacher|agent|contact"
-NUMBERS = "id|identifier|key|no|nr|nbr|num|number|nummer|uuid|guid|hash|ref|#"
-# The patterns match a column's name in lower case, with _ between its words.
-PERSONS_NUMBER = re.compile(
-    rf"(^|_)(({ROLES}|{STAFF})_?({NUMBERS})|id_?({ROLES})|mrn|ssn|usubjid|iban|national_?id"
-    rf"|(nhs|passport|medical_?record|social_?security)_?({NUMBERS}))(_hash|_hashed)?$"
-)
-PERSONS_NAME = re.compile(
-    rf"(^|_)(({ROLES}|{STAFF})(_?s)?_?(name|e_?mail)|name_of_({ROLES})|e_?mail_?address"
-    r"|(first|last|full|given|family|middle|maiden|sur|fore|nick|screen|vor|nach)_?name)$"
-)
-# These may also head a few categories, as patient does in and out, or a flag.
-MAYBE_PERSONS = re.compile(
-    rf"^(({ROLES})(_?code)?|e_?mail|(tele)?phone(_?({NUMBERS}))?|mobile|login|[peu]id|uuid|guid|nhs"
-    rf"|nom|nombre|apellido|(visit|encounter|admission|stay|case|record|session|conversation)_?"
-    rf"({NUMBERS}))$"
-)
-MOST_CATEGORIES = 5  # under such a name
-PERSONAL_VALUE = rf"^([^@ ]+@[^@ ]+\.[a-z]+|\d{{3}}-\d\d-\d{{4}}|({ROLES}|mrn)[-_ #]*\d+)$"
-SERIAL_VALUE, FEWEST_SERIALS = r"^(?P<prefix>[a-z]{1,4})[-_ ]?\d[-\d]*$", 500
-THINGS = re.compile(
-    "post|zip|plz|area|region|place|city|ward|site|store|shop|diag|icd|proc|drug|product|item|sku"
-    "|article|part|model|gene|categor|type|class|group|code"
-)
+MOST_CATEGORIES = 5  # under a header that may name people
+LARGEST_COUNT = 20  # of children, or of a household's members
+LONGEST_ID = 100
 
 
-@functools.lru_cache(maxsize=2**12)
-def _words(name: str) -> str:
-    return re.sub(r"[^\w#]+", "_", normal(name)).strip("_")
+def _some(cells: Cells) -> Cells:
+    return Cells(cells.distinct[: wording.FEWEST_SHORT_SERIALS + 1])
 
 
-def is_persons_number(name: str) -> bool:
-    return bool(PERSONS_NUMBER.search(_words(name)))
-
-
-def names_people(name: str) -> bool:
-    """By the header alone, which is public."""
-    words = _words(name)
-    return words in ("id", "name") or is_persons_number(name) or bool(PERSONS_NAME.search(words))
-
-
-@functools.lru_cache(maxsize=2**12)
-def may_name_people(name: str) -> bool:
-    return names_people(name) or bool(MAYBE_PERSONS.match(_words(name)))
+def _texts(cells: Cells) -> list[str]:
+    """Enough of a column's distinct texts to judge it by."""
+    if not cells.is_text:
+        return []
+    some = _some(cells)
+    undated = np.isnan(some.dates.read("day-first")) & np.isnan(some.dates.read("month-first"))
+    texts = some.spelled.filter(np.isnan(some.values(None)) & ~some.missing & undated)
+    return [text[:LONGEST_ID] for text in texts.to_pylist()]
 
 
 def _rows_per_id(cells: Cells) -> np.ndarray:
@@ -72,23 +37,47 @@ def _rows_per_id(cells: Cells) -> np.ndarray:
     return np.unique(digests[cells.codes[named[cells.codes]]], return_counts=True)[1]
 
 
+def _holds_names(name: str, cells: Cells) -> bool:
+    return wording.is_persons_name(name) or wording.are_names(name, _texts(cells))
+
+
 def _looks_personal(name: str, cells: Cells) -> bool:
-    if names_people(name):
+    if wording.names_people(name):
+        return True
+    texts = _texts(cells)
+    if len(texts) > 2 and wording.are_personal(texts):
         return True
     if len(cells) <= MOST_CATEGORIES:
         return False
-    some = Cells(cells.distinct[:FEWEST_SERIALS])
-    if may_name_people(name):
-        spaces = pc.count_substring(some.spelled, " ").to_numpy()
-        return np.median(spaces) < 3 and not (some.values(None) % 1 > 0).any()
-    if not cells.is_text:
+    if len(texts) > len(some := _some(cells)) / 2:
+        headed = wording.may_name_people(name) and np.median([t.count(" ") for t in texts]) < 3
+        return bool(headed) or wording.are_names(name, texts) or wording.are_codes(name, texts)
+    numbers = some.values(None)
+    if wording.may_count_people(name) and not (numbers > LARGEST_COUNT).any():
         return False
-    if pc.match_substring_regex(some.keys, PERSONAL_VALUE).true_count > len(some) / 2:
-        return True
-    if len(some) < FEWEST_SERIALS or THINGS.search(normal(name)):
-        return False
-    prefixes = pc.extract_regex(some.keys, SERIAL_VALUE).drop_null().field("prefix")
-    return len(prefixes) > 0.9 * len(some) and len(prefixes.unique()) == 1
+    return wording.may_name_people(name, by_numbers=True) and not (numbers % 1 > 0).any()
+
+
+def lists_people(name: str, rule: Rule) -> bool:
+    """By the header and a rule that was learnt with noise, so what is published may follow it."""
+    values = [*map(str, rule.get("categories", ()))] if isinstance(rule, dict) else []
+    return (
+        (len(values) > MOST_CATEGORIES and wording.may_name_people(name))
+        or any(wording.are_personal([value]) for value in values)
+        or wording.are_names(name, values)
+    )
+
+
+def refuse_as_classes(where: object, name: str, labels: Cells) -> None:
+    texts = _texts(labels)
+    headed = name != "name" and wording.names_people(name)
+    # By given names alone, since two capitalised words are a usual shape for classes too.
+    named = wording.are_names(name, texts) and wording.are_names("", [*map(str.lower, texts)])
+    if headed or (len(texts) > 2 and (wording.are_personal(texts) or named)):
+        raise ValueError(
+            f"{where}: the labels look like people's ids or names, and classes are published. If "
+            'they are public, declare them in --schema FILE, as {"manifest": 1, "classes": [...]}'
+        )
 
 
 def _open(columns: Mapping[str, Cells], rules: Mapping[str, Rule]) -> list[str]:
@@ -100,10 +89,10 @@ def undecided(columns: Mapping[str, Cells], rules: Mapping[str, Rule]) -> list[s
     """The columns that look like people's ids, repeat, and have no rule. Only a refusal may come of
     this, since it looks at every cell."""
     found = [n for n in _open(columns, rules) if _rows_per_id(columns[n]).max(initial=0) > 1]
-    for name in filter(is_persons_number, columns):
+    for name in filter(wording.is_persons_number, columns):
         if len(_rows_per_id(columns[name])) == len(columns[name].codes):
             # Each row has a person's number of its own, so equal names are namesakes'.
-            return [name for name in found if not _words(name).endswith("name")]
+            return [name for name in found if not _holds_names(name, columns[name])]
     return found
 
 
@@ -112,20 +101,37 @@ def refuse_shared(
 ) -> None:
     """Without a unit. People may share a name, and each file may count its own rows as id."""
     for name in _open({name: own for name, own in train.items() if name in test}, rules):
-        if name != "id" and not _words(name).endswith("name"):
+        if name != "id" and not _holds_names(name, train[name]):
             overlap.refuse_shared_people(named_units(train[name]), named_units(test[name]), name)
 
 
-def id_columns(records: Sequence[Mapping[str, object]]) -> dict[str, Cells]:
-    """Of records that name their own fields, in lower case."""
-    names = sorted(filter(may_name_people, {name for record in records for name in record}))
+def short_fields(record: Mapping[Any, Any], prefix: str = "", depth: int = 4) -> dict[str, object]:
+    """Those that could be an id. A nested one is named by its path, as metadata.user_id."""
+    found: dict[str, object] = {}
+    for key, value in record.items():
+        name = prefix + normal(key)
+        if isinstance(value, Mapping):
+            found |= short_fields(value, f"{name}.", depth - 1) if depth else {}
+        elif wording.may_name_people(name) or (isinstance(value, str) and len(value) < LONGEST_ID):
+            found[name] = value
+    return found
+
+
+def id_columns(
+    records: Sequence[Mapping[str, object]], but: Sequence[str] = ()
+) -> dict[str, Cells]:
+    """Of records that name their own fields, in lower case. A rare one counts only by name."""
+    counts = Counter(name for record in records for name in record if name not in but)
+    names = [
+        n for n in sorted(counts) if counts[n] > len(records) / 10 or wording.may_name_people(n)
+    ]
     return {name: Cells(typed([record.get(name) for record in records])) for name in names}
 
 
 def refuse_undecided(where: object, names: Sequence[str], *, takes_unit: bool = True) -> None:
     if not names:
         return
-    name = min(names, key=lambda name: not is_persons_number(name))
+    name = min(names, key=lambda name: not wording.is_persons_number(name))
     remedy = f"pass --unit {name!r} (unit= in Python)" if takes_unit else "keep one record of each"
     raise ValueError(
         f"{where}: {name!r} looks like a person's id, and repeats. To protect each person, "

@@ -119,7 +119,8 @@ def _folder(folder: Path, manifest: Manifest, options: Options) -> Sources:
     if found := binary.idx_folder(folder) or binary.cifar_folder(folder):
         return found
     if not (tables := table_files(folder, manifest.revision)):
-        return folders.read(folder, options.image_size, options.labelled)
+        unit = manifest.unit if options.training else None
+        return folders.read(folder, options.image_size, options.labelled, unit)
     train, test = table_parts(folder, tables)
     first = _table(train, folder, manifest, options)
     if not test:

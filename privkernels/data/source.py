@@ -4,7 +4,7 @@ import sys
 import warnings
 from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -97,11 +97,20 @@ class Source(ABC):
                     file=sys.stderr,
                 )
 
+    def ids_under(self, names: Iterable[str]) -> dict[str, Cells]:
+        """At least those of these columns that it has."""
+        return self.id_columns
+
+    def refuse_people_as_classes(self, manifest: Manifest, label: str) -> None:
+        if self.labels and len(self.labels.columns) == 1 and not manifest.classes:
+            people.refuse_as_classes(self.where, label, self.labels.cells)
+
     def refuse_shared_people(self, test: "Source", manifest: Manifest) -> None:
         """By their units, if the test data names them, or else by any column of people's ids."""
-        theirs = test.id_columns.get(normal(manifest.unit)) if test.ids is None else test.ids
+        unit = normal(manifest.unit)
+        theirs = test.ids_under([unit]).get(unit) if test.ids is None else test.ids
         if self.ids is None:
-            people.refuse_shared(self.id_columns, test.id_columns, manifest.columns)
+            people.refuse_shared(self.id_columns, test.ids_under(self.id_columns), manifest.columns)
         elif theirs is not None:
             ours = named_units(self.ids)
             overlap.refuse_shared_people(ours, named_units(theirs), manifest.unit or "unit")
@@ -255,6 +264,8 @@ class Arrays(Source):
             )
         if options.training and (used(manifest) or manifest.columns.keys() - self.id_columns):
             raise ValueError(f"the schema has rules for columns, but {self.where} is no table")
+        if options.training and options.strict:
+            self.refuse_people_as_classes(manifest, "")
         if options.training and options.strict and not manifest.unit:
             self.undecided = people.undecided(self.id_columns, manifest.columns)
         if self.id_columns:  # the rules were only the user's word on them

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 import pyarrow.compute as pc
 
-from . import people, spill
+from . import people, spill, wording
 from .examples import Problem, check_framing
 from .labels import Labels
 from .manifest import UNUSED, Manifest, Rule
@@ -60,12 +60,6 @@ def _plain_columns(table: Table, names: Iterable[str]) -> dict[str, Cells]:
         with contextlib.suppress(ValueError):  # nested, which is refused if it is to be used
             found[name] = table.cells(name)
     return found
-
-
-def _lists_people(name: str, rule: Rule) -> bool:
-    values = rule.get("categories", ()) if isinstance(rule, dict) else ()
-    many = len(values) > people.MOST_CATEGORIES and people.may_name_people(name)
-    return many or any(re.match(people.PERSONAL_VALUE, value) for value in values)
 
 
 def _listed(table: Table) -> str:
@@ -123,7 +117,6 @@ class Tabular(Source):
             where=table.where,
             labels=labels if names else None,
             ids=table.cells(unit) if unit in header else table.index.get(unit or ""),
-            id_columns=_plain_columns(table, filter(people.may_name_people, header)),
             problems=table.malformed,
             names_own_columns=bool(table.keys),
             table=table,
@@ -135,21 +128,13 @@ class Tabular(Source):
         if options.training:
             manifest = _with_target(manifest)
         if options.training and options.strict:
-            self._refuse_people_as_classes(manifest)
+            self.refuse_people_as_classes(manifest, normal(manifest.label))
             if self.ids is None:
                 self.id_columns = _plain_columns(self.table, self._beside_labels(manifest))
                 self.undecided = people.undecided(self.id_columns, manifest.columns)
         if options.training and not self.table.keys:
             manifest = self._with_header(manifest, list(self.table.spellings))
         super().declare(manifest, options)
-
-    def _refuse_people_as_classes(self, manifest: Manifest) -> None:
-        name = normal(manifest.label)
-        if self.labels and not manifest.classes and name != "name" and people.names_people(name):
-            raise ValueError(
-                f"{self.where}: the label {name!r} looks like a person's id, and classes are "
-                "published. If they are public, declare them in --schema FILE"
-            )
 
     def _beside_labels(self, manifest: Manifest) -> list[str]:
         """The columns that may repeat a value, but for the labels and a text model's."""
@@ -158,6 +143,9 @@ class Tabular(Source):
         if table.keys:
             names = [names[i] for i in np.flatnonzero(np.bincount(table.keys[1]) > 1)]
         return [name for name in names if name not in others]
+
+    def ids_under(self, names: Iterable[str]) -> dict[str, Cells]:
+        return _plain_columns(self.table, (name for name in names if name in self.table.spellings))
 
     def __len__(self) -> int:
         return len(self.table)
@@ -235,7 +223,7 @@ class Tabular(Source):
         size = (manifest.size if statistics.noised else manifest.rows) or 1
         unused = self.labels.blank(manifest) if self.labels else False
         for name in names:
-            if statistics.noised and people.names_people(name):
+            if statistics.noised and wording.names_people(name):
                 rules[name] = "identifier"
                 continue
             if statistics.noised and self.table.inferred and not name.isdigit():
@@ -244,7 +232,7 @@ class Tabular(Source):
             column = learning.Column(cells, manifest, size, self.units, statistics, unused)
             column.count_kinds(0.2 * share / len(names))
             rules[name] = column.rule(0.8 * share / len(names))
-            if statistics.noised and _lists_people(name, rules[name]):
+            if statistics.noised and people.lists_people(name, rules[name]):
                 rules[name] = "identifier"
         if all(rule in UNUSED for rule in rules.values()):
             raise ValueError(f"{self.where}: no column has values that records share: see --schema")

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from ..data import people
+from ..data import people, wording
 from ..data.ids import number_units
 from ..data.statistics import NOBODY
 from ..data.tables.cells import normal
@@ -50,7 +50,7 @@ def refuse_undecided(dataset: Any) -> None:
         normal(name): name
         for name, value in first.items()
         if isinstance(name, str)
-        and people.may_name_people(name)
+        and wording.may_name_people(name)
         and not isinstance(value, list | tuple)
         and not getattr(value, "ndim", 0)
     }
@@ -61,7 +61,7 @@ def refuse_undecided(dataset: Any) -> None:
     records = (dataset[row] for row in range(min(most, len(dataset))))
     ids = [{key: _plain(own.get(name)) for key, name in names.items()} for own in records]
     if found := people.undecided(people.id_columns(ids), {}):
-        name = names[min(found, key=lambda key: not people.is_persons_number(key))]
+        name = names[min(found, key=lambda key: not wording.is_persons_number(key))]
         raise PrivacyError(
             f"{name!r} looks like a person's id, and repeats. To protect each person, pass "
             f"unit={name!r} to Privacy. If it names no person, or single rows are what you mean to "

@@ -1,7 +1,8 @@
 """DP-SGD behind scikit-learn's interface. docs/tables.md lists where it departs from that."""
 
 import dataclasses
-import inspect
+import sys
+import traceback
 import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar, Self
@@ -43,14 +44,14 @@ class _Reader(Labelled[DPSGDConfig]):
 def _caller_has_groups() -> bool:
     """Whether scikit-learn is calling on behalf of a search or a cross-validation that was given
     groups. Without metadata routing these go to the splitter alone, and an estimator has no other
-    way to learn of them."""
-    frame = inspect.currentframe()
-    while frame := frame and frame.f_back:
-        if frame.f_globals.get("__name__", "").startswith("sklearn."):
-            names = frame.f_locals
-            for own in (names, names.get("params"), names.get("fit_params")):
-                if isinstance(own, Mapping) and own.get("groups") is not None:
-                    return True
+    way to learn of them. With n_jobs, another thread than the search's own may be cloning."""
+    for innermost in sys._current_frames().values():
+        for frame, _ in traceback.walk_stack(innermost):
+            if frame.f_globals.get("__name__", "").startswith("sklearn."):
+                names = frame.f_locals
+                for own in (names, names.get("params"), names.get("fit_params")):
+                    if isinstance(own, Mapping) and own.get("groups") is not None:
+                        return True
     return False
 
 
@@ -89,7 +90,7 @@ class _Private(BaseEstimator):
         """A search clones in its own process, but may fit in others."""
         clone: Self = super().__sklearn_clone__()
         if self._searched_by_groups or _caller_has_groups():
-            self._searched_by_groups = clone._searched_by_groups = True
+            clone._searched_by_groups = True
         return clone
 
     def _columns(self, X: Any, *, reset: bool) -> dict[str, Any]:

@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import math
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -135,6 +136,10 @@ class Labelled(Reader[Config, Supervised]):
 
     def refuse_shared_people(self) -> None:
         self._train.refuse_shared_people(chosen(self._test), self._asked)
+
+    def refuse_shared_records(self, kept: Sequence[Examples], test: Examples) -> None:
+        super().refuse_shared_records(kept, test)
+        overlap.refuse_rounded_records(kept, test)
 
     def refuse_copies(self, train: Examples) -> None:
         if train.units is None:

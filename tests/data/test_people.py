@@ -13,7 +13,9 @@ from PIL import Image
 from torch.utils.data import ConcatDataset, Subset, TensorDataset
 
 import privkernels as pk
-from privkernels.data import corpus, overlap
+from privkernels.data import corpus, overlap, people
+from privkernels.data.examples import Examples
+from privkernels.data.ids import as_cells
 from privkernels.data.manifest import Manifest
 from privkernels.data.source import Options
 from privkernels.methods import CONFIGS
@@ -62,6 +64,59 @@ def test_a_repeated_id_needs_a_decision(name, values):
             prepared(data)
     rules = prepared("a.jsonl", schema={name: "ignore"}).columns
     assert (rules[name.lower()], [*rules["a"]]) == ("ignore", ["range"])
+
+
+FULL_NAMES = [f"{a} {b}" for a in ("Alice", "Bob", "Ngozi") for b in ("Marsh", "Keane", "Wu")]
+RARE_NAMES = [f"Z{a}ko M{b}ri" for a in "aeiouy" for b in "aeiouy"]
+
+
+def asks(header, values):
+    return bool(people.undecided({header.lower(): as_cells([*values] * 3)}, {}))
+
+
+@pytest.mark.parametrize(
+    ("headers", "values"),
+    [
+        ("patient_name_x,Name_x,customer_name_1,Name (patient),names,lname,cust_nm", "ab"),
+        ("patient_id_x,patient_id.1,user_idx,customer_unique_id,Customer ID Number", range(3)),
+        ("user_pseudo_id,id of patient,customer_loyalty_id,household,child_no,id_x", range(100)),
+        ("tenant_name,Attending Physician,reviewed_by", "abcdefgh"),
+        ("who,col3,lodger_name", FULL_NAMES),
+        ("who,col3", RARE_NAMES),
+        ("who,col3", [f"P{n:05}" for n in range(40)]),
+        ("who,col3", [f"{n:08x}-0000-4000-8000-{n:012x}" for n in range(40)]),
+    ],
+)
+def test_people_under_other_headers(headers, values):
+    assert [header for header in headers.split(",") if not asks(header, values)] == []
+
+
+@pytest.mark.parametrize(
+    ("headers", "values"),
+    [
+        ("has_ssn,has_email_address,ssn_verified,patient_no_show,is_customer", range(2)),
+        ("child_num,household,family,patient_id_type", range(9)),
+        ("years_customer,age_of_driver,user_num_posts,customer_segment_id", range(60)),
+        ("product_name,drug_name,city,customer_city_name,job_type,ward", RARE_NAMES),
+        ("last_contact,col3", [f"Jan {day}, 2024" for day in range(1, 30)]),
+        ("col3", ["pT1", "pT2", "pT3", "pT4"]),
+        ("col3", ["Mr", "Mrs", "Ms", "Miss", "Dr", "Prof"]),
+        ("postcode,diagnosis code,flight,product_id", [f"E{n:03}" for n in range(600)]),
+        ("col3,type_of_patient,relationship_to_patient,day_name,filename", "abcdefgh"),
+    ],
+)
+def test_things_under_like_headers(headers, values):
+    assert [header for header in headers.split(",") if asks(header, values)] == []
+
+
+def test_names_are_not_published_where_nothing_is_asked():
+    names = DRAWS.choice(FULL_NAMES, 1500)
+    frame = FRAME.assign(patient_id=ROWS, col3=names, lodger_name=names, has_ssn=ROWS % 2)
+    for unit in (None, "patient_id"):
+        rules = prepared(frame, unit=unit).columns
+        assert rules["col3"] == rules["lodger_name"] == "identifier" != rules["has_ssn"]
+    with pytest.raises(ValueError, match="classes are published"):
+        prepared(FRAME.assign(label=names))
 
 
 def test_ids_in_the_index_of_a_data_frame():
@@ -129,6 +184,44 @@ def pictures(folder, numbers):
         Image.fromarray(pixels).save(place / f"{number}.png")
 
 
+def test_people_in_the_paths_of_images():
+    classes = {"manifest": 1, "classes": ["a", "b"]}
+    pictures("loose", range(60))
+    for image in Path("loose").glob("*/*"):
+        number, label = int(image.stem), image.parent.name
+        part, who = "test" if number >= 48 else "train", f"patient_{number % 6}"
+        for place in (
+            Path("classes", who, image.name),
+            Path("folders", part, label, who, image.name),
+            Path("files", label, f"{who}_scan_{image.name}"),
+        ):
+            place.parent.mkdir(parents=True, exist_ok=True), shutil.copy(image, place)
+    with pytest.raises(ValueError, match="classes are published"):
+        prepared("classes")
+    for folder in ("folders", "files"):
+        with pytest.raises(ValueError, match="--unit 'path'"):
+            prepared(folder, schema=classes)
+    with pytest.raises(ValueError, match="shares 6 values of 'path'"):
+        prepared("folders", schema=classes, unit="path")
+    assert prepared("files", schema=classes | {"columns": {"path": "ignore"}}).unit is None
+
+
+@pytest.mark.parametrize("kind", [list, pd.DataFrame])
+def test_ids_in_nested_and_unnamed_fields(kind):
+    def read(field, unit=None):
+        records = kind([{"text": "hello", **field(row % 10)} for row in range(30)])
+        manifest, options = Manifest(unit=unit), Options(training=True, strict=True)
+        framed = corpus.frame(records, "data", manifest, options)[0]
+        return corpus.Corpus.of(framed, manifest, options, str)
+
+    with pytest.raises(ValueError, match=r"--unit 'metadata\.user_id'"):
+        read(lambda n: {"metadata": {"user_id": n}})
+    assert len({*read(lambda n: {"metadata": {"user_id": n}}, "metadata.user_id").units}) == 10
+    with pytest.raises(ValueError, match="--unit 'from'"):
+        read(lambda n: {"from": f"{n}@example.org"})
+    assert read(lambda n: {"metadata": {"topic": f"t{n}"}}).units is None
+
+
 def test_captions():
     pictures("i", range(30))
 
@@ -185,6 +278,13 @@ def test_test_data_that_was_trained_on():
     assert prepared(FRAME[:1000], FRAME[998:]).size
 
 
+@pytest.mark.parametrize("digits", [2, 3])
+def test_test_data_that_was_rounded(digits):
+    with pytest.raises(ValueError, match="but for rounding"):
+        prepared(FRAME, FRAME[:300].round(digits))
+    assert prepared(FRAME[300:], FRAME[:300].round(digits)).size
+
+
 def test_test_data_of_the_same_people():
     visits = FRAME.assign(who=ROWS // 2)
     with pytest.raises(ValueError, match="shares 1 values of 'who'"):
@@ -213,6 +313,22 @@ def test_a_sample_of_rows_that_mostly_repeat():
     overlap.refuse_shared_records(rows[:40_000], rows[40_000:], images=False)
     with pytest.raises(ValueError, match="in the training data too"):
         overlap.refuse_shared_records(rows, rows[::4], images=False)
+
+
+@pytest.mark.parametrize(
+    "levels", [(2, 2, 3), (70, 2, 2, 4), (5,) * 6, (2,) * 14, (70, 200, 2, 2, 4), (70, 9999, 2, 4)]
+)
+@pytest.mark.parametrize("one_hot", [False, True])
+def test_copies_are_told_from_chance(levels, one_hot):
+    draws = np.random.default_rng(0)
+    frame = pd.DataFrame((draws.random((3000, len(levels))) ** 1.5 * levels).astype(int))
+    few = [place for place, count in enumerate(levels) if one_hot and count < 10]
+    x = pd.get_dummies(frame, columns=few).to_numpy(np.float32)
+    examples = Examples(x, (np.arange(3000) < 100).astype(int))
+    overlap.refuse_copies(examples)
+    if np.prod(levels) > 10**5:
+        with pytest.raises(ValueError, match="exact copies"):
+            overlap.refuse_copies(examples[np.r_[100:3000, draws.integers(100, size=1800)]])
 
 
 def test_oversampled_records():

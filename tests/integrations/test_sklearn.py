@@ -3,8 +3,8 @@ import pickle
 import numpy as np
 import pandas as pd
 import pytest
+from joblib import parallel_config
 from sklearn import config_context
-from sklearn.base import clone
 from sklearn.datasets import load_breast_cancer
 from sklearn.model_selection import GridSearchCV, GroupKFold, cross_val_score, train_test_split
 from sklearn.pipeline import make_pipeline
@@ -74,8 +74,9 @@ def test_groups_that_would_be_dropped_are_refused(kind, piped):
         GridSearchCV(model(), {}, cv=GroupKFold(2)).fit(FRAME, LABELS, groups=WHO)
     with pytest.raises(ValueError, match="splitter alone"):
         cross_val_score(used := model(), FRAME, LABELS, groups=WHO, cv=GroupKFold(2))
-    with pytest.raises(ValueError, match="splitter alone"):  # as in a worker of n_jobs
-        pickle.loads(pickle.dumps(clone(used))).fit(FRAME, LABELS)
+    used.fit(FRAME, LABELS)
+    with pytest.raises(ValueError, match="splitter alone"), parallel_config("threading"):
+        cross_val_score(used, FRAME, LABELS, groups=WHO, cv=GroupKFold(8), n_jobs=2)
 
 
 @pytest.mark.parametrize(("unit", "routing"), [("who", False), ("who", True), (None, True)])

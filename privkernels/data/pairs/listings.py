@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from .. import people, spill
+from .. import people, spill, wording
 from ..examples import Problem, check_framing
 from ..manifest import Manifest
 from ..tables import files, headers
@@ -37,7 +37,8 @@ def _object(item: Any) -> Listed:
     """One that names no image stays a record, with nothing to learn from."""
     fields = {normal(k): v for k, v in item.items()} if isinstance(item, dict) else {}
     name = next((fields[key] for key in IMAGE_NAMES if key in fields), None)
-    ids = {key: value for key, value in fields.items() if people.may_name_people(key)}
+    others = {key: own for key, own in fields.items() if key not in IMAGE_NAMES + CAPTION_NAMES}
+    ids = people.short_fields(others)
     return Listed(name if isinstance(name, str) else "", cleaned(fields), ids)
 
 
@@ -79,7 +80,7 @@ def _table(path: Path, manifest: Manifest, captioned: bool) -> tuple[list[Listed
     )
     if not image or (captioned and not caption):
         raise ValueError(f"{needs} ({headers.listing(headers.sample(table))})")
-    ids = {n: table.column(n).to_pylist() for n in table.spellings if people.may_name_people(n)}
+    ids = {n: table.column(n).to_pylist() for n in table.spellings if wording.may_name_people(n)}
     listed = [
         Listed(str(name or "").strip(), cleaned(texts), {k: own[row] for k, own in ids.items()})
         for row, (name, *texts) in enumerate(zip(image[0], *caption[:1], strict=True))
