@@ -359,6 +359,32 @@ def test_predictions_keep_their_rows(cli, refusal, no_plots):
     assert "no column 'cost'" in refusal("predict r --data new.csv")
 
 
+def test_new_data_that_is_written_otherwise(no_plots, capsys):
+    rows = np.arange(200)
+    frame = pd.DataFrame(
+        {
+            "age": 20 + rows % 60,
+            "div": np.array(["Gießen", "Bad Tölz", "Bad"])[rows % 3],
+            "day": (pd.Timestamp("2023-01-01") + pd.to_timedelta(rows, "D")).strftime("%d/%m/%Y"),
+            "label": rows % 3,
+        }
+    )
+    frame.to_csv("a.csv", index=False)
+    pk.train(pk.PlainConfig(data="a.csv", epochs=2, out="r"))
+    model, new = pk.load("r"), frame[:5]
+    assert len(model.predict(new)) == 5
+    with pytest.raises(ValueError, match="day or the month first"):
+        model.predict(new[:2].assign(day=["01/12/2023", "12/25/2023"]))
+    for name, cells in (("age", new.age.astype(str) + " y"), ("day", "week " + new.day)):
+        with pytest.raises(ValueError, match=f"nor are most cells of '{name}'"):
+            model.predict(new.assign(**{name: cells}))
+    model.predict(new.assign(div="Ulm"))
+    assert "Ulm is no known category" in capsys.readouterr().err
+    new = new.assign(div=[" Gießen", "BAD  TÖLZ ", "bad ", " ", "Bad Tölz Ost"], day=" 2023-03-01")
+    answers = served(pk.export_onnx("r")["model"], new)[0]
+    np.testing.assert_allclose(answers, model.predict_proba(new), atol=1e-5)
+
+
 def test_scores_against_scikit_learn():
     draws = np.random.default_rng(0)
     logits = draws.normal(-4, 1.5, 40_000)

@@ -17,6 +17,8 @@ GPU_MODULES = {"triton": "triton", "cuda": "privkernels._cuda"}
 class Dialect:
     columns: str | None = None
     """Names for the columns of a file that has no header, separated by commas."""
+    sheet: str | None = None
+    """The sheet to read, of a workbook that has several tables."""
     encoding: str | None = None
     """Of a text file that is not UTF-8, such as cp1252."""
     decimal: Literal["point", "comma"] | None = None

@@ -13,7 +13,7 @@ Rule = str | dict[str, list[Any]]
 
 VERSION = 1
 REVISION = 1
-SINCE_REVISION_1 = ("revision", "header", "copies")
+SINCE_REVISION_1 = ("revision", "header", "copies", "sheet")
 LARGEST_FILE = 2**26
 MOST_CLASSES = 100_000
 TASKS = ("classify", "multilabel", "regress", "language")
@@ -40,6 +40,7 @@ class Manifest:
     rows: int | None = None
     columns: dict[str, Rule] = field(default_factory=dict)
     header: list[str] | None = None  # the columns' names, for files that have none
+    sheet: str | None = None
     encoding: str | None = None
     decimal: str | None = None
     dates: str | None = None
@@ -101,7 +102,9 @@ def _valid_rule(rule: Any) -> bool:
 
 def _valid_setting(name: str, value: Any) -> bool:
     match name, value:
-        case ("label" | "unit" | "encoding" | "images", str()) | ("multiline" | "copies", bool()):
+        case ("label" | "unit" | "sheet" | "encoding" | "images", str()):
+            return True
+        case ("multiline" | "copies", bool()):
             return True
         case ("task", str()):
             return value in TASKS

@@ -54,6 +54,7 @@ def evaluate(
     images: str | None = None,
     device: str | None = None,
     columns: str | None = None,
+    sheet: str | None = None,
     encoding: str | None = None,
     decimal: str | None = None,
     dates: str | None = None,
@@ -71,6 +72,7 @@ def evaluate(
         images: The folder of the images that a file of captions lists.
         device: cpu, cuda or cuda:N. By default a GPU if there is one.
         columns: Names for the columns of a file that has no header, separated by commas.
+        sheet: The sheet to read, of a workbook that has several tables.
         encoding: Of a text file that is not UTF-8.
         decimal: "point" or "comma", where the numbers leave a doubt.
         dates: "day-first" or "month-first", where the dates leave a doubt.
@@ -83,8 +85,9 @@ def evaluate(
         ValueError: The folder is no finished run of a suitable kind, or its data has changed.
     """
     dialect = _dialect(
-        columns=columns, encoding=encoding, decimal=decimal, dates=dates, multiline=multiline
-    )
+        columns=columns, sheet=sheet, encoding=encoding, decimal=decimal, dates=dates,
+        multiline=multiline,
+    )  # fmt: skip
     finished = _open(run, model, trust_code, device)
     settings = finished.settings
     if not data and not settings.test_data and finished.prepared.cost is not None:
@@ -156,6 +159,7 @@ def predict(
     images: str | None = None,
     device: str | None = None,
     columns: str | None = None,
+    sheet: str | None = None,
     encoding: str | None = None,
     decimal: str | None = None,
     dates: str | None = None,
@@ -176,6 +180,7 @@ def predict(
         images: The folder of the images that a file of captions lists.
         device: cpu, cuda or cuda:N. By default a GPU if there is one.
         columns: Names for the columns of a file that has no header, separated by commas.
+        sheet: The sheet to read, of a workbook that has several tables.
         encoding: Of a text file that is not UTF-8.
         decimal: "point" or "comma", where the numbers leave a doubt.
         dates: "day-first" or "month-first", where the dates leave a doubt.
@@ -191,8 +196,9 @@ def predict(
         ValueError: The folder is no finished run, the data does not fit it, or `out` exists.
     """
     dialect = _dialect(
-        columns=columns, encoding=encoding, decimal=decimal, dates=dates, multiline=multiline
-    )
+        columns=columns, sheet=sheet, encoding=encoding, decimal=decimal, dates=dates,
+        multiline=multiline,
+    )  # fmt: skip
     path = storage.new_file(out, "predictions.csv")
     finished, counter = _open(run, model, trust_code, device), itertools.count()
     how = {"max_new_tokens": max_new_tokens, "temperature": temperature, "seed": seed}

@@ -3,7 +3,9 @@
 import itertools
 import json
 import logging
+import unicodedata
 import warnings
+from collections.abc import Container
 from pathlib import Path
 from typing import Any
 
@@ -22,6 +24,18 @@ from ..training.finished import FinishedRun
 
 OPSET = 20  # the first that can split and match strings
 FLOAT, INT64, STRING, DOUBLE = 1, 7, 8, 11
+NO_WORD = "\u2400"  # fills a cell up to a fixed number of words
+
+
+def _spellings(key: str) -> set[str]:
+    """What ONNX makes of the texts that `casefold` makes this key of. It lowers only ASCII letters,
+    and leaves ß, a final sigma and separate accents as they are."""
+    first, *rest = key.split("ss", 4)
+    choices = itertools.product(*((f"ss{part}", f"ß{part}") for part in rest))
+    texts = {first + "".join(choice) for choice in choices} | {key.upper().lower()}
+    cased = {own for t in texts for own in (t, t.upper(), t.title(), t.capitalize())}
+    forms = {unicodedata.normalize(form, text) for text in cased for form in ("NFC", "NFD")}
+    return {text.encode().lower().decode() for text in forms}
 
 
 class _Network(nn.Module):
@@ -57,15 +71,27 @@ class _Graph:
         return self.Constant(value=self._onnx.numpy_helper.from_array(np.asarray(value)))
 
     def lookup(self, texts: str, places: dict[str, int]) -> str:
-        """-1 for another text. ONNX lowers only ASCII letters, so the rest have both cases."""
-        table = {
-            variant.encode().lower().decode(): place
-            for key, place in places.items()
-            for variant in (key.upper(), key.title(), key.capitalize(), key)
-        }
+        """-1 for another text."""
+        table = {own: place for key, place in places.items() for own in _spellings(key)} | places
         return self.LabelEncoder(
             texts, domain="ai.onnx.ml", keys_strings=[*table], values_int64s=[*table.values()]
         )
+
+    def first_words(self, texts: str, count: int) -> str:
+        """With one space between them. ONNX can neither trim a text nor join a list."""
+        padded = self.StringConcat(texts, np.array([f" {NO_WORD}" * count], object))
+        words = self.StringSplit(padded, results=2, maxsplit=count)
+        joined = self.Gather(words, 0, axis=1)
+        for place in range(1, count):
+            spaced = self.StringConcat(joined, np.array([" "], object))
+            joined = self.StringConcat(spaced, self.Gather(words, place, axis=1))
+        return joined
+
+    def lookup_cells(self, texts: str, places: dict[str, int]) -> str:
+        """Whatever spaces stand around and between their words."""
+        count = 1 + max(len(key.split()) for key in places)
+        padded = {" ".join([*k.split(), *[NO_WORD] * count][:count]): v for k, v in places.items()}
+        return self.lookup(self.first_words(texts, count), padded)
 
     def one_hot(self, places: str, size: int) -> str:
         return self.Cast(self.Equal(self.Unsqueeze(places, [-1]), np.arange(size)), to=DOUBLE)
@@ -114,15 +140,16 @@ def _block(g: _Graph, name: str, rule: Rule) -> tuple[int, str, str]:
             'range or categories in --schema, or "ignore" it, and train again'
         )
     lower = g.StringNormalizer(name, case_change_action="LOWER", is_case_sensitive=1, locale="C")
-    missing = g.Equal(g.lookup(lower, dict.fromkeys(MISSING, 0)), 0)
+    missing = g.Equal(g.lookup_cells(lower, dict.fromkeys(MISSING, 0)), 0)
     ((kind, known),) = rule.items()
     if kind == "dates":
-        valid = g.RegexFullMatch(name, pattern=r"\d{4}-\d\d-\d\d")
-        days = _days(g, g.Where(valid, name, np.array(["1970-01-01"], object)))
+        day = g.first_words(name, 1)
+        valid = g.RegexFullMatch(name, pattern=r" *\d{4}-\d\d-\d\d *")
+        days = _days(g, g.Where(valid, day, np.array(["1970-01-01"], object)))
         return STRING, g.Not(valid), g.scaled(days, *map(dates.days, known))
     places = {str(text).casefold(): place for place, text in enumerate(known)}
     if kind == "categories":
-        return STRING, missing, g.one_hot(g.lookup(lower, places), len(known))
+        return STRING, missing, g.one_hot(g.lookup_cells(lower, places), len(known))
     places = {
         word + mark: place
         for mark in [*",.;:!?", ""]
@@ -134,8 +161,22 @@ def _block(g: _Graph, name: str, rule: Rule) -> tuple[int, str, str]:
     return STRING, missing, g.Div(counts, g.Sqrt(g.Max(g.ReduceSum(counts, [1]), 1.0)))
 
 
+def _free_names(graph: Any, columns: Container[str]) -> None:
+    """The exporter calls the network's values div, linear and so on, as columns may be called."""
+
+    def renamed(name: str) -> str:
+        return f"privkernels/{name}" if name in columns else name
+
+    for node in graph.node:
+        node.input[:] = [*map(renamed, node.input)]
+        node.output[:] = [*map(renamed, node.output)]
+    for value in (*graph.initializer, *graph.value_info):
+        value.name = renamed(value.name)
+
+
 def _with_columns(onnx: Any, graph: Any, manifest: Manifest) -> None:
     """Puts one input for each column before the network's own."""
+    _free_names(graph, features.used(manifest))
     g, blocks, inputs = _Graph(onnx), [], []
     for name, rule in features.used(manifest).items():
         kind, missing, rest = _block(g, name, rule)
@@ -208,6 +249,10 @@ def export_onnx(
         )
     if manifest.columns and not manifest.version:
         raise ValueError("this run reads its table by hashing, which ONNX lacks: train it again")
+    if taken := sorted(features.used(manifest).keys() & {"prediction", "probabilities"}):
+        raise ValueError(
+            f"{taken[0]} is the name of an output: rename that column, and train again"
+        )
     path = Path(out or finished.folder.path).expanduser()
     if path.suffix.lower() != ".onnx":
         path.mkdir(parents=True, exist_ok=True)

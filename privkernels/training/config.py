@@ -49,6 +49,8 @@ class RunConfig:
     lacks is learnt, in a private run with noise. `privkernels describe` drafts one."""
     columns: str | None = None
     """Names for the columns of a file that has no header, separated by commas."""
+    sheet: str | None = None
+    """The sheet to read, of a workbook that has several tables."""
     encoding: str | None = None
     """Of a text file that is not UTF-8, such as cp1252."""
     multiline: Literal["yes", "no"] | None = None

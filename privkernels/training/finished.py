@@ -17,6 +17,7 @@ from ..data.examples import BLANK, Examples
 from ..data.manifest import Manifest
 from ..data.source import Options, Source
 from ..data.statistics import EXACT
+from ..data.tables import unseen
 from ..data.tabular import Tabular
 from ..dp import spending
 from ..dp.accounting import Accountant
@@ -38,6 +39,8 @@ from .setup import Given, Reader
 from .written import Written
 
 Config = TypeVar("Config", bound=RunConfig)
+
+OF_ONE_FILE = dict.fromkeys(("sheet", "encoding", "multiline"))  # so unset for another
 
 
 def saved_values(kind: type[RunConfig], settings: Mapping[str, Any]) -> dict[str, Any]:
@@ -168,7 +171,7 @@ class FinishedRun(OpenedRun):
         options = Options(labelled=labelled, image_size=recipe.image_size or SIDE)
         own = isinstance(data, str) and reading.absolute(data) in (recipe.data, recipe.test_data)
         if not own:
-            manifest = manifest.but(encoding=None, multiline=None, decimal=None, dates=None)
+            manifest = manifest.but(**OF_ONE_FILE, decimal=None, dates=None)
         multiline = dialect.pop("multiline", None)
         manifest = manifest.with_header(dialect.pop("columns", None)).given(
             **dialect, multiline=multiline and multiline == "yes"
@@ -178,10 +181,16 @@ class FinishedRun(OpenedRun):
             source = first if part is None or whole else part
         else:
             source = reading.given(data, "data", manifest, options)
+        usual = self.manifest
         if isinstance(source, Tabular) and not own:
             manifest = source.with_dialect(manifest, EXACT, 1)
-        usual = {name: getattr(self.manifest, name) for name in ("decimal", "dates")}
-        return source, manifest.but(**{k: getattr(manifest, k) or v for k, v in usual.items()})
+            usual = unseen.without_disproved(source.table, usual)
+        manifest = manifest.but(
+            decimal=manifest.decimal or usual.decimal, dates=manifest.dates or usual.dates
+        )
+        if isinstance(source, Tabular) and not own:
+            unseen.check_columns(source.table, manifest)
+        return source, manifest
 
     def examples(self, data: Any, **options: Any) -> Examples:
         source, manifest = self.read(data, **options)
@@ -251,14 +260,15 @@ class LanguageRun(OpenedRun):
         encoding: str | None = None,
         multiline: str | None = None,
         columns: str | None = None,
+        sheet: str | None = None,
         **_: Any,
     ) -> Manifest:
         """How to read `data`. Only the run's own files are in the run's dialect."""
         files = self._recipe.data, self._recipe.test_data
         own = isinstance(data, str) and reading.absolute(data) in files
-        manifest = self.manifest if own else self.manifest.but(encoding=None, multiline=None)
+        manifest = self.manifest if own else self.manifest.but(**OF_ONE_FILE)
         return manifest.with_header(columns).given(
-            encoding=encoding, multiline=multiline and multiline == "yes"
+            sheet=sheet, encoding=encoding, multiline=multiline and multiline == "yes"
         )
 
     def _reader(self) -> Reader:

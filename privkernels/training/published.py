@@ -15,8 +15,9 @@ PATHS = (
 )  # fmt: skip
 # The other settings that are free text. One that is in neither list is not saved.
 TEXTS = (
-    "label", "text_column", "unit", "columns", "encoding", "device", "head_end", "encoder_end",
-    "class_weights", "teacher_blocks", "student_blocks", "teacher_boundaries", "student_boundaries",
+    "label", "text_column", "unit", "columns", "sheet", "encoding", "device", "head_end",
+    "encoder_end", "class_weights", "teacher_blocks", "student_blocks", "teacher_boundaries",
+    "student_boundaries",
 )  # fmt: skip
 # These are for one command, and count for nothing in a file. The first is the key.
 UNSAVED = ("noise_seed", "out", "resume", "trust_code")

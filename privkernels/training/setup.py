@@ -53,7 +53,8 @@ def declared(config: RunConfig) -> Manifest:
     """A setting goes before the schema."""
     found = manifests.read(config.schema) if config.schema else Manifest()
     multiline = config.multiline and config.multiline == "yes"
-    return found.given(encoding=config.encoding, multiline=multiline).with_header(config.columns)
+    found = found.given(sheet=config.sheet, encoding=config.encoding, multiline=multiline)
+    return found.with_header(config.columns)
 
 
 class Reader(ABC, Generic[C, T]):

@@ -367,3 +367,25 @@ def test_unfinished_parts_are_left_out():
         Path(path).parent.mkdir(parents=True)
         Path(path).write_text(CLEAN)
     same(read(None, "t"))
+
+
+def test_a_workbook_with_several_tables():
+    book = openpyxl.Workbook()
+    book.active.title, book.active.sheet_state = "Old", "hidden"
+    for title, rows in (
+        ("Old", [HEADER, *ROWS[:8]]),
+        ("Summary", [["label", "count"], ["well", 18], ["sick", 6]]),
+        ("North", [HEADER, *ROWS]),
+    ):
+        sheet = book[title] if title in book else book.create_sheet(title)
+        for row in rows:
+            sheet.append(row)
+    book.save("a.xlsx")
+    assert len(read(None, "a.xlsx")[1]) == 24
+    book.copy_worksheet(sheet).title = "South"
+    book.save("a.xlsx")
+    with pytest.raises(ValueError, match="North, South: choose one with --sheet"):
+        read(None, "a.xlsx")
+    assert len(read(None, "a.xlsx", sheet="old")[1]) == 8
+    with pytest.raises(ValueError, match="no sheet 'East'"):
+        read(None, "a.xlsx", sheet="East")

@@ -159,8 +159,45 @@ def _sheet_header(
     return ["" if cell is None else str(cell) for cell in first[top]], top + 1
 
 
-def _workbook(path: Path, wanted: Sequence[str], naming: Naming) -> Table:
-    """Its first sheet that has such a header."""
+def _chosen_sheet(
+    path: Path, sheets: list[Any], wanted: Sequence[str], manifest: Manifest
+) -> tuple[Any, list[str], int]:
+    """The one that holds the table, with what _sheet_header says of it. Others may be notes or
+    summaries, but one with much the same columns has records that would be lost."""
+    if manifest.sheet:
+        titles = ", ".join(sheet.title for sheet in sheets)
+        if not (sheets := [s for s in sheets if normal(s.title) == normal(manifest.sheet)]):
+            raise ValueError(f"{path} has no sheet {manifest.sheet!r} (it has {titles})")
+    elif manifest.revision:
+        sheets = [sheet for sheet in sheets if sheet.sheet_state == "visible"]
+    found, failures = [], []
+    for sheet in sheets:
+        sheet.reset_dimensions()  # some programs write them wrongly
+        first = list(sheet.iter_rows(max_row=headers.SAMPLED_ROWS, values_only=True))
+        try:
+            found.append((sheet, *_sheet_header(path, first, wanted, naming_of(manifest))))
+        except (NoHeader, ValueError) as failure:
+            if not found and not isinstance(failure, NoHeader):
+                raise
+            failures.append(failure)
+    if not found:
+        raise failures[0] if failures else NoHeader("it shows no sheet")
+    if not manifest.revision:
+        return found[0]
+    names = [{*filter(None, map(normal, header))} for _, header, _ in found]
+    widest = max(names, key=len)
+    alike = [
+        own for own, its in zip(found, names, strict=True) if len(its & widest) > len(widest) / 2
+    ]
+    if len(alike) > 1:
+        raise ValueError(
+            f"{path} has such a table on each of the sheets {', '.join(s.title for s, *_ in alike)}"
+            ": choose one with --sheet NAME, or copy their rows into one"
+        )
+    return alike[0] if alike else found[0]
+
+
+def _workbook(path: Path, wanted: Sequence[str], manifest: Manifest) -> Table:
     import zipfile
 
     import openpyxl
@@ -171,19 +208,9 @@ def _workbook(path: Path, wanted: Sequence[str], naming: Naming) -> Table:
         spill.check_fits(2 * size, f"{path}, once parsed,")
         with warnings.catch_warnings(action="ignore"):  # of styles and the like
             book = openpyxl.load_workbook(path, read_only=True, data_only=True)
-        sheets, failures = book.worksheets, []
-        for sheet in sheets:
-            sheet.reset_dimensions()  # some programs write them wrongly
-            try:
-                first = list(sheet.iter_rows(max_row=headers.SAMPLED_ROWS, values_only=True))
-                header, before = _sheet_header(path, first, wanted, naming)
-                body = sheet.iter_rows(before + 1, max_col=len(header), values_only=True)
-                rows = {i: row for i, row in enumerate(body) if row.count(None) < len(row)}
-                break
-            except NoHeader as failure:
-                failures.append(failure)
-        else:
-            raise failures[0]
+        sheet, header, before = _chosen_sheet(path, book.worksheets, wanted, manifest)
+        body = sheet.iter_rows(before + 1, max_col=len(header), values_only=True)
+        rows = {i: row for i, row in enumerate(body) if row.count(None) < len(row)}
         book.close()
     except (zipfile.BadZipFile, KeyError, SyntaxError, zlib.error, EOFError) as error:
         raise ValueError(f"{path} is damaged, or not an .xlsx workbook: {error}") from error
@@ -210,7 +237,7 @@ def read(
         if suffix(path) in PARQUET:
             return _parquet(path, where if where.is_dir() else path.parent)
         if suffix(path) in WORKBOOKS:
-            return _workbook(path, wanted, naming)
+            return _workbook(path, wanted, manifest)
         if suffix(path) in JSON_LINES:
             return _json_lines(path, manifest.encoding)
         content = text(path, manifest.encoding)

@@ -43,7 +43,10 @@ class VisionRun(OpenedRun):
         self, data: str, images: str | None, dialect: dict[str, Any], *, needs_captions: bool
     ) -> VisionTask:
         manifest = Manifest(
-            images=images, encoding=dialect["encoding"], header=self.manifest.header
+            images=images,
+            sheet=dialect["sheet"],
+            encoding=dialect["encoding"],
+            header=self.manifest.header,
         )
         manifest, workers = manifest.with_header(dialect["columns"]), self.recipe.workers or 0
         found = pairs.read(data, manifest, workers, captioned=needs_captions)

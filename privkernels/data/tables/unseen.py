@@ -1,0 +1,58 @@
+"""A table that a trained model is to read, which may be written unlike its training data."""
+
+import sys
+
+import numpy as np
+import pyarrow.compute as pc
+
+from ..manifest import Manifest
+from . import features
+from .cells import Cells, flags
+from .dates import DAY_FIRST, MONTH_FIRST
+from .numbers import COMMA, POINT
+from .table import Table, typed
+
+OPPOSITES = {"point": COMMA, "comma": POINT, "day-first": MONTH_FIRST, "month-first": DAY_FIRST}
+
+
+def without_disproved(table: Table, manifest: Manifest) -> Manifest:
+    """Without the decimal mark or the order of dates that a cell contradicts. A cell that could be
+    read either way is then refused."""
+    for name, rule in features.used(manifest).items():
+        if manifest.dates and "dates" in rule:
+            if OPPOSITES[manifest.dates] in table.cells(name).dates.shows:
+                manifest = manifest.but(dates=None)
+        elif manifest.decimal and (rule == "number" or "range" in rule):
+            proofs = table.cells(name).numbers.shows
+            manifest = (
+                manifest.but(decimal=None) if OPPOSITES[manifest.decimal] in proofs else manifest
+            )
+    return manifest
+
+
+def check_columns(table: Table, manifest: Manifest) -> None:
+    """A cell that its rule cannot read counts as missing, which a whole column must not in silence.
+    New data may well have a new category throughout, such as its month."""
+    for name, rule in features.used(manifest).items():
+        if rule == "number" or "range" in rule:
+            kind, read = "number", np.isfinite(table.cells(name).values(manifest.decimal))
+        elif "dates" in rule:
+            kind, read = "date", np.isfinite(table.cells(name).dates.read(manifest.dates))
+        elif isinstance(rule, dict) and "categories" in rule:
+            keys = features.category_keys(table.cells(name), manifest.decimal)
+            known = features.category_keys(Cells(typed(rule["categories"])), manifest.decimal)
+            kind, read = "known category", flags(pc.is_in(keys, known))
+        else:
+            continue
+        cells = table.cells(name)
+        unread = ~read & ~cells.missing
+        if unread[cells.codes].sum() <= 4 * read[cells.codes].sum():
+            continue
+        row = int(unread[cells.codes].argmax())
+        found = f"{table.place(row)}: {table.column(name)[row]!s:.40} is no {kind}"
+        if kind != "known category" and unread.sum() > 2 and manifest.version:
+            raise ValueError(
+                f"{found}, nor are most cells of {name!r}. Write them as in the training data, or "
+                "empty the column if it is to count as missing"
+            )
+        print(f"{found}, so the model makes little or no use of {name!r}.", file=sys.stderr)
