@@ -385,6 +385,13 @@ def test_new_data_that_is_written_otherwise(no_plots, capsys):
     np.testing.assert_allclose(answers, model.predict_proba(new), atol=1e-5)
 
 
+def test_a_noisy_link_is_not_exported(no_plots):
+    x = np.random.default_rng(0).integers(255, size=(40, 3, 16, 16), dtype=np.uint8)
+    pk.train(pk.InfoScissorsConfig(epochs=1, out="r"), data=(x, np.arange(40) % 2))
+    with pytest.raises(ValueError, match="at random"):
+        pk.export_onnx("r")
+
+
 def test_scores_against_scikit_learn():
     draws = np.random.default_rng(0)
     logits = draws.normal(-4, 1.5, 40_000)

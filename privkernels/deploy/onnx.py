@@ -243,7 +243,8 @@ def export_onnx(
     manifest, settings = finished.manifest, finished.settings
     if not finished.shape:
         raise ValueError("a text model is not exported, since ONNX has no tokenizer for it")
-    if settings.method == "hamp" or getattr(settings, "defence", "none") != "none":
+    defended = getattr(settings, "defence", "none") != "none" or getattr(settings, "link_bits", 0)
+    if defended or settings.method == "hamp":
         raise ValueError(
             f"this {settings.method} run defends its answers at random, as ONNX would not"
         )
