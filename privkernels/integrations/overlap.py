@@ -12,9 +12,8 @@ from torch.utils.data import ConcatDataset, Dataset, IterableDataset, Subset, Te
 
 from ..dp import PrivacyError
 from ..dp.records import _is_arrow, _memory
-from .people import MOST_READ, share_people
+from .people import MOST_READ, MOST_SCANNED, share_people
 
-MOST_SCANNED = 2**16  # of training records that are quick to read
 # Honest splits of public data share a few equal records, so fewer than these say nothing.
 FEWEST_COPIES, LEAST_SHARE = 8, 0.02
 BESIDE_TOKENS = ("labels", "_mask", "token_type_ids", "position_ids")  # and padded with them

@@ -12,6 +12,8 @@ from ..data.tables.cells import normal
 from ..dp import PrivacyError
 
 MOST_READ = 4096  # of the records of a data set that may be slow to load
+MOST_SCANNED = 2**16  # of those that are quick to read
+CONTENT = ("text", "prompt", "completion", "chosen", "rejected", "label", "labels")  # never an id
 
 
 def column(dataset: Any, name: str) -> list[Any] | None:
@@ -39,39 +41,40 @@ def unit_ids(dataset: Any, name: str) -> list[Any]:
 
 
 def refuse_undecided(dataset: Any) -> None:
-    """Without a unit, a column that looks like a person's id, and repeats, needs a decision."""
-    if hasattr(dataset, "column_names"):
-        dataset, most = dataset.with_format(None), len(dataset)
-    else:
-        most = len(dataset) if isinstance(dataset, list) else MOST_READ
+    """Without a unit, a field that looks like a person's id, and repeats, needs a decision."""
+    stored = isinstance(dataset, list) or hasattr(dataset, "column_names")
+    dataset = dataset.with_format(None) if hasattr(dataset, "column_names") else dataset
     if not isinstance(first := dataset[0], Mapping):
         return
-    names = {
-        normal(name): name
-        for name, value in first.items()
-        if isinstance(name, str)
-        and wording.may_name_people(name)
-        and not isinstance(value, list | tuple)
-        and not getattr(value, "ndim", 0)
-    }
-    if not names:
+    keys = [key for key in first if key not in CONTENT and _possible_ids(first, [key])]
+    # Records that may be slow to load are read only if a name gives cause.
+    if not (keys and (stored or any(map(wording.may_name_people, _possible_ids(first, keys))))):
         return
+    rows = range(min(len(dataset), MOST_SCANNED if stored else MOST_READ))
     if hasattr(dataset, "select_columns"):
-        dataset = dataset.select_columns([*names.values()]).to_list()
-    records = (dataset[row] for row in range(min(most, len(dataset))))
-    ids = [{key: _plain(own.get(name)) for key, name in names.items()} for own in records]
-    if found := people.undecided(people.id_columns(ids), {}):
-        name = names[min(found, key=lambda key: not wording.is_persons_number(key))]
+        dataset = dataset.select_columns(keys).select(rows).to_list()
+    columns = people.id_columns([_possible_ids(dataset[row], keys) for row in rows])
+    if found := people.undecided(columns, {}):
+        name = min(found, key=lambda own: not wording.is_persons_number(own))
+        name = next((key for key in keys if normal(key) == name), name)
+        remedy = f"pass unit={name!r}" if name in keys else "make it a column, and pass it as unit"
         raise PrivacyError(
-            f"{name!r} looks like a person's id, and repeats. To protect each person, pass "
-            f"unit={name!r} to Privacy. If it names no person, or single rows are what you mean to "
-            "protect, remove the column from the training data, or rename it.",
+            f"{name!r} looks like a person's id, and repeats. To protect each person, {remedy} to "
+            "Privacy. If it names no person, or single rows are what you mean to protect, remove "
+            "it from the training data.",
             section="batches",
         )
 
 
-def _plain(value: Any) -> Any:
-    return value.tolist() if hasattr(value, "tolist") else value
+def _possible_ids(record: Mapping[Any, Any], keys: list[Any]) -> dict[str, object]:
+    fields: dict[str, Any] = people.short_fields(
+        {key: record.get(key) for key in keys if isinstance(key, str)}
+    )
+    return {
+        name: value.item() if hasattr(value, "item") else value
+        for name, value in fields.items()
+        if not isinstance(value, list | tuple) and not getattr(value, "ndim", 0)
+    }
 
 
 def share_people(training: Any, held: Any, name: str) -> bool:

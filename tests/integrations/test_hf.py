@@ -374,6 +374,9 @@ def test_a_persons_id_that_repeats_needs_a_decision(form):
     assert len(people(12).dataset) == 12
     with pytest.raises(pk.PrivacyError, match="pass unit='Patient_ID'"):
         people(4)
+    nested = form([own | {"about": {"user_id": i % 4}} for i, own in enumerate(tiny.records())])
+    with pytest.raises(pk.PrivacyError, match=r"'about\.user_id' .* make it a column"):
+        trainer(data=nested).train()
 
 
 def test_a_save_that_is_cut_short(monkeypatch):
