@@ -13,6 +13,7 @@ from .lazy import Lazy
 
 IN_MEMORY = 2**28  # bytes of one array
 CHUNK = 2**24
+SMALLEST_WRITE = 2**18
 LIMIT = 10**12
 
 
@@ -46,16 +47,20 @@ class Appender:
         self._file: IO[bytes] | None = None
 
     def add(self, values: np.ndarray | bytes) -> None:
-        content = values if isinstance(values, bytes) else np.asarray(values, self.dtype).tobytes()
-        self._pending += content
+        content = values
+        if not isinstance(content, bytes):
+            content = np.ascontiguousarray(content, self.dtype).reshape(-1).view(np.uint8)
         self.size += len(content)
-        if self.size > self._most and len(self._pending) >= min(CHUNK, self._most):
-            self._flush()
+        large = self.size > self._most
+        if large and len(self._pending) + len(content) >= min(SMALLEST_WRITE, self._most):
+            self._flush(memoryview(content))
+        else:
+            self._pending += memoryview(content)
 
-    def _flush(self) -> None:
+    def _flush(self, more: bytes | memoryview = b"") -> None:
         try:
             self._file = self._file or tempfile.TemporaryFile()  # noqa: SIM115
-            self._file.write(self._pending)
+            self._file.writelines([self._pending, more])
             self._file.flush()
         except OSError as error:
             raise OSError(

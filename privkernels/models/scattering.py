@@ -54,7 +54,10 @@ class Scattering(nn.Module):
         return (real * real + 1e-8).addcmul_(imaginary, imaginary).sqrt_()  # smooth at zero
 
     def _averaged(self, maps: Tensor, stride: int) -> Tensor:
-        return self.get_buffer(f"rows{stride}") @ (maps @ self.get_buffer(f"columns{stride}").T)
+        rows, columns = self.get_buffer(f"rows{stride}"), self.get_buffer(f"columns{stride}")
+        maps = maps.permute(0, 2, 3, 1)  # all channels in one product, and not one for each
+        narrowed = (rows @ maps.flatten(2)).unflatten(2, maps.shape[2:])
+        return (columns @ narrowed).permute(0, 3, 1, 2)
 
     def forward(self, images: Tensor) -> Tensor:
         planes = images.flatten(0, 1)[:, None]

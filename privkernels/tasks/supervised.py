@@ -132,7 +132,10 @@ class Supervised(Task):
         return np.concatenate(drawn)
 
     def inputs(self, rows: np.ndarray, words: np.ndarray | None = None) -> Tensor:
-        x = torch.from_numpy(self._drawn(rows, words)) if isinstance(self.x, Lazy) else self.x[rows]
+        if isinstance(self.x, Lazy):
+            x = torch.from_numpy(self._drawn(rows, words))
+        else:  # a third quicker than indexing
+            x = self.x.index_select(0, torch.as_tensor(rows, device=self.x.device).long())
         x = self.classifier.inputs(x)
         if (probe := self.probe) and probe.whitening and not self.whitened:
             return probe.whitening(x)
