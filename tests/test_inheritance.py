@@ -91,7 +91,9 @@ def test_a_run_by_another_column_is_refused():
     rows = (f"{i},{i // 4},{x:.3f},{int(x > 0)}\n" for i, x in enumerate(X[:, 0]))
     Path("t.csv").write_text("".join(["buyer,home,x,label\n", *rows]))
     quick = {"noise_multiplier": 2.0, "batch_size": 1000, "epochs": 1, "accountant": "rdp"}
-    Path("s.json").write_text(json.dumps({"buyer": "ignore", "home": "ignore"}))
+    # With a learnt rule for x, the two runs could give the module inputs of different widths.
+    schema = {"buyer": "ignore", "home": "ignore", "x": {"range": [-3, 3]}}
+    Path("s.json").write_text(json.dumps(schema))
     quick |= {"schema": "s.json"}
     first = pk.train(pk.DPSGDConfig(data="t.csv", unit="buyer", **quick))
     module = pk.load(first["run"]).module
