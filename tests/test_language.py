@@ -323,3 +323,15 @@ def test_the_manuals_recipe_for_synthetic_text():
     assert 7.9 < scope["metrics"]["epsilon"] <= 8
     assert len(set(scope["texts"])) == 6
     assert scope["writer"].sample(6, max_new_tokens=64, seed=0) == scope["texts"]
+
+
+@pytest.mark.parametrize("form", ["jsonl", "parquet", "csv", "words.csv"])
+def test_a_tag_for_each_token_is_not_taken_for_a_class(refusal, form):
+    tags = [["O"] * (i % 3) + ["B-PER", "O", "B-LOC"] for i in range(90)]
+    frame = pd.DataFrame({"text": [f"w{i} " * len(own) for i, own in enumerate(tags)]})
+    frame["label"] = [*map(" ".join, tags)] if form == "words.csv" else tags
+    write("a.jsonl", frame.to_dict("records"))
+    frame.to_parquet("a.parquet")
+    frame.to_csv("a.csv" if form == "csv" else "a.words.csv", index=False)
+    for flags in ("dpsgd", "plain --task classify"):
+        assert "a tag for each token" in refusal(f"train {flags} --data a.{form} --out r")

@@ -107,6 +107,22 @@ class Labels:
                 f"{self.where}: nearly every row has a label of its own; is --label right?"
             )
 
+    def refuse_token_tags(self, decimal: str | None) -> None:
+        """A tag for each token reads as a list in which tags repeat, which no class's name does."""
+        cells, tagged = self.cells, []
+        if not cells.is_text:
+            return
+        for text in cells.distinct.to_pylist():
+            parts = re.split(r"[\s,;|]+", (text or "").strip("[] "))
+            tagged.append(len(set(parts)) < len(parts) > 2)
+        lists = np.array(tagged, bool) & np.isnan(cells.values(decimal))  # not 1 000 000
+        if lists[cells.codes].mean() > 1 / 3:
+            raise ValueError(
+                f"{self.where}: the labels look like a tag for each token, and not like one class "
+                "for each row. Train a token classifier with pk.private(transformers.Trainer). For "
+                "a set of tags pass --task multilabel, and for classes declare them in --schema"
+            )
+
     def with_declared(self, manifest: Manifest) -> Manifest:
         """A table's classes are kept in lower case, with their spelling beside them."""
         names = [*map(str, manifest.classes or ())]

@@ -162,6 +162,8 @@ class Source(ABC):
         for_labels = 0.0 if not lacks_target(manifest) else left / 3 if open_columns else left
         if columns:
             manifest = self.with_dialect(manifest, statistics, 0.05)
+        if manifest.task in (None, "classify") and not manifest.classes:
+            labels.refuse_token_tags(manifest.decimal)
         if manifest.task is None:
             manifest = self._with_task(manifest, statistics, 0.05)
         if manifest.task == "regress" and not manifest.target_range:

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
 from ..runtime.deferred import replace_tensors
+from . import rotary
 from .classifier import PADDING, Classifier, Shape
 from .pooling import pool_by_mean
 
@@ -103,7 +104,7 @@ def _hf_text(model_id: str, classes: int, max_tokens: int) -> Classifier:
     tokenizer = hf_tokenizer(model_id)
     pad = tokenizer.eos_token_id if tokenizer.pad_token_id is None else tokenizer.pad_token_id
     module.config.pad_token_id = pad
-    limit = min(max_tokens, tokenizer.model_max_length)
+    limit, scaled = min(max_tokens, tokenizer.model_max_length), rotary.follows_length(module)
 
     def tokenise(texts: Sequence[str]) -> list[list[int]]:
         return [
@@ -112,7 +113,8 @@ def _hf_text(model_id: str, classes: int, max_tokens: int) -> Classifier:
 
     def call(model: nn.Module, ids: Tensor) -> Tensor:
         real = ids != PADDING
-        return model(input_ids=ids.where(real, pad), attention_mask=real.long()).logits
+        run = rotary.rows_apart(model, model) if scaled else model
+        return run(input_ids=ids.where(real, pad), attention_mask=real.long()).logits
 
     return Classifier(module, call, tokenise)
 

@@ -19,6 +19,7 @@ from tqdm import tqdm
 from ..data.statistics import Statistics
 from ..dp import spending
 from ..dp.accounting import Accountant
+from ..models import rotary
 from ..models.chat_format import ChatFormat
 from ..ops.tokens import IGNORED, example_means, shifted, token_losses
 from ..runtime import paths, storage
@@ -75,15 +76,27 @@ class Language(Task):
         # Back in the draw's order, in which units with equally many rows are clipped together.
         return [np.array(sorted(part), np.int64) for part in parts[ranks.rank :: ranks.size]]
 
+    @functools.cached_property
+    def _needs_mask(self) -> bool:
+        """Attention does not, since the padding comes last."""
+        return rotary.follows_length(self.model)
+
+    def _logits(self, ids: Tensor, mask: Tensor) -> Tensor:
+        if not self._needs_mask:
+            return self.model(input_ids=ids, use_cache=False).logits
+        apart = rotary.rows_apart(self.model, self.model)
+        return apart(input_ids=ids, attention_mask=mask, use_cache=False).logits
+
     def example_losses(self, rows: np.ndarray) -> Tensor:
-        """Each one's mean over its own answers. The padding comes last, so it needs no mask."""
-        padded = np.zeros((2, len(rows), self.widths[rows].max(initial=2)), np.int64)
+        """Each one's mean over its own answers."""
+        padded = np.zeros((3, len(rows), self.widths[rows].max(initial=2)), np.int64)
         padded[1] = IGNORED
         for place, example in enumerate(self.examples[rows]):
-            padded[:, place, : example.shape[1]] = example
-        ids, labels = (sent(torch.from_numpy(part), self.model.device) for part in padded)
+            padded[:2, place, : example.shape[1]] = example
+            padded[2, place, : example.shape[1]] = 1
+        ids, labels, mask = (sent(torch.from_numpy(part), self.model.device) for part in padded)
         with self.autocast():
-            logits = self.model(input_ids=ids, use_cache=False).logits
+            logits = self._logits(ids, mask)
         labels = shifted(labels)
         return example_means(token_losses(logits, labels, consume=True), labels)
 

@@ -90,7 +90,7 @@ def check_trainer(trainer: Any) -> None:
     if getattr(trainer, "padding_free", False):
         refuse("padding_free", JOINS)
     if getattr(trainer, "aux_loss_enabled", False):
-        refuse("router_aux_loss_coef", "balances the experts over the whole batch")
+        refuse("router_aux_loss_coef", "balances the experts over the whole batch. Set it to 0")
 
 
 class _LocalPath(str):

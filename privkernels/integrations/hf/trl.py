@@ -14,6 +14,7 @@ import trl
 from torch import Tensor
 
 from ...dp import PrivacyError
+from ...dp.per_example.hugging_face import rows_apart
 from ...ops import _checks as check
 from ...ops.tokens import IGNORED, example_means, shifted, token_losses
 from ...runtime.ranks import Ranks
@@ -142,10 +143,12 @@ class DPOTrainer(trl.DPOTrainer):
     def _precompute_ref_logps(self, dataset: Any, name: str, batch_size: int) -> Any:
         """TRL goes through a file, which the ranks do not share if the data is in memory."""
         ranks, own = Ranks.current(), dict[int, list[float]]()
+        reference = self.ref_model or self.model
+        score = rows_apart(reference, self.compute_ref_log_probs)
         for part in ranks.cut(np.arange(len(with_rows(dataset))), batch_size):
             rows = part.tolist() or [0]  # a sharded reference needs every rank
             batch = self._prepare_inputs(self.data_collator([dataset[row] for row in rows]))
-            pair = self.compute_ref_log_probs(self.ref_model or self.model, batch)
+            pair = score(reference, batch)
             own.update(zip(rows, torch.stack(pair, 1).tolist(), strict=True))
         found = collections.ChainMap(*ranks.gather(own))
         for side, column in enumerate(("ref_chosen_logps", "ref_rejected_logps")):
