@@ -223,7 +223,7 @@ class Lease:
         self.active = self._drawn = self._reseeded = False
 
     def begin(self) -> None:
-        if self.active or capturing():
+        if self.active or capturing() or torch.compiler.is_exporting():
             return
         with LOCK:
             Lease._keyed = Lease._keyed or key_generators(self._stream, self._held)

@@ -41,6 +41,11 @@ class _Awaiting(nn.Parameter):
         self.__class__ = nn.Parameter  # type: ignore[assignment]
         self.grad = value
 
+    def __deepcopy__(self, memo: dict[int, Any]) -> nn.Parameter:
+        twin: nn.Parameter = super().__deepcopy__(memo)
+        twin.__class__ = nn.Parameter
+        return twin
+
 
 class GradGuard:
     def __init__(self, parameters: Iterable[Tensor]) -> None:

@@ -6,6 +6,7 @@ import random
 import sys
 import sysconfig
 import types
+from argparse import Namespace
 from collections import deque
 from collections.abc import Iterator
 from typing import Any
@@ -25,22 +26,31 @@ def is_library(file: str) -> bool:
     return file.startswith(_LIBRARIES) or "site-packages" in file
 
 
+def is_users_frame(frame: types.FrameType) -> bool:
+    ours = frame.f_globals.get("__name__", "").startswith("privkernels.")
+    return not (ours or is_library(frame.f_code.co_filename))
+
+
 def held_by_callers(*, deep: bool) -> list[Generator]:
     """Those that the user's running functions have as variables, or as attributes of `self`.
 
-    With `deep`, which takes milliseconds, also those in the user's own functions and objects.
+    With `deep`, which takes milliseconds, also those in the user's own functions and objects, and
+    in small containers and namespaces.
     """
     frame: types.FrameType | None = sys._getframe(1)
     values: list[object] = []
     while frame:
-        module = frame.f_globals.get("__name__", "")
-        if not (is_library(frame.f_code.co_filename) or module.startswith("privkernels.")):
+        if is_users_frame(frame):
             variables = frame.f_locals
             own = getattr(variables.get("self"), "__dict__", {})
             values += [*variables.values(), *frame.f_globals.values(), *own.values()]
             if type(variables) is dict and frame.f_code.co_flags & inspect.CO_OPTIMIZED:
                 variables.clear()  # a copy, which the frame would keep with its tensors
         frame = frame.f_back
+    for value in [*values] if deep else ():
+        value = vars(value) if type(value) in (Namespace, types.SimpleNamespace) else value
+        if type(value) in (list, tuple, dict):
+            values += _parts(value)
     kinds = (*_GENERATORS, np.random.Generator)
     return held_by(*(v for v in values if issubclass(type(v), kinds) or (deep and _is_users(v))))
 

@@ -25,6 +25,7 @@ from .errors import PrivacyError
 from .generators import Lease, key_generators, secret_generator
 from .holders import Generator, held_by_callers
 from .loop.batches import identified
+from .order import RowOrder
 from .records import LoaderRecords, refuse_repeats
 from .sampling import Epoch, Piece, PoissonSampler, Sampler, Units
 
@@ -226,6 +227,8 @@ class PrivateLoader(DataLoader):
         pass
 
     def _begin(self) -> None:
+        if self._sampler.units and not self._sampler.trusted:
+            self._sampler.units.check_order()
         self._sampler.begin_epoch()
         self._records.find_generators(here=not self.num_workers)
         if self._around is None:
@@ -324,6 +327,8 @@ def make_sampler(
         raise ValueError("data_loader yields no batch")
     people = None if units is None else Units(units, records, int(rows_per_unit))
     refuse_repeats(loader.dataset, people)
+    if people:
+        people.check_order = RowOrder(loader.dataset).check
     refuse_seeded(loader.collate_fn)
     own: Any = getattr(loader.batch_sampler, "sampler", None)
     if not poisson:

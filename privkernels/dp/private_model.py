@@ -139,6 +139,12 @@ class PrivateModel:
                 section="data-in-the-model",
             )
 
+    def check_before_saving(self) -> None:
+        traced = torch.compiler.is_compiling() or torch.jit.is_tracing()
+        if not (self.running or self.released or traced):
+            self.survey()
+            self.check_state()
+
     def stored_weights(self) -> dict[str, Tensor]:
         return dict(self.module.named_parameters())
 

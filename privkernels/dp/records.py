@@ -88,19 +88,19 @@ def _emptied(two: Any, three: Any) -> Any:
     )
 
 
-def _is_arrow(dataset: Any) -> bool:
+def is_arrow(dataset: Any) -> bool:
     """Hugging Face's."""
     return hasattr(dataset, "_indices") and hasattr(getattr(dataset, "data", None), "column")
 
 
-def _memory(chunk: Any) -> Hashable:
+def chunk_memory(chunk: Any) -> Hashable:
     addresses = tuple(buffer.address for buffer in chunk.buffers() if buffer and buffer.size)
     return addresses or object()
 
 
 def refuse_repeats(dataset: Any, units: Units | None) -> None:
     """A record that stands twice in the data set is sampled, and counts, twice."""
-    if not (isinstance(dataset, Subset | ConcatDataset) or _is_arrow(dataset)):
+    if not (isinstance(dataset, Subset | ConcatDataset) or is_arrow(dataset)):
         return
     stores: dict[Hashable, int] = {}
 
@@ -112,11 +112,11 @@ def refuse_repeats(dataset: Any, units: Units | None) -> None:
             return records(part.dataset)[torch.as_tensor(part.indices).long().cpu().numpy()]
         if isinstance(part, ConcatDataset):
             return np.concatenate([records(each) for each in part.datasets])
-        if not _is_arrow(part):
+        if not is_arrow(part):
             return numbers(id(part), 0, len(part))
         # Selecting, joining and interleaving data sets share the chunks' memory.
         chunks = part.data.column(0).chunks
-        rows = np.concatenate([numbers(_memory(own), own.offset, len(own)) for own in chunks])
+        rows = np.concatenate([numbers(chunk_memory(own), own.offset, len(own)) for own in chunks])
         return rows if part._indices is None else rows[part._indices.column(0).to_numpy()]
 
     found = records(dataset)

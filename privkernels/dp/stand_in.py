@@ -51,6 +51,7 @@ class StandIn:
         }
         if not path:
             self._added["zero_grad"] = partial(_zero_grad, module)
+            self._added["state_dict"] = partial(_state_dict, module, module.state_dict)
             release = partial(to_standard_module, module)
             switches = partial(_pause, module, True), partial(_pause, module, False)
             vars(module).update(
@@ -158,8 +159,16 @@ def _zero_grad(module: nn.Module, set_to_none: bool = True) -> None:
     type(module).zero_grad(module, set_to_none)
 
 
+def _state_dict(module: nn.Module, plain: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    if stand_in := _stand_in_of(module):
+        stand_in.model.check_before_saving()
+    return plain(*args, **kwargs)
+
+
 def _plain_state(module: nn.Module) -> Any:
     if stand_in := _stand_in_of(module):
+        if not stand_in.path:
+            stand_in.model.check_before_saving()
         stand_in.model.forget_activations()
     state = dict(type(module).__getstate__(module))  # type: ignore[call-overload]
     if stand_in:

@@ -11,7 +11,7 @@ import torch
 from torch.utils.data import ConcatDataset, Dataset, IterableDataset, Subset, TensorDataset
 
 from ..dp import PrivacyError
-from ..dp.records import _is_arrow, _memory
+from ..dp.records import chunk_memory, is_arrow
 from .people import MOST_READ, MOST_SCANNED, share_people
 
 # Honest splits of public data share a few equal records, so fewer than these say nothing.
@@ -48,7 +48,7 @@ def _unwrapped(dataset: Any) -> Any:
     if isinstance(dataset, Subset | ConcatDataset):
         return dataset
     held = getattr(dataset, "__dict__", {}).values()
-    inner = [own for own in held if isinstance(own, Dataset) or _is_arrow(own)]
+    inner = [own for own in held if isinstance(own, Dataset) or is_arrow(own)]
     if len(inner) == 1 and _has_rows(inner[0]) and len(inner[0]) == len(dataset):  # type: ignore[arg-type]
         return _unwrapped(inner[0])
     return dataset
@@ -81,11 +81,11 @@ def _places(dataset: Any) -> np.ndarray:
         return _places(dataset.dataset)[torch.as_tensor(dataset.indices).long().cpu().numpy()]
     if isinstance(dataset, ConcatDataset):
         return np.concatenate([_places(part) for part in dataset.datasets])
-    if _is_arrow(dataset):
+    if is_arrow(dataset):
         # A column of nothing but None has no memory of its own.
         column = min(dataset.data.columns, key=lambda own: own.null_count == len(own))
         stored = np.concatenate(
-            [_from(_memory(own)) + own.offset + np.arange(len(own)) for own in column.chunks]
+            [_from(chunk_memory(own)) + own.offset + np.arange(len(own)) for own in column.chunks]
         )
         return stored[rows if dataset._indices is None else dataset._indices.column(0).to_numpy()]
     if (values := _store(dataset)) is None:
@@ -107,7 +107,7 @@ def _from(store: Hashable) -> int:
 def _has_copies(training: Any, held: Any) -> bool:
     """As they are stored, or else as they are read, where the two store them in different forms."""
     most, base = MOST_READ, _base(training)
-    if _is_arrow(base) or isinstance(base, list | TensorDataset) or _store(base) is not None:
+    if is_arrow(base) or isinstance(base, list | TensorDataset) or _store(base) is not None:
         # Enough to meet a small sample of it.
         most = min(MOST_SCANNED, max(most, 4 * FEWEST_COPIES * len(training) // len(held)))
     if _many_equal(training, held, most, stored=True):
@@ -154,7 +154,7 @@ def _reader(dataset: Any, *, stored: bool) -> Reader:
     if isinstance(dataset, Subset):
         read = _reader(dataset.dataset, stored=stored)
         return lambda row: read(int(dataset.indices[row]))
-    if _is_arrow(dataset):
+    if is_arrow(dataset):
         places = range(len(dataset)) if dataset._indices is None else dataset._indices[0].to_numpy()
         return lambda row: dataset.data.fast_slice(int(places[row]), 1).to_pylist()[0]
     kept = _store(dataset) if stored else None

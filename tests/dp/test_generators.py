@@ -1,5 +1,6 @@
 """No random number that meets a private batch follows a public seed."""
 
+import argparse
 import random
 import types
 
@@ -116,6 +117,20 @@ def test_the_generators_of_the_function_with_the_loop_run_from_the_key():
             optimizer.step()
         assert other.random() == np.random.default_rng(0).random()
         return torch.stack(noise)
+
+    assert not (run() == run()).any()
+
+
+@pytest.mark.parametrize("holder", [argparse.Namespace, dict])
+def test_the_generators_among_the_loops_settings_run_from_the_key(holder):
+    def run():
+        settings = holder(rng=np.random.default_rng(0))
+        model, optimizer, loader = make_private(mlp(), table())
+        for x, y in loader:
+            noise = getattr(settings, "__dict__", settings)["rng"].random(x.shape)
+            classify(model, x + torch.rand(len(x), 1) * torch.tensor(noise).float(), y).backward()
+            optimizer.step()
+        return noise
 
     assert not (run() == run()).any()
 

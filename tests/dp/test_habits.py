@@ -149,6 +149,17 @@ def test_an_edit_of_the_gradients_that_exist_is_not_skipped_in_silence(edit):
         step(edit)
 
 
+def test_gradients_may_be_looked_at_in_a_loop_that_clears_them_itself():
+    model, optimizer, loader = make_private(mlp(), table(), 12)
+    for batch in loader:
+        for p in model.parameters():
+            p.grad = None
+        classify(model, *batch).backward()
+        assert not [p.grad.norm() for p in model.parameters() if p.grad is not None]
+        assert {type(p) for p in copy.deepcopy(model).parameters()} == {nn.Parameter}
+        optimizer.step()
+
+
 def proximal(model):
     return sum((p - 0.1).square().sum() for p in model.parameters())
 
@@ -406,7 +417,7 @@ def test_observers_of_ranges_are_refused_and_left_empty():
 
 
 def remembering(m, x):
-    m.inputs, m.hidden = x, m.n[0](x).detach()
+    m.inputs, m.hidden, m.picture = x, m.n[0](x).detach(), x.numpy().copy()
     return m.n(x)
 
 
@@ -414,8 +425,45 @@ def test_a_pickled_model_holds_nothing_of_its_last_batch():
     model = Net(remembering, n=mlp())
     epoch(*make_private(model, table()))
     twin = pickle.loads(pickle.dumps(model))
-    assert (twin.inputs, twin.hidden) == (None, None)
+    assert twin.inputs is twin.hidden is twin.picture is None
     assert flat(twin.parameters()).equal(flat(model.parameters()))
+
+
+@pytest.mark.parametrize("save", [lambda model: model.state_dict(), pickle.dumps])
+def test_a_buffer_that_was_set_from_the_last_batch_is_not_saved(save):
+    model, _, loader = made = make_private(mlp(), table())
+    model.register_buffer("centre", torch.zeros(6))
+    epoch(*made)
+    model.centre.copy_(next(iter(loader))[0].mean(0))
+    with pytest.raises(pk.PrivacyError, match="centre was written from the data"):
+        save(model)
+
+
+def test_an_exported_program_keeps_no_batch(tmp_path):
+    model, _, loader = make_private(mlp(), table())
+    torch.export.save(torch.export.export(model, (next(iter(loader))[0],)), tmp_path / "model.pt2")
+    (example,), _ = torch.export.load(tmp_path / "model.pt2").example_inputs
+    assert example.equal(torch.zeros(24, 6))
+
+
+class Epochs(list):
+    """Its inputs change with the epoch, as under a seeded augmentation."""
+
+    shift = 0
+
+    def __getitem__(self, row):
+        x, y = super().__getitem__(row)
+        return x + self.shift, y
+
+
+def test_the_rows_of_people_may_be_augmented_and_not_shuffled():
+    records = Epochs(table())
+    made = make_private(mlp(), records, units=[row // 2 for row in range(24)], rows_per_unit=2)
+    records.shift = 1
+    epoch(*made)
+    records.reverse()
+    with pytest.raises(pk.PrivacyError, match="rows have moved"):
+        epoch(*made)
 
 
 def sequences(lengths):

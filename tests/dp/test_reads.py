@@ -45,6 +45,13 @@ def branching_on_the_loss(model, x, y):
     return (0.1 if loss.item() > 5 else 1) * loss
 
 
+def balanced(model, x, y):
+    loss = classify(model, x, y)
+    figure = loss.item()
+    weight = np.clip(1 / np.sqrt(figure), 0.1, 10)
+    return weight * loss
+
+
 def through_an_attribute(model, x, y):
     model.scale = x.max().item()
     return classify(model, x, y)
@@ -81,6 +88,9 @@ READS = {
     "a count after the loss": after(lambda each, y: each.mean() / int(y.numpy().sum())),
     "the loss itself": after(lambda each, y: each.mean() / (each.mean().item() + 1)),
     "the loss as a float": after(lambda each, y: each.mean() / (float(each.detach().max()) + 1)),
+    "the loss through math": after(lambda each, y: each.mean() / math.sqrt(each.mean().item())),
+    "the loss as a tensor": after(lambda each, y: each.mean() / torch.tensor(each.sum().item())),
+    "the loss through variables": Case(balanced),
     "a quantile of the losses": after(
         lambda each, y: (each * (each > np.median(each.detach().numpy()))).mean()
     ),
@@ -175,6 +185,41 @@ def test_accelerate_may_scale_a_loss_that_was_logged():
     assert model[0].weight.grad.any()
 
 
+@pytest.mark.parametrize("kind", ["losses", "inputs", "a meter"])
+def test_a_figure_of_earlier_steps_does_not_come_back_through_numpy(kind):
+    model, optimizer, loader = make_private(mlp(), table(), 12)
+    log, spread, totals = [1.0], 1.0, {"loss": np.ones(1)}
+    with pytest.raises(pk.PrivacyError, match="Python read"):  # noqa: PT012
+        for x, y in loader:
+            weight = 1 / totals["loss"][0]
+            loss = (
+                classify(model, x, y) if kind != "inputs" else F.cross_entropy(model(x / spread), y)
+            )
+            loss = loss / np.mean(log) if kind == "losses" else loss
+            (weight * loss if kind == "a meter" else loss).backward()
+            optimizer.step()
+            log.append(loss.item())
+            totals["loss"][0] += loss.item()
+            spread = x.numpy().std()
+
+
+def test_a_schedule_beside_logs_that_reuse_its_names_is_sound():
+    engine = pk.PrivacyEngine(accountant="rdp")
+    model, optimizer, loader = make_private(mlp(), table(), 8, engine=engine)
+    log, state = [], {"beta": math.pi}
+    for x, y in loader:
+        rows, beta = y.shape[0], math.tanh(1 + len(log))
+        out = model(x)
+        loss = F.cross_entropy(out, y, reduction="sum") / rows
+        loss = loss + beta * state["beta"] * out.square().mean()
+        loss.backward()
+        optimizer.step()
+        loss, out, y = loss.item(), out.detach().numpy(), y.numpy()
+        state["loss"] = loss
+        log.append(np.mean(out.argmax(1) == y))
+    assert len(engine.accountant) == 3
+
+
 def losses_of_an_epoch(made, read):
     seen = []
 
@@ -202,6 +247,22 @@ def test_a_marked_number_behaves_as_a_plain_one():
     )
     assert type(pickle.loads(pickle.dumps(loss))) is type(copy.deepcopy(loss)) is float
     assert statistics.mean([loss, loss]) == np.mean([loss, loss]) == plain
+
+
+def test_logged_values_are_saved_as_plain_ones(tmp_path):
+    model, optimizer, loader = make_private(mlp(), table(), collate=labels_in_a_list)
+    x, y, names = next(iter(loader))
+    (loss := classify(model, x, torch.tensor(y))).backward()
+    optimizer.step()
+    logs = {"loss": loss.item(), "labels": y, "names": names, "right": (x > 0).sum().item()}
+    torch.save({"logs": logs, "model": model.state_dict()}, tmp_path / "saved")
+    saved = torch.load(tmp_path / "saved", weights_only=True)
+    torch.testing.assert_close(saved["model"], model.state_dict())
+    yaml = pytest.importorskip("yaml")
+    for found in (saved["logs"], *(yaml.safe_load(f(logs)) for f in (yaml.dump, yaml.safe_dump))):
+        assert found == logs
+        kinds = [found["loss"], found["labels"][0], found["names"][0], found["right"]]
+        assert [*map(type, kinds)] == [float, int, str, int]
 
 
 @pytest.mark.parametrize(
@@ -234,6 +295,22 @@ def test_a_plateau_scheduler_of_the_wrapped_optimizer_needs_an_evaluation():
         scheduler.step(np.round(losses_of_an_epoch(made, torch.Tensor.item)).mean())
     with pytest.raises(pk.PrivacyError, match="learning rate was set from the training data"):
         epoch(*made)
+
+
+@pytest.mark.parametrize("wrapped", [False, True])
+def test_a_warm_up_and_a_plateau_of_an_earlier_validation_are_sound(wrapped):
+    model, optimizer, _ = made = make_private(mlp(), table(), lr=0.1)
+    own = optimizer.original_optimizer if wrapped else optimizer
+    scheduler = torch.optim.lr_scheduler.ReduceLROnPlateau(own, patience=0)
+    for rate in (0.01, 0.1):
+        optimizer.param_groups[0]["lr"] = rate
+        epoch(*made)
+    for _ in range(3):
+        metric = 1 + 0 * torch.no_grad()(model)(torch.randn(2, 6)).sum().item()
+        epoch(*made)
+        scheduler.step(metric)
+    epoch(*made)
+    assert scheduler.get_last_lr() == [pytest.approx(0.001)]
 
 
 def test_an_evaluation_does_not_vouch_for_the_mean_training_loss():

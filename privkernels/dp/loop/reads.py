@@ -17,6 +17,7 @@ import torch
 
 from ..holders import is_library
 from .nodes import Ref, Tape, next_order
+from .saving import plain_in_torch_save, plain_in_yaml
 from .settings import loses_mark
 from .statements import Statement, statement_at
 
@@ -88,6 +89,7 @@ class Marked:
         return _plain(self)
 
     def __reduce__(self) -> tuple[Any, ...]:
+        plain_in_torch_save(sys._getframe(1), _PLAIN)
         return self.plain, (_plain(self),)
 
     def __float__(self) -> float:
@@ -165,7 +167,13 @@ class WatchedText(str):
     tape: Callable[[], Tape | None] = staticmethod(lambda: None)
 
     def __reduce__(self) -> tuple[Any, ...]:
+        plain_in_torch_save(sys._getframe(1), _PLAIN)
         return str, (str.__str__(self),)
+
+
+_PLAIN: dict[type, Callable[[Any], object]] = {MarkedFloat: _plain, MarkedInt: _plain}
+_PLAIN[WatchedText] = str.__str__
+plain_in_yaml(_PLAIN)
 
 
 def _reading(name: str) -> Callable[..., Any]:

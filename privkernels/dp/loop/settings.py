@@ -2,6 +2,7 @@
 
 import gc
 import sys
+import weakref
 from collections import deque
 from collections.abc import Callable
 from fractions import Fraction
@@ -26,6 +27,13 @@ def from_the_data(setting: str) -> PrivacyError:
     )
 
 
+def _not_evaluated() -> PrivacyError:
+    return PrivacyError(
+        f"{from_the_data('the learning rate').args[0]} If the metric is a validation figure of "
+        "another model, such as an average of this one, pass trust_loop=True."
+    )
+
+
 def within_a_batch() -> PrivacyError:
     return PrivacyError(
         "a scheduler stepped between two micro-batches, so it counts them, and their number shows "
@@ -44,13 +52,14 @@ def loses_mark(value: float, caller: FrameType) -> None:
 
 class Schedules:
     """Watches one optimizer's schedulers. Many ways of adding up losses lose their marks, so a
-    scheduler that takes a metric also needs the model to have been evaluated."""
+    scheduler that takes a metric also needs the model to have been evaluated since its last one."""
 
     def __init__(self, trusted: Callable[[], bool]) -> None:
         self._trusted = trusted
         self._rates: list[Any] = []
-        self._has_plateau: bool | None = None
-        self.evaluated = True  # since the last step
+        self._plateaus: list[weakref.ref[ReduceLROnPlateau]] | None = None
+        self.evaluated = False  # since the last step
+        self._evaluated_earlier = self._took_metric = False
 
     def on_lookup(self, *, mid_batch: bool) -> None:
         """As the optimizer's groups are looked up, which a scheduler does in every step."""
@@ -59,9 +68,12 @@ class Schedules:
             if frame.f_code.co_name == "step":
                 if mid_batch:
                     raise within_a_batch()
-                metric = frame.f_locals.get("metrics")
-                if metric is not None and (self._lacks_evaluation() or _is_total(metric)):
-                    raise from_the_data("the learning rate")
+                if (metric := frame.f_locals.get("metrics")) is not None:
+                    if self._lacks_evaluation():
+                        raise _not_evaluated()
+                    if _is_total(metric):
+                        raise from_the_data("the learning rate")
+                    self._took_metric = True
             frame = frame.f_back
 
     def on_step(self, optimizer: Optimizer, *, mid_batch: bool) -> None:
@@ -71,20 +83,22 @@ class Schedules:
         changed = any(a != b for a, b in zip(rates, self._rates, strict=False))
         if changed and mid_batch:
             raise within_a_batch()
-        if changed and self._lacks_evaluation() and self._plateau(optimizer):
-            raise from_the_data("the learning rate")
-        self._rates, self.evaluated = rates, False
+        if changed and self._lacks_evaluation() and self._set_by_plateau(optimizer, rates):
+            raise _not_evaluated()
+        used = changed or self._took_metric
+        self._evaluated_earlier = self.evaluated or (self._evaluated_earlier and not used)
+        self._rates, self.evaluated, self._took_metric = rates, False, False
 
     def _lacks_evaluation(self) -> bool:
-        return not (self.evaluated or self._trusted())
+        return not (self.evaluated or self._evaluated_earlier or self._trusted())
 
-    def _plateau(self, optimizer: Optimizer) -> bool:
-        if self._has_plateau is None:  # asked once, since it walks all objects
-            self._has_plateau = any(
-                type(each) is ReduceLROnPlateau or (type(each) is dict and "num_bad_epochs" in each)
-                for each in gc.get_referrers(optimizer)  # the scheduler, or its attributes
-            )
-        return self._has_plateau
+    def _set_by_plateau(self, optimizer: Optimizer, rates: list[float]) -> bool:
+        if self._plateaus is None:  # asked once, since it walks all objects
+            holders = [each for each in gc.get_referrers(optimizer) if type(each) is dict]
+            found = gc.get_referrers(optimizer, *holders)
+            self._plateaus = [weakref.ref(own) for own in found if type(own) is ReduceLROnPlateau]
+        schedulers = filter(None, (reference() for reference in self._plateaus))
+        return any(own.last_epoch > 0 and own.get_last_lr() == rates for own in schedulers)
 
 
 def _is_total(metric: object) -> bool:

@@ -35,7 +35,9 @@ def writes_grad(file: str, line: int) -> bool:
     around = [node for node in nodes if isinstance(node, ast.For | ast.If) and _spans(node, line)]
     if around and isinstance(around[-1], ast.If) and _condition(around[-1]) is Statement.SKIP:
         around.pop()  # the rest of the loop around it is what it guards
-    return bool(around) and any(map(_changes_grad, ast.walk(around[-1])))
+    inside = [*ast.walk(around[-1])] if around else []
+    is_whole_step = any(getattr(node, "attr", None) == "backward" for node in inside)
+    return not is_whole_step and any(map(_changes_grad, inside))
 
 
 def _changes_grad(node: ast.AST) -> bool:
@@ -54,12 +56,17 @@ def _is_grad(node: ast.expr) -> bool:
     return getattr(node, "attr", None) == "grad" or _is_grad(node.value)
 
 
+@functools.lru_cache(maxsize=32)
+def parsed(file: str) -> ast.Module:
+    try:
+        return ast.parse("".join(linecache.getlines(file)))
+    except SyntaxError:  # a notebook's cell with its own commands
+        return ast.parse("")
+
+
 def _nodes(file: str) -> Iterable[ast.AST]:
     """The outer ones first."""
-    try:
-        return ast.walk(ast.parse("".join(linecache.getlines(file))))
-    except SyntaxError:  # a notebook's cell with its own commands
-        return ()
+    return ast.walk(parsed(file))
 
 
 def _spans(node: ast.AST, line: int) -> bool:

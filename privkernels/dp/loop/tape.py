@@ -2,6 +2,8 @@
 
 import functools
 import math
+import sys
+import traceback
 from collections.abc import Callable, Hashable, Iterator
 from typing import Any
 
@@ -16,7 +18,7 @@ from ..per_example.plan import Func, name_of
 from ..per_example.precision import HALVES, widened
 from ..per_example.ragged import is_row_list
 from ..per_example.trees import map_leaves, operands, tensors
-from . import reads, scaling, selection, shared
+from . import flows, reads, scaling, selection, shared
 from .nodes import MIXED, Node, Operand, Ref, Tape
 from .reads import Kind, Marked
 from .settings import loses_mark
@@ -78,8 +80,12 @@ class Tracked(Tensor):
             return format(self.detach(), spec) if self.ndim == 0 else repr(self)
 
     def __reduce_ex__(self, protocol: Any) -> Any:
+        """An exported program keeps its example inputs, of which it needs only the shapes."""
+        modules = (frame.f_globals.get("__name__") for frame, _ in traceback.walk_stack(None))
         with torch._C.DisableTorchFunctionSubclass():
-            return self.detach().requires_grad_(self.requires_grad).__reduce_ex__(protocol)
+            exported = "torch._export.serde.serialize" in modules
+            plain = torch.zeros_like(self) if exported else self.detach()
+            return plain.requires_grad_(self.requires_grad).__reduce_ex__(protocol)
 
     def __deepcopy__(self, memo: Any) -> Tensor:
         return self.detach().clone().requires_grad_(self.requires_grad)
@@ -177,6 +183,8 @@ def _read(func: Func, args: Any, kwargs: Any) -> Any:
         loses_mark(value, reads.caller())
     markable = func is Tensor.item or (func is Tensor.tolist and args[0].ndim <= 1)
     listed = not source.loop and is_row_list(value, tape.rows)
+    if not (listed or (tape.piece and tape.piece.repeatable)):
+        flows.note_read(reads.caller())
     if listed:
         tape.sides.append(value)
         reads.note(tape, Kind.LIST, tuple(value))
@@ -314,6 +322,8 @@ def new_node(
     node = Node(tape, name)
     if tape.reads:
         node.by_trainer = reads.caller().f_globals.get("__name__", "").startswith(TRAINERS)
+    if tape.checked:
+        node.takes_marked = flows.takes_a_read(sys._getframe(), _is_tracked)
     for origin in origins:
         node.data |= origin.data
         node.loop = node.loop or origin.loop
@@ -385,6 +395,10 @@ def new_node(
     elif not unknown:
         tape.hold(node)
     return node
+
+
+def _is_tracked(value: object) -> bool:
+    return isinstance(value, Tracked)
 
 
 def _magnitude(number: Any) -> Hashable:

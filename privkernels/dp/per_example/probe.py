@@ -19,7 +19,7 @@ from .passes import Forward, assemble, row_calls
 from .plan import Plan, Step, Unplanned
 from .ragged import unboxed
 from .routing import SHIFTED, RoutingTracer, RoutingWatcher, check_routes
-from .sandbox import RowPool, Sandbox, input_layouts, same
+from .sandbox import RowPool, Sandbox, arrays, input_layouts, same
 from .tracing import Tracer
 from .trees import reachable_tensors, tensors
 
@@ -310,7 +310,7 @@ class Probe:
         for rows in (RUNS[0], RUNS[2]):
             with self._trial(bool(plan.gathers)):
                 self._run(rows)
-                held.append([tensors(vars(module).get(name)) for module, name in places])
+                held.append([arrays(vars(module).get(name)) for module, name in places])
                 after.append([Digest.of(output, None, plan) for output in self._run(RUNS[1])])
         pairs = zip(places, *held, strict=True)
         self._model.kept |= {place for place, a, b in pairs if not all(map(same, a, b))}

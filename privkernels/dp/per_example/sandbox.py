@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from ...runtime.snapshot import Container, Contents
 from .arithmetic import true_float32
 from .layout import Layout, Slot
-from .trees import tensors, with_tensors
+from .trees import leaves, tensors, with_tensors
 
 POOL = 7
 
@@ -168,9 +168,15 @@ class Sandbox:
                 (buffer if buffer.shape == saved.shape else buffer.resize_as_(saved)).copy_(saved)
         for path, module, attributes in self._attributes:
             for name, value in vars(module).items():
-                if value is not attributes.get(name) and tensors(value):
+                if value is not attributes.get(name) and arrays(value):
                     self.changed_attributes.add(f"{path}.{name}".lstrip("."))
         self._containers.restore()
+
+
+def arrays(value: Any) -> list[Tensor]:
+    """The tensors in it, and its NumPy arrays as tensors."""
+    found = (own for own in leaves(value) if isinstance(own, np.ndarray))
+    return tensors(value) + [torch.tensor(own.copy()) for own in found if own.dtype.kind in "biuf"]
 
 
 def same(a: Tensor, b: Tensor) -> bool:
