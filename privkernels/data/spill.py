@@ -47,15 +47,16 @@ class Appender:
         self._file: IO[bytes] | None = None
 
     def add(self, values: np.ndarray | bytes) -> None:
-        content = values
-        if not isinstance(content, bytes):
-            content = np.ascontiguousarray(content, self.dtype).reshape(-1).view(np.uint8)
+        if isinstance(values, bytes):
+            content = memoryview(values)
+        else:
+            content = np.ascontiguousarray(values, self.dtype).reshape(-1).view(np.uint8).data
         self.size += len(content)
         large = self.size > self._most
         if large and len(self._pending) + len(content) >= min(SMALLEST_WRITE, self._most):
-            self._flush(memoryview(content))
+            self._flush(content)
         else:
-            self._pending += memoryview(content)
+            self._pending += content
 
     def _flush(self, more: bytes | memoryview = b"") -> None:
         try:

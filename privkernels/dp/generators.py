@@ -223,7 +223,8 @@ class Lease:
         self.active = self._drawn = self._reseeded = False
 
     def begin(self) -> None:
-        if self.active or capturing() or torch.compiler.is_exporting():
+        exporting = torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE) is not None
+        if self.active or capturing() or exporting:
             return
         with LOCK:
             Lease._keyed = Lease._keyed or key_generators(self._stream, self._held)
