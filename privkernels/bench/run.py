@@ -16,7 +16,6 @@ SUITES: dict[str, dict[str, Callable[[], Any]]] = {
     "steps": steps.SMALL,
     "large": steps.LARGE,
     "overheads": {name: models.MODELS[name] for name in ("gpt-2, tiny", "llama, checkpointed")},
-    "compiled": {**steps.SMALL, "gpt-2, tiny": models.MODELS["gpt-2, tiny"]},
     "launches": launches.CASES,
     "bands": steps.SMALL | {"gpt, lora": partial(steps.gpt, 8, 8192, 128, 384, 4, lora=8)},
 }
@@ -87,17 +86,6 @@ def _step(workload: steps.Workload, seconds: float, device: torch.device) -> dic
     }
 
 
-def _compiled(workload: steps.Workload, seconds: float, device: torch.device) -> dict[str, Any]:
-    torch.compiler.reset()
-    kinds = ("plain", "private", *steps.COMPILED)
-    times = measure.interleaved({kind: workload.step(kind) for kind in kinds}, seconds, device)
-    return {
-        **{f"{kind.replace(' ', '_')}_ms": 1e3 * times[kind] for kind in kinds},
-        "private": times["private"] / times["plain"],
-        "compiled_private": times["compiled private"] / times["compiled plain"],
-    }
-
-
 def _bands(workload: steps.Workload, seconds: float, device: torch.device) -> dict[str, Any]:
     functions = {f"{bands}_bands": workload.banded_step(bands) for bands in (1, 2, 4, 8, 16)}
     times = measure.interleaved(functions, seconds, device)
@@ -123,7 +111,7 @@ def run(
         row = (
             _op(case, seconds, compiled, peaks, where)
             if isinstance(case, ops.Case)
-            else {"compiled": _compiled, "bands": _bands}.get(suite, _step)(case, seconds, where)
+            else (_bands if suite == "bands" else _step)(case, seconds, where)
         )
         results.append({"case": name, **row})
     return {

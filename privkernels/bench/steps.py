@@ -20,8 +20,6 @@ from ..models.resnet import wide_resnet
 from ..models.vision import SIZES, Captioner, caption_losses
 from ..models.vit import Block, ViT
 
-COMPILED = ("compiled plain", "compiled private")
-
 
 class GPT(nn.Module):
     def __init__(self, vocabulary: int, tokens: int, width: int, depth: int, *, tied: bool) -> None:
@@ -82,8 +80,7 @@ class Workload:
         return {"module": model, "optimizer": optimizer, "data_loader": loader}
 
     def step(self, kind: str) -> Callable[[], None]:
-        """`kind` is one of `kinds()` or of `COMPILED`."""
-        compiled, kind = kind in COMPILED, kind.removeprefix("compiled ")
+        """`kind` is one of `kinds()`."""
         parts = self._parts()
         model, optimizer, loss = parts["module"], parts["optimizer"], self.loss
         privacy: dict[str, Any] = {
@@ -103,8 +100,6 @@ class Workload:
             )
             if mode == "ghost":
                 loss = partial(self._ghost_loss, rest[0])
-        if compiled:
-            model.compile()
 
         def run() -> None:
             loss(model).backward()

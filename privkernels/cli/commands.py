@@ -65,12 +65,10 @@ class Describe(Dialect):
 class Bench:
     """Time and memory of the ops and of whole DP-SGD steps, beside their rivals."""
 
-    suite: Literal[
-        "ops", "awkward", "steps", "large", "overheads", "compiled", "launches", "bands"
-    ] = "ops"
+    suite: Literal["ops", "awkward", "steps", "large", "overheads", "launches", "bands"] = "ops"
     """The ops at their usual or at awkward shapes, training steps of small or large models, the
-    host's time and the memory under checkpointing, steps under torch.compile, a step's launches and
-    host syncs (on a simulated GPU unless --device is cuda), or correlated noise by its bands."""
+    host's time and the memory under checkpointing, a step's launches and host syncs (on a
+    simulated GPU unless --device is cuda), or correlated noise by its bands."""
     only: str = ""
     """Only the cases whose name contains this."""
     seconds: float = 2.0

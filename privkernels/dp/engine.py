@@ -17,9 +17,9 @@ from ..runtime.ranks import Ranks
 from . import planning, sharding
 from .accounting import Accountant, check_target
 from .clipping import AdaptiveClipping, AutomaticClipping, FlatClipping, PerLayerClipping
-from .compiled.compiler import unwrapped
 from .correlated import mechanism_for
 from .correlation import Plan
+from .dynamo import unwrapped
 from .errors import PrivacyError
 from .loader import PrivateLoader, make_sampler, plain_loader
 from .mechanism import unsampled_sensitivity

@@ -14,7 +14,7 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 from . import spending
 from .accounting import Accountant
 from .clipping import AutomaticClipping, FlatClipping
-from .compiled.frames import uncompiled
+from .dynamo import uncompiled
 from .errors import PrivacyError
 from .generators import Lease, refuse_capture
 from .grads import OtherLearners

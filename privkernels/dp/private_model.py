@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
-from .compiled.compiler import Compiler
+from .dynamo import eagerly, is_compiled
 from .errors import PrivacyError
 from .generators import SecretGenerators, reseeded
 from .grads import GradGuard
@@ -55,7 +55,8 @@ class PrivateModel:
         self.grads = GradGuard(module.parameters())
         self.kept: set[tuple[nn.Module, str]] = set()  # attributes that forward() puts data in
         self.evaluating = False  # in a call without gradients that is being watched
-        self.loop, self.compiler = Loop(self), Compiler(self)
+        self.loop = Loop(self)
+        self._told_of_compiling = False
         self._hooks = WeakIdKeyDictionary()
         self.user_hooks = UserHooks(lambda: self.paused)
         self._refusal: PrivacyError | None = None
@@ -167,17 +168,15 @@ class PrivateModel:
     def inside(self) -> Iterator[None]:
         """The model's parts are plain modules, and its operations are not the loop's."""
         before, self.running = self.running, True
-        installed = self.compiler.install()
         try:
-            with torch._C.DisableTorchFunctionSubclass():
+            with torch._C.DisableTorchFunctionSubclass(), eagerly():
                 yield
         finally:
             self.running = before
-            self.compiler.uninstall(installed)
 
     def call(self, stand_in: StandIn, call: Any) -> Any:
         self.grads.pause()
-        self._refusal, self.compiler.asked, self.compiler.used = None, False, False
+        self._refusal = None
         randomness = None if self.loop.check.replaying else self.sink.randomness
         try:
             with self.inside(), self._precision():
@@ -228,19 +227,13 @@ class PrivateModel:
                 break
             except Unplanned as reason:
                 if not stand_in.planner.may_differ(plan, boxed):
-                    if self.compiler.used and not self.may_run_alone:  # others are mid-pass
-                        raise RuntimeError(f"torch.compile cannot be used here: {reason}") from None
-                    if self.compiler.used:
-                        self.compiler.give_up(str(reason))
-                        continue
                     lost = str(reason)
                     stand_in.planner.notice(forward, lost)
                     break
             plan, rows = self._plan(stand_in.planner, boxed, anew=True)
             lost = plan.lost
         if lost:
-            compiled = self.compiler.asked or stand_in.callback
-            self._run_slowly(f"{lost}, and so without torch.compile" if compiled else lost)
+            self._run_slowly(lost)
             ledger = RowLedger(self.parameters, rows, self.ordinary_gradients)
             ledger.refuse_unseen_backward()
             forward = LoopPass(ledger, boxed, plan, self.loss_reduction)
@@ -281,13 +274,7 @@ class PrivateModel:
 
         default, recorder.screen = recorder.screen, screen
         self.loop.check.prepare(recorder)
-        inner = stand_in.inner
-        if stand_in.callback:
-            inner = self.compiler.compiled(inner, stand_in.callback)
-        try:
-            result = forward.forward(inner, call)
-        finally:
-            self.compiler.track_again()
+        result = forward.forward(stand_in.inner, call)
         recorder.screen = default
         if not stand_in.planner.describes(recorder.plan, forward, result):
             raise Unplanned("its outputs change from batch to batch")
@@ -308,7 +295,20 @@ class PrivateModel:
         return ledger
 
     def _plan(self, planner: Planner, call: Any, *, anew: bool = False) -> tuple[Plan, int]:
-        return (None if anew else planner.known(call)) or planner.probe(call)
+        if known := None if anew else planner.known(call):
+            return known
+        if any(map(is_compiled, self.modules)):
+            self.tell_of_compiling()
+        return planner.probe(call)
+
+    def tell_of_compiling(self) -> None:
+        if not self._told_of_compiling:
+            self._told_of_compiling = True
+            warnings.warn(
+                f"{type(self.module).__name__} trains without torch.compile, which a private step "
+                "does not use. On a GPU, optimizer.graphed saves the same host time.",
+                stacklevel=2,
+            )
 
     def _forward_empty(self, stand_in: StandIn, call: Any) -> tuple[Pass, Any]:
         """Many models fail on no rows, so the shapes come from rows of zeros if need be."""

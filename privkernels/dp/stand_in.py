@@ -12,7 +12,7 @@ from torch import nn
 from torch._C._dynamo.eval_frame import get_eval_frame_callback, set_eval_frame
 from torch.compiler import is_dynamo_compiling
 
-from .compiled.frames import count_as_compiled, never_compile, uncompiled, with_frame
+from .dynamo import count_as_compiled, never_compile, uncompiled, with_frame
 from .per_example import hugging_face
 from .per_example.planner import Planner
 from .writes import without_data, without_data_writes
@@ -24,8 +24,8 @@ _OPACUS_NAMES = (
     "_module", "to_standard_module", "remove_hooks", "cleanup", "disable_hooks", "enable_hooks"
 )  # fmt: skip
 _OWN_GRAPH = (
-    "A private model is compiled apart from the code around it. With fullgraph=True, compile the "
-    "model itself, after make_private."
+    "A private model trains without torch.compile, so a function that calls it cannot be one "
+    "graph: leave out fullgraph=True."
 )
 # The module itself is no guide, since another library may have wrapped its forward since.
 _STAND_INS: "weakref.WeakKeyDictionary[nn.Module, weakref.ref[StandIn]]"
@@ -41,7 +41,6 @@ class StandIn:
         self._plain = getattr(module, method)
         self.inner = hugging_face.fitted(module, self._plain)
         self.planner = Planner(model, self.inner)
-        self.callback: Any = None  # dynamo's, if the loop's latest call came from compiled code
         self._harmless: set[tuple[bool, ...]] = set()
         self._is_container = bool(module._modules)
         update_wrapper(self, self._plain, updated=())  # libraries inspect the signature
@@ -96,10 +95,9 @@ class StandIn:
             torch._dynamo.graph_break(msg=_OWN_GRAPH)
         callback = set_eval_frame(None)
         try:
-            if not model.loop.check.replaying:
-                self.callback = callback
             if callback:
                 count_as_compiled()
+                model.tell_of_compiling()
             return model.call(self, (args, kwargs))
         finally:
             set_eval_frame(callback)

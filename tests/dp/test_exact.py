@@ -408,20 +408,6 @@ def test_bfloat16_autocast():
     assert 0.99999e-3 < single.norm() <= 1e-3
 
 
-@pytest.mark.parametrize("when", ["before", "after", "inside"])
-def test_compiled_model(when):
-    model, batch = nn.Sequential(linear(), nn.Tanh(), linear()), (randn(SEQUENCE),)
-    expected, bound = loop_sum(model, wavy, batch)
-    if when == "inside":
-        model[0].compile(backend="aot_eager")
-    if when == "before":
-        model = torch.compile(model, backend="aot_eager")
-    optimizer = private(model, bound)
-    if when == "after":
-        model = torch.compile(model, backend="aot_eager")
-    assert relative_error(step(model, optimizer, wavy, batch), expected) < 2e-5
-
-
 def test_a_registered_rule_replaces_the_loop():
     @torch.overrides.wrap_torch_function(lambda x, weight: (x, weight))
     def scale(x, weight):

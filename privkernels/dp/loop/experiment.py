@@ -239,8 +239,8 @@ class Experiment:
 
     def _try_padding_in_float32(self, sizes: np.ndarray) -> None:
         """Autocast's rounding hides an effect of a few percent, which every row may have."""
-        model, (short, long) = self._loop.model, (sizes.argmin(), sizes.argmax())
-        if self._in_turn or model.compiler.used or not any(n.autocast for n in self._trace.calls):
+        short, long = sizes.argmin(), sizes.argmax()
+        if self._in_turn or not any(n.autocast for n in self._trace.calls):
             return
         self._loop.check.without_autocast = True
         try:

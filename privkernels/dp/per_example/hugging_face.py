@@ -7,7 +7,6 @@ from typing import Any
 
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.compiler import is_dynamo_compiling
 from torch.overrides import TorchFunctionMode
 
 from ...models import rotary
@@ -110,7 +109,7 @@ def _with_own_means(module: nn.Module, forward: Callable[..., Any]) -> Callable[
         if fills_experts:
             _refuse_left_padding(kwargs)
         labels: Any = kwargs.get("labels")
-        if is_dynamo_compiling() or getattr(labels, "ndim", 0) != 2:
+        if getattr(labels, "ndim", 0) != 2:
             outputs = forward(*args, **kwargs)
         else:
             with _TokenMeans(max(1, len(labels))):

@@ -1,13 +1,16 @@
-"""Tells dynamo which frames to compile, without importing it."""
+"""Keeps torch.compile out of a private step, whose layers must be seen as they run.
 
-from collections.abc import Callable
+A program that asks for it keeps working. Importing this does not import dynamo.
+"""
+
+import contextlib
+import sys
+from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
 import torch
+from torch import nn
 from torch._C._dynamo import eval_frame
-from torch.overrides import _get_current_function_mode_stack
-
-from ..per_example.recorder import Recorder, Recorders
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -36,21 +39,35 @@ def with_frame(forward: Callable[..., Any]) -> Callable[..., Any]:
     return external_utils.wrap_inline(forward) if trace_rules.check(forward) else forward
 
 
-def current_recorder() -> Recorder | None:
-    for mode in _get_current_function_mode_stack():
-        if isinstance(mode, Recorder | Recorders):
-            return mode if isinstance(mode, Recorder) else _chosen(mode)
-    return None
+@contextlib.contextmanager
+def eagerly() -> Iterator[None]:
+    """Compiled functions run as they were written."""
+    if "torch._dynamo" not in sys.modules:
+        yield
+        return
+    callback = eval_frame.set_eval_frame(None)
+    try:
+        with torch.compiler.set_stance("force_eager"):
+            yield
+    finally:
+        eval_frame.set_eval_frame(callback)
 
 
-def _chosen(recorders: Recorders) -> Recorder:
-    with torch._C.DisableTorchFunction():  # any call makes it choose
-        recorders.__torch_function__(torch.is_grad_enabled, ())
-    return recorders._current
+def is_compiled(module: nn.Module) -> bool:
+    return "dynamo_ctx" in vars(module) or module._compiled_call_impl is not None
+
+
+def unwrapped(module: nn.Module) -> nn.Module:
+    """The module inside a wrapper such as torch.compile's."""
+    inner = getattr(module, "_orig_mod", module)
+    if "dynamo_ctx" in vars(module) and torch.__version__ < "2.14":
+        # There dynamo may trace the class's forward, and go past the private one.
+        module.forward = inner.__call__
+    return inner
 
 
 def count_as_compiled() -> None:
-    """With fullgraph=True, torch raises if a call compiled nothing, as a probe or no rows do."""
+    """With fullgraph=True, torch raises if a call compiled nothing."""
     count = getattr(eval_frame, "set_fullgraph_compiled_frame_count", None)
     if count and count(-1) >= 0:  # it was counting
         count(1)

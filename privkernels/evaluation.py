@@ -1,5 +1,0 @@
-"""A released import path."""
-
-from .deploy.evaluation import evaluate, predict
-
-__all__ = ["evaluate", "predict"]
