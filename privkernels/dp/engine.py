@@ -85,6 +85,8 @@ class PrivacyEngine:
         rows_per_unit: int = 1,
         other_people: bool = False,
         trust_loop: bool = False,
+        wrap_model: bool = True,
+        rand_on_empty: bool = False,
         _plan: Plan | None = None,
         **clipping_options: float,
     ) -> tuple[Any, ...]:
@@ -117,6 +119,8 @@ class PrivacyEngine:
                 ε does not count.
             trust_loop: Goes on where the loop cannot be checked, on your word that no row's loss
                 depends on another row. The statement records it.
+            wrap_model: Opacus's. The module serves both as its wrapper and as its hooks.
+            rand_on_empty: Opacus's. It must be False, since the model takes an empty batch.
             **clipping_options: Those of automatic or adaptive clipping: see docs/engine.md.
 
         Returns:
@@ -127,6 +131,11 @@ class PrivacyEngine:
         """
         if "noise" in clipping_options:
             raise TypeError("noise needs the run's length: use make_private_with_epsilon")
+        if rand_on_empty:
+            raise ValueError(
+                "rand_on_empty is not needed: the private model takes an empty batch. If your own "
+                "code cannot, leave out the loss and backward(), and still call optimizer.step()"
+            )
         check.one_of("loss_reduction", loss_reduction, ("mean", "sum"))
         check.one_of("grad_sample_mode", grad_sample_mode, _MODES)
         optimizer = _plain(optimizer)
@@ -405,7 +414,7 @@ def _unwrapped(module: nn.Module) -> nn.Module:
         return module
     # The optimizer exchanges the clipped sums, so the wrapper has nothing left to do.
     module.require_backward_grad_sync = module.require_forward_param_sync = False
-    module.broadcast_buffers = module.find_unused_parameters = False
+    module.broadcast_buffers = module.find_unused_parameters = module.static_graph = False
     return _unwrapped(module.module)
 
 

@@ -21,6 +21,7 @@ from .loop.state import holds_data
 from .loop.tape import Tracked
 from .loop.trace import Trace
 from .per_example import divisors
+from .per_example.inputs import with_dense_rows
 from .per_example.layout import slot_from_growth
 from .per_example.ledger import Ledger
 from .per_example.passes import BatchedPass, LoopPass, Pass, RowLedger
@@ -179,13 +180,13 @@ class PrivateModel:
         self._refusal = None
         randomness = None if self.loop.check.replaying else self.sink.randomness
         try:
-            with self.inside(), self._precision():
+            with with_dense_rows(call) as dense, self.inside(), self._precision():
                 self.survey()
                 self.schedules.evaluated |= not self.module.training
-                node = self.loop.begin(stand_in, stand_in.path, call)
+                node = self.loop.begin(stand_in, stand_in.path, dense)
                 with self._secret(randomness, node.tape):
-                    forward, result = self._forward(stand_in, call)
-                self.loop.end(node, forward, tensors(call), reachable_tensors(result))
+                    forward, result = self._forward(stand_in, dense)
+                self.loop.end(node, forward, tensors(dense), reachable_tensors(result))
                 return result
         except PrivacyError as refusal:
             if self.module.training and not stand_in.path:
@@ -226,6 +227,8 @@ class PrivateModel:
                 stand_in.planner.notice(forward)
                 break
             except Unplanned as reason:
+                if self.may_run_alone and stand_in.planner.extend(plan, boxed):
+                    continue
                 if not stand_in.planner.may_differ(plan, boxed):
                     lost = str(reason)
                     stand_in.planner.notice(forward, lost)

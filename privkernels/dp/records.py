@@ -65,6 +65,10 @@ class LoaderRecords:
 
 
 def _emptied(two: Any, three: Any) -> Any:
+    if isinstance(two, Tensor) and two.is_nested:
+        return torch.nested.to_padded_tensor(two, 0)[:0]
+    if isinstance(two, Tensor) and two.layout != torch.strided:
+        return _emptied(two.to_dense(), three.to_dense()).to_sparse(layout=two.layout)
     if isinstance(two, Tensor | np.ndarray):
         return two[
             tuple(slice(None if a == b else 0) for a, b in zip(two.shape, three.shape, strict=True))

@@ -74,6 +74,12 @@ class ShardedModel(PrivateModel):
                 k: p for k, p in module.named_parameters() if not isinstance(p, DTensor)
             }
             unit.reshard()
+        if any(self._whole[name].device != p.device for name, p in self._shards.items()):
+            raise PrivacyError(
+                "FSDP2's CPU offload is not supported, since the sums and the noise stay with the "
+                "shards: leave out offload_policy, and use more ranks or smaller micro-batches",
+                section="several-ranks",
+            )
         self._trained = [name for name, p in self._shards.items() if p.requires_grad]
         super().__init__(module, mechanism, **options)
         trained = {self._whole[name]: self._shards[name] for name in self._trained}

@@ -2,6 +2,7 @@
 
 import atexit
 import contextlib
+import datetime
 import functools
 import itertools
 import os
@@ -21,6 +22,8 @@ Rows = TypeVar("Rows", list[int], np.ndarray)
 
 BUCKET_BYTES = 2**25
 _HOST_GROUPS: "weakref.WeakKeyDictionary[Any, Any]" = weakref.WeakKeyDictionary()
+_PATIENT_GROUPS: "weakref.WeakKeyDictionary[Any, Any]" = weakref.WeakKeyDictionary()
+PATIENCE = datetime.timedelta(days=7)
 
 
 def buckets(
@@ -49,6 +52,15 @@ def _host_group() -> Any:
         served = "cpu:" in dist.get_backend_config()
         _HOST_GROUPS[world] = None if served else dist.new_group(backend="gloo")
     return _HOST_GROUPS[world]
+
+
+def _patient_group() -> Any:
+    """The group in which ranks wait for one that works alone, as on files or a search. That can
+    outlast the job's own timeout. A rank that dies still ends the wait at once."""
+    world = dist.group.WORLD
+    if world not in _PATIENT_GROUPS:
+        _PATIENT_GROUPS[world] = dist.new_group(backend="gloo", timeout=PATIENCE)
+    return _PATIENT_GROUPS[world]
 
 
 def _leave() -> None:
@@ -126,20 +138,21 @@ class Ranks:
         values = [value] * self.size
         if self.size > 1:
             with self.contact():
-                dist.all_gather_object(values, value, _host_group())
+                dist.all_gather_object(values, value, _patient_group())
         return values
 
     def broadcast(self, value: T, source: int = 0) -> T:
         box = [value]
         if self.size > 1:
             with self.contact():
-                dist.broadcast_object_list(box, source, _host_group())
+                dist.broadcast_object_list(box, source, _patient_group())
         return box[0]
 
     def share(self, actions: Sequence[Callable[[], T]]) -> list[T]:
         """The ranks take the actions in turn. All get every result, or the first error."""
         if self.size == 1:
             return [action() for action in actions]
+        _patient_group()  # joining it must not wait for the actions
         own: Any
         try:
             own = [action() for action in actions[self.rank :: self.size]]

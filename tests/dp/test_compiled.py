@@ -90,9 +90,8 @@ def test_ways_to_compile(how, recwarn):
     for _ in range(2):
         assert relative_error(train(model, optimizer, wavy, batch), expected) < 1e-11
     assert not backend.layers()
-    assert sum("without torch.compile" in str(own.message) for own in recwarn) == (
-        how != "function"
-    )
+    told = sum("without torch.compile" in str(own.message) for own in recwarn)
+    assert told == (how != "function")
 
 
 def test_evaluation_is_compiled_as_a_plain_model():

@@ -4,7 +4,6 @@ import os
 
 import pytest
 import torch
-from oracle import assert_exact, wavy
 from safetensors.torch import load_file
 from small_runs import images, train  # noqa: F401
 from torch import nn
@@ -44,12 +43,6 @@ def test_pdsgd_replays():
     audit = pk.audit_deniability(train("pdsgd", DEVICE, gamma=1e9, model="cnn")["run"])
     assert audit["verified"]
     assert audit["accepted_steps"]
-
-
-def test_a_compiled_model_is_exact():
-    model = nn.Sequential(nn.Linear(8, 16), nn.LayerNorm(16), nn.GELU(), nn.Linear(16, 4))
-    model.to(DEVICE).compile()
-    assert_exact(model, wavy, (torch.randn(6, 5, 8, device=DEVICE),))
 
 
 def test_hugging_faces_trainer_learns_in_bfloat16_on_padded_batches():

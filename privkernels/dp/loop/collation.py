@@ -60,7 +60,7 @@ class Collation:
             return self._source.collate([self._records[i] for i in positions.tolist()])
 
     def leaves(self, positions: np.ndarray) -> list[Any]:
-        return leaves_of(self.batch(positions), len(positions))
+        return [*map(_dense, leaves_of(self.batch(positions), len(positions)))]
 
     def _agree(self, a: np.ndarray, b: np.ndarray, rows: int) -> bool:
         return not self.moved(a, b, np.arange(rows))
@@ -101,6 +101,12 @@ class Collation:
             [t.numel() / len(own) for t in tensors(self.leaves(np.tile(own, 2)))] for own in units
         ]
         return np.array(found) if len(set(map(len, found))) == 1 else np.zeros((len(units), 0))
+
+
+def _dense(leaf: Any) -> Any:
+    if not isinstance(leaf, Tensor):
+        return leaf
+    return torch.nested.to_padded_tensor(leaf, 0) if leaf.is_nested else leaf.to_dense()
 
 
 def _rows_differ(one: Any, other: Any, rows: int, spared: np.ndarray) -> bool:

@@ -44,6 +44,8 @@ class Plan:
     coupled_totals: bool = False  # outputs without a batch axis must not be differentiated
     lost: str | None = None  # why the model must run one example at a time
     half_precision: bool = False  # somewhere inside, whatever the weights' and outputs' types
+    is_random: bool = False
+    extensions: int = 0  # further probes, for layers that are skipped at random
     edits_ids: bool = False  # in place, so that its integer inputs may not be valid a second time
     numbers: tuple[int, ...] = ()  # among the inputs, which may choose a branch
     gathers: dict[Gather, list[Slot]] = field(default_factory=dict)  # if it routes tokens

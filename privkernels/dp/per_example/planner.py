@@ -1,31 +1,37 @@
 """Keeps the plans of one forward method, and probes it when none fits."""
 
+import contextlib
 from typing import TYPE_CHECKING, Any
 
 import torch
 
 from ...ops._gpu.capture import capturing
+from ..errors import PrivacyError
+from ..loop.calm import Calm
 from .passes import BatchedPass, Forward, Pass
 from .plan import Func, Plan
 from .probe import Probe
-from .ragged import BagFinder, Bags, boxed
+from .ragged import BagFinder, Bags, RowLists, boxed, unboxed
 from .sandbox import Sandbox, same
 from .trees import leaves, reachable_tensors, tensors
 
 if TYPE_CHECKING:
     from ..private_model import PrivateModel
 
+MOST_EXTENSIONS = 24  # probes for the layers that a plan lacks
 MOST_BRANCHES = 64  # plans for one kind of input that differ in its integers
 
 
 class Planner:
-    """Its calls are boxed."""
+    """Caches a plan for each input signature. Wrap ragged inputs with `box()` first."""
 
     def __init__(self, model: "PrivateModel", forward: Forward) -> None:
         self._model, self._forward = model, forward
         self._latest: list[Func] = []
         self._operations: set[tuple[str, str]] = set()
         self._buffers: dict[str, tuple[int, torch.Tensor]] = {}  # each one's id, and a copy
+        self._row_lists = RowLists()
+        self._skips_layers = False  # at random
         self.forget()
 
     def forget(self) -> None:
@@ -35,12 +41,14 @@ class Planner:
     def box(self, call: Any) -> Any:
         if not call[1] and len(call[0]) == 1 and isinstance(call[0][0], torch.Tensor):
             return call
+        call = self._row_lists.boxed(call)
         inputs = tensors(call)
         vectors = [t.ndim == 1 and t.dtype in (torch.int32, torch.int64) for t in inputs]
         key = tuple(call[1]), tuple(vectors)
         if sum(vectors) > 1 and key not in self._bags and self._may_look(inputs):
             with Sandbox(self._model.module).run(), BagFinder(inputs) as finder:
-                self._forward(*call[0], **call[1])
+                args, kwargs = unboxed(call)
+                self._forward(*args, **kwargs)
             self._bags[key] = list(finder.found.values())
         return boxed(call, self._bags.get(key, ()), self._model.batch_first)
 
@@ -58,14 +66,39 @@ class Planner:
 
     def probe(self, call: Any) -> tuple[Plan, int]:
         plans = self._plans_for(call)
-        self._model.probing = True
-        try:
-            plan = Probe(self._model, self._forward, call).plan(plans)
-        finally:
-            self._model.probing = False
+        plan = self._probed(call, plans, calm=self._skips_layers)
+        if plan.lost and plan.is_random and not self._skips_layers and self._model.may_run_alone:
+            # Dropout draws more for more rows, so each trial may have skipped other layers.
+            with contextlib.suppress(PrivacyError):
+                if not (calm := self._probed(call, plans, calm=True)).lost:
+                    plan, self._skips_layers = calm, True
         plan.numbers = _numbers(call)
         plans.append(plan)
         return plan, plan.rows(tensors(call)) or 0
+
+    def extend(self, plan: Plan, call: Any) -> bool:
+        """Looks for layers that were skipped at random while `plan` was made. False if no more
+        can be found that way."""
+        if not (plan.is_random or self._skips_layers) or plan.extensions == MOST_EXTENSIONS:
+            return False
+        more = self._probed(call, [], calm=True, coins=plan.extensions > 0)
+        plan.extensions += 1
+        if more.lost or more.gathers or (more.inputs, more.outputs) != (plan.inputs, plan.outputs):
+            plan.extensions = MOST_EXTENSIONS
+            return False
+        self._skips_layers |= not more.steps.keys() <= plan.steps.keys()
+        plan.steps = more.steps | plan.steps
+        plan.coupled_totals |= more.coupled_totals
+        return True
+
+    def _probed(self, call: Any, earlier: list[Plan], *, calm: bool, coins: bool = False) -> Plan:
+        """A `calm` probe has no dropout. Unless it draws `coins`, it keeps the usual layers."""
+        self._model.probing = True
+        try:
+            with Calm(lambda: False, coins=coins) if calm else contextlib.nullcontext():
+                return Probe(self._model, self._forward, call).plan(earlier)
+        finally:
+            self._model.probing = False
 
     def notice(self, forward: BatchedPass, lost: str = "") -> None:
         """New operations, as after a warm-up, may keep data in the model as the probed ones did

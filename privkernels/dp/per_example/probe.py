@@ -84,7 +84,7 @@ class Probe:
             if plan.lost:
                 self.check_alone(plan)
         self._check_weights(checksums)
-        plan.edits_ids = self._edits_ids
+        plan.edits_ids, plan.is_random = self._edits_ids, self._is_random
         return plan
 
     def check_writes(self, plan: Plan, changed: list[str]) -> None:

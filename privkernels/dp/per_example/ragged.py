@@ -1,4 +1,4 @@
-"""Inputs that have no batch axis: a list of lengths, or the ids and offsets of an EmbeddingBag.
+"""Inputs that have no batch axis: a list of lengths or of tensors, or an EmbeddingBag's offsets.
 
 Each is boxed as a tensor of row numbers, which the probe can pick from like any other input.
 """
@@ -44,6 +44,35 @@ def is_row_list(value: Any, rows: int) -> bool:
 
 def is_row_array(value: Any, rows: int) -> bool:
     return isinstance(value, np.ndarray) and value.shape[:1] == (rows,)
+
+
+class RowLists:
+    """Boxes the arguments that are lists with a tensor for each row, as bags of instances are."""
+
+    def __init__(self) -> None:
+        # For each argument that has shown what it is: a blank row, or None for any other list.
+        self._blanks: dict[int | str, Tensor | None] = {}
+
+    def boxed(self, call: Any) -> Any:
+        args, kwargs = call
+        return (
+            tuple(self._box(place, value) for place, value in enumerate(args)),
+            {name: self._box(name, value) for name, value in kwargs.items()},
+        )
+
+    def _box(self, place: int | str, value: Any) -> Any:
+        if type(value) not in (list, tuple):
+            return value
+        if place not in self._blanks and value and all(hasattr(item, "_ref") for item in value):
+            rows = value[0]._ref.node.tape.rows
+            alike = len({(item.ndim, item.dtype) for item in value}) == 1
+            if len(value) != rows or not alike:
+                self._blanks[place] = None
+            elif any(item.shape[:1] != (rows,) for item in value):  # or each may hold all rows
+                self._blanks[place] = torch.zeros_like(value[0])
+        if (blank := self._blanks.get(place)) is None:
+            return value
+        return Boxed(torch.arange(len(value), device="cpu"), partial(picked, value or [blank]))
 
 
 def boxed(call: Any, bags: Sequence[Bags], batch_first: bool) -> Any:
