@@ -1,6 +1,8 @@
 """Cases that record what a rank exchanges, and in what order. They run in cases.py's job."""
 
 import contextlib
+import datetime
+import time
 import warnings
 from unittest import mock
 
@@ -51,6 +53,13 @@ def recorded(name, events):
 
     with mock.patch.object(dist, name, start):
         yield
+
+
+def wait_for_a_slow_rank():
+    dist.barrier()
+    dist.group.WORLD.set_timeout(datetime.timedelta(seconds=0.1))
+    assert _ranks.Ranks.current().on_first(lambda: time.sleep(0.3) or "done") == "done"
+    dist.group.WORLD.set_timeout(datetime.timedelta(minutes=30))
 
 
 def stack(mesh=None, held=2**28, parts=1):
