@@ -19,9 +19,11 @@ from torch.utils.data import DataLoader
 
 import privkernels as pk
 from privkernels.bench import steps
-from privkernels.dp import loader, private_model
-from privkernels.dp.loop import backward, check, tape, trace
-from privkernels.dp.per_example import planner
+from privkernels.dp import loader
+from privkernels.dp.checks.probe import planner
+from privkernels.dp.checks.replay import check
+from privkernels.dp.checks.tape import trace, tracked
+from privkernels.dp.model import loop, private_model
 
 STEPS, BATCHES = 500, 20
 PARTS: dict[str, list[tuple[Any, str]]] = {
@@ -29,10 +31,10 @@ PARTS: dict[str, list[tuple[Any, str]]] = {
     "replays": [(check.Check, "reduction"), (check.Check, "independence")],
     "record": [
         (loader, "identified"),
-        (tape, "new_node"),
-        (backward.Loop, "begin"),
-        (backward.Loop, "end"),
-        (backward.Loop, "_leaves"),
+        (tracked, "new_node"),
+        (loop.Loop, "begin"),
+        (loop.Loop, "end"),
+        (loop.Loop, "_leaves"),
         *((trace.Trace, name) for name in ("__init__", "signature", "origin", "spend")),
         (private_model.PrivateModel, "check_state"),
     ],

@@ -28,7 +28,7 @@ def audited(run: Path, seed: int, noise: float) -> dict[str, Any]:
         noise_and_scale_(sums, noise * std, *rest)
 
     def audit() -> dict[str, Any]:
-        with mock.patch("privkernels.dp.sums.noise_and_scale_", scaled):
+        with mock.patch("privkernels.dp.mechanism.sums.noise_and_scale_", scaled):
             return pk.audit_membership(run, shadows=0, seed=seed)
 
     return kept(run / "private" / f"{name_of(seed=seed, noise=noise)}.json", audit)

@@ -14,7 +14,7 @@ from scipy import optimize, stats
 from shared import print_table, spread
 
 import privkernels as pk
-from privkernels.dp.composition import calibrate
+from privkernels.dp.accounting.composition import calibrate
 from privkernels.methods.dpsgd import FACTORS
 from privkernels.methods.dpsgd.step import METHOD
 from privkernels.methods.registry import prepare

@@ -7,7 +7,7 @@ import torch
 from torch.utils.data import DataLoader
 
 import privkernels as pk
-from privkernels.dp.per_example.ledger import Ledger
+from privkernels.dp.gradients.collector import Collector
 
 
 def rows(batch, index):
@@ -82,13 +82,13 @@ def assert_exact(model, loss_fn, batch, tolerance=None, **options):
 @pytest.fixture
 def no_loops(monkeypatch):
     """Fails if an operation runs once for each example. A whole model that does so warns."""
-    copies = Ledger.copies
+    copies = Collector.copies
 
-    def batched(ledger, source, path):
+    def batched(collector, source, path):
         assert path != "example by example"
-        return copies(ledger, source, path)
+        return copies(collector, source, path)
 
-    monkeypatch.setattr(Ledger, "copies", batched)
+    monkeypatch.setattr(Collector, "copies", batched)
 
 
 class Net(torch.nn.Module):

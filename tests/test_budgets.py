@@ -8,10 +8,10 @@ import dp_accounting as dp
 import pytest
 
 import privkernels as pk
-from privkernels.dp.bins import Release
-from privkernels.dp.composition import joint_epsilon
-from privkernels.dp.correlation import Correlation
-from privkernels.dp.mechanism import Mechanism
+from privkernels.dp.accounting.bins import Release
+from privkernels.dp.accounting.composition import joint_epsilon
+from privkernels.dp.accounting.correlation import Correlation
+from privkernels.dp.mechanism.gaussian import Mechanism
 from privkernels.training.trainer import Trainer
 
 CORRELATED = "train dpsgd --noise correlated --epsilon 6 --epochs 3 --batch-size 400 --model linear"

@@ -18,7 +18,7 @@ from torch import nn
 
 import privkernels as pk
 from privkernels.data.statistics import EXACT
-from privkernels.dp.statistics import NoisedStatistics
+from privkernels.dp.mechanism.statistics import NoisedStatistics
 from privkernels.methods.registry import prepare
 from privkernels.models import scattering
 from privkernels.models.classifier import Classifier

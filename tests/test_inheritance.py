@@ -16,8 +16,8 @@ from torch.utils.data import DataLoader
 
 import privkernels as pk
 from privkernels.dp.accounting import Accountant
+from privkernels.dp.accounting.run_ledger import ledger_of
 from privkernels.dp.preparation import gaussian_mu
-from privkernels.dp.run_ledger import ledger_of
 from privkernels.training.trainer import Trainer
 
 pytestmark = pytest.mark.usefixtures("scratch")

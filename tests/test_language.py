@@ -26,7 +26,7 @@ from helpers import assert_near
 import privkernels as pk
 from privkernels.data.chats import parse
 from privkernels.data.statistics import EXACT
-from privkernels.dp.statistics import NoisedStatistics
+from privkernels.dp.mechanism.statistics import NoisedStatistics
 from privkernels.methods import registry
 from privkernels.models import language
 from privkernels.ops.noise import NoiseStream

@@ -22,8 +22,8 @@ import privkernels as pk
 from experiments.visits import visits
 from privkernels import troubleshooting
 from privkernels.cli import COMMANDS
-from privkernels.dp.composition import attack_success, parts_of
-from privkernels.dp.correlation import Plan
+from privkernels.dp.accounting.composition import attack_success, parts_of
+from privkernels.dp.accounting.correlation import Plan
 
 pytestmark = pytest.mark.usefixtures("scratch")
 ROOT = Path(__file__).parents[1]

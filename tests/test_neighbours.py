@@ -17,8 +17,8 @@ from neighbours.hostile import Hostile
 import privkernels as pk
 from privkernels.data.examples import Examples
 from privkernels.data.source import Source
-from privkernels.dp.clipping import FlatClipping
-from privkernels.dp.statistics import NoisedStatistics
+from privkernels.dp.mechanism.clipping import FlatClipping
+from privkernels.dp.mechanism.statistics import NoisedStatistics
 from privkernels.training.private import Private
 
 pytestmark = [pytest.mark.usefixtures("scratch"), pytest.mark.filterwarnings("ignore")]

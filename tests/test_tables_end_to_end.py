@@ -18,8 +18,8 @@ from sklearn.linear_model import LogisticRegression
 import privkernels as pk
 from experiments.visits import visits
 from privkernels.data.statistics import EXACT
-from privkernels.dp.mechanism import Mechanism
-from privkernels.dp.statistics import NoisedStatistics
+from privkernels.dp.mechanism.gaussian import Mechanism
+from privkernels.dp.mechanism.statistics import NoisedStatistics
 from privkernels.tasks import scores
 from privkernels.training.trainer import Trainer
 

@@ -18,7 +18,7 @@ from unittest import mock
 
 import torch
 
-from ..dp.private_model import PrivateModel
+from ..dp.model.private_model import PrivateModel
 from . import models, simulation
 from .steps import Workload
 

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from torch.utils.data import DataLoader, TensorDataset
 
 from ..dp import PrivacyEngine
-from ..dp.correlation import Correlation, Plan
+from ..dp.accounting.correlation import Correlation, Plan
 from ..models.resnet import wide_resnet
 from ..models.vision import SIZES, Captioner, caption_losses
 from ..models.vit import Block, ViT

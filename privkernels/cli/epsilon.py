@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 from tyro.conf import arg
 
 if TYPE_CHECKING:
-    from ..dp.correlation import Plan
+    from ..dp.accounting.correlation import Plan
 
 EPOCHS = 10
 FEWEST_STEPS, MOST_PER_EPOCH = 50, 512  # of the batch sizes that are compared
@@ -46,7 +46,7 @@ class Epsilon:
     """A new .png, .svg or .pdf file for the comparison's errors against the batch size."""
 
     def run(self) -> dict[str, Any]:
-        from ..dp.accounting import check_target
+        from ..dp.accounting.ledger import check_target
 
         if (self.epsilon is None) == (self.noise_multiplier is None):
             raise ValueError("give either --noise-multiplier or --epsilon")
@@ -84,9 +84,8 @@ class Epsilon:
         return self._answer(rate, steps or 0, noise)
 
     def _plan(self, rate: float, steps: int, noise: str) -> tuple["Plan", float]:
-        from ..dp import planning
-        from ..dp.accounting import Accountant
-        from ..dp.correlation import Correlation, Plan
+        from ..dp.accounting import Accountant, planning
+        from ..dp.accounting.correlation import Correlation, Plan
         from ..ops import _checks as check
 
         spent, per_epoch = (
@@ -117,7 +116,7 @@ class Epsilon:
 
     def _compared(self, epsilon: float, units: int) -> dict[str, Any]:
         """The error is the noise that piles up over the gradients that do, if these all agree."""
-        from ..dp import planning
+        from ..dp.accounting import planning
         from ..report import plots
         from ..runtime import storage
 

@@ -1,4 +1,4 @@
-"""The only questions that are asked of a whole data set. dp/statistics.py adds the noise."""
+"""The only questions that are asked of a whole data set. `NoisedStatistics` adds the noise."""
 
 from collections.abc import Iterable
 

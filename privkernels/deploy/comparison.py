@@ -8,9 +8,9 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from ..dp import accounting
-from ..dp.correlation import Plan
-from ..dp.run_ledger import ledger_of
+from ..dp.accounting import Accountant
+from ..dp.accounting.correlation import Plan
+from ..dp.accounting.run_ledger import ledger_of
 from ..report import Page, plots
 from ..report.runs import NOT_FOR_PUBLISHING
 from ..runtime import storage
@@ -69,13 +69,13 @@ def _total(paths: Sequence[str | Path]) -> dict[str, Any]:
     names = [metrics["bins_name"] for _, metrics in runs if "bins_name" in metrics]
     forked = len(set(names)) < len(names)  # copies of one unfinished run share their secret bins
     if any("earlier" in settings for settings, _ in runs) and not forked:
-        ledger = accounting.Accountant()  # which counts a step once, however many have inherited it
+        ledger = Accountant()  # which counts a step once, however many have inherited it
         for state in filter(None, (ledger_of(folder.path) for folder in folders)):
             ledger.load_state_dict(state)
         if len(runs) > 1 and (joint := ledger.get_epsilon(largest)) < epsilon:
             epsilon, delta, by = joint, largest, "composing their steps, each of them once"
     elif fixed and len(runs) > 1 and left > largest / 2:
-        ledger = accounting.Accountant()
+        ledger = Accountant()
         for number, (_, metrics) in enumerate(runs):
             ledger._history.extend(map(tuple, metrics.get("earlier_releases", ())))  # type: ignore[arg-type]
             if (plan := Plan.of(metrics)).correlation:

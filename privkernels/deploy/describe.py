@@ -8,8 +8,8 @@ from typing import Any
 from ..data import reading
 from ..data.source import Options
 from ..data.tabular import ONLY_TEXT
+from ..dp.mechanism.statistics import NoisedStatistics
 from ..dp.preparation import gaussian_mu
-from ..dp.statistics import NoisedStatistics
 from ..methods import PlainConfig
 from ..ops.noise import NoiseStream
 from ..runtime import storage

@@ -1,10 +1,12 @@
 """DP-SGD for the user's own training loop, under Opacus's names."""
 
-from .accounting import get_epsilon, get_noise_multiplier
+from . import pickled_names
+from .accounting.ledger import get_epsilon, get_noise_multiplier
+from .checks.verify import verify
 from .engine import PrivacyEngine
 from .errors import PrivacyError
+from .gradients.rules import register_rule
 from .loader import BatchMemoryManager
-from .per_example.rules import register_rule
 from .schedulers import (
     ExponentialGradClip,
     ExponentialNoise,
@@ -15,7 +17,8 @@ from .schedulers import (
 )
 from .step import PrivateStep
 from .validator import ModuleValidator, freeze_batch_norm
-from .verification import verify
+
+pickled_names.register()
 
 __all__ = [
     "BatchMemoryManager",

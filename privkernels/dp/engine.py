@@ -14,20 +14,23 @@ from ..ops import _checks as check
 from ..ops.noise import NoiseStream
 from ..runtime import storage
 from ..runtime.ranks import Ranks
-from . import planning, sharding
-from .accounting import Accountant, check_target
-from .clipping import AdaptiveClipping, AutomaticClipping, FlatClipping, PerLayerClipping
-from .correlated import mechanism_for
-from .correlation import Plan
-from .dynamo import unwrapped
+from .accounting import planning
+from .accounting.correlation import Plan
+from .accounting.ledger import Accountant, check_target
+from .accounting.statement import statement
 from .errors import PrivacyError
+from .fsdp import sharding
 from .loader import PrivateLoader, make_sampler, plain_loader
-from .mechanism import unsampled_sensitivity
+from .mechanism.clipping import AdaptiveClipping, AutomaticClipping, FlatClipping, PerLayerClipping
+from .mechanism.correlated import mechanism_for
+from .mechanism.gaussian import unsampled_sensitivity
+from .mechanism.sampling import PoissonSampler
+from .model.dynamo import unwrapped
+from .model.forward_wrapper import (
+    to_standard_module as to_standard_module,  # named by 0.1.0's pickles
+)
 from .optimizer import DPOptimizer, is_sharded
-from .sampling import PoissonSampler
 from .spending import ledger_for
-from .stand_in import to_standard_module as to_standard_module  # named by 0.1.0's pickles
-from .statement import statement
 from .validator import ModuleValidator
 
 _MODES = ("hooks", "functorch", "ew", "ghost", "ghost_fsdp")  # Opacus's; all one engine here

@@ -21,13 +21,13 @@ from torch.utils.data import (
 
 from ..ops.noise import NoiseStream
 from ..runtime.ranks import ALONE, Ranks
+from .checks.tape.batches import identified
 from .errors import PrivacyError
-from .generators import Lease, key_generators, secret_generator
-from .holders import Generator, held_by_callers
-from .loop.batches import identified
-from .order import RowOrder
-from .records import LoaderRecords, refuse_repeats
-from .sampling import Epoch, Piece, PoissonSampler, Sampler, Units
+from .mechanism.order import RowOrder
+from .mechanism.records import LoaderRecords, refuse_repeats
+from .mechanism.sampling import Epoch, Piece, PoissonSampler, Sampler, Units
+from .randomness.generators import Lease, key_generators, secret_generator
+from .randomness.holders import Generator, held_by_callers
 
 if TYPE_CHECKING:
     from .optimizer import DPOptimizer

@@ -13,18 +13,18 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from . import spending
 from .accounting import Accountant
-from .clipping import AutomaticClipping, FlatClipping
-from .dynamo import uncompiled
+from .checks.grads import OtherLearners
+from .checks.tape.memory import holds_data
+from .checks.tape.reads import Marked
+from .checks.tape.settings import from_the_data
+from .cuda_graphs.step import GraphedStep
 from .errors import PrivacyError
-from .generators import Lease, refuse_capture
-from .grads import OtherLearners
-from .graphs.step import GraphedStep
-from .loop.reads import Marked
-from .loop.settings import from_the_data
-from .loop.state import holds_data
-from .mechanism import Mechanism
-from .private_model import PrivateModel
-from .stand_in import to_standard_module
+from .mechanism.clipping import AutomaticClipping, FlatClipping
+from .mechanism.gaussian import Mechanism
+from .model.dynamo import uncompiled
+from .model.forward_wrapper import to_standard_module
+from .model.private_model import PrivateModel
+from .randomness.generators import Lease, refuse_capture
 
 
 def is_sharded(module: nn.Module) -> bool:
@@ -75,7 +75,7 @@ class DPOptimizer(Optimizer):
         spending.begin(mechanism, module, optimizer, other_people=other_people)
         kind = PrivateModel
         if is_sharded(module):
-            from .sharded import ShardedModel as kind  # type: ignore[assignment]
+            from .fsdp.model import ShardedModel as kind  # type: ignore[assignment]
 
             if type(mechanism.clipping) not in (FlatClipping, AutomaticClipping):
                 raise PrivacyError(

@@ -11,10 +11,10 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from . import bins, composition
-from .bins import Release
-from .composition import Entry
-from .correlation import Plan
+from .accounting import bins, composition
+from .accounting.bins import Release
+from .accounting.composition import Entry
+from .accounting.correlation import Plan
 
 Curve = Callable[[np.ndarray], np.ndarray]  # δ at each ε
 

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from .loop.settings import within_a_batch
+from .checks.tape.settings import within_a_batch
 from .optimizer import DPOptimizer
 
 

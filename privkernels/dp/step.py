@@ -13,17 +13,17 @@ import torch
 from torch import Tensor
 
 from ..ops.noise import NoiseStream
+from .checks.tape.batches import batch_leaves, identified
+from .checks.tape.escapes import read_before
+from .checks.tape.memory import last_write, mark_data
+from .checks.tape.nodes import Node, Ref, Tape
+from .checks.tape.trace import whole
+from .checks.tape.tracked import Tracked, track
 from .errors import PrivacyError
-from .generators import SecretGenerators, refuse_capture
-from .holders import Generator, held_by
-from .loop.batches import batch_leaves, identified
-from .loop.escapes import read_before
-from .loop.nodes import Node, Ref, Tape
-from .loop.state import last_write, mark_data
-from .loop.tape import Tracked, track
-from .loop.trace import whole
-from .private_model import PrivateModel
-from .sampling import Piece
+from .mechanism.sampling import Piece
+from .model.private_model import PrivateModel
+from .randomness.generators import SecretGenerators, refuse_capture
+from .randomness.holders import Generator, held_by
 
 if TYPE_CHECKING:
     from .optimizer import DPOptimizer

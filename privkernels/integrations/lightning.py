@@ -18,7 +18,7 @@ from torch.utils.data import DataLoader, Subset
 from ..dp import PrivacyEngine, PrivacyError, spending
 from ..dp.accounting import Accountant
 from ..dp.loader import make_sampler
-from ..dp.per_example.trees import leaves
+from ..dp.trees import leaves
 from .overlap import refuse_overlap
 from .privacy import Privacy
 from .steps import PrivateSteps, with_rows

@@ -11,7 +11,7 @@ import torch
 from torch.utils.data import ConcatDataset, Dataset, IterableDataset, Subset, TensorDataset
 
 from ..dp import PrivacyError
-from ..dp.records import chunk_memory, is_arrow
+from ..dp.mechanism.records import chunk_memory, is_arrow
 from .people import MOST_READ, MOST_SCANNED, share_people
 
 # Honest splits of public data share a few equal records, so fewer than these say nothing.

@@ -2,8 +2,8 @@
 
 from dataclasses import KW_ONLY, dataclass
 
-from ..dp.accounting import accountant_name
-from ..dp.planning import NOISES
+from ..dp.accounting.ledger import accountant_name
+from ..dp.accounting.planning import NOISES
 from ..ops import _checks as check
 
 

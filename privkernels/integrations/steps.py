@@ -13,13 +13,14 @@ from torch import nn
 from torch.optim import Optimizer
 from torch.utils.data import DataLoader, IterableDataset
 
-from ..dp import PrivacyEngine, PrivacyError, accounting, composition, planning, spending
-from ..dp.correlation import Plan
+from ..dp import PrivacyEngine, PrivacyError, spending
+from ..dp.accounting import Accountant, composition, planning
+from ..dp.accounting.correlation import Plan
 from ..dp.loader import PrivateLoader, options_of, own_iteration, refuse_seeded
+from ..dp.mechanism.sampling import PoissonSampler, Units
+from ..dp.model.forward_wrapper import to_standard_module
 from ..dp.optimizer import refuse_settings_from_data
-from ..dp.sampling import PoissonSampler, Units
 from ..dp.spending.pretrained import wrap_saving
-from ..dp.stand_in import to_standard_module
 from ..ops.noise import NoiseStream
 from ..runtime.ranks import Ranks
 from .people import refuse_undecided, unit_ids
@@ -158,7 +159,7 @@ class PrivateSteps:
         privacy, ledger = self.privacy, self.engine.accountant
         target, delta = privacy.epsilon, privacy.delta
 
-        def planned(before: accounting.Accountant, steps: int) -> Plan:
+        def planned(before: Accountant, steps: int) -> Plan:
             if target is None or not steps:
                 usual = Plan(privacy.noise_multiplier or 0.0, self.rate, steps)
                 return (
@@ -171,7 +172,7 @@ class PrivateSteps:
         left = max(0, self.steps - done)
         if not ledger.has_spent() or not left:
             return planned(ledger, left), False
-        whole = planned(accounting.Accountant(ledger.mechanism()), self.steps)
+        whole = planned(Accountant(ledger.mechanism()), self.steps)
         earlier = [Plan(sigma, rate, self.steps) for sigma, rate, _ in ledger._history]
         earlier += [run.plan for run in ledger.runs.values()]
         if position and (target is None or len(earlier) == 1):

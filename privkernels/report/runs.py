@@ -5,7 +5,7 @@ from collections.abc import Collection
 from pathlib import PurePath
 from typing import Any
 
-from ..dp.statement import attack
+from ..dp.accounting.statement import attack
 from . import plots
 from .page import Page
 

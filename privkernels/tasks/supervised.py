@@ -18,8 +18,8 @@ from ..data.augment import shift_and_flip
 from ..data.lazy import Lazy
 from ..data.manifest import Label, Manifest
 from ..data.statistics import Statistics
-from ..dp.generators import SecretGenerators
-from ..dp.holders import Generator, held_by
+from ..dp.randomness.generators import SecretGenerators
+from ..dp.randomness.holders import Generator, held_by
 from ..models.classifier import PADDING, Classifier, Shape
 from ..models.probe import Probe
 from ..ops.noise import NoiseStream

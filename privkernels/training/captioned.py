@@ -15,7 +15,7 @@ from ..data.manifest import Manifest
 from ..data.pairs import Pairs
 from ..data.pairs.batches import Loader
 from ..data.statistics import Statistics
-from ..dp import sharding
+from ..dp.fsdp import sharding
 from ..models import language, tokenizers
 from ..models.bridged import PROMPT, BridgedCaptioner
 from ..models.probe import Probe

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from .. import __version__
-from ..dp import sharding
+from ..dp.fsdp import sharding
 from ..ops import _dispatch
 from ..ops.noise import NoiseStream
 from ..runtime import paths, storage

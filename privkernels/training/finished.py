@@ -21,7 +21,7 @@ from ..data.tables import unseen
 from ..data.tabular import Tabular
 from ..dp import spending
 from ..dp.accounting import Accountant
-from ..dp.run_ledger import ledger_of
+from ..dp.accounting.run_ledger import ledger_of
 from ..models import language
 from ..models.chat_format import ChatFormat
 from ..models.classifier import Classifier

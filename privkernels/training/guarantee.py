@@ -1,6 +1,6 @@
 """A DP-SGD run's guarantee, in plain words."""
 
-from ..dp.statement import CAVEATS, rounded_up
+from ..dp.accounting.statement import CAVEATS, rounded_up
 from ..runtime.paths import without_folders
 from ..tasks.task import Task
 from .config import PrivateConfig

@@ -9,10 +9,10 @@ from torch import nn
 
 from ..dp import spending
 from ..dp.accounting import Accountant
-from ..dp.correlation import Plan
+from ..dp.accounting.correlation import Plan
+from ..dp.accounting.run_ledger import column_named
 from ..dp.errors import PrivacyError
 from ..dp.preparation import Preparation
-from ..dp.run_ledger import column_named
 from ..runtime import paths
 from ..runtime.ranks import Ranks
 from ..tasks.language import MODEL

@@ -8,8 +8,8 @@ from typing import Any, Protocol
 
 from ..data.manifest import Manifest
 from ..data.statistics import Statistics
+from ..dp.mechanism.statistics import NoisedStatistics
 from ..dp.preparation import Preparation, gaussian_mu
-from ..dp.statistics import NoisedStatistics
 from ..ops.noise import NoiseStream
 from .config import PrivateConfig
 

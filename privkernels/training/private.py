@@ -13,18 +13,18 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from .. import models
-from ..dp import ModuleValidator, planning, spending
-from ..dp.accounting import Accountant
-from ..dp.clipping import AutomaticClipping, FlatClipping
-from ..dp.composition import calibrate
-from ..dp.correlated import mechanism_for
-from ..dp.correlation import Plan
+from ..dp import ModuleValidator, spending
+from ..dp.accounting import Accountant, planning
+from ..dp.accounting.composition import calibrate
+from ..dp.accounting.correlation import Plan
+from ..dp.accounting.run_ledger import column_named
+from ..dp.mechanism.clipping import AutomaticClipping, FlatClipping
+from ..dp.mechanism.correlated import mechanism_for
+from ..dp.mechanism.sampling import PoissonSampler, Units, ranges
+from ..dp.mechanism.statistics import NoisedStatistics
+from ..dp.model.forward_wrapper import private_models, to_standard_module
 from ..dp.optimizer import DPOptimizer, is_sharded
 from ..dp.preparation import Preparation, mu_for_scores, total_epsilon
-from ..dp.run_ledger import column_named
-from ..dp.sampling import PoissonSampler, Units, ranges
-from ..dp.stand_in import private_models, to_standard_module
-from ..dp.statistics import NoisedStatistics
 from ..ops.noise import NoiseStream
 from ..tasks.task import Batch, Task
 from . import inheritance

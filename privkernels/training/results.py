@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from ..data.statistics import EXACT, Statistics
-from ..dp.statistics import NoisedStatistics
+from ..dp.mechanism.statistics import NoisedStatistics
 from ..ops.noise import NoiseStream
 from ..tasks.task import Scores, Task
 from .private import Private

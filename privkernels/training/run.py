@@ -16,7 +16,7 @@ from torch import Tensor
 from tqdm import tqdm
 
 from .. import __version__, report
-from ..dp import sharding
+from ..dp.fsdp import sharding
 from ..ops._dispatch import choose_device
 from ..runtime.ranks import Ranks
 from ..runtime.snapshot import unchanged

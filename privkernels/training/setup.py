@@ -14,7 +14,7 @@ from ..data import overlap
 from ..data.examples import Problem
 from ..data.manifest import Manifest
 from ..data.statistics import EXACT, Statistics
-from ..dp import sharding
+from ..dp.fsdp import sharding
 from ..ops._dispatch import choose_device
 from ..runtime.ranks import ALONE, Ranks
 from ..tasks.task import Public

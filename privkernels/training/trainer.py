@@ -15,7 +15,7 @@ from torch.optim import Optimizer
 from tqdm import tqdm
 
 from ..dp.accounting import Accountant
-from ..dp.sharding import local
+from ..dp.fsdp.sharding import local
 from ..ops.noise import NoiseStream
 from ..report import Page
 from ..tasks.task import Batch, Task

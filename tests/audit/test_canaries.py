@@ -11,7 +11,7 @@ from scipy import stats
 import privkernels as pk
 from privkernels.audit.membership import canaries, one_run
 from privkernels.audit.membership.one_run import EPSILONS, RISK
-from privkernels.dp.correlation import Plan
+from privkernels.dp.accounting.correlation import Plan
 
 
 def gaussian(mu):
@@ -81,7 +81,8 @@ def test_a_sampled_run_is_held_to_its_own_curve():
 def halve_the_noise(monkeypatch):
     noise = pk.ops.noise.noise_and_scale_
     return lambda: monkeypatch.setattr(
-        "privkernels.dp.sums.noise_and_scale_", lambda sums, std, *rest: noise(sums, std / 2, *rest)
+        "privkernels.dp.mechanism.sums.noise_and_scale_",
+        lambda sums, std, *rest: noise(sums, std / 2, *rest),
     )
 
 

@@ -16,7 +16,7 @@ from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 import privkernels as pk
-from privkernels.dp import sharding
+from privkernels.dp.fsdp import sharding
 from privkernels.methods import CONFIGS
 from privkernels.training.trainer import Trainer
 

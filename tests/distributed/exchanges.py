@@ -15,8 +15,8 @@ from torch.distributed.fsdp import fully_shard
 from torch.utils.data import DataLoader, TensorDataset
 
 import privkernels as pk
-from privkernels.dp import sharding
-from privkernels.dp.sums import Sums
+from privkernels.dp.fsdp import sharding
+from privkernels.dp.mechanism.sums import Sums
 from privkernels.runtime import ranks as _ranks
 
 LAYER = 4 * (8 * 7 + 8)  # the bytes of a layer's sums, with its 7 rows padded for two ranks
@@ -75,7 +75,7 @@ def stack(mesh=None, held=2**28, parts=1):
         if mesh:
             for part in (*model.layers, model):
                 fully_shard(part, mesh=mesh)
-            patches.enter_context(mock.patch("privkernels.dp.sharded_sums.HELD_BYTES", held))
+            patches.enter_context(mock.patch("privkernels.dp.fsdp.sums.HELD_BYTES", held))
             scatter = "reduce_scatter_" + (
                 "single" if hasattr(dist, "reduce_scatter_single") else "tensor"
             )

@@ -11,7 +11,7 @@ import numpy as np
 from memory import Allocations
 
 import privkernels as pk
-from privkernels.dp import sharding
+from privkernels.dp.fsdp import sharding
 from privkernels.methods import registry
 from privkernels.training.checkpoints import Checkpoints
 from privkernels.training.trainer import Trainer

@@ -7,7 +7,7 @@ from torch.utils.data import DataLoader
 
 import privkernels as pk
 from privkernels.dp.accounting import Accountant
-from privkernels.dp.composition import epsilon_on_the_way
+from privkernels.dp.accounting.composition import epsilon_on_the_way
 from privkernels.ops.noise import tail_delta
 
 # DP-Cap's and TAN's published runs: records, batch, noise, steps, delta, RDP and PLD epsilon.

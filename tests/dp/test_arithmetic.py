@@ -6,7 +6,7 @@ from oracle import Net, private, wavy
 from torch import nn
 
 import privkernels as pk
-from privkernels.dp.per_example.arithmetic import true_float32
+from privkernels.dp.checks.arithmetic import true_float32
 
 
 def test_an_inherited_setting_stays_inherited():

@@ -8,9 +8,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scipy import linalg, special, stats
 
-from privkernels.dp import bins, composition, planning
-from privkernels.dp.accounting import Accountant
-from privkernels.dp.correlation import Correlation, Plan
+from privkernels.dp.accounting import Accountant, bins, composition, planning
+from privkernels.dp.accounting.correlation import Correlation, Plan
 from privkernels.dp.preparation import Preparation, gaussian_epsilon, gaussian_mu, total_epsilon
 
 DELTA = 1e-5

@@ -13,7 +13,7 @@ from torch import nn
 from torch.utils.data import DataLoader, Subset, TensorDataset
 
 import privkernels as pk
-from privkernels.dp.correlation import Correlation, Plan
+from privkernels.dp.accounting.correlation import Correlation, Plan
 
 pytestmark = pytest.mark.filterwarnings("ignore:noise_generator is seeded")
 PLAN = Plan(2.0, 1 / 4, 12, Correlation(4, 3, 0.5))

@@ -12,7 +12,7 @@ from torch import nn, randn
 from torch.utils.data import DataLoader, TensorDataset, WeightedRandomSampler
 
 import privkernels as pk
-from privkernels.dp.sampling import poisson_sample
+from privkernels.dp.mechanism.sampling import poisson_sample
 
 pytestmark = pytest.mark.filterwarnings("ignore:noise_generator is seeded")
 

@@ -11,7 +11,7 @@ from torch.nn.utils import parametrizations
 from torch.utils.checkpoint import checkpoint
 
 import privkernels as pk
-from privkernels.dp.loop.evidence import Sketcher
+from privkernels.dp.checks.replay.sketches import Sketcher
 
 N = 4
 IDS, SEQUENCE, WIDE, IMAGE = "ids", (N, N, N), (N, N, 16), (N, 4, 7, 6)

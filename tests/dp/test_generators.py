@@ -12,7 +12,7 @@ from oracle import Net
 from torch.utils.data import default_collate
 
 import privkernels as pk
-from privkernels.dp.holders import held_by
+from privkernels.dp.randomness.holders import held_by
 
 MODULE_GENERATOR = np.random.default_rng(0)
 

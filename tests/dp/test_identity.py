@@ -170,7 +170,8 @@ def test_half_precision_keeps_the_bound(dtype, reduce, count, monkeypatch):
     """Equal records round alike, so their errors add up. The sum is read before it is cast."""
     sums, model = [], mlp().to(dtype)
     monkeypatch.setattr(
-        "privkernels.dp.sums.noise_and_scale_", lambda totals, *_: sums.append(flat(totals))
+        "privkernels.dp.mechanism.sums.noise_and_scale_",
+        lambda totals, *_: sums.append(flat(totals)),
     )
     records = [(randn(6).to(dtype), torch.tensor(0))] * count
     bound = (
@@ -196,9 +197,16 @@ def test_a_private_model_and_its_parts_can_be_scripted_and_copied():
     assert "forward" in vars(model[0])
 
 
-def test_the_names_in_an_older_versions_pickled_models():
+def test_the_names_in_an_older_versions_pickled_models_and_ledgers():
     for module, name in (
         ("per_example.private_model", "_plain_forward"),
         ("engine", "to_standard_module"),
+        ("stand_in", "to_standard_module"),
+        ("stand_in", "_pause"),
+        ("stand_in", "_plain_forward"),
+        ("accounting", "Accountant"),
+        ("accounting", "CorrelatedRun"),
+        ("correlation", "Plan"),
+        ("correlation", "Correlation"),
     ):
         assert callable(pickle.loads(f"cprivkernels.dp.{module}\n{name}\n.".encode()))

@@ -18,7 +18,7 @@ from torch.utils.data import DataLoader, TensorDataset, default_collate
 
 import privkernels as pk
 from privkernels.audit.membership import one_run
-from privkernels.dp.correlation import Plan
+from privkernels.dp.accounting.correlation import Plan
 
 pytestmark = [STRICT, pytest.mark.filterwarnings("ignore:noise_generator is seeded")]
 D, BOUND = 4, 0.3

@@ -10,8 +10,8 @@ from torch.nn.utils import rnn
 from torch.utils.checkpoint import checkpoint
 
 import privkernels as pk
-from privkernels.dp.loop.evidence import Sketcher
-from privkernels.dp.per_example import recurrent
+from privkernels.dp.checks.replay.sketches import Sketcher
+from privkernels.dp.gradients import recurrent
 
 pytestmark = pytest.mark.usefixtures("no_loops")
 

@@ -12,10 +12,11 @@ from scipy import stats
 import privkernels as pk
 from privkernels.data import ranges
 from privkernels.data.statistics import EXACT
-from privkernels.dp import planning, preparation
-from privkernels.dp.correlation import Plan
+from privkernels.dp import preparation
+from privkernels.dp.accounting import planning
+from privkernels.dp.accounting.correlation import Plan
+from privkernels.dp.mechanism.statistics import NoisedStatistics
 from privkernels.dp.preparation import Preparation, gaussian_delta, gaussian_mu, total_epsilon
-from privkernels.dp.statistics import NoisedStatistics
 
 DELTA = 1e-5
 SPENT = Preparation(first=0.07, later=0.3, delta=5e-7, order=6.0)

@@ -7,7 +7,7 @@ from oracle import Net, loop_sum, private, relative_error, step, wavy
 from torch import nn
 
 import privkernels as pk
-from privkernels.dp.per_example import recorder
+from privkernels.dp.gradients import recorder
 
 
 def assert_exact_now(model, optimizer, x):

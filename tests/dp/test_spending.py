@@ -16,7 +16,7 @@ from torch import nn
 import privkernels as pk
 from privkernels.dp import spending
 from privkernels.dp.accounting import Accountant
-from privkernels.dp.correlation import Plan
+from privkernels.dp.accounting.correlation import Plan
 from privkernels.dp.preparation import Preparation, total_epsilon
 from privkernels.dp.spending import index, modules
 

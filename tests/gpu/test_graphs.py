@@ -14,8 +14,8 @@ from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader, TensorDataset
 
 import privkernels as pk
-from privkernels.dp.correlation import Correlation, Plan
-from privkernels.dp.loop import instalments
+from privkernels.dp.accounting.correlation import Correlation, Plan
+from privkernels.dp.gradients import two_pass
 from privkernels.ops._gpu.capture import Recorder
 from privkernels.ops.clipping import sq_norms
 from privkernels.ops.noise import reference
@@ -249,7 +249,7 @@ def test_a_checkpointed_models_two_passes_replay(monkeypatch):
             x = checkpoint(block, x, use_reentrant=False, preserve_rng_state=False).tanh()
         return x
 
-    monkeypatch.setattr(instalments, "LEAST_VALUES", 0)
+    monkeypatch.setattr(two_pass, "LEAST_VALUES", 0)
     blocks = nn.ModuleList(nn.Linear(5, 5) for _ in range(5))
     run = Run(Net(forward, blocks=blocks)).until_replayed()
     replays = run.step.replays

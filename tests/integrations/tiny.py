@@ -11,7 +11,7 @@ import torch
 import transformers as hf
 from oracle import flat
 
-from privkernels.dp.sampling import PoissonSampler
+from privkernels.dp.mechanism.sampling import PoissonSampler
 
 WORDS = ["[PAD]", "[EOS]", *"abcdefghij"]
 BOUND, SIZE = 0.3, {"vocab_size": len(WORDS), "pad_token_id": 0, "eos_token_id": 1}

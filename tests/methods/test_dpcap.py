@@ -12,7 +12,7 @@ from safetensors.torch import load_file
 
 import privkernels as pk
 from privkernels.data.pairs.generated import Scenes
-from privkernels.dp.sampling import poisson_sample
+from privkernels.dp.mechanism.sampling import poisson_sample
 from privkernels.methods.dpcap import start
 from privkernels.methods.dpcap.finished import VisionRun
 from privkernels.methods.dpcap.step import METHOD

@@ -31,9 +31,9 @@ from scipy import signal, stats
 import privkernels as pk
 from privkernels.data.examples import Examples
 from privkernels.data.pairs.indexed import Indexed
-from privkernels.dp.mechanism import Mechanism
-from privkernels.dp.sampling import PoissonSampler
-from privkernels.dp.statistics import NoisedStatistics
+from privkernels.dp.mechanism.gaussian import Mechanism
+from privkernels.dp.mechanism.sampling import PoissonSampler
+from privkernels.dp.mechanism.statistics import NoisedStatistics
 from privkernels.ops import noise
 from privkernels.report import Page
 

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from ... import __version__
 from ...data.examples import Examples
-from ...dp.correlation import Plan
+from ...dp.accounting.correlation import Plan
 from ...methods import CONFIGS, AdvRegConfig, DPSGDConfig
 from ...methods.advreg.step import members as kept_by_advreg
 from ...methods.registry import method_of

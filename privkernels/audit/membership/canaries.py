@@ -16,7 +16,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ...data.manifest import Manifest
-from ...dp.correlation import Plan
+from ...dp.accounting.correlation import Plan
 from ...dp.preparation import Preparation
 from ...methods import DPSGDConfig
 from ...models.classifier import Classifier

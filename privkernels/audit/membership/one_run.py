@@ -12,8 +12,8 @@ from collections.abc import Callable
 
 import numpy as np
 
-from ...dp import bins, composition
-from ...dp.correlation import Plan
+from ...dp.accounting import bins, composition
+from ...dp.accounting.correlation import Plan
 
 # The least false-positive rate at which a test for one unit can reach a true-positive rate.
 TradeOff = Callable[[float], float]

@@ -92,7 +92,7 @@ def _adapt_torch(machine: Machine) -> None:
 
 def _adapt_privkernels(machine: Machine) -> None:
     """Wherever it asks for CUDA by name."""
-    from ...dp.loop import tape
+    from ...dp.checks.tape import tracked
     from ...ops._gpu import triton_launch
 
     takes, choose = _dispatch._takes, _dispatch.choose_device
@@ -110,7 +110,7 @@ def _adapt_privkernels(machine: Machine) -> None:
         ),
         (_dispatch, "_verify"): lambda *_: None,
         (triton_launch, "start"): machine.start,
-        (tape, "_autocasts"): autocasts,
+        (tracked, "_autocasts"): autocasts,
     }
     for (module, name), replacement in replacements.items():
         mock.patch.object(module, name, replacement).start()

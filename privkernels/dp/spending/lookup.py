@@ -8,7 +8,7 @@ from torch import nn
 
 from ...runtime.ranks import Ranks
 from ..accounting import Accountant
-from ..run_ledger import ledger_of
+from ..accounting.run_ledger import ledger_of
 from . import files, marks, modules
 
 

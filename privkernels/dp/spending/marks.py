@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from ..sharding import local
+from ..fsdp.sharding import local
 
 LENGTH = 64
 # So many new values do not come out equal by chance, or by an initialisation with constants.

@@ -10,7 +10,7 @@ from torch import nn
 from torch.optim import Optimizer
 
 from ..accounting import Accountant
-from ..mechanism import Mechanism
+from ..mechanism.gaussian import Mechanism
 from .files import SPENT
 from .lookup import look_up
 from .modules import attach

@@ -12,8 +12,8 @@ from torch import nn
 
 from ...runtime import storage
 from ..accounting import Accountant
-from ..correlation import Plan
-from ..statement import statement
+from ..accounting.correlation import Plan
+from ..accounting.statement import statement
 from . import files
 
 CARD, HEADING = "README.md", "## Differential privacy"

@@ -15,7 +15,7 @@ from transformers import Trainer, TrainerCallback
 from transformers.trainer_utils import get_last_checkpoint
 
 from ...dp import PrivacyEngine, PrivacyError, spending
-from ...dp.sharding import local
+from ...dp.fsdp.sharding import local
 from ...dp.spending import files, publishing
 from ..overlap import refuse_overlap
 from ..privacy import Privacy

@@ -14,7 +14,7 @@ import trl
 from torch import Tensor
 
 from ...dp import PrivacyError
-from ...dp.per_example.hugging_face import rows_apart
+from ...dp.model.hugging_face import rows_apart
 from ...ops import _checks as check
 from ...ops.tokens import IGNORED, example_means, shifted, token_losses
 from ...runtime.ranks import Ranks

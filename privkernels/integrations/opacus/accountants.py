@@ -5,9 +5,9 @@ from collections.abc import Sequence
 from typing import Any
 
 from ...dp.accounting import Accountant
-from ...dp.composition import _events, _quiet, checked_delta, unamplified
+from ...dp.accounting.composition import _events, _quiet, checked_delta, unamplified
+from ...dp.accounting.statement import statement
 from ...dp.optimizer import DPOptimizer
-from ...dp.statement import statement
 from ...ops import _checks as check
 from .sampling import same_rate
 

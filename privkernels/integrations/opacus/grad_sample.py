@@ -1,4 +1,4 @@
-"""Opacus's wrapper modules: a private model whose sink shows each example's gradient."""
+"""Opacus's wrapper modules: a private model whose consumer shows each example's gradient."""
 
 import copy
 import warnings
@@ -11,15 +11,15 @@ import torch
 from torch import Tensor, nn
 
 from ...dp import ModuleValidator, PrivacyError
-from ...dp.clipping import FlatClipping
+from ...dp.checks.tape.trace import Origin
 from ...dp.engine import _Criterion, _unwrapped
-from ...dp.loop.trace import Origin
+from ...dp.gradients.divisors import settle
+from ...dp.gradients.units import Gradients
+from ...dp.mechanism.clipping import FlatClipping
+from ...dp.mechanism.consumer import GradientConsumer
+from ...dp.model.forward_wrapper import private_models, to_standard_module
+from ...dp.model.private_model import PrivateModel
 from ...dp.optimizer import is_sharded
-from ...dp.per_example.divisors import settle
-from ...dp.per_example.units import Gradients
-from ...dp.private_model import PrivateModel
-from ...dp.sink import Sink
-from ...dp.stand_in import private_models, to_standard_module
 from ...ops import _checks as check
 
 T = TypeVar("T")
@@ -27,10 +27,10 @@ T = TypeVar("T")
 _SAMPLES: "weakref.WeakSet[Samples]" = weakref.WeakSet()
 
 
-class Samples(Sink):
+class Samples(GradientConsumer):
     """Keeps the examples' norms and, if `whole`, puts their gradients in `p.grad_sample`.
 
-    It is the module's sink until a DPOptimizer takes over, and shows it what passes through.
+    It is the module's consumer until a DPOptimizer takes over, and shows it what passes through.
     """
 
     norms: Tensor | None
@@ -76,7 +76,7 @@ class Samples(Sink):
 
     @torch.no_grad()
     def add(self, gradients: Gradients) -> None:
-        if self.model and self.model.sink is self:  # a mechanism settles its own
+        if self.model and self.model.consumer is self:  # a mechanism settles its own
             settle(gradients.doubts)
         if not gradients.entries:
             return
@@ -104,7 +104,9 @@ class Samples(Sink):
             before = getattr(p, "grad_sample", None)
             earlier = [before] if isinstance(before, Tensor) else before
             p.grad_sample = [*earlier, grads] if earlier else grads  # type: ignore[attr-defined]
-            if self.model.sink is self:  # under a DPOptimizer, p.grad is only ever the private one
+            if (
+                self.model.consumer is self
+            ):  # under a DPOptimizer, p.grad is only ever the private one
                 mean = self.model.loss_reduction == "mean"
                 total = grads.sum(0) / (max(1, count) if mean else 1)
                 p.grad = total if p.grad is None else p.grad.add_(total)
@@ -251,7 +253,7 @@ class GradSampleModule(nn.Module):
 
     def set_grad_sample_to_none(self) -> None:
         for model in private_models(self):
-            model.sink.zero_grad()
+            model.consumer.zero_grad()
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         self.set_grad_sample_to_none()

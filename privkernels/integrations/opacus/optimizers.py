@@ -12,11 +12,11 @@ from torch.optim import Optimizer
 from ...dp import PrivacyEngine, PrivacyError
 from ...dp import optimizer as core
 from ...dp.accounting import Accountant
+from ...dp.checks.tape.trace import Origin
 from ...dp.engine import _check_supported, _clipping, _plain
-from ...dp.loop.trace import Origin
-from ...dp.mechanism import Mechanism
-from ...dp.per_example.units import Gradients
-from ...dp.sampling import Draw, Sampler
+from ...dp.gradients.units import Gradients
+from ...dp.mechanism.gaussian import Mechanism
+from ...dp.mechanism.sampling import Draw, Sampler
 from ...ops import _checks as check
 from ...runtime.ranks import ALONE, Ranks
 from .accountants import AccountingHook
@@ -92,7 +92,7 @@ class _LateBound(Mechanism):
         super().admit(origin)
         self.samples.admit(origin)
 
-    takes_instalments = False  # per_sample_gradient_norms wants every entry
+    takes_two_passes = False  # per_sample_gradient_norms wants every entry
 
     def add(self, gradients: Gradients) -> None:
         self.samples.add(gradients)  # first, since clipping uses the entries up

@@ -11,7 +11,7 @@ from torch.utils.data import DataLoader, Dataset, IterableDataset, Sampler
 
 from ...dp import BatchMemoryManager, PrivacyEngine, PrivacyError
 from ...dp.loader import _OPTIONS, PrivateLoader, make_sampler, own_iteration
-from ...dp.sampling import Draw, Piece, PoissonSampler
+from ...dp.mechanism.sampling import Draw, Piece, PoissonSampler
 from ...ops import _checks as check
 from ...ops.noise import NoiseStream
 from ...runtime.ranks import ALONE, Ranks

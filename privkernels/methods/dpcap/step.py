@@ -5,7 +5,7 @@ from typing import Any, TypeVar
 
 from torch.optim import Optimizer
 
-from ...dp import sharding
+from ...dp.fsdp import sharding
 from ...runtime.deferred import deferring
 from ...tasks.vision import VisionTask
 from ...training.captioned import SMALL

@@ -14,8 +14,8 @@ import numpy as np
 from tqdm import tqdm
 
 from ...dp import get_noise_multiplier
+from ...dp.mechanism.statistics import NoisedStatistics
 from ...dp.preparation import gaussian_epsilon
-from ...dp.statistics import NoisedStatistics
 from ...ops.noise import NoiseStream
 from ...runtime.ranks import Ranks
 from ...training.preparation import Prepared, budget_of

@@ -16,8 +16,8 @@ from torch.nn.modules.batchnorm import _NormBase
 
 from ...dp import spending
 from ...dp.accounting import Accountant
+from ...dp.accounting.run_ledger import charge_pdsgd
 from ...dp.errors import PrivacyError
-from ...dp.run_ledger import charge_pdsgd
 from ...ops import add_noise_, plausibility_log_ratios
 from ...ops.noise import NoiseStream
 from ...runtime.ranks import ALONE

@@ -1,0 +1,1 @@
+"""Checks that no unit changes what another adds. docs/architecture.md walks through them."""

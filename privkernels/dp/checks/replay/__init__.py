@@ -1,0 +1,1 @@
+"""Runs a loss again on changed batches, and compares the units' gradients."""

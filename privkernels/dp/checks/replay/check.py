@@ -1,0 +1,112 @@
+"""The one check, from the loader's output to the loss: no unit may move another's gradient."""
+
+import contextlib
+from collections.abc import Hashable, Iterator
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from ....ops.noise import NoiseStream
+from ...errors import PrivacyError
+from ...gradients.recorder import Recorder
+from ..tape.trace import Origin, Trace
+from ..tape.tracked import SILENT
+from .experiment import Experiment
+from .verdict import MOST_TRIES, Verdict
+
+if TYPE_CHECKING:
+    from ...model.loop import Loop
+
+Signature = frozenset[Hashable]
+
+LONGEST_WINDOW = 1024  # backward passes, of which one is checked in secret
+
+
+class Check:
+    def __init__(self, loop: "Loop") -> None:
+        self._loop = loop
+        self._verdicts: dict[Signature, Verdict] = {}
+        self.replaying = self.without_autocast = self._keeps_activations = False
+        secret = loop.model.consumer.randomness
+        words = (secret.stream._child("checks") if secret else NoiseStream())._words(4)
+        self._random = np.random.default_rng(words)
+        self.covered: Verdict | None = None  # the latest pass's, if it needed no check of its own
+        self._passes, self._window_end, self._next_secret = 0, 4, 0
+        self._choose_secret_pass()
+
+    def _choose_secret_pass(self) -> None:
+        """One in each window, and each window four times as long as all before it."""
+        start = self._window_end
+        self._window_end += min(4 * start, LONGEST_WINDOW)
+        self._next_secret = int(self._random.integers(start, self._window_end))
+
+    def knows(self, signature: Signature) -> bool:
+        return signature in self._verdicts and self._passes < self._next_secret
+
+    def waives(self, verdict: Verdict, units: int) -> bool:
+        """Counts a pass that a CUDA graph repeats unseen, unless a check may be due on it."""
+        if waived := self._passes < self._next_secret and verdict.covers_unseen(units):
+            self._passes += 1
+        return waived
+
+    def prepare(self, recorder: Recorder) -> None:
+        if self.replaying:
+            recorder.own_dropout = False
+            if self._keeps_activations:
+                recorder.hold = lambda tensor: lambda: tensor
+
+    def reduction(self, trace: Trace, origin: Origin, signature: Signature) -> str:
+        """Before the backward pass, on a few units: whether the loss is their mean or their sum."""
+        verdict = self._verdicts.setdefault(signature, Verdict(self._loop.reduction))
+        own_loss = origin.piece is not None and origin.piece.again is not None
+        due = not (verdict.sized or own_loss or verdict.size_tries >= MOST_TRIES)
+        self._jointly(due, trace, origin, signature, Experiment.remove_units)
+        return self._verdicts[signature].reduction
+
+    def independence(self, trace: Trace, origin: Origin, signature: Signature) -> None:
+        """After it, so that a replay needs no more memory than the step did."""
+        self._passes += 1
+        secret = self._passes > self._next_secret and len(origin.counts) > 1
+        if secret:
+            self._choose_secret_pass()
+        covered = self._verdicts[signature].covers(trace, origin)
+        self.covered = self._verdicts[signature] if covered else None
+        test = partial(Experiment.replace_units, routine=covered)
+        self._jointly(secret or not covered, trace, origin, signature, test)
+
+    def _jointly(
+        self, due: bool, trace: Trace, origin: Origin, signature: Signature, test: Any
+    ) -> None:
+        def act() -> tuple[Signature, Verdict, dict[str, str]]:
+            verdict = self._verdicts[signature]
+            experiment = Experiment(self._loop, trace, origin, verdict, self._random)
+            try:
+                with self._replaying(trace):
+                    test(experiment)
+            except PrivacyError:
+                del self._verdicts[signature]
+                raise
+            return signature, verdict, experiment.caveats
+
+        units = len(origin.counts) if len(origin.rows) > 1 else 0
+        if found := self._loop.model.jointly(units if due and units > 1 else 0, act):
+            try:
+                for caveat, reason in found[2].items():
+                    self._loop.model.consumer.unchecked(caveat, reason)
+            except PrivacyError:
+                del self._verdicts[signature]
+                raise
+            if found[0] == signature:
+                self._verdicts[signature] = found[1]
+                SILENT.update(found[1].silent)
+
+    @contextlib.contextmanager
+    def _replaying(self, trace: Trace) -> Iterator[None]:
+        loop, latest = self._loop, self._loop.latest
+        self._keeps_activations = trace.takes_activations()
+        self.replaying, loop.results = True, {}
+        try:
+            yield
+        finally:
+            self.replaying, loop.results, loop.unknown, loop.latest = False, None, None, latest

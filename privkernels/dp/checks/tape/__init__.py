@@ -1,0 +1,1 @@
+"""Records what the loop does, from the loader's batch to the loss."""

@@ -1,0 +1,134 @@
+"""The graph from a micro-batch to its clipped sum, for any number of examples up to its size."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ...ops._gpu.capture import Recorder
+from ..checks.tape.batches import identified
+from ..checks.tape.trace import Origin, Trace, whole
+from ..errors import PrivacyError
+from ..gradients.units import Gradients
+from ..mechanism.gaussian import Mechanism
+from ..mechanism.sampling import Draw, Piece
+from ..model.loop import Loop
+from ..trees import tensors, with_tensors
+from .sums import StaticSums
+
+# From a batch: the loss to differentiate, and each row's.
+Losses = Callable[[Any], tuple[Tensor, Tensor]]
+
+ROUNDING = 0.02  # by which two replays may differ: attention adds half-precision terms in any order
+
+
+class MicroBatchGraph:
+    """The places beyond the examples repeat them, so that they hold valid inputs, under a weight of
+    zero. Their gradients are masked, as any example's is, if they are not finite."""
+
+    def __init__(
+        self,
+        mechanism: Mechanism,
+        loop: Loop,
+        sums: StaticSums,
+        recorder: Recorder,
+        losses: Losses,
+        reduction: str,
+        batch: Any,
+        size: int,
+    ) -> None:
+        """`batch` has at least two examples. The sums stay as they are."""
+        self._mechanism, self._loop, self._sums = mechanism, loop, sums
+        self._views = views = mechanism.sampler.views
+        given, device = tensors(batch), next(iter(sums.totals)).device
+        self._inputs = [t.new_empty(size * views, *t.shape[1:], device=device) for t in given]
+        self._batch = with_tensors(batch, self._inputs)
+        self._counts = torch.zeros(2, dtype=torch.int64, device=device)  # filled and counted rows
+        self._piece = Piece(Draw(size * views), np.arange(size * views), np.full(size, views))
+        self._load(given)
+        before = sums.flat()
+        try:
+            self._replay = recorder.record(lambda: self._work(losses, reduction))
+            self._check_padding(len(given[0]) // views)
+        except RuntimeError as error:
+            error.add_note(
+                "This happened while the step was captured in a CUDA graph, where neither the "
+                "model nor the loss may read a value back (.item(), a branch on a tensor, a "
+                "boolean index) or copy one from the CPU."
+            )
+            raise
+        finally:
+            sums.restore(before)
+
+    def __call__(self, batch: Any, piece: Piece) -> Tensor:
+        """Adds the piece to the mechanism's step, and returns the sum of its rows' losses."""
+        self._mechanism.admit(whole(piece))
+        self._load(tensors(batch))
+        with self._mechanism.randomness:
+            total, doubts = self._replay()
+        self._mechanism.add(Gradients([], np.arange(len(piece.counts)), 1.0, doubts))
+        return total
+
+    def _load(self, given: list[Tensor]) -> None:
+        for static, tensor in zip(self._inputs, given, strict=True):
+            static[: len(tensor)].copy_(tensor, non_blocking=True)
+        self._counts.fill_(len(given[0]))
+
+    def _work(self, losses: Losses, reduction: str) -> tuple[Tensor, list[tuple[Tensor, str]]]:
+        places = torch.arange(len(self._piece.rows), device=self._counts.device)
+        sources, counted = places % self._counts[0], places < self._counts[1]
+        weights, doubts = counted[:: self._views].double(), []
+
+        def add(gradients: Gradients) -> None:
+            doubts.extend(gradients.doubts)
+            if len(units := gradients.units):
+                scale = weights[units[0] : units[-1] + 1] * gradients.scale
+                self._mechanism.add_to(self._sums.totals, replace(gradients, scale=scale))
+
+        padded = with_tensors(self._batch, [t.index_select(0, sources) for t in self._inputs])
+        loss, each = losses(identified(padded, self._piece))
+        with torch._C.DisableTorchFunctionSubclass():
+            trace = Trace([loss], None)
+            try:
+                origin = trace.origin(lambda rows: self._piece, self._views)
+                _check_repeatable(trace, origin)
+                self._loop.gradients(trace, origin, reduction, add)
+            finally:
+                trace.spend()
+            return each.detach().float().where(counted, 0).sum(), doubts
+
+    def _check_padding(self, examples: int) -> None:
+        """Libraries take other branches under capture than the eager checks saw. So half of the
+        examples are counted twice: beside the other half, and beside copies of themselves."""
+        half, found = examples // 2 * self._views, []
+        gpus = [self._counts.device] if self._counts.is_cuda else []
+        for filled in (examples * self._views, half):
+            self._counts.copy_(torch.tensor([filled, half], device="cpu"))
+            self._sums.clear()
+            with torch.random.fork_rng(gpus):
+                self._replay()
+            found.append(self._sums.flat())
+        size = found[0].norm()
+        if not found[0].sub_(found[1]).norm() <= ROUNDING * size:
+            raise PrivacyError(
+                "in the CUDA graph one example changes another's gradient, though not outside it: "
+                "the model or the loss must not mix examples while it is captured",
+                section="cuda-graphs",
+            )
+
+
+def _check_repeatable(trace: Trace, origin: Origin) -> None:
+    if any(node.statistics for node in trace.nodes):
+        raise PrivacyError(
+            "the loss takes a number that is computed from the whole batch, which must be checked "
+            "in every step and so cannot be in a CUDA graph: compute it for each example",
+            section="cuda-graphs",
+        )
+    if not origin.carried or len(origin.rows) != len(origin.owners):
+        raise PrivacyError(
+            "loss_fn must pass every row of the batch that it is given to the model",
+            section="cuda-graphs",
+        )

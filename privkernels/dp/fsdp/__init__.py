@@ -1,0 +1,1 @@
+"""A private model under FSDP2."""

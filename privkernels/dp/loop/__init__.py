@@ -1,1 +1,0 @@
-"""The path from the loader to the loss, and its check. docs/architecture.md walks through it."""

@@ -1,0 +1,1 @@
+"""Sampling, clipping, sums and noise: all that releases a value from private data."""

@@ -1,0 +1,138 @@
+"""The user's data set and collator: fetching, collating, and records that stand twice."""
+
+import copy
+from collections.abc import Hashable, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.utils.data import ConcatDataset, DataLoader, Subset, TensorDataset, default_collate
+
+from ...ops.noise import NoiseStream
+from ..errors import PrivacyError
+from ..randomness.generators import SecretGenerators
+from ..randomness.holders import Generator, held_by
+from ..trees import leaves, map_leaves, tensors
+from .sampling import Units
+
+
+class LoaderRecords:
+    """The user's data set and collator, for the loader and for the check's replays."""
+
+    def __init__(self, loader: DataLoader) -> None:
+        self.dataset: Any = loader.dataset
+        self._collate = loader.collate_fn
+        base = self.dataset
+        while isinstance(base, Subset):
+            base = base.dataset
+        # A data set that fetches a whole batch may pad or mix, so that is part of collating.
+        self._batched = hasattr(base, "__getitems__")
+        self.collates_by_row = loader.collate_fn is default_collate and not self._batched
+        self.stored = self.collates_by_row and type(base) in (list, TensorDataset)  # runs no code
+        self.generators: list[Generator] = []
+
+    def find_generators(self, *, here: bool) -> None:
+        """For each epoch, since a data set may make new ones then. Some make them on first use,
+        so a record is fetched if batches will be `here`, in this process."""
+        if self.stored:
+            return
+        if here:
+            with SecretGenerators(NoiseStream(), held_by(self.dataset, self._collate)):
+                self.collate(self.fetch(np.zeros(2, np.int64)))
+        self.generators = held_by(self.dataset, self._collate)
+
+    def __call__(self, records: Any) -> Any:
+        if len(records):
+            return self._collate(records)
+        # Two sizes show which dimension of each tensor, and which list, runs over the batch.
+        return _emptied(*(self._collate(self._fetch([0] * count)) for count in (2, 3)))
+
+    def _fetch(self, rows: list[int]) -> Any:
+        together = getattr(self.dataset, "__getitems__", None)
+        return together(rows) if together else [self.dataset[row] for row in rows]
+
+    def fetch(self, rows: np.ndarray) -> Any:
+        return rows.tolist() if self._batched else self._fetch(rows.tolist())
+
+    def collate(self, records: Sequence[Any]) -> Any:
+        """On copies, since a collator may change its records."""
+        if self._batched or self.collates_by_row:
+            return self._collate(self._fetch([*records]) if self._batched else [*records])
+        # A deep copy of a tensor would copy all the data set that it is a view of.
+        copies = [copy.deepcopy(r, {id(t): t.clone() for t in tensors(r)}) for r in records]
+        return self._collate(copies)
+
+
+def _emptied(two: Any, three: Any) -> Any:
+    if isinstance(two, Tensor) and two.is_nested:
+        return torch.nested.to_padded_tensor(two, 0)[:0]
+    if isinstance(two, Tensor) and two.layout != torch.strided:
+        return _emptied(two.to_dense(), three.to_dense()).to_sparse(layout=two.layout)
+    if isinstance(two, Tensor | np.ndarray):
+        return two[
+            tuple(slice(None if a == b else 0) for a, b in zip(two.shape, three.shape, strict=True))
+        ]
+    if isinstance(two, list | tuple):
+        if len(two) != len(three):
+            return two[:0]
+        return getattr(type(two), "_make", type(two))(list(map(_emptied, two, three)))
+    if hasattr(two, "keys"):
+        for key in list(two.keys()):
+            two[key] = _emptied(two[key], three[key])
+        return two
+    if hasattr(two, "__dict__") and tensors(vars(two)):  # a collator's own class
+        _emptied(vars(two), vars(three))
+        return two
+    others = iter(list(leaves(three)))
+    return (
+        two
+        if next(leaves(two), two) is two
+        else map_leaves(lambda leaf: _emptied(leaf, next(others)), two)
+    )
+
+
+def is_arrow(dataset: Any) -> bool:
+    """Hugging Face's."""
+    return hasattr(dataset, "_indices") and hasattr(getattr(dataset, "data", None), "column")
+
+
+def chunk_memory(chunk: Any) -> Hashable:
+    addresses = tuple(buffer.address for buffer in chunk.buffers() if buffer and buffer.size)
+    return addresses or object()
+
+
+def refuse_repeats(dataset: Any, units: Units | None) -> None:
+    """A record that stands twice in the data set is sampled, and counts, twice."""
+    if not (isinstance(dataset, Subset | ConcatDataset) or is_arrow(dataset)):
+        return
+    stores: dict[Hashable, int] = {}
+
+    def numbers(store: Hashable, first: int, count: int) -> np.ndarray:
+        return (stores.setdefault(store, len(stores)) << 40) + np.arange(first, first + count)
+
+    def records(part: Any) -> np.ndarray:
+        if isinstance(part, Subset):
+            return records(part.dataset)[torch.as_tensor(part.indices).long().cpu().numpy()]
+        if isinstance(part, ConcatDataset):
+            return np.concatenate([records(each) for each in part.datasets])
+        if not is_arrow(part):
+            return numbers(id(part), 0, len(part))
+        # Selecting, joining and interleaving data sets share the chunks' memory.
+        chunks = part.data.column(0).chunks
+        rows = np.concatenate([numbers(chunk_memory(own), own.offset, len(own)) for own in chunks])
+        return rows if part._indices is None else rows[part._indices.column(0).to_numpy()]
+
+    found = records(dataset)
+    order = found.argsort(kind="stable")
+    repeated = np.diff(found[order]) == 0
+    if units:
+        repeated &= np.diff(units.codes[order]) != 0
+    if repeated.any():
+        first, second = order[repeated.argmax() :][:2]
+        raise PrivacyError(
+            f"rows {first} and {second} of the data set are the same record, which would count "
+            "twice. List each index once, and weight its loss to oversample; or give all copies of "
+            "a record one id in units.",
+            section="batches",
+        )

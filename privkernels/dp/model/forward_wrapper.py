@@ -1,0 +1,186 @@
+"""Stands in for a module's forward, so that its names, class and state_dict stay as they are."""
+
+import copy
+import types
+import weakref
+from collections.abc import Callable
+from functools import partial, update_wrapper
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import nn
+from torch._C._dynamo.eval_frame import get_eval_frame_callback, set_eval_frame
+from torch.compiler import is_dynamo_compiling
+
+from ..checks.probe.planner import Planner
+from ..checks.writes import without_data, without_data_writes
+from . import hugging_face
+from .dynamo import count_as_compiled, never_compile, uncompiled, with_frame
+
+if TYPE_CHECKING:
+    from .private_model import PrivateModel
+
+_OPACUS_NAMES = (
+    "_module", "to_standard_module", "remove_hooks", "cleanup", "disable_hooks", "enable_hooks"
+)  # fmt: skip
+_OWN_GRAPH = (
+    "A private model trains without torch.compile, so a function that calls it cannot be one "
+    "graph: leave out fullgraph=True."
+)
+# The module itself is no guide, since another library may have wrapped its forward since.
+_WRAPPERS: "weakref.WeakKeyDictionary[nn.Module, weakref.ref[ForwardWrapper]]"
+_WRAPPERS = weakref.WeakKeyDictionary()
+
+
+class ForwardWrapper:
+    """For the private module, or for a part at `path` that the loop may call by itself."""
+
+    def __init__(self, model: "PrivateModel", module: nn.Module, path: str, method: str) -> None:
+        self.model, self.module, self.path, self._method = model, module, path, method
+        self._own = vars(module).get(method)
+        self._plain = getattr(module, method)
+        self.inner = hugging_face.fitted(module, self._plain)
+        self.planner = Planner(model, self.inner)
+        self._harmless: set[tuple[bool, ...]] = set()
+        self._is_container = bool(module._modules)
+        update_wrapper(self, self._plain, updated=())  # libraries inspect the signature
+        self._added: dict[str, Any] = {
+            "__getstate__": partial(_plain_state, module),
+            "__prepare_scriptable__": partial(_plain_twin, module),
+        }
+        if not path:
+            self._added["zero_grad"] = partial(_zero_grad, module)
+            self._added["state_dict"] = partial(_state_dict, module, module.state_dict)
+            release = partial(to_standard_module, module)
+            switches = partial(_pause, module, True), partial(_pause, module, False)
+            vars(module).update(
+                zip(_OPACUS_NAMES, (module, *[release] * 3, *switches), strict=True)
+            )
+        vars(module).update({**self._added, method: self})
+        _WRAPPERS[module] = weakref.ref(self)
+
+    def remove(self) -> None:
+        self._strip(vars(self.module))
+        _WRAPPERS.pop(self.module, None)
+
+    def _strip(self, attributes: dict[str, Any]) -> None:
+        for name in self._added:
+            attributes.pop(name, None)
+        if attributes.get(self._method) is self:
+            del attributes[self._method]
+            if self._own:
+                attributes[self._method] = self._own
+
+    @property
+    def __code__(self) -> types.CodeType:
+        return self._plain.__code__  # torch.export names its graph from this
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copied or pickled model is a plain one."""
+        return _plain_forward, (self.module, self._own)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        model = self.model
+        passive = model.running or model.paused or not torch.is_grad_enabled()
+        if passive or torch.compiler.is_exporting() or torch.jit.is_tracing():
+            inner = self.inner if model.running else self._plain
+            if not model.running:
+                model.schedules.evaluated = True
+            if self._is_container and not is_dynamo_compiling() and get_eval_frame_callback():
+                return with_frame(inner)(*args, **kwargs)
+            if not (is_dynamo_compiling() or model.running or model.paused):
+                return self._unrecorded(args, kwargs)
+            return inner(*args, **kwargs)
+        if is_dynamo_compiling():
+            torch._dynamo.graph_break(msg=_OWN_GRAPH)
+        callback = set_eval_frame(None)
+        try:
+            if callback:
+                count_as_compiled()
+                model.tell_of_compiling()
+            return model.call(self, (args, kwargs))
+        finally:
+            set_eval_frame(callback)
+
+    def _unrecorded(self, args: Any, kwargs: Any) -> Any:
+        """As for evaluation. The first such call in each mode is watched for writes."""
+        modes = tuple(part.training for part in self.module.modules())
+        model, traced = self.model, torch.compiler.is_exporting() or torch.jit.is_tracing()
+        watch = model.may_run_alone and not (model.consumer.sampler.trusted or model.evaluating)
+        if modes in self._harmless or traced or not watch:
+            return self._plain(*args, **kwargs)
+        model.evaluating = True
+        try:
+            result = without_data_writes(self.module, self._plain, args, kwargs)
+        finally:
+            model.evaluating = False
+        self._harmless.add(modes)
+        return result
+
+
+never_compile(ForwardWrapper.__call__, nor_its_calls=False)
+
+
+def _wrapper_of(module: nn.Module) -> ForwardWrapper | None:
+    return _WRAPPERS.get(module, lambda: None)()
+
+
+def private_models(module: nn.Module) -> list["PrivateModel"]:
+    """Those that stand in for the module or any part of it."""
+    found = filter(None, map(_wrapper_of, module.modules()))
+    return list(dict.fromkeys(wrapper.model for wrapper in found))
+
+
+def to_standard_module(module: nn.Module) -> nn.Module:
+    """Undoes make_private."""
+    models = private_models(module)
+    for model in models:
+        model.release()
+    for own in (module, *(model.module for model in models)):
+        if vars(own).get("_module") is own:
+            for name in _OPACUS_NAMES:
+                vars(own).pop(name, None)
+    return module
+
+
+def _pause(module: nn.Module, paused: bool) -> None:
+    for model in private_models(module):
+        model.paused = paused
+        model.grads.pause()
+
+
+@uncompiled
+def _zero_grad(module: nn.Module, set_to_none: bool = True) -> None:
+    if wrapper := _wrapper_of(module):
+        wrapper.model.consumer.zero_grad()
+        wrapper.model.grads.reset()
+    type(module).zero_grad(module, set_to_none)
+
+
+def _state_dict(module: nn.Module, plain: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    if wrapper := _wrapper_of(module):
+        wrapper.model.check_before_saving()
+    return plain(*args, **kwargs)
+
+
+def _plain_state(module: nn.Module) -> Any:
+    if wrapper := _wrapper_of(module):
+        if not wrapper.path:
+            wrapper.model.check_before_saving()
+        wrapper.model.forget_activations()
+    state = dict(type(module).__getstate__(module))  # type: ignore[call-overload]
+    if wrapper:
+        wrapper._strip(state)
+    return without_data(state)
+
+
+def _plain_twin(module: nn.Module) -> nn.Module:
+    """With the same weights, for TorchScript, which reads the source of forward."""
+    if _wrapper_of(module) is None:
+        return module
+    shared = {id(tensor): tensor for tensor in (*module.parameters(), *module.buffers())}
+    return to_standard_module(copy.deepcopy(module, shared))
+
+
+def _plain_forward(module: nn.Module, own: Callable[..., Any] | None) -> Callable[..., Any]:
+    return own or types.MethodType(type(module).forward, module)

@@ -1,0 +1,1 @@
+"""Random numbers that are as secret as the noise."""
