@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from torch import nn
 
 from .. import report
 from ..data.source import Arrays
@@ -28,7 +29,7 @@ Rows = tuple[list[str], Iterable[Sequence[Any]]]
 
 
 def _open(
-    run: str | Path, model: str | None, trust_code: bool, device: str | None
+    run: str | Path, model: str | nn.Module | None, trust_code: bool, device: str | None
 ) -> FinishedRun | LanguageRun | VisionRun:
     method = RunFolder(run).read_config().get("method")
     if method not in CONFIGS:
@@ -49,7 +50,7 @@ def evaluate(
     run: str | Path,
     data: str | None = None,
     *,
-    model: str | None = None,
+    model: str | nn.Module | None = None,
     trust_code: bool = False,
     images: str | None = None,
     device: str | None = None,
@@ -66,7 +67,8 @@ def evaluate(
         run: The run folder.
         data: Its test part is used if it has one, and otherwise all of it. By default the run's own
             test data.
-        model: The run's architecture, as MODULE:FUNCTION, if its model was given in Python.
+        model: The run's architecture, if its model was given in Python: MODULE:FUNCTION, or a
+            module, whose copy gets the run's weights.
         trust_code: Import the model that the run names, though this machine has no record of
             training it.
         images: The folder of the images that a file of captions lists.
@@ -154,7 +156,7 @@ def predict(
     data: str,
     out: str | Path | None = None,
     *,
-    model: str | None = None,
+    model: str | nn.Module | None = None,
     trust_code: bool = False,
     images: str | None = None,
     device: str | None = None,
@@ -174,7 +176,8 @@ def predict(
         run: The run folder.
         data: It needs no labels. Its test part is used if it has one.
         out: The file, which is never overwritten. By default a new predictions.csv.
-        model: The run's architecture, as MODULE:FUNCTION, if its model was given in Python.
+        model: The run's architecture, if its model was given in Python: MODULE:FUNCTION, or a
+            module, whose copy gets the run's weights.
         trust_code: Import the model that the run names, though this machine has no record of
             training it.
         images: The folder of the images that a file of captions lists.

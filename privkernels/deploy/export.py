@@ -4,6 +4,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from torch import nn
 
 from ..data.examples import Examples
 from ..methods import CONFIGS
@@ -22,7 +23,7 @@ def export_split(
     out: str | Path,
     *,
     device_number: int = 0,
-    model: str | None = None,
+    model: str | nn.Module | None = None,
     trust_code: bool = False,
 ) -> dict[str, Any]:
     """Writes the parts of an infoscissors or split run, with torch.export.
@@ -31,7 +32,8 @@ def export_split(
         run: The run folder.
         out: The folder for device/ and server/.
         device_number: Whose head and classifier, if the run trained several devices.
-        model: The run's architecture, as MODULE:FUNCTION, if its model was given in Python.
+        model: The run's architecture, if its model was given in Python: MODULE:FUNCTION, or a
+            module, whose copy gets the run's weights.
         trust_code: Import the model that the run names, though this machine has no record of
             training it.
 

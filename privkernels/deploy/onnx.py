@@ -1,9 +1,7 @@
 """A run as one ONNX file, from raw columns or pixels to the answers of `predict`."""
 
-import itertools
 import json
 import logging
-import unicodedata
 import warnings
 from collections.abc import Container
 from pathlib import Path
@@ -15,27 +13,20 @@ from torch import Tensor, nn
 
 from ..data.manifest import Manifest, Rule
 from ..data.tables import dates, features
-from ..data.tables.cells import MISSING
+from ..data.tables.cells import MISSING, Cells
+from ..data.tables.table import typed
 from ..models.pretrained import require
 from ..runtime import storage
-from ..tasks.supervised import TASKS, names
+from ..tasks.supervised import TASKS
 from ..training import published
 from ..training.finished import FinishedRun
+from .onnx_check import check
+from .onnx_nodes import DOUBLE, FLOAT, INT64, ISO_DATE, STRING, Graph, number_pattern, pattern
+from .predictor import names
 
 OPSET = 20  # the first that can split and match strings
-FLOAT, INT64, STRING, DOUBLE = 1, 7, 8, 11
-NO_WORD = "\u2400"  # fills a cell up to a fixed number of words
-
-
-def _spellings(key: str) -> set[str]:
-    """What ONNX makes of the texts that `casefold` makes this key of. It lowers only ASCII letters,
-    and leaves ß, a final sigma and separate accents as they are."""
-    first, *rest = key.split("ss", 4)
-    choices = itertools.product(*((f"ss{part}", f"ß{part}") for part in rest))
-    texts = {first + "".join(choice) for choice in choices} | {key.upper().lower()}
-    cased = {own for t in texts for own in (t, t.upper(), t.title(), t.capitalize())}
-    forms = {unicodedata.normalize(form, text) for text in cased for form in ("NFC", "NFD")}
-    return {text.encode().lower().decode() for text in forms}
+NOTHING = r"\b\B"  # no text matches this
+MARKS = ",.;:!?"
 
 
 class _Network(nn.Module):
@@ -49,74 +40,7 @@ class _Network(nn.Module):
         return TASKS[self._manifest.task].answers(outputs, self._manifest)
 
 
-class _Graph:
-    """Builds nodes: `graph.Add(a, 1.0)` returns the name of the result."""
-
-    def __init__(self, onnx: Any) -> None:
-        self._onnx, self._count = onnx, itertools.count()
-        self.nodes: list[Any] = []
-
-    def __getattr__(self, op: str) -> Any:
-        def add(*inputs: Any, results: int = 1, **attributes: Any) -> str:
-            given = [self._name(value) for value in inputs]
-            outputs = [f"privkernels/{next(self._count)}" for _ in range(results)]
-            self.nodes.append(self._onnx.helper.make_node(op, given, outputs, **attributes))
-            return outputs[0]
-
-        return add
-
-    def _name(self, value: Any) -> str:
-        if isinstance(value, str):
-            return value
-        return self.Constant(value=self._onnx.numpy_helper.from_array(np.asarray(value)))
-
-    def lookup(self, texts: str, places: dict[str, int]) -> str:
-        """-1 for another text."""
-        table = {own: place for key, place in places.items() for own in _spellings(key)} | places
-        return self.LabelEncoder(
-            texts, domain="ai.onnx.ml", keys_strings=[*table], values_int64s=[*table.values()]
-        )
-
-    def first_words(self, texts: str, count: int) -> str:
-        """With one space between them. ONNX can neither trim a text nor join a list."""
-        padded = self.StringConcat(texts, np.array([f" {NO_WORD}" * count], object))
-        words = self.StringSplit(padded, results=2, maxsplit=count)
-        joined = self.Gather(words, 0, axis=1)
-        for place in range(1, count):
-            spaced = self.StringConcat(joined, np.array([" "], object))
-            joined = self.StringConcat(spaced, self.Gather(words, place, axis=1))
-        return joined
-
-    def lookup_cells(self, texts: str, places: dict[str, int]) -> str:
-        """Whatever spaces stand around and between their words."""
-        count = 1 + max(len(key.split()) for key in places)
-        padded = {" ".join([*k.split(), *[NO_WORD] * count][:count]): v for k, v in places.items()}
-        return self.lookup(self.first_words(texts, count), padded)
-
-    def one_hot(self, places: str, size: int) -> str:
-        return self.Cast(self.Equal(self.Unsqueeze(places, [-1]), np.arange(size)), to=DOUBLE)
-
-    def column(self, values: str) -> str:
-        return self.Unsqueeze(self.Cast(values, to=DOUBLE), [1])
-
-    def scaled(self, values: str, low: float, high: float) -> str:
-        share = self.Div(
-            self.Sub(self.Clip(values, float(low), float(high)), float(low)), float(high - low)
-        )
-        return self.column(self.Sub(self.Mul(share, 2.0 * features.REACH), float(features.REACH)))
-
-
-def _days(g: _Graph, texts: str) -> str:
-    """From YYYY-MM-DD, by a year that begins in March."""
-    parts = g.Cast(g.StringSplit(texts, delimiter="-", results=2), to=INT64)
-    year, month, day = (g.Gather(parts, place, axis=1) for place in range(3))
-    year = g.Sub(year, g.Cast(g.Less(month, 3), to=INT64))
-    within = g.Add(g.Div(g.Add(g.Mul(g.Mod(g.Add(month, 9), 12), 153), 2), 5), day)
-    leaps = g.Add(g.Sub(g.Div(year, 4), g.Div(year, 100)), g.Div(year, 400))
-    return g.Cast(g.Add(g.Add(g.Mul(year, 365), leaps), g.Sub(within, 719_469)), to=DOUBLE)
-
-
-def _scale_free(g: _Graph, x: str) -> str:
+def _scale_free(g: Graph, x: str) -> str:
     size, sign = g.column(g.Abs(x)), g.column(g.Sign(x))
     phases = g.Mul(g.Log(g.Max(size, 1e-30)), features.FREQUENCIES)
     waves = [g.Mul(g.Sin(g.Add(phases, turn)), features.AMPLITUDES) for turn in (0.0, np.pi / 2)]
@@ -124,7 +48,27 @@ def _scale_free(g: _Graph, x: str) -> str:
     return g.Mul(sign, g.Concat(g.Tanh(size), slow, *waves, axis=1))
 
 
-def _block(g: _Graph, name: str, rule: Rule) -> tuple[int, str, str]:
+def _first_only(keys: list[str], patterns: list[str]) -> list[str]:
+    """A text must match one pattern at most, and an empty one none."""
+    first = {key: place for place, key in reversed([*enumerate(keys)]) if key}
+    return [own if first.get(keys[i]) == i else NOTHING for i, own in enumerate(patterns)]
+
+
+def _category_patterns(names: list[Any], decimal: str | None) -> list[str]:
+    cells = Cells(typed(names))
+    keys = features.category_keys(cells, decimal).take(cells.codes).to_pylist()
+    spelled = cells.keys.take(cells.codes).to_pylist()
+    forms = ({number_pattern(key), pattern(own)} for key, own in zip(keys, spelled, strict=True))
+    return _first_only(keys, ["|".join(sorted(own)) for own in forms])
+
+
+def _word_patterns(names: list[Any]) -> list[str]:
+    """A word loses one mark at its end, so one that is known with a mark had two."""
+    keys, mark = [str(name).casefold() for name in names], f"(?:{'|'.join(map(pattern, MARKS))})"
+    return _first_only(keys, [pattern(k) + mark + "?" * (k[-1:] not in MARKS) for k in keys])
+
+
+def _block(g: Graph, name: str, rule: Rule, decimal: str | None) -> tuple[int, str, str]:
     """The input's type, the flag for a missing cell, and the rest, as in features.py."""
     if rule == "number" or "range" in rule:
         missing = g.Or(g.IsNaN(name), g.IsInf(name))
@@ -139,25 +83,18 @@ def _block(g: _Graph, name: str, rule: Rule) -> tuple[int, str, str]:
             f"column {name} is read by hashing (the rule {rule}), which ONNX lacks. Give it a "
             'range or categories in --schema, or "ignore" it, and train again'
         )
-    lower = g.StringNormalizer(name, case_change_action="LOWER", is_case_sensitive=1, locale="C")
-    missing = g.Equal(g.lookup_cells(lower, dict.fromkeys(MISSING, 0)), 0)
+    missing = g.matches(name, [*map(pattern, MISSING), "###.*"])
     ((kind, known),) = rule.items()
     if kind == "dates":
-        day = g.first_words(name, 1)
-        valid = g.RegexFullMatch(name, pattern=r" *\d{4}-\d\d-\d\d *")
-        days = _days(g, g.Where(valid, day, np.array(["1970-01-01"], object)))
+        valid = g.RegexFullMatch(name, pattern=ISO_DATE)
+        # What predict might read as a date must not pass for a missing one.
+        other = g.And(g.Not(g.Or(valid, missing)), g.matches(name, [r".*\d.*"]))
+        days = g.unless(other, g.days(name, valid), f"{name} takes dates as YYYY-MM-DD")
         return STRING, g.Not(valid), g.scaled(days, *map(dates.days, known))
-    places = {str(text).casefold(): place for place, text in enumerate(known)}
     if kind == "categories":
-        return STRING, missing, g.one_hot(g.lookup_cells(lower, places), len(known))
-    places = {
-        word + mark: place
-        for mark in [*",.;:!?", ""]
-        for word, place in places.items()
-        if word + mark
-    }
-    words = g.StringSplit(g.StringConcat(lower, np.array([" ."], object)), results=2)  # never none
-    counts = g.ReduceSum(g.one_hot(g.lookup(words, places), len(known)), [1], keepdims=0)
+        places = g.lookup(name, _category_patterns(known, decimal))
+        return STRING, missing, g.counts(g.Unsqueeze(places, [1]), len(known))
+    counts = g.counts(g.lookup(g.words(name), _word_patterns(known)), len(known))
     return STRING, missing, g.Div(counts, g.Sqrt(g.Max(g.ReduceSum(counts, [1]), 1.0)))
 
 
@@ -177,9 +114,9 @@ def _free_names(graph: Any, columns: Container[str]) -> None:
 def _with_columns(onnx: Any, graph: Any, manifest: Manifest) -> None:
     """Puts one input for each column before the network's own."""
     _free_names(graph, features.used(manifest))
-    g, blocks, inputs = _Graph(onnx), [], []
+    g, blocks, inputs = Graph(onnx, "columns"), [], []
     for name, rule in features.used(manifest).items():
-        kind, missing, rest = _block(g, name, rule)
+        kind, missing, rest = _block(g, name, rule, manifest.decimal)
         blocks += [flag := g.column(missing), g.Mul(rest, g.Sub(1.0, flag))]
         inputs.append(onnx.helper.make_tensor_value_info(name, kind, ["rows"]))
     g.Cast(g.Concat(*blocks, axis=1), to=FLOAT)
@@ -191,8 +128,7 @@ def _with_columns(onnx: Any, graph: Any, manifest: Manifest) -> None:
 
 
 def _with_prediction(onnx: Any, graph: Any, manifest: Manifest) -> None:
-    g, classes = _Graph(onnx), np.array(names(manifest))
-    g._count = itertools.count(10**9)
+    g, classes = Graph(onnx, "classes"), np.array(names(manifest))
     whole = classes.dtype.kind == "i"
     g.Gather(
         classes if whole else classes.astype(object), g.ArgMax("probabilities", axis=1, keepdims=0)
@@ -218,17 +154,19 @@ def export_onnx(
     run: str | Path,
     out: str | Path | None = None,
     *,
-    model: str | None = None,
+    model: str | nn.Module | None = None,
     trust_code: bool = False,
 ) -> dict[str, Any]:
     """Writes a model with its preprocessing, which onnxruntime serves without this package.
 
-    docs/tables.md lists its inputs. The run's guarantee covers the file.
+    docs/tables.md lists its inputs. The run's guarantee covers the file. It is written only if
+    onnxruntime answers made-up rows as `predict` does.
 
     Args:
         run: The run folder.
         out: A file that ends in .onnx, or a folder for model.onnx. By default the run's own.
-        model: The run's architecture, as MODULE:FUNCTION, if its model was given in Python.
+        model: The run's architecture, if its model was given in Python: MODULE:FUNCTION, or a
+            module, whose copy gets the run's weights.
         trust_code: Import the model that the run names, though this machine has no record of
             training it.
 
@@ -236,10 +174,12 @@ def export_onnx(
         The file's path, and its inputs and outputs.
 
     Raises:
-        ValueError: The run has a text model or hashed columns, or answers at random.
+        ValueError: The run has a text model or hashed columns, or answers at random, or the two
+            disagree.
     """
     onnx, _ = require("onnx", "onnx"), require("onnxscript", "onnx")
     finished = FinishedRun(run, model=model, trust_code=trust_code, device="cpu")
+    finished.use_float32()
     manifest, settings = finished.manifest, finished.settings
     if not finished.shape:
         raise ValueError("a text model is not exported, since ONNX has no tokenizer for it")
@@ -275,7 +215,6 @@ def export_onnx(
     proto = program.model_proto
     if manifest.columns:
         _with_columns(onnx, proto.graph, manifest)
-        proto.opset_import.append(onnx.helper.make_opsetid("ai.onnx.ml", 2))
     if manifest.task == "classify":
         _with_prediction(onnx, proto.graph, manifest)
     _drop_notes(proto)
@@ -284,6 +223,7 @@ def export_onnx(
         proto, {"classes": json.dumps(names(manifest)), "guarantee": guarantee}
     )
     onnx.checker.check_model(proto)
+    check(finished, proto)
     storage.write_atomically(path, proto.SerializeToString())
     graph = proto.graph
     return {

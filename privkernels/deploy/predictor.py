@@ -14,9 +14,20 @@ from ..data.reading import is_table
 from ..data.source import Source
 from ..methods import CONFIGS
 from ..methods.registry import method_of
-from ..tasks.supervised import TASKS, Supervised, names
+from ..tasks.supervised import TASKS, Supervised
+from ..tasks.supervised import names as spellings
 from ..training.finished import FinishedRun, LanguageRun, holds_language
 from .writer import Writer
+
+
+def names(manifest: Manifest) -> list[Label]:
+    """The classes, by their names where the data has both indices and names."""
+    classes, known = spellings(manifest), dict[Label, Label](enumerate(manifest.class_names or ()))
+    if not manifest.revision:
+        return classes
+    if known.keys() >= set(classes):
+        return [known[index] for index in classes]
+    return [*known.values()] if len(known) == len(classes) else classes
 
 
 def decisions(answers: np.ndarray, manifest: Manifest) -> np.ndarray:

@@ -6,7 +6,7 @@ import importlib.util
 import inspect
 import runpy
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from importlib.machinery import PathFinder
 from pathlib import Path
 
@@ -22,9 +22,8 @@ def split(name: str) -> tuple[str, str]:
 
 
 @contextlib.contextmanager
-def _searching(where: str) -> Iterator[None]:
-    """A file may import its neighbours, and anything may import from the current folder."""
-    folders = [Path(where).absolute().parent] * where.endswith(".py") + [Path.cwd()]
+def importing_from(folders: Sequence[Path]) -> Iterator[None]:
+    """These are searched after the installed packages."""
     start = len(sys.path)
     sys.path += map(str, folders)
     try:
@@ -33,6 +32,11 @@ def _searching(where: str) -> Iterator[None]:
         for folder in map(str, folders):
             if folder in sys.path[start:]:
                 del sys.path[sys.path.index(folder, start)]
+
+
+def _searching(where: str) -> contextlib.AbstractContextManager[None]:
+    """A file may import its neighbours, and anything may import from the current folder."""
+    return importing_from([Path(where).absolute().parent] * where.endswith(".py") + [Path.cwd()])
 
 
 def sources(name: str) -> list[str]:

@@ -22,7 +22,7 @@ from ..data.tabular import Tabular
 from ..dp import spending
 from ..dp.accounting import Accountant
 from ..dp.accounting.run_ledger import ledger_of
-from ..models import language
+from ..models import imported, language
 from ..models.chat_format import ChatFormat
 from ..models.classifier import Classifier
 from ..ops._dispatch import choose_device
@@ -150,13 +150,19 @@ class FinishedRun(OpenedRun):
         self.settings = SimpleNamespace(**usual | vars(self.settings))
         self.shape, self.trust_code = tuple(self.settings.input_shape), trust_code
         self._module = model if isinstance(model, nn.Module) else None
+        # A model that the user names is never sought in a folder that the run names.
+        self._code_folders = self.folder.code_folders() if model is None else []
         if model is None and self.settings.model == FROM_PYTHON:
-            raise ValueError("the run's model was given in Python: name it with --model")
+            raise ValueError(
+                "the run's model was given in Python: pass such a module as model=, or name its "
+                "function with --model"
+            )
         if self._module is not None and models.is_pretrained(self.settings.model):
             raise ValueError(f"{path} builds {self.settings.model} by itself: give no module")
         if not trust_code:
             taken = [name for name in trust.NAMING_CODE if name != "model" or model is None]
-            trust.check(self.folder.path, self.folder.read_config(), taken)
+            with imported.importing_from(self.folder.code_folders()):
+                trust.check(self.folder.path, self.folder.read_config(), taken)
         if isinstance(model, str):
             self.settings.model = model
         self._recipe = self.config(AnyTaskConfig)
@@ -196,6 +202,10 @@ class FinishedRun(OpenedRun):
         source, manifest = self.read(data, **options)
         return source.examples(manifest, lenient=self.prepared.cost is not None)
 
+    def use_float32(self) -> None:
+        """Even if the run computed in bfloat16."""
+        self._recipe = dataclasses.replace(self._recipe, bfloat16=False)
+
     def fresh(self, seed: int) -> Classifier:
         """The untrained model."""
         recipe = dataclasses.replace(self._recipe, out=str(self.folder.path))
@@ -203,7 +213,8 @@ class FinishedRun(OpenedRun):
 
     def _built(self, recipe: AnyTaskConfig, seed: int) -> Classifier:
         if self._module is None:
-            classifier = build_model(recipe, self.shape, self.manifest, seed)
+            with imported.importing_from(self._code_folders):
+                classifier = build_model(recipe, self.shape, self.manifest, seed)
         else:
             classifier = Classifier(copy.deepcopy(self._module).to(recipe.device))
         return with_link(classifier, self.shape, self.settings, seed)

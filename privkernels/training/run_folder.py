@@ -136,7 +136,8 @@ class RunFolder:
             raise ValueError(f"{self.path / name} is damaged: {error}") from error
 
     def write_config(self, settings: dict[str, Any]) -> None:
-        self.write_json(PATHS, published.withheld(settings))
+        home = {"code": str(Path.cwd())} if trust.names_code(settings) else {}
+        self.write_json(PATHS, published.withheld(settings) | home)
         self.write_json("config.json", published.public(settings))
 
     def _machine_record(self) -> Path:
@@ -162,6 +163,10 @@ class RunFolder:
         if self.finished and (record := self._machine_record()).exists():
             return json.loads(record.read_bytes())
         return {}
+
+    def code_folders(self) -> list[Path]:
+        """Where it was trained, if a model of the user's own may have imported from there."""
+        return [Path(folder) for folder in [self._paths().get("code")] if folder]
 
     def read_config(self) -> dict[str, Any]:
         """With whole paths, as far as private/ or this machine knows them."""

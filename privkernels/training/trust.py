@@ -22,6 +22,10 @@ def _code(settings: Mapping[str, Any], names: Collection[str]) -> list[str]:
     return [value for value in values if isinstance(value, str) and models.is_imported(value)]
 
 
+def names_code(settings: Mapping[str, Any]) -> bool:
+    return bool(_code(settings, NAMING_CODE))
+
+
 def _mark(settings: Mapping[str, Any], code: str) -> Path:
     digest = hashlib.sha256(json.dumps([settings, code], sort_keys=True).encode())
     for source in map(Path, imported.sources(code)):
