@@ -1,11 +1,14 @@
 """Argument checks shared by the ops. The native code trusts whatever passes them."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from numbers import Real
 
+import numpy as np
 import torch
 from torch import Tensor
+
+Number = float | Tensor
 
 FLOATS = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 INTEGERS = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8)
@@ -21,17 +24,21 @@ def tensor(name: str, value: object) -> Tensor:
     return value
 
 
-def tensors(name: str, value: Tensor | Iterable[Tensor]) -> list[Tensor]:
-    """A tensor, or any iterable of them, as a list."""
-    if type(value) is not list and (isinstance(value, Tensor) or not isinstance(value, Iterable)):
-        return [tensor(name, value)]
-    return [tensor(f"{name}[{i}]", item) for i, item in enumerate(value)]
-
-
 def number(name: str, value: object) -> float:
     if isinstance(value, _NUMBERS) or (isinstance(value, Tensor) and value.numel() == 1):
         return float(value)
     raise TypeError(f"{name} must be a number, not {type(value).__name__}")
+
+
+def operand(name: str, value: object) -> Number:
+    """A number for an op. A tensor is not read yet, so that torch.compile can trace the call."""
+    if isinstance(value, np.ndarray):  # as a NumPy scalar is under torch.compile
+        value = torch.as_tensor(value, device="cpu")
+    if isinstance(value, _NUMBERS):
+        return float(value)
+    if isinstance(value, Tensor) and value.numel() == 1 and not value.is_complex():
+        return value.detach().reshape(()).to(torch.float64, copy=True)
+    raise TypeError(f"{name} must be a number or a 0-d tensor, not {type(value).__name__}")
 
 
 def positive(name: str, value: float) -> None:
@@ -108,6 +115,14 @@ def class_indices(value: Tensor, classes: int) -> Tensor:
                 f"labels must lie in [0, {classes}), but one is {low if low < 0 else high}"
             )
     return value.long().contiguous()
+
+
+def holds(condition: Tensor, message: str) -> None:
+    """On a GPU the device asserts it, as in torch's own losses, so that the host need not wait."""
+    if not condition.is_cpu:
+        torch._assert_async(condition, message)
+    elif not condition:
+        raise ValueError(message)
 
 
 def compute_dtype(*values: Tensor) -> torch.dtype:

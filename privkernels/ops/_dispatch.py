@@ -10,7 +10,7 @@ import importlib.util
 import os
 import threading
 import warnings
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from types import ModuleType
 from typing import Any, ClassVar, NoReturn
 
@@ -18,7 +18,7 @@ import torch
 from torch import Tensor
 from torch.nn import Parameter
 
-from . import _native
+from . import _native, _transforms
 
 BACKENDS = ("reference", "cpu", "triton", "cuda")
 # Compute capabilities. Tensor cores take bfloat16, TF32 and float64 from 8.0 on.
@@ -35,30 +35,67 @@ _verified: dict[tuple[str, str, torch.device], ModuleType] = {}
 _chosen: dict[tuple[object, ...], ModuleType] = {}
 
 
+def _boxed(number: Any) -> Any:
+    """A number or a list of them as a tensor. torch.compile takes a `float` argument for a
+    constant, and so compiles anew for each value; in a product it stays a variable."""
+    if isinstance(number, list):
+        return torch.stack([_boxed(each).to(_CPU, torch.float64) for each in number])
+    if number is None or isinstance(number, Tensor):
+        return number
+    return torch.ones((), dtype=torch.float64, device=_CPU) * number
+
+
+def _unboxed(number: Any) -> Any:
+    if isinstance(number, list):
+        return [float(each) for each in number]
+    return number.tolist() if isinstance(number, Tensor) else number
+
+
 def define(
     schema: str,
     run: Callable[..., Any],
     fake: Callable[..., Any],
     *,
+    numbers: Sequence[str] = (),
     backward: Callable[..., Any] | None = None,
     setup_context: Callable[..., Any] | None = None,
+    transformed: Callable[..., Any] | None = None,
 ) -> Callable[..., Any]:
-    """Registers `privkernels::NAME`. Without `backward`, differentiating it raises."""
+    """Registers `privkernels::NAME`. Without `backward`, differentiating it raises.
+
+    The arguments named in `numbers` are tensors in the schema, floats in `run`, and either in a
+    call. `transformed` takes the calls under torch.func, in place of the usual rules.
+    """
     name = _library.define(schema)
-    _library.impl(name, run, "CompositeExplicitAutograd")
-    torch.library.register_fake(f"privkernels::{name}", fake, lib=_library)
     op = getattr(torch.ops.privkernels, name).default
+    places = [i for i, argument in enumerate(op._schema.arguments) if argument.name in numbers]
+
+    def converted(convert: Callable[[Any], Any], args: Iterable[Any]) -> list[Any]:
+        values = list(args)
+        for place in places:
+            values[place] = convert(values[place])
+        return values
+
+    def direct(*args: Any) -> Any:
+        return run(*converted(_unboxed, args))
 
     def refuse(*_: Any) -> NoReturn:
+        if name.endswith("_backward"):
+            raise RuntimeError(f"{name.removesuffix('_backward')} has no second derivative")
         raise RuntimeError(f"privkernels' {name} has no gradient: detach its inputs")
 
+    _library.impl(name, direct, "CompositeExplicitAutograd")
+    torch.library.register_fake(f"privkernels::{name}", fake, lib=_library)
     if not op._schema.is_mutable:
         torch.library.register_autograd(
             op, backward or refuse, setup_context=setup_context, lib=_library
         )
+        transformed = transformed or _transforms.kernel(op, backward or refuse, setup_context)
+    if transformed:
+        _library.impl(name, transformed, _transforms.KEY)
 
     def forward(ctx: Any, *args: Any) -> Any:
-        result = run(*args)
+        result = direct(*args)
         if setup_context:
             setup_context(ctx, args, result)
         return result
@@ -69,24 +106,24 @@ def define(
 
     def call(*args: Any) -> Any:
         """The dispatcher costs more than a small op, so it is used only where it has a part."""
-        if torch.compiler.is_compiling():
-            return op(*args)
+        if torch.compiler.is_compiling() or _transforms.active():
+            return op(*converted(_boxed, args))
+        plain = _unwatched() and _plain(args)
         if torch.is_grad_enabled() and torch._C._any_requires_grad(*args):
-            return function.apply(*args) if flat and _unwatched() and _plain(args) else op(*args)
-        if _unwatched() and _plain(args):
-            return run(*args)
+            return function.apply(*args) if flat and plain else op(*converted(_boxed, args))
+        if plain:
+            return direct(*args)
         with torch._C._AutoDispatchBelowAutograd():
-            return op(*args)
+            return op(*converted(_boxed, args))
 
     return call
 
 
 def _unwatched() -> bool:
-    """Whether no mode, transform, tracer or profiler is waiting to see the op."""
+    """Whether no mode, tracer or profiler is waiting to see the op."""
     return not (
         torch._C._is_torch_function_mode_enabled()
         or torch._C._len_torch_dispatch_stack()
-        or torch._C._are_functorch_transforms_active()
         or torch._C._is_tracing()
         or torch.autograd.profiler._is_profiler_enabled
         or torch.autograd.forward_ad._current_level >= 0

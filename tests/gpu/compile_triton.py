@@ -53,6 +53,7 @@ def sweep(dtype, batch):
     layers.outer_sums(pairs, Weights(torch.ones(batch), None))
     layers.outer_grads(*pairs[-1])
     layers.token_sums(pairs[-1])
+    layers.segment_sq_norms(rows, rows, torch.tensor([0, batch]))
     x = new(batch, 64, 64)
     layers.embedding_sq_norm(torch.zeros(batch, 64).long(), x)
     geometry = ConvGeometry((3, 3), (1, 1), (1, 1), (1, 1), 1)

@@ -58,7 +58,9 @@ def test_noise_is_refused_in_another_graph(what):
         "add_noise_": lambda: pk.ops.add_noise_(x, 1.0, stream=stream),
         "clip_and_noise": lambda: pk.ops.clip_and_noise(x, 1.0, 1.0),
         # As torch.compile's reduce-overhead may call it, with the draw outside the capture.
-        "an old key": lambda: torch.ops.privkernels.add_noise_([x], 1.0, key),
+        "an old key": lambda: torch.ops.privkernels.add_noise_(
+            [x], torch.ones((), device="cpu"), key
+        ),
     }
     with pytest.raises(RuntimeError, match="every replay would repeat it"):
         captured(work[what])

@@ -117,3 +117,35 @@ def test_mixed_dtypes_and_broadcast_rows(backend):
     grads = [torch.randn(1, 9).expand(4, 9), torch.randn(4, 3).half(), torch.randn(4, 2).double()]
     for got, expected in zip(ops.clip_and_noise(grads, 1, 0), oracle(grads, 1), strict=True):
         assert_near(got, expected, rounding(got.dtype))
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_sums_and_norms_of_a_tree(backend, dtype):
+    a, b = gradients(7, [(3, 5), ()], dtype)
+    a[2, 0, 0] = math.inf
+    sums, norms = ops.clip_and_sum({"a": a, "rest": (b,)}, torch.tensor(0.5))
+    for got, expected in zip([sums["a"], *sums["rest"]], oracle([a, b], 0.5), strict=True):
+        assert got.dtype == norms.dtype == torch.promote_types(dtype, torch.float32)
+        assert_near(got, expected, accuracy(dtype))
+    expected = torch.cat([a.flatten(1), b[:, None]], 1).double().norm(dim=1)
+    torch.testing.assert_close(norms.double(), expected, rtol=accuracy(dtype), atol=0)
+
+
+@pytest.mark.parametrize("size", [1e200, 1e-200, 0])
+def test_norms_beyond_their_squares_range(backend, size):
+    _, norms = ops.clip_and_sum(torch.tensor([[3.0, 4.0]], dtype=torch.float64) * size, 1)
+    assert norms.item() == pytest.approx(5 * size, rel=1e-12, abs=0)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("bounds", [{"b": 0.4, "a": 0.3}, [0.3, 0.4]])
+def test_a_bound_for_each_tensor(backend, bounds, dtype):
+    grads = dict(zip("ab", gradients(5, [(301,), (40,)], dtype), strict=True))
+    expected = torch.cat([*oracle([grads["a"]], 0.3), *oracle([grads["b"]], 0.4)])
+    sums, norms = ops.clip_and_sum(grads, bounds)
+    assert_near(torch.cat([*sums.values()]), expected, 4e-6)
+    assert_near(norms["b"], grads["b"].double().norm(dim=1), 4e-6)
+    # One example moves the sums by at most 0.5, and no two values share their noise.
+    noised = ops.add_noise_(torch.cat([*sums.values()]), 3 * 0.5, stream=NoiseStream(1))
+    got = ops.clip_and_noise(grads, bounds, 3.0, stream=NoiseStream(1))
+    assert torch.equal(torch.cat([*got.values()]), noised.to(dtype))

@@ -25,19 +25,21 @@ def freed(*shape):
     return tensor
 
 
-LABELS = torch.tensor([0, 1, 0, 1]).cpu()
-GRADIENTS = [torch.randn(5)], [torch.randn(5)], [torch.randn(3, 5)], 1.0
+LABELS, ONE = torch.tensor([0, 1, 0, 1]).cpu(), ones(())
+GRADIENTS = [torch.randn(5)], [torch.randn(5)], [torch.randn(3, 5)], ONE
 REGISTERED = {
-    "add_noise_": ([ones(3), ones(2, 2).T], 1.0, example_key()),
-    "clip_and_noise": ([ones(3, 4), ones(3)], 1.0, 1.0, example_key()),
-    "ghost_sq_norm": (ones(2, 3, 4), ones(2, 3, 5).half()),
+    "add_noise_": ([ones(3), ones(2, 2).T], ONE, example_key()),
+    "clip_and_noise": ([ones(3, 4), ones(3)], ONE, ONE, example_key()),
+    "clip_and_sum": ([ones(3, 4).half(), ones(3)], ones(2)),
+    "ghost_sq_norm": (ones(2, 3, 4), ones(2, 3, 5).half(), None),
+    "linear_cross_entropy": (trained(4, 3), trained(2, 3), None, LABELS, ONE, ONE),
     "pairwise_sqdist": (ones(2, 3), ones(4, 3)),
     "plausibility_log_ratios": GRADIENTS,
-    "plausible_count": (*GRADIENTS, 1.0, "bins", 0.5),
-    "cka_products": ([trained(6, 3), trained(6, 2, 2)], 1.0, True),
+    "plausible_count": (*GRADIENTS, ONE, "bins", ONE / 2),
+    "cka_products": ([trained(6, 3), trained(6, 2, 2)], 1, ONE, True),
     "club_gaussian": (trained(4, 3, 2), trained(4, 3, 2)),
     "club_categorical": (trained(4, 3), LABELS),
-    "power_cmi": (trained(4, 3), LABELS, ones(2), None, 25.0, True),
+    "power_cmi": (trained(4, 3), LABELS, ones(2), None, 25 * ONE, True),
 }
 
 
@@ -67,7 +69,21 @@ MISTAKES = [
     ("grads", lambda: ops.clip_and_noise([ones(2, 3), ones(2, 3, device="meta")], 1, 1)),
     ("grads", lambda: ops.clip_and_noise(freed(2, 3), 1, 1)),
     ("stream", lambda: ops.clip_and_noise(ones(2, 3), 1, 1, stream=torch.Generator())),
-    ("key", lambda: torch.ops.privkernels.clip_and_noise([ones(2, 3)], 1, 1, ones(1))),
+    ("key", lambda: torch.ops.privkernels.clip_and_noise([ones(2, 3)], ONE, ONE, ones(1))),
+    (r"grads\['b'\]", lambda: ops.clip_and_noise({"a": ones(2), "b": None}, 1, 1)),
+    (r"one has \['a'\]", lambda: ops.clip_and_noise({"a": ones(2)}, {"b": 1}, 1)),
+    ("max_norm has 1", lambda: ops.clip_and_sum([ones(2), ones(2)], [1])),
+    (r"max_norm\[1\]", lambda: ops.clip_and_sum([ones(2), ones(2)], torch.tensor([1, 0]))),
+    ("max_norm", lambda: ops.clip_and_sum([ones(2)], ones(2, 2))),
+    ("offsets must rise", lambda: ops.ghost_sq_norm(ones(4, 2), ones(4, 2), [0, 2])),
+    ("offsets must rise", lambda: ops.ghost_sq_norm(ones(4, 2), ones(4, 2), [1, 4])),
+    ("offsets must rise", lambda: ops.ghost_sq_norm(ones(4, 2), ones(4, 2), [0, 3, 2, 4])),
+    ("offsets", lambda: ops.ghost_sq_norm(ones(4, 2), ones(4, 2), [0.0, 4.0])),
+    ("targets", lambda: ops.linear_cross_entropy(ones(4, 2), ones(1, 2), LABELS)),
+    ("targets", lambda: ops.linear_cross_entropy(ones(4, 2), ones(2, 2), -LABELS)),
+    ("targets", lambda: ops.linear_cross_entropy(ones(3, 2), ones(2, 2), LABELS)),
+    ("weight", lambda: ops.linear_cross_entropy(ones(4, 2), ones(2, 3), LABELS)),
+    ("softcap", lambda: ops.linear_cross_entropy(ones(1), ones(2, 1), ONE.long(), softcap=0)),
     ("seed", lambda: NoiseStream(0.5)),
     ("std", lambda: ops.add_noise_(ones(3), math.inf)),
     ("tensors", lambda: ops.add_noise_(ones(1).expand(3), 1)),

@@ -252,3 +252,19 @@ def test_embeddings_and_normalisation(backend, dtype, layout):
     assert_near(kernels.layer_norm_grads(*laid, 0.1, False)[0], expected, accuracy(dtype))
     expected = loop(lambda a, w: F.group_norm(a, 2, *w, 0.1), torch.ones(2, 18), x, g)
     assert_near(kernels.group_norm_grads(*laid, 2, 0.1), expected.transpose(0, 1), accuracy(dtype))
+
+
+@pytest.mark.parametrize(("dtype", "layout"), list(zip(DTYPES, LAYOUTS, strict=True)))
+def test_ghost_norms_of_segments(backend, dtype, layout):
+    lengths = [2, 2, 0, 67, 1, 2]
+    x, g = torch.randn(74, 19).to(dtype), torch.randn(74, 8).to(dtype)
+    x[1], g[1] = x[0] * 1.03, -g[0]  # the first segment's terms cancel
+    offsets = torch.tensor([0, *lengths]).cumsum(0, dtype=torch.int32)
+    got = ops.ghost_sq_norm(relaid(x, layout), relaid(g, layout), offsets)
+    pairs = zip(x.double().split(lengths), g.double().split(lengths), strict=True)
+    expected = torch.stack([(right.T @ left).square().sum() for left, right in pairs])
+    torch.testing.assert_close(got.double(), expected, rtol=max(accuracy(dtype), 1e-11), atol=0)
+    x[72] = torch.nan
+    assert torch.equal(
+        ops.ghost_sq_norm(relaid(x, layout), relaid(g, layout), offsets)[:5], got[:5]
+    )

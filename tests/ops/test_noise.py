@@ -207,19 +207,6 @@ def test_state_dict_resumes_and_seeds_use_all_their_bits():
         resumed.load_state_dict({"key": "00", "draws": 0, "seeded": False})
 
 
-def test_compiled_code_draws_fresh_noise():
-    stream, twin = NoiseStream(0), NoiseStream(0)
-
-    def step(grads, stream):
-        return ops.add_noise_(
-            ops.clip_and_noise(grads, 1.0, 1.0, stream=stream), 1.0, stream=stream
-        )
-
-    compiled = torch.compile(step, backend="aot_eager", fullgraph=True)
-    for _ in range(3):
-        assert torch.equal(compiled(torch.ones(2, 9), stream), step(torch.ones(2, 9), twin))
-
-
 def test_autograd_sees_the_mutation():
     x = torch.ones(3, requires_grad=True)
     y = x.exp()

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from .._checks import compute_dtype
-from ..clipping.reference import gain, margin
+from ..clipping.reference import NO_KEY, gain, margin
 from ..noise.reference import Bands
 from .table import Table, describable, settings, tables
 
@@ -74,9 +74,13 @@ class Streaming:
     def weighted_sums(self, grads: list[Tensor], factors: Tensor, sums: list[Tensor]) -> None:
         self._sum_into(sums, settings(), grads, factors)
 
+    def clip_and_sum(self, grads: list[Tensor], max_norm: float, sums: list[Tensor]) -> Tensor:
+        return self.clip_and_noise(grads, max_norm, 0.0, NO_KEY, sums)
+
     def clip_and_noise(
         self, grads: list[Tensor], max_norm: float, std: float, key: Tensor, sums: list[Tensor]
-    ) -> None:
+    ) -> Tensor:
+        """Returns the norms."""
         dtype, unit = compute_dtype(*grads), gain(max_norm)
         limit, norms = max_norm * unit * margin(dtype), self.sq_norms(grads).sqrt_()
         factors = limit / norms
@@ -84,8 +88,10 @@ class Streaming:
             for scale, outside in ((2.0**-600, norms > 1e140), (2.0**600, norms < 1e-140)):
                 rescaled = self._sum_rows(grads, scale=scale).sqrt_()
                 factors = (limit * scale / rescaled).where(outside, factors)
+                norms = (rescaled / scale).where(outside, norms)
         factors.clamp_(max=unit).nan_to_num_(0)
         self._sum_into(sums, settings(key, std * unit, 1 / unit), grads, factors, 0)
+        return norms
 
     def log_ratios(
         self,

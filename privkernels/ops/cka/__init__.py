@@ -1,6 +1,5 @@
 """Centred kernel alignment between layers."""
 
-from collections.abc import Sequence
 from types import ModuleType
 from typing import Any
 
@@ -8,25 +7,34 @@ import torch
 from torch import Tensor
 
 from .. import _checks as check
+from .. import _trees
+from .._checks import Number
 from .._dispatch import define, kernels, pattern
+from .._trees import Tree
 from . import reference
 from .gradient import layer_gradient
 
-Layers = Tensor | Sequence[Tensor]
 
-
-def _check(layers: list[Tensor], bandwidth: float | None, unbiased: bool, name: str = "xs") -> int:
-    samples = check.batch(name, layers, "[n, ...]")
-    if samples < (4 if unbiased else 2):
+def _samples(layers: list[Tensor], rows: int, unbiased: bool) -> int:
+    """The first `rows` layers are xs, and any others ys."""
+    n = check.batch("xs", layers[:rows], "[n, ...]")
+    if n < (4 if unbiased else 2):
         kind, least = ("unbiased", "four") if unbiased else ("biased", "two")
-        raise ValueError(f"{name} has {samples} samples, but {kind} CKA needs at least {least}")
+        raise ValueError(f"xs has {n} samples, but {kind} CKA needs at least {least}")
+    if columns := layers[rows:]:
+        if (m := check.batch("ys", columns, "[n, ...]")) != n:
+            raise ValueError(f"xs has {n} samples but ys has {m}")
+        if layers[0].device != columns[0].device:
+            raise ValueError(f"xs is on device {layers[0].device} but ys on {columns[0].device}")
+    return n
+
+
+def _run(
+    layers: list[Tensor], rows: int, bandwidth: float | None, unbiased: bool
+) -> tuple[Tensor, ...]:
+    _samples(layers, rows, unbiased)
     if bandwidth is not None and not 1e-100 <= bandwidth <= 1e100:
         raise ValueError(f"bandwidth must lie between 1e-100 and 1e100, not {bandwidth}")
-    return samples
-
-
-def _run(layers: list[Tensor], bandwidth: float | None, unbiased: bool) -> tuple[Tensor, ...]:
-    _check(layers, bandwidth, unbiased)
     backend = kernels(__name__, layers[0].device)
     grams, scales = backend.centred_grams(layers, bandwidth, unbiased)
     products = backend.gram_products(grams)
@@ -42,8 +50,8 @@ def _run(layers: list[Tensor], bandwidth: float | None, unbiased: bool) -> tuple
     return products, grams, scales, redone
 
 
-def _fake(layers: list[Tensor], bandwidth: float | None, unbiased: bool) -> tuple[Tensor, ...]:
-    n, count, new = _check(layers, bandwidth, unbiased), len(layers), layers[0].new_empty
+def _fake(layers: list[Tensor], rows: int, _: Tensor | None, unbiased: bool) -> tuple[Tensor, ...]:
+    n, count, new = _samples(layers, rows, unbiased), len(layers), layers[0].new_empty
     return (
         new((count, count), dtype=torch.float64),
         new((count, n, n), dtype=check.compute_dtype(*layers)),
@@ -53,62 +61,57 @@ def _fake(layers: list[Tensor], bandwidth: float | None, unbiased: bool) -> tupl
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
-    layers, ctx.bandwidth, _ = inputs
+    layers, _, bandwidth, _ = inputs
+    ctx.needed = [layer.requires_grad for layer in layers]
     ctx.mark_non_differentiable(*output[1:])
     ctx.set_materialize_grads(False)
-    ctx.save_for_backward(*output[1:], *layers)
+    ctx.save_for_backward(*output[1:], bandwidth, *layers)
 
 
 def _backward(ctx: Any, grad: Tensor | None, *_: None) -> tuple[Any, ...]:
-    if torch.is_grad_enabled():
-        raise RuntimeError("cka_matrix has no second derivative")
-    grams, scales, redone, *layers = ctx.saved_tensors
+    grams, scales, redone, bandwidth, *layers = ctx.saved_tensors
     if grad is None:
-        return [None] * len(layers), None, None
+        return [None] * len(layers), None, None, None
     mixes = (grad + grad.T).to(grams.dtype)
     grads = [
-        _gradient_op(layer, grams, mixes[i], scales[i], redone[i], ctx.bandwidth)
-        if layer.requires_grad
+        _gradient_op(layer, grams, mixes[i], scales[i], redone[i], bandwidth)
+        if ctx.needed[i]
         else None
         for i, layer in enumerate(layers)
     ]
-    return grads, None, None
+    return grads, None, None, None
 
 
 # Returns the inner products of the layers' centred Gram matrices; those matrices; for each, the
 # power of two by whose square it was multiplied to keep it in range; and whether it needed float64.
 _products_op = define(
-    "cka_products(Tensor[] layers, float? bandwidth, bool unbiased)"
+    "cka_products(Tensor[] layers, int rows, Tensor? bandwidth, bool unbiased)"
     " -> (Tensor, Tensor, Tensor, Tensor)",
     _run,
     _fake,
+    numbers=["bandwidth"],
     backward=_backward,
     setup_context=_save,
 )
 _gradient_op = define(
-    "cka_layer_gradient(Tensor layer, Tensor grams, Tensor mix, Tensor scale, Tensor redone,"
-    " float? bandwidth) -> Tensor",
+    "cka_matrix_backward(Tensor layer, Tensor grams, Tensor mix, Tensor scale, Tensor redone,"
+    " Tensor? bandwidth) -> Tensor",
     layer_gradient,
     lambda layer, *_: layer.new_empty(layer.shape),
+    numbers=["bandwidth"],
 )
 
 
-def _bandwidth(kernel: str, bandwidth: float) -> float | None:
+def _bandwidth(kernel: str, bandwidth: Number) -> Number | None:
     check.one_of("kernel", kernel, ("linear", "rbf"))
-    return check.number("bandwidth", bandwidth) if kernel == "rbf" else None
+    return check.operand("bandwidth", bandwidth) if kernel == "rbf" else None
 
 
-def _join(xs: Layers, ys: Layers | None, unbiased: bool) -> tuple[list[Tensor], int]:
+def _join(xs: Tree, ys: Tree | None) -> tuple[list[Tensor], int]:
     """All the layers, and how many of them are rows of the result."""
-    rows = check.tensors("xs", xs)
-    if ys is None:
-        return rows, len(rows)
-    columns = check.tensors("ys", ys)
-    n, m = _check(rows, None, unbiased), _check(columns, None, unbiased, "ys")
-    if n != m:
-        raise ValueError(f"xs has {n} samples but ys has {m}")
-    if rows[0].device != columns[0].device:
-        raise ValueError(f"xs is on device {rows[0].device} but ys on {columns[0].device}")
+    rows, columns = _trees.tensors("xs", xs), [] if ys is None else _trees.tensors("ys", ys)
+    if not rows or (ys is not None and not columns):
+        raise ValueError(f"{'ys' if rows else 'xs'} must hold at least one tensor")
     return rows + columns, len(rows)
 
 
@@ -120,12 +123,12 @@ def _normalise(products: Tensor, rows: int) -> Tensor:
 
 
 def cka_matrix(
-    xs: Layers,
-    ys: Layers | None = None,
+    xs: Tree,
+    ys: Tree | None = None,
     *,
     kernel: str = "linear",
     unbiased: bool = True,
-    bandwidth: float = 1.0,
+    bandwidth: Number = 1.0,
 ) -> Tensor:
     """CKA between each layer of `xs` and each of `ys` (or of `xs`), with a gradient.
 
@@ -134,7 +137,7 @@ def cka_matrix(
     unless a layer is float64.
 
     Args:
-        xs: A layer or a list of them.
+        xs: A layer, or a list, a dict or another pytree of them.
         ys: Likewise.
         kernel: "linear" or "rbf".
         unbiased: The estimate that needs four samples, and can be negative.
@@ -147,8 +150,8 @@ def cka_matrix(
         ValueError: A shape or a value is wrong.
         TypeError: A dtype is wrong.
     """
-    layers, rows = _join(xs, ys, unbiased)
-    products, grams, *_ = _products_op(layers, _bandwidth(kernel, bandwidth), bool(unbiased))
+    layers, rows = _join(xs, ys)
+    products, grams, *_ = _products_op(layers, rows, _bandwidth(kernel, bandwidth), bool(unbiased))
     return _normalise(products, rows).to(grams.dtype)
 
 
@@ -160,15 +163,15 @@ class MinibatchCKA:
         bandwidth: Of the rbf kernel, in median distances.
     """
 
-    def __init__(self, *, kernel: str = "linear", bandwidth: float = 1.0) -> None:
+    def __init__(self, *, kernel: str = "linear", bandwidth: Number = 1.0) -> None:
         self._bandwidth = _bandwidth(kernel, bandwidth)
         self._total: Tensor | None = None
 
-    @torch.no_grad()
-    def update(self, xs: Layers, ys: Layers | None = None) -> None:
+    def update(self, xs: Tree, ys: Tree | None = None) -> None:
         """Adds one batch of at least four samples, given as for `cka_matrix`."""
-        layers, rows = _join(xs, ys, unbiased=True)
-        products, grams, scales, _ = _products_op(layers, self._bandwidth, True)
+        layers, rows = _join(xs, ys)
+        layers = [layer.detach() for layer in layers]
+        products, grams, scales, _ = _products_op(layers, rows, self._bandwidth, True)
         # All batches are brought to the scale of the largest so far. A constant one has no say.
         scales = scales.masked_fill(products.diagonal() == 0, 2.0**1023)
         if self._total is None:

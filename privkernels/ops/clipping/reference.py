@@ -6,6 +6,8 @@ from torch import Tensor
 from .._checks import compute_dtype
 from ..noise.reference import noised
 
+NO_KEY = torch.zeros(5, dtype=torch.int64, device="cpu")  # for a standard deviation of zero
+
 
 def margin(dtype: torch.dtype) -> float:
     """Clipping aims this far under the bound, which covers every rounding on the way."""
@@ -24,6 +26,18 @@ def _rows(grads: list[Tensor]) -> Tensor:
 
 def sq_norms(grads: list[Tensor]) -> Tensor:
     return _rows(grads).square().sum(1)
+
+
+def norms(grads: list[Tensor]) -> Tensor:
+    rows = torch.nn.functional.pad(_rows(grads), (0, 1))  # or an empty row would have no maximum
+    size = rows.abs().amax(1)
+    return (size * (rows / size[:, None]).norm(dim=1)).where((size > 0) & size.isfinite(), size)
+
+
+def clip_and_sum(grads: list[Tensor], max_norm: float, sums: list[Tensor]) -> Tensor:
+    """Returns the norms."""
+    clip_and_noise(grads, max_norm, 0.0, NO_KEY, sums)
+    return norms(grads)
 
 
 def clip_and_noise(

@@ -68,7 +68,7 @@ def _run_categorical(logits: Tensor, labels: Tensor) -> Tensor:
 
 def _categorical_backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
     logits, labels = ctx.saved_tensors
-    one_hot = logits.new_zeros(logits.shape).scatter_(1, labels.long()[:, None], 1)
+    one_hot = torch.zeros_like(logits).scatter(1, labels.long()[:, None], 1)
     return _centred_op(one_hot, grad, logits.dtype), None
 
 

@@ -9,6 +9,8 @@ import torch
 from torch import Tensor
 
 from .. import _checks as check
+from .. import _transforms
+from .._checks import Number
 from .._dispatch import define, kernels, pattern
 
 # Float32 leaves about 10⁻⁷ of error in a divergence, and omega multiplies it in the gradient.
@@ -79,7 +81,7 @@ def _fake(
     labels: Tensor,
     powers: Tensor,
     log_q: Tensor | None,
-    omega: float,
+    omega: Tensor,
     with_grad: bool,
 ) -> tuple[Tensor, Tensor]:
     _check_shapes(logits, labels, powers, log_q)
@@ -108,10 +110,11 @@ def _backward(ctx: Any, grad: Tensor | None, _: None) -> tuple[Tensor | None, ..
 
 # The second result is the gradient in the logits, or empty.
 _op = define(
-    "power_cmi(Tensor logits, Tensor labels, Tensor powers, Tensor? log_centroids, float omega,"
+    "power_cmi(Tensor logits, Tensor labels, Tensor powers, Tensor? log_centroids, Tensor omega,"
     " bool with_grad) -> (Tensor, Tensor)",
     _run,
     _fake,
+    numbers=["omega"],
     backward=_backward,
     setup_context=_save,
 )
@@ -125,7 +128,7 @@ def power_cmi(
     labels: Tensor,
     powers: Tensor | Sequence[float],
     *,
-    omega: float = 25.0,
+    omega: Number = 25.0,
     log_centroids: Tensor | None = None,
 ) -> Tensor:
     """The class-weighted mean of ln(mean over powers of exp(omega · D)) / omega.
@@ -156,8 +159,9 @@ def power_cmi(
         check.tensor("labels", labels),
         check.tensor("powers", powers),
         None if log_centroids is None else check.tensor("log_centroids", log_centroids),
-        check.number("omega", omega),
-        torch.is_grad_enabled() and logits.requires_grad,
+        check.operand("omega", omega),
+        # Under vmap, a tensor does not tell whether it requires a gradient.
+        torch.is_grad_enabled() and (logits.requires_grad or _transforms.active()),
     )[0]
 
 

@@ -19,38 +19,55 @@ def backend(tensor: Tensor) -> ModuleType:
     return kernels(__name__, tensor.device)
 
 
-def _check(inputs: Tensor, grad_outputs: Tensor) -> None:
-    check.floats("inputs", inputs, inputs.device, "[B, T, d]")
-    check.floats("grad_outputs", grad_outputs, inputs.device, "[B, T, p]")
-    if inputs.shape[:2] != grad_outputs.shape[:2]:
+def _norms(inputs: Tensor, grad_outputs: Tensor, offsets: Tensor | None) -> Tensor:
+    rows = "B, T" if offsets is None else "N"
+    check.floats("inputs", inputs, inputs.device, f"[{rows}, d]")
+    check.floats("grad_outputs", grad_outputs, inputs.device, f"[{rows}, p]")
+    if inputs.shape[:-1] != grad_outputs.shape[:-1]:
         raise ValueError(
             f"inputs {list(inputs.shape)} and grad_outputs {list(grad_outputs.shape)} "
-            "must agree in their first two dimensions"
+            "must agree in all but their last dimension"
         )
+    if offsets is not None:
+        if offsets.dtype not in check.INTEGERS:
+            raise TypeError(f"offsets must be integers, not {offsets.dtype}")
+        if offsets.ndim != 1 or offsets.shape[0] == 0:
+            raise ValueError(f"offsets must have shape [B + 1], not {list(offsets.shape)}")
+        if not offsets.is_cpu and offsets.device != inputs.device:
+            raise ValueError(
+                f"offsets is on device {offsets.device}, but inputs on {inputs.device}"
+            )
+        check.has_memory("offsets", offsets)
+    count = inputs.shape[0] if offsets is None else offsets.shape[0] - 1
+    return inputs.new_empty(count, dtype=check.compute_dtype(inputs, grad_outputs))
 
 
-def _run(inputs: Tensor, grad_outputs: Tensor) -> Tensor:
-    _check(inputs, grad_outputs)
-    dtype = check.compute_dtype(inputs, grad_outputs)
-    if not inputs.numel() or not grad_outputs.numel():
-        return inputs.new_zeros(inputs.shape[0], dtype=dtype)
-    return backend(inputs).ghost_sq_norm(inputs, grad_outputs).to(dtype)
+def _run(inputs: Tensor, grad_outputs: Tensor, offsets: Tensor | None) -> Tensor:
+    out = _norms(inputs, grad_outputs, offsets)
+    if offsets is not None:
+        offsets = offsets.long().contiguous()
+        rising = (offsets[0] == 0) & (offsets[-1] == len(inputs)) & (offsets.diff() >= 0).all()
+        check.holds(rising, f"offsets must rise from 0 to {len(inputs)}, the number of rows")
+    if not (out.numel() and inputs.numel() and grad_outputs.numel()):
+        return out.zero_()
+    if offsets is None:
+        return out.copy_(backend(inputs).ghost_sq_norm(inputs, grad_outputs))
+    return out.copy_(backend(inputs).segment_sq_norms(inputs, grad_outputs, offsets))
 
 
-def _fake(inputs: Tensor, grad_outputs: Tensor) -> Tensor:
-    _check(inputs, grad_outputs)
-    return inputs.new_empty(inputs.shape[0], dtype=check.compute_dtype(inputs, grad_outputs))
+_op = define(
+    "ghost_sq_norm(Tensor inputs, Tensor grad_outputs, Tensor? offsets) -> Tensor", _run, _norms
+)
 
 
-_op = define("ghost_sq_norm(Tensor inputs, Tensor grad_outputs) -> Tensor", _run, _fake)
-
-
-def ghost_sq_norm(inputs: Tensor, grad_outputs: Tensor) -> Tensor:
+def ghost_sq_norm(inputs: Tensor, grad_outputs: Tensor, offsets: Tensor | None = None) -> Tensor:
     """Each example's squared gradient norm for a linear layer's weight, without the gradient.
 
     Args:
-        inputs: The layer's, [B, T, d].
-        grad_outputs: The gradient at its output, [B, T, p].
+        inputs: The layer's, [B, T, d], or [N, d] with `offsets`.
+        grad_outputs: The gradient at its output, [B, T, p] or [N, p].
+        offsets: For examples that lie end to end: [B + 1] integers that rise from 0 to N, like
+            flash attention's `cu_seqlens`. Example b is rows offsets[b] to offsets[b + 1].
 
     Returns:
         [B], in float32 unless an input is float64.
@@ -59,7 +76,13 @@ def ghost_sq_norm(inputs: Tensor, grad_outputs: Tensor) -> Tensor:
         ValueError: A shape or a value is wrong.
         TypeError: A dtype is wrong.
     """
-    return _op(check.tensor("inputs", inputs), check.tensor("grad_outputs", grad_outputs))
+    if isinstance(offsets, list | tuple):
+        offsets = torch.tensor(offsets, device="cpu")
+    return _op(
+        check.tensor("inputs", inputs),
+        check.tensor("grad_outputs", grad_outputs),
+        None if offsets is None else check.tensor("offsets", offsets),
+    )
 
 
 def exercise(backend: ModuleType, device: torch.device) -> list[Tensor]:
@@ -68,6 +91,7 @@ def exercise(backend: ModuleType, device: torch.device) -> list[Tensor]:
     geometry = ConvGeometry((3, 3), (1, 1), (1, 1), (1, 1), 2)
     return [
         backend.ghost_sq_norm(x, g),
+        backend.segment_sq_norms(x[0], g[0], torch.tensor([0, 5, 18], device=device)),
         backend.outer_sq_norms([(x.mT, g.mT), (x, g)]),
         *backend.outer_sums([(x.bfloat16(), g.bfloat16())], Weights(x[:, 0, 0], None)),
         backend.outer_grads(x, g),

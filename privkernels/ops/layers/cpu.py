@@ -31,6 +31,10 @@ def ghost_sq_norm(x: Tensor, g: Tensor) -> Tensor:
     return outer_sq_norms([(g, x)])
 
 
+def segment_sq_norms(x: Tensor, g: Tensor, offsets: Tensor) -> Tensor:
+    return reference.segment_sq_norms(x, g, offsets, ghost_sq_norm)
+
+
 def outer_sq_norms(pairs: Sequence[Pair]) -> Tensor:
     out = pairs[0][0].new_empty(pairs[0][0].shape[0], dtype=torch.float64)
     run("outer_sq_norms", *zip(*pairs, strict=True), out)

@@ -1,6 +1,7 @@
 """x is a layer's input and g its output's gradient. Norms are float64 [B]."""
 
-from collections.abc import Sequence
+import itertools
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import torch
@@ -29,6 +30,19 @@ def ghost_sq_norm(x: Tensor, g: Tensor) -> Tensor:
     if x.shape[1] ** 2 < x.shape[2] * g.shape[2]:
         return ((x @ x.mT) * (g @ g.mT)).sum((1, 2)).clamp(min=0)
     return (g.mT @ x).square().sum((1, 2))
+
+
+def segment_sq_norms(
+    x: Tensor, g: Tensor, offsets: Tensor, norm: Callable[[Tensor, Tensor], Tensor] = ghost_sq_norm
+) -> Tensor:
+    """[N, d], [N, p] and int64 [B + 1]. Neighbours of equal length go to `norm` as one batch."""
+    norms, start = [], 0
+    for length, same in itertools.groupby(offsets.diff().tolist()):
+        count = len(list(same))
+        views = (t[start : start + count * length].unflatten(0, (count, length)) for t in (x, g))
+        norms.append(norm(*views) if length else x.new_zeros(count, dtype=torch.float64))
+        start += count * length
+    return torch.cat(norms)
 
 
 def outer_sq_norms(pairs: Sequence[Pair]) -> Tensor:

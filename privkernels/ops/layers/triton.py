@@ -3,7 +3,14 @@ from collections.abc import Sequence
 from torch import Tensor
 
 from .._checks import compute_dtype
-from . import reference, triton_convolution, triton_embedding, triton_normalisation, triton_schedule
+from . import (
+    reference,
+    triton_convolution,
+    triton_embedding,
+    triton_normalisation,
+    triton_schedule,
+    triton_segments,
+)
 from . import triton_outer as outer
 from .reference import Pair
 from .weights import Weights
@@ -19,6 +26,7 @@ layer_norm_grads = triton_normalisation.layer_norm_grads
 group_norm_grads = triton_normalisation.group_norm_grads
 token_sums = triton_schedule.token_sums
 outer_sq_norms = outer.sq_norms
+segment_sq_norms = triton_segments.sq_norms
 
 
 def ghost_sq_norm(x: Tensor, g: Tensor) -> Tensor:

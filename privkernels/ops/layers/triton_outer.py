@@ -78,7 +78,7 @@ def _accumulate(total: tl.tensor, a: tl.tensor, b: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _gram(
+def gram_tile(
     base: tl.tensor, stride: tl.tensor, tokens: tl.tensor, row: tl.tensor, col: tl.tensor,
     start: tl.tensor, end: tl.tensor, TYPE: tl.constexpr, SIDE: tl.constexpr, DEPTH: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
@@ -106,10 +106,10 @@ def _ghost_sums(
     start, row = tile // triangle * features, tile % triangle % side
     col = (row + tile % triangle // side) % side  # each unordered pair once
     end = tl.minimum(start + features, p)
-    first = _gram(
+    first = gram_tile(
         left + b * left_example, left_token, tokens, row, col, start, end, TYPE, SIDE, DEPTH
     )
-    second = _gram(
+    second = gram_tile(
         right + b * right_example, right_token, tokens, row, col, 0, d, TYPE, SIDE, DEPTH
     )
     value, size = gram_sums(first, second, row == col)

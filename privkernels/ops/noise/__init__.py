@@ -15,11 +15,13 @@ import torch
 from torch import Tensor
 
 from .. import _checks as check
+from .. import _transforms, _trees
+from .._checks import Number
 from .._dispatch import define, host_kernels, kernels, pattern
 from .._gpu.capture import refuse_noise
 from .reference import LEVELS, TAIL_BITS, Bands, grid_step
 
-Tensors = TypeVar("Tensors", bound=Tensor | Iterable[Tensor])
+Tensors = TypeVar("Tensors", bound=Tensor | Iterable[Any])
 CPU = torch.device("cpu")
 
 TAIL_MASS = 2.0 ** -(
@@ -46,13 +48,14 @@ class NoiseStream:
     def __init__(self, seed: int | None = None) -> None:
         if seed is not None and not isinstance(seed, Integral):
             raise TypeError(f"seed must be an integer or None, not {type(seed).__name__}")
-        with torch.inference_mode(False):
+        with torch.inference_mode(False), _transforms.suspended():
             self._state = torch.zeros(5, dtype=torch.int64, device=CPU)  # the key, then the nonce
         key = os.urandom(32) if seed is None else hashlib.sha256(f"seed {seed}".encode()).digest()
         self._restart(key, seeded=seed is not None)
 
     def _restart(self, key: bytes, *, seeded: bool, draws: int = 0) -> None:
-        self._state.numpy()[:] = [*np.frombuffer(key, "<i8"), draws]
+        with _transforms.suspended():
+            self._state.numpy()[:] = [*np.frombuffer(key, "<i8"), draws]
         self.seeded = seeded
         if seeded:
             _secret_streams.discard(self)
@@ -84,8 +87,8 @@ class NoiseStream:
 
     def _draw(self) -> Tensor:
         """The key and an unused nonce, as int64 [5]."""
-        if torch.compiler.is_compiling():  # an op keeps the count out of the compiled constants
-            return _advance_op(self._state)
+        if torch.compiler.is_compiling() or _transforms.active():
+            return _advance_op(self._state)  # an op keeps the count out of the compiled constants
         return _advance(self._state)
 
     def _bands(self) -> Bands:
@@ -146,6 +149,13 @@ def _advance(state: Tensor) -> Tensor:
     return torch.from_numpy(key)
 
 
+def _advance_under_transform(state: Tensor) -> Tensor:
+    if _transforms.vmapped():
+        raise RuntimeError("noise cannot be drawn under vmap, since every slice would repeat it")
+    with _transforms.suspended():
+        return torch.ops.privkernels.advance_(state)
+
+
 def draw_key(stream: NoiseStream | None) -> Tensor:
     if stream is not None and not isinstance(stream, NoiseStream):
         raise TypeError(f"stream must be a NoiseStream or None, not {type(stream).__name__}")
@@ -167,8 +177,7 @@ def _overlaps_itself(tensor: Tensor) -> bool:
     return False
 
 
-def _check_targets(tensors: list[Tensor], std: float, key: Tensor) -> None:
-    check.non_negative("std", std)
+def _check_targets(tensors: list[Tensor], std: Number, key: Tensor) -> None:
     check_key(key)
     for i, tensor in enumerate(tensors):
         check.floats(f"tensors[{i}]", tensor, tensors[0].device)
@@ -177,6 +186,7 @@ def _check_targets(tensors: list[Tensor], std: float, key: Tensor) -> None:
 
 
 def _add_noise(tensors: list[Tensor], std: float, key: Tensor) -> None:
+    check.non_negative("std", std)
     _check_targets(tensors, std, key)
     addresses = [tensor.data_ptr() for tensor in tensors if tensor.numel()]
     if len(set(addresses)) < len(addresses):
@@ -186,17 +196,25 @@ def _add_noise(tensors: list[Tensor], std: float, key: Tensor) -> None:
         torch.autograd.graph.increment_version(tensors)
 
 
-_advance_op = define("advance_(Tensor(a!) state) -> Tensor", _advance, torch.empty_like)
+_advance_op = define(
+    "advance_(Tensor(a!) state) -> Tensor",
+    _advance,
+    torch.empty_like,
+    transformed=_advance_under_transform,
+)
 _add_noise_op = define(
-    "add_noise_(Tensor(a!)[] tensors, float std, Tensor key) -> ()", _add_noise, _check_targets
+    "add_noise_(Tensor(a!)[] tensors, Tensor std, Tensor key) -> ()",
+    _add_noise,
+    _check_targets,
+    numbers=["std"],
 )
 _default_stream = NoiseStream()
 if hasattr(os, "register_at_fork"):  # Windows cannot fork
     os.register_at_fork(after_in_child=_rekey_after_fork)
 
 
-def add_noise_(tensors: Tensors, std: float, *, stream: NoiseStream | None = None) -> Tensors:
-    """Adds N(0, std²) to every element of a tensor or a list of them, in place, and returns it.
+def add_noise_(tensors: Tensors, std: Number, *, stream: NoiseStream | None = None) -> Tensors:
+    """Adds N(0, std²) to every element of a tensor or a pytree of them, in place, and returns it.
 
     Unless `std` is zero, each sum is rounded to a multiple of the greatest power of two within
     std / 1024, which hides the low bits of the input and the sampler. The noise depends on the
@@ -213,10 +231,10 @@ def add_noise_(tensors: Tensors, std: float, *, stream: NoiseStream | None = Non
         ValueError: A shape or a value is wrong.
         TypeError: A dtype is wrong.
     """
-    targets = check.tensors("tensors", tensors)
+    targets = _trees.tensors("tensors", tensors)
     if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in targets):
         raise RuntimeError("tensors require grad: call add_noise_ under torch.no_grad()")
-    _add_noise_op(targets, check.number("std", std), draw_key(stream))
+    _add_noise_op(targets, check.operand("std", std), draw_key(stream))
     return tensors
 
 

@@ -1,16 +1,16 @@
 """PD-SGD's test: how many batches' gradients could have produced a noised gradient."""
 
-from collections.abc import Sequence
 from types import ModuleType
 
 import torch
 from torch import Tensor
 
 from .. import _checks as check
+from .. import _trees
+from .._checks import Number
 from .._dispatch import define, kernels, pattern
+from .._trees import Tree
 from .reference import COUNTINGS
-
-Parts = Tensor | Sequence[Tensor]
 
 
 def _distances(x: Tensor, y: Tensor) -> Tensor:
@@ -29,9 +29,8 @@ def _run_distances(x: Tensor, y: Tensor) -> Tensor:
     return out
 
 
-def _ratios(noisy: list[Tensor], seed: list[Tensor], others: list[Tensor], sigma: float) -> Tensor:
+def _ratios(noisy: list[Tensor], seed: list[Tensor], others: list[Tensor], *_: object) -> Tensor:
     count = check.batch("others", others, "[m, ...]")
-    check.positive("sigma", sigma)
     for name, parts in (("noisy", noisy), ("seed", seed)):
         if len(parts) != len(others):
             raise ValueError(f"{name} has {len(parts)} tensors but others has {len(others)}")
@@ -48,7 +47,8 @@ def _ratios(noisy: list[Tensor], seed: list[Tensor], others: list[Tensor], sigma
 def _run_ratios(
     noisy: list[Tensor], seed: list[Tensor], others: list[Tensor], sigma: float
 ) -> Tensor:
-    out = _ratios(noisy, seed, others, sigma)
+    check.positive("sigma", sigma)
+    out = _ratios(noisy, seed, others)
     if out.numel():
         kernels(__name__, out.device).log_ratios(noisy, seed, others, sigma, out)
     return out
@@ -78,22 +78,26 @@ def _run_count(
     return backend.count_similar(ratios, min(gamma, 1e300), counting, offset or 0.0)
 
 
-_GRADIENTS = "Tensor[] noisy, Tensor[] seed, Tensor[] others, float sigma"
+_GRADIENTS = "Tensor[] noisy, Tensor[] seed, Tensor[] others, Tensor sigma"
 _distances_op = define("pairwise_sqdist(Tensor x, Tensor y) -> Tensor", _run_distances, _distances)
-_ratios_op = define(f"plausibility_log_ratios({_GRADIENTS}) -> Tensor", _run_ratios, _ratios)
+_ratios_op = define(
+    f"plausibility_log_ratios({_GRADIENTS}) -> Tensor", _run_ratios, _ratios, numbers=["sigma"]
+)
 _count_op = define(
-    f"plausible_count({_GRADIENTS}, float gamma, str counting, float? offset) -> Tensor",
+    f"plausible_count({_GRADIENTS}, Tensor gamma, str counting, Tensor? offset) -> Tensor",
     _run_count,
-    lambda *args: _ratios(*args[:4]).new_empty((), dtype=torch.int64),
+    lambda *args: _ratios(*args).new_empty((), dtype=torch.int64),
+    numbers=["sigma", "gamma", "offset"],
 )
 
 
-def _gradients(noisy: Parts, seed: Parts, others: Parts, sigma: float) -> tuple[object, ...]:
+def _gradients(noisy: Tree, seed: Tree, others: Tree, sigma: Number) -> tuple[object, ...]:
+    others = _trees.listed(others)
     return (
-        check.tensors("noisy", noisy),
-        check.tensors("seed", seed),
-        check.tensors("others", others),
-        check.number("sigma", sigma),
+        _trees.tensors("noisy", _trees.aligned("noisy", noisy, "others", others)),
+        _trees.tensors("seed", _trees.aligned("seed", seed, "others", others)),
+        _trees.tensors("others", others),
+        check.operand("sigma", sigma),
     )
 
 
@@ -114,10 +118,10 @@ def pairwise_sqdist(x: Tensor, y: Tensor) -> Tensor:
     return _distances_op(check.tensor("x", x), check.tensor("y", y))
 
 
-def plausibility_log_ratios(noisy: Parts, seed: Parts, others: Parts, sigma: float) -> Tensor:
+def plausibility_log_ratios(noisy: Tree, seed: Tree, others: Tree, sigma: Number) -> Tensor:
     """ln N(noisy; seed, σ²) - ln N(noisy; others[i], σ²) for each i, as float64 [m].
 
-    Shapes are [P], [P] and [m, P], or lists with one [...], [...] and [m, ...] per parameter.
+    Shapes are [P], [P] and [m, P], or pytrees with one [...], [...] and [m, ...] per parameter.
 
     Args:
         noisy: The noised seed gradient.
@@ -133,14 +137,14 @@ def plausibility_log_ratios(noisy: Parts, seed: Parts, others: Parts, sigma: flo
 
 
 def plausible_count(
-    noisy: Parts,
-    seed: Parts,
-    others: Parts,
-    sigma: float,
-    gamma: float,
+    noisy: Tree,
+    seed: Tree,
+    others: Tree,
+    sigma: Number,
+    gamma: Number,
     *,
     counting: str = "simple",
-    offset: float | None = None,
+    offset: Number | None = None,
 ) -> Tensor:
     """How many batches, the seed included, explain `noisy` alike, as an int64 scalar.
 
@@ -164,9 +168,9 @@ def plausible_count(
     check.one_of("counting", counting, COUNTINGS)
     return _count_op(
         *_gradients(noisy, seed, others, sigma),
-        check.number("gamma", gamma),
+        check.operand("gamma", gamma),
         counting,
-        None if offset is None else check.number("offset", offset),
+        None if offset is None else check.operand("offset", offset),
     )
 
 
