@@ -271,7 +271,7 @@ def test_a_private_run_resumes_and_loads_without_privkernels(cli, monkeypatch):
 
     exact = json.loads(Path("r/private/scores.json").read_text())
     assert cli("eval r")["test_loss"] == pytest.approx(exact["test_loss"], rel=1e-5)
-    assert all(metrics[name] != exact[name] for name in ("test_loss", "untrained_test_loss"))
+    assert {"test_loss", "untrained_test_loss"} <= metrics["left_out"].keys() - metrics.keys()
     assert "line 49" in Path("r/private/unusable.csv").read_text()
     for path in Path("r").rglob("*"):
         if path.is_file() and "private" not in path.parts:

@@ -71,7 +71,9 @@ def test_a_hospitals_table(cli):
     assert 0 < found["preparation_epsilon"] < 1.2
     assert found["train_units"] == pytest.approx(4800, abs=60)
     exact, page = saved("r", "private/scores.json"), Path("r/report.html").read_text()
-    assert 0 < abs(found["test_auc"] - exact["test_auc"]) < 0.1
+    assert found["test_log_loss"] != exact["test_log_loss"]
+    low, high = found["test_log_loss_interval"]
+    assert low < exact["test_log_loss"] < high
     assert all(word in page for word in ("AUC", "average precision", "baseline", "Calibration"))
     assert saved("r")["manifest"]["columns"]["patient"] == "identifier"
 
@@ -210,13 +212,16 @@ def test_counts_and_the_split_are_secret_and_a_person_is_one_unit(cli, no_plots,
     )
     line = "train dpsgd --data a.csv --unit who --epsilon 8 --epochs 1 --batch-size 9999"
     runs = [cli(f"{line} --noise-seed {seed}") for seed in range(3)]
-    assert len({(run["train_examples"], run["train_units"]) for run in runs}) == 3
+    assert len({(saved(run["run"])["manifest"]["rows"], run["train_units"]) for run in runs}) == 3
     assert len(set(clipped)) > 1
     assert all(320 < units < 400 for units in clipped)
     splits = pk.load(runs[0]["run"])._run.splits()
     assert not set(splits["train"].units) & set(splits["test"].units)
     assert "test_accuracy" in saved(runs[0]["run"], "private/history.json")[0]
-    assert "accuracy" not in cli.errors
+    (spoken,) = (line for line in cli.errors.splitlines() if "accuracy" in line)
+    exact = saved(runs[-1]["run"], "private/scores.json")["test_accuracy"]
+    assert "not for publishing" in spoken
+    assert f"test accuracy {exact:.4g}" in spoken
     assert saved(runs[0]["run"], "private/preparation.json")["split"] not in published(
         runs[0]["run"]
     )

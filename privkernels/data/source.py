@@ -15,7 +15,7 @@ from .examples import Examples, Problem, Units, check_framing
 from .ids import named_units, units_of
 from .labels import Labels
 from .manifest import REVISION, Manifest
-from .statistics import EXACT, NOBODY, Statistics
+from .statistics import EXACT, FOR_UNITS, MOST_ROWS, NOBODY, Statistics
 from .tables.cells import Cells, normal
 from .tables.features import used
 
@@ -137,9 +137,8 @@ class Source(ABC):
             return manifest.but(size=count, rows=count)
         sizes = np.bincount(self.units[self._named])
         sizes = sizes[sizes > 0, None]
-        count = max(2, round(statistics.total(np.ones_like(sizes), None, 1, 0.8 * share)[0]))
-        # Only for the report, so units count for no more than this.
-        rows = statistics.total(sizes, None, 16, 0.2 * share)[0]
+        count = max(2, round(statistics.total(np.ones_like(sizes), None, 1, FOR_UNITS * share)[0]))
+        rows = statistics.total(sizes, None, MOST_ROWS, (1 - FOR_UNITS) * share)[0]
         return manifest.but(size=count, rows=max(count, round(rows)))
 
     def learn(

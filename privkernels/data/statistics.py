@@ -7,6 +7,8 @@ import torch
 from torch import Tensor
 
 NOBODY = -1  # the unit of a row that has none
+FOR_UNITS = 0.8  # of the count's budget, where units have rows. The rest counts those,
+MOST_ROWS = 16  # up to so many for a unit
 
 
 class Statistics:

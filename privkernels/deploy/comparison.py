@@ -33,8 +33,8 @@ def _row(path: str | Path, audits: bool) -> dict[str, Any]:
     row = {"run": str(path), **{name: settings.get(name) for name in ("method", "model", "data")}}
     row |= {name: metrics.get(name) if private else None for name in ("epsilon", "delta")}
     row |= {name: metrics[name] for name in SCORES if name in metrics}
-    if settings.get("task") == "language":
-        row["test_loss"] = metrics.get("test_loss")
+    if settings.get("task") == "language" and "test_loss" in metrics:
+        row["test_loss"] = metrics["test_loss"]
     if audits and (folder.path / AUDIT).exists():
         row["attack_auc"] = folder.read_json(AUDIT)["auc"]
     # A seeded run has the accuracy of its ε, though not the privacy.

@@ -14,8 +14,7 @@ from ..methods import PlainConfig
 from ..ops.noise import NoiseStream
 from ..runtime import storage
 from ..training.labelled import manifest_of
-
-FOR_THE_COUNT = 0.04  # of μ²
+from ..training.preparation import FOR_THE_COUNT
 
 
 def describe(

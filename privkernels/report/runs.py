@@ -10,6 +10,7 @@ from . import plots
 from .page import Page
 
 NAMES = {"auc": "AUC", "rmse": "RMSE", "r2": "R²"}
+LEFT_OUT = "left out: too noisy"
 Curve = list[dict[str, Any]]
 NOT_FOR_PUBLISHING = (
     "This page depends on the training data outside any guarantee. Do not publish it."
@@ -24,9 +25,15 @@ def curves(page: Page, curve: Curve) -> None:
 
 
 def search(page: Page, found: dict[str, Any]) -> None:
+    reach = found.get("scores_within", 0.0)
+
+    def shown(score: float) -> Any:
+        ends = [max(0.0, score - reach), min(1.0, score + reach)]
+        return _with_interval(score, ends) if reach <= 0.25 else LEFT_OUT
+
     rows = [
-        {"times the usual rate": factor, "noised score": score, "chosen": factor == found["factor"]}
-        for factor, score in zip(found["factors"], found["scores"], strict=True)
+        {"times the usual rate": f, "noised score": shown(score), "chosen": f == found["factor"]}
+        for f, score in zip(found["factors"], found["scores"], strict=True)
     ]
     page.grid("The search for the learning rate, which ε includes", rows)
 
@@ -44,8 +51,15 @@ def _meaning(metrics: dict[str, Any], unit: str | None) -> str:
 
 
 def _data(settings: dict[str, Any], metrics: dict[str, Any]) -> str:
-    about = "about " if settings.get("preparation") else ""
-    return f"{PurePath(settings['data']).name}, {about}{metrics['train_examples']:,} records"
+    """With as much of its size as the noised count tells."""
+    unit = settings.get("manifest", {}).get("unit")
+    found = [PurePath(settings["data"]).name]
+    for key, things in (("train_examples", "records"), ("train_units", f"values of {unit}")):
+        if key in metrics:
+            ends = metrics.get(f"{key}_interval")
+            count = "{:,} to {:,}".format(*ends) if ends else f"{metrics[key]:,}"
+            found.append(f"{count} {things}")
+    return ", ".join(found)
 
 
 def audited(page: Page, settings: dict[str, Any], metrics: dict[str, Any]) -> None:
@@ -97,19 +111,39 @@ def details(page: Page, metrics: dict[str, Any], scored: Collection[str]) -> Non
         "untrained_test_",
         "earlier_",
         "ledger_",
+        "left_out",
     )
-    own = {k: v for k, v in metrics.items() if not k.startswith(skipped) or k.endswith("examples")}
-    page.table("The run", {name: value for name, value in own.items() if name not in scored})
+    rows = {
+        name: _with_interval(value, metrics.get(f"{name}_interval"))
+        for name, value in metrics.items()
+        if name.endswith("examples") or not (name.startswith(skipped) or name.endswith("_interval"))
+    }
+    page.table("The run", {name: value for name, value in rows.items() if name not in scored})
+
+
+def _with_interval(value: Any, ends: list[float] | None) -> Any:
+    if not ends or ends[0] == ends[1]:
+        return value
+    form = "{:,}" if isinstance(value, int) else "{:,.0f}" if abs(value) >= 100 else "{:.3g}"
+    return f"{form} ({form} to {form})".format(value, *ends)
+
+
+def _cell(values: dict[str, Any], intervals: dict[str, Any], name: str) -> Any:
+    if name not in values:
+        return LEFT_OUT if name in intervals else ""
+    return _with_interval(values[name], intervals.get(name))
 
 
 def scores(page: Page, parts: dict[str, dict[str, Any]], noised: list[str]) -> None:
     """`parts` has the Scores of each part of the held-out data."""
     test = parts["test"]
+    columns = {part: (own["figures"], own["intervals"]) for part, own in parts.items()}
+    if test["baselines"]:
+        columns["trivial baseline"] = test["baselines"], test["baseline_intervals"]
     rows = [
         {"score": NAMES.get(name, name.replace("_", " "))}
-        | {part: own["figures"].get(name, "") for part, own in parts.items()}
-        | ({"trivial baseline": test["baselines"].get(name, "")} if test["baselines"] else {})
-        for name in test["figures"]
+        | {title: _cell(*column, name) for title, column in columns.items()}
+        for name in test["intervals"] | test["figures"]
     ]
     page.grid("Scores", rows)
     if test["baselines"]:
@@ -117,7 +151,8 @@ def scores(page: Page, parts: dict[str, dict[str, Any]], noised: list[str]) -> N
     if noised:
         page.text(
             f"The {' and '.join(noised)} scores carry noise, and count each unit alike, since that "
-            "data is protected as the rest is. With few examples of a class they are rough. "
+            "data is protected as the rest is. In brackets is the 95% interval, for that noise and "
+            "for the chance of who was held out. A score is left out where the noise swamps it. "
             "The exact ones are in private/scores.json."
         )
     else:

@@ -26,6 +26,7 @@ from ..runtime import paths, storage
 from ..runtime.ranks import ALONE, Ranks
 from ..runtime.snapshot import unchanged
 from ..runtime.transfer import sent
+from .estimates import Estimate, Survey, summary
 from .task import Batch, Scores, Task
 
 MODEL, ADAPTER = "model", "adapter"  # folders of a run
@@ -130,13 +131,12 @@ class Language(Task):
 
     def scores(self, outputs: Tensor, statistics: Statistics, share: float = 1.0) -> Scores:
         values = {"loss": outputs, "untrained_loss": self.untrained}
-        losses = {name: each.numpy()[:, None] for name, each in values.items() if each is not None}
+        losses = {name: each.numpy() for name, each in values.items() if each is not None}
         bound = math.log(self.format.vocabulary) + 1  # a little over a blind guess's loss
-        count = max(1, statistics.total(np.ones((len(self), 1)), self.units, 1, 0.2 * share)[0])
-        own = 0.8 * share / len(losses)
-        totals = {k: statistics.total(v, self.units, bound, own)[0] for k, v in losses.items()}
-        most = bound if statistics.noised else math.inf
-        return Scores({k: float(np.clip(total / count, 0, most)) for k, total in totals.items()})
+        survey, own = Survey(statistics, self.units), 0.8 * share / len(losses)
+        count, most = survey.count(len(self), 0.2 * share), bound if statistics.noised else math.inf
+        means = {name: survey.mean(each, bound, count, own) for name, each in losses.items()}
+        return summary({name: Estimate(mean, 0, most, bound / 3) for name, mean in means.items()})
 
     @property
     def _adapted(self) -> bool:

@@ -6,14 +6,14 @@ from collections.abc import Callable
 import numpy as np
 
 from ..data.statistics import Statistics
+from .estimates import DRAWS, TINY, Estimate, Survey, Units, either_way, ratio, summary
 from .task import Scores
 
 TEMPERATURES = 2.0 ** np.array([0, -0.5, 0.5, 1, 1.5, 2, 2.5, 3, 4])
 LARGEST_LOSS = 7.0  # in a noised mean: a probability of about a thousandth
-LOGIT_EDGES = np.linspace(-9, 9, 25)
-FALSE_RATES = np.array([0, 0.001, 0.005, 0.02, 0.05, 0.12, 0.25, 0.5, 1])
+LARGEST_ERROR = 20.0  # likewise, in eighths of the target's range
+LOGIT_EDGES = np.sinh(np.linspace(-4.3, 4.3, 33))
 CALIBRATION_EDGES = np.array([0, 0.01, 0.03, 0.08, 0.2, 0.35, 0.5, 0.65, 0.8, 0.92, 0.98, 1])
-Units = np.ndarray | None
 
 
 def temperature(
@@ -30,10 +30,6 @@ def temperature(
     return float(TEMPERATURES[np.r_[-margin, changes].argmin()])
 
 
-def _ratio(part: float, whole: float) -> float:
-    return float(np.clip(part / max(whole, 1e-9), 0, 1))
-
-
 def _calibration(
     p: np.ndarray, hits: np.ndarray, units: Units, statistics: Statistics, share: float
 ) -> list[list[float]]:
@@ -42,35 +38,44 @@ def _calibration(
     centres = (CALIBRATION_EDGES[:-1] + CALIBRATION_EDGES[1:]) / 2
     if not statistics.noised:
         centres = np.bincount(bins, p, size) / counts.sum(1).clip(min=1)
-    shown = np.flatnonzero(counts.sum(1) >= 5 + 8 * statistics.noise(1, share))
-    return [[float(centres[i]), _ratio(counts[i, 1], counts[i].sum())] for i in shown]
+    shown = counts.sum(1) >= 5 + 8 * statistics.noise(1, share)
+    return np.c_[centres, ratio(counts[:, 1], counts.sum(1)).clip(0, 1)][shown].tolist()
 
 
 def _noised_ranking(
-    p: np.ndarray, hits: np.ndarray, prevalence: float, units: Units, statistics: Statistics,
-    share: float,
-) -> tuple[float, float]:  # fmt: skip
-    """AUC and average precision. The negatives' histogram says where the false-positive rate
-    reaches a few fixed values, and the positives, which may be scarce, are counted in between."""
-    from scipy.special import logit, ndtr, ndtri
+    p: np.ndarray, hits: np.ndarray, sizes: np.ndarray, survey: Survey, share: float
+) -> tuple[np.ndarray, np.ndarray]:
+    """AUC and average precision, from both classes' counts in bins of the score. Two rough rounds
+    move the bins to where the scores lie. `sizes` are the draws of the two classes' sizes."""
+    from scipy.special import logit
 
-    def counted(bins: np.ndarray, size: int, rows: np.ndarray, own: float) -> np.ndarray:
-        found = statistics.histogram(bins[rows], size, None if units is None else units[rows], own)
-        reached = np.maximum.accumulate(np.r_[0, found.cumsum()].clip(0, max(found.sum(), 1e-9)))
-        return reached / max(reached[-1], 1e-9)
+    edges = LOGIT_EDGES
+    logits, noise = logit(p).clip(edges[0], edges[-1]), survey.statistics.noise(1, 0.8 * share)
+    size = int(np.clip(2 * math.sqrt(max(0, sizes[0].min()) / noise), 6, 64))
 
-    logits = logit(p).clip(LOGIT_EDGES[0], LOGIT_EDGES[-1])
-    size = len(LOGIT_EDGES) - 1
-    below = counted(LOGIT_EDGES[1:-1].searchsorted(logits), size, ~hits, 0.2 * share)
-    rates = ndtr(-np.interp(logits, LOGIT_EDGES, ndtri(below.clip(1e-5, 1 - 1e-5))))
-    true = counted(FALSE_RATES[1:-1].searchsorted(rates), len(FALSE_RATES) - 1, hits, 0.8 * share)
-    # Between the counts, a ROC curve is nearly straight in normal quantiles.
-    known, grid = ndtri(FALSE_RATES[1:-1]), np.linspace(-7, 7, 561)
-    lead = np.interp(grid, known, ndtri(true[1:-1].clip(1e-5, 1 - 1e-5)) - known)
-    true, false = np.r_[0, ndtr(grid + lead), 1], np.r_[0, ndtr(grid), 1]
-    middle, false = ((edges[1:] + edges[:-1]) / 2 for edges in (true, false))
-    found, wrong = prevalence * middle, (1 - prevalence) * false
-    return float(np.diff(true) @ (1 - false)), float(np.diff(true) @ (found / (found + wrong)))
+    def counted(own: float) -> np.ndarray:
+        bins = 2 * edges[1:-1].searchsorted(logits) + hits
+        return survey.histogram(bins, 2 * len(edges) - 2, own).reshape(-1, len(edges) - 1, 2)
+
+    for _ in range(2):
+        counts = counted(0.1 * share)[0]
+        counts = np.where(counts > 2 * survey.statistics.noise(1, 0.1 * share), counts, 0)
+        # Each class has an equal say, however rare it is, if it stands out of the noise.
+        weights = (counts / (counts.sum(0) + 10 * noise)).sum(1) + TINY
+        reached = np.r_[0, weights.cumsum()] / weights.sum()
+        edges = np.interp(np.linspace(1e-4, 1 - 1e-4, size + 1), reached, edges)
+    counts = counted(0.8 * share)
+    # A sum over many bins is noisy, so it is drawn to the size, which has about three bins' noise.
+    counts += (sizes - counts.sum(1))[:, None] / (size + 3)
+    wrong, found = counts[:, ::-1].transpose(2, 0, 1)  # from the highest score down
+    true, false = (ratio(counts, counts.sum(1, keepdims=True)) for counts in (found, wrong))
+    auc = (true * (1 - false.cumsum(1) + false / 2)).sum(1)
+    precision = ratio(found.cumsum(1), (found + wrong).cumsum(1)).clip(0, 1)
+    # That at a bin's end is right for tied scores, and too low for others: the draws have both.
+    before = np.c_[np.sqrt(precision[:, :1]), precision[:, :-1]]
+    precision[0] = (2 * precision[0] + before[0]) / 3
+    precision[1::2] = (precision + 3 * before)[1::2] / 4
+    return auc, (true * precision).sum(1)
 
 
 def _exact_ranking(p: np.ndarray, hits: np.ndarray) -> tuple[float, float]:
@@ -86,38 +91,46 @@ def of_classes(
     """Of two classes, the rarer is the positive one. Of more, each counts alike in the recall and,
     if they are exact, in the AUC and the average precision."""
     classes, binary, p = p.shape[1], p.shape[1] == 2, np.nan_to_num(p)
-    tally = statistics.histogram(2 * y + right, 2 * classes, units, 0.25 * share).reshape(-1, 2)
-    wrong, correct = (
-        tally.sum(0) if binary else statistics.histogram(1 * right, 2, units, 0.4 * share)
-    )
-    total, sizes = max(1.0, wrong + correct), tally.sum(1).clip(min=0)
-    shares = sizes / max(sizes.sum(), 1e-9)
+    survey = Survey(statistics, units, min(DRAWS, 10**7 // classes))
+    tally = survey.histogram(2 * y + right, 2 * classes, 0.25 * share).reshape(-1, classes, 2)
+    outcomes = tally.sum(1) if binary else survey.histogram(1 * right, 2, 0.5 * share)
+    total, sizes = outcomes.sum(1), tally.sum(2)
     losses = -np.log(p[np.arange(len(y)), y].clip(min=1e-15))
-    loss = statistics.total(losses[:, None], units, LARGEST_LOSS, 0.25 * share)[0] / total
-    figures = {"accuracy": _ratio(correct, total), "log_loss": max(0.0, float(loss))}
-    baselines = {"accuracy": shares.max(), "log_loss": -shares @ np.log(shares.clip(min=1e-15))}
+    loss, blind = survey.mean(losses, LARGEST_LOSS, total, 0.2 * share), math.log(classes)
+    figures = {
+        "accuracy": Estimate(ratio(outcomes[:, 1], total)),
+        "log_loss": Estimate(loss, 0, math.inf, max(1, blind)),
+    }
+    shares = ratio(sizes.clip(min=0), sizes.clip(min=0).sum(1, keepdims=True))
+    entropy = -(shares * np.log(shares.clip(min=1e-15))).sum(1)
+    commonest, own = shares[0].argmax(), ratio(sizes, total[:, None])
+    baselines = {
+        "accuracy": Estimate(either_way(own[0].max(), abs(own - own[0]).max(1)), 1 / classes),
+        "log_loss": Estimate(either_way(entropy[0], entropy - entropy[0]), 0, blind, blind / 2),
+    }
     if binary:
-        positive = int(sizes[1] <= sizes[0]) if positive is None else positive
+        positive = int(sizes[0, 1] <= sizes[0, 0]) if positive is None else positive
         chosen, chances, hits = [positive], p[:, positive], y == positive
-        figures["positive_class"] = positive
     else:
-        chosen = np.flatnonzero(sizes > 3 * statistics.noise(1, 0.25 * share)).tolist()
+        chosen = np.flatnonzero(sizes[0] > 3 * statistics.noise(1, 0.25 * share)).tolist()
         chances, hits = p.max(1), right
     if chosen:
-        figures["recall"] = float(np.mean([_ratio(tally[c, 1], sizes[c]) for c in chosen]))
-        baselines["recall"] = np.mean([c == shares.argmax() for c in chosen])
-    rankings = []
+        figures["recall"] = Estimate(ratio(tally[:, chosen, 1], sizes[:, chosen]).mean(1))
+        baselines["recall"] = Estimate(np.full_like(total, (commonest in chosen) / len(chosen)))
+    ranking: tuple[np.ndarray, ...] = ()
     if not statistics.noised and (sizes > 0).sum() > 1 and len(chosen) <= 100:
-        rankings = [_exact_ranking(p[:, c], y == c) for c in chosen]
+        ranking = tuple(np.mean([_exact_ranking(p[:, c], y == c) for c in chosen], 0)[:, None])
     elif statistics.noised and binary:
-        rankings = [
-            _noised_ranking(chances, hits, shares[positive], units, statistics, 0.4 * share)
-        ]
-    if rankings:
-        figures["auc"], figures["average_precision"] = np.mean(rankings, 0).tolist()
-        baselines |= {"auc": 0.5, "average_precision": shares[chosen].mean()}
-    curve = _calibration(chances, hits, units, statistics, 0.1 * share)
-    return Scores(figures, {k: float(v) for k, v in baselines.items()}, curve)
+        ordered = sizes if positive else sizes[:, ::-1]
+        ranking = _noised_ranking(chances, hits, ordered, survey, 0.5 * share)
+    if ranking:
+        figures["auc"], figures["average_precision"] = map(Estimate, ranking)
+        baselines["auc"] = Estimate(np.full_like(total, 0.5))
+        baselines["average_precision"] = Estimate(ratio(sizes[:, chosen].mean(1), total))
+    found = summary(figures, baselines)
+    found.figures |= {"positive_class": positive} if binary else {}
+    found.calibration = _calibration(chances, hits, units, statistics, 0.05 * share)
+    return found
 
 
 def of_numbers(
@@ -125,17 +138,30 @@ def of_numbers(
     share: float,
 ) -> Scores:  # fmt: skip
     """Both are in eighths of the range, which is `unit` long."""
+    survey = Survey(statistics, units)
+    count = survey.count(len(y), 0.05 * share)
 
-    def mean(values: np.ndarray, bound: float, own: float) -> float:
-        return float(statistics.total(values[:, None], units, bound, own * share)[0]) / count
+    def rough_mean(values: np.ndarray, bound: float, own: float) -> float:
+        return float(statistics.total(values[:, None], units, bound, own)[0]) / max(1, count[0])
 
-    def mean_square(errors: np.ndarray, own: float) -> float:
-        """Noised errors count up to four times their mean size, which scales the noise to them."""
-        size = mean(abs(errors), 2, 0.15 * own) + statistics.noise(2, 0.15 * own * share) / count
-        return mean(errors**2, float(np.clip(4 * size, 0.05, 4)) ** 2, 0.85 * own)
+    def mean_square(errors: np.ndarray, own: float) -> np.ndarray:
+        """Noised errors count up to a multiple of their mean size, which scales the noise to them.
+        The less noise there is, the more of their tail can count."""
+        noise = statistics.noise(1, 0.15 * own) / max(1, count[0])
+        size = rough_mean(abs(errors), 2, 0.15 * own) + 2 * noise
+        multiple = max(4, math.sqrt(0.03 / max(noise, TINY)))
+        largest = float(np.clip(multiple * size, 0.05, LARGEST_ERROR))
+        return survey.mean(errors**2, largest**2, count, 0.85 * own)
 
-    count = max(1.0, statistics.total(np.ones((len(y), 1)), units, 1, 0.05 * share)[0])
-    error = max(0.0, mean_square(predicted - y, 0.45))
-    spread = max(1e-12, mean_square(y - mean(y, 4, 0.05), 0.45))
-    figures = {"rmse": math.sqrt(error) * unit, "r2": float(1 - error / spread)}
-    return Scores(figures, {"rmse": math.sqrt(spread) * unit, "r2": 0.0})
+    def root(squares: np.ndarray) -> np.ndarray:
+        return np.sign(squares) * np.sqrt(abs(squares)) * unit
+
+    error = mean_square(predicted - y, 0.45 * share)
+    spread = mean_square(y - rough_mean(y, 4, 0.05 * share), 0.45 * share)
+    widest = float(root(spread)[0])
+    figures = {
+        "rmse": Estimate(root(error), 0, math.inf, widest),
+        "r2": Estimate(1 - ratio(error, spread), -math.inf, 1, 1),
+    }
+    baselines = {"rmse": Estimate(root(spread), 0, math.inf, widest), "r2": Estimate(0 * count)}
+    return summary(figures, baselines)

@@ -35,6 +35,9 @@ class Scores:
     figures: dict[str, Any]
     baselines: dict[str, float] = field(default_factory=dict)  # of a model that ignores its input
     calibration: list[list[float]] = field(default_factory=list)  # predicted and observed shares
+    # Of those that are noised, at 95%. One that the noise swamps has None here, and no value above.
+    intervals: dict[str, list[float] | None] = field(default_factory=dict)
+    baseline_intervals: dict[str, list[float] | None] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)

@@ -18,6 +18,7 @@ from ..models.vision import masked_pixels, normalised
 from ..runtime.ranks import ALONE
 from ..runtime.snapshot import unchanged
 from ..runtime.transfer import sent
+from .estimates import Estimate, Survey, summary
 from .task import Batch, Scores, Task
 
 MOST_SCORED = 2000  # held-out images
@@ -106,18 +107,17 @@ class VisionTask(Task):
 
     def scores(self, outputs: Tensor, statistics: Statistics, share: float = 1.0) -> Scores:
         values, figures = {self.score_name: outputs, **self.findings}, {}
-        own = share / len(values)
+        survey, own = Survey(statistics, None), share / len(values)
         for name, each in values.items():
-            kept = each[each.isfinite()].double().numpy()[:, None]
+            kept = each[each.isfinite()].double().numpy()
             bound = 1.0 if name.endswith("accuracy") else self.largest_loss
-            count = statistics.total(np.ones_like(kept), None, 1, 0.2 * own)[0]
+            count, most = survey.count(len(kept), 0.2 * own), bound if statistics.noised else np.inf
             # One more image also changes which image its neighbour's caption is tried on.
             reach = 2 if name.startswith("mismatched") else 1
-            kept = kept.clip(0, bound) if statistics.noised else kept
-            total = statistics.total(kept, None, reach * bound, 0.8 * own)[0]
-            if statistics.noised or count:
-                figures[name] = max(0.0, float(total / max(1, count)))
-        return Scores(figures)
+            mean = survey.mean(kept.clip(0, most), reach * bound, count, 0.8 * own)
+            if statistics.noised or len(kept):
+                figures[name] = Estimate(mean, 0, most, bound / 2)
+        return summary(figures)
 
     def problems(self) -> list[Problem]:
         pairs = self.loader.pairs

@@ -16,6 +16,7 @@ from .config import PrivateConfig
 # Shares of the budget, in μ², for the count and for all the rest. Training then needs about half
 # as many per cent more noise.
 COUNT, LEAST, MOST_FOR_LABELS, MOST = 0.01, 0.03, 0.12, 0.25
+FOR_THE_COUNT = 0.04  # in `describe`, which has no training to save for
 RARE_VALUES = 0.05  # their share of δ
 
 

@@ -8,11 +8,15 @@ from ..data.statistics import EXACT, Statistics
 from ..dp.mechanism.statistics import NoisedStatistics
 from ..ops.noise import NoiseStream
 from ..tasks.task import Scores, Task
+from . import sizes
+from .preparation import Prepared
 from .private import Private
 from .setup import Setup
 from .trainer import C, Method, T, Trainer
 
 FOR_CALIBRATION = 0.15  # of a held-out part's budget
+SWAMPED = "the noise swamps it, since so few units were counted"
+UNCOUNTED = "the noised count is too rough to tell"
 
 
 @dataclass
@@ -25,17 +29,51 @@ class Results:
         scores = {name: Scores(**own) for name, own in content["scores"].items()}
         return cls(scores, content["temperature"])
 
-    def metrics(self, tasks: dict[str, T]) -> dict[str, Any]:
-        found: dict[str, Any] = {}
+    def metrics(self, tasks: dict[str, T], prepared: Prepared | None = None) -> dict[str, Any]:
+        """`tasks` are the parts of the data. Their sizes are exact unless `prepared` is given."""
+        test = self.scores["test"]
+        found: dict[str, Any] = {f"baseline_{k}": v for k, v in test.baselines.items()}
+        spans: dict[str, Any] = {f"baseline_{k}": v for k, v in test.baseline_intervals.items()}
+        for name, own in reversed(self.scores.items()):
+            found = tasks[name].named(name, own.figures) | found
+            spans = tasks[name].named(name, own.intervals) | spans
         for name, task in tasks.items():
-            found |= task.named(name, self.scores[name].figures)
-        found |= {f"baseline_{name}": v for name, v in self.scores["test"].baselines.items()}
-        for name, task in tasks.items():
-            exact = task.public is None
-            found[f"{name}_examples"] = len(task) if exact else task.public.rows  # type: ignore[union-attr]
+            if prepared is None or task.public is None:
+                found[f"{name}_examples"] = len(task)
+                continue
+            units, rows = task.public.units, task.public.rows
+            by_unit = name == "train" and task.units is not None
+            counts = {"examples": rows} | ({"units": units} if by_unit else {})
+            found |= {f"{name}_{kind}": count for kind, count in counts.items()}
+            noised = sizes.intervals(prepared, units, rows)
+            spans |= {f"{name}_{kind}": noised[kind] for kind in counts if kind in noised}
         if self.temperature:
             found["calibration_temperature"] = self.temperature
-        return found
+        return _with_intervals(found, spans)
+
+
+def _with_intervals(figures: dict[str, Any], intervals: dict[str, Any]) -> dict[str, Any]:
+    swamped = [name for name, interval in intervals.items() if interval is None]
+    found = {}
+    for name, value in figures.items():
+        if name not in swamped:
+            found[name] = value
+        if intervals.get(name):
+            found[f"{name}_interval"] = intervals[name]
+    reasons = {name: UNCOUNTED if name.endswith("examples") else SWAMPED for name in swamped}
+    return found | ({"left_out": reasons} if reasons else {})
+
+
+def for_the_owner(exact: Results, tasks: dict[str, T]) -> str:
+    """The exact scores, as a line for the terminal."""
+    figures = (tasks[name].named(name, own.figures) for name, own in exact.scores.items())
+    listed = ", ".join(
+        f"{name.replace('_', ' ')} {value:.4g}"
+        for own in figures
+        for name, value in own.items()
+        if isinstance(value, float)
+    )
+    return f"Exact scores, not for publishing, since ε does not cover them: {listed}."
 
 
 def score(

@@ -179,12 +179,9 @@ class _Run(Generic[C, T]):
             public, exact = results.score(self.method, trainer, setup)
         self._keep_preparation()
         public.scores |= {name: Scores({}) for name in self.withheld}
-        known = setup.train.public
         metrics = {
             "method": self.config.method,
-            **public.metrics(setup.held_out),
-            "train_examples": known.rows if known else len(setup.train),
-            **({"train_units": known.units} if known and setup.train.units is not None else {}),
+            **public.metrics(setup.held_out | {"train": setup.train}, setup.prepared),
             "steps": trainer.steps,
             **({"lost_steps": self.lost} if self.lost else {}),
         }
@@ -236,8 +233,8 @@ class _Run(Generic[C, T]):
         if "test" not in self.withheld:
             runs.scores(shown, {name: vars(own) for name, own in public.scores.items()}, noised)
         if noised or self.withheld:
-            tasks = {k: dataclasses.replace(t, public=None) for k, t in self.setup.held_out.items()}
-            folder.write_json("private/scores.json", exact.metrics(tasks))
+            folder.write_json("private/scores.json", exact.metrics(self.setup.held_out))
+            self.rule.say(results.for_the_owner(exact, self.setup.held_out))
             runs.scores(hidden, {name: vars(own) for name, own in exact.scores.items()}, [])
         runs.details(shown, metrics, public.scores["test"].figures)
         if search := self.setup.prepared.search:

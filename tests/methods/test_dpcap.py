@@ -236,8 +236,8 @@ def test_files_a_synthetic_start_and_a_resumed_run(cli, monkeypatch):
     line += " --noise-seed 1"
     metrics = cli(f"{line} --workers 2 --out whole")
     assert "unreadable" in cli.errors
-    assert metrics["train_examples"] == pytest.approx(4 * metrics["test_examples"], abs=3)
-    assert metrics["sample_rate"] == 4 / metrics["train_examples"]
+    size = json.loads(Path("whole/config.json").read_text())["manifest"]["size"]
+    assert metrics["sample_rate"] == 4 / round(0.8 * size)
     assert Path("whole/private/unusable.csv").read_text().count("no such file") == 6
     assert "secret" not in Path("whole/report.html").read_text().replace("secret noise", "")
     assert "&lt;b&gt;secret" in Path("whole/private/report.html").read_text()

@@ -78,7 +78,8 @@ def _searched(setup: Setup, factors: Sequence[float], share: float) -> dict[str,
     best = min(close, key=lambda factor: abs(math.log(factor)))
     return {
         "factors": list(factors),
-        "scores": scores,
+        "scores": np.clip(scores, 0, 1).tolist(),
+        "scores_within": doubt,  # 95% of the time
         "factor": best,
         "lr": scaled(best, 1 - share),
         "seeded": stream.seeded,
