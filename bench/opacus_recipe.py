@@ -15,7 +15,8 @@ from torch.utils.data import DataLoader, TensorDataset
 from privkernels import DPSGDConfig
 from privkernels.methods.registry import prepare
 from privkernels.training.run_folder import RunFolder
-from privkernels.training.trainer import learning_rate, make_optimizer
+from privkernels.training.settings import OptimizerSettings, resolve
+from privkernels.training.trainer import make_optimizer
 
 
 def main(run: str) -> None:
@@ -32,7 +33,7 @@ def main(run: str) -> None:
             layer.register_forward_pre_hook(lambda _, inputs: inputs[0].contiguous())
     model, optimizer, loader = opacus.PrivacyEngine().make_private_with_epsilon(
         module=task.classifier.module.train(),
-        optimizer=make_optimizer(config, task.classifier.module),
+        optimizer=make_optimizer(resolve(OptimizerSettings, config), task.classifier.module),
         data_loader=DataLoader(examples, batch_size=config.batch_size),
         target_epsilon=config.epsilon,
         target_delta=config.delta,
@@ -42,7 +43,9 @@ def main(run: str) -> None:
     steps = saved["epochs"] * len(loader)
     batches = (batch for _ in range(saved["epochs"]) for batch in loader)
     for step, (x, y) in enumerate(batches):
-        optimizer.param_groups[0]["lr"] = learning_rate(config, step, steps)
+        optimizer.param_groups[0]["lr"] = resolve(OptimizerSettings, config).learning_rate(
+            step, steps
+        )
         optimizer.zero_grad()
         F.cross_entropy(model(x), y).backward()
         optimizer.step()

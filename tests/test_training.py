@@ -1,3 +1,4 @@
+import dataclasses
 import json
 import stat
 import subprocess
@@ -13,11 +14,12 @@ from oracle import flat, relative_error
 from torch import nn
 
 import privkernels as pk
-from privkernels import models
+from privkernels import methods, models
 from privkernels.cli import main
 from privkernels.methods import registry
+from privkernels.training.settings import OptimizerSettings, Settings, resolve
 from privkernels.training.setup import Given
-from privkernels.training.trainer import Trainer, learning_rate
+from privkernels.training.trainer import Trainer
 
 QUICK = {"epochs": 2, "noise_multiplier": 1.0, "accountant": "rdp", "device": "cpu"}
 
@@ -216,8 +218,17 @@ def test_built_in_models_are_exact_on_fast_rules(name, side):
 
 
 def test_schedules():
-    config = pk.PlainConfig(lr=2, warmup=0.2, schedule="cosine")
-    assert [learning_rate(config, step, 10) for step in (0, 1, 2, 6)] == pytest.approx([1, 2, 2, 1])
+    own = resolve(OptimizerSettings, pk.PlainConfig(lr=2, warmup=0.2, schedule="cosine"))
+    assert [own.learning_rate(step, 10) for step in (0, 1, 2, 6)] == pytest.approx([1, 2, 2, 1])
+
+
+def test_each_typed_setting_is_one_that_a_config_has():
+    """Or a misspelt field would keep its default for ever."""
+    known = {name for kind in methods.CONFIGS.values() for name in dir(kind)}
+    for group in dataclasses.fields(Settings):
+        assert {field.name for field in dataclasses.fields(group.type)} <= known
+    with pytest.raises(TypeError, match="lr is None"):
+        resolve(OptimizerSettings, pk.PlainConfig())
 
 
 @pytest.mark.parametrize(

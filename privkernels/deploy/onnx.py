@@ -183,7 +183,7 @@ def export_onnx(
     manifest, settings = finished.manifest, finished.settings
     if not finished.shape:
         raise ValueError("a text model is not exported, since ONNX has no tokenizer for it")
-    defended = getattr(settings, "defence", "none") != "none" or getattr(settings, "link_bits", 0)
+    defended = finished.model_settings.defence != "none" or finished.model_settings.link_bits
     if defended or settings.method == "hamp":
         raise ValueError(
             f"this {settings.method} run defends its answers at random, as ONNX would not"

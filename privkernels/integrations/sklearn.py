@@ -28,6 +28,7 @@ from ..tasks.supervised import TASKS
 from ..training import setup
 from ..training.classifiers import make_task
 from ..training.labelled import Labelled
+from ..training.settings import DataSettings, ModelSettings
 
 
 class _Reader(Labelled[DPSGDConfig]):
@@ -187,7 +188,8 @@ class _Private(BaseEstimator):
         manifest, table = self._learnt, from_python("X", self._columns(X, reset=False))
         examples = Tabular.of(table, manifest, Options(labelled=False)).examples(manifest)
         classifier = Classifier(self.module_)
-        task = make_task(classifier, examples, manifest, DPSGDConfig(), lambda _: classifier)
+        settings = DataSettings(), ModelSettings(device=str(classifier.device))
+        task = make_task(classifier, examples, manifest, *settings, lambda _: classifier)
         return TASKS[self._task].answers(task.outputs().double(), manifest).numpy()
 
 

@@ -17,8 +17,8 @@ from ..training.written import Written, is_language
 from ..troubleshooting import pointer_for
 from .advreg import step as advreg
 from .cmim import step as cmim
+from .dpcap import PrivateVisionConfig, synthetic
 from .dpcap import step as dpcap
-from .dpcap import synthetic
 from .dpsgd import step as dpsgd
 from .hamp import step as hamp
 from .infoscissors import step as infoscissors
@@ -50,7 +50,9 @@ METHODS: dict[str, Method] = {
 
 
 def method_of(config: RunConfig) -> Method:
-    return dpcap.WITHOUT_PRIVACY if getattr(config, "no_privacy", False) else METHODS[config.method]
+    if isinstance(config, PrivateVisionConfig) and config.no_privacy:
+        return dpcap.WITHOUT_PRIVACY
+    return METHODS[config.method]
 
 
 def prepare(

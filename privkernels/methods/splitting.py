@@ -9,8 +9,9 @@ from torch import Tensor, nn
 
 from ..models.split import SplitModel
 from ..tasks.supervised import Classify
-from ..training.config import SplitModelConfig, chosen
+from ..training.config import SplitModelConfig
 from ..training.run_folder import weight_file
+from ..training.settings import ModelSettings, resolve
 from ..training.trainer import Objective, seeded
 from .split.channels import Channel
 
@@ -21,15 +22,16 @@ def deployed(config: SplitModelConfig, task: Classify) -> SplitModel:
     """With whatever the device does to its representation before sending it."""
     if task.texts is not None:
         raise ValueError("split models take images or vectors, not text")
+    model = resolve(ModelSettings, config)
     if isinstance(task.module, SplitModel):
-        if getattr(config, "defence", "none") != "none":
+        if model.defence != "none":
             raise ValueError("a defence needs the whole model, and not a SplitModel")
         return task.module
     example, classifier = task.inputs(np.zeros(2, np.int64)), task.classifier
     ends = config.head_end, config.encoder_end
     split = SplitModel(classifier.module, example, *ends, call=classifier.call)
-    if (defence := getattr(config, "defence", "none")) != "none":
-        split.head = nn.Sequential(split.head, Channel(defence, vars(config)["strength"]))
+    if model.defence != "none":
+        split.head = nn.Sequential(split.head, Channel(model.defence, model.strength))
     return split
 
 
@@ -69,7 +71,7 @@ class Split(Objective[Config, Classify]):
             return None
         visit, self.turn = divmod(index, len(self.splits))
         own = self.shares[self.turn]
-        count = -(-len(own) // chosen(self.config.batch_size))
+        count = -(-len(own) // self.settings.batches.batch_size)
         order = self.stream._child(f"order {self.turn} {visit // count}")._words(len(own)).argsort()
         return np.array_split(own[order], count)[visit % count]
 

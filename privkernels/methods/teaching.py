@@ -15,12 +15,19 @@ from ..models.classifier import Classifier
 from ..runtime.transfer import sent
 from ..tasks.supervised import Classify
 from ..training.classifiers import build_model, try_out
-from ..training.config import DistillationConfig, chosen
+from ..training.config import DistillationConfig
 from ..training.finished import FinishedRun
 from ..training.plain import ORDINARY, complete
+from ..training.settings import resolve
 from ..training.trainer import Objective, seeded
 
 Config = TypeVar("Config", bound=DistillationConfig)
+
+
+@dataclasses.dataclass(frozen=True)
+class TeacherSettings:
+    teacher: str
+    temperature: float
 
 
 def frozen_outputs(
@@ -47,9 +54,8 @@ class Distillation(Objective[Config, Classify]):
     def __init__(self, config: Config, task: Classify, optimizer: torch.optim.Optimizer) -> None:
         super().__init__(config, task, optimizer)
         self._notices: list[str] = []
-        self._own = self._untrained = task.teacher is None and not _is_folder(
-            chosen(config.teacher)
-        )
+        self.teaching = resolve(TeacherSettings, config)
+        self._own = self._untrained = task.teacher is None and not _is_folder(self.teaching.teacher)
         self.teacher = task.with_model(task.teacher or self._find_teacher())
         if self.teacher.classifier.module is task.classifier.module:
             raise ValueError("the teacher and the student must be two modules")
@@ -66,14 +72,14 @@ class Distillation(Objective[Config, Classify]):
         if self._own:
             if config.teacher == config.model:
                 return task.fresh(config.seed + 1)
-            settings = dataclasses.replace(config, model=config.teacher, lora_rank=0, resolution=0)
+            settings = dataclasses.replace(
+                self.settings.model, model=self.teaching.teacher, lora_rank=0, resolution=0
+            )
             try:
                 return build_model(settings, task.shape, task.manifest, config.seed + 1)
             except ValueError as error:
                 raise ValueError(f"teacher is no run folder, nor a model: {error}") from error
-        run = FinishedRun(
-            chosen(config.teacher), device=config.device, trust_code=config.trust_code
-        )
+        run = FinishedRun(self.teaching.teacher, device=config.device, trust_code=config.trust_code)
         if (run.settings.classes, run.shape) != (task.classes, task.shape):
             raise ValueError(f"{config.teacher} was trained on other classes, or another shape")
         if run.manifest.columns != task.manifest.columns or run.manifest.task != "classify":
@@ -94,7 +100,7 @@ class Distillation(Objective[Config, Classify]):
         if self._untrained:
             config = self.config
             self.say(f"Training the teacher, {config.teacher}.")
-            pretrained = models.is_pretrained(chosen(config.teacher))
+            pretrained = models.is_pretrained(self.teaching.teacher)
             recipe = dataclasses.replace(
                 config,
                 model=config.teacher,
@@ -134,7 +140,7 @@ def _is_folder(name: str) -> bool:
 
 
 def with_teacher(config: Config, task: Classify) -> Config:
-    if _is_folder(teacher := chosen(config.teacher)):
+    if _is_folder(teacher := resolve(TeacherSettings, config).teacher):
         config = dataclasses.replace(config, teacher=str(Path(teacher).expanduser().resolve()))
     return complete(config, task)
 

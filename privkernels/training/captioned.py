@@ -27,9 +27,10 @@ from ..tasks import caption_tests
 from ..tasks.bridged import BridgedCaptioning
 from ..tasks.caption import Captioning
 from ..tasks.vision import MOST_SCORED, Reconstruction, VisionTask
-from .config import FROM_PYTHON, VisionConfig, chosen
+from .config import FROM_PYTHON, VisionConfig
 from .preparation import Prepared
 from .run_folder import RunFolder
+from .settings import ModelSettings, resolve
 from .setup import Given, Reader, declared
 from .trainer import seeded
 
@@ -39,18 +40,14 @@ MICRO_BATCHES = {"micro": 128, "mini": 64, "bridged": 32}
 ENCODER, LANGUAGE_MODEL = "hf:facebook/dinov2-small", "hf:distilbert/distilgpt2"
 
 
-def is_bridged(config: Any) -> bool:
-    return bool(getattr(config, "encoder", None) or getattr(config, "language_model", None))
-
-
-def _bridge_settings(config: Any) -> dict[str, Any]:
-    cache = config.feature_cache
+def _bridge_settings(asked: ModelSettings) -> dict[str, Any]:
+    cache = asked.feature_cache
     return {
-        "encoder": config.encoder or ENCODER,
-        "language_model": config.language_model or LANGUAGE_MODEL,
+        "encoder": asked.encoder or ENCODER,
+        "language_model": asked.language_model or LANGUAGE_MODEL,
         "init": "random",
-        "resolution": config.resolution or 224,
-        "max_tokens": config.max_tokens or 40,
+        "resolution": asked.resolution or 224,
+        "max_tokens": asked.max_tokens or 40,
         "feature_cache": cache and str(Path(cache).expanduser().absolute()),
     }
 
@@ -72,17 +69,16 @@ class Captioned(Reader[Config, VisionTask]):
         self.declared = declared(config).given(images=reading.absolute(config.images))
         self._holders, self._captioned = holders, config.method == "dpcap"
 
-        def read(own: Any, name: str) -> Pairs:
+        def read(own: Any, name: str, source: str) -> Pairs:
             if own is not None:
                 return pairs.given(own, name, workers)
-            source = getattr(config, name)
             return pairs.read(
                 source, self.declared, workers, captioned=self._captioned, ranks=ranks
             )
 
-        self._train, self._test = read(given.data, "data"), None
+        self._train, self._test = read(given.data, "data", config.data), None
         if given.test_data is not None or config.test_data:
-            test = read(given.test_data, "test_data")
+            test = read(given.test_data, "test_data", config.test_data or "")
             self._test = type(test)(len(test), "test") if test.generated else test  # type: ignore[call-arg]
         self.test_share = config.test_share if self._test is None else 0.0
         self.is_public = self._train.generated
@@ -107,7 +103,8 @@ class Captioned(Reader[Config, VisionTask]):
         return manifest
 
     def refuse_shared_people(self) -> None:
-        theirs = chosen(self._test).id_columns
+        assert self._test is not None
+        theirs = self._test.id_columns
         people.refuse_shared(self._train.id_columns, theirs, self.declared.columns)
 
     def refuse_shared_records(self, kept: Sequence[Pairs], test: Pairs) -> None:
@@ -122,18 +119,17 @@ class Captioned(Reader[Config, VisionTask]):
         small = self.is_public or size < 200_000
         name: str = config.model or ("micro" if small else "mini" if size < 2_000_000 else "tiny")
         more: dict[str, Any] = {"model": name}
-        if is_bridged(config):
-            name, more = "bridged", _bridge_settings(config)
+        asked = resolve(ModelSettings, config)
+        if asked.is_bridged:
+            name, more = "bridged", _bridge_settings(asked)
         elif self._captioned:
-            tokenizer = getattr(config, "tokenizer", None) or ("bytes" if name in SMALL else "bert")
+            tokenizer = asked.tokenizer or ("bytes" if name in SMALL else "bert")
             more["tokenizer"] = (
                 tokenizer if tokenizer in ("bytes", "bert") else reading.absolute(tokenizer)
             )
-            more["max_tokens"] = getattr(config, "max_tokens", None) or (
-                65 if tokenizer == "bytes" else 40
-            )
-        if (init := getattr(config, "init", "random")) not in ("synthetic", "random"):
-            more["init"] = reading.absolute(init)
+            more["max_tokens"] = asked.max_tokens or (65 if tokenizer == "bytes" else 40)
+        if asked.init not in ("synthetic", "random"):
+            more["init"] = reading.absolute(asked.init)
         return dataclasses.replace(
             config,
             micro_batch_size=config.micro_batch_size or MICRO_BATCHES.get(name, 16),
@@ -153,7 +149,7 @@ class Captioned(Reader[Config, VisionTask]):
             if len(problems := part.problems(self._captioned)) == len(part):
                 raise ValueError(f"no {name} image can be used; {': '.join(problems[0])}")
         config = self.config = self._settled(size)
-        sharded = getattr(config, "shard", False)
+        sharded = resolve(ModelSettings, config).shard
         if sharded:
             train = make_task(config, splits["train"], deferred=True)
         else:
@@ -167,7 +163,7 @@ class Captioned(Reader[Config, VisionTask]):
         for name, part in list(splits.items())[1:]:
             if noised := prepared.cost is not None and name in self.shares():
                 # Taking the first ones would let one more image displace another.
-                share = MOST_SCORED / (chosen(prepared.manifest.size) * self.shares()[name])
+                share = MOST_SCORED / ((prepared.manifest.size or 1) * self.shares()[name])
                 part = part.hold_out(share, f"scored {prepared.split}")[1]
             tasks[name] = on_images(train, part, config)
             tasks[name].most_scored = None if noised else MOST_SCORED
@@ -182,38 +178,40 @@ class Captioned(Reader[Config, VisionTask]):
 
 def make_task(config: VisionConfig, images: Pairs, *, deferred: bool = False) -> VisionTask:
     """With an untrained model, on the CPU unless it is `deferred`, to be sharded."""
+    model = resolve(ModelSettings, config)
     shared: dict[str, Any] = {
-        "bfloat16": config.bfloat16,
-        "micro_batch_size": config.micro_batch_size,
+        "bfloat16": model.bfloat16,
+        "micro_batch_size": model.micro_batch_size,
     }
-    if is_bridged(config):
-        return _bridged_task(config, images, shared)
-    size = SIZES[chosen(config.model)]
+    if model.is_bridged:
+        return _bridged_task(model, images, config.workers or 0, shared)
+    size = SIZES[model.model]
     loader = Loader(images, size.side, config.workers or 0, config.augment)
     with seeded(config.seed), deferring(deferred):
         if config.method == "dpcap":
-            settings = vars(config)
-            tokenizer = tokenizers.load(settings["tokenizer"], settings["max_tokens"])
+            tokenizer = tokenizers.load(model.tokenizer, model.max_tokens)
             return Captioning(
                 Captioner(size, tokenizer.size, tokenizer.limit), loader, tokenizer, **shared
             )
-        kind = CrossAutoencoder if getattr(config, "decoder", "") == "dpcap" else MaskedAutoencoder
+        kind = CrossAutoencoder if model.decoder == "dpcap" else MaskedAutoencoder
         return Reconstruction(kind(size), loader, **shared)
 
 
-def _bridged_task(config: Any, images: Pairs, shared: dict[str, Any]) -> BridgedCaptioning:
-    name, side = config.language_model, config.resolution
+def _bridged_task(
+    settings: ModelSettings, images: Pairs, workers: int, shared: dict[str, Any]
+) -> BridgedCaptioning:
+    name, side = settings.language_model, settings.resolution
     if not language.is_causal(name):
         raise ValueError(f"language_model must be one that writes, as GPT-2 does, not {name}")
-    tokenizer = tokenizers.load(name, config.max_tokens, " ")
-    own = RunFolder(config.out).features if config.out else None
-    with seeded(config.seed):
-        body = models.build(config.encoder, (3, side, side), 2, resolution=side)
-        body.module.to(config.device)
-        cache = Path(config.feature_cache) if config.feature_cache else own
-        encoder = Probe.on(body, bfloat16=config.bfloat16, cache=cache)
-        writer = language.load(name, config.lora_rank)
-    if not config.lora_rank:
+    tokenizer = tokenizers.load(name, settings.max_tokens, " ")
+    own = RunFolder(settings.out).features if settings.out else None
+    with seeded(settings.seed):
+        body = models.build(settings.encoder, (3, side, side), 2, resolution=side)
+        body.module.to(settings.device)
+        cache = Path(settings.feature_cache) if settings.feature_cache else own
+        encoder = Probe.on(body, bfloat16=settings.bfloat16, cache=cache)
+        writer = language.load(name, settings.lora_rank)
+    if not settings.lora_rank:
         writer.requires_grad_(False)
     prompt = [tokenizer.start, *tokenizer.encode([PROMPT])[0]]
     if (most := language.context(writer.config)) and len(prompt) + tokenizer.limit > most:
@@ -221,16 +219,16 @@ def _bridged_task(config: Any, images: Pairs, shared: dict[str, Any]) -> Bridged
     if max(tokenizer.start, tokenizer.end) >= writer.config.get_text_config().vocab_size:
         raise ValueError(f"{name} has no token that ends a text")
     model = BridgedCaptioner(encoder, writer, prompt)
-    if config.bfloat16:
+    if settings.bfloat16:
         model.narrow_frozen()
-    loader = Loader(images, encoder.resolution, config.workers or 0, augment=False)
+    loader = Loader(images, encoder.resolution, workers, augment=False)
     return BridgedCaptioning(model, loader, tokenizer, encoder, **shared)
 
 
 def placed_task(config: VisionConfig, images: Pairs, holders: Ranks) -> VisionTask:
     task = make_task(config, images, deferred=holders.size > 1)
     if holders.size > 1:
-        sharding.shard(task.model, torch.device(chosen(config.device)), holders)
+        sharding.shard(task.model, choose_device(config.device), holders)
     else:
         task.model.to(config.device)
     return task

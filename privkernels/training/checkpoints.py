@@ -14,8 +14,8 @@ from ..ops.noise import NoiseStream
 from ..runtime import paths, storage
 from ..runtime.ranks import ALONE, Ranks
 from . import published
-from .config import RunConfig, chosen
 from .run_folder import PREPARED, RELEASED, RunFolder
+from .settings import ModelSettings
 from .trainer import Trainer
 
 FREE_ON_RESUME = {
@@ -25,18 +25,18 @@ FREE_ON_RESUME = {
 }  # fmt: skip
 
 
-def environment(config: RunConfig, ranks: Ranks = ALONE) -> list[str]:
+def environment(model: ModelSettings, ranks: Ranks = ALONE) -> list[str]:
     """What rounding depends on, on every rank: a node may come back as another machine."""
-    device = torch.device(chosen(config.device))
+    device = torch.device(model.device)
     software = __version__, torch.__version__, _dispatch.describe(device)
-    facts = [*map(str, [*software, device, torch.get_num_threads(), config.micro_batch_size])]
-    if tokens := getattr(config, "micro_batch_tokens", None):
-        facts.append(f"{tokens} tokens")
+    facts = [*map(str, [*software, device, torch.get_num_threads(), model.micro_batch_size])]
+    if model.micro_batch_tokens:
+        facts.append(f"{model.micro_batch_tokens} tokens")
     if ranks.size == 1:
         return facts
     first, *rest = ranks.gather(facts)
     others = [f"rank {rank}: {own}" for rank, own in enumerate(rest, 1) if own != first]
-    layout = f"{ranks.size} ranks{', sharded' if getattr(config, 'shard', False) else ''}"
+    layout = f"{ranks.size} ranks{', sharded' if model.shard else ''}"
     return [*first, layout, *others]
 
 
@@ -57,8 +57,8 @@ class Checkpoints:
     ) -> None:
         self._folder, self._trainer, self._ranks = folder, trainer, trainer.task.ranks
         self._identity = {"settings": settings, "data": fingerprint}
-        self._environment = environment(trainer.config, self._ranks)
-        self._sharded = getattr(trainer.config, "shard", False)
+        self._environment = environment(trainer.settings.model, self._ranks)
+        self._sharded = trainer.settings.model.shard
         self._latest = folder.checkpoint
         self._previous = self._latest.with_stem("checkpoint-previous")
         self._next = self._latest.with_stem("checkpoint-next")

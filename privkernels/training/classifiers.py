@@ -18,16 +18,18 @@ from ..models.classifier import Classifier, Shape
 from ..models.probe import Probe
 from ..models.split import SplitModel
 from ..tasks.supervised import TASKS, Supervised, names
-from .config import AnyTaskConfig, TrainConfig
 from .run_folder import RunFolder
+from .settings import DataSettings, ModelSettings
 from .trainer import seeded
 
 MAX_TOKENS = 128
 
 
-def with_link(classifier: Classifier, shape: Shape, settings: Any, seed: int) -> Classifier:
+def with_link(
+    classifier: Classifier, shape: Shape, settings: ModelSettings, seed: int
+) -> Classifier:
     """With a link in place of its first blocks, if the settings have one."""
-    if not (bits := getattr(settings, "link_bits", 0)):
+    if not (bits := settings.link_bits):
         return classifier
     model, ends = classifier.module, (settings.head_end, settings.encoder_end)
     example = torch.zeros(2, *shape).to(next(model.parameters()))
@@ -38,24 +40,24 @@ def with_link(classifier: Classifier, shape: Shape, settings: Any, seed: int) ->
     return Classifier(split)
 
 
-def build_model(config: TrainConfig, shape: Shape, manifest: Manifest, seed: int) -> Classifier:
+def build_model(settings: ModelSettings, shape: Shape, manifest: Manifest, seed: int) -> Classifier:
     outputs = len(manifest.classes or ()) if manifest.task != "regress" else 1
     with seeded(seed):
         classifier = models.build(
-            config.model or "",
+            settings.model,
             shape,
             outputs,
-            lora_rank=config.lora_rank or 0,
-            max_tokens=config.max_tokens or MAX_TOKENS,
-            resolution=config.resolution or 0,
-            by_mean=getattr(config, "pooling", None) == "mean",
+            lora_rank=settings.lora_rank,
+            max_tokens=settings.max_tokens or MAX_TOKENS,
+            resolution=settings.resolution,
+            by_mean=settings.pooling == "mean",
         )
-    classifier.module.to(config.device)
-    if not isinstance(config, AnyTaskConfig) or config.finetune != "head":
-        return with_link(classifier, shape, config, seed)
-    own = RunFolder(config.out).features if config.out else None
-    cache = Path(config.feature_cache) if config.feature_cache else own
-    return Probe.on(classifier, bfloat16=config.bfloat16, cache=cache)
+    classifier.module.to(settings.device)
+    if settings.finetune != "head":
+        return with_link(classifier, shape, settings, seed)
+    own = RunFolder(settings.out).features if settings.out else None
+    cache = Path(settings.feature_cache) if settings.feature_cache else own
+    return Probe.on(classifier, bfloat16=settings.bfloat16, cache=cache)
 
 
 def _class_weights(wishes: tuple[str, ...], manifest: Manifest) -> list[float]:
@@ -88,13 +90,14 @@ def make_task(
     classifier: Classifier,
     examples: Examples,
     manifest: Manifest,
-    config: TrainConfig,
+    data: DataSettings,
+    model: ModelSettings,
     fresh: Callable[[int], Classifier],
 ) -> Supervised:
-    kind, weights = TASKS[manifest.task], getattr(config, "class_weights", ())
+    kind, weights = TASKS[manifest.task], data.class_weights
     weighted: Tensor | None = None
     if weights:
-        weighted = torch.tensor(_class_weights(tuple(weights), manifest), device=config.device)
+        weighted = torch.tensor(_class_weights(tuple(weights), manifest), device=model.device)
     return kind(
         classifier,
         classifier.encode(examples.x),
@@ -102,11 +105,11 @@ def make_task(
         manifest,
         fresh,
         examples.x if examples.kind == "text" else None,
-        bfloat16=config.bfloat16 and not isinstance(classifier, Probe),
-        micro_batch_size=config.micro_batch_size or 512,
+        bfloat16=model.bfloat16 and not isinstance(classifier, Probe),
+        micro_batch_size=model.micro_batch_size,
         units=None if examples.units is None else Units.of(examples.units).codes,
-        pretrained=models.is_pretrained(config.model or ""),
-        augment=config.augment,
+        pretrained=models.is_pretrained(model.model),
+        augment=data.augment,
         class_weights=weighted,
     )
 

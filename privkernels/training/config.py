@@ -2,9 +2,7 @@
 
 import math
 from dataclasses import dataclass, field, fields
-from typing import ClassVar, Literal, Self, TypeVar, get_args, get_origin
-
-V = TypeVar("V")
+from typing import ClassVar, Literal, Self, get_args, get_origin
 
 FROM_PYTHON = "(given in Python)"
 LORA_RANK = 8
@@ -24,12 +22,6 @@ def is_picture(shape: tuple[int, ...]) -> bool:
 
 def usual_delta(units: int) -> float:
     return 1e-5 if units < 100_000 else 0.5 / units
-
-
-def chosen(value: V | None) -> V:
-    """A setting of a config that has been completed."""
-    assert value is not None
-    return value
 
 
 @dataclass(kw_only=True)

@@ -35,6 +35,7 @@ from .config import FROM_PYTHON, AnyTaskConfig, RunConfig, TrainConfig
 from .labelled import SIDE, Labelled, check_like, sized
 from .preparation import Prepared
 from .run_folder import PREPARED, RunFolder
+from .settings import DataSettings, ModelSettings, resolve
 from .setup import Given, Reader
 from .written import Written
 
@@ -83,6 +84,7 @@ class OpenedRun:
         self.settings.device = str(choose_device(device))
         self.prepared = Prepared.published(vars(self.settings))
         self.manifest = self.prepared.manifest
+        self._exact_hold_out = vars(self.settings).get("hold_out") == "exact"
 
     def with_secret(self) -> Prepared:
         """Which says who was held out."""
@@ -126,7 +128,7 @@ class OpenedRun:
             raise ValueError(
                 f"{self.settings.data} has changed since {self.folder.path} was trained"
             )
-        if getattr(self.settings, "hold_out", None) == "exact" and not blanks:
+        if self._exact_hold_out and not blanks:
             splits["train"] = splits["train"][splits["train"].y != BLANK]
         return splits
 
@@ -166,6 +168,7 @@ class FinishedRun(OpenedRun):
         if isinstance(model, str):
             self.settings.model = model
         self._recipe = self.config(AnyTaskConfig)
+        self.model_settings = resolve(ModelSettings, self.settings)
         self.temperature = self.folder.read_json("metrics.json").get("calibration_temperature", 1.0)
 
     def read(
@@ -204,24 +207,23 @@ class FinishedRun(OpenedRun):
 
     def use_float32(self) -> None:
         """Even if the run computed in bfloat16."""
-        self._recipe = dataclasses.replace(self._recipe, bfloat16=False)
+        self.model_settings = dataclasses.replace(self.model_settings, bfloat16=False)
 
     def fresh(self, seed: int) -> Classifier:
         """The untrained model."""
-        recipe = dataclasses.replace(self._recipe, out=str(self.folder.path))
-        return self._built(recipe, seed)
+        model = dataclasses.replace(self.model_settings, out=str(self.folder.path))
+        return self._built(model, seed)
 
-    def _built(self, recipe: AnyTaskConfig, seed: int) -> Classifier:
+    def _built(self, model: ModelSettings, seed: int) -> Classifier:
         if self._module is None:
             with imported.importing_from(self._code_folders):
-                classifier = build_model(recipe, self.shape, self.manifest, seed)
-        else:
-            classifier = Classifier(copy.deepcopy(self._module).to(recipe.device))
-        return with_link(classifier, self.shape, self.settings, seed)
+                return build_model(model, self.shape, self.manifest, seed)
+        classifier = Classifier(copy.deepcopy(self._module).to(model.device))
+        return with_link(classifier, self.shape, model, seed)
 
     @functools.cached_property
     def classifier(self) -> Classifier:
-        merged = dataclasses.replace(self._recipe, lora_rank=0, finetune="full")
+        merged = dataclasses.replace(self.model_settings, lora_rank=0, finetune="full")
         classifier = self._built(merged, 0)
         self.attach_ledger(classifier.module)  # first, so that it sees which weights were trained
         self.folder.load_weights(classifier.module)
@@ -232,7 +234,8 @@ class FinishedRun(OpenedRun):
         examples = sized(examples, self._recipe)
         check_like(examples, self.shape, self.settings.input_dtype)
         classifier = classifier or self.classifier
-        return make_task(classifier, examples, self.manifest, self._recipe, self.fresh)
+        data = resolve(DataSettings, self._recipe)
+        return make_task(classifier, examples, self.manifest, data, self.model_settings, self.fresh)
 
     def classification(self, examples: Examples, classifier: Classifier | None = None) -> Classify:
         if not isinstance(task := self.task(examples, classifier), Classify):
@@ -241,7 +244,7 @@ class FinishedRun(OpenedRun):
 
     def _reader(self) -> Reader:
         reader = Labelled(self._recipe, Given(), self.manifest)
-        reader.exact_size = getattr(self.settings, "hold_out", None) == "exact"
+        reader.exact_size = self._exact_hold_out
         return reader
 
 

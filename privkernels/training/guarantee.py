@@ -4,12 +4,13 @@ from ..dp.accounting.statement import CAVEATS, rounded_up
 from ..runtime.paths import without_folders
 from ..tasks.task import Task
 from .config import PrivateConfig
+from .settings import DataSettings, ModelSettings, PrivacySettings, resolve
 
 
 def guarantee(config: PrivateConfig, task: Task, epsilon: float, *, seeded: bool) -> str:
     """`seeded` says that this run's noise came from a seed, or that of its initial weights."""
     budget = f"ε = {rounded_up(epsilon, 3)}, δ = {config.delta:g}"
-    if (shrink := getattr(config, "simulate", 1.0)) > 1:
+    if (shrink := resolve(PrivacySettings, config).simulate) > 1:
         return (
             "None. This run is not private: it is a TAN simulation, with the batch and the noise "
             f"of a private run divided by {shrink:g}."
@@ -20,7 +21,7 @@ def guarantee(config: PrivateConfig, task: Task, epsilon: float, *, seeded: bool
             f"None. This run is not private: {whose} came from --noise-seed, and whoever knows "
             f"the seed can remove it. With secret noise it would have had {budget}."
         )
-    name = getattr(config, "unit", None) or "unit"
+    name = resolve(DataSettings, config).unit or "unit"
     unit = config.record if task.units is None else f"all the records of one {name}"
     sentences = [f"Differential privacy with {budget}, for adding or removing {unit}."]
     if task.public:
@@ -41,8 +42,7 @@ def guarantee(config: PrivateConfig, task: Task, epsilon: float, *, seeded: bool
 
 
 def _about_initial_weights(config: PrivateConfig, task: Task) -> list[str]:
-    sources = [vars(config).get(name) for name in ("init", "encoder", "language_model")]
-    names = [without_folders(own) for own in sources if own and own not in ("synthetic", "random")]
+    names = [without_folders(own) for own in resolve(ModelSettings, config).starts]
     weights = "The initial weights" + (f" from {' and '.join(names)}" if names else "")
     if config.other_people:
         return [f"{weights} count as public, on the word that they learnt from other people."]

@@ -19,8 +19,8 @@ from ..tasks.language import MODEL
 from ..tasks.task import Task
 from .config import FROM_PYTHON, RunConfig
 from .run_folder import RELEASED, RunFolder
+from .settings import ModelSettings, PrivacySettings, resolve
 
-SOURCES = ("model", "init", "encoder", "language_model")  # the settings that name weights
 REMEDY = "If they learnt from other people only, pass --other-people, or other_people=True"
 
 
@@ -29,20 +29,20 @@ def modules_of(task: Task) -> list[nn.Module]:
     return [task.module, *([task.probe.body.module] if task.probe else [])]
 
 
-def _folders(config: RunConfig) -> list[Path]:
-    names = [name for source in SOURCES if (name := getattr(config, source, None))]
+def _folders(model: ModelSettings) -> list[Path]:
+    names = filter(None, [model.model, *model.starts])
     # Only init takes a bare folder, and the readers have made that absolute.
     found = (Path(paths.path_in(paths.located(name))) for name in names)
     return [path for path in found if path.is_absolute() and path.is_dir()]
 
 
-def _check_starts(config: RunConfig, folders: list[Path]) -> None:
+def _check_starts(config: RunConfig, folders: list[Path], other_people: bool) -> None:
     """Weights count as public unless they are charged. A run's files can show that to be false."""
     for run in (RunFolder(own.parent if own.name == MODEL else own) for own in folders):
         metrics = run.read_json("metrics.json") if run.finished else {}
         if "guarantee" not in metrics:  # as in another library's folder
             continue
-        charged = metrics["private"] and not vars(config)["other_people"]
+        charged = metrics["private"] and not other_people
         if not charged and run.read_config().get("data") == config.data != FROM_PYTHON:
             raise PrivacyError(
                 f"{run.path} was trained on this same data, so its weights are not a public start: "
@@ -65,12 +65,13 @@ def begun_with(config: RunConfig, ranks: Ranks) -> dict[str, Any] | None:
 def look_up(config: RunConfig, task: Task) -> Accountant:
     """All ranks call this together. A run that has taken steps keeps what it found at its start,
     since its noise was set by that."""
-    ledger = Accountant(getattr(config, "accountant", "pld"))
+    privacy = resolve(PrivacySettings, config)
+    ledger = Accountant(privacy.accountant)
     ledger.protect("row" if task.units is None else "person", column_named(task.unit))
     if not (settings := begun_with(config, task.ranks)):
-        options = {"other_people": vars(config)["other_people"], "ranks": task.ranks}
-        folders = _folders(config)
-        task.ranks.on_each(lambda: _check_starts(config, folders))
+        options: dict[str, Any] = {"other_people": privacy.other_people, "ranks": task.ranks}
+        folders = _folders(resolve(ModelSettings, config))
+        task.ranks.on_each(lambda: _check_starts(config, folders, privacy.other_people))
         for module in modules_of(task):
             spending.look_up(ledger, module, folders=folders, **options)
     elif "earlier" in settings:

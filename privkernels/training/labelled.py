@@ -24,8 +24,9 @@ from ..models.probe import NoHead, Probe
 from ..runtime.deferred import deferring
 from ..tasks.supervised import Supervised
 from .classifiers import MAX_TOKENS, build_model, copier, made_up, make_task, try_out, with_link
-from .config import FROM_PYTHON, LORA_RANK, AnyTaskConfig, TrainConfig, chosen
+from .config import FROM_PYTHON, LORA_RANK, AnyTaskConfig, DistillationConfig, TrainConfig
 from .preparation import Prepared
+from .settings import DataSettings, ModelSettings, resolve
 from .setup import Given, Reader, declared
 from .trainer import seeded
 
@@ -50,14 +51,16 @@ def manifest_of(config: TrainConfig) -> Manifest:
 class Labelled(Reader[Config, Supervised]):
     def __init__(self, config: Config, given: Given, earlier: Manifest | None = None) -> None:
         pretrained = given.model is None and models.is_pretrained(config.model or "")
+        side = config.image_size or (PRETRAINED_SIDE if pretrained else SIDE)
         self.config = config = dataclasses.replace(
             config,
-            image_size=config.image_size or (PRETRAINED_SIDE if pretrained else SIDE),
+            image_size=side,
             resolution=config.image_size if config.resolution is None else config.resolution,
         )
-        self._given, self._bounded = given, getattr(config, "wants_epsilon", False)
-        self.exact_size = getattr(config, "hold_out", "by-chance") != "by-chance"
-        if given.teacher is not None and not hasattr(config, "teacher"):
+        self._given, self._bounded = given, self.privacy.wants_epsilon
+        self._data = resolve(DataSettings, config)
+        self.exact_size = self._data.exact_hold_out
+        if given.teacher is not None and not isinstance(config, DistillationConfig):
             raise ValueError(f"the method {config.method} takes no teacher")
         if given.units is not None and (given.data is None or not config.learns_columns):
             raise ValueError("units goes with data that is given in Python, and not with pdsgd")
@@ -65,12 +68,11 @@ class Labelled(Reader[Config, Supervised]):
         if earlier and by_unit and (config.unit or earlier.unit or "unit") != earlier.unit:
             raise ValueError(f"the run's unit is {earlier.unit or 'the row'}, and cannot change")
         self.is_public = given.data is None and config.data in reading.BUILT_IN
-        private = getattr(config, "is_private", False) or self._bounded
         self._options = Options(
             training=earlier is None,
-            strict=private and (earlier is None or earlier.revision > 0),
+            strict=self.privacy.has_guarantee and (earlier is None or earlier.revision > 0),
             takes_unit=config.learns_columns,
-            image_size=chosen(config.image_size),
+            image_size=side,
             text_column=config.text_column,
             text_model=config.model == "words" or str(config.model).startswith("hf:"),
         )
@@ -97,7 +99,7 @@ class Labelled(Reader[Config, Supervised]):
         self.test_share = 0.0 if self._test is not None else TEST_SHARE
 
     def _test_data(self, manifest: Manifest) -> Source:
-        options = Options(image_size=chosen(self.config.image_size))
+        options = Options(image_size=self._options.image_size)
         if self._given.test_data is not None:
             return reading.given(self._given.test_data, "test_data", manifest, options)
         whole, part = reading.read(self.config.test_data or "", manifest, options)
@@ -135,7 +137,8 @@ class Labelled(Reader[Config, Supervised]):
         return found if self.config.learns_columns else found.but(class_shares=None)
 
     def refuse_shared_people(self) -> None:
-        self._train.refuse_shared_people(chosen(self._test), self._asked)
+        assert self._test is not None
+        self._train.refuse_shared_people(self._test, self._asked)
 
     def refuse_shared_records(self, kept: Sequence[Examples], test: Examples) -> None:
         super().refuse_shared_records(kept, test)
@@ -198,8 +201,8 @@ class Labelled(Reader[Config, Supervised]):
         others = self._finetuning(name, size, redrawn)
         most = 512 if others.get("finetune") == "head" else most
         others |= {} if given.teacher is None else {"teacher": FROM_PYTHON}
-        if getattr(config, "feature_cache", None):
-            others["feature_cache"] = str(Path(config.feature_cache).expanduser().absolute())  # type: ignore[attr-defined]
+        if cache := self._data.feature_cache:
+            others["feature_cache"] = str(Path(cache).expanduser().absolute())
         resolution = config.resolution
         if resolution is None and models.is_pretrained(name) and len(shape) == 3:
             # timm's models of any size are convolutional. Transformers lose more on few patches.
@@ -222,32 +225,31 @@ class Labelled(Reader[Config, Supervised]):
         return settled._for_examples(shape)
 
     def _classifier(self, shape: Shape, manifest: Manifest) -> Classifier:
-        config, module = self.config, self._given.model
-        sharded = getattr(config, "shard", False)
+        model, module = self._model, self._given.model
         if module is None:
-            with deferring(sharded):
-                place = dataclasses.replace(config, device="cpu") if sharded else config
-                return build_model(place, shape, manifest, config.seed)
+            with deferring(model.shard):
+                place = dataclasses.replace(model, device="cpu") if model.shard else model
+                return build_model(place, shape, manifest, model.seed)
         if any(p.is_meta for p in module.parameters()):
             raise ValueError(
                 "the model is on the meta device, so it has no weights: name the function that "
                 "builds it, as model='MODULE:FUNCTION', and shard keeps it from ever being whole"
             )
-        classifier = Classifier(module if sharded else module.to(config.device))
-        return with_link(classifier, shape, config, config.seed)
+        classifier = Classifier(module if model.shard else module.to(model.device))
+        return with_link(classifier, shape, model, model.seed)
 
     def tasks(
         self, splits: dict[str, Examples], prepared: Prepared, size: int
     ) -> dict[str, Supervised]:
-        asked: Any = self.config
+        config, asked = self.config, resolve(ModelSettings, self.config)
         try:
             tasks = self._tasks(splits, prepared, size)
         except NoHead:
             if asked.finetune:
                 raise
-            self.config = dataclasses.replace(asked, finetune="full")
+            self.config = dataclasses.replace(config, finetune="full")  # type: ignore[call-arg]
             tasks = self._tasks(splits, prepared, size)
-        self.notices = _choices(asked, self.config, tasks["train"].classifier)
+        self.notices = [] if asked.finetune else _choices(self._model, tasks["train"].classifier)
         return tasks
 
     def _tasks(
@@ -260,27 +262,28 @@ class Labelled(Reader[Config, Supervised]):
         if self.config.augment and train.kind != "image":
             raise ValueError("augment applies to images only")
         config = self.config = self._settled(train, manifest, size)
+        model = self._model = resolve(ModelSettings, config)
         classifier = self._classifier(shape, manifest)
         if isinstance(classifier, Probe):
             classifier.ranks = self.ranks
         if not any(p.requires_grad for p in classifier.module.parameters()):
             raise ValueError(f"model {config.model} has no trainable parameter")
-        fresh = functools.partial(build_model, config, shape, manifest)
+        fresh = functools.partial(build_model, model, shape, manifest)
         tasks = {
-            k: make_task(classifier, part, manifest, config, fresh) for k, part in splits.items()
+            k: make_task(classifier, part, manifest, self._data, model, fresh)
+            for k, part in splits.items()
         }
-        sharded = getattr(config, "shard", False)
-        if not sharded or any(map(nn.parameter.is_lazy, classifier.module.parameters())):
+        if not model.shard or any(map(nn.parameter.is_lazy, classifier.module.parameters())):
             with seeded(config.seed):  # a lazy module draws its weights here
                 try_out(tasks["test"], config.model)
-        if given.model is not None and not sharded:
+        if given.model is not None and not model.shard:
             tasks["train"].fresh = copier(classifier.module)
         if given.teacher is not None:
             tasks["train"].teacher = Classifier(given.teacher.to(config.device))
         return tasks
 
     def placed(self, tasks: dict[str, Supervised]) -> None:
-        if getattr(self.config, "shard", False):
+        if self._model.shard:
             try_out(tasks["test"], self.config.model)
 
     def facts(self, train: Examples, manifest: Manifest) -> dict[str, Any]:
@@ -293,9 +296,9 @@ class Labelled(Reader[Config, Supervised]):
         }
 
 
-def _choices(asked: TrainConfig, config: TrainConfig, classifier: Classifier) -> list[str]:
-    way = getattr(config, "finetune", None)
-    if not way or asked.finetune or not (way == "head" or models.is_pretrained(config.model or "")):  # type: ignore[attr-defined]
+def _choices(model: ModelSettings, classifier: Classifier) -> list[str]:
+    way = model.finetune
+    if not way or not (way == "head" or models.is_pretrained(model.model)):
         return []
     trained = {
         "head": "a linear head on the frozen features",
@@ -304,7 +307,7 @@ def _choices(asked: TrainConfig, config: TrainConfig, classifier: Classifier) ->
     }
     side = f", at {classifier.resolution} pixels" if classifier.resolution else ""
     return [
-        f"Training {trained[way]} of {config.model}{side}. "
+        f"Training {trained[way]} of {model.model}{side}. "
         "--finetune head, lora or full overrides that."
     ]
 

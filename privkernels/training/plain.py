@@ -13,7 +13,7 @@ from ..ops import power_cmi
 from ..tasks.supervised import Classify
 from ..tasks.task import Task
 from .config import TrainConfig
-from .trainer import C, Method, Objective, Rule, T, seeded, steps_per_epoch
+from .trainer import C, Method, Objective, Rule, T, seeded
 
 Config = TypeVar("Config", bound=TrainConfig)
 
@@ -27,7 +27,7 @@ class Plain(Rule[C, T]):
         self.task.whiten(EXACT)
 
     def _shuffled(self, index: int, members: np.ndarray | None) -> np.ndarray:
-        count = steps_per_epoch(self.config, len(self.task))
+        count = self.settings.batches.steps_per_epoch(len(self.task))
         if self._epoch != index // count:
             self._epoch, rows = (
                 index // count,

@@ -28,11 +28,12 @@ from ..dp.preparation import Preparation, mu_for_scores, total_epsilon
 from ..ops.noise import NoiseStream
 from ..tasks.task import Batch, Task
 from . import inheritance
-from .config import FROM_PYTHON, PrivateConfig, RunConfig, chosen
+from .config import FROM_PYTHON, PrivateConfig, RunConfig
 from .guarantee import guarantee
 from .guard import WriteGuard
 from .preparation import budget_of
-from .trainer import Objective, Rule, T, steps_per_epoch, total_steps
+from .settings import BatchSettings, NoiseSettings, PrivacySettings, resolve
+from .trainer import Objective, Rule, T
 
 P = TypeVar("P", bound=PrivateConfig)
 
@@ -57,7 +58,7 @@ def _spent(config: PrivateConfig, task: Task) -> Preparation:
 
 def check_delta(config: RunConfig, task: Task) -> None:
     """A run that has begun with such a δ may finish."""
-    delta = vars(config)["delta"]
+    delta = resolve(PrivacySettings, config).delta
     if delta and delta * task.size >= 1 and not inheritance.begun_with(config, task.ranks):
         raise ValueError(
             f"delta = {delta:g} is at least 1 / records, which permits publishing whole records: "
@@ -76,9 +77,9 @@ def with_budget(config: P, task: Task) -> P:
 
 
 def plan_of(config: PrivateConfig, task: Task) -> Plan:
-    rate, steps = chosen(config.batch_size) / task.size, total_steps(config, task.size)
-    noise, delta = config.noise or "independent", chosen(config.delta)
-    per_epoch = steps_per_epoch(config, task.size)
+    batches, budget = resolve(BatchSettings, config), resolve(NoiseSettings, config)
+    rate, steps = batches.batch_size / task.size, batches.total_steps(task.size)
+    noise, delta, per_epoch = budget.noise, budget.delta, batches.steps_per_epoch(task.size)
 
     def planned() -> Plan:
         spent, ledger = _spent(config, task), None
@@ -92,7 +93,7 @@ def plan_of(config: PrivateConfig, task: Task) -> Plan:
         run: dict[str, Any] = {"rate": rate, "per_epoch": per_epoch, "steps": steps, "delta": delta}
         if ledger is not None:
             return planning.plan(
-                noise, planning.after(ledger, delta), epsilon=chosen(config.epsilon), **run
+                noise, planning.after(ledger, delta), epsilon=budget.epsilon, **run
             )
         return planning.prepared(spent, noise, config.accountant, epsilon=config.epsilon, **run)
 
@@ -108,7 +109,8 @@ class Private(Rule[P, T]):
         self.stream, self._spent = NoiseStream(config.noise_seed), _spent(config, task)
         self.stream.load_state_dict(self.ranks.broadcast(self.stream.state_dict()))
         self._scores = 0.0  # the μ of a held-out unit's
-        self._delta, self._shrink = chosen(config.delta), getattr(config, "simulate", 1.0)
+        self.noise = resolve(NoiseSettings, config)
+        self._delta, self._shrink = self.noise.delta, self.settings.privacy.simulate
         self.preparation_epsilon = self._spent.epsilon(self._delta)
         if config.shard and task.earlier is not None:  # deferred weights had no values till now
             task.earlier = inheritance.look_up(config, task)
@@ -133,7 +135,7 @@ class Private(Rule[P, T]):
             plan._replace(sigma=plan.sigma / self._shrink),
             sampler,
             self.stream._child(f"correlated{self._generation}"),
-            max_grad_norm=chosen(config.max_grad_norm),
+            max_grad_norm=self.noise.max_grad_norm,
             clipping=FlatClipping() if config.clipping == "flat" else AutomaticClipping(),
             accountant=Accountant(config.accountant),
             stream=self.stream,

@@ -84,7 +84,7 @@ def score(
     config, rule, ranks = setup.config, trainer.rule, trainer.task.ranks
     outputs = {name: method.outputs(config, task) for name, task in setup.held_out.items()}
     # Not from the run's key, so that no noise meets other figures if the run is finished twice.
-    stream = NoiseStream(getattr(config, "noise_seed", None))._child("scores")
+    stream = NoiseStream(trainer.settings.privacy.noise_seed)._child("scores")
 
     def statistics_for(task: Task) -> Statistics:
         if task.public is None or not isinstance(rule, Private):
@@ -97,7 +97,7 @@ def score(
     public, shares = Results(), dict.fromkeys(asked, 1.0)
     if setup.prepared.released:
         public = Results.of(setup.prepared.released)
-    elif not getattr(config, "no_calibration", True) and setup.prepared.manifest.version:
+    elif not trainer.settings.data.no_calibration and setup.prepared.manifest.version:
         name = "validation" if "validation" in asked else "test"
         found = setup.held_out[name].calibrate(outputs[name], asked[name], FOR_CALIBRATION)
         public.temperature = ranks.broadcast(found)

@@ -23,13 +23,15 @@ from ..runtime.snapshot import unchanged
 from ..tasks.task import Scores
 from . import published, results, trust
 from .checkpoints import FREE_ON_RESUME, Checkpoints
+from .config import VisionConfig
 from .finished import saved_values
 from .preparation import Prepared
 from .results import Results
 from .run_folder import FORMAT_VERSION, PREPARED, RunFolder
+from .settings import DataSettings, PrivacySettings, resolve
 from .setup import Setup
 from .signals import Signals
-from .trainer import C, Method, T, Trainer, steps_per_epoch
+from .trainer import C, Method, T, Trainer
 
 MOST_EVALUATIONS = 20
 FEWEST_STEPS = 10  # between two evaluations of a run that goes by steps
@@ -43,7 +45,7 @@ def run(
     ranks = Ranks.join(choose_device(config.device))
     folder = RunFolder(config.out or ranks.on_first(lambda: RunFolder.unused(config.method).path))
     ranks.on_first(lambda: folder.check_available(config.resume))
-    _check_caches(config, folder)
+    _check_caches(resolve(DataSettings, config), folder)
     with ranks.contact(), contextlib.ExitStack() as stack:
         config, earlier = _begun(config, folder, ranks) if config.resume else (config, None)
         setup = prepare(config, ranks, earlier)
@@ -56,9 +58,10 @@ def run(
         return running.finish()
 
 
-def _check_caches(config: C, folder: RunFolder) -> None:
-    for name in ("feature_cache", "teacher_cache"):
-        if cache := getattr(config, name, None):
+def _check_caches(data: DataSettings, folder: RunFolder) -> None:
+    caches = {"feature_cache": data.feature_cache, "teacher_cache": data.teacher_cache}
+    for name, cache in caches.items():
+        if cache:
             within = Path(cache).expanduser().resolve().is_relative_to
             if within(folder.path.resolve()) and not within(folder.private.resolve()):
                 raise ValueError(
@@ -94,13 +97,13 @@ def _begun(config: C, folder: RunFolder, ranks: Ranks) -> tuple[C, Prepared | No
 
 def _check_terms(setup: Setup[C, T], folder: RunFolder) -> None:
     """A run with no checkpoint yet may take other settings, but not those of its preparation."""
-    config, prepared = setup.config, setup.prepared
-    private = getattr(config, "is_private", False) and not setup.is_public
+    privacy, prepared = resolve(PrivacySettings, setup.config), setup.prepared
+    private = privacy.is_private and not setup.is_public
     if private != (prepared.cost is not None):
         how = "without" if private else "with"
         raise ValueError(f"cannot resume {folder.path}: its data was prepared {how} privacy")
     seeded = prepared.search["seeded"] if prepared.search else prepared.seeded
-    if (private or prepared.search) and seeded != (getattr(config, "noise_seed", None) is not None):
+    if (private or prepared.search) and seeded != (privacy.noise_seed is not None):
         raise ValueError(
             f"cannot resume {folder.path}: noise_seed must be given both times or neither"
         )
@@ -150,8 +153,8 @@ class _Run(Generic[C, T]):
                 "training data": setup.fingerprint,
                 "held-out data": [len(task) for task in setup.held_out.values()],
                 "micro_batch_size": self.config.micro_batch_size,
-                "micro_batch_tokens": getattr(self.config, "micro_batch_tokens", None),
-                "noise_seed": getattr(self.config, "noise_seed", None),
+                "micro_batch_tokens": trainer.settings.model.micro_batch_tokens,
+                "noise_seed": trainer.settings.privacy.noise_seed,
                 **fixed,
             }
         )
@@ -285,9 +288,9 @@ class _Run(Generic[C, T]):
 
     def _train(self) -> None:
         trainer, steps = self.trainer, self.trainer.steps
-        per_epoch = steps_per_epoch(self.config, self.setup.train.size)
+        per_epoch = trainer.settings.batches.steps_per_epoch(self.setup.train.size)
         stride = math.ceil(steps / MOST_EVALUATIONS)
-        if hasattr(self.config, "steps"):
+        if isinstance(self.config, VisionConfig):
             stride = max(stride, FEWEST_STEPS)
         else:  # classifiers' epochs are short, and PKD goes by them
             stride = per_epoch * math.ceil(stride / per_epoch)

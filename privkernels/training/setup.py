@@ -4,6 +4,7 @@ import dataclasses
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, Generic
 
 import numpy as np
@@ -21,6 +22,7 @@ from ..tasks.task import Public
 from . import preparation
 from .config import PrivateConfig, RunConfig
 from .preparation import Prepared
+from .settings import ModelSettings, PrivacySettings, resolve
 from .trainer import C, Method, T
 
 
@@ -67,6 +69,10 @@ class Reader(ABC, Generic[C, T]):
     notices: Sequence[str] = ()  # of what was chosen for the user
     ranks = ALONE
     is_public = False  # as generated and built-in data are
+
+    @cached_property
+    def privacy(self) -> PrivacySettings:
+        return resolve(PrivacySettings, self.config)
 
     @abstractmethod
     def with_size(self, statistics: Statistics) -> Manifest: ...
@@ -140,7 +146,7 @@ class Reader(ABC, Generic[C, T]):
 
 def _split(reader: Reader[C, T], prepared: Prepared, is_new: bool) -> dict[str, Any]:
     """Refuses what would void a guarantee. A resumed run may have been given other test data."""
-    bounded = getattr(reader.config, "wants_epsilon", False) and not reader.is_public
+    bounded = reader.privacy.wants_epsilon and not reader.is_public
     if prepared.cost is None and not bounded:
         return reader.split(prepared)
     if apart := not reader.test_share:
@@ -179,7 +185,7 @@ def prepare(
     config = method.complete(reader.config, train)
     config = dataclasses.replace(config, schedule=config.schedule or "linear")
     ranks.require_same({"model": [p.shape for p in train.module.parameters()]})
-    if getattr(config, "shard", False):
+    if resolve(ModelSettings, config).shard:
         sharding.shard(train.module, device, ranks)
     else:
         ranks.copy_first_([*train.module.parameters(), *train.module.buffers()])

@@ -1,7 +1,6 @@
 """A trainer is a task, an objective and an update rule."""
 
 import contextlib
-import math
 import sys
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator
@@ -19,7 +18,8 @@ from ..dp.fsdp.sharding import local
 from ..ops.noise import NoiseStream
 from ..report import Page
 from ..tasks.task import Batch, Task
-from .config import RunConfig, chosen
+from .config import RunConfig
+from .settings import OptimizerSettings, Settings, resolve
 
 C = TypeVar("C", bound=RunConfig)
 T = TypeVar("T", bound=Task)
@@ -37,7 +37,7 @@ class Part(Generic[C, T]):
 
     def __init__(self, config: C, task: T, optimizer: Optimizer) -> None:
         self.config, self.task, self.optimizer, self.ranks = config, task, optimizer, task.ranks
-        self.stream = NoiseStream(config.seed)
+        self.settings, self.stream = Settings.of(config), NoiseStream(config.seed)
         self.saved: dict[str, Any] = {}  # other modules and optimizers to checkpoint
 
     def start(self) -> None:
@@ -102,7 +102,8 @@ class Objective(Part[C, T]):
 
     @property
     def positions(self) -> np.ndarray:
-        return chosen(self.batch.positions)
+        assert self.batch.positions is not None
+        return self.batch.positions
 
     def counts(self) -> np.ndarray:
         """Each rank's examples in the micro-batch in hand."""
@@ -144,7 +145,7 @@ class Rule(Part[C, T], ABC):
         super().__init__(config, task, optimizer)
         if task.probe:
             self.saved["whitening"] = task.probe
-        self.steps = total_steps(config, task.size)
+        self.steps = self.settings.batches.total_steps(task.size)
         self.findings: list[str] = []  # about the steps so far, so shown only after a checkpoint
 
     @abstractmethod
@@ -175,7 +176,7 @@ class Rule(Part[C, T], ABC):
             ]
 
     def notices(self) -> list[str]:
-        seeded_noise = getattr(self.config, "noise_seed", None) is not None
+        seeded_noise = self.settings.privacy.noise_seed is not None
         return ["The noise is seeded: this run is NOT private."] if seeded_noise else []
 
     def scoring(self) -> contextlib.AbstractContextManager[None]:
@@ -205,11 +206,8 @@ class Trainer(Generic[C, T]):
     rule: Rule[C, T]
 
     def __post_init__(self) -> None:
-        self.config, self.optimizer, self.steps = (
-            self.rule.config,
-            self.rule.optimizer,
-            self.rule.steps,
-        )
+        self.config, self.settings = self.rule.config, self.rule.settings
+        self.optimizer, self.steps = self.rule.optimizer, self.rule.steps
         self.parts: tuple[Part[C, T], ...] = self.rule, self.objective
 
     def start(self) -> None:
@@ -219,7 +217,7 @@ class Trainer(Generic[C, T]):
 
     def set_learning_rate(self, index: int) -> None:
         for group in self.optimizer.param_groups:
-            group["lr"] = learning_rate(self.config, index, self.steps)
+            group["lr"] = self.settings.optimizer.learning_rate(index, self.steps)
 
     def step(self, index: int) -> Tensor:
         self.set_learning_rate(index)
@@ -261,17 +259,17 @@ class Method(Generic[C, T]):
 
     def trainer(self, config: C, task: T) -> Trainer[C, T]:
         """`config` leaves nothing to choose."""
-        optimizer = make_optimizer(config, task.module)
+        optimizer = make_optimizer(resolve(OptimizerSettings, config), task.module)
         objective = self.objective(config, task, optimizer)  # which may add parameters
         return Trainer(task, objective, self.rule(config, task, optimizer))
 
 
-def make_optimizer(config: RunConfig, module: nn.Module) -> Optimizer:
-    parameters, lr = [p for p in module.parameters() if p.requires_grad], chosen(config.lr)
-    if config.optimizer == "sgd":
-        return torch.optim.SGD(parameters, lr, config.momentum, weight_decay=config.weight_decay)
-    betas = config.momentum, config.beta2
-    return torch.optim.AdamW(parameters, lr, betas, weight_decay=config.weight_decay, fused=True)
+def make_optimizer(settings: OptimizerSettings, module: nn.Module) -> Optimizer:
+    parameters, decay = [p for p in module.parameters() if p.requires_grad], settings.weight_decay
+    if settings.optimizer == "sgd":
+        return torch.optim.SGD(parameters, settings.lr, settings.momentum, weight_decay=decay)
+    betas = settings.momentum, settings.beta2
+    return torch.optim.AdamW(parameters, settings.lr, betas, weight_decay=decay, fused=True)
 
 
 @contextlib.contextmanager
@@ -286,20 +284,3 @@ def seeded(seed: int) -> Iterator[None]:
     finally:
         for generator, state in states:
             generator.set_state(state)
-
-
-def steps_per_epoch(config: RunConfig, size: int) -> int:
-    return math.ceil(size / chosen(config.batch_size))
-
-
-def total_steps(config: RunConfig, size: int) -> int:
-    return getattr(config, "steps", None) or chosen(config.epochs) * steps_per_epoch(config, size)
-
-
-def learning_rate(config: RunConfig, step: int, steps: int) -> float:
-    rising, peak = int(config.warmup * steps), chosen(config.lr)
-    if step < rising:
-        return peak * (step + 1) / rising
-    done = (step - rising) / (steps * getattr(config, "horizon", 1) - rising)
-    shapes = {"constant": 1, "linear": 1 - done, "cosine": (1 + math.cos(math.pi * done)) / 2}
-    return peak * shapes[config.schedule or "linear"]

@@ -21,9 +21,10 @@ from ..models.chat_format import ChatFormat
 from ..runtime.deferred import deferring
 from ..runtime.ranks import ALONE, Ranks
 from ..tasks.language import Language
-from .config import FROM_PYTHON, LORA_RANK, AnyTaskConfig, TrainConfig, chosen
+from .config import FROM_PYTHON, LORA_RANK, AnyTaskConfig, TrainConfig
 from .labelled import TEST_SHARE, manifest_of
 from .preparation import Prepared
+from .settings import ModelSettings, resolve
 from .setup import Given, Reader
 from .trainer import seeded
 
@@ -61,7 +62,7 @@ def is_language(config: TrainConfig, given: Given, earlier: Manifest | None) -> 
     else:  # a list of dicts or a datasets.Dataset, but no pairs of inputs and labels
         dicts = isinstance(given.data, list) and any(isinstance(own, dict) for own in given.data)
         records = dicts or reading.is_table(given.data) or hasattr(given.data, "column_names")
-    if not records or given.model is not None or not language.is_causal(chosen(config.model)):
+    if not records or given.model is not None or not language.is_causal(str(config.model)):
         return False
     data = config.data if given.data is None else given.data
     options = Options(text_column=config.text_column)
@@ -77,15 +78,15 @@ class Written(Reader[Config, Language]):
             raise ValueError("the task language needs --model hf:NAME, or hf:FOLDER for your own")
         if given.teacher is not None or given.units is not None:
             raise ValueError("the task language takes no teacher, and its units from a column")
-        if unsuited := [name for name in FOR_CLASSIFIERS if getattr(config, name, None)]:
+        if unsuited := [name for name in FOR_CLASSIFIERS if vars(config).get(name)]:
             raise ValueError(f"{unsuited[0]} does not apply to the task language")
         if earlier and config.unit and config.unit != earlier.unit:
             raise ValueError(f"the run's unit is {earlier.unit or 'the row'}, and cannot change")
         self.config, self._given, self._ranks = config, given, ranks
         self.declared = manifest = earlier or manifest_of(config).but(task="language", label=None)
-        self._format = language.chat_format(chosen(config.model), config.max_tokens)
+        self._format = language.chat_format(str(config.model), config.max_tokens)
         apart = Options(text_column=config.text_column)
-        strict = getattr(config, "is_private", False) and manifest.revision > 0
+        strict = self.privacy.is_private and manifest.revision > 0
         own = dataclasses.replace(apart, training=True, strict=strict)
         data = config.data if given.data is None else given.data
         train, test = corpus.frame(data, "data", manifest, own)
@@ -102,7 +103,8 @@ class Written(Reader[Config, Language]):
         return self._train.with_size(self.declared, statistics, 1)
 
     def refuse_shared_people(self) -> None:
-        self._train.refuse_shared_people(chosen(self._test), self.declared)
+        assert self._test is not None
+        self._train.refuse_shared_people(self._test, self.declared)
 
     def parse(self, manifest: Manifest) -> tuple[Examples, Examples | None]:
         train = self._train.examples(manifest)
@@ -115,13 +117,14 @@ class Written(Reader[Config, Language]):
         self, splits: dict[str, Examples], prepared: Prepared, size: int
     ) -> dict[str, Language]:
         config, given = self.config, self._given
-        sharded, device = getattr(config, "shard", False), torch.device(chosen(config.device))
+        asked = resolve(ModelSettings, config)
+        sharded, device = asked.shard, torch.device(asked.device)
         if config.finetune == "head":
             raise ValueError("a language model has no new head: finetune lora or full")
         usual = 0 if sharded or config.finetune == "full" else LORA_RANK
         rank = usual if config.lora_rank is None else config.lora_rank
         with seeded(config.seed), deferring(sharded):
-            model = language.load(chosen(config.model), rank)
+            model = language.load(asked.model, rank)
         model = model if sharded else model.to(device)
         fitting = language.tokens_that_fit(model, device, self._ranks.size if sharded else 1)
         self.config = config = dataclasses.replace(
@@ -146,13 +149,14 @@ class Written(Reader[Config, Language]):
 
 
 def make_task(model: Any, form: ChatFormat, examples: Examples, config: AnyTaskConfig) -> Language:
+    settings = resolve(ModelSettings, config)
     return Language(
         model,
         form,
         examples.x,
-        chosen(config.micro_batch_tokens),
-        bfloat16=config.bfloat16,
-        micro_batch_size=chosen(config.micro_batch_size),
+        settings.micro_batch_tokens,
+        bfloat16=settings.bfloat16,
+        micro_batch_size=settings.micro_batch_size,
         units=None if examples.units is None else Units.of(examples.units).codes,
         pretrained=True,
     )

@@ -20,6 +20,7 @@ from ...tasks.supervised import Classify
 from ...training.checkpoints import FREE_ON_RESUME
 from ...training.classifiers import build_model
 from ...training.plain import Plain, complete
+from ...training.settings import ModelSettings, resolve
 from ...training.trainer import Method, Objective, seeded
 from .attacks import BASELINE, FLOOR, VIEWS, Attack
 
@@ -78,7 +79,9 @@ class Students:
         def ask(views: Classify) -> Tensor:
             return self.ask(dataclasses.replace(views, classifier=queries.classifier))
 
-        learner = build_model(recipe, queries.shape, queries.manifest, recipe.seed)
+        learner = build_model(
+            resolve(ModelSettings, recipe), queries.shape, queries.manifest, recipe.seed
+        )
         student = partial(
             _Student, attack=self.attacks[name], answers=answers, ask=ask if name == VIEWS else None
         )

@@ -16,9 +16,10 @@ from ...methods.registry import method_of
 from ...models import language
 from ...tasks.language import Language
 from ...tasks.task import Public
-from ...training.config import AnyTaskConfig, chosen
+from ...training.config import AnyTaskConfig
 from ...training.finished import LanguageRun, saved_config
 from ...training.private import Private
+from ...training.settings import ModelSettings, resolve
 from ...training.trainer import seeded
 from ...training.written import make_task
 from . import findings
@@ -42,8 +43,9 @@ def _recipes(run: LanguageRun, epsilon: float | None, seed: int) -> dict[str, An
 def _trained(
     run: LanguageRun, config: AnyTaskConfig, examples: Examples
 ) -> tuple[Language, dict[str, float]]:
+    settings = resolve(ModelSettings, config)
     with seeded(config.seed):
-        model = language.load(chosen(config.model), chosen(config.lora_rank)).to(config.device)
+        model = language.load(settings.model, settings.lora_rank).to(config.device)
     task, method = make_task(model, run.format, examples, run.recipe_for(model)), method_of(config)
     if isinstance(config, DPSGDConfig) and task.units is not None:
         task.public = Public(int(task.units.max()) + 1, len(task), Preparation())

@@ -22,8 +22,8 @@ from ...methods import DPSGDConfig
 from ...models.classifier import Classifier
 from ...tasks.supervised import Classify
 from ...tasks.task import Public
-from ...training.config import chosen
 from ...training.private import Private
+from ...training.settings import NoiseSettings, resolve
 from ...training.trainer import Objective, Trainer
 from . import one_run
 
@@ -48,7 +48,7 @@ def _task(config: DPSGDConfig, included: np.ndarray, rows_per_unit: int) -> _Can
     size = max(1, len(included) // 2)
     return _Canaries(
         classifier,
-        x=torch.full((len(owners), 1), SLOPE * chosen(config.max_grad_norm)),
+        x=torch.full((len(owners), 1), SLOPE * resolve(NoiseSettings, config).max_grad_norm),
         y=torch.from_numpy(owners),
         manifest=Manifest(),
         fresh=lambda seed: classifier,
@@ -82,13 +82,13 @@ def canary_audit(
     rule = Private(config, task, optimizer, plan)
     trainer = Trainer(task, Objective(config, task, optimizer), rule)
     (weight,) = task.module.parameters()
-    to_sums = task.size * plan.rate / chosen(config.max_grad_norm)
+    to_sums = task.size * plan.rate / rule.noise.max_grad_norm
     try:
         steps = trainer.advance(range(plan.steps))
-        scores = scores_of((chosen(weight.grad)[:, 0] * to_sums for _ in steps), plan)
+        scores = scores_of((weight.grad[:, 0] * to_sums for _ in steps), plan)  # type: ignore[index]
     finally:
         rule.close()
-    delta = chosen(config.delta)
+    delta = rule.noise.delta
     return {
         "canaries": count,
         "epsilon_lower_bound": one_run.lower_bound(scores, included, plan, delta),

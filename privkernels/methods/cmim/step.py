@@ -9,8 +9,8 @@ from torch import Tensor
 
 from ...data.spill import check_fits
 from ...tasks.supervised import Classify
-from ...training.config import chosen
 from ...training.plain import Plain, complete
+from ...training.settings import BatchSettings, resolve
 from ...training.trainer import Method, Objective, seeded
 from . import FITTED, CMIMConfig
 from .loss import CMIMLoss
@@ -86,7 +86,8 @@ class CMIM(Objective[CMIMConfig, Classify]):
 
 def _complete(config: CMIMConfig, task: Classify) -> CMIMConfig:
     usual = complete(config, task)
-    epochs = config.epochs or max(chosen(usual.epochs), 6 if task.pretrained else 30)  # to fit
+    enough_to_fit = 6 if task.pretrained else 30
+    epochs = config.epochs or max(resolve(BatchSettings, usual).epochs, enough_to_fit)
     return dataclasses.replace(usual, epochs=epochs)
 
 

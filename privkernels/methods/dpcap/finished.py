@@ -17,6 +17,7 @@ from ...training import captioned
 from ...training.config import FROM_PYTHON, VisionConfig
 from ...training.finished import OpenedRun
 from ...training.run_folder import RunFolder, weight_file
+from ...training.settings import ModelSettings, resolve
 from ...training.setup import Given
 from . import DPCapConfig, SyntheticConfig, ViPConfig
 
@@ -29,14 +30,15 @@ class VisionRun(OpenedRun):
         if self.settings.method not in CONFIGS:
             raise ValueError(f"{path} is a {self.settings.method} run, not dpcap, vip or synthetic")
         self.recipe: VisionConfig = self.config(CONFIGS[self.settings.method])
-        if getattr(self.recipe, "encoder", None):
+        self._pretrained_encoder = resolve(ModelSettings, self.recipe).encoder
+        if self._pretrained_encoder:
             vars(self.recipe)["feature_cache"] = None  # which may be another machine's
         self.task = captioned.make_task(self.recipe, Textures(0))
         self.folder.load_weights(self.task.model)
         self.task.model.to(self.settings.device).eval()
 
     def require_own_encoder(self) -> None:
-        if encoder := getattr(self.recipe, "encoder", None):
+        if encoder := self._pretrained_encoder:
             raise ValueError(f"this run left its encoder as it was: use {encoder} itself")
 
     def _on(

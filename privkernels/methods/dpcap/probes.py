@@ -111,6 +111,7 @@ def _fine_tuned(
     recipe = TrainConfig(
         epochs=50, batch_size=min(32, len(train)), micro_batch_size=most, optimizer="adamw",
         lr=0.06 / model.size.encoder.width, weight_decay=0.05, warmup=0.1, seed=seed,
+        device=run.settings.device,
     )  # fmt: skip
     ORDINARY.trainer(recipe, task(train, np.concatenate([*_pieces(run, train)]))).fit()
     parts = [test[np.arange(i, min(len(test), i + most))] for i in range(0, len(test), most)]

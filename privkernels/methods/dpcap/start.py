@@ -14,6 +14,7 @@ from ...models.vision import MEAN, STD, quietened
 from ...runtime.ranks import ALONE, Ranks
 from ...training.captioned import Captioned
 from ...training.finished import OpenedRun
+from ...training.settings import ModelSettings, resolve
 from ...training.setup import Given, prepare
 from . import PrivateVisionConfig, SyntheticConfig
 from .synthetic import METHOD
@@ -36,12 +37,13 @@ HF_NAMES = {
 
 def synthetic(config: PrivateVisionConfig, ranks: Ranks) -> Weights:
     """A short pre-training, in memory."""
-    shared = {
-        name: getattr(config, name) for name in ("model", "seed", "device", "bfloat16", "workers")
-    }
     textures = f"textures:{16 * config.init_steps}"  # each is seen four times
     recipe = SyntheticConfig(
-        **shared,
+        model=config.model,
+        seed=config.seed,
+        device=config.device,
+        bfloat16=config.bfloat16,
+        workers=config.workers,
         data=textures,
         decoder="dpcap" if config.method == "dpcap" else "vip",
         steps=config.init_steps,
@@ -115,16 +117,16 @@ def stored(config: PrivateVisionConfig, model: Any) -> Weights:
             f"init must be synthetic, random, a run folder, timm:NAME or hf:NAME, not {config.init}"
         )
     run = OpenedRun(config.init, device="cpu")
-    earlier = run.settings
-    if earlier.method not in ("synthetic", "dpcap", "vip") or earlier.model != config.model:
+    method, earlier = run.settings.method, resolve(ModelSettings, run.settings)
+    if method not in ("synthetic", "dpcap", "vip") or earlier.model != config.model:
         raise ValueError(
             f"init must be a synthetic, dpcap or vip run of the model {config.model}, but "
-            f"{config.init} is a {earlier.method} run of {earlier.model}"
+            f"{config.init} is a {method} run of {earlier.model}"
         )
     weights = run.folder.read_weights()
-    if getattr(earlier, "decoder", earlier.method) != config.method:
+    if (earlier.decoder or method) != config.method:
         return {key: value for key, value in weights.items() if key.startswith("encoder.")}
-    if hasattr(earlier, "tokenizer") and earlier.tokenizer != vars(config)["tokenizer"]:
+    if earlier.tokenizer and earlier.tokenizer != resolve(ModelSettings, config).tokenizer:
         raise ValueError(f"{config.init} has the tokenizer {earlier.tokenizer}: give the same")
     weights.pop("text_table", None)  # its length follows max_tokens
-    return quietened(weights) if earlier.method == "synthetic" else weights
+    return quietened(weights) if method == "synthetic" else weights

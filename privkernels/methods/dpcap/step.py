@@ -9,9 +9,9 @@ from ...dp.fsdp import sharding
 from ...runtime.deferred import deferring
 from ...tasks.vision import VisionTask
 from ...training.captioned import SMALL
-from ...training.config import chosen
 from ...training.plain import Plain
 from ...training.private import Private, with_budget
+from ...training.settings import BatchSettings, resolve
 from ...training.trainer import Method, Objective
 from . import PrivateVisionConfig, start
 from .synthetic import complete, with_recipe
@@ -55,7 +55,7 @@ def _complete(config: Config, task: VisionTask) -> Config:
     # The published run took 5,708 steps on 0.56% of its data.
     batch = min(task.size, 256 if small else max(512, round(task.size * 0.0056)))
     recipe = with_recipe(config, batch, 150 if small else 5708, 1e-2 if small else 5.12e-4)
-    if config.simulate > chosen(recipe.batch_size):
+    if config.simulate > resolve(BatchSettings, recipe).batch_size:
         raise ValueError(f"simulate must be at most the batch size, {recipe.batch_size}")
     return with_budget(recipe, task)
 

@@ -21,8 +21,9 @@ from ...runtime.ranks import Ranks
 from ...training.preparation import Prepared, budget_of
 from ...training.private import whitening_mu
 from ...training.run import run
+from ...training.settings import BatchSettings, resolve
 from ...training.setup import Given, Setup
-from ...training.trainer import Diverged, total_steps
+from ...training.trainer import Diverged
 from ..registry import prepare
 from . import FACTORS, SHARE, DPSGDConfig
 from .step import METHOD
@@ -35,7 +36,8 @@ def _searched(setup: Setup, factors: Sequence[float], share: float) -> dict[str,
     """Trials get noised scores on the training data, which so small an ε cannot overfit."""
     config, task, count = setup.config, setup.train, len(factors)
     budget, each = budget_of(config), share * (1 - FOR_SCORES) / count
-    rate, steps = config.batch_size / task.size, total_steps(config, task.size)
+    batches = resolve(BatchSettings, config)
+    rate, steps = batches.batch_size / task.size, batches.total_steps(task.size)
     sigma = get_noise_multiplier(
         target_epsilon=gaussian_epsilon(budget * math.sqrt(each), config.delta),
         target_delta=config.delta,

@@ -5,8 +5,8 @@ from typing import Any
 from ...tasks.language import Language
 from ...tasks.supervised import Supervised
 from ...tasks.task import Task
-from ...training.config import chosen
 from ...training.private import Private, plan_of, with_budget
+from ...training.settings import BatchSettings, NoiseSettings, resolve
 from ...training.trainer import Method
 from . import DPSGDConfig
 
@@ -49,17 +49,19 @@ def _for_probe(config: DPSGDConfig, task: Supervised) -> DPSGDConfig:
 def _rate(config: DPSGDConfig, task: Task, drift: float, longest: float) -> float:
     """SGD's. `longest` bounds a step, with momentum, in which all examples pull the same way."""
     usual = plan_of(dataclasses.replace(config, noise="independent"), task)
-    bound, sigma, root = chosen(config.max_grad_norm), max(0.7, usual.sigma), usual.steps**0.5
+    bound, batches = resolve(NoiseSettings, config).max_grad_norm, resolve(BatchSettings, config)
+    sigma, root = max(0.7, usual.sigma), usual.steps**0.5
     if (plan := plan_of(config, task)).correlation:
         # Less noise bears a higher rate, but a CNN lost all the gain at the whole ratio.
         sigma = math.sqrt(sigma * plan.drift()[-1] / root)
-    rate = drift / (sigma * bound / chosen(config.batch_size) * root)
+    rate = drift / (sigma * bound / batches.batch_size * root)
     return min(rate, longest / bound / (1 - config.momentum)) * (1 - config.momentum)
 
 
 def _gains_from_correlation(config: DPSGDConfig, task: Task) -> bool:
     """Where the measured accuracy agreed with the predicted error: docs/correlated.md."""
-    short = chosen(config.epochs) <= 5 and task.size >= 32 * chosen(config.batch_size)
+    batches = resolve(BatchSettings, config)
+    short = batches.epochs <= 5 and task.size >= 32 * batches.batch_size
     return short and task.size > LARGE and config.optimizer == "sgd" and not task.pretrained
 
 

@@ -12,8 +12,8 @@ from torch import Tensor, nn
 from ...models.blocks import tap
 from ...models.classifier import Classifier
 from ...tasks.supervised import Classify
-from ...training.config import chosen
 from ...training.plain import Plain, complete
+from ...training.settings import resolve
 from ...training.trainer import Method, seeded
 from ..splitting import Split, outputs
 from ..teaching import frozen_outputs
@@ -24,18 +24,24 @@ LINK_RATE = 3e-3
 IMITATION = 10.0  # beside cross-entropy
 
 
+@dataclasses.dataclass(frozen=True)
+class LossWeights:
+    lambda_d: float
+    lambda_l: float
+    lambda_s: float
+
+
 class InfoScissors(Split[InfoScissorsConfig]):
     def __init__(
         self, config: InfoScissorsConfig, task: Classify, optimizer: torch.optim.Optimizer
     ) -> None:
         super().__init__(config, task, optimizer)
+        self._weights = resolve(LossWeights, config)
         with seeded(config.seed):
             self._losses = self.saved["losses"] = nn.ModuleList(
                 InfoScissorsLoss(
                     split,
-                    lambda_d=chosen(config.lambda_d),
-                    lambda_l=chosen(config.lambda_l),
-                    lambda_s=chosen(config.lambda_s),
+                    **dataclasses.asdict(self._weights),
                     reduction=config.reduction,
                     steps=config.variational_steps,
                     lr=config.variational_lr,
@@ -51,22 +57,20 @@ class InfoScissors(Split[InfoScissorsConfig]):
                 attacker.standardised = self._standardised  # type: ignore[assignment]
         self._imitates = bool(config.link_bits and task.pretrained)
         if config.max_grad_norm:
-            optimizer.register_step_pre_hook(self._clip)
+            optimizer.register_step_pre_hook(functools.partial(self._clip, config.max_grad_norm))
 
     def notices(self) -> list[str]:
         # An exact guesser's bound is at least I(Y; Z), and cross-entropy at least H(Y) - I(Y; Z).
-        label_weight = chosen(self.config.lambda_l)
-        task_weight = 1 - chosen(self.config.lambda_d) - label_weight
+        label_weight = self._weights.lambda_l
+        task_weight = 1 - self._weights.lambda_d - label_weight
         warning = (
             f"lambda_l is no less than the task's weight, {task_weight:g}, so the encoder does "
             "best by dropping the label: accuracy may fall as training goes on."
         )
         return [warning] if label_weight >= task_weight else []
 
-    def _clip(self, *_: Any) -> None:
-        nn.utils.clip_grad_norm_(
-            self.splits[self.turn].parameters(), chosen(self.config.max_grad_norm)
-        )
+    def _clip(self, max_norm: float, *_: Any) -> None:
+        nn.utils.clip_grad_norm_(self.splits[self.turn].parameters(), max_norm)
 
     def _standardised(self, features: Tensor) -> Tensor:
         """By the statistics of all ranks' rows."""
@@ -81,7 +85,9 @@ class InfoScissors(Split[InfoScissorsConfig]):
 
     @contextlib.contextmanager
     def stepping(self, index: int, rows: np.ndarray) -> Iterator[None]:
-        words = self.stream._child(f"negatives {index}")._words(2 * chosen(self.config.batch_size))
+        words = self.stream._child(f"negatives {index}")._words(
+            2 * self.settings.batches.batch_size
+        )
         self._picks = words.reshape(2, -1)
         yield
 

@@ -8,7 +8,6 @@ from torch import Tensor, nn
 from ...losses import dist_loss, dkd_loss, kd_loss, ofa_loss
 from ...models.blocks import as_map, evaluating, find_blocks, tap
 from ...tasks.supervised import Classify
-from ...training.config import chosen
 from ...training.plain import Plain
 from ...training.trainer import Method, seeded
 from ..teaching import Distillation, with_larger_teacher
@@ -57,11 +56,7 @@ class KD(Distillation[KDConfig]):
         self.saved = {"branches": self._branches}
 
     def loss(self, rows: np.ndarray, words: np.ndarray | None) -> Tensor:
-        config, module, heat = (
-            self.config,
-            self.task.classifier.module,
-            chosen(self.config.temperature),
-        )
+        config, module, heat = self.config, self.task.classifier.module, self.teaching.temperature
         outputs, logits = tap(module, self._stages, lambda: self.task.logits(rows, words))
         teacher, labels = self.targets(rows, words), self.task.labels(rows)
         if config.loss == "kd":

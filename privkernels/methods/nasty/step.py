@@ -5,7 +5,6 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ...tasks.supervised import Classify
-from ...training.config import chosen
 from ...training.plain import Plain
 from ...training.trainer import Method
 from ..teaching import Distillation, with_teacher
@@ -14,7 +13,7 @@ from . import NastyConfig
 
 class Nasty(Distillation[NastyConfig]):
     def loss(self, rows: np.ndarray, words: np.ndarray | None) -> Tensor:
-        logits, heat = self.task.logits(rows, words), chosen(self.config.temperature)
+        logits, heat = self.task.logits(rows, words), self.teaching.temperature
         own, usual = ((z / heat).log_softmax(1) for z in (logits, self.targets(rows, words)))
         reward = heat**2 * F.kl_div(usual, own, reduction="batchmean", log_target=True)
         fit = F.cross_entropy(logits, self.task.labels(rows))

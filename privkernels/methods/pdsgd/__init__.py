@@ -51,6 +51,10 @@ class PDSGDConfig(TrainConfig):
         self._require_probability("delta")
 
     @property
+    def exact_hold_out(self) -> bool:
+        return self.hold_out != "by-chance"
+
+    @property
     def wants_epsilon(self) -> bool:
         """Then no record may decide how the others are read."""
         return bool(self.threshold_epsilon) and self.ceiling < 1

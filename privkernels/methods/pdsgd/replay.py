@@ -9,7 +9,6 @@ from torch import Tensor
 
 from ...ops.plausibility.reference import count_similar
 from ...training.checkpoints import environment
-from ...training.config import chosen
 from ...training.finished import FinishedRun
 from ...training.run_folder import RunFolder
 from ...training.trainer import Trainer
@@ -91,7 +90,7 @@ class _Replay:
             return sum((y.double() - g[0].double()).square().sum().item() for y, g in pairs)
 
         distances = torch.tensor([distance(batch) for batch in batches], dtype=torch.float64)
-        ratios = (distances[1:] - distances[0]) / (2 * chosen(config.sigma) ** 2)
+        ratios = (distances[1:] - distances[0]) / (2 * rule.bound.sigma**2)
         if ratios.shape != entry["ratios"].shape or not torch.allclose(
             ratios, entry["ratios"], rtol=0, atol=SLACK * max(1, gamma)
         ):
@@ -141,7 +140,7 @@ def audit_deniability(
             raise _Mismatch("the accepted steps do not lead to the run's weights")
     except _Mismatch as mismatch:
         problem = str(mismatch)
-        if state["environment"] != environment(config):
+        if state["environment"] != environment(trainer.settings.model):
             problem += f"; the run rounded otherwise, on {', '.join(state['environment'])}"
     return {
         "verified": problem is None,

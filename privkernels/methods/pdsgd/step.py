@@ -17,8 +17,9 @@ from ...ops.noise import NoiseStream
 from ...tasks.supervised import Classify
 from ...tasks.task import Batch
 from ...training import inheritance
-from ...training.config import chosen, usual_delta
+from ...training.config import usual_delta
 from ...training.private import check_delta
+from ...training.settings import resolve
 from ...training.trainer import Method, Objective, Rule
 from . import PDSGDConfig
 from .gradients import BatchLoss
@@ -27,6 +28,12 @@ from .optimizer import EARLY, PDSGD, SPENT_BEFORE, Attempt
 RECORD = "deniability.jsonl"
 MEANINGFUL_GAMMA = 5  # beyond which the seed can be over 98% likely among three batches
 Loss = Objective[PDSGDConfig, Classify]
+
+
+@dataclasses.dataclass(frozen=True)
+class BoundSettings:
+    sigma: float
+    delta: float
 
 
 class PlausiblyDeniable(Rule[PDSGDConfig, Classify]):
@@ -39,6 +46,7 @@ class PlausiblyDeniable(Rule[PDSGDConfig, Classify]):
         if config.group != 1 and isinstance(task.x, Lazy) and not task.x.random:
             task.x = torch.from_numpy(spill.concatenate([task.x]))  # vmap can index only a tensor
         self.stream, self.is_replayed = NoiseStream(config.noise_seed), config.record
+        self.bound = resolve(BoundSettings, config)
         shared = (
             "batch_size sigma gamma threshold counting candidates threshold_epsilon ceiling group "
             "sketch_rank target_rejection"
@@ -58,7 +66,7 @@ class PlausiblyDeniable(Rule[PDSGDConfig, Classify]):
         self.largest_gamma = 0.0  # of an accepted step
         self._bound: dict[str, Any] = {}
         try:
-            self._bound = self.wrapper.privacy(chosen(config.delta))
+            self._bound = self.wrapper.privacy(self.bound.delta)
         except PrivacyError as error:
             self._no_bound = error.args[0]
         if self._bound and config.hold_out == "by-chance":
@@ -85,7 +93,9 @@ class PlausiblyDeniable(Rule[PDSGDConfig, Classify]):
     def batch_loss(self, index: int, objective: Loss) -> BatchLoss:
         config, task, words = self.config, self.task, None
         if config.augment or task.takes_words:
-            words = self.stream._child(f"augmentation {index}")._words(chosen(config.batch_size))
+            words = self.stream._child(f"augmentation {index}")._words(
+                self.settings.batches.batch_size
+            )
 
         def parts(rows: Any) -> Iterator[Tensor]:
             for piece in task.pieces(rows, task.micro_batch_size):

@@ -20,9 +20,9 @@ from ...similarity import grouped
 from ...similarity.boundaries import THRESHOLDS, partition
 from ...similarity.streaming import informative, similarities, variances
 from ...tasks.supervised import Classify
-from ...training.config import chosen
 from ...training.plain import Plain
-from ...training.trainer import Method, seeded, steps_per_epoch
+from ...training.settings import resolve
+from ...training.trainer import Method, seeded
 from ..teaching import Distillation, with_larger_teacher
 from . import VARIANTS, PKDConfig, plan
 from .heads import Heads
@@ -34,6 +34,17 @@ OF_STAGES = (
     "stage_share", "cka_weight", "guidance",
 )  # fmt: skip
 KEEP_LEVELS = {"variance": 1e-4, "fraction": 0.25, "share": 0.99}
+
+
+@dataclasses.dataclass(frozen=True)
+class VariantSettings:
+    """Those that the variant fills in."""
+
+    keep_level: float
+    min_selected: int
+    order: str
+    warmup_share: float
+    stage_share: float
 
 
 @dataclasses.dataclass
@@ -49,8 +60,8 @@ class Progress:
 class PKD(Distillation[PKDConfig]):
     def __init__(self, config: PKDConfig, task: Classify, optimizer: torch.optim.Optimizer) -> None:
         super().__init__(config, task, optimizer)
-        self._epochs = chosen(config.epochs)
-        self._warmup = math.ceil(chosen(config.warmup_share) * self._epochs)
+        self._variant, self._epochs = resolve(VariantSettings, config), self.settings.batches.epochs
+        self._warmup = math.ceil(self._variant.warmup_share * self._epochs)
         if self._epochs < (least := self._warmup + 1 + bool(config.stage_share)):
             raise ValueError(f"pkd needs at least {least} epochs, for its phases")
         self._teacher = Network.of(self.teacher, config.teacher_blocks)
@@ -71,7 +82,7 @@ class PKD(Distillation[PKDConfig]):
         teacher.frozen = True
         spreads = variances(map(teacher.read, self._probe_batches()))
         teacher.masks = {
-            name: informative(spread, config.keep, chosen(config.keep_level))
+            name: informative(spread, config.keep, self._variant.keep_level)
             for name, spread in zip(teacher.blocks, spreads, strict=True)
         }
         if config.teacher_boundaries:
@@ -114,7 +125,7 @@ class PKD(Distillation[PKDConfig]):
             raise ValueError(f"one_to_one needs {count} student modules, not {len(ends)}")
         own = [n + end for end in ends]
         picked = plan.select(
-            cka[own][:, own], count if config.one_to_one else chosen(config.min_selected)
+            cka[own][:, own], count if config.one_to_one else self._variant.min_selected
         )
         partners = plan.assign(cka[[own[i] for i in picked]][:, self._teacher_ends])
         if config.pairing == "depth":
@@ -129,7 +140,7 @@ class PKD(Distillation[PKDConfig]):
         }
         pairs = list(zip(picked, partners, strict=True))
         return Progress(
-            cka, ends, pairs, orders[chosen(config.order)] if config.stage_share else [], [], []
+            cka, ends, pairs, orders[self._variant.order] if config.stage_share else [], [], []
         )
 
     def _adopt(self, progress: Progress) -> None:
@@ -191,7 +202,7 @@ class PKD(Distillation[PKDConfig]):
             return "similarity"
         if len(trace) - 1 - int(np.argmax(trace)) >= config.patience:
             return "no gain"
-        spent = len(trace) + 1 > chosen(config.stage_share) * self._epochs / stages
+        spent = len(trace) + 1 > self._variant.stage_share * self._epochs / stages
         return "budget" if spent or epoch == self._epochs - 1 else None
 
     @property
@@ -221,7 +232,7 @@ class PKD(Distillation[PKDConfig]):
                 layer.training = True
 
     def stepping(self, index: int, rows: np.ndarray) -> contextlib.AbstractContextManager[None]:
-        epoch, position = divmod(index, steps_per_epoch(self.config, len(self.task)))
+        epoch, position = divmod(index, self.settings.batches.steps_per_epoch(len(self.task)))
         if not position:
             self._begin_epoch(epoch)
         if not self._stage:
@@ -229,7 +240,7 @@ class PKD(Distillation[PKDConfig]):
         return self._only({p for i in self._stage for p in self._owned[i]})
 
     def _base_loss(self, logits: Tensor, target: Tensor, labels: Tensor) -> Tensor:
-        heat, plain = chosen(self.config.temperature), self.config.loss == "kd"
+        heat, plain = self.teaching.temperature, self.config.loss == "kd"
         term = kd_loss(logits, target, heat) if plain else dkd_loss(logits, target, labels, heat)
         return F.cross_entropy(logits, labels) + term
 

@@ -6,7 +6,6 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ...tasks.supervised import Classify
-from ...training.config import chosen
 from ...training.plain import Plain, complete
 from ...training.trainer import Method
 from ..splitting import Split, outputs
@@ -28,11 +27,9 @@ class Baseline(Split[SplitConfig]):
                 z.register_hook(channel.on_gradient)
             loss = F.cross_entropy(split.classifier(z).float(), self.task.labels(rows))
         # KL(N(r, I) ‖ N(0, I)), for each value of r.
-        return (
-            loss + chosen(config.strength) * clean.square().mean() / 2
-            if config.defence == "mid"
-            else loss
-        )
+        if config.defence == "mid":
+            return loss + self.settings.model.strength * clean.square().mean() / 2
+        return loss
 
 
 def _complete(config: SplitConfig, task: Classify) -> SplitConfig:
