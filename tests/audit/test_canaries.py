@@ -104,11 +104,11 @@ def test_canaries_are_people_where_the_run_protects_people(cli, monkeypatch):
     cli("train dpsgd --data a.csv --unit who --epsilon 3 --epochs 2 --batch-size 600 --out r")
     sound = cli("audit membership r --shadows 0 --canaries 100000")
     assert 1 < sound["epsilon_lower_bound"] < sound["epsilon_of_steps"] < sound["epsilon"]
-    choose = pk.dp.sampling.Units.choose
+    choose = pk.dp.mechanism.sampling.Units.choose
 
     def as_rows(units, drawn, stream):
         rows, _ = choose(units, drawn, stream)
         return rows, np.ones_like(rows)
 
-    monkeypatch.setattr(pk.dp.sampling.Units, "choose", as_rows)
+    monkeypatch.setattr(pk.dp.mechanism.sampling.Units, "choose", as_rows)
     assert "claim is false" in cli("audit membership r --shadows 0 --canaries 100000")["verdict"]
