@@ -3,7 +3,8 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-__version__ = "0.4.0"
+from ._version import __version__ as __version__
+
 __all__ = [
     "PDSGD",
     "AdvRegConfig",

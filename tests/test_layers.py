@@ -15,7 +15,7 @@ DEPTH = {name: depth for depth, names in enumerate(LAYERS) for name in names.spl
 
 
 def imported(path):
-    """The modules that it imports when it runs, those within functions among them."""
+    """The modules that it imports, within functions and for type checking too."""
     pending, package = [ast.parse(path.read_text())], path.relative_to(ROOT).parent.parts
     while pending:
         node = pending.pop()
@@ -25,7 +25,7 @@ def imported(path):
                 folder, own = ROOT.joinpath(*base), ROOT.joinpath(*base, alias.name)
                 places = own.with_suffix(".py"), own / "__init__.py", folder / "__init__.py"
                 yield next(filter(Path.exists, (*places, folder.with_suffix(".py"))))
-        elif not (isinstance(node, ast.If) and "TYPE_CHECKING" in ast.dump(node.test)):
+        else:
             pending += ast.iter_child_nodes(node)
 
 

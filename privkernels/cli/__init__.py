@@ -10,7 +10,7 @@ import sys
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from .. import __version__
+from .._version import __version__
 from ..methods import CONFIGS
 from ..training.config import RunConfig
 from ..troubleshooting import pointer, pointer_for

@@ -8,7 +8,7 @@ from typing import Annotated, Any, Literal
 
 from tyro.conf import Positional, arg
 
-from .. import __version__
+from .._version import __version__
 
 GPU_MODULES = {"triton": "triton", "cuda": "privkernels._cuda"}
 

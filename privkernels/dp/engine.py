@@ -18,6 +18,7 @@ from .accounting import planning
 from .accounting.correlation import Plan
 from .accounting.ledger import Accountant, check_target
 from .accounting.statement import statement
+from .checks.dynamo import unwrapped
 from .errors import PrivacyError
 from .fsdp import sharding
 from .loader import PrivateLoader, make_sampler, plain_loader
@@ -25,7 +26,6 @@ from .mechanism.clipping import AdaptiveClipping, AutomaticClipping, FlatClippin
 from .mechanism.correlated import mechanism_for
 from .mechanism.gaussian import unsampled_sensitivity
 from .mechanism.sampling import PoissonSampler
-from .model.dynamo import unwrapped
 from .model.forward_wrapper import (
     to_standard_module as to_standard_module,  # named by 0.1.0's pickles
 )

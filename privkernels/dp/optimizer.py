@@ -13,18 +13,18 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from . import spending
 from .accounting import Accountant
+from .checks.dynamo import uncompiled
 from .checks.grads import OtherLearners
 from .checks.tape.memory import holds_data
 from .checks.tape.reads import Marked
 from .checks.tape.settings import from_the_data
-from .cuda_graphs.step import GraphedStep
 from .errors import PrivacyError
 from .mechanism.clipping import AutomaticClipping, FlatClipping
 from .mechanism.gaussian import Mechanism
-from .model.dynamo import uncompiled
 from .model.forward_wrapper import to_standard_module
 from .model.private_model import PrivateModel
 from .randomness.generators import Lease, refuse_capture
+from .step import PrivateStep
 
 
 def is_sharded(module: nn.Module) -> bool:
@@ -229,7 +229,7 @@ class DPOptimizer(Optimizer):
             self._watch()
             self._watch = None
 
-    def graphed(self, loss_fn: Callable[[Any], Tensor], micro_batch_size: int) -> GraphedStep:
+    def graphed(self, loss_fn: Callable[[Any], Tensor], micro_batch_size: int) -> PrivateStep:
         """Returns `step`, such that `step(batch)` takes a whole private step through CUDA graphs.
 
         It moves the private loader's batch to the model's device, and returns the mean loss, which
@@ -241,7 +241,7 @@ class DPOptimizer(Optimizer):
             micro_batch_size: batches are cut into pieces of so many examples, and the last is
                 padded.
         """
-        return GraphedStep(self, loss_fn, micro_batch_size)
+        return PrivateStep.graphed(self, loss_fn, micro_batch_size)
 
     def _check_in_use(self) -> None:
         if self._model.released:

@@ -1,13 +1,15 @@
-"""A whole private step, for a loss that the user gives as a function."""
+"""The one assembly of a private step: micro-batches, losses, clipping, noise and the update."""
 
 import contextlib
 import itertools
 import random
+import sys
+import warnings
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
 from operator import itemgetter
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol, Self
 
 import torch
 from torch import Tensor
@@ -17,18 +19,31 @@ from .checks.tape.batches import batch_leaves, identified
 from .checks.tape.escapes import read_before
 from .checks.tape.memory import last_write, mark_data
 from .checks.tape.nodes import Node, Ref, Tape
-from .checks.tape.trace import whole
 from .checks.tape.tracked import Tracked, track
+from .cuda_graphs.graphs import Graphs, can_capture, check_batch
+from .cuda_graphs.micro_batch import MicroBatchGraph
 from .errors import PrivacyError
+from .mechanism.gaussian import Mechanism
+from .mechanism.origin import whole
 from .mechanism.sampling import Piece
 from .model.private_model import PrivateModel
-from .randomness.generators import SecretGenerators, refuse_capture
+from .randomness.generators import Lease, SecretGenerators, refuse_capture
 from .randomness.holders import Generator, held_by
 
-if TYPE_CHECKING:
-    from .optimizer import DPOptimizer
-
 _MOVES = ("to", "cuda", "cpu", "pin_memory")
+
+
+class PrivateOptimizer(Protocol):
+    """What a step needs of the optimizer that `make_private` returned."""
+
+    _mechanism: Mechanism
+    _model: PrivateModel
+
+    def _check_in_use(self) -> None: ...
+
+    def zero_grad(self) -> None: ...
+
+    def step(self) -> Any: ...
 
 
 class PrivateStep:
@@ -50,7 +65,7 @@ class PrivateStep:
 
     def __init__(
         self,
-        optimizer: "DPOptimizer",
+        optimizer: PrivateOptimizer,
         losses: Callable[[Any], Tensor],
         micro_batch_size: int | None = None,
     ) -> None:
@@ -67,6 +82,54 @@ class PrivateStep:
         self._optimizer, self._losses, self._most = optimizer, losses, micro_batch_size
         self._mechanism, self._model = optimizer._mechanism, optimizer._model
         self._generators: list[Generator] = held_by(losses)
+        self._graphs: Graphs | None = None
+        self._must_capture = False
+
+    @classmethod
+    def graphed(
+        cls, optimizer: PrivateOptimizer, losses: Callable[[Any], Tensor], most: int
+    ) -> Self:
+        """A step that replays CUDA graphs, and raises where it cannot."""
+        if not callable(losses):
+            raise TypeError(f"loss_fn must be a function of a batch, not {type(losses).__name__}")
+        if not isinstance(most, int) or most < 2:
+            raise ValueError("micro_batch_size must be an integer of at least 2")
+        step = cls(optimizer, losses, most)
+        step._graphs = Graphs(step._mechanism, step._model, step._reduced, most, vouched=True)
+        step._must_capture = True
+        return step
+
+    def try_graphs(self, obstacle: str | None = None) -> None:
+        """For a loss that we own. On a GPU the step then replays CUDA graphs, or says why not."""
+        if not can_capture(self._model):
+            return
+        if obstacle:
+            return self._run_eagerly(obstacle)
+        with self._or_eagerly():
+            most = self._most or sys.maxsize
+            self._graphs = Graphs(self._mechanism, self._model, self._reduced, most, vouched=False)
+
+    @property
+    def has_graphs(self) -> bool:
+        return self._graphs is not None
+
+    @property
+    def replays(self) -> int:
+        """The micro-batches that CUDA graphs have run."""
+        return self._graphs.replays if self._graphs else 0
+
+    @contextlib.contextmanager
+    def _or_eagerly(self) -> Iterator[None]:
+        try:
+            yield
+        except (RuntimeError, ValueError) as error:
+            if self._must_capture:
+                raise
+            self._run_eagerly(str(error).partition("\n")[0])
+
+    def _run_eagerly(self, reason: str) -> None:
+        self._graphs = None
+        warnings.warn(f"the step runs eagerly, and not as a CUDA graph: {reason}", stacklevel=2)
 
     def __call__(self, batch: Any) -> Tensor:
         """Takes the step, after which each `p.grad` is the noised gradient.
@@ -80,30 +143,81 @@ class PrivateStep:
         Raises:
             PrivacyError: One row's loss depends on another row, or the batch is not the loader's.
         """
-        refuse_capture()
-        self._optimizer._check_in_use()
         tape, devices = self._identify(batch)
-        piece, mechanism = tape.piece, self._mechanism
+        piece = tape.piece
         assert piece is not None
+        if self._graphs:
+            with torch._C.DisableTorchFunctionSubclass():
+                check_batch(batch, tape.rows)
+            devices = [self._graphs.device]
         tape.touch()
-        self._optimizer.zero_grad()
-        total = torch.zeros((), device=self._model.parameters[0].device)
-        try:
+        with self.taking():
             if reason := read_before(tape):
-                mechanism.unchecked("exported", reason)
+                self._mechanism.unchecked("exported", reason)
             for part, rows in self._parts(batch, piece):
                 part.loss = partial(self._loss, devices)
-                if len(part.rows) or not self._model.may_run_alone:
-                    total += self._backward(identified(rows, part, tape.lease), part)
-                else:
-                    mechanism.admit(whole(part))
+                self.add_rows(part, rows, devices, tape.lease)
+        return from_data(self.mean_loss(), tape)
+
+    @contextlib.contextmanager
+    def taking(self) -> Iterator[None]:
+        """One step, on the micro-batches that are added within. It ends with the update."""
+        refuse_capture()
+        self._optimizer._check_in_use()
+        self._optimizer.zero_grad()
+        self._total, self._rows = torch.zeros((), device=self._model.parameters[0].device), 0
+        try:
+            if self._graphs:
+                with self._or_eagerly():
+                    self._graphs.begin_step()
+            with torch.enable_grad():
+                yield
         except BaseException as error:
-            mechanism.refuse(
-                PrivacyError(f"this step was cut short by {error!r}", section="batches")
-            )
+            if self._graphs:
+                self._graphs.forget()
+            cut_short = PrivacyError(f"this step was cut short by {error!r}", section="batches")
+            self._mechanism.refuse(cut_short)
             raise
         self._optimizer.step()
-        return from_data(total / max(1, len(piece.rows)), tape)
+
+    def add_rows(
+        self, piece: Piece, batch: Any, devices: list[torch.device], lease: Lease | None = None
+    ) -> None:
+        """Adds a micro-batch, whose tensors go to these devices, by the function of the losses."""
+        rows = len(piece.rows)
+        if not rows and self._model.may_run_alone:
+            return self._mechanism.admit(whole(piece))
+        graph: MicroBatchGraph | None = None
+        if self._graphs:
+            with torch._C.DisableTorchFunctionSubclass():
+                plain = _map_tensors(Tensor.detach, batch)
+            with self._or_eagerly():
+                graph = self._graphs.graph_for(plain, piece)
+        if graph:
+            self._total += graph(plain, piece)
+            self._rows += rows
+            return
+        self.add_loss(piece, self._loss(devices, identified(batch, piece, lease), rows))
+        if self._graphs:
+            self._graphs.ran_eagerly()
+
+    def add_loss(self, piece: Piece, loss: Tensor) -> None:
+        """Adds a micro-batch by its loss, which is reduced as the model's `loss_reduction` says."""
+        sampler, rows = self._mechanism.sampler, len(piece.rows)
+        sampler.announced = piece  # the loss need not use any tensor of the batch
+        try:
+            loss.backward()
+        finally:
+            sampler.announced = None
+        if rows:
+            with torch._C.DisableTorchFunctionSubclass():
+                weight = rows if self._model.loss_reduction == "mean" else 1
+                self._total.add_(loss.detach(), alpha=weight)
+            self._rows += rows
+
+    def mean_loss(self) -> Tensor:
+        """Of the latest step's rows, with no noise."""
+        return self._total / max(1, self._rows)
 
     def _identify(self, batch: Any) -> tuple[Tape, list[torch.device]]:
         """The batch's tape, and the device of each of its tensors."""
@@ -117,9 +231,14 @@ class PrivateStep:
         return tapes.pop(), [tensor.device for tensor in found]
 
     def _parts(self, batch: Any, piece: Piece) -> Iterator[tuple[Piece, Any]]:
-        """Micro-batches of whole units. Any but the default collator must make each by itself."""
+        """Micro-batches of whole units. Any but the default collator must make each by itself,
+        unless a graph wants them in the batch's shape."""
         most, ranks = self._most or max(1, len(piece.counts)), self._mechanism.sampler.ranks
-        parts, records, start = self._mechanism.cut(piece, most), piece.records, 0
+        parts, records, start = (
+            self._mechanism.cut(piece, most, alike=self.has_graphs),
+            piece.records,
+            0,
+        )
         assert records is not None
         if not self._model.may_run_alone:  # every rank must take as many passes
             count = int(ranks.table(len(parts)).max())
@@ -129,7 +248,7 @@ class PrivateStep:
             rows = slice(start, start := start + len(part.rows))
             if len(parts) == 1:
                 yield part, batch
-            elif records.collates_by_row or not len(part.rows):
+            elif records.collates_by_row or self.has_graphs or not len(part.rows):
                 with torch._C.DisableTorchFunctionSubclass():
                     own = batch_leaves(itemgetter(rows), batch, len(piece.rows))
                 yield part, own
@@ -138,31 +257,19 @@ class PrivateStep:
                     own = records.collate(records.fetch(part.rows))
                 yield part, own
 
-    def _backward(self, batch: Any, piece: Piece) -> Tensor:
-        """Returns the sum of the rows' losses."""
-        assert piece.loss is not None
-        rows = len(piece.rows)
-        sampler = self._mechanism.sampler
-        sampler.announced = piece  # the function need not use any tensor of the batch
-        try:
-            with torch.enable_grad():
-                loss = piece.loss(batch, rows)
-                loss.backward()
-        finally:
-            sampler.announced = None
-        with torch._C.DisableTorchFunctionSubclass():
-            mean = self._model.loss_reduction == "mean"
-            return loss.detach() * (rows if mean else 1) if rows else torch.zeros_like(loss)
-
     def _loss(self, devices: list[torch.device], batch: Any, rows: int) -> Tensor:
         """The check calls this too, on freshly collated rows."""
         # A batch that is a list of tensors has as many as it has rows.
         places = itertools.chain(devices, itertools.cycle(devices[-1:]))
-        batch = _map_tensors(lambda tensor: tensor.to(next(places)), batch)
+        batch = _map_tensors(lambda tensor: tensor.to(next(places), non_blocking=True), batch)
         with self._own_generators():
-            each = self._losses(batch)
-        checked_losses(each, rows, self._model)
-        return getattr(each, self._model.loss_reduction)()
+            return self._reduced(batch, rows)[0]
+
+    def _reduced(self, batch: Any, rows: int) -> tuple[Tensor, Tensor]:
+        """The loss to differentiate, and each row's."""
+        each = self._losses(batch)
+        _check_losses(each, rows, self._model)
+        return getattr(each, self._model.loss_reduction)(), each
 
     @contextlib.contextmanager
     def _own_generators(self) -> Iterator[None]:
@@ -184,7 +291,7 @@ def _map_tensors(function: Callable[[Tensor], Tensor], batch: Any) -> Any:
     return batch_leaves(lambda leaf: function(leaf) if isinstance(leaf, Tensor) else leaf, batch, 0)
 
 
-def checked_losses(each: Any, rows: int, model: PrivateModel) -> None:
+def _check_losses(each: Any, rows: int, model: PrivateModel) -> None:
     with torch._C.DisableTorchFunctionSubclass():
         if not isinstance(each, Tensor) or each.shape != (rows,):
             found = list(each.shape) if isinstance(each, Tensor) else type(each).__name__

@@ -1,63 +1,24 @@
-"""Writing a caption for an image."""
+"""Writing a caption for an image, with the tests and the gallery of a finished run."""
 
 import functools
 import math
 from dataclasses import dataclass
-from typing import Any, ClassVar
 
 import numpy as np
 from torch import Tensor
 
-from ..data.pairs.batches import Decoded
 from ..data.pairs.generated import CLASSES, Scenes, labelled_scenes
 from ..data.statistics import Statistics
-from ..models.classifier import PADDING
-from ..models.tokenizers import Tokenizer
-from ..models.vision import caption_losses
 from ..report import Page
 from . import caption_tests
+from .captioner import Captioner
 from .task import Scores
-from .vision import VisionTask
 
 GALLERY = 12
 
 
 @dataclass
-class Captioning(VisionTask):
-    score_name: ClassVar[str] = "caption_loss"
-    captioned: ClassVar[bool] = True
-    largest_loss: ClassVar[float] = 11.0
-    reordered_share: ClassVar[float] = 1.0  # of the scored images, whose word order is tested
-
-    tokenizer: Tokenizer
-
-    def _order(self, rows: np.ndarray, most: int, words: np.ndarray | None) -> np.ndarray:
-        """Captions of like length go together, to save padding."""
-        return self.loader.pairs.lengths(rows).argsort(kind="stable")
-
-    def usable(self, batch: Decoded) -> np.ndarray:
-        return batch.readable & np.array([*map(bool, batch.captions)], bool)
-
-    def seen(self, batch: Decoded) -> Tensor:
-        """What the model takes of the images."""
-        return self.images(batch.pixels)
-
-    def example_losses(self, batch: Decoded) -> Tensor:
-        ids = self.tokenizer(batch.captions)
-        ids[~self.usable(batch), 1:] = PADDING
-        return self.token_losses(self.seen(batch), self.tensor(ids))
-
-    def logits(self, images: Tensor, ids: Tensor | None = None, **options: bool) -> Tensor:
-        with self.autocast():
-            return self.model(images, None if ids is None else ids.clamp(min=0), **options)
-
-    def next_logits(self, memory: Tensor, ids: Tensor, past: Any) -> tuple[Tensor, Any]:
-        """With what the next call may take as `past`."""
-        return self.logits(memory, ids, memory=True)[:, -1], None
-
-    def token_losses(self, images: Tensor, ids: Tensor, **options: bool) -> Tensor:
-        return caption_losses(self.logits(images, ids[:, :-1], **options), ids[:, 1:])
-
+class Captioning(Captioner):
     @functools.cached_property
     def findings(self) -> dict[str, Tensor]:
         return super().findings | caption_tests.use_of_image_and_order(self)

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from .. import __version__
+from .._version import __version__
 from ..dp.fsdp import sharding
 from ..ops import _dispatch
 from ..ops.noise import NoiseStream

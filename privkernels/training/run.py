@@ -15,7 +15,8 @@ import torch
 from torch import Tensor
 from tqdm import tqdm
 
-from .. import __version__, report
+from .. import report
+from .._version import __version__
 from ..dp.fsdp import sharding
 from ..ops._dispatch import choose_device
 from ..runtime.ranks import Ranks

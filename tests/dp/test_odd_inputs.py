@@ -109,7 +109,8 @@ def test_layers_that_are_skipped_at_random_keep_the_fast_path(skips, dropout):
             if place in m.kept if m.kept is not None else not (m.training and skips()):
                 x = x + block(x).tanh()
                 kept.append(place)
-        calls.append(kept)
+        if len(x) == len(records):  # and no trial on a few rows
+            calls.append(kept)
         return m.head(x)
 
     def loss(model, x, y):

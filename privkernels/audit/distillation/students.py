@@ -12,7 +12,7 @@ import numpy as np
 from torch import Tensor
 from tqdm import tqdm
 
-from ... import __version__
+from ..._version import __version__
 from ...methods import PlainConfig
 from ...models import cache
 from ...runtime import storage

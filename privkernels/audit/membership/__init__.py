@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from ... import __version__
+from ..._version import __version__
 from ...data.examples import Examples
 from ...dp.accounting.correlation import Plan
 from ...methods import CONFIGS, AdvRegConfig, DPSGDConfig

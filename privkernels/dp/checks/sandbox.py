@@ -128,7 +128,7 @@ class Sandbox:
         self._containers = Contents(found.values())
         self._buffers = [(buffer, buffer.clone()) for buffer in module.buffers()]
         self._devices = list({p.device for p in module.parameters() if p.is_cuda})
-        self.was_random = False
+        self.was_random = self.drew_on_host = False
         self.changed_buffers: dict[str, Tensor] = {}
         self.changed_attributes: set[str] = set()  # that now hold a tensor, in any run so far
 
@@ -145,11 +145,13 @@ class Sandbox:
                 for _, module, _ in self._attributes if evaluating else ():
                     module.training = False
                 yield
-                self.was_random = not (
-                    all(map(torch.equal, start, self._random_state()))
+                kept = [*map(torch.equal, start, self._random_state())]
+                self.drew_on_host = not (
+                    (kept[0] or not self._devices)
                     and python_state == random.getstate()
                     and all(map(np.array_equal, numpy_state, np.random.get_state()))
                 )
+                self.was_random = self.drew_on_host or not all(kept)
         finally:
             random.setstate(python_state)
             np.random.set_state(numpy_state)

@@ -1,5 +1,6 @@
 """The graph from a micro-batch to its clipped sum, for any number of examples up to its size."""
 
+import warnings
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
@@ -9,18 +10,20 @@ import torch
 from torch import Tensor
 
 from ...ops._gpu.capture import Recorder
+from ..checks.backward import unit_gradients
+from ..checks.model import CheckedModel
 from ..checks.tape.batches import identified
-from ..checks.tape.trace import Origin, Trace, whole
+from ..checks.tape.trace import Trace
 from ..errors import PrivacyError
 from ..gradients.units import Gradients
 from ..mechanism.gaussian import Mechanism
+from ..mechanism.origin import Origin, whole
 from ..mechanism.sampling import Draw, Piece
-from ..model.loop import Loop
+from ..mechanism.static_sums import StaticSums
 from ..trees import tensors, with_tensors
-from .sums import StaticSums
 
-# From a batch: the loss to differentiate, and each row's.
-Losses = Callable[[Any], tuple[Tensor, Tensor]]
+# From a batch and its number of rows: the loss to differentiate, and each row's.
+Losses = Callable[[Any, int], tuple[Tensor, Tensor]]
 
 ROUNDING = 0.02  # by which two replays may differ: attention adds half-precision terms in any order
 
@@ -32,27 +35,35 @@ class MicroBatchGraph:
     def __init__(
         self,
         mechanism: Mechanism,
-        loop: Loop,
+        model: CheckedModel,
         sums: StaticSums,
         recorder: Recorder,
         losses: Losses,
         reduction: str,
         batch: Any,
-        size: int,
+        shape: tuple[int, int],
+        *,
+        tries_first: bool,
     ) -> None:
-        """`batch` has at least two examples. The sums stay as they are."""
-        self._mechanism, self._loop, self._sums = mechanism, loop, sums
-        self._views = views = mechanism.sampler.views
+        """`shape` is the most units, and the rows of each. `batch` has at least two units. The sums
+        stay as they are."""
+        self._mechanism, self._model, self._sums = mechanism, model, sums
+        size, rows_each = shape
+        self._rows_each = rows_each
         given, device = tensors(batch), next(iter(sums.totals)).device
-        self._inputs = [t.new_empty(size * views, *t.shape[1:], device=device) for t in given]
+        self._inputs = [t.new_empty(size * rows_each, *t.shape[1:], device=device) for t in given]
         self._batch = with_tensors(batch, self._inputs)
         self._counts = torch.zeros(2, dtype=torch.int64, device=device)  # filled and counted rows
-        self._piece = Piece(Draw(size * views), np.arange(size * views), np.full(size, views))
+        self._piece = Piece(
+            Draw(size * rows_each), np.arange(size * rows_each), np.full(size, rows_each)
+        )
         self._load(given)
         before = sums.flat()
         try:
+            if tries_first and device.type == "cuda":
+                _refuse_waits(lambda: self._work(losses, reduction))
             self._replay = recorder.record(lambda: self._work(losses, reduction))
-            self._check_padding(len(given[0]) // views)
+            self._check_padding(len(given[0]) // rows_each)
         except RuntimeError as error:
             error.add_note(
                 "This happened while the step was captured in a CUDA graph, where neither the "
@@ -80,7 +91,7 @@ class MicroBatchGraph:
     def _work(self, losses: Losses, reduction: str) -> tuple[Tensor, list[tuple[Tensor, str]]]:
         places = torch.arange(len(self._piece.rows), device=self._counts.device)
         sources, counted = places % self._counts[0], places < self._counts[1]
-        weights, doubts = counted[:: self._views].double(), []
+        weights, doubts = counted[:: self._rows_each].double(), []
 
         def add(gradients: Gradients) -> None:
             doubts.extend(gradients.doubts)
@@ -89,13 +100,13 @@ class MicroBatchGraph:
                 self._mechanism.add_to(self._sums.totals, replace(gradients, scale=scale))
 
         padded = with_tensors(self._batch, [t.index_select(0, sources) for t in self._inputs])
-        loss, each = losses(identified(padded, self._piece))
+        loss, each = losses(identified(padded, self._piece), len(places))
         with torch._C.DisableTorchFunctionSubclass():
             trace = Trace([loss], None)
             try:
-                origin = trace.origin(lambda rows: self._piece, self._views)
+                origin = trace.origin(lambda rows: self._piece, self._mechanism.sampler.views)
                 _check_repeatable(trace, origin)
-                self._loop.gradients(trace, origin, reduction, add)
+                unit_gradients(self._model, trace, origin, reduction, add)
             finally:
                 trace.spend()
             return each.detach().float().where(counted, 0).sum(), doubts
@@ -103,9 +114,9 @@ class MicroBatchGraph:
     def _check_padding(self, examples: int) -> None:
         """Libraries take other branches under capture than the eager checks saw. So half of the
         examples are counted twice: beside the other half, and beside copies of themselves."""
-        half, found = examples // 2 * self._views, []
+        half, found = examples // 2 * self._rows_each, []
         gpus = [self._counts.device] if self._counts.is_cuda else []
-        for filled in (examples * self._views, half):
+        for filled in (examples * self._rows_each, half):
             self._counts.copy_(torch.tensor([filled, half], device="cpu"))
             self._sums.clear()
             with torch.random.fork_rng(gpus):
@@ -118,6 +129,18 @@ class MicroBatchGraph:
                 "the model or the loss must not mix examples while it is captured",
                 section="cuda-graphs",
             )
+
+
+def _refuse_waits(work: Callable[[], object]) -> None:
+    """Raises if `work` waits for the GPU. A capture would raise too, but can spoil the process."""
+    work()  # which compiles and checks the kernels
+    before = torch.cuda.get_sync_debug_mode()
+    with warnings.catch_warnings(action="ignore"):  # that the mode is a prototype
+        torch.cuda.set_sync_debug_mode("error")
+    try:
+        work()
+    finally:
+        torch.cuda.set_sync_debug_mode(before)
 
 
 def _check_repeatable(trace: Trace, origin: Origin) -> None:

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from torch.distributed.fsdp import FSDPModule
 from torch.distributed.tensor import DTensor, Shard
 
+from ..checks import backward
 from ..checks.probe.planner import Planner
 from ..checks.sandbox import Sandbox
 from ..checks.tape.trace import Trace
@@ -200,8 +201,8 @@ class ShardedModel(PrivateModel):
                     continue
                 roots = [reachable_tensors(calls[i][1])[place] for i, place in sorted(order[1])]
                 roots = [root for root in roots if root.requires_grad]
-                self.loop.discard(
-                    [call for call, _ in calls], roots, [*map(torch.zeros_like, roots)]
+                backward.discard(
+                    self, [call for call, _ in calls], roots, [*map(torch.zeros_like, roots)]
                 )
                 calls = []
         return order[1]

@@ -34,9 +34,10 @@ def forbid(result: Tensor, cause: str) -> None:
     result.register_hook(refuse)
 
 
-def check_in_model(func: Func, args: Any, kwargs: Any, result: Any, collector: Collector) -> None:
+def check_in_model(func: Func, args: Any, kwargs: Any, result: Any, collector: Collector) -> bool:
+    """Returns whether the call was one to check."""
     if func not in _WATCHED or result.ndim or not result.requires_grad or not collector.rows:
-        return
+        return False
     if func in CLASS_LOSSES:
         check_targets(args[1], kwargs, result, collector, collector.rows)
     elif isinstance(args[-1], Tensor) and not args[-1].requires_grad:
@@ -45,6 +46,7 @@ def check_in_model(func: Func, args: Any, kwargs: Any, result: Any, collector: C
             "the loss is divided by a tensor, which may count the batch's data "
             "(if it is a constant, make it a Python number)",
         )
+    return True
 
 
 def check_targets(

@@ -22,6 +22,11 @@ _IN_PLACE = {"__setitem__", *(f"__i{name}__" for name in _OPERATORS)}
 METADATA = {Tensor.size, Tensor.dim, Tensor.numel, Tensor.__len__, Tensor.is_floating_point} | {
     getattr(Tensor, name).__get__ for name in ("shape", "dtype", "device", "ndim", "requires_grad")
 }
+# These hand Python a truth value, and these the values themselves.
+BRANCHES = {Tensor.__bool__, Tensor.__contains__, Tensor.equal, Tensor.allclose, Tensor.is_nonzero}
+BRANCHES |= {torch.equal, torch.allclose, torch.is_nonzero}
+READS = {Tensor.item, Tensor.tolist, Tensor.numpy, Tensor.__array__, Tensor.__dlpack__}
+READS |= {Tensor.__float__, Tensor.__int__, Tensor.__index__, Tensor.__complex__}
 
 
 @functools.cache

@@ -1,5 +1,6 @@
 """One call of a private model: the whole batch at once, or one row at a time."""
 
+import functools
 import itertools
 from collections.abc import Callable
 from contextlib import AbstractContextManager
@@ -13,10 +14,9 @@ from ..errors import PrivacyError
 from ..trees import leaves, map_leaves, tensors, with_tensors
 from .collector import Collector, Use
 from .layout import Slot
-from .plan import Plan, name_of
+from .plan import Func, Plan, name_of
 from .ragged import unboxed
 from .recorder import Recorder
-from .routing import RoutingRecorder
 from .terms import Dense
 
 Forward = Callable[..., Any]
@@ -32,9 +32,9 @@ class Pass:
     def __init__(self, collector: Collector, call: Any, slots: list[Slot]) -> None:
         self.collector, self.call, self.slots = collector, call, slots
 
-    def operations(self) -> set[tuple[str, str]]:
+    def operations(self) -> frozenset[tuple[str, str]]:
         """Which operation followed which. Unlike their sequence, this ignores a loop's length."""
-        return set()
+        return frozenset()
 
     def uses(self) -> list[Use]:
         return self.collector.uses()
@@ -53,17 +53,22 @@ class Pass:
 class BatchedPass(Pass):
     recorder: Recorder
 
-    def __init__(self, collector: Collector, call: Any, plan: Plan) -> None:
-        super().__init__(collector, call, plan.inputs)
-        self.recorder = (RoutingRecorder if plan.gathers else Recorder)(plan, collector)
-        self.half_precision = plan.half_precision
+    def __init__(self, recorder: Recorder, call: Any) -> None:
+        super().__init__(recorder.collector, call, recorder.plan.inputs)
+        self.recorder, self.half_precision = recorder, recorder.plan.half_precision
 
     def forward(self, forward: Forward, call: Any) -> Any:
-        with self.recorder:
-            return forward(*call[0], **call[1])
+        return self.recorder.run(forward, call, tensors(call))
 
-    def operations(self) -> set[tuple[str, str]]:
-        return {(name_of(a), name_of(b)) for a, b in set(itertools.pairwise(self.recorder.funcs))}
+    def operations(self) -> frozenset[tuple[str, str]]:
+        pairs = _pairs(tuple(self.recorder.funcs))
+        deviation = self.recorder.deviation
+        return pairs | {("unseen", deviation)} if deviation else pairs
+
+
+@functools.lru_cache(maxsize=64)
+def _pairs(funcs: tuple[Func, ...]) -> frozenset[tuple[str, str]]:
+    return frozenset((name_of(a), name_of(b)) for a, b in set(itertools.pairwise(funcs)))
 
 
 def row_calls(call: Any, slots: list[Slot], rows: int) -> list[Any]:

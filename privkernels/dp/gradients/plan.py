@@ -45,11 +45,15 @@ class Plan:
     lost: str | None = None  # why the model must run one example at a time
     half_precision: bool = False  # somewhere inside, whatever the weights' and outputs' types
     is_random: bool = False
+    draws_on_host: bool = False  # random numbers, by which Python may choose what to do
     extensions: int = 0  # further probes, for layers that are skipped at random
     edits_ids: bool = False  # in place, so that its integer inputs may not be valid a second time
     numbers: tuple[int, ...] = ()  # among the inputs, which may choose a branch
     gathers: dict[Gather, list[Slot]] = field(default_factory=dict)  # if it routes tokens
     shortcuts: dict[int, Any] = field(default_factory=dict)  # by the id of a call's first weight
+    # Of a watched call, which later ones may repeat. One row has its own, since it is contiguous in
+    # more ways, and so makes other autograd nodes.
+    scripts: dict[bool, Any] = field(default_factory=dict)
 
     def rows(self, tensors: Sequence[Tensor]) -> int | None:
         """The batch size, if the plan is for these model inputs."""

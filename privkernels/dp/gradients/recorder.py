@@ -20,9 +20,11 @@ from .interceptor import METADATA, WATCHED, Interceptor
 from .plan import Func, Key, Plan, Unplanned, name_of
 from .precision import HALVES, may_average, widened
 from .rules import RULES, example_by_example
+from .shortcut import Shortcut
 
 _METADATA, _PLAIN, _DROPOUT, _WATCHED = range(4)
 _SCALARS = {int, float, bool, str, type(None), type(...), torch.Size, torch.dtype, torch.device}
+PLAIN_KINDS: set[type] = {Tensor, Parameter}  # that need no screening
 _INDICES = _SCALARS | {slice}
 
 
@@ -49,10 +51,17 @@ class Recorder(Interceptor):
         self.half_precision = False  # some gradient will be
         # Sees the tensors of each call that has any but plain tensors and parameters.
         self.screen: Callable[[list[Tensor]], None] = lambda tensors: None
-        self.hold: Callable[[Tensor], Callable[[], Tensor | None]] = weakref.ref
+        # Keeps track of each activation, unless it is known that the loss takes none.
+        self.hold: Callable[[Tensor], Callable[[], Tensor | None]] | None = weakref.ref
+        self.interventions = 0  # calls that were changed or checked, though they took no weight
+        self.deviation = ""  # names the calls, if they were not all seen and are not the usual ones
         self._made: defaultdict[Func, list[Callable[[], Tensor | None]]] = defaultdict(list)
-        # A subclass has its own view of every call.
-        self._routes = _routes if type(self) is Recorder else defaultdict(lambda: _WATCHED)
+        # Routed tokens are followed through every call.
+        self._routes = defaultdict(lambda: _WATCHED) if plan.gathers else _routes
+
+    def run(self, forward: Any, call: Any, inputs: list[Tensor]) -> Any:
+        with self:
+            return forward(*call[0], **call[1])
 
     def __torch_function__(
         self, func: Func, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
@@ -67,9 +76,11 @@ class Recorder(Interceptor):
             sources = self.sources
             for value in (*args, *kwargs.values()) if kwargs else args:
                 kind = type(value)
-                if kind is Tensor or kind is Parameter:
+                if kind in PLAIN_KINDS:
                     if id(value) in sources:
-                        if (result := self._repeat(value, func, args, kwargs or {})) is None:
+                        shortcut = self.plan.shortcuts.get(id(value))
+                        result = shortcut and self.repeat(shortcut, func, args, kwargs or {})
+                        if result is None:
                             break
                         return result
                 elif kind not in _SCALARS and not (
@@ -82,34 +93,37 @@ class Recorder(Interceptor):
                     return self._noted(func, result)
                 self.funcs.append(func)
                 if result.requires_grad:
-                    self._made[func].append(self.hold(result))
+                    if self.hold:
+                        self._made[func].append(self.hold(result))
                     if result.dtype in HALVES:
                         self.half_precision = True
                 return result
         return super().__torch_function__(func, types, args, kwargs)
 
-    def _repeat(self, weight: Tensor, func: Func, args: Any, kwargs: Any) -> Tensor | None:
-        shortcut, collector = self.plan.shortcuts.get(id(weight)), self.collector
-        if shortcut is None:
-            return None
+    def repeat(self, shortcut: Shortcut, func: Func, args: Any, kwargs: Any) -> Tensor | None:
+        collector = self.collector
         data = shortcut.data(func, args, kwargs, collector.rows)
-        if data is None or id(data) in self.sources or not torch.is_grad_enabled():
+        if type(data) not in PLAIN_KINDS or id(data) in self.sources or not torch.is_grad_enabled():
             return None
         if in_checkpoint():
             collector.recomputed += data.numel()
         result = shortcut.run(collector, data, data if shortcut.saves else None)
-        self.funcs.append(func)
-        self._made[func].append(self.hold(result))
-        self.half_precision |= result.dtype in HALVES
+        if self.hold:
+            self.funcs.append(func)
+            self._made[func].append(self.hold(result))
+            self.half_precision |= result.dtype in HALVES
         return result
 
     def other(self, func: Func, args: Any, kwargs: Any, tensors: list[Tensor]) -> Any:
         self.screen(tensors)
         if func is F.dropout and self.own_dropout:
-            return self._noted(func, dropout(*args, **kwargs))
+            result = dropout(*args, **kwargs)
+            self.interventions += result.is_cpu and (result is not args[0] or kwargs["inplace"])
+            return self._noted(func, result)
         wide_args, wide_kwargs = widened(name_of(func), args, kwargs)
         result = func(*wide_args, **wide_kwargs)
-        divisors.check_in_model(func, args, kwargs, result, self.collector)
+        checked = divisors.check_in_model(func, args, kwargs, result, self.collector)
+        self.interventions += checked or wide_args is not args
         return self._noted(func, result)
 
     def consume(self, key: Key, args: Any, kwargs: Any, tensors: list[Tensor]) -> Any:
@@ -140,7 +154,8 @@ class Recorder(Interceptor):
         self.funcs.append(func)
         for tensor in result if isinstance(result, tuple) else (result,):
             if isinstance(tensor, Tensor) and tensor.requires_grad:
-                self._made[func].append(self.hold(tensor))
+                if self.hold:
+                    self._made[func].append(self.hold(tensor))
                 self.half_precision |= tensor.dtype in HALVES
         return result
 

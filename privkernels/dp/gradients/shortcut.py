@@ -68,7 +68,7 @@ class Shortcut:
         if rows != self._rows:
             self._rows, self._shape = rows, self._slots[0].shape_at(rows)
         same = all(map(is_, given, self._given))
-        return data if same and type(data) is Tensor and data.shape == self._shape else None
+        return data if same and isinstance(data, Tensor) and data.shape == self._shape else None
 
     def run(self, collector: Collector, data: Tensor, saved: Tensor | None) -> Tensor:
         """With detached weights, so that autograd skips their ordinary gradient."""

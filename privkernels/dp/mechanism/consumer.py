@@ -1,14 +1,10 @@
 """What a private model hands its gradients to."""
 
-from typing import TYPE_CHECKING
-
 from ..errors import PrivacyError
 from ..gradients.units import Gradients
 from ..randomness.generators import SecretGenerators
+from .origin import Origin
 from .sampling import Sampler
-
-if TYPE_CHECKING:
-    from ..checks.tape.trace import Origin
 
 
 class GradientConsumer:
@@ -19,7 +15,7 @@ class GradientConsumer:
     randomness: SecretGenerators | None = None  # for the model's own random numbers
     takes_two_passes = False  # of a checkpointed model's gradients, as `Gradients.rest`
 
-    def admit(self, origin: "Origin") -> None:
+    def admit(self, origin: Origin) -> None:
         """Before each backward pass."""
 
     def add(self, gradients: Gradients) -> None:

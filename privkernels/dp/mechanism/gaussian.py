@@ -1,8 +1,9 @@
 """The Gaussian mechanism on sampled units. Nothing else adds noise to a gradient or spends ε."""
 
+import itertools
 from collections.abc import Callable, Mapping
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import torch
@@ -19,12 +20,10 @@ from ..gradients.units import Gradients
 from ..randomness.generators import SecretGenerators, refuse_capture
 from .clipping import FlatClipping, example_weights
 from .consumer import GradientConsumer
-from .sampling import Draw, Piece, Sampler
+from .origin import Origin
+from .sampling import Draw, Piece, Sampler, changes
+from .static_sums import StaticSums
 from .sums import Sums
-
-if TYPE_CHECKING:
-    from ..checks.tape.trace import Origin
-    from ..cuda_graphs.sums import StaticSums
 
 
 class _Step:
@@ -93,7 +92,7 @@ class Mechanism(GradientConsumer):
         )
         self.clipping.gradient_noise(self.noise_multiplier)
 
-    def admit(self, origin: "Origin") -> None:
+    def admit(self, origin: Origin) -> None:
         step, piece, sampler = self._step, origin.piece, self.sampler
         refuse_capture()
         self._check_settings()
@@ -128,7 +127,7 @@ class Mechanism(GradientConsumer):
         step.rows[piece] = step.rows.get(piece, 0) + len(origin.rows)
         sampler.check_size(step.draw, sum(step.rows.values()))
 
-    def _admit_unidentified(self, origin: "Origin") -> None:
+    def _admit_unidentified(self, origin: Origin) -> None:
         sampler = self.sampler
         if 0 < sampler.most_rows < len(origin.owners) and not sampler.amplifies:
             raise _several_rows()
@@ -167,7 +166,7 @@ class Mechanism(GradientConsumer):
     def takes_two_passes(self) -> bool:  # type: ignore[override]
         return self.clipping.whole
 
-    def gather_in(self, static: "StaticSums") -> None:
+    def gather_in(self, static: StaticSums) -> None:
         """Keeps this step's sums where a graph finds them."""
         step = self._step
         if step.static is not static:
@@ -176,13 +175,17 @@ class Mechanism(GradientConsumer):
                 static.totals[parameter].copy_(step.sums[parameter])
             step.sums, step.static = dict(static.totals), static
 
-    def cut(self, piece: Piece, most: int) -> list[Piece]:
-        """Pieces of at most `most` units, to be admitted in this one's place."""
+    def cut(self, piece: Piece, most: int, *, alike: bool = False) -> list[Piece]:
+        """Pieces of at most `most` units, to be admitted in this one's place. With `alike`, the
+        units of each have the same number of rows."""
         if piece in self._step.used:
             raise _twice()
         self._step.used[piece] = None
         ends, units = np.r_[0, piece.counts.cumsum()], len(piece.counts)
-        spans = [(first, min(first + most, units)) for first in range(0, units or 1, most)]
+        runs = itertools.pairwise([0, *(changes(piece.counts) if alike else ()), units])
+        spans = [
+            (a, min(a + most, end)) for start, end in runs for a in range(start, end or 1, most)
+        ]
         return [
             replace(piece, rows=piece.rows[ends[a] : ends[b]], counts=piece.counts[a:b])
             for a, b in spans
@@ -277,6 +280,7 @@ class Mechanism(GradientConsumer):
         std = self.clipping.gradient_noise(self.noise_multiplier) * bound
         scale = 1 / sampler.expected if mean else 1.0
         if step.static:
+            sampler.ranks.sum_([*step.static.totals.values()])
             noised = step.static.noised(trainable, std, scale, stream)
         else:
             noised = self.sums.noised(trainable, step.sums, std, scale, stream)

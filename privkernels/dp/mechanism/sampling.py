@@ -77,6 +77,11 @@ class Units:
         return shuffled[ranges(sizes.cumsum() - sizes, counts)], counts
 
 
+def changes(counts: np.ndarray) -> list[int]:
+    """The places of the units that have another number of rows than the one before."""
+    return (np.flatnonzero(np.diff(counts)) + 1).tolist()
+
+
 def _codes(ids: Any) -> np.ndarray:
     """Numbers the ids from 0. Equal ids must meet: a person split in two is protected less."""
     if isinstance(ids, str | bytes | Mapping | Set) or not hasattr(ids, "__len__"):

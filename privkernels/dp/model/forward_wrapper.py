@@ -2,23 +2,30 @@
 
 import copy
 import types
+import warnings
 import weakref
+from abc import ABC, abstractmethod
 from collections.abc import Callable
 from functools import partial, update_wrapper
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch._C._dynamo.eval_frame import get_eval_frame_callback, set_eval_frame
 from torch.compiler import is_dynamo_compiling
+from torch.utils.weak import WeakIdKeyDictionary
 
+from ..checks.dynamo import count_as_compiled, never_compile, uncompiled, with_frame
+from ..checks.grads import GradGuard
+from ..checks.model import CheckedModel
 from ..checks.probe.planner import Planner
+from ..checks.probe.probe import StrayGradient
+from ..checks.tape.settings import Schedules
 from ..checks.writes import without_data, without_data_writes
+from ..errors import PrivacyError
+from ..mechanism.consumer import GradientConsumer
 from . import hugging_face
-from .dynamo import count_as_compiled, never_compile, uncompiled, with_frame
-
-if TYPE_CHECKING:
-    from .private_model import PrivateModel
+from .hooks import OwnHook, UserHooks
 
 _OPACUS_NAMES = (
     "_module", "to_standard_module", "remove_hooks", "cleanup", "disable_hooks", "enable_hooks"
@@ -32,10 +39,128 @@ _WRAPPERS: "weakref.WeakKeyDictionary[nn.Module, weakref.ref[ForwardWrapper]]"
 _WRAPPERS = weakref.WeakKeyDictionary()
 
 
+class WrappedModel(CheckedModel, ABC):
+    """A module whose forward methods are wrapped, as are those of its trained parts."""
+
+    ENTRY = "forward"  # the module's method that is wrapped
+
+    def __init__(self, module: nn.Module, consumer: GradientConsumer, **options: Any) -> None:
+        super().__init__(module, consumer, **options)
+        self.paused = self.released = False
+        self.took_plain_gradients = False  # while it was paused
+        self.evaluating = False  # in a call without gradients that is being watched
+        self.refusal: PrivacyError | None = None  # of a call that may only have been evaluating
+        self.schedules = Schedules(lambda: consumer.sampler.trusted)
+        self.grads = GradGuard(module.parameters())
+        self.user_hooks = UserHooks(lambda: self.paused)
+        self._told_of_compiling = False
+        self._hooks = WeakIdKeyDictionary()
+        self._wrappers: dict[nn.Module, ForwardWrapper] = {}
+        self._wrap(module, "")
+        self.survey()
+
+    @abstractmethod
+    def call(self, wrapper: "ForwardWrapper", call: Any) -> Any:
+        """Runs a call that takes gradients. `call` holds its arguments and keyword arguments."""
+
+    def _wrap(self, module: nn.Module, path: str) -> None:
+        if module not in self._wrappers:
+            self._wrappers[module] = ForwardWrapper(self, module, path, self.ENTRY)
+
+    def release(self) -> None:
+        self.released = self.paused = True  # another wrapper may have taken a stand-in's place
+        for wrapper in self._wrappers.values():
+            wrapper.remove()
+        for handle in self._hooks.values():
+            handle.remove()
+        self.user_hooks.give_back()
+        self.grads.reset()
+        self.forget_activations()
+
+    def forget_activations(self) -> None:
+        """Those that forward() keeps as attributes, which a pickle of the model would hold."""
+        for module, name in self.kept:
+            vars(module)[name] = None
+
+    def survey(self) -> list[Tensor]:
+        """Notes today's trainable parameters and modes, and returns all parameters. It runs twice a
+        step, and takes a third of the time of Module.parameters()."""
+        found: dict[int, Tensor] = {}
+        buffers: dict[int, Tensor] = {}
+        self.modules, pending = [], [self.module]
+        while pending:
+            self.modules.append(module := pending.pop())
+            for own, into in ((module._parameters, found), (module._buffers, buffers)):
+                for tensor in own.values() if own else ():
+                    if tensor is not None:
+                        into[id(tensor)] = tensor
+            if module._modules:
+                pending += [m for m in reversed(module._modules.values()) if m is not None]
+        self.modes, self.state = tuple([m.training for m in self.modules]), found | buffers
+        self._follow([p for p in found.values() if p.requires_grad])
+        self.user_hooks.defer(self.parameters)
+        return list(found.values())
+
+    def _follow(self, parameters: list[Tensor]) -> None:
+        if [*map(id, parameters)] == [*map(id, self.parameters)]:
+            return
+        for name, p in self.module.named_parameters():
+            if p.is_complex() or nn.parameter.is_lazy(p):
+                raise PrivacyError(
+                    f"parameter {name} must be real and initialised", section="unsupported-models"
+                )
+        self._watch([(k, p) for k, p in self.module.named_parameters() if p.requires_grad])
+        for path, part in self.module.named_modules():
+            trained = any(p.requires_grad for p in part.parameters())
+            scripted = isinstance(part, torch.jit.ScriptModule)
+            if trained and not scripted and type(part).forward is not nn.Module.forward:
+                self._wrap(part, path)
+
+    def _watch(self, trainable: list[tuple[str, Tensor]]) -> None:
+        self.parameters = [p for _, p in trainable]
+        for wrapper in self._wrappers.values():
+            wrapper.planner.forget()
+        for name, p in trainable:
+            if p not in self._hooks:
+                self._hooks[p] = p.register_hook(_Guard(self, name))
+
+    def check_before_saving(self) -> None:
+        traced = torch.compiler.is_compiling() or torch.jit.is_tracing()
+        if not (self.running or self.released or traced):
+            self.survey()
+            self.check_state()
+
+    def tell_of_compiling(self) -> None:
+        if not self._told_of_compiling:
+            self._told_of_compiling = True
+            warnings.warn(
+                f"{type(self.module).__name__} trains without torch.compile, which a private step "
+                "does not use. On a GPU, optimizer.graphed saves the same host time.",
+                stacklevel=2,
+            )
+
+
+class _Guard(OwnHook):
+    """Recorded operations use detached weights, so any gradient that arrives here is a leak."""
+
+    def __init__(self, model: WrappedModel, name: str) -> None:
+        self._model, self._name = model, name
+
+    def __call__(self, grad: Tensor | None) -> None:
+        self._model.took_plain_gradients |= self._model.paused
+        if grad is not None and not (self._model.takes_ordinary_gradients or self._model.paused):
+            raise self._model.refusal or StrayGradient(
+                f"a gradient reached parameter {self._name} from outside the model's forward pass, "
+                "so it cannot be clipped: move that use of the parameter into forward(). A penalty "
+                "on the weights alone may be added to the loss of a batch from the private loader, "
+                "or go in the optimizer's weight_decay."
+            )
+
+
 class ForwardWrapper:
     """For the private module, or for a part at `path` that the loop may call by itself."""
 
-    def __init__(self, model: "PrivateModel", module: nn.Module, path: str, method: str) -> None:
+    def __init__(self, model: WrappedModel, module: nn.Module, path: str, method: str) -> None:
         self.model, self.module, self.path, self._method = model, module, path, method
         self._own = vars(module).get(method)
         self._plain = getattr(module, method)
@@ -81,14 +206,14 @@ class ForwardWrapper:
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         model = self.model
-        passive = model.running or model.paused or not torch.is_grad_enabled()
+        if model.running:
+            return self.inner(*args, **kwargs)
+        passive = model.paused or not torch.is_grad_enabled()
         if passive or torch.compiler.is_exporting() or torch.jit.is_tracing():
-            inner = self.inner if model.running else self._plain
-            if not model.running:
-                model.schedules.evaluated = True
+            inner, model.schedules.evaluated = self._plain, True
             if self._is_container and not is_dynamo_compiling() and get_eval_frame_callback():
                 return with_frame(inner)(*args, **kwargs)
-            if not (is_dynamo_compiling() or model.running or model.paused):
+            if not (is_dynamo_compiling() or model.paused):
                 return self._unrecorded(args, kwargs)
             return inner(*args, **kwargs)
         if is_dynamo_compiling():
@@ -125,7 +250,7 @@ def _wrapper_of(module: nn.Module) -> ForwardWrapper | None:
     return _WRAPPERS.get(module, lambda: None)()
 
 
-def private_models(module: nn.Module) -> list["PrivateModel"]:
+def private_models(module: nn.Module) -> list[WrappedModel]:
     """Those that stand in for the module or any part of it."""
     found = filter(None, map(_wrapper_of, module.modules()))
     return list(dict.fromkeys(wrapper.model for wrapper in found))

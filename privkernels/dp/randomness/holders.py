@@ -52,7 +52,7 @@ def held_by_callers(*, deep: bool) -> list[Generator]:
         if type(value) in (list, tuple, dict):
             values += _parts(value)
     kinds = (*_GENERATORS, np.random.Generator)
-    return held_by(*(v for v in values if issubclass(type(v), kinds) or (deep and _is_users(v))))
+    return held_by(*(v for v in values if issubclass(type(v), kinds) or (deep and is_users(v))))
 
 
 def held_by(*owners: object) -> list[Generator]:
@@ -121,15 +121,16 @@ def _mentioned(function: types.FunctionType) -> Iterator[object]:
         codes += [inner for inner in code.co_consts if isinstance(inner, types.CodeType)]
         for value in (function.__globals__.get(name) for name in code.co_names):
             yield value
-            if isinstance(value, types.ModuleType) and _is_users(value):  # as in utils.rng
+            if isinstance(value, types.ModuleType) and is_users(value):  # as in utils.rng
                 yield from map(vars(value).get, code.co_names)
 
 
-def _is_users(value: object) -> bool:
-    """Whether this module, function or object's class was written outside any library."""
+def is_users(value: object) -> bool:
+    """Whether this module, function, class or object's class was written outside any library."""
     if isinstance(value, types.FunctionType):
         return not is_library(value.__code__.co_filename)
     if isinstance(value, types.ModuleType):
         return not is_library(vars(value).get("__file__") or "")
-    name = type(value).__module__
-    return name != "builtins" and name in sys.modules and _is_users(sys.modules[name])
+    name = (value if isinstance(value, type) else type(value)).__module__
+    ours = name.startswith("privkernels.")
+    return not ours and name != "builtins" and name in sys.modules and is_users(sys.modules[name])

@@ -11,12 +11,12 @@ import torch
 from torch import Tensor, nn
 
 from ...dp import ModuleValidator, PrivacyError
-from ...dp.checks.tape.trace import Origin
 from ...dp.engine import _Criterion, _unwrapped
 from ...dp.gradients.divisors import settle
 from ...dp.gradients.units import Gradients
 from ...dp.mechanism.clipping import FlatClipping
 from ...dp.mechanism.consumer import GradientConsumer
+from ...dp.mechanism.origin import Origin
 from ...dp.model.forward_wrapper import private_models, to_standard_module
 from ...dp.model.private_model import PrivateModel
 from ...dp.optimizer import is_sharded

@@ -12,10 +12,10 @@ from torch.optim import Optimizer
 from ...dp import PrivacyEngine, PrivacyError
 from ...dp import optimizer as core
 from ...dp.accounting import Accountant
-from ...dp.checks.tape.trace import Origin
 from ...dp.engine import _check_supported, _clipping, _plain
 from ...dp.gradients.units import Gradients
 from ...dp.mechanism.gaussian import Mechanism
+from ...dp.mechanism.origin import Origin
 from ...dp.mechanism.sampling import Draw, Sampler
 from ...ops import _checks as check
 from ...runtime.ranks import ALONE, Ranks

@@ -1,7 +1,7 @@
 """Keeps the plans of one forward method, and probes it when none fits."""
 
 import contextlib
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 
@@ -11,12 +11,10 @@ from ...gradients.passes import BatchedPass, Forward, Pass
 from ...gradients.plan import Func, Plan
 from ...gradients.ragged import BagFinder, Bags, RowLists, boxed, unboxed
 from ...trees import leaves, reachable_tensors, tensors
+from ..model import CheckedModel
 from ..no_randomness import DisableRandomness
 from ..sandbox import Sandbox, same
 from .probe import ModelProbe
-
-if TYPE_CHECKING:
-    from ...model.private_model import PrivateModel
 
 MOST_EXTENSIONS = 24  # probes for the layers that a plan lacks
 MOST_BRANCHES = 64  # plans for one kind of input that differ in its integers
@@ -25,7 +23,7 @@ MOST_BRANCHES = 64  # plans for one kind of input that differ in its integers
 class Planner:
     """Caches a plan for each input signature. Wrap ragged inputs with `box()` first."""
 
-    def __init__(self, model: "PrivateModel", forward: Forward) -> None:
+    def __init__(self, model: CheckedModel, forward: Forward) -> None:
         self._model, self._forward = model, forward
         self._latest: list[Func] = []
         self._operations: set[tuple[str, str]] = set()
@@ -109,11 +107,12 @@ class Planner:
         `lost` is what cut the pass short, if anything did.
         """
         model, funcs = self._model, forward.recorder.funcs
-        if (funcs == self._latest and not lost) or model.loop.check.replaying or capturing():
+        lost = lost or forward.recorder.deviation
+        if (funcs == self._latest and not lost) or model.replaying or capturing():
             return
         operations = forward.operations() | ({("lost", lost)} if lost else set())
         if (self._latest or lost) and model.may_run_alone and not operations <= self._operations:
-            in_place = any(
+            in_place = bool(forward.recorder.deviation) or any(
                 b.endswith("_") and b[-2] != "_" for _, b in operations - self._operations
             )
             changed = self._changed_buffers(in_place=in_place)

@@ -3,7 +3,7 @@
 import contextlib
 import warnings
 from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -15,16 +15,14 @@ from ...gradients.layout import Layout, Slot, slot_from_growth
 from ...gradients.passes import Forward, assemble, row_calls
 from ...gradients.plan import Plan, Step, Unplanned
 from ...gradients.ragged import unboxed
-from ...gradients.routing import SHIFTED, RoutingTracer, RoutingWatcher, check_routes
 from ...trees import reachable_tensors, tensors
+from ..model import CheckedModel
 from ..no_randomness import DisableRandomness
 from ..sandbox import RowPool, Sandbox, arrays, input_layouts, same
 from ..tape.memory import mark_data
 from .digests import ROWS, RUNS, Digest, Watcher, possible_layouts, settle_steps, with_outer
+from .routing import SHIFTED, RoutingTracer, RoutingWatcher, check_routes
 from .tracing import Tracer
-
-if TYPE_CHECKING:
-    from ...model.private_model import PrivateModel
 
 
 class StrayGradient(PrivacyError):
@@ -46,7 +44,7 @@ def _mixing(how: str) -> PrivacyError:
 
 
 class ModelProbe:
-    def __init__(self, model: "PrivateModel", forward: Forward, call: Any) -> None:
+    def __init__(self, model: CheckedModel, forward: Forward, call: Any) -> None:
         """`call` is boxed."""
         self._model, self._parameters, self._call = model, model.parameters, call
         self._inner, self._output_varies, self._edits_ids = forward, False, False
@@ -85,6 +83,7 @@ class ModelProbe:
                 self.check_alone(plan)
         self._check_weights(checksums)
         plan.edits_ids, plan.is_random = self._edits_ids, self._is_random
+        plan.draws_on_host = self._drew_on_host
         return plan
 
     def check_writes(self, plan: Plan, changed: list[str]) -> None:
@@ -169,6 +168,7 @@ class ModelProbe:
             if len(two) != len(three):
                 raise _mixing("the number of its outputs depends on the batch size")
             self._equal_rows, self._is_random = (two, three), self._sandbox.was_random
+            self._drew_on_host = self._sandbox.drew_on_host
             outputs = [slot_from_growth(a.shape, b.shape) for a, b in zip(two, three, strict=True)]
             plan = Plan(slots, outputs, second.steps, lost=second.lost)
             plan.half_precision = second.half_precision

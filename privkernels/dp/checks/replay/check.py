@@ -3,20 +3,18 @@
 import contextlib
 from collections.abc import Hashable, Iterator
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
 from ....ops.noise import NoiseStream
 from ...errors import PrivacyError
-from ...gradients.recorder import Recorder
-from ..tape.trace import Origin, Trace
+from ...mechanism.origin import Origin
+from ..model import CheckedModel, Replaying
+from ..tape.trace import Trace
 from ..tape.tracked import SILENT
 from .experiment import Experiment
 from .verdict import MOST_TRIES, Verdict
-
-if TYPE_CHECKING:
-    from ...model.loop import Loop
 
 Signature = frozenset[Hashable]
 
@@ -24,11 +22,10 @@ LONGEST_WINDOW = 1024  # backward passes, of which one is checked in secret
 
 
 class Check:
-    def __init__(self, loop: "Loop") -> None:
-        self._loop = loop
+    def __init__(self, model: CheckedModel) -> None:
+        self._model = model
         self._verdicts: dict[Signature, Verdict] = {}
-        self.replaying = self.without_autocast = self._keeps_activations = False
-        secret = loop.model.consumer.randomness
+        secret = model.consumer.randomness
         words = (secret.stream._child("checks") if secret else NoiseStream())._words(4)
         self._random = np.random.default_rng(words)
         self.covered: Verdict | None = None  # the latest pass's, if it needed no check of its own
@@ -50,15 +47,9 @@ class Check:
             self._passes += 1
         return waived
 
-    def prepare(self, recorder: Recorder) -> None:
-        if self.replaying:
-            recorder.own_dropout = False
-            if self._keeps_activations:
-                recorder.hold = lambda tensor: lambda: tensor
-
     def reduction(self, trace: Trace, origin: Origin, signature: Signature) -> str:
         """Before the backward pass, on a few units: whether the loss is their mean or their sum."""
-        verdict = self._verdicts.setdefault(signature, Verdict(self._loop.reduction))
+        verdict = self._verdicts.setdefault(signature, Verdict(self._model.loss_reduction))
         own_loss = origin.piece is not None and origin.piece.again is not None
         due = not (verdict.sized or own_loss or verdict.size_tries >= MOST_TRIES)
         self._jointly(due, trace, origin, signature, Experiment.remove_units)
@@ -80,7 +71,7 @@ class Check:
     ) -> None:
         def act() -> tuple[Signature, Verdict, dict[str, str]]:
             verdict = self._verdicts[signature]
-            experiment = Experiment(self._loop, trace, origin, verdict, self._random)
+            experiment = Experiment(self._model, trace, origin, verdict, self._random)
             try:
                 with self._replaying(trace):
                     test(experiment)
@@ -90,10 +81,10 @@ class Check:
             return signature, verdict, experiment.caveats
 
         units = len(origin.counts) if len(origin.rows) > 1 else 0
-        if found := self._loop.model.jointly(units if due and units > 1 else 0, act):
+        if found := self._model.jointly(units if due and units > 1 else 0, act):
             try:
                 for caveat, reason in found[2].items():
-                    self._loop.model.consumer.unchecked(caveat, reason)
+                    self._model.consumer.unchecked(caveat, reason)
             except PrivacyError:
                 del self._verdicts[signature]
                 raise
@@ -103,10 +94,9 @@ class Check:
 
     @contextlib.contextmanager
     def _replaying(self, trace: Trace) -> Iterator[None]:
-        loop, latest = self._loop, self._loop.latest
-        self._keeps_activations = trace.takes_activations()
-        self.replaying, loop.results = True, {}
+        model, latest = self._model, self._model.latest
+        model.replaying = Replaying(trace.takes_activations())
         try:
             yield
         finally:
-            self.replaying, loop.results, loop.unknown, loop.latest = False, None, None, latest
+            model.replaying, model.unknown, model.latest = None, None, latest

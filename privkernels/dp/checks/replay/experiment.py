@@ -3,7 +3,6 @@
 import contextlib
 import warnings
 from collections.abc import Hashable, Iterator
-from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
@@ -11,22 +10,22 @@ import torch
 from ...errors import PrivacyError
 from ...gradients.divisors import DIVISIONS, settle
 from ...gradients.precision import HALVES
+from ...mechanism.origin import Origin
 from ...mechanism.sampling import Draw, Piece, ranges
 from ...trees import leaves, tensors
+from ..backward import unit_gradients
+from ..model import CheckedModel
 from ..no_randomness import DisableRandomness
 from ..probe.probe import Mixing
 from ..sandbox import Sandbox
 from ..tape.nodes import Node
 from ..tape.scaling import PRODUCTS
-from ..tape.trace import Origin, Trace
+from ..tape.trace import Trace
 from ..tape.tracked import listen
 from . import rounding
 from .program import Program
 from .sketches import Replay, Scale, Sketcher, doubtful, reshaped_among
 from .verdict import FEW, MOST_FAILURES, MOST_TRIES, Verdict
-
-if TYPE_CHECKING:
-    from ...model.loop import Loop
 
 _SIZE = "a row's share of the loss may depend on the batch's size, through a factor from Python"
 _RANDOM = (
@@ -42,24 +41,24 @@ class _Unreplayable(Exception):
 class Experiment:
     def __init__(
         self,
-        loop: "Loop",
+        model: CheckedModel,
         trace: Trace,
         origin: Origin,
         verdict: Verdict,
         random: np.random.Generator,
     ) -> None:
-        self._loop, self._trace, self._origin = loop, trace, origin
+        self._model, self._trace, self._origin = model, trace, origin
         self._verdict, self._random = verdict, random
         self._counts = origin.counts
         self._starts = self._counts.cumsum() - self._counts
         self._grouped = bool((self._counts > 1).any())
-        self._sandbox, self._sketcher = Sandbox(loop.model.module), Sketcher(loop.model.parameters)
+        self._sandbox, self._sketcher = Sandbox(model.module), Sketcher(model.parameters)
         self.caveats: dict[str, str] = {}  # what could not be checked, and why
         self._listeners: dict[Hashable, Node] = {}
 
     def _prepare(self) -> None:
         with self._attempt():
-            self._program = Program(self._loop, self._trace, self._origin)
+            self._program = Program(self._model, self._trace, self._origin)
         if self._program.untraced:
             self.caveats["identity"] = self._program.untraced
         if self._program.bypassed:
@@ -99,7 +98,7 @@ class Experiment:
     def _comparable(self, *sources: np.ndarray, watching: bool = False) -> list[Replay]:
         """Runs of different shapes. A model that would draw other numbers in each is evaluated."""
         runs = [self._run(each, watching=watching) for each in sources]
-        if runs[0].random and self._loop.model.may_run_alone:
+        if runs[0].random and self._model.may_run_alone:
             with contextlib.suppress(_Unreplayable):
                 return [self._run(each, watching=watching, evaluating=True) for each in sources]
         return runs
@@ -242,13 +241,15 @@ class Experiment:
         short, long = sizes.argmin(), sizes.argmax()
         if self._in_turn or not any(n.autocast for n in self._trace.calls):
             return
-        self._loop.check.without_autocast = True
+        replaying = self._model.replaying
+        assert replaying is not None
+        replaying.without_autocast = True
         try:
             padded, alone = (self._run(np.array([short] * 3 + [last])) for last in (long, short))
         except _Unreplayable:  # as with a kernel that takes half precision alone
             return
         finally:
-            self._loop.check.without_autocast = False
+            replaying.without_autocast = False
         alone.sketches = alone.sketches[:3]
         if not doubtful(padded, alone) and self._scale(padded, alone).unexplained(padded, alone):
             raise _dependence(reshaped=True, grouped=False)
@@ -359,16 +360,16 @@ class Experiment:
         watching: bool = False,
         evaluating: bool = False,
     ) -> Replay:
-        loop, program = self._loop, self._program
+        model, program = self._model, self._program
         program.evaluating = evaluating
         positions, counts = self._positions(sources)
         own = self._origin.piece
         piece = Piece(Draw(len(positions)), positions, counts, loss=own.loss if own else None)
-        sketches, trace, loop.unknown = self._sketcher.blank(len(counts)), None, None
+        sketches, trace, model.unknown = self._sketcher.blank(len(counts)), None, None
         try:
             with (
                 self._attempt(evaluating=evaluating),
-                DisableRandomness(lambda: loop.model.probing),
+                DisableRandomness(lambda: model.probing),
             ):
                 with torch.enable_grad(), torch._C._EnableTorchFunction():
                     trace = Trace(*program.run(positions, piece))
@@ -376,13 +377,13 @@ class Experiment:
                     listen(tensor, self._listeners.setdefault(node.key, Node(node.tape, node.name)))
                 program.differentiable.clear()
                 inputs = [t.shape for call in trace.passes for t in tensors(call.call)]
-                origin = trace.origin(lambda rows: piece, loop.model.consumer.sampler.views)
-                loop.model.before_replayed_backward(trace)
+                origin = trace.origin(lambda rows: piece, model.consumer.sampler.views)
+                model.before_replayed_backward(trace)
                 with torch._C.DisableTorchFunctionSubclass():
                     add = lambda gradients: self._sketcher.add(sketches, gradients)  # noqa: E731
                     watched = trace.losses if watching and trace.half_precision else []
                     with rounding.arrivals(watched) as arrivals:
-                        loop.gradients(trace, origin, self._verdict.reduction, add)
+                        unit_gradients(model, trace, origin, self._verdict.reduction, add)
                     extent, halves = trace.extent(len(positions), set()), trace.half_precision
         finally:
             program.differentiable.clear()
@@ -399,7 +400,7 @@ class Experiment:
         return Replay(sources, sketches, rows, extent, shapes, guessed, random, arrivals, halves)
 
     def _scale(self, *runs: Replay) -> Scale:
-        model, reshaped = self._loop.model, reshaped_among(*runs)
+        model, reshaped = self._model, reshaped_among(*runs)
         floor = 1e-2 * min(1.0, model.consumer.max_grad_norm)
         halves = any(run.half_precision for run in runs)
         if halves or any(p.dtype in HALVES for p in model.module.parameters()):

@@ -3,7 +3,7 @@
 import contextlib
 from collections import Counter
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import torch
@@ -11,19 +11,18 @@ from torch import Tensor, nn
 
 from ...gradients.interceptor import results
 from ...gradients.ragged import Boxed, is_row_array, is_row_list, picked
+from ...mechanism.origin import Origin
 from ...mechanism.sampling import Piece
 from ...trees import leaves, map_leaves, tensors
+from ..model import CheckedModel
 from ..sandbox import same
 from ..tape.batches import identified
 from ..tape.memory import holds_data
 from ..tape.nodes import Node, Operand, Tape, constants, recorded
 from ..tape.shared import graph_leaves
-from ..tape.trace import Origin, Trace
+from ..tape.trace import Trace
 from .collation import Collation, leaves_of
 from .resizing import Resizer
-
-if TYPE_CHECKING:
-    from ...model.loop import Loop
 
 _LOOKUPS = {"__getitem__", "__setitem__", "embedding", "index_select"}
 
@@ -35,8 +34,8 @@ class Program:
     batch's is rearranged with them.
     """
 
-    def __init__(self, loop: "Loop", trace: Trace, origin: Origin) -> None:
-        self._loop, self._trace, self._rows = loop, trace, len(origin.owners)
+    def __init__(self, model: CheckedModel, trace: Trace, origin: Origin) -> None:
+        self._model, self._trace, self._rows = model, trace, len(origin.owners)
         piece, tape = origin.piece if origin.whole else None, trace.tape
         self.trainers = piece.again if piece else None
         self._loss = piece.loss if piece else None
@@ -218,7 +217,8 @@ class Program:
                 failure = error
                 continue
             if node.call:
-                return self._loop.results
+                assert self._model.replaying is not None
+                return self._model.replaying.results
             target = kwargs.get("out", args[0] if args else None)
             return [target] if node.writes else results(func, args, result) or [result]
         raise failure
@@ -253,7 +253,7 @@ class Program:
                 stack.enter_context(torch._C._DisableAutocast())
                 for device, dtype in node.autocast:
                     stack.enter_context(torch.autocast(device, dtype))
-            for module, mode in zip(self._loop.model.modules, node.modes, strict=False):
+            for module, mode in zip(self._model.modules, node.modes, strict=False):
                 module.training = mode and not self.evaluating  # the sandbox puts it back
             yield
 

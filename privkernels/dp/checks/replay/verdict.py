@@ -5,7 +5,8 @@ from collections.abc import Hashable
 from dataclasses import dataclass, field
 from typing import Any
 
-from ..tape.trace import Origin, Trace
+from ...mechanism.origin import Origin
+from ..tape.trace import Trace
 
 FEW = 8  # units that are enough for a small replay
 MOST_FAILURES = 3  # checks in a row that were inconclusive, before a trace is given up on

@@ -5,8 +5,8 @@ from numbers import Real
 from torch import Tensor
 
 from ...trees import leaves
-from .nodes import Node, Tape, constants
-from .reads import Kind, Read, is_round
+from .nodes import Kind, Node, Read, Tape, constants
+from .reads import is_round
 from .statements import Statement, statement_at
 from .trace import Trace
 

@@ -1,29 +1,65 @@
 """The record of a user's loop: a graph of calls from the loader's batch to the loss."""
 
+import enum
 import itertools
 import weakref
 from collections import deque
 from collections.abc import Hashable, Iterable
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
 
+from ...gradients.collector import Collector
 from ...gradients.passes import Pass
 from ...gradients.plan import Func
 from ...mechanism.sampling import Piece
 from ...randomness.generators import Lease
 from ...trees import leaves
 
-if TYPE_CHECKING:
-    from ...model.loop import Loop
-    from .reads import Read
-
 HEAVY = 64  # nodes, from which a tape holds enough memory to be worth closing
 OPEN_TAPES = 16
 
 next_order = itertools.count().__next__
 _heavy: "deque[weakref.ref[Tape]]" = deque()
+
+
+class Kind(enum.Enum):
+    """Of what Python has read from a batch."""
+
+    INPUT = enum.auto()  # values of the batch, or of what was computed from it alone
+    LIST = enum.auto()  # one such value for each row, which may be passed on unchanged
+    COUNT = enum.auto()  # the size of such a tensor, where that depends on its values
+    OUTPUT = enum.auto()  # values that follow from the model, and could not be marked
+    BRANCH = enum.auto()  # a truth value of either sort
+
+
+class Read(NamedTuple):
+    kind: Kind
+    order: int  # among the tape's nodes
+    module: str
+    file: str
+    line: int
+    where: str  # the nearest line of the user's own code
+    subject: Hashable = None  # a list's values, or the order of the node that was counted
+
+
+class ModelLoop(Protocol):
+    """The private model's side of the loop, to which the tape hands a loss."""
+
+    @property
+    def reduction(self) -> str: ...
+
+    @property
+    def batch_first(self) -> bool: ...
+
+    @property
+    def latest(self) -> Collector:
+        """That of the model's latest call."""
+
+    def backward(self, losses: list[Tensor], *args: Any, **kwargs: Any) -> None: ...
+
+    def grad(self, node: "Node", args: Any, kwargs: Any) -> Any: ...
 
 
 class Tape:
@@ -59,7 +95,7 @@ class Tape:
     def watched(self) -> bool:
         """Whether what Python does with the batch can still reach a step, and cannot be redone."""
         piece = self.piece
-        return self.checked and piece is not None and not (piece.draw.stepped or piece.loss)
+        return self.checked and piece is not None and not (piece.draw.stepped or piece.repeatable)
 
     def touch(self) -> None:
         """The loop uses the batch, which may have been fetched long before."""
@@ -139,7 +175,7 @@ class Node:
     rows: Tensor | None = None
 
     # Handed down to the nodes that follow:
-    loop: "Loop | None" = None  # a call of that model lies upstream
+    loop: ModelLoop | None = None  # a call of that model lies upstream
     data = False  # it depends on the values in a loader's batch
     anchored = False  # that call took its rows from the loader's own tensors
     filtered = False  # rows were picked by a mask or an index from the data

@@ -4,19 +4,18 @@ Each read is noted on the batch's tape, and escapes.py judges them once the loss
 number also stays marked through arithmetic, so that it is known wherever it comes back.
 """
 
-import enum
 import operator
 import sys
 import weakref
 from collections.abc import Callable, Hashable
 from types import FrameType
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar
 
 import numpy as np
 import torch
 
 from ...randomness.holders import is_library
-from .nodes import Ref, Tape, next_order
+from .nodes import Kind, Read, Ref, Tape, next_order
 from .saving import plain_in_torch_save, plain_in_yaml
 from .settings import loses_mark
 from .statements import Statement, statement_at
@@ -29,24 +28,6 @@ _PLUMBING = (
     "torch.overrides",
     "torch.utils._device",
 )
-
-
-class Kind(enum.Enum):
-    INPUT = enum.auto()  # values of the batch, or of what was computed from it alone
-    LIST = enum.auto()  # one such value for each row, which may be passed on unchanged
-    COUNT = enum.auto()  # the size of such a tensor, where that depends on its values
-    OUTPUT = enum.auto()  # values that follow from the model, and could not be marked
-    BRANCH = enum.auto()  # a truth value of either sort
-
-
-class Read(NamedTuple):
-    kind: Kind
-    order: int  # among the tape's nodes
-    module: str
-    file: str
-    line: int
-    where: str  # the nearest line of the user's own code
-    subject: Hashable = None  # a list's values, or the order of the node that was counted
 
 
 def caller() -> FrameType:

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Hashable
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -11,27 +10,8 @@ from torch import Tensor
 from ...errors import PrivacyError
 from ...gradients.divisors import DIVISIONS
 from ...gradients.passes import Pass
-from ...mechanism.sampling import Piece
+from ...mechanism.origin import Origin
 from .nodes import MIXED, Node, ancestors, recorded
-
-
-@dataclass
-class Origin:
-    """Whose rows a loss is over."""
-
-    piece: Piece | None
-    whole: bool  # the piece's rows can be told apart, and `places` are positions in it
-    places: list[np.ndarray]  # for each call of the model, of its rows
-    owners: np.ndarray  # the unit at each place
-    filtered: bool  # the rows that are missing were left out for their own data
-    carried: bool  # the identity came with the model's inputs
-    rows: np.ndarray  # the places that some call took
-    counts: np.ndarray  # of each unit's places
-
-
-def whole(piece: Piece) -> Origin:
-    rows, owners = np.arange(len(piece.rows)), np.arange(len(piece.counts)).repeat(piece.counts)
-    return Origin(piece, True, [rows], owners, False, True, rows, piece.counts)
 
 
 class Trace:

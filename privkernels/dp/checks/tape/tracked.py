@@ -13,15 +13,15 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ....ops._gpu.capture import capturing
-from ...gradients.interceptor import FIRST_ONLY, mutates, results
+from ...gradients.interceptor import BRANCHES, FIRST_ONLY, READS, mutates, results
 from ...gradients.plan import Func, name_of
 from ...gradients.precision import HALVES, widened
 from ...gradients.ragged import is_row_list
 from ...trees import map_leaves, operands, tensors
 from . import flows, reads, scaling, selection, shared
 from .memory import last_write, mark_data, mark_write
-from .nodes import MIXED, Node, Operand, Ref, Tape
-from .reads import Kind, Marked
+from .nodes import MIXED, Kind, Node, Operand, Ref, Tape
+from .reads import Marked
 from .settings import loses_mark
 
 SILENT: set[Hashable] = set()  # the keys of nodes through which some check saw no gradient
@@ -32,10 +32,6 @@ _UNRECORDED = {Tensor.dim, Tensor.is_floating_point, Tensor.__hash__} | {
     getattr(Tensor, name).__get__
     for name in ("dtype", "device", "ndim", "requires_grad", "grad_fn", "_base", "is_cuda")
 }
-_BRANCHES = {Tensor.__bool__, Tensor.__contains__, Tensor.equal, Tensor.allclose, Tensor.is_nonzero}
-_BRANCHES |= {torch.equal, torch.allclose, torch.is_nonzero}
-_READS = {Tensor.item, Tensor.tolist, Tensor.numpy, Tensor.__array__, Tensor.__dlpack__}
-_READS |= {Tensor.__float__, Tensor.__int__, Tensor.__index__, Tensor.__complex__}
 _GRAD = Tensor.grad.__get__  # type: ignore[union-attr]
 _OVERWRITES = {"copy_", "fill_", "zero_", "normal_", "uniform_", "random_"}
 _SELECTIONS = {"nonzero", "argwhere", "masked_select", "unique", "unique_consecutive"}
@@ -128,11 +124,11 @@ def _dispatch(func: Func, args: Any, kwargs: Any) -> Any:
         if func is Tensor.backward or func is torch.autograd.backward:
             return _backward(func, *args, **kwargs)
         given = operands(*args, *kwargs.values())
-        if func in _BRANCHES:
+        if func in BRANCHES:
             for source in (t._ref.node for t in given if isinstance(t, Tracked)):
                 reads.note(source.tape if source.data else None, Kind.BRANCH)
             return func(*args, **kwargs)
-        if func in _READS or func == _GRAD or (func is Tensor.detach and _is_foreign_loss(args[0])):
+        if func in READS or func == _GRAD or (func is Tensor.detach and _is_foreign_loss(args[0])):
             return _read(func, args, kwargs)
         if func is Tensor.register_hook:
             return _register_hook(*args, **kwargs)
@@ -249,7 +245,7 @@ def _record(func: Func, args: Any, kwargs: Any, given: list[Tensor]) -> Any:
     elif weights := shared.taken(node, sources):
         result = shared.meet(func, args, kwargs, given, weights)
     else:
-        batch = loop.latest.rows if loop.model.batch_first else None
+        batch = loop.latest.rows if loop.batch_first else None
         wide_args, wide_kwargs = widened(name, args, kwargs, batch)
         result = func(*wide_args, **wide_kwargs)
     if node.data and func in (F.batch_norm, F.instance_norm) and _updates_statistics(kwargs):

@@ -1,0 +1,110 @@
+"""Decides whether a call of the model is watched under the mode, or repeats one that was."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ..gradients.collector import Collector
+from ..gradients.plan import Func, Plan
+from ..gradients.recorder import Recorder
+from ..gradients.routing import RoutingRecorder
+from ..gradients.sparse import Fingerprint, Marks, Rehearsal, SparseRecorder, unmark
+from ..trees import leaves, reachable_tensors, tensors
+from .model import CheckedModel
+from .python_state import PythonState
+from .tape.tracked import Tracked
+
+MOST_CHANGES = 4  # calls in a row that differ from the one before, until no more are compared
+_CONSTANTS = (bool, int, float, str, type(None), torch.dtype, torch.device)
+
+
+@dataclass
+class Script:
+    """What a watched call of one plan did, with this state and these arguments."""
+
+    state: PythonState
+    arguments: list[Any]
+    funcs: list[Func]
+    fingerprint: Fingerprint
+    half_precision: bool
+    needs_mode: bool
+
+
+class Scripts:
+    """A call is repeated only while nothing that it could choose by has changed. If it does other
+    things even so, its gradients are still right, and it is checked as a new one before the step.
+    """
+
+    def __init__(self, model: CheckedModel) -> None:
+        self._model = model
+        self._state: PythonState | None = None
+        self._changes = 0
+        self.steady = False  # the latest call did as the one before, and drew nothing on the host
+
+    def recorder(self, plan: Plan, collector: Collector, call: Any) -> Recorder:
+        model, script = self._model, plan.scripts.get(collector.rows == 1)
+        if plan.gathers:
+            return RoutingRecorder(plan, collector)
+        arguments = _arguments(call)
+        if model.replaying or not model.may_run_alone or self._changes >= MOST_CHANGES:
+            return Recorder(plan, collector)
+        if plan.draws_on_host or arguments is None:
+            return Recorder(plan, collector)
+        if self._state is None or not self._state.holds():
+            self._state = PythonState(model.module)
+            self._marks = Marks([*model.state.values()], model.modules)
+        if script is None or script.state is not self._state or script.arguments != arguments:
+            return Rehearsal(plan, collector, self._marks)
+        if script.needs_mode or not all(type(t) in (Tensor, Tracked) for t in tensors(call)):
+            return Recorder(plan, collector)
+        return SparseRecorder(plan, collector, self._marks)
+
+    def ran(self, recorder: Recorder, call: Any, result: Any) -> None:
+        """After the call, for which `recorder` came from here."""
+        scripts, single = recorder.plan.scripts, recorder.collector.rows == 1
+        script, state = scripts.get(single), self._state
+        if self._model.replaying:
+            return
+        if isinstance(recorder, SparseRecorder):
+            self._compare(recorder, script, reachable_tensors(result))
+        elif isinstance(recorder, Rehearsal) and state:
+            self._changes, self.steady = self._changes + (script is not None), False
+            needs_mode = recorder.needs_mode or not self._may_go_unwatched()
+            scripts[single] = Script(
+                state,
+                _arguments(call) or [],
+                recorder.funcs.copy(),  # a checkpoint's second run adds to them
+                recorder.fingerprint,
+                recorder.half_precision,
+                needs_mode or not state.holds(),
+            )
+        else:
+            current = self._changes < MOST_CHANGES and script is not None and script.state is state
+            self.steady = current and recorder.funcs == script.funcs
+            self._changes = 0 if self.steady else self._changes
+
+    def _compare(self, recorder: SparseRecorder, script: Script, outputs: list[Tensor]) -> None:
+        unmark(outputs)
+        # Such an output took a tensor of some batch that is not among the arguments.
+        foreign = any(isinstance(t, Tracked) and t.grad_fn is not None for t in outputs)
+        self.steady = recorder.fingerprint == script.fingerprint and not foreign
+        recorder.half_precision |= script.half_precision
+        if self.steady:
+            recorder.funcs, self._changes = script.funcs.copy(), 0
+        else:
+            recorder.deviation, script.needs_mode = str(hash(recorder.fingerprint)), True
+
+    def _may_go_unwatched(self) -> bool:
+        """A hook may keep an activation for the loss, and only a plain parameter takes a mark."""
+        model, everywhere = self._model, nn.modules.module
+        tables = [everywhere._global_forward_hooks, everywhere._global_forward_pre_hooks]
+        tables += [t for m in model.modules for t in (m._forward_hooks, m._forward_pre_hooks)]
+        return not any(tables) and all(type(p) is nn.Parameter for p in model.parameters)
+
+
+def _arguments(call: Any) -> list[Any] | None:
+    """Those beside its tensors, or None if one could change unseen."""
+    others = [leaf for leaf in leaves(call) if not isinstance(leaf, Tensor)]
+    return others if all(type(value) in _CONSTANTS for value in others) else None
