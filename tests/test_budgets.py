@@ -52,7 +52,7 @@ def test_a_correlated_run_resumes_to_the_same_weights(cli):
 
 
 def test_lost_steps_keep_the_bins_and_without_those_it_is_refused(cli, refusal):
-    sampler, draws = pk.dp.correlated.BinSampler, []
+    sampler, draws = pk.dp.mechanism.correlated.BinSampler, []
     sample = sampler.sample
     with mock.patch.object(sampler, "sample", lambda *a: draws.append(sample(*a)) or draws[-1]):
         stopped(cli, f"{CORRELATED} --out r", 9)

@@ -156,7 +156,7 @@ class PrivateStep:
                 self._mechanism.unchecked("exported", reason)
             for part, rows in self._parts(batch, piece):
                 part.loss = partial(self._loss, devices)
-                self.add_rows(part, rows, devices, tape.lease)
+                self.add_rows(part, rows, tape.lease)
         return from_data(self.mean_loss(), tape)
 
     @contextlib.contextmanager
@@ -180,10 +180,8 @@ class PrivateStep:
             raise
         self._optimizer.step()
 
-    def add_rows(
-        self, piece: Piece, batch: Any, devices: list[torch.device], lease: Lease | None = None
-    ) -> None:
-        """Adds a micro-batch, whose tensors go to these devices, by the function of the losses."""
+    def add_rows(self, piece: Piece, batch: Any, lease: Lease | None = None) -> None:
+        """Adds a micro-batch by the function of the losses. Its piece can compute that again."""
         rows = len(piece.rows)
         if not rows and self._model.may_run_alone:
             return self._mechanism.admit(whole(piece))
@@ -197,7 +195,9 @@ class PrivateStep:
             self._total += graph(plain, piece)
             self._rows += rows
             return
-        self.add_loss(piece, self._loss(devices, identified(batch, piece, lease), rows))
+        batch = identified(batch, piece, lease)
+        loss = piece.loss(batch, rows) if piece.loss else self._reduced(batch, rows)[0]
+        self.add_loss(piece, loss)
         if self._graphs:
             self._graphs.ran_eagerly()
 

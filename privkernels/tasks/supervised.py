@@ -6,7 +6,7 @@ import functools
 from abc import abstractmethod
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 import numpy as np
 import torch
@@ -32,6 +32,8 @@ from .task import Batch, Scores, Task
 
 @dataclass
 class Supervised(Task):
+    has_fixed_shapes: ClassVar[bool] = True
+
     classifier: Classifier
     x: Any  # a tensor, or Lazy
     y: Tensor
@@ -145,15 +147,24 @@ class Supervised(Task):
         return sent(self.y[rows], self.classifier.device)
 
     def logits(self, rows: np.ndarray, words: np.ndarray | None = None) -> Tensor:
-        x = self.inputs(rows, words)
+        return self._call(self.inputs(rows, words))
+
+    def _call(self, x: Tensor) -> Tensor:
         with self.autocast():
             return self.classifier.call(self.classifier.module, x).float()
 
     @abstractmethod
-    def criterion(self, logits: Tensor, labels: Tensor) -> Tensor: ...
+    def criterion(self, logits: Tensor, labels: Tensor) -> Tensor:
+        """Each row's loss."""
+
+    def fetch(self, batch: Batch) -> tuple[Tensor, Tensor]:
+        return self.inputs(batch.rows, batch.words), self.labels(batch.rows)
+
+    def row_losses(self, fetched: tuple[Tensor, Tensor]) -> Tensor:
+        return self.criterion(self._call(fetched[0]), fetched[1])
 
     def losses(self, batches: Iterable[Batch]) -> Iterator[Tensor]:
-        return (self.criterion(self.logits(b.rows, b.words), self.labels(b.rows)) for b in batches)
+        return (self.row_losses(self.fetch(batch)).mean() for batch in batches)
 
     @torch.no_grad()
     def outputs(self, most: int | None = None) -> Tensor:
@@ -183,10 +194,8 @@ class Supervised(Task):
 
 class Classify(Supervised):
     def criterion(self, logits: Tensor, labels: Tensor, smoothing: float = 0.0) -> Tensor:
-        if self.class_weights is None:
-            return F.cross_entropy(logits, labels, label_smoothing=smoothing)
         losses = F.cross_entropy(logits, labels, label_smoothing=smoothing, reduction="none")
-        return (losses * self.class_weights[labels]).mean()
+        return losses if self.class_weights is None else losses * self.class_weights[labels]
 
     def score(self, logits: Tensor) -> float:
         """The accuracy of these logits, one row for each example."""
@@ -232,7 +241,7 @@ class Multilabel(Supervised):
         losses = F.binary_cross_entropy_with_logits(
             logits, labels, pos_weight=self.class_weights, reduction="none"
         )
-        return losses.sum(1).mean()
+        return losses.sum(1)
 
     @classmethod
     def answers(cls, outputs: Tensor, manifest: Manifest) -> Tensor:
@@ -277,7 +286,9 @@ class Regress(Supervised):
 
     def criterion(self, logits: Tensor, labels: Tensor) -> Tensor:
         # A mistyped target must not swamp the others.
-        return F.mse_loss(logits[:, 0], labels.clamp(-20, 20).to(logits.dtype)) / 2
+        return (
+            F.mse_loss(logits[:, 0], labels.clamp(-20, 20).to(logits.dtype), reduction="none") / 2
+        )
 
     @classmethod
     def answers(cls, outputs: Tensor, manifest: Manifest) -> Tensor:

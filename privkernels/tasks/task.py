@@ -52,6 +52,7 @@ class Public:
 @dataclass(kw_only=True)
 class Task(ABC):
     sorts_by_words: ClassVar[bool] = False  # since they decide how long an example is
+    has_fixed_shapes: ClassVar[bool] = False  # a few, and then it has `fetch` and `row_losses`
 
     bfloat16: bool = False
     micro_batch_size: int = 512
@@ -88,6 +89,14 @@ class Task(ABC):
     @abstractmethod
     def losses(self, batches: Iterable[Batch]) -> Iterator[Tensor]:
         """Each one's mean."""
+
+    def fetch(self, batch: Batch) -> Any:
+        """Its tensors, on the model's device."""
+        raise NotImplementedError
+
+    def row_losses(self, fetched: Any) -> Tensor:
+        """This runs on the device alone, so that a CUDA graph can hold it."""
+        raise NotImplementedError
 
     @abstractmethod
     def outputs(self, most: int | None = None) -> Tensor:

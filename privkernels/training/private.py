@@ -13,14 +13,14 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from .. import models
-from ..dp import ModuleValidator, spending
+from ..dp import ModuleValidator, PrivateStep, spending
 from ..dp.accounting import Accountant, planning
 from ..dp.accounting.composition import calibrate
 from ..dp.accounting.correlation import Plan
 from ..dp.accounting.run_ledger import column_named
 from ..dp.mechanism.clipping import AutomaticClipping, FlatClipping
 from ..dp.mechanism.correlated import mechanism_for
-from ..dp.mechanism.sampling import PoissonSampler, Units, ranges
+from ..dp.mechanism.sampling import PoissonSampler, Units, changes, ranges
 from ..dp.mechanism.statistics import NoisedStatistics
 from ..dp.model.forward_wrapper import private_models, to_standard_module
 from ..dp.optimizer import DPOptimizer, is_sharded
@@ -147,6 +147,7 @@ class Private(Rule[P, T]):
             optimizer, module, self._mechanism, loss_reduction="mean", other_people=True
         )
         self._sharded = is_sharded(module)
+        self._step: PrivateStep | None = None
         users_own = config.model == FROM_PYTHON or models.is_imported(config.model or "")
         # FSDP2 itself swaps a model's parameters during a step.
         self._guard = WriteGuard(task) if users_own and not self._sharded else None
@@ -235,11 +236,25 @@ class Private(Rule[P, T]):
             parts = self.pieces(index, rows, most, self._sampler.views)
         else:
             parts = self.task.unit_pieces(rows, counts, most, self.ranks)
+        if self._step and self._step.has_graphs:  # which take units of one size
+            parts = [run for part in parts for run in np.split(part, changes(counts[part]))]
         # A sharded model communicates in every pass, so there no rank may skip an empty piece.
         return [part for part in parts if len(part) or self._sharded]
 
+    def _new_step(self, objective: Objective[P, T]) -> PrivateStep:
+        most = max(1, self.task.micro_batch_size // self._sampler.views)
+        step = PrivateStep(self._private, self.task.row_losses, most)
+        if type(objective).loss is not Objective.loss:
+            step.try_graphs(obstacle="this method's loss is not computed from fixed tensors")
+        elif not self.task.has_fixed_shapes:
+            step.try_graphs(obstacle="its micro-batches keep changing their shapes")
+        else:
+            step.try_graphs()
+        return step
+
     def step(self, index: int, objective: Objective[P, T]) -> Tensor:
         sampler = self._sampler
+        step = self._step = self._step or self._new_step(objective)
         if self.plan.correlation and sampler.due != index:  # steps were lost
             self._mechanism.seek(index)
         rows, counts = sampler.sample(self.stream._child(f"sampling {index}"))
@@ -249,23 +264,26 @@ class Private(Rule[P, T]):
         pieces = sampler.pieces(own or [(rows[:0], counts[:0])])
         sampler.hand_out(pieces[0])
         self._mechanism.use(self.stream._child(f"noise {index}"))
-        self._private.zero_grad()
-        total, seen = torch.zeros((), device=self.config.device), 0
 
         def again(batch: Batch, positions: np.ndarray) -> Tensor:
             return next(objective.losses([batch.taking(positions)]))
 
         guard = self._guard.step if self._guard and own else contextlib.nullcontext
-        with self.batches(index, rows, places, sampler.views) as batches, guard(batches):
-            for piece, batch, loss in zip(pieces, batches, objective.losses(batches), strict=False):
-                piece.again, sampler.announced = partial(again, batch), piece
-                loss.backward()
-                total, seen = total + loss.detach() * len(piece.rows), seen + len(piece.rows)
-        self._name = self._name_from_key()
-        self.charge(index + 1)
-        self._private.step()
+        with step.taking():
+            with self.batches(index, rows, places, sampler.views) as batches, guard(batches):
+                work = [*zip(pieces, batches, strict=False)]
+                for piece, batch in work:
+                    piece.again = partial(again, batch)
+                if step.has_graphs:
+                    for piece, batch in work:
+                        step.add_rows(piece, self.task.fetch(batch))
+                else:  # which lets a task decode the next micro-batch meanwhile
+                    for piece, loss in zip(pieces, objective.losses(batches), strict=False):
+                        step.add_loss(piece, loss)
+            self._name = self._name_from_key()
+            self.charge(index + 1)
         self._average(index)
-        return total / seen
+        return step.mean_loss()
 
     @torch.no_grad()
     def _average(self, index: int) -> None:

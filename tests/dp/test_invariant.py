@@ -286,7 +286,11 @@ def test_canaries_stay_under_a_sampled_runs_epsilon(rows_per_unit):
 @pytest.mark.parametrize("fault", ["half the noise", "no clipping", "rows for people"])
 def test_canaries_catch_a_broken_mechanism(fault, monkeypatch):
     if fault == "half the noise":
-        monkeypatch.setattr(pk.dp.clipping.FlatClipping, "gradient_noise", lambda _, s: s / 2)
+        monkeypatch.setattr(
+            pk.dp.mechanism.clipping.FlatClipping, "gradient_noise", lambda _, s: s / 2
+        )
     if fault == "no clipping":
-        monkeypatch.setattr(pk.dp.clipping.FlatClipping, "factors", lambda _, n, c: n * 0 + 1)
+        monkeypatch.setattr(
+            pk.dp.mechanism.clipping.FlatClipping, "factors", lambda _, n, c: n * 0 + 1
+        )
     assert audit(50_000, 0.5, 4, 3 if fault == "rows for people" else 1) > 3

@@ -83,7 +83,7 @@ def test_a_list_with_a_tensor_for_each_row(name):
 
     case = Case(loss, lambda: Net(POOLS[name], n=mlp()), bags, listed)
     assert not case.assert_exact().accountant.caveats
-    assert len(case.run(batch_size=2, epochs=2).accountant) == 12
+    assert len(case.run(batch_size=2, epochs=2, noise_generator=pk.NoiseStream(0)).accountant) == 12
 
 
 @SLOW

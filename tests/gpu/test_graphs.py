@@ -5,21 +5,25 @@ import gc
 import os
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
 from oracle import Net, flat, loop_sum, private, relative_error, step, wavy
+from safetensors.torch import load_file
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader, TensorDataset
 
 import privkernels as pk
 from privkernels.dp.accounting.correlation import Correlation, Plan
+from privkernels.dp.cuda_graphs.micro_batch import MicroBatchGraph
 from privkernels.dp.gradients import two_pass
 from privkernels.ops._gpu.capture import Recorder
 from privkernels.ops.clipping import sq_norms
 from privkernels.ops.noise import reference
 from privkernels.ops.noise.graphed import GraphedNoise
+from privkernels.tasks.supervised import Supervised
 
 pytest.importorskip("triton")
 import emulated_graphs
@@ -355,8 +359,6 @@ def test_what_graphs_do_not_support_is_refused():
     }  # fmt: skip
     with pytest.raises(pk.PrivacyError, match="adaptive clipping"):
         Run(classifier(), **adaptive)
-    with pytest.raises(pk.PrivacyError, match="rows_per_unit"):
-        Run(classifier(), units=[0, 1, 2] * 8, rows_per_unit=2, batch_size=1)
     run = Run(classifier())
     with pytest.raises(ValueError, match="one loss for each"):
         run.optimizer.graphed(lambda batch: run.losses(batch).mean(), 4)(next(run.batches))
@@ -398,3 +400,52 @@ def test_the_manuals_graphed_loop():
     page = (Path(__file__).parents[2] / "docs/gpu.md").read_text()
     exec(page.split("```python")[1].split("```")[0], scope)
     assert scope["step"].replays > 0
+
+
+def test_people_with_different_numbers_of_rows():
+    def steps(graphed):
+        torch.manual_seed(0)
+        people = [person for person in range(12) for _ in range(1 + person % 3)]
+        run = Run(classifier(), units=people, rows_per_unit=3, batch_size=10, lr=0.1, noise=0.5)
+        for _ in range(12):
+            run.graphed() if graphed else run.eager()
+        return flat(run.model.parameters()), run.step.replays
+
+    (got, replays), (expected, _) = steps(True), steps(False)
+    assert replays > 12
+    torch.testing.assert_close(got, expected, **CLOSE)
+
+
+def trained(folder, monkeypatch, **options):
+    """The weights after a run of the trainer, and how many micro-batches graphs ran."""
+    replays, replay = [], MicroBatchGraph.__call__
+    monkeypatch.setattr(MicroBatchGraph, "__call__", lambda *a: replays.append(1) or replay(*a))
+    public = np.random.default_rng(0)
+    np.savez("a.npz", x=public.integers(0, 255, (80, 6, 6), np.uint8), y=np.arange(80) % 3)
+    shared = {"data": "a.npz", "model": "mlp-2", "epochs": 2, "batch_size": 12, "out": folder}
+    private = {"noise_multiplier": 1.0, "accountant": "rdp", "noise_seed": 0}
+    pk.train(pk.DPSGDConfig(**shared | private | options, device=str(DEVICE)))
+    return flat(load_file(f"{folder}/model.safetensors").values()), len(replays)
+
+
+@pytest.mark.parametrize("options", [{}, {"augment": True, "augmentation_multiplicity": 2}])
+def test_the_trainer_replays_graphs_without_being_asked(options, scratch, monkeypatch):
+    got, replays = trained("graphed", monkeypatch, **options)
+    monkeypatch.setattr(Recorder, "takes", staticmethod(lambda device: False))
+    expected, none = trained("eager", monkeypatch, **options)
+    assert replays > 4
+    assert not none
+    torch.testing.assert_close(got, expected, rtol=1e-3, atol=1e-4)
+
+
+def test_the_trainer_runs_eagerly_where_it_must_and_says_why_once(scratch, monkeypatch):
+    losses = Supervised.row_losses
+    monkeypatch.setattr(
+        Supervised, "row_losses", lambda *a: losses(*a) * torch.ones((), device=DEVICE).item()
+    )
+    with pytest.warns(match="runs eagerly") as said:
+        got, replays = trained("eager", monkeypatch)
+    assert not replays
+    assert sum("runs eagerly" in str(each.message) for each in said) == 1
+    monkeypatch.setattr(Supervised, "row_losses", losses)
+    torch.testing.assert_close(got, trained("graphed", monkeypatch)[0], rtol=1e-3, atol=1e-4)

@@ -34,11 +34,8 @@ MICRO_BATCH = 2**16
 class _Canaries(Classify):
     """`y` is the weight that each row pushes, and `x` how hard."""
 
-    def logits(self, rows: np.ndarray, words: np.ndarray | None = None) -> Tensor:
-        return self.module(self.labels(rows)) * self.inputs(rows)
-
-    def criterion(self, logits: Tensor, labels: Tensor, smoothing: float = 0.0) -> Tensor:
-        return logits.mean()
+    def row_losses(self, fetched: tuple[Tensor, Tensor]) -> Tensor:
+        return (self.module(fetched[1]) * fetched[0])[:, 0]
 
 
 def _task(config: DPSGDConfig, included: np.ndarray, rows_per_unit: int) -> _Canaries:

@@ -29,9 +29,9 @@ class _Kind:
     graphs: dict[int, MicroBatchGraph] = field(default_factory=dict)  # by their number of units
 
 
-def padded_size(units: int) -> int:
+def padded_size(units: int, rows_each: int) -> int:
     """At most an eighth more, so that the sizes of Poisson batches share a few graphs."""
-    step = max(8, 2 ** (units.bit_length() - 4))
+    step = max(1, 8 // rows_each, 2 ** (units.bit_length() - 4))
     return -(-units // step) * step
 
 
@@ -97,8 +97,8 @@ class Graphs:
                 f"the batches have come in over {MOST_KINDS} shapes, each of which needs a graph: "
                 "pad them to one length, or to a multiple of some"
             )
-        units = len(piece.counts)
-        size = min(padded_size(units), max(self._most, units))
+        units, rows_each = len(piece.counts), int(piece.counts[0])
+        size = min(padded_size(units, rows_each), max(self._most, units))
         if size not in kind.graphs and units == 1:  # a new graph is tried on two halves of them
             return None
         if not (kind.verdict and self._model.loop.check.waives(kind.verdict, units)):
@@ -112,7 +112,7 @@ class Graphs:
                 self._losses,
                 kind.verdict.reduction,
                 batch,
-                (size, int(piece.counts[0])),
+                (size, rows_each),
                 tries_first=not (self._vouched or kind.graphs),
             )
         self.replays, self._eager_in_a_row = self.replays + 1, 0

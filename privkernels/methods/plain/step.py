@@ -17,7 +17,7 @@ LANGUAGE_BATCH = 8  # records, each of which has many tokens to learn from
 class Smoothed(Objective[PlainConfig, Classify]):
     def loss(self, rows: np.ndarray, words: np.ndarray | None) -> Tensor:
         task, smoothing = self.task, self.config.label_smoothing
-        return task.criterion(task.logits(rows, words), task.labels(rows), smoothing)
+        return task.criterion(task.logits(rows, words), task.labels(rows), smoothing).mean()
 
 
 def _objective(config: PlainConfig, task: Task, optimizer: Optimizer) -> Objective:
