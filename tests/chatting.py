@@ -12,14 +12,14 @@ peft = pytest.importorskip("peft")
 END = 256
 
 
-def save_model(folder="tiny", template=None, width=16):
+def save_model(folder="tiny", template=None, width=16, positions=96):
     from transformers.convert_slow_tokenizer import bytes_to_unicode
 
     vocabulary = {letter: byte for byte, letter in bytes_to_unicode().items()}
     tokenizer = transformers.GPT2Tokenizer(vocabulary | {"<|endoftext|>": END}, [])
     tokenizer.chat_template = template
     tokenizer.save_pretrained(folder)
-    shape = {"n_embd": width, "n_layer": 1, "n_head": 2, "n_positions": 96}
+    shape = {"n_embd": width, "n_layer": 1, "n_head": 2, "n_positions": positions}
     config = transformers.GPT2Config(
         vocab_size=257, bos_token_id=END, eos_token_id=END, initializer_range=0.2, **shape
     )

@@ -25,11 +25,13 @@ from helpers import assert_near
 
 import privkernels as pk
 from privkernels.data.chats import parse
+from privkernels.data.manifest import Manifest
 from privkernels.data.statistics import EXACT
 from privkernels.dp.mechanism.statistics import NoisedStatistics
 from privkernels.methods import registry
 from privkernels.models import language
 from privkernels.ops.noise import NoiseStream
+from privkernels.runtime import storage
 from privkernels.runtime.ranks import ALONE, Ranks
 from privkernels.training.setup import Given
 from privkernels.training.trainer import Trainer
@@ -97,6 +99,90 @@ def test_each_record_is_read_by_its_own_fields():
     assert continued[1][continued[1] >= 0].tolist() == [*b" d", END]
 
 
+def learnt(example):
+    return bytes(token for token in example[1].tolist() if 0 <= token < END).decode()
+
+
+def test_sharegpts_and_alpacas_layouts_in_json_files():
+    turns = [("human", "a"), ("gpt", "b"), ("human", "c\n\nd"), ("gpt", "e")]
+    records = [
+        {"conversations": [{"from": who, "value": text} for who, text in turns]},
+        {"history": [["a", "b"]], "instruction": "c", "input": "d", "output": "e", "text": "-"},
+    ]
+    Path("list.json").write_text(json.dumps(records, indent=1), "utf-8-sig")
+    write("lines.json", records)
+    pd.DataFrame(records).to_csv("a.csv", index=False)
+    for data in ("list.json", "lines.json", "a.csv"):
+        for example in (examples := read(data)[0]).x:
+            assert_spelled(example, ("a", "b", "c\n\nd", "e"))
+        assert len(examples) == 2
+    Path("cut.json").write_text(json.dumps(records)[:-9])
+    with pytest.raises(ValueError, match=r"cannot read cut\.json as JSON"):
+        read("cut.json")
+
+
+def test_tools_reasoning_a_system_and_weights_are_kept():
+    call = {"type": "function", "function": {"name": "f", "arguments": '{"x": 1}'}}
+    messages = [
+        {"role": "assistant", "content": "rude", "weight": 0},
+        {"role": "assistant", "content": None, "tool_calls": [call]},
+        {"role": "tool", "content": "7"},
+        {"role": "assistant", "content": "z", "reasoning_content": "y"},
+    ]
+    record = {"system": "S", "tools": [{"name": "f"}], "messages": messages}
+    pd.DataFrame([record]).to_parquet("a.parquet")
+    save_model(positions=256)
+    written = ' <call>{"name": "f", "arguments": {"x": 1}}</call>'
+    for (example,) in (read([record])[0].x, read("a.parquet")[0].x):
+        assert learnt(example) == f"{written} <think>y</think>z"
+        assert learnt(example[::-1]).startswith(
+            'Tools: [{"name": "f"}]\nSystem: S\nAssistant: rude\n'
+        )
+    save_model("own", "{% for m in messages %}<{{ m.content }}>{% endfor %}")
+    form = language.chat_format("hf:own", None)
+    for name, own in (
+        ("tool calls", {"messages": messages[:2]}),
+        ("tools", {"messages": chat("a", "b"), "tools": record["tools"]}),
+        ("reasoning", {"messages": messages[2:]}),
+    ):
+        with pytest.raises(ValueError, match=f"does not write its {name}:"):
+            form.example(parse(own))
+
+
+def test_a_workbooks_cells_keep_their_spelling():
+    cells = [3.125, 4, pd.Timestamp("2024-01-02")]
+    pd.DataFrame({"prompt": "a", "completion": cells}).to_excel("a.xlsx", index=False)
+    assert [*map(learnt, read("a.xlsx")[0].x)] == [" 3.125", " 4", " 2024-01-02"]
+
+
+def test_a_run_of_version_0_3_reads_what_it_read():
+    rude = {"role": "assistant", "content": "b", "weight": 0, "reasoning": "unread"}
+    records = [{"system": "unread", "messages": [*chat("a"), rude]}] * 3
+    records += [{"text": "a" * 99}, {"instruction": "a", "output": "b"}]
+    earlier = Manifest(task="language", revision=0)
+    examples = Written(pk.PlainConfig(model="hf:tiny"), Given(data=records), earlier).parse(earlier)
+    assert len(examples[0]) == 3
+    assert_spelled(examples[0].x[0], ("a", "b"))
+
+
+def test_a_long_text_is_cut_into_pieces_that_are_clipped_together():
+    text = "".join(chr(97 + i % 26) for i in range(50))
+    Path("schema.json").write_text('{"manifest": 1, "size": 2}')
+    config = pk.DPSGDConfig(
+        **QUICK | {"noise_multiplier": 1e-9}, schema="schema.json", max_tokens=16, lora_rank=0,
+        batch_size=2, max_grad_norm=1e-3, optimizer="sgd", lr=2, momentum=0,
+    )  # fmt: skip
+    setup = registry.prepare(config, Given(data=[{"text": text}], test_data=[{"text": "b"}]))
+    task = setup.train
+    assert "".join(map(learnt, task.examples)) == text
+    assert [(len(ids), ids[0]) for ids, _ in task.examples] == [(14, END)] * 3 + [(13, END)]
+    before = torch.nn.utils.parameters_to_vector(task.module.parameters()).detach()
+    trainer = registry.method_of(config).trainer(setup.config, task).fit(1)
+    moved = torch.nn.utils.parameters_to_vector(task.module.parameters()) - before
+    assert moved.norm().item() == pytest.approx(1e-3, rel=1e-2)
+    assert trainer.rule.ledger.state_dict()["unit"] == "row"
+
+
 def test_no_record_passes_for_the_header_of_a_single_column():
     Path("a.csv").write_text("text\nfirst\ntext, and more\nlast\n")
     texts = [bytes(ids[1:-1].tolist()) for ids, _ in read("a.csv")[0].x]
@@ -128,7 +214,10 @@ def test_a_bad_record_costs_itself_alone():
         json.dumps({"customer": "x", "messages": chat("a", None)}): "no text",
         json.dumps({"customer": "x", "messages": chat("a")}): "no answer",
         json.dumps({"customer": "x", "prompt": "a", "completion": "b" * 90}): "--max-tokens 96",
-        json.dumps({"customer": "x", "text": "b" * 10**6}): "--max-tokens 96",
+        json.dumps({"customer": "x", "prompt": "b" * 10**6, "completion": "c"}): "--max-tokens 96",
+        json.dumps(
+            {"customer": "x", "messages": [{"role": "user", "content": "", "weight": 2}]}
+        ): "0 or 1",
         json.dumps({"customer": "x", "label": 1}): "no messages",
         json.dumps({"text": "whose?"}): "no customer",
     }
@@ -269,6 +358,8 @@ def test_a_private_run_resumes_and_loads_without_privkernels(cli, monkeypatch):
     assert cli("train dpsgd --out r --resume --noise-seed 1") == metrics | {"run": "r"}
     assert Path("r/model.safetensors").read_bytes() == Path("whole/model.safetensors").read_bytes()
 
+    assert all("lora" in name for name in storage.load("r/private/checkpoint.safetensors")["model"])
+    assert len(Path("whole/private/losses.csv").read_text().split()) == 1 + metrics["steps"]
     exact = json.loads(Path("r/private/scores.json").read_text())
     assert cli("eval r")["test_loss"] == pytest.approx(exact["test_loss"], rel=1e-5)
     assert {"test_loss", "untrained_test_loss"} <= metrics["left_out"].keys() - metrics.keys()

@@ -1,30 +1,48 @@
 """What one record of the language task says: a chat, a prompt with its completion, or a text."""
 
 import ast
+import datetime
+import decimal
 import json
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
 
-FIELDS = ("messages", "prompt", "completion", "text")
+# A table needs all the columns of one of these. The first of each is enough to ask a question.
+LAYOUTS = (
+    ("messages",), ("conversations",), ("prompt", "completion"), ("instruction", "output"),
+    ("text",),
+)  # fmt: skip
+FIELDS = (*(name for layout in LAYOUTS for name in layout), "input", "history", "system", "tools")
 ROLES = ("system", "developer", "user", "assistant", "tool")
-Message = dict[str, str]
+OTHER_NAMES = {
+    "human": "user", "gpt": "assistant", "chatgpt": "assistant", "model": "assistant",
+    "function_call": "assistant", "function": "tool", "observation": "tool", "ipython": "tool",
+}  # fmt: skip
+REASONING = ("reasoning_content", "reasoning", "thinking")  # each template reads one of these
+Message = dict[str, Any]
 
 
 class Chat(NamedTuple):
     messages: list[Message]
     given: int = 0  # so many are the prompt, whoever speaks in them
+    tools: list[Any] | None = None
 
     def answers(self) -> list[int]:
-        spoken = enumerate(self.messages[self.given :], self.given)
-        return [i for i, m in spoken if m["role"] == "assistant" and m["content"].strip()]
+        """The turns to learn."""
+        return [
+            i
+            for i, own in enumerate(self.messages[self.given :], self.given)
+            if own["role"] == "assistant"
+            and own.get("weight", 1)
+            and (own["content"].strip() or "tool_calls" in own)
+        ]
 
-    def question(self) -> list[Message]:
+    def question(self) -> "Chat":
         """Without the last answer, if it has one."""
-        if self.given:
-            return self.messages[: self.given]
-        return self.messages[: -1 if self.messages[-1]["role"] == "assistant" else None]
+        answered = self.messages[-1]["role"] == "assistant"
+        return self._replace(messages=self.messages[: self.given or (-1 if answered else None)])
 
 
 Record = Chat | str
@@ -40,33 +58,84 @@ def _filled(value: Any) -> bool:
     return value is not None and str(value == value) == "True" and value != ""  # not NaN or NA
 
 
+def _first(fields: Mapping[str, Any], *names: str) -> Any:
+    """Parquet and pandas give a record the fields of all the others, with no value."""
+    return next((fields[name] for name in names if _filled(fields.get(name))), None)
+
+
 def _text(value: Any, name: str) -> str:
     if _is_list(value) and all(isinstance(part, Mapping) for part in value):  # OpenAI's parts
         return "".join(_text(part.get("text"), name) for part in value)
-    if not isinstance(value, str | int | float):
+    if not isinstance(value, str | int | float | decimal.Decimal | datetime.date):
         raise ValueError(f"its {name} is no text")
     return str(value).encode(errors="replace").decode()  # JSON can hold half a character
 
 
-def _written_list(cell: str) -> Any:
-    """As JSON, or as pandas writes a list to a CSV file."""
+def _written(value: Any) -> Any:
+    """A list or an object that may be written as JSON, or as pandas writes one to a CSV file."""
+    if not isinstance(value, str):
+        return value
     for read in (json.loads, ast.literal_eval):
         try:
-            return read(cell.strip())
+            return read(value.strip())
         except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
             continue
     return None
 
 
-def _messages(value: Any) -> list[Message]:
-    value = _written_list(value) if isinstance(value, str) else value
+def _plain(value: Any) -> Any:
+    """As JSON would hold it, without the empty fields that other records have lent it."""
+    if isinstance(value, Mapping):
+        return {key: _plain(item) for key, item in value.items() if item is not None}
+    return [*map(_plain, value)] if _is_list(value) else value
+
+
+def _objects(value: Any, complaint: str) -> list[Any]:
+    value = _written(value)
     if not _is_list(value) or not len(value) or not all(isinstance(m, Mapping) for m in value):
-        raise ValueError("its messages are no list of objects with a role and a content")
-    roles = [str(message.get("role")).strip().lower() for message in value]
-    if other := [role for role in roles if role not in ROLES]:
-        raise ValueError(f"the role {other[0]!r:.30} is none of {', '.join(ROLES)}")
-    contents = (_text(message.get("content"), "message's content") for message in value)
-    return [{"role": r, "content": c} for r, c in zip(roles, contents, strict=True)]
+        raise ValueError(complaint)
+    return _plain(value)
+
+
+def _call(call: Mapping[str, Any]) -> dict[str, Any]:
+    """As chat templates take it. OpenAI's files hold the arguments as JSON in a string."""
+    function = call.get("function", call)
+    if not isinstance(function, Mapping) or not isinstance(function.get("name"), str):
+        raise ValueError("one of its tool calls has no name")
+    arguments = function.get("arguments") or {}
+    read = {"name": function["name"], "arguments": _written(arguments)}
+    if not isinstance(read["arguments"], Mapping):
+        read["arguments"] = arguments
+    return {**({"id": call["id"]} if "id" in call else {}), "type": "function", "function": read}
+
+
+def _message(turn: Mapping[str, Any]) -> Message:
+    speaker = str(_first(turn, "role", "from")).strip().lower()
+    if (role := OTHER_NAMES.get(speaker, speaker)) not in ROLES:
+        raise ValueError(f"the role {role!r:.30} is none of {', '.join(ROLES)}")
+    content, calls = (
+        turn.get("content", turn.get("value")),
+        _first(turn, "tool_calls", "function_call"),
+    )
+    if speaker == "function_call":
+        content, calls = None, content
+    content = "" if calls and content is None else _text(content, "message's content")
+    message: Message = {"role": role, "content": content}
+    if calls:
+        listed = [own] if isinstance(own := _written(calls), Mapping) else own
+        message["tool_calls"] = [*map(_call, _objects(listed, "its tool calls are no objects"))]
+    if reasoning := _first(turn, *REASONING):
+        message |= dict.fromkeys(REASONING, _text(reasoning, "reasoning"))
+    if (weight := _first(turn, "weight")) not in (None, 0, 1):
+        raise ValueError(f"a turn's weight is {weight!r:.30}, and can only be 0 or 1")
+    if weight == 0:
+        message["weight"] = 0
+    return message | {name: turn[name] for name in ("name", "tool_call_id") if name in turn}
+
+
+def _messages(value: Any) -> list[Message]:
+    complaint = "its messages are no list of objects with a role and a content"
+    return [*map(_message, _objects(value, complaint))]
 
 
 def _turns(value: Any, role: str, name: str) -> list[Message]:
@@ -75,14 +144,59 @@ def _turns(value: Any, role: str, name: str) -> list[Message]:
     return _messages(value) if _is_list(value) else [{"role": role, "content": _text(value, name)}]
 
 
+def _instructed(fields: Mapping[str, Any]) -> Chat:
+    """Alpaca's layout, with the earlier pairs of turns that LLaMA-Factory adds to it."""
+    history = _written(fields["history"]) if _filled(fields.get("history")) else []
+    if not _is_list(history) or not all(_is_list(pair) and len(pair) == 2 for pair in history):
+        raise ValueError("its history is no list of pairs of a question and an answer")
+    parts = [_text(fields[k], k) for k in ("instruction", "input") if _filled(fields.get(k))]
+    messages = [
+        {"role": role, "content": _text(content, "history")}
+        for pair in history
+        for role, content in zip(("user", "assistant"), pair, strict=True)
+    ]
+    messages.append({"role": "user", "content": "\n\n".join(parts)})
+    return Chat(messages + _turns(fields.get("output"), "assistant", "output"))
+
+
+def _chat(fields: Mapping[str, Any]) -> Chat | None:
+    if (messages := _first(fields, "messages", "conversations")) is not None:
+        return Chat(_messages(messages))
+    if prompt := _turns(fields.get("prompt"), "user", "prompt"):
+        answer = _turns(fields.get("completion"), "assistant", "completion")
+        if answer or not _filled(fields.get("instruction")):
+            return Chat(prompt + answer, len(prompt))
+    return _instructed(fields) if _filled(fields.get("instruction")) else None
+
+
 def parse(fields: Mapping[str, Any]) -> Record:
     """By its own fields alone. Raises ValueError with the cause."""
-    if _filled(fields.get("messages")):
-        return Chat(_messages(fields["messages"]))
-    if prompt := _turns(fields.get("prompt"), "user", "prompt"):
-        return Chat(
-            prompt + _turns(fields.get("completion"), "assistant", "completion"), len(prompt)
-        )
-    if _filled(fields.get("text")):
-        return _text(fields["text"], "text")
-    raise ValueError("it has no messages, prompt or text")
+    if (chat := _chat(fields)) is None:
+        if _filled(fields.get("text")):
+            return _text(fields["text"], "text")
+        raise ValueError("it has no messages, conversations, prompt, instruction or text")
+    if _filled(fields.get("system")):
+        system = {"role": "system", "content": _text(fields["system"], "system")}
+        if system != chat.messages[0]:
+            chat = Chat([system, *chat.messages], chat.given and chat.given + 1)
+    if _filled(tools := fields.get("tools")) and str(tools).strip() != "[]":
+        chat = chat._replace(tools=_objects(tools, "its tools are no list of objects"))
+    return chat
+
+
+def parse_revision_0(fields: Mapping[str, Any]) -> Record:
+    """As version 0.3.0 did, so that its runs still find the data that they began with."""
+
+    def bare(value: Any) -> list[Message]:
+        turns = _objects(value, "its messages are no list of objects with a role and a content")
+        if any(str(turn.get("role")).strip().lower() not in ROLES for turn in turns):
+            raise ValueError(f"one of its roles is none of {', '.join(ROLES)}")
+        return [{"role": turn["role"], "content": turn.get("content")} for turn in turns]
+
+    def known(name: str, value: Any) -> Any:
+        return bare(value) if name == "messages" or (_is_list(value) and name != "text") else value
+
+    for names in (("messages",), ("prompt", "completion"), ("text",)):
+        if _filled(fields.get(names[0])):
+            return parse({k: known(k, fields[k]) for k in names if _filled(fields.get(k))})
+    return parse({})

@@ -1,6 +1,8 @@
-"""The records of the language task, from tables, JSON Lines or Python."""
+"""The records of the language task, from tables, JSON or Python."""
 
 import itertools
+import json
+import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -18,6 +20,9 @@ from .tables.headers import NoHeader
 from .tables.table import check_header, typed
 
 Encode = Callable[[chats.Record], Any]
+SUFFIXES = (*files.SUFFIXES, ".json")
+# What a table's reader adds to a workbook's numbers and days, so that they are never misread.
+ADDED_TO_A_CELL = re.compile(r"^(-?\d+\.\d{3})e0$|^(\d{4}-\d\d-\d\d) 00:00:00$")
 
 
 @dataclass
@@ -43,8 +48,25 @@ class Framed:
         self.fields = [{new: own[old]} if old in own else own for own in self.fields]
 
 
+def _json_list(path: Path, encoding: str | None) -> list[Any] | None:
+    """The records of a .json file, unless it has one on each line."""
+    content = files.text(path, encoding).strip()
+    if content.startswith(b"{") and content.partition(b"\n")[0].rstrip().endswith(b"}"):
+        return None
+    try:
+        records = json.loads(content)
+    except (ValueError, RecursionError) as error:
+        raise ValueError(f"cannot read {path} as JSON: {error}") from error
+    if not isinstance(records, list):
+        raise ValueError(f"{path} must hold a list of records, or one record on each line")
+    return records
+
+
 def _file(path: Path, where: Path, wanted: list[str], manifest: Manifest, strict: bool) -> Framed:
-    if files.suffix(path) in files.JSON_LINES:
+    suffix = files.suffix(path)
+    if suffix == ".json" and (listed := _json_list(path, manifest.encoding)) is not None:
+        return _given(listed, str(path), wanted)
+    if suffix in (*files.JSON_LINES, ".json"):
         records, malformed = files.json_records(path, manifest.encoding, checked=False)
         found = Framed(str(path), malformed=malformed)
         for row, record in records.items():
@@ -63,6 +85,9 @@ def _file(path: Path, where: Path, wanted: list[str], manifest: Manifest, strict
         for name, array in arrays.items()
         if name in wanted or not any(bulky in str(array.type) for bulky in ("list<", "binary"))
     }
+    if suffix in files.WORKBOOKS and manifest.revision:
+        for name in [name for name in columns if normal(name) in chats.FIELDS]:
+            columns[name] = [cell and ADDED_TO_A_CELL.sub(r"\1\2", cell) for cell in columns[name]]
     for i, row in enumerate(table.rows.tolist()):
         found.add(table.place(i), row, {name: cells[i] for name, cells in columns.items()}, wanted)
     return found
@@ -114,8 +139,8 @@ def frame(
     if not (path := Path(data).expanduser()).exists():
         raise ValueError(f"{data} is not a path: the task language needs a file of chats or texts")
     tables = reading.table_files(path, manifest.revision) if path.is_dir() else [path]
-    if not tables or files.suffix(tables[0]) not in files.SUFFIXES:
-        raise ValueError(f"cannot read {data}: give chats or texts as JSON Lines, CSV or Parquet")
+    if not tables or files.suffix(tables[0]) not in SUFFIXES:
+        raise ValueError(f"cannot read {data}: give chats or texts as JSON, CSV or Parquet")
     train, test = reading.table_parts(path, tables) if path.is_dir() else (tables, [])
 
     def read(paths: list[Path]) -> Framed:
@@ -131,8 +156,9 @@ def _whole(value: Any) -> Any:
 
 def _lacks(where: object, instead: str) -> str:
     return (
-        f"{where} has no column messages, text, or prompt with completion ({instead}): name the "
-        "texts' column with --text-column, or for a classifier the labels' with --label"
+        f"{where} has no column messages, conversations or text, and neither prompt with "
+        f"completion nor instruction with output ({instead}): name the texts' column with "
+        "--text-column, or for a classifier the labels' with --label"
     )
 
 
@@ -158,23 +184,24 @@ class Corpus(Source):
                 naming = files.naming_of(manifest)
                 headers.refuse_record_as_names(framed.where, framed.first_rows, naming)
             listed = headers.listing(framed.first_rows)
-            pair = {"prompt", "completion"} if options.labelled else {"prompt"}
-            if not any(
-                own <= set(header) for own in ([{only}] if only else [{"messages"}, {"text"}, pair])
-            ):
+            layouts = [own if options.labelled else own[:1] for own in chats.LAYOUTS]
+            if not any({*own} <= {*header} for own in ([(only,)] if only else layouts)):
                 raise ValueError(_lacks(framed.where, listed))
             if unit and not {unit, unit.partition(".")[0]} & {*header} and options.training:
                 raise ValueError(
                     f"{framed.where} has no column {unit!r}, which --unit names ({listed})"
                 )
         encoded, causes = np.empty(len(framed.fields), object), {}
+        parse = chats.parse if manifest.revision else chats.parse_revision_0
         for i, fields in enumerate(framed.fields):
             if header is not None and manifest.revision:
                 fields = {name: _whole(value) for name, value in fields.items()}
             try:
-                encoded[i] = encode(chats.parse({"text": fields.get(only)} if only else fields))
+                encoded[i] = encode(parse({"text": fields.get(only)} if only else fields))
             except ValueError as error:
                 causes[i] = str(error)
+            except RecursionError:
+                causes[i] = "it is nested too deeply"
         id_columns = people.id_columns(framed.fields, but=[only, *chats.FIELDS])
         if options.training and options.strict and not unit:
             people.refuse_undecided(framed.where, people.undecided(id_columns, manifest.columns))

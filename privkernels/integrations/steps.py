@@ -5,7 +5,7 @@ import functools
 import itertools
 import math
 import warnings
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sized
 from typing import Any
 
 import torch
@@ -52,8 +52,8 @@ class _Without:
 
 def _length(dataset: Any, row: int) -> int:
     record = dataset[row]
-    texts = (v for k, v in record.items() if k.endswith("_ids") and hasattr(v, "__len__"))
-    return sum(map(len, texts))
+    texts = (v for k, v in record.items() if k.endswith("_ids"))
+    return sum(len(v) for v in texts if isinstance(v, Sized) and getattr(v, "ndim", 1))
 
 
 def with_rows(dataset: Any) -> Any:
@@ -128,7 +128,7 @@ class PrivateSteps:
         position = saved.get("position") if saved and done else None
         ledger.check_models()
         plan, goes_on = Ranks.current().on_first(lambda: self._plan(done, position))
-        seed = privacy.noise_seed
+        seed, self.plan = privacy.noise_seed, plan
         _, self._optimizer, loader = self.engine.make_private(
             module=module,
             optimizer=_NoUpdate(module.parameters()),

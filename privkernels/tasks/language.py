@@ -19,6 +19,8 @@ from tqdm import tqdm
 from ..data.statistics import Statistics
 from ..dp import spending
 from ..dp.accounting import Accountant
+from ..dp.accounting.advice import about_noise, language_lr
+from ..dp.accounting.correlation import Plan
 from ..models import rotary
 from ..models.chat_format import ChatFormat
 from ..ops.tokens import IGNORED, example_means, shifted, token_losses
@@ -133,7 +135,7 @@ class Language(Task):
         values = {"loss": outputs, "untrained_loss": self.untrained}
         losses = {name: each.numpy() for name, each in values.items() if each is not None}
         bound = math.log(self.format.vocabulary) + 1  # a little over a blind guess's loss
-        survey, own = Survey(statistics, self.units), 0.8 * share / len(losses)
+        survey, own = Survey(statistics, self.owners), 0.8 * share / len(losses)
         count, most = survey.count(len(self), 0.2 * share), bound if statistics.noised else math.inf
         means = {name: survey.mean(each, bound, count, own) for name, each in losses.items()}
         return summary({name: Estimate(mean, 0, most, bound / 3) for name, mean in means.items()})
@@ -141,6 +143,10 @@ class Language(Task):
     @property
     def _adapted(self) -> bool:
         return hasattr(self.model, "peft_config")
+
+    def advice(self, plan: Plan) -> list[str]:
+        text = about_noise(plan, self.size, language_lr(adapters=self._adapted))
+        return [text] if text else []
 
     def published(self) -> nn.Module:
         return copy.deepcopy(self.model).merge_and_unload() if self._adapted else self.model
@@ -153,8 +159,13 @@ class Language(Task):
             folder = weights.with_name(name)
             if ledger is not None:
                 spending.files.announce(folder, ledger)
-            write(folder, weights)
-            self.format.tokenizer.save_pretrained(folder)
+            try:
+                write(folder, weights)
+                self.format.tokenizer.save_pretrained(folder)
+            except Exception as error:  # safetensors and tokenizers raise no OSError
+                raise OSError(
+                    f"cannot write {folder}: {error}. Mend that, and finish the run with --resume"
+                ) from error
             _drop_paths(folder)
             if ledger is not None:
                 spending.write_record(folder, ledger)

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from ..data.examples import Problem
 from ..data.statistics import Statistics
 from ..dp.accounting import Accountant
+from ..dp.accounting.correlation import Plan
 from ..dp.preparation import Preparation
 from ..models.probe import Probe
 from ..report import Page
@@ -58,6 +59,7 @@ class Task(ABC):
     micro_batch_size: int = 512
     ranks: Ranks = ALONE  # those that train on it together
     units: np.ndarray | None = None  # numbers each row's unit, unless each row is one
+    records: np.ndarray | None = None  # numbers each row's record, if some were cut into several
     unit: str | None = None  # the manifest's name for it
     public: Public | None = None
     pretrained: bool = False
@@ -71,6 +73,11 @@ class Task(ABC):
     def size(self) -> int:
         """In rows, unless it is a private run's: then in units, and perhaps noised."""
         return self.public.units if self.public else len(self)
+
+    @property
+    def owners(self) -> np.ndarray | None:
+        """Numbers the rows that are protected together, unless each stands alone."""
+        return self.records if self.units is None else self.units
 
     @property
     def inherited(self) -> Accountant | None:
@@ -124,6 +131,10 @@ class Task(ABC):
     def named(self, part: str, figures: dict[str, Any]) -> dict[str, Any]:
         """As metrics.json has the figures of this part of the data."""
         return {f"{part}_{name}": value for name, value in figures.items()}
+
+    def advice(self, plan: Plan) -> list[str]:
+        """What the user should know of a private run's sizes before it starts."""
+        return []
 
     def problems(self) -> list[Problem]:
         """Records that it holds but cannot learn from."""

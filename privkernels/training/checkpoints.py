@@ -67,7 +67,10 @@ class Checkpoints:
     def save(self, step: int, progress: dict[str, Any]) -> None:
         trainer, module = self._trainer, self._trainer.task.module
         weights = module.state_dict()
-        frozen = {name for name, p in module.named_parameters() if not p.requires_grad}
+        # A tied weight has several names, and a quantised one keeps its scales under its own.
+        named = module.named_parameters(remove_duplicate=False)
+        frozen = {name for name, p in named if not p.requires_grad}
+        frozen |= {name for name in weights if name.rpartition(".weight.")[0] + ".weight" in frozen}
         keyed = step < trainer.steps or trainer.rule.is_replayed
         stream = trainer.rule.stream
         state = {

@@ -123,7 +123,9 @@ class Private(Rule[P, T]):
         task.freeze_statistics()
         module = to_standard_module(task.module)
         ModuleValidator.validate(module, strict=True)
-        units = None if task.units is None else Units(task.units, len(task), config.rows_per_unit)
+        units = None if task.owners is None else Units(task.owners, len(task), config.rows_per_unit)
+        if units and task.units is None:
+            units.kind = "row"  # nothing published may show that some record was cut
         sampler = PoissonSampler(
             len(task) if units is None else len(units),
             plan.rate / self._shrink,
@@ -203,6 +205,7 @@ class Private(Rule[P, T]):
         if self.epsilon(self.steps) == math.inf:
             raise ValueError(f"noise_multiplier {self.noise_multiplier:g} is too small for any ε")
         notices = super().notices()
+        notices += self.task.advice(self.plan)
         if correlation := self.plan.correlation:
             usual = "--noise independent gives DP-SGD's"
             notices.append(f"The noise is correlated over {correlation.bands} steps; {usual}.")
@@ -232,7 +235,7 @@ class Private(Rule[P, T]):
     def _pieces(self, rows: np.ndarray, counts: np.ndarray, index: int = 0) -> list[np.ndarray]:
         """This rank's micro-batches, as places among the units."""
         most = max(1, self.task.micro_batch_size // self._sampler.views)
-        if self.task.units is None:
+        if self.task.owners is None:
             parts = self.pieces(index, rows, most, self._sampler.views)
         else:
             parts = self.task.unit_pieces(rows, counts, most, self.ranks)

@@ -19,6 +19,7 @@ from .. import report
 from .._version import __version__
 from ..dp.fsdp import sharding
 from ..ops._dispatch import choose_device
+from ..runtime.loss_log import LossLog
 from ..runtime.ranks import Ranks
 from ..runtime.snapshot import unchanged
 from ..tasks.task import Scores
@@ -35,6 +36,7 @@ from .signals import Signals
 from .trainer import C, Method, T, Trainer
 
 MOST_EVALUATIONS = 20
+QUIET_SECONDS = 30  # the longest that a run goes without a line of progress
 FEWEST_STEPS = 10  # between two evaluations of a run that goes by steps
 
 
@@ -296,7 +298,8 @@ class _Run(Generic[C, T]):
         else:  # classifiers' epochs are short, and PKD goes by them
             stride = per_epoch * math.ceil(stride / per_epoch)
         trainer.start()  # may train a teacher, which a signal need not wait for
-        self._saved_at = time.monotonic()
+        self._saved_at = self._told_at = time.monotonic()
+        log = LossLog(self.folder.private / "losses.csv" if self.ranks.first else None)
         hidden = None if self.ranks.first else True
         bar = tqdm(
             total=steps, initial=self.step, desc=self.config.method, unit="step", disable=hidden
@@ -309,11 +312,21 @@ class _Run(Generic[C, T]):
                 for loss in trainer.advance(range(self.step, stop)):
                     self.step += 1
                     self.losses.append(loss)
-                    bar.update()
+                    log.add(self.step, loss)
+                    self._advance(bar, log)
                     if self.step < stop:
                         self._pause(signals, saved=False)
                 self._evaluate(stop / per_epoch, figures, time.perf_counter() - start)
+                log.show()
                 self._pause(signals, saved=True)
+
+    def _advance(self, bar: tqdm, log: LossLog) -> None:
+        bar.update()
+        if time.monotonic() - self._told_at > QUIET_SECONDS:
+            self._told_at = time.monotonic()
+            if bar.disable:  # as in a notebook or a redirected log
+                self.rule.say(f"step {self.step} of {self.trainer.steps}")
+            log.show()
 
     def _evaluate(self, epoch: float, figures: dict[str, float], seconds: float) -> None:
         loss, self.losses = torch.stack(self.losses).nanmean().item(), []
@@ -333,6 +346,7 @@ class _Run(Generic[C, T]):
                 k: v if math.isfinite(v) else None for k, v in scores.items()
             }
         self._save()
+        self._told_at = time.monotonic()
         if self.ranks.first:
             tqdm.write(_format(self.curve[-1], "="), file=sys.stderr)
             if self.config.tensorboard:

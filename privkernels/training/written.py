@@ -1,6 +1,7 @@
 """Chats and texts, from their files to their tasks."""
 
 import dataclasses
+import itertools
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -58,7 +59,7 @@ def is_language(config: TrainConfig, given: Given, earlier: Manifest | None) -> 
     if given.data is None:
         path = Path(config.data).expanduser()
         tables = reading.table_files(path) if path.is_dir() else [path] * path.exists()
-        records = bool(tables) and files.suffix(tables[0]) in files.SUFFIXES
+        records = bool(tables) and files.suffix(tables[0]) in corpus.SUFFIXES
     else:  # a list of dicts or a datasets.Dataset, but no pairs of inputs and labels
         dicts = isinstance(given.data, list) and any(isinstance(own, dict) for own in given.data)
         records = dicts or reading.is_table(given.data) or hasattr(given.data, "column_names")
@@ -85,6 +86,7 @@ class Written(Reader[Config, Language]):
         self.config, self._given, self._ranks = config, given, ranks
         self.declared = manifest = earlier or manifest_of(config).but(task="language", label=None)
         self._format = language.chat_format(str(config.model), config.max_tokens)
+        self._format.cuts_texts = manifest.revision > 0
         apart = Options(text_column=config.text_column)
         strict = self.privacy.is_private and manifest.revision > 0
         own = dataclasses.replace(apart, training=True, strict=strict)
@@ -150,13 +152,16 @@ class Written(Reader[Config, Language]):
 
 def make_task(model: Any, form: ChatFormat, examples: Examples, config: AnyTaskConfig) -> Language:
     settings = resolve(ModelSettings, config)
+    pieces = [form.pieces(example) for example in examples.x]
+    records = np.arange(len(pieces)).repeat([*map(len, pieces)])
     return Language(
         model,
         form,
-        examples.x,
+        np.fromiter(itertools.chain.from_iterable(pieces), object, len(records)),
         settings.micro_batch_tokens,
         bfloat16=settings.bfloat16,
         micro_batch_size=settings.micro_batch_size,
-        units=None if examples.units is None else Units.of(examples.units).codes,
+        units=None if examples.units is None else Units.of(examples.units).codes[records],
+        records=records if len(records) > len(pieces) else None,
         pretrained=True,
     )

@@ -6,6 +6,7 @@ import math
 import pickle
 import re
 import shutil
+import sys
 from pathlib import Path
 from unittest import mock
 
@@ -23,6 +24,8 @@ from oracle import flat, relative_error
 from torch.utils.data import DataLoader
 
 import privkernels as pk
+from privkernels.dp.accounting import advice
+from privkernels.dp.accounting.correlation import Plan
 from privkernels.dp.spending import files, publishing
 from privkernels.integrations.hf import known, settings
 
@@ -237,9 +240,11 @@ def test_resuming():
         weights.append(flat(resumed.model.parameters()))
     assert not torch.equal(*weights)  # no key was saved
 
-    shutil.rmtree("b/checkpoint-4")
-    with pytest.warns(UserWarning, match="2 other steps"):
-        (earlier := trainer(output_dir="b", **saving)).train("b/checkpoint-2")
+    Path("b/checkpoint-4/trainer_state.json").write_text("{")  # as a kill leaves it
+    with pytest.raises(ValueError, match="half written: delete it"):
+        trainer(output_dir="b", **saving).train("b/checkpoint-4")
+    with pytest.warns(UserWarning, match="2 other steps"), pytest.warns(match="passed over"):
+        (earlier := trainer(output_dir="b", **saving)).train(resume_from_checkpoint=True)
     assert earlier.privacy_engine.accountant.history == [(*spent[0][:2], 8)]
 
     longer = trainer(output_dir="e", **saving | {"max_steps": 9})
@@ -498,6 +503,77 @@ def test_a_record_that_truncation_leaves_no_label_still_counts(kind):
     assert len(own.train_dataset) == own._steps.units == 3
     assert own.data_collator([*own.train_dataset])["input_ids"].shape[1] == 12
     assert flat(own.model.parameters()).isfinite().all()
+
+
+def test_a_tuned_prompt_takes_the_stock_trainers_step():
+    moved, exact = [], {"privacy": pk.Privacy(noise_multiplier=0, max_grad_norm=1e6)}
+    settings = peft.PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=3)
+    for kind, more in ((trl.SFTTrainer, {}), (pk.private(trl.SFTTrainer), exact)):
+        start = flat(tiny.trainable(model := peft.get_peft_model(tiny.model(), settings))).detach()
+        sizes = {"per_device_train_batch_size": 1, "gradient_accumulation_steps": 1}
+        args = tiny.arguments(trl.SFTConfig, max_steps=1, max_grad_norm=0, **sizes)
+        data = datasets.Dataset.from_list([{"text": "a b c "}])
+        kind(model, args, train_dataset=data, processing_class=tiny.tokenizer(), **more).train()
+        moved.append(flat(tiny.trainable(model)).detach() - start)
+    assert relative_error(*moved) < 1e-3
+
+
+def test_num_items_in_batch_counts_the_records():
+    def summed(outputs, labels, num_items_in_batch):
+        logits = outputs.logits.flatten(0, 1)
+        return F.cross_entropy(logits, labels.flatten(), reduction="sum") / num_items_in_batch
+
+    def loss(model, record):
+        return summed(model(torch.tensor([record["input_ids"]])), torch.tensor(record["labels"]), 1)
+
+    data = [own | {"label_ids": torch.tensor(0)} for own in tiny.records()]  # with no length
+    own = trainer(pk.Privacy(**EXACT), data=data, more={"compute_loss_func": summed})
+    own.data_collator = lambda rows: hf.DataCollatorForSeq2Seq(tiny.tokenizer())(
+        [{name: row[name] for name in ("input_ids", "labels")} for row in rows]
+    )
+    assert_exact(own, data, loss)
+
+
+def test_an_optimizer_may_move_the_weights_for_evaluation():
+    class ScheduleFree(torch.optim.SGD):
+        def eval(self):
+            self.param_groups[0]["params"][0].data.mul_(2)
+
+    optimizer = ScheduleFree((model := tiny.model()).parameters(), 0.1)
+    (own := trainer(model=model, more={"optimizers": (optimizer, None)}, max_steps=1)).train()
+    own.evaluate(tiny.records(3))
+    optimizer.eval()
+    own.save_model()
+    torch.nn.init.ones_(model.lm_head.weight)
+    with pytest.raises(pk.PrivacyError, match="weights have changed"):
+        optimizer.eval()
+
+
+@pytest.mark.parametrize("seen", ["terminal", "tracker", "file"])
+def test_the_loss_is_for_the_owner_alone(seen, capsys, monkeypatch):
+    monkeypatch.setattr("sys.stderr.isatty", lambda: seen != "file")
+    if seen == "tracker":
+        monkeypatch.setitem(sys.modules, "neptune", mock.Mock())
+    data, model = tiny.records(4), tiny.model()
+    expected = sum(tiny.own_loss(model, record).item() for record in data) / 4
+    trainer(model=model, data=data, max_steps=1).train()
+    said = capsys.readouterr().err
+    log = Path(re.search(r"goes to (.*\.csv)", said)[1])
+    assert float(log.read_text().split()[1].removeprefix("1,")) == pytest.approx(expected, 1e-4)
+    assert log.stat().st_mode & 0o77 == 0
+    assert not log.resolve().is_relative_to(Path("out").resolve())
+    assert (f"loss {expected:.4g}" in said) == (seen == "terminal")
+    assert "With 4 units in batches of 4, each step is mostly noise" in said
+
+
+def test_the_advised_batch_size_has_the_noise_that_it_promises():
+    def sigma(batch, steps):
+        budget = {"target_epsilon": 3, "target_delta": 1e-5, "accountant": "rdp"}
+        return pk.get_noise_multiplier(sample_rate=batch / 5000, steps=steps, **budget)
+
+    text = advice.about_noise(Plan(sigma(8, 1875), 8 / 5000, 1875), 5000, 0.005)
+    batch, steps = map(int, re.search(r"size of (\d+) for (\d+) steps .* 0.005", text).groups())
+    assert advice.about_noise(Plan(sigma(batch, steps), batch / 5000, steps), 5000, 1) is None
 
 
 def test_micro_batches_hold_like_lengths():

@@ -47,8 +47,8 @@ def _trained(
     with seeded(config.seed):
         model = language.load(settings.model, settings.lora_rank).to(config.device)
     task, method = make_task(model, run.format, examples, run.recipe_for(model)), method_of(config)
-    if isinstance(config, DPSGDConfig) and task.units is not None:
-        task.public = Public(int(task.units.max()) + 1, len(task), Preparation())
+    if isinstance(config, DPSGDConfig) and task.owners is not None:
+        task.public = Public(int(task.owners.max()) + 1, len(task), Preparation())
     batch_size = config.batch_size and min(config.batch_size, task.size)
     config = method.complete(dataclasses.replace(config, batch_size=batch_size), task)
     trainer = method.trainer(config, task)
@@ -111,8 +111,8 @@ def audit_extraction(
     for name, config in recipes.items():
         print(f"Training and attacking the model {findings.MODELS[name]}.", file=sys.stderr)
         task, spent = _trained(finished, config, examples)
-        loss = dataclasses.replace(task, examples=test.x).outputs().mean().item()
-        results |= {f"{name}_test_loss": loss, **spent}
+        loss = make_task(task.model, task.format, test, finished.recipe_for(task.model)).outputs()
+        results |= {f"{name}_test_loss": loss.mean().item(), **spent}
         attacks[name] = attack(task, drawn)
         del task  # before the next model is loaded
     folder = finished.folder.audit("extraction")

@@ -74,7 +74,7 @@ class Mechanism(GradientConsumer):
         self.on_backward: Callable[[bool], None] = lambda scaled: None
         self._step, self._stray = _Step(), list[PrivacyError]()
         self._check_settings()
-        self.unit = "row" if sampler.units is None else "person"
+        self.unit = "row" if sampler.units is None else sampler.units.kind
         accountant.protect(self.unit)
         self.use(stream)
 

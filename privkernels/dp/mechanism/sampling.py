@@ -41,6 +41,7 @@ def ranges(starts: np.ndarray, counts: np.ndarray) -> np.ndarray:
 class Units:
     """The rows of each person. `ids` has one id for each row of the data set."""
 
+    kind = "person"  # as the ledger calls them
     check_order: Callable[[], None] = staticmethod(lambda: None)  # of a user's data set
 
     def __init__(self, ids: Any, rows: int, rows_per_unit: int) -> None:

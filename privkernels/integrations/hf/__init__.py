@@ -29,21 +29,24 @@ def private(trainer: type) -> Any:
     names = {(kind.__module__.split(".")[0], kind.__name__): kind for kind in trainer.__mro__}
     if ("transformers", "Trainer") not in names:
         raise TypeError(f"private takes a subclass of transformers.Trainer, not {trainer!r}")
+    from .losses import RecordMeans
     from .trainer import HOOKS, PrivateTrainer
 
     if issubclass(trainer, PrivateTrainer):
         return trainer
     library, name = next(key for key in names if key[0] in LIBRARIES)
-    base, hooks = names[library, name], HOOKS
-    bases: list[Any] = [PrivateTrainer, trainer]
+    base = names[library, name]
     if library == "trl" and name not in ("SFTTrainer", "DPOTrainer"):
         raise TypeError(f"of TRL's trainers, private takes SFTTrainer and DPOTrainer, not {name}")
-    if library == "trl":  # just above TRL's class, so that a user's compute_loss still goes first
+    if library == "trl":
         losses = getattr(importlib.import_module(".trl", __name__), name)
-        bases, hooks = (
-            [PrivateTrainer, *[trainer] * (trainer is not base), losses],
-            hooks + losses.HOOKS,
-        )
+    else:
+        losses = type(name, (RecordMeans, base), {"__module__": __name__})
+    # Ours stand just above the library's class, so that a user's compute_loss still goes first.
+    bases, hooks = (
+        [PrivateTrainer, *[trainer] * (trainer is not base), losses],
+        HOOKS + losses.HOOKS,
+    )
     if missing := [hook for hook in hooks if not hasattr(base, hook)]:
         raise ImportError(f"this {name} has no {missing[0]}, which privacy relies on: use {TESTED}")
     return type(f"Private{trainer.__name__}", tuple(bases), {"__module__": __name__})

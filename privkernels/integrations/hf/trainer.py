@@ -2,25 +2,30 @@
 
 import contextlib
 import copy
+import functools
 import itertools
 import math
 import shutil
-from collections.abc import Iterator
+import sys
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, nn
 from transformers import Trainer, TrainerCallback
-from transformers.trainer_utils import get_last_checkpoint
 
 from ...dp import PrivacyEngine, PrivacyError, spending
+from ...dp.accounting import advice
 from ...dp.fsdp.sharding import local
 from ...dp.spending import files, publishing
+from ...runtime import storage
+from ...runtime.loss_log import LossLog
 from ..overlap import refuse_overlap
 from ..privacy import Privacy
 from ..steps import PrivateSteps, with_rows
-from . import settings
+from . import checkpoints, settings
+from .losses import items
 
 HOOKS = (
     "get_batch_samples", "get_resumed_dataloader", "training_step", "floating_point_ops",
@@ -78,6 +83,7 @@ class PrivateTrainer(_Base):
         self._apart: list[tuple[Any, Any]] = []  # training and evaluation data that were compared
         self._check_apart(options.get("eval_dataset"))
         self._trained: Any = None
+        self._losses = LossLog(None)
         self._saved: Any = None  # the ledger of the checkpoint that it goes on from
         self._look_up()
 
@@ -125,10 +131,10 @@ class PrivateTrainer(_Base):
         """Its `training_loss` is NaN: that figure would have no noise."""
         settings.check_trainer(self)
         checkpoint, output = resume_from_checkpoint, Path(self.args.output_dir)
-        if checkpoint is True and not (checkpoint := get_last_checkpoint(output)):
-            raise ValueError(f"{output} has no checkpoint to resume from")
+        if checkpoint is True:
+            checkpoint = checkpoints.last_whole(output)
         if checkpoint:
-            folder = Path(checkpoint)
+            checkpoints.check_whole(folder := Path(checkpoint))
             self._saved = files.read_record(folder)["ledger"]
             journals = folder.parent, output
             files.charge(self.privacy_engine.accountant, self._saved, journals)
@@ -139,9 +145,23 @@ class PrivateTrainer(_Base):
         finally:
             if self._running and self._steps:
                 self._steps.close()
+                self._losses.flush()
                 self._trained = self._checksums()
+                self._follow_modes(spending.innermost(self.optimizer))
             self._running, self.privacy_engine.accountant.journal = False, None
         return result._replace(training_loss=math.nan)
+
+    def _follow_modes(self, optimizer: Any) -> None:
+        """A schedule-free optimizer moves the weights between two points of its own noised path."""
+
+        def switch(method: Callable[[], object]) -> None:
+            self._check_weights()
+            method()
+            self._trained = self._checksums()
+
+        for name in ("train", "eval"):
+            if callable(method := getattr(type(optimizer), name, None)):
+                setattr(optimizer, name, functools.partial(switch, method.__get__(optimizer)))
 
     def _begin(self) -> None:
         assert self._steps is not None
@@ -150,6 +170,24 @@ class PrivateTrainer(_Base):
         self._running = True
         if self.args.should_save:
             self.privacy_engine.accountant.journal = Path(self.args.output_dir).absolute()
+        if self.is_world_process_zero():
+            self._introduce()
+
+    def _introduce(self) -> None:
+        """Says where the loss goes, and whether the run is likely to learn."""
+        assert self._steps is not None
+        name = f"{Path(self.args.output_dir).name}-{self.privacy_engine.accountant.name}.csv"
+        self._losses = LossLog(storage.state_folder() / "losses" / name)
+        print(f"The training loss has no noise, and goes to {self._losses.path}.", file=sys.stderr)
+        lr = None
+        if "adam" in self.args.optim and getattr(self.model, "can_generate", bool)():
+            lr = advice.language_lr(adapters=hasattr(self.model, "peft_config"))
+        if text := advice.about_noise(self._steps.plan, self._steps.units, lr):
+            print(
+                f"{text} The batch size is per_device_train_batch_size × "
+                "gradient_accumulation_steps × the ranks.",
+                file=sys.stderr,
+            )
 
     def training_step(self, model: nn.Module, inputs: Any, *_: Any, **__: Any) -> Tensor:
         if not (self._running and self._steps):
@@ -158,7 +196,10 @@ class PrivateTrainer(_Base):
             )
         self.current_gradient_accumulation_steps = 1  # the engine takes each micro-batch's mean
         for batch in self._steps.batches if inputs["last"] else ():
-            super().training_step(model, batch, None)
+            count = items(dict(batch))
+            loss = super().training_step(model, batch, count)
+            with torch._C.DisableTorchFunctionSubclass():
+                self._losses.add(self.state.global_step + 1, loss.detach(), count)
             if self._steps.end_micro_batch(self.optimizer):
                 break
         return torch.zeros((), device=self.args.device)
@@ -169,6 +210,7 @@ class PrivateTrainer(_Base):
             del logs[name]
         if self._running and self._steps:
             logs["epsilon"] = self._steps.epsilon()
+            self._losses.show()
         super().log(logs, *arguments, **options)
 
     def _check_apart(self, held: Any) -> None:

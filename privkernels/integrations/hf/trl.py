@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 import trl
 from torch import Tensor
 
@@ -19,19 +20,16 @@ from ...ops import _checks as check
 from ...ops.tokens import IGNORED, example_means, shifted, token_losses
 from ...runtime.ranks import Ranks
 from ..steps import with_rows
+from .losses import is_learning, items
 from .settings import TESTED
 
 
-def _losses(model: Any, labels: Tensor, inputs: dict[str, Any]) -> tuple[Tensor, Tensor]:
-    """Of each position's next token, and those tokens."""
-    logits, targets = model(**inputs | {"use_cache": False}).logits, shifted(labels)
-    extra = logits.shape[1] - targets.shape[1]  # a tuned prompt's tokens come first
-    targets = torch.nn.functional.pad(targets, (extra, 0), value=IGNORED) if extra else targets
-    return token_losses(logits, targets, consume=True), targets
-
-
-def _learning(trainer: Any) -> bool:
-    return trainer.model.training and torch.is_grad_enabled()
+def _losses(model: Any, labels: Tensor, inputs: dict[str, Any]) -> Tensor:
+    """Of each position's next token."""
+    logits = model(**inputs | {"use_cache": False}).logits
+    extra = logits.shape[1] - labels.shape[1]  # a tuned prompt's tokens come first
+    targets = shifted(F.pad(labels, (extra, 0), value=IGNORED) if extra else labels)
+    return token_losses(logits, targets, consume=True)
 
 
 def _every_record(prepare: Callable[..., Any], dataset: Any, args: Any) -> Any:
@@ -84,19 +82,21 @@ class SFTTrainer(trl.SFTTrainer):
     def compute_loss(
         self, model: Any, inputs: Any, return_outputs: bool = False, num_items_in_batch: Any = None
     ) -> Any:
-        if not _learning(self):
+        if not is_learning(self):
             return super().compute_loss(model, inputs, return_outputs, num_items_in_batch)
         inputs = dict(inputs)
         labels = inputs.pop("labels")
         if self.compute_loss_func or return_outputs:
             outputs = model(**inputs, **{} if self.compute_loss_func else {"labels": labels})
             own = self.compute_loss_func
-            loss = own(outputs, labels, num_items_in_batch=None) if own else outputs.loss
+            loss = own(outputs, labels, num_items_in_batch=items(labels)) if own else outputs.loss
             return (loss, outputs) if return_outputs else loss
-        losses, targets = _losses(model, labels, inputs)
+        losses = _losses(model, labels, inputs)
         if self.args.loss_type == "dft":
             losses = losses * (-losses).exp().detach()
-        return example_means(losses, targets).mean()
+        return example_means(
+            losses, shifted(labels)
+        ).mean()  # as TRL counts, with a tuned prompt too
 
 
 def _paired(collate: Callable[[Any], Any], records: Any) -> dict[str, Tensor]:
@@ -109,7 +109,7 @@ def _paired(collate: Callable[[Any], Any], records: Any) -> dict[str, Tensor]:
 
 def _fused(model: Any, *, labels: Tensor, fused_lm_head: bool, **inputs: Any) -> Any:
     """Answers as TRL's fused head does, but for the figures that it only logs."""
-    log_probs = -_losses(model, labels, inputs)[0][:, :-1]
+    log_probs = -_losses(model, labels, inputs)[:, :-1]
     unknown = torch.zeros(log_probs.shape, device=log_probs.device)
     return SimpleNamespace(
         log_probs=log_probs, entropy=unknown, mean_logits=unknown, is_top1=unknown.bool()
@@ -159,7 +159,7 @@ class DPOTrainer(trl.DPOTrainer):
         return functools.partial(_paired, collate)
 
     def _compute_loss(self, model: Any, inputs: Any, return_outputs: bool) -> Any:
-        if not _learning(self):
+        if not is_learning(self):
             return super()._compute_loss(model, inputs, return_outputs)
         inputs = {k: torch.cat([v[:, 0], v[:, 1]]) if v.ndim > 1 else v for k, v in inputs.items()}
         # TRL's own formulas, on a twin whose figures go nowhere.

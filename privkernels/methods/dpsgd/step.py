@@ -2,6 +2,7 @@ import dataclasses
 import math
 from typing import Any
 
+from ...dp.accounting.advice import language_lr
 from ...tasks.language import Language
 from ...tasks.supervised import Supervised
 from ...tasks.task import Task
@@ -30,7 +31,7 @@ def _for_language(config: DPSGDConfig, size: int) -> DPSGDConfig:
         config,
         epsilon=config.epsilon or (None if config.noise_multiplier else LANGUAGE_EPSILON),
         batch_size=config.batch_size or min(size, 2 ** round(math.log2(2 * size**0.5))),
-        lr=config.lr or ((5e-3 if config.lora_rank else 3e-4) if adam else None),
+        lr=config.lr or (language_lr(adapters=bool(config.lora_rank)) if adam else None),
     )
 
 

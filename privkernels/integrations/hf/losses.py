@@ -1,0 +1,42 @@
+"""The loss of transformers' own trainers, with no count that belongs to the whole batch."""
+
+import functools
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+import torch
+from transformers import Trainer
+
+from ...dp.trees import tensors
+
+_Base: Any = Trainer if TYPE_CHECKING else object
+
+
+def is_learning(trainer: Any) -> bool:
+    return trainer.model.training and torch.is_grad_enabled()
+
+
+def items(batch: Any) -> int:
+    """What a user's loss gets as `num_items_in_batch`: the records, and never the tokens. A sum
+    that is divided by it is then a mean over the records."""
+    return max(1, next((len(own) for own in tensors(batch) if own.ndim), 1))
+
+
+def _counting(function: Callable[..., Any], count: int, *arguments: Any, **_: Any) -> Any:
+    return function(*arguments, num_items_in_batch=count)
+
+
+class RecordMeans(_Base):
+    HOOKS = ("compute_loss",)
+
+    def compute_loss(
+        self, model: Any, inputs: Any, return_outputs: bool = False, num_items_in_batch: Any = None
+    ) -> Any:
+        if not is_learning(self):
+            return super().compute_loss(model, inputs, return_outputs, num_items_in_batch)
+        own: Any = self.compute_loss_func
+        self.compute_loss_func: Any = own and functools.partial(_counting, own, items(dict(inputs)))
+        try:
+            return super().compute_loss(model, inputs, return_outputs, None)
+        finally:
+            self.compute_loss_func = own
