@@ -82,7 +82,7 @@ class _WorkerStart:
         info, key = get_worker_info(), NoiseStream()
         assert info is not None
         key.load_state_dict(self._key)
-        self._records.find_generators(here=True)
+        self._records.begin_epoch(here=True)
         key_generators(key._child(f"worker {info.seed}"), self._records.generators)
 
 
@@ -230,7 +230,7 @@ class PrivateLoader(DataLoader):
         if self._sampler.units and not self._sampler.trusted:
             self._sampler.units.check_order()
         self._sampler.begin_epoch()
-        self._records.find_generators(here=not self.num_workers)
+        self._records.begin_epoch(here=not self.num_workers)
         if self._around is None:
             self._around = held_by_callers(deep=True)
         self._in_loop = [*dict.fromkeys([*self._around, *held_by_callers(deep=False)])]

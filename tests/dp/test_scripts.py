@@ -12,9 +12,9 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import privkernels as pk
-from privkernels.dp.checks.python_state import PythonState
 from privkernels.dp.checks.replay.check import Check
 from privkernels.dp.gradients.sparse import SparseRecorder
+from privkernels.dp.python_state import PythonState
 
 SWITCHES = {"global": False}
 LATE = False

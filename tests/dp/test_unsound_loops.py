@@ -1,6 +1,7 @@
 """Loops in which one record can move the others' gradients, or reach the model without noise."""
 
 import random
+from collections import Counter
 
 import numpy as np
 import pytest
@@ -21,8 +22,9 @@ from loops import (
     texts,
 )
 from oracle import Net
-from torch import nn, randn
-from torch.utils.data import ConcatDataset, DataLoader, Subset, default_collate
+from sklearn.preprocessing import StandardScaler
+from torch import Tensor, nn, randn
+from torch.utils.data import ConcatDataset, DataLoader, Dataset, Subset, default_collate
 
 import privkernels as pk
 
@@ -441,3 +443,120 @@ def test_what_a_replay_cannot_rebuild_is_refused_or_owned_up_to():
     opaque = Case(lambda m, x, y: (out := m(x)).mean() + Opaque.apply(out))
     assert_refused(opaque, "cannot be checked")
     assert "could not be replayed" in opaque.run(trust_loop=True).statement()
+
+
+COINS = {
+    "Python": lambda: random.random() < 0.15,
+    "NumPy": lambda: np.random.rand() < 0.15,
+    "torch": lambda: torch.rand(1) < 0.15,
+}
+
+
+@pytest.mark.parametrize("coin", COINS)
+@pytest.mark.parametrize("place", ["model", "function"])
+def test_mixing_behind_a_coin_is_refused_as_soon_as_it_falls(place, coin):
+    def perhaps_mixed(x, here):
+        if here and COINS[coin]():
+            mixed.append(len(x))
+            return (x + x.roll(1, 0)) / 2
+        return x
+
+    def losses(batch):
+        x = perhaps_mixed(batch[0], place == "function")
+        return F.cross_entropy(model(x), batch[1], reduction="none")
+
+    def train():
+        for batch in (batch for _ in range(200) for batch in loader):
+            mixed.clear()
+            take(batch)
+            assert mixed[:1] != [24] or len(mixed) > 1  # in the step itself, and not in a check
+
+    mixed, model = [], Net(lambda m, x: m.n(perhaps_mixed(x, place == "model")), n=mlp())
+    _, optimizer, loader = make_private(model, table())
+    take = pk.PrivateStep(optimizer, losses)
+    with pytest.raises(pk.PrivacyError, match=r"mixes|another's gradient"):
+        train()
+
+
+@pytest.mark.parametrize("place", ["collator", "function"])
+def test_a_running_maximum(place):
+    def scaled(x, here):
+        if here:
+            top[...] = np.maximum(top, x.abs().amax(0).numpy())
+        return x / torch.tensor(top)
+
+    def collate(records):
+        x, y = default_collate(records)
+        return scaled(x, place == "collator"), y
+
+    def losses(batch):
+        return F.cross_entropy(model(scaled(batch[0], True)), batch[1], reduction="none")
+
+    top, model = np.ones(6, np.float32), mlp()
+    made = make_private(model, table(), collate=collate if place == "collator" else None)
+    with pytest.raises(pk.PrivacyError, match="keeps something from one batch"):
+        epoch(*made) if place == "collator" else pk.PrivateStep(made[1], losses)(
+            next(iter(made[2]))
+        )
+
+
+def test_a_collator_that_begins_to_mix_in_a_later_epoch():
+    def collate(records):
+        x, y = default_collate(records)
+        return (x + x.roll(1, 0) if late else x), y
+
+    late, made = False, make_private(mlp(), table(), collate=collate)
+    for _ in range(2):
+        epoch(*made)
+    late = True
+    with pytest.raises(pk.PrivacyError, match="another's gradient"):
+        epoch(*made)
+
+
+def test_a_scaler_that_is_fitted_after_each_step():
+    model, optimizer, loader = make_private(mlp(), table())
+    scaler = StandardScaler().fit(np.eye(6))
+
+    def train():
+        for x, y in [*loader][:1]:
+            classify(model, x - torch.tensor(scaler.mean_).float(), y).backward()
+            optimizer.step()
+            scaler.partial_fit(x.numpy())
+
+    train()
+    with pytest.raises(pk.PrivacyError, match="Python read from a private batch"):
+        train()
+
+
+def test_class_weights_that_are_counted_after_each_step():
+    model, optimizer, loader = make_private(mlp(), table())
+    seen = Counter(range(3))
+
+    def train():
+        for x, y in loader:
+            weights = torch.tensor([1 / seen[label] for label in range(3)])
+            (F.cross_entropy(model(x), y, reduction="none") * weights[y]).mean().backward()
+            optimizer.step()
+            seen.update(y.tolist())
+
+    train()
+    with pytest.raises(pk.PrivacyError, match="Python read from a private batch"):
+        train()
+
+
+@pytest.mark.parametrize("store", [torch.clone, Tensor.numpy, list])
+def test_a_data_set_that_draws_a_partner_for_each_record(store):
+    class Augmented(Dataset):
+        def __init__(self, partners):
+            self.rows, self.partners = store(torch.randn(24, 6)), partners
+
+        def __len__(self):
+            return 24
+
+        def __getitem__(self, row):
+            other = self.rows[random.randrange(24) if self.partners else row]
+            return torch.as_tensor(self.rows[row] + random.random() * other), row % 3
+
+    epoch(*make_private(mlp(), Augmented(False)))
+    with pytest.raises(pk.PrivacyError, match="from other records"):
+        epoch(*make_private(mlp(), Subset(Augmented(True), range(20))))

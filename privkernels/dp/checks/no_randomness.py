@@ -33,6 +33,7 @@ class DisableRandomness(TorchFunctionMode):
     def __init__(self, suspended: Callable[[], bool], *, coins: bool = False) -> None:
         super().__init__()
         self._suspended, self._coins = suspended, coins
+        self.met_coin = False
 
     def __torch_function__(
         self, func: Func, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
@@ -49,7 +50,8 @@ class DisableRandomness(TorchFunctionMode):
         elif name in _RECURRENT:
             args = tuple(0.0 if type(value) is float else value for value in args)
         elif name in _SAMPLERS and kwargs.get("generator") is None:  # which may be a public one
-            if self._coins and _is_coin(name, args, kwargs):
+            self.met_coin |= (coin := _is_coin(name, args, kwargs))
+            if self._coins and coin:
                 with (
                     torch._C.DisableTorchFunction()
                 ):  # or a DisableRandomness further out would take it
@@ -59,6 +61,9 @@ class DisableRandomness(TorchFunctionMode):
 
 
 def _is_coin(name: str, args: Any, kwargs: Any) -> bool:
+    if name in ("bernoulli", "bernoulli_", "uniform_"):
+        with torch._C.DisableTorchFunction():
+            return args[0].numel() == 1
     size = kwargs.get("size", args[-1:] if name == "randint" else args)
     return name in ("rand", "randint") and math.prod(leaves(size)) == 1
 

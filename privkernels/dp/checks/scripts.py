@@ -11,9 +11,9 @@ from ..gradients.plan import Func, Plan
 from ..gradients.recorder import Recorder
 from ..gradients.routing import RoutingRecorder
 from ..gradients.sparse import Fingerprint, Marks, Rehearsal, SparseRecorder, unmark
+from ..python_state import PythonState
 from ..trees import leaves, reachable_tensors, tensors
 from .model import CheckedModel
-from .python_state import PythonState
 from .tape.tracked import Tracked
 
 MOST_CHANGES = 4  # calls in a row that differ from the one before, until no more are compared

@@ -21,11 +21,12 @@ from ..randomness.dropout import dropout
 from ..trees import operands
 from .collector import Collector
 from .interceptor import BRANCHES, METADATA, READS, results
-from .plan import Func, Plan
+from .plan import Func, Plan, name_of
 from .recorder import PLAIN_KINDS, Recorder
 
 # The calls on marked tensors, the branches that were taken on them, and the autograd nodes made.
 Fingerprint = tuple[Hashable, ...]
+_SAMPLERS = ("rand", "bernoulli", "uniform", "normal", "multinomial", "exponential", "_sample")
 
 
 class _Active(threading.local):
@@ -100,7 +101,7 @@ class Rehearsal(_Fingerprinting):
     def __init__(self, plan: Plan, collector: Collector, marks: Marks) -> None:
         super().__init__(plan, collector, marks)
         self._marked = WeakIdKeyDictionary()
-        self._of_activations = WeakIdKeyDictionary()  # computed from them, with no gradient
+        self._of_activations = WeakIdKeyDictionary()  # or of random draws, with no gradient
         self._listening = self._in_dropout = False
         self.needs_mode = False  # for a call that a sparse recording would miss
 
@@ -143,7 +144,8 @@ class Rehearsal(_Fingerprinting):
             self._note(func, args, result)
         elif not self._in_dropout:
             self.needs_mode |= self.interventions != interventions
-        for tensor in results(func, args, result) if activations else ():
+        drawn = name_of(func).startswith(_SAMPLERS)
+        for tensor in results(func, args, result) if activations or drawn else ():
             if not tensor.requires_grad:
                 self._of_activations[tensor] = True
         # Python may choose by a value that it has read, and the count of nodes need not show that.

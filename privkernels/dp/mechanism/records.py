@@ -10,7 +10,9 @@ from torch import Tensor
 from torch.utils.data import ConcatDataset, DataLoader, Subset, TensorDataset, default_collate
 
 from ...ops.noise import NoiseStream
+from ..checks.partners import refuse_partners
 from ..errors import PrivacyError
+from ..python_state import PythonState
 from ..randomness.generators import SecretGenerators
 from ..randomness.holders import Generator, held_by
 from ..trees import leaves, map_leaves, tensors
@@ -31,16 +33,27 @@ class LoaderRecords:
         self.collates_by_row = loader.collate_fn is default_collate and not self._batched
         self.stored = self.collates_by_row and type(base) in (list, TensorDataset)  # runs no code
         self.generators: list[Generator] = []
+        self.revision = 0
+        self._settings: PythonState | None = None
 
-    def find_generators(self, *, here: bool) -> None:
-        """For each epoch, since a data set may make new ones then. Some make them on first use,
-        so a record is fetched if batches will be `here`, in this process."""
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_settings": None}  # a worker needs none
+
+    def begin_epoch(self, *, here: bool) -> None:
+        """A data set may make new generators for an epoch, and a collator may begin to mix. Some
+        generators are made on first use, so a record is fetched if batches will be `here`, in this
+        process."""
         if self.stored:
             return
         if here:
             with SecretGenerators(NoiseStream(), held_by(self.dataset, self._collate)):
                 self.collate(self.fetch(np.zeros(2, np.int64)))
         self.generators = held_by(self.dataset, self._collate)
+        if self._settings is None or not self._settings.holds():
+            if here or self._settings is None:
+                refuse_partners(self.dataset, self.generators)
+            self._settings = PythonState((self.dataset, self._collate))
+            self.revision += 1
 
     def __call__(self, records: Any) -> Any:
         if len(records):

@@ -155,6 +155,7 @@ class Records(Protocol):
     """Where a piece's rows came from."""
 
     collates_by_row: bool  # known to neither pad nor mix
+    revision: int  # counts the epochs at whose start their settings had changed
     generators: list[Any]  # that the data set and the collator hold
 
     def fetch(self, rows: np.ndarray) -> list[Any]: ...

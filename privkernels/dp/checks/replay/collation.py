@@ -11,8 +11,9 @@ from torch import Tensor
 from ....ops.noise import NoiseStream
 from ...mechanism.sampling import Piece
 from ...randomness.generators import SecretGenerators
-from ...trees import tensors
+from ...trees import map_leaves, tensors
 from ..no_randomness import DisableRandomness
+from ..sandbox import same
 from ..tape.batches import batch_leaves
 
 SEEDS = 24  # tried on a random collator, which may mix only now and then
@@ -59,6 +60,23 @@ class Collation:
         with contextlib.nullcontext() if self.by_row else self._seeded():
             return self._source.collate([self._records[i] for i in positions.tolist()])
 
+    def exaggerated(self, positions: np.ndarray) -> Any:
+        """A batch of made-up records, whose numbers lie far outside the real ones'."""
+        self._fetch(positions)
+        records = [self._records[i] for i in positions.tolist()]
+        with self._seeded():
+            return self._source.collate([map_leaves(_exaggerated, record) for record in records])
+
+    def remembers(self) -> bool:
+        """Whether one batch changes the next, as a running maximum would."""
+        if self.by_row or self.unrepeatable:
+            return False
+        few = np.arange(min(4, len(self._rows)))
+        before = tensors(self.leaves(few))
+        with contextlib.suppress(Exception):  # the user's code, on numbers that it may not take
+            self.exaggerated(few)
+        return not all(map(same, before, tensors(self.leaves(few))))
+
     def leaves(self, positions: np.ndarray) -> list[Any]:
         return [*map(_dense, leaves_of(self.batch(positions), len(positions)))]
 
@@ -101,6 +119,15 @@ class Collation:
             [t.numel() / len(own) for t in tensors(self.leaves(np.tile(own, 2)))] for own in units
         ]
         return np.array(found) if len(set(map(len, found))) == 1 else np.zeros((len(units), 0))
+
+
+def _exaggerated(leaf: Any) -> Any:
+    if isinstance(leaf, Tensor):
+        return leaf * 64 if leaf.is_floating_point() else leaf
+    floating = (
+        isinstance(leaf, float | np.floating | np.ndarray) and np.asarray(leaf).dtype.kind == "f"
+    )
+    return leaf * 64 if floating else leaf
 
 
 def _dense(leaf: Any) -> Any:

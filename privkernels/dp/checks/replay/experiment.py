@@ -1,6 +1,7 @@
 """The replays of one check: units are removed, or replaced by copies of others."""
 
 import contextlib
+import random
 import warnings
 from collections.abc import Hashable, Iterator
 
@@ -18,6 +19,7 @@ from ..model import CheckedModel
 from ..no_randomness import DisableRandomness
 from ..probe.probe import Mixing
 from ..sandbox import Sandbox
+from ..tape.batches import identified
 from ..tape.nodes import Node
 from ..tape.scaling import PRODUCTS
 from ..tape.trace import Trace
@@ -26,6 +28,8 @@ from . import rounding
 from .program import Program
 from .sketches import Replay, Scale, Sketcher, doubtful, reshaped_among
 from .verdict import FEW, MOST_FAILURES, MOST_TRIES, Verdict
+
+MOST_SEEDS, SEEDS_FOR_ORDER = 512, 24
 
 _SIZE = "a row's share of the loss may depend on the batch's size, through a factor from Python"
 _RANDOM = (
@@ -45,16 +49,17 @@ class Experiment:
         trace: Trace,
         origin: Origin,
         verdict: Verdict,
-        random: np.random.Generator,
+        generator: np.random.Generator,
     ) -> None:
         self._model, self._trace, self._origin = model, trace, origin
-        self._verdict, self._random = verdict, random
+        self._verdict, self._random = verdict, generator
         self._counts = origin.counts
         self._starts = self._counts.cumsum() - self._counts
         self._grouped = bool((self._counts > 1).any())
         self._sandbox, self._sketcher = Sandbox(model.module), Sketcher(model.parameters)
         self.caveats: dict[str, str] = {}  # what could not be checked, and why
         self._listeners: dict[Hashable, Node] = {}
+        self._seed: int | None = None  # with which a replay's coins fall as the step's did
 
     def _prepare(self) -> None:
         with self._attempt():
@@ -188,7 +193,7 @@ class Experiment:
             self._check_order(halves)
         if program.collation and program.takes_sides:
             self._check_sides(halves)
-        base = self._run(units, listening=True)
+        base = self._along_the_same_branches(units)
         faithful = program.faithful and not (base.random or self._in_turn)
         runs, reordered = [], False
         for sources in halves:
@@ -202,7 +207,50 @@ class Experiment:
             self._refuse(base, *runs)
         if not routine:
             runs += self._try_extremes(base, sizes, faithful=faithful, reordered=reordered)
+            self._check_memory(base)
         self._remember(base, runs)
+
+    def _along_the_same_branches(self, units: np.ndarray) -> Replay:
+        """Mixing may lie behind a coin, so seeds are tried until the step's operations recur."""
+        run, wanted = self._run(units, listening=True), self._trace.operations()
+        if not run.flips_coins:
+            return run
+        if not (self._origin.piece and self._origin.piece.loss):  # the tape has the loop's choices
+            wanted = {operation for operation in wanted if len(operation) > 1}
+        wanted = {operation for operation in wanted if operation[0] != "unseen"}
+        for seed in range(MOST_SEEDS):
+            # Layers that are skipped at random can follow each other in too many ways to repeat.
+            in_any_order = seed >= SEEDS_FOR_ORDER and _names(wanted) <= _names(run.operations)
+            if wanted <= run.operations or in_any_order:
+                return run
+            self._seed = seed
+            run = self._run(units, listening=True)
+        self._give_up("no replay took the random branch that the step took")
+        return run
+
+    def _check_memory(self, base: Replay) -> None:
+        """The step's batch is already in any running maximum, so only new values can show one."""
+        collation, piece = self._program.collation, self._origin.piece
+        if not (collation and piece):
+            return
+        with self._attempt():
+            remembers = collation.remembers()
+        if piece.loss and self._model.may_run_alone and not remembers:
+            positions, counts = self._positions(np.arange(2))
+            made_up = Piece(Draw(len(positions)), positions, counts, loss=piece.loss)
+            with contextlib.suppress(_Unreplayable, PrivacyError), self._attempt():
+                batch = identified(collation.exaggerated(positions), made_up)
+                with torch.enable_grad(), torch._C._EnableTorchFunction():
+                    Trace([piece.loss(batch, len(positions))], None).spend()
+            again = self._run(np.arange(len(base.sources)))
+            remembers = self._scale(base, again).moved(base, again, copies=False)
+        if remembers:
+            raise PrivacyError(
+                "the collator or the function of the losses keeps something from one batch for "
+                "the next, as a running scaler does, so one record can move every later gradient. "
+                "Take such statistics from public data before training.",
+                section="mixing",
+            )
 
     def _try_extremes(
         self, base: Replay, sizes: np.ndarray, *, faithful: bool, reordered: bool
@@ -346,6 +394,8 @@ class Experiment:
     def _attempt(self, *, evaluating: bool = False) -> Iterator[None]:
         try:
             with self._sandbox.run(evaluating=evaluating), warnings.catch_warnings(action="ignore"):
+                if self._seed is not None:
+                    _seed_generators(self._seed)
                 yield
         except Mixing:
             raise
@@ -365,11 +415,12 @@ class Experiment:
         positions, counts = self._positions(sources)
         own = self._origin.piece
         piece = Piece(Draw(len(positions)), positions, counts, loss=own.loss if own else None)
+        steady = DisableRandomness(lambda: model.probing, coins=self._seed is not None)
         sketches, trace, model.unknown = self._sketcher.blank(len(counts)), None, None
         try:
             with (
                 self._attempt(evaluating=evaluating),
-                DisableRandomness(lambda: model.probing),
+                steady,
             ):
                 with torch.enable_grad(), torch._C._EnableTorchFunction():
                     trace = Trace(*program.run(positions, piece))
@@ -385,6 +436,7 @@ class Experiment:
                     with rounding.arrivals(watched) as arrivals:
                         unit_gradients(model, trace, origin, self._verdict.reduction, add)
                     extent, halves = trace.extent(len(positions), set()), trace.half_precision
+                    operations = trace.operations()
         finally:
             program.differentiable.clear()
             if trace:
@@ -392,12 +444,24 @@ class Experiment:
         sketches = sketches.flatten(1)
         sketches[~sketches.isfinite().all(1)] = 0  # as the mechanism counts them
         shapes = inputs, program.resizer.changed
-        random, guessed = self._sandbox.was_random, program.resizer.guessed
+        drew, guessed = self._sandbox.was_random, program.resizer.guessed
         sources = np.where(self._counts[sources] == counts, sources, -1)
         if self._in_turn:
             sources[(sources != np.arange(len(sources))).cumsum() > 0] = -1
         rows = len(origin.rows)
-        return Replay(sources, sketches, rows, extent, shapes, guessed, random, arrivals, halves)
+        return Replay(
+            sources,
+            sketches,
+            rows,
+            extent,
+            shapes,
+            guessed,
+            drew,
+            arrivals,
+            halves,
+            operations,
+            drew or steady.met_coin,
+        )
 
     def _scale(self, *runs: Replay) -> Scale:
         model, reshaped = self._model, reshaped_among(*runs)
@@ -418,6 +482,17 @@ class Experiment:
         if doubtful(*runs):
             raise _Unreplayable("its sizes or random numbers could not be carried over")
         raise _dependence(reshaped_among(*runs), self._grouped)
+
+
+def _names(operations: set[tuple[str, ...]]) -> set[str]:
+    return {name for operation in operations for name in operation}
+
+
+def _seed_generators(seed: int) -> None:
+    """Within a sandbox, which gives the user's states back."""
+    random.seed(seed)
+    np.random.set_state(np.random.RandomState(seed).get_state())
+    torch.default_generator.manual_seed(seed)
 
 
 def _dependence(reshaped: bool, grouped: bool) -> PrivacyError:

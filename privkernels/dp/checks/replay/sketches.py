@@ -59,6 +59,8 @@ class Replay:
     random: bool
     arrivals: Arrivals
     half_precision: bool
+    operations: set[tuple[str, ...]]
+    flips_coins: bool  # by which it may have chosen those
 
 
 def reshaped_among(*runs: Replay) -> bool:

@@ -15,13 +15,14 @@ from typing import NamedTuple
 from ...randomness.holders import is_users_frame
 from .statements import parsed
 
-_COLLECTS = {"append", "extend", "add", "update", "appendleft"}
+_COLLECTS = {"append", "extend", "add", "update", "appendleft", "push", "fit", "partial_fit"}
 _FUNCTIONS = ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda
 
 
 class _Instruction(NamedTuple):
     code: CodeType
     offset: int
+    listed: bool = False
 
 
 class _Variable(NamedTuple):
@@ -32,9 +33,10 @@ class _Variable(NamedTuple):
 _reads: dict[str, frozenset[_Instruction]] = {}  # for each file
 
 
-def note_read(frame: FrameType) -> None:
-    """The expression that `frame` is evaluating takes a value out of a private batch."""
-    file, read = frame.f_code.co_filename, _Instruction(frame.f_code, frame.f_lasti)
+def note_read(frame: FrameType, *, listed: bool = False) -> None:
+    """The expression that `frame` is evaluating takes a value out of a private batch. One that is
+    `listed` by row may be passed on, so it is followed only where it is collected."""
+    file, read = frame.f_code.co_filename, _Instruction(frame.f_code, frame.f_lasti, listed)
     if read not in (known := _reads.get(file, frozenset())) and is_users_frame(frame):
         _reads[file] = known | {read}
 
@@ -73,7 +75,10 @@ class _Flows:
     def __init__(self, tree: ast.Module, reads: frozenset[_Instruction]) -> None:
         self._tree = tree
         self._parents = {own: node for node in ast.walk(tree) for own in ast.iter_child_nodes(node)}
-        self._reads = {self._expression(read) for read in reads}
+        found = [(self._expression(read), read.listed) for read in reads]
+        self._reads = {
+            node for node, listed in found if not listed or _collects(self._parents.get(node))
+        }
         self._taken: dict[_Instruction, set[_Variable | None]] = {}
         given = defaultdict[_Variable, set[_Variable | None]](set)
         for target, value in (pair for node in ast.walk(tree) for pair in _assignments(node)):
@@ -159,10 +164,14 @@ def _assignments(node: ast.AST) -> Iterator[tuple[ast.expr, ast.expr]]:
                 yield from zip(target.elts, node.value.elts, strict=False)
     elif isinstance(node, ast.AugAssign | ast.AnnAssign | ast.NamedExpr) and node.value:
         yield node.target, node.value
-    elif isinstance(node, ast.Call) and node.args and not isinstance(node.args[0], ast.Dict):
-        method = node.func
-        if isinstance(method, ast.Attribute) and method.attr in _COLLECTS:
-            yield method.value, node.args[0]
+    elif isinstance(node, ast.Call) and isinstance(node.func, ast.Attribute) and _collects(node):
+        yield node.func.value, node.args[0]
+
+
+def _collects(node: ast.AST | None) -> bool:
+    if not (isinstance(node, ast.Call) and node.args) or isinstance(node.args[0], ast.Dict):
+        return False
+    return isinstance(node.func, ast.Attribute) and node.func.attr in _COLLECTS
 
 
 def _is_text(node: ast.expr) -> bool:

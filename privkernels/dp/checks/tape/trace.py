@@ -62,7 +62,15 @@ class Trace:
     def signature(self) -> frozenset[Hashable]:
         """The same for the same code, at any size."""
         operations = (operation for call in self.passes for operation in call.operations())
-        return frozenset([*(node.key for node in self.nodes), *operations, self.half_precision])
+        records = self.tape.piece and self.tape.piece.records
+        revision = records.revision if records and not records.collates_by_row else 0
+        keys = (node.key for node in self.nodes)
+        return frozenset([*keys, *operations, self.half_precision, ("collator", revision)])
+
+    def operations(self) -> set[tuple[str, ...]]:
+        """The names of the loop's calls, and of each two of the model's that followed another."""
+        in_model = (pair for call in self.passes for pair in call.operations())
+        return {*((node.name,) for node in self.nodes if node.func), *in_model}
 
     def origin(self, identify: Any, views: int) -> Origin:
         """`identify(rows)` gives the piece of a batch that has lost its own."""

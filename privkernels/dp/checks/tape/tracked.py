@@ -179,8 +179,8 @@ def _read(func: Func, args: Any, kwargs: Any) -> Any:
         loses_mark(value, reads.caller())
     markable = func is Tensor.item or (func is Tensor.tolist and args[0].ndim <= 1)
     listed = not source.loop and is_row_list(value, tape.rows)
-    if not (listed or (tape.piece and tape.piece.repeatable)):
-        flows.note_read(reads.caller())
+    if not (tape.piece and tape.piece.repeatable):
+        flows.note_read(reads.caller(), listed=listed)
     if listed:
         tape.sides.append(value)
         reads.note(tape, Kind.LIST, tuple(value))

@@ -1,4 +1,4 @@
-"""The Python values by which a model's forward pass could choose what to do."""
+"""The Python values by which a model or a collator could choose what to do."""
 
 import contextlib
 import dis
@@ -12,7 +12,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from ..randomness.holders import LONGEST_CONTAINER, is_library, is_users
+from .randomness.holders import LONGEST_CONTAINER, is_library, is_users
 
 # Of a module's own tables. The others hold hooks that no forward pass runs.
 _TABLES = ("_parameters", "_buffers", "_modules", "_forward_hooks", "_forward_pre_hooks")
@@ -21,16 +21,16 @@ _CONTAINERS = (dict, list, set, deque)
 
 
 class PythonState:
-    """A snapshot of the modules' attributes, and of what those lead to: containers, settings, the
-    user's own objects, and the variables that the user's own functions read."""
+    """A snapshot of what `root` leads to: modules' attributes, containers, settings, the user's
+    own objects, and the variables that the user's own functions read."""
 
-    def __init__(self, module: nn.Module) -> None:
+    def __init__(self, root: object) -> None:
         self._views: list[Any] = []  # of small containers' values
         self._long: list[Any] = []  # containers of which only the length is followed
         self._names: list[tuple[dict[str, Any], str]] = []
         self._cells: list[types.CellType] = []
         self._tensors: list[Tensor] = []
-        seen, pending = dict[int, object](), list[object]([module])
+        seen, pending = dict[int, object](), [root]
         while pending:
             if id(value := pending.pop()) not in seen:
                 seen[id(value)] = value
@@ -64,7 +64,7 @@ class PythonState:
             return []
         if isinstance(value, (*_CONTAINERS, tuple)):
             items = value.values() if isinstance(value, dict) else value
-            if len(value) > LONGEST_CONTAINER and not any(isinstance(v, nn.Module) for v in items):
+            if len(value) > LONGEST_CONTAINER and not isinstance(next(iter(items)), nn.Module):
                 self._long.append(value)
                 return []
             self._views.append(items)
