@@ -14,9 +14,9 @@ from torch.utils.data import DataLoader, TensorDataset
 
 from privkernels import DPSGDConfig
 from privkernels.methods.registry import prepare
+from privkernels.training.optimizers import make_optimizer
 from privkernels.training.run_folder import RunFolder
 from privkernels.training.settings import OptimizerSettings, resolve
-from privkernels.training.trainer import make_optimizer
 
 
 def main(run: str) -> None:

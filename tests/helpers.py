@@ -24,6 +24,8 @@ def relaid(tensor, layout):
     if layout == "reversed":
         order = list(reversed(range(tensor.ndim)))
         return tensor.clone().permute(order).contiguous().permute(order)
+    if layout == "channels last":
+        return tensor.movedim(1, -1).contiguous().movedim(-1, 1)
     if layout == "contiguous" or tensor.ndim == 0:
         return tensor.clone()
     wide = tensor.new_full((*tensor.shape[:-1], 2 * tensor.shape[-1] + 1), torch.nan)

@@ -321,7 +321,7 @@ def test_micro_batches_hold_whole_units_of_like_length(size):
 def test_the_micro_batch_follows_the_memory(monkeypatch):
     model, found = language.load("hf:tiny"), []
     for memory in (1, 2**21, 2**23):
-        monkeypatch.setattr(language, "_memory", lambda device, memory=memory: memory)
+        monkeypatch.setattr(language.memory, "total_bytes", lambda device, memory=memory: memory)
         found.append(language.tokens_that_fit(model, torch.device("cpu")))
     assert found[0] == 1
     assert 1 < found[1] < found[2]

@@ -33,7 +33,8 @@ def resized(images: Any, side: int) -> Any:
 
 
 def shift_and_flip(images: Tensor, words: np.ndarray) -> Tensor:
-    """Moves each of [B, C, H, W] by up to an eighth of its side, and mirrors half of them."""
+    """Moves each of [B, C, H, W] by up to an eighth of its side, and mirrors half of them. The
+    result is laid out channels last."""
     count, _, height, width = images.shape
     reach = min(height, width) // 8
     parts = torch.from_numpy(words.view(np.uint16).astype(np.int64).reshape(count, 4))
@@ -43,4 +44,4 @@ def shift_and_flip(images: Tensor, words: np.ndarray) -> Tensor:
     columns = columns.where(parts[:, 2:3] % 2 == 0, columns.flip(1))
     padded = F.pad(images, [reach] * 4, mode="reflect")
     examples = torch.arange(count, device=images.device)[:, None, None]
-    return padded[examples, :, rows[:, :, None], columns[:, None]].permute(0, 3, 1, 2).contiguous()
+    return padded[examples, :, rows[:, :, None], columns[:, None]].permute(0, 3, 1, 2)

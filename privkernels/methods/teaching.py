@@ -14,7 +14,7 @@ from ..models import cache
 from ..models.classifier import Classifier
 from ..runtime.transfer import sent
 from ..tasks.supervised import Classify
-from ..training.classifiers import build_model, try_out
+from ..training.classifiers import build_model, choose_layout, try_out
 from ..training.config import DistillationConfig
 from ..training.finished import FinishedRun
 from ..training.plain import ORDINARY, complete
@@ -61,6 +61,9 @@ class Distillation(Objective[Config, Classify]):
             raise ValueError("the teacher and the student must be two modules")
         with seeded(config.seed):
             try_out(self.teacher, config.teacher)
+        choose_layout(self.teacher)
+        fitting = int(self.ranks.table(self.teacher.rows_that_fit()).min())
+        self.teacher.micro_batch_size = min(task.micro_batch_size, fitting)
         if self.teacher.width() != task.width():
             raise ValueError(
                 f"the teacher has {self.teacher.width()} logits, and the student {task.width()}"

@@ -65,7 +65,9 @@ def build(
         raise ValueError("text needs the model words or hf:NAME, and words needs text")
     if name == "words":
         return Classifier(
-            BagOfWords(classes), tokenise=lambda texts: hashed_words(texts, max_tokens)
+            BagOfWords(classes),
+            tokenise=lambda texts: hashed_words(texts, max_tokens),
+            max_tokens=max_tokens,
         )
     if name in ("table", "linear"):
         return Classifier(

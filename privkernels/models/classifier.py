@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from ..data import spill
-from ..runtime.transfer import sent
+from ..runtime.transfer import prefetched, sent
 
 Shape = tuple[int, ...]
 PADDING = -1
@@ -39,6 +39,8 @@ class Classifier:
     # The module in the form whose weights are published, such as with LoRA merged.
     plain: Callable[[nn.Module], nn.Module] = lambda module: module
     resolution: int = 0  # to which a pretrained model's call resizes images
+    max_tokens: int = 0  # to which `tokenise` cuts a text
+    channels_last: bool = False  # the layout of its images, which convolutions keep
 
     @property
     def device(self) -> torch.device:
@@ -72,5 +74,21 @@ class Classifier:
         if self.tokenise:  # few distinct lengths, since the engine probes each once
             longest = max(1, int((x != PADDING).any(0).sum()))
             return sent(x[:, : -(-longest // 8) * 8], parameter.device).long()
-        scaled = sent(x, parameter.device).to(parameter.dtype)
+        scaled = prefetched(x, parameter.device).to(parameter.dtype)
         return scaled / 64 - 2 if x.dtype == torch.uint8 else scaled
+
+    def laid_out(self, x: Tensor) -> Tensor:
+        if self.channels_last:  # vmap takes no memory_format
+            return x.permute(0, 2, 3, 1).contiguous().permute(0, 3, 1, 2)
+        return x.contiguous()
+
+    def made_up(self, like: Any, rows: int = 2) -> Tensor:
+        """Encoded rows with the shape of the examples `like`, and none of their values. A text has
+        the greatest length that is allowed."""
+        if self.tokenise:
+            return self.encode(["This is a text. " * max(1, self.max_tokens)] * rows)
+        draws, shape = np.random.default_rng(0), (rows, *like.shape[1:])
+        if str(like.dtype).endswith("uint8"):
+            return torch.from_numpy(draws.integers(256, size=shape, dtype=np.uint8))
+        # Below 1 they are valid as indices and as probabilities too.
+        return torch.from_numpy(0.99 * draws.random(shape, np.float32))

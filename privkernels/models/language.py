@@ -1,15 +1,13 @@
 """Causal language models from Hugging Face."""
 
 import contextlib
-import os
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Any
 
-import psutil
 import torch
 from torch import nn
 
+from ..runtime import memory
 from ..runtime.deferred import replace_tensors
 from .chat_format import ChatFormat
 from .pretrained import hf_config, hf_tokenizer, lora_layers, require
@@ -18,7 +16,6 @@ USUAL_TOKENS = 1024
 # Values that a layer keeps for each token's backward pass, in units of the model's width.
 KEPT_BY_A_LAYER = 48
 CPU_TOKENS = 4096  # more at once are no faster there
-MEMORY_LIMIT = Path("/sys/fs/cgroup/memory.max")
 
 
 @contextlib.contextmanager
@@ -79,21 +76,10 @@ def load(name: str, lora_rank: int = 0) -> Any:
     return peft.get_peft_model(model, peft.LoraConfig(task_type="CAUSAL_LM", **settings))
 
 
-def _memory(device: torch.device) -> int:
-    """All of it, and not what is free, so that a run can be repeated."""
-    if device.type == "cuda":
-        return torch.cuda.get_device_properties(device).total_memory
-    whole = psutil.virtual_memory().total
-    limit = MEMORY_LIMIT.read_text().strip() if MEMORY_LIMIT.exists() else ""
-    own = min(whole, int(limit)) if limit.isdigit() else whole
-    return own // int(os.environ.get("LOCAL_WORLD_SIZE", 1))
-
-
 def tokens_that_fit(model: Any, device: torch.device, holders: int = 1) -> int:
-    """In a micro-batch, by an estimate that leaves half of the memory spare. `holders` share the
-    weights, beside each trained one of which lie its gradient, its sum and Adam's two moments."""
+    """In a micro-batch, if `holders` ranks share the weights."""
     config = model.config.get_text_config()
-    weights = sum(p.nbytes * (5 if p.requires_grad else 1) for p in model.parameters()) // holders
+    room = memory.bytes_for_activations(model, device, holders)
     layers = KEPT_BY_A_LAYER * config.num_hidden_layers * config.hidden_size
-    fitting = max(1, (_memory(device) - weights) // 2 // (4 * (layers + 2 * config.vocab_size)))
+    fitting = max(1, room // (4 * (layers + 2 * config.vocab_size)))
     return min(1 << fitting.bit_length() - 1, CPU_TOKENS if device.type == "cpu" else fitting)

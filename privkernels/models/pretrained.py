@@ -8,11 +8,13 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
 from ..runtime.deferred import replace_tensors
+from ..runtime.transfer import sent
 from . import rotary
 from .classifier import PADDING, Classifier, Shape
 from .pooling import pool_by_mean
@@ -116,7 +118,7 @@ def _hf_text(model_id: str, classes: int, max_tokens: int) -> Classifier:
         run = rotary.rows_apart(model, model) if scaled else model
         return run(input_ids=ids.where(real, pad), attention_mask=real.long()).logits
 
-    return Classifier(module, call, tokenise)
+    return Classifier(module, call, tokenise, max_tokens=limit)
 
 
 def _image_adapter(
@@ -126,7 +128,8 @@ def _image_adapter(
 
     def adapt(x: Tensor) -> Tensor:
         x = F.interpolate((x + 2) * (64 / 255), tuple(size), mode="bilinear", antialias=True)
-        return (x[:, :3] - x.new_tensor(mean)[:, None, None]) / x.new_tensor(std)[:, None, None]
+        shift, scale = sent(torch.tensor([mean, std], dtype=x.dtype), x.device)[:, :, None, None]
+        return (x[:, :3] - shift) / scale
 
     return adapt
 

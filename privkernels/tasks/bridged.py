@@ -61,6 +61,10 @@ class BridgedCaptioning(Captioning):
     def seen(self, batch: Decoded) -> Tensor:
         return self.tensor(self.features.numpy()[batch.rows]).to(self.model.mean.dtype)
 
+    def rows_that_fit(self) -> int:
+        blank = dataclasses.replace(self, features=torch.zeros_like(self.features[:1]))
+        return Captioning.rows_that_fit(blank)
+
     def token_losses(self, images: Tensor, ids: Tensor, **options: bool) -> Tensor:
         labels = ids[:, 1:].where(ids[:, 1:] != PADDING, tokens.IGNORED)
         losses = tokens.token_losses(self.logits(images, ids[:, :-1]), labels, consume=True)

@@ -23,9 +23,10 @@ from ..dp.randomness.holders import Generator, held_by
 from ..models.classifier import PADDING, Classifier, Shape
 from ..models.probe import Probe
 from ..ops.noise import NoiseStream
+from ..runtime import memory
 from ..runtime.ranks import ALONE
 from ..runtime.snapshot import unchanged
-from ..runtime.transfer import sent
+from ..runtime.transfer import keep_on, sent, take
 from . import scores, whitening
 from .task import Batch, Scores, Task
 
@@ -69,6 +70,21 @@ class Supervised(Task):
     @property
     def probe(self) -> Probe | None:
         return self.classifier if isinstance(self.classifier, Probe) else None
+
+    def keep_on_device(self) -> None:
+        # Tokens stay on the host, which finds each micro-batch's longest text.
+        if isinstance(self.x, Tensor) and not self.classifier.tokenise:
+            keep_on(self.classifier.device, self.x)
+
+    def made_up_logits(self, rows: int) -> Tensor:
+        """For rows of the examples' largest shape, and none of their values."""
+        classifier = self.classifier
+        x = classifier.laid_out(classifier.inputs(classifier.made_up(self.x, rows)))
+        with self.autocast():
+            return classifier.call(classifier.module, x).float()
+
+    def rows_that_fit(self) -> int:
+        return memory.rows_that_fit(self.module, self.made_up_logits)
 
     def whiten(self, statistics: Statistics) -> None:
         if self.whitened or not (probe := self.probe):
@@ -136,12 +152,14 @@ class Supervised(Task):
     def inputs(self, rows: np.ndarray, words: np.ndarray | None = None) -> Tensor:
         if isinstance(self.x, Lazy):
             x = torch.from_numpy(self._drawn(rows, words))
-        else:  # a third quicker than indexing
-            x = self.x.index_select(0, torch.as_tensor(rows, device=self.x.device).long())
+        else:
+            x = take(self.x, rows)
         x = self.classifier.inputs(x)
         if (probe := self.probe) and probe.whitening and not self.whitened:
             return probe.whitening(x)
-        return shift_and_flip(x, words) if self.augment and words is not None else x
+        if self.augment and words is not None:
+            x = shift_and_flip(x, words)
+        return self.classifier.laid_out(x)
 
     def labels(self, rows: np.ndarray) -> Tensor:
         return sent(self.y[rows], self.classifier.device)

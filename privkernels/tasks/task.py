@@ -157,6 +157,13 @@ class Task(ABC):
     def whiten(self, statistics: Statistics) -> None:  # noqa: B027
         """Readies a probe's features for training. It asks about them unless that has been done."""
 
+    def keep_on_device(self) -> None:  # noqa: B027
+        """Moves the examples to the model's GPU, if they fit."""
+
+    def rows_that_fit(self) -> int | None:
+        """In a micro-batch, by public sizes alone. None if the task has a limit of its own."""
+        return None
+
     def freeze_statistics(self) -> None:  # noqa: B027
         """Keeps the layers with running statistics from taking in private data."""
 

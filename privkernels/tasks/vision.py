@@ -15,9 +15,10 @@ from ..data.examples import Problem
 from ..data.pairs.batches import Decoded, Loader, uniforms
 from ..data.statistics import Statistics
 from ..models.vision import masked_pixels, normalised
+from ..runtime import memory
 from ..runtime.ranks import ALONE
 from ..runtime.snapshot import unchanged
-from ..runtime.transfer import sent
+from ..runtime.transfer import prefetched, sent
 from .estimates import Estimate, Survey, summary
 from .task import Batch, Scores, Task
 
@@ -59,7 +60,8 @@ class VisionTask(Task):
         return self.model.size.side
 
     def images(self, pixels: np.ndarray) -> Tensor:
-        return normalised(self.tensor(pixels)).to(self.model.image_table.dtype)
+        table = self.model.image_table
+        return normalised(prefetched(torch.from_numpy(pixels), table.device)).to(table.dtype)
 
     def usable(self, batch: Decoded) -> np.ndarray:
         return batch.readable
@@ -67,6 +69,15 @@ class VisionTask(Task):
     @abstractmethod
     def example_losses(self, batch: Decoded) -> Tensor:
         """That of an example which is not usable is a constant zero."""
+
+    def made_up(self, rows: int) -> Decoded:
+        """Blank images, with captions that any tokenizer cuts to its limit."""
+        pixels, places = np.zeros((rows, 3, self.side, self.side), np.uint8), np.zeros(rows, int)
+        captions, readable = ["a b " * 2048] * rows, np.ones(rows, bool)
+        return Decoded(pixels, captions, readable, places.astype(np.uint64), [""] * rows, places)
+
+    def rows_that_fit(self) -> int:
+        return memory.rows_that_fit(self.model, lambda n: self.example_losses(self.made_up(n)))
 
     def losses(self, batches: Iterable[Batch]) -> Iterator[Tensor]:
         decoded = self.loader.ahead((batch.rows, batch.words) for batch in batches)

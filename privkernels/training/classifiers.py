@@ -4,7 +4,6 @@ import copy
 import math
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import torch
@@ -17,6 +16,7 @@ from ..data.tables.cells import normal
 from ..models.classifier import Classifier, Shape
 from ..models.probe import Probe
 from ..models.split import SplitModel
+from ..runtime.snapshot import unchanged
 from ..tasks.supervised import TASKS, Supervised, names
 from .run_folder import RunFolder
 from .settings import DataSettings, ModelSettings
@@ -114,26 +114,13 @@ def make_task(
     )
 
 
-def made_up(classifier: Classifier, like: Any) -> Tensor:
-    """Two encoded rows with the shape of the examples `like`, and none of their values."""
-    if classifier.tokenise:
-        return classifier.encode(["This is a text.", "So is this."])
-    draws, shape = np.random.default_rng(0), (2, *like.shape[1:])
-    if str(like.dtype).endswith("uint8"):
-        return torch.from_numpy(draws.integers(256, size=shape, dtype=np.uint8))
-    # Below 1 they are valid as indices and as probabilities too.
-    return torch.from_numpy(0.99 * draws.random(shape, np.float32))
-
-
 def try_out(task: Supervised, name: str | None) -> None:
     """On made-up rows, since a lazy layer keeps what it makes of its first batch."""
-    classifier = task.classifier
     outputs = 1 if task.manifest.task == "regress" else len(task.classes)
-    classifier.module.eval()
-    rows = made_up(classifier, task.x)
+    task.module.eval()
     try:
-        with torch.no_grad(), task.autocast():
-            shape = classifier.call(classifier.module, classifier.inputs(rows)).float().shape
+        with torch.no_grad():
+            shape = task.made_up_logits(2).shape
     except (RuntimeError, TypeError, AttributeError, IndexError) as error:
         raise ValueError(
             f"model {name} fails on examples of shape {tuple(task.x.shape[1:])}: {error}"
@@ -142,6 +129,27 @@ def try_out(task: Supervised, name: str | None) -> None:
         raise ValueError(
             f"model {name} must return logits of shape [B, {outputs}], not {list(shape)}"
         )
+
+
+def choose_layout(task: Supervised) -> None:
+    """A GPU's convolutions work on images with their channels last, and otherwise transpose each
+    one there and back. CUDA's GroupNorm and InstanceNorm know only the other layout, so between
+    those nothing is gained."""
+    classifier, layers = task.classifier, list(task.module.modules())
+    if (
+        classifier.device.type == "cpu"
+        or len(task.shape) != 3
+        or not any(isinstance(layer, nn.Conv2d) for layer in layers)
+        or any(isinstance(layer, nn.GroupNorm | nn.InstanceNorm2d) for layer in layers)
+    ):
+        return
+    classifier.channels_last = True
+    try:
+        with unchanged(task.module), torch.no_grad(), seeded(0):
+            task.module.train()
+            task.made_up_logits(2)
+    except RuntimeError:  # as x.view(len(x), -1) raises
+        classifier.channels_last = False
 
 
 def copier(module: nn.Module) -> Callable[[int], Classifier]:

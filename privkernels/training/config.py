@@ -55,8 +55,8 @@ class RunConfig:
     batch_size: int | None = None
     """Examples per step; under Poisson sampling, their expected number."""
     micro_batch_size: int | None = None
-    """Most examples in memory at once, on each rank. It changes the result only of a loss that
-    compares examples, as those of cmim, pkd and infoscissors do."""
+    """Most examples in memory at once, on each rank. By default what fits the device. It changes
+    the result only of a loss that compares examples, as those of cmim, pkd and infoscissors do."""
     optimizer: Literal["sgd", "adamw"] | None = None
     """By default it suits the method and the model."""
     lr: float | None = None

@@ -23,7 +23,15 @@ from ..models.classifier import Classifier, Shape
 from ..models.probe import NoHead, Probe
 from ..runtime.deferred import deferring
 from ..tasks.supervised import Supervised
-from .classifiers import MAX_TOKENS, build_model, copier, made_up, make_task, try_out, with_link
+from .classifiers import (
+    MAX_TOKENS,
+    build_model,
+    choose_layout,
+    copier,
+    make_task,
+    try_out,
+    with_link,
+)
 from .config import FROM_PYTHON, LORA_RANK, AnyTaskConfig, DistillationConfig, TrainConfig
 from .preparation import Prepared
 from .settings import DataSettings, ModelSettings, resolve
@@ -121,7 +129,7 @@ class Labelled(Reader[Config, Supervised]):
             return 2
         classifier = Classifier(module.eval())
         with torch.no_grad(), seeded(self.config.seed):
-            return module(classifier.inputs(made_up(classifier, train.x))).shape[-1]
+            return module(classifier.inputs(classifier.made_up(train.x))).shape[-1]
 
     def learn(self, manifest: Manifest, statistics: Statistics) -> Manifest:
         columns = self.config.learns_columns and not (statistics.noised and not self.questions())
@@ -276,6 +284,8 @@ class Labelled(Reader[Config, Supervised]):
         if not model.shard or any(map(nn.parameter.is_lazy, classifier.module.parameters())):
             with seeded(config.seed):  # a lazy module draws its weights here
                 try_out(tasks["test"], config.model)
+        if not model.shard:
+            choose_layout(tasks["train"])
         if given.model is not None and not model.shard:
             tasks["train"].fresh = copier(classifier.module)
         if given.teacher is not None:

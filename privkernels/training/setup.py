@@ -18,11 +18,11 @@ from ..data.statistics import EXACT, Statistics
 from ..dp.fsdp import sharding
 from ..ops._dispatch import choose_device
 from ..runtime.ranks import ALONE, Ranks
-from ..tasks.task import Public
+from ..tasks.task import Public, Task
 from . import preparation
 from .config import PrivateConfig, RunConfig
 from .preparation import Prepared
-from .settings import ModelSettings, PrivacySettings, resolve
+from .settings import BatchSettings, ModelSettings, PrivacySettings, resolve
 from .trainer import C, Method, T
 
 
@@ -160,6 +160,18 @@ def _split(reader: Reader[C, T], prepared: Prepared, is_new: bool) -> dict[str, 
     return splits
 
 
+def _useful_micro_batch(config: RunConfig, train: Task) -> int:
+    """On a CPU the reader's choice, which suits the cache. A GPU is fastest with all of a step's
+    rows at once, of which a Poisson draw seldom has twice the expected number."""
+    if config.device == "cpu":
+        return train.micro_batch_size
+    rows = 2 * resolve(BatchSettings, config).batch_size
+    if isinstance(config, PrivateConfig):
+        rows *= config.augmentation_multiplicity
+        rows *= 1 if train.units is None else config.rows_per_unit
+    return max(rows, train.micro_batch_size)
+
+
 def prepare(
     method: Method[C, T],
     reader: Reader[C, T],
@@ -167,6 +179,7 @@ def prepare(
     earlier: Prepared | None = None,
 ) -> Setup[C, T]:
     device, reader.ranks = choose_device(reader.config.device), ranks
+    has_micro_batch = reader.config.micro_batch_size is not None
     prepared = earlier or ranks.on_first(reader.prepare)
     manifest, splits, public = prepared.manifest, _split(reader, prepared, not earlier), {}
     if prepared.cost is not None:
@@ -189,6 +202,11 @@ def prepare(
         sharding.shard(train.module, device, ranks)
     else:
         ranks.copy_first_([*train.module.parameters(), *train.module.buffers()])
+        if not has_micro_batch and (fitting := train.rows_that_fit()):
+            most = int(ranks.table(min(fitting, _useful_micro_batch(config, train))).min())
+            config = dataclasses.replace(config, micro_batch_size=most)
+            for task in tasks.values():
+                task.micro_batch_size = most
     reader.placed(tasks)
     problems = [*reader.problems, *(p for task in tasks.values() for p in task.problems())]
     facts, fingerprint = reader.facts(splits["train"], manifest), splits["train"].fingerprint()

@@ -9,7 +9,7 @@ from typing import Any, Generic, TypeVar
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.optim import Optimizer
 from tqdm import tqdm
 
@@ -19,6 +19,7 @@ from ..ops.noise import NoiseStream
 from ..report import Page
 from ..tasks.task import Batch, Task
 from .config import RunConfig
+from .optimizers import make_optimizer
 from .settings import OptimizerSettings, Settings, resolve
 
 C = TypeVar("C", bound=RunConfig)
@@ -214,6 +215,7 @@ class Trainer(Generic[C, T]):
         self.objective.start()
         self.task.module.train()
         self.rule.start()
+        self.task.keep_on_device()
 
     def set_learning_rate(self, index: int) -> None:
         for group in self.optimizer.param_groups:
@@ -227,7 +229,9 @@ class Trainer(Generic[C, T]):
         """The one training loop. It takes these steps, and yields their losses."""
         self.start()
         yield from map(self.step, indices)
-        finite = all(local(p).isfinite().all() for p in self.task.module.parameters())
+        finite = bool(
+            torch.stack([local(p).isfinite().all() for p in self.task.module.parameters()]).all()
+        )
         if not self.task.ranks.table(finite).all():
             raise Diverged("training diverged, and the weights are not finite: lower lr")
 
@@ -262,14 +266,6 @@ class Method(Generic[C, T]):
         optimizer = make_optimizer(resolve(OptimizerSettings, config), task.module)
         objective = self.objective(config, task, optimizer)  # which may add parameters
         return Trainer(task, objective, self.rule(config, task, optimizer))
-
-
-def make_optimizer(settings: OptimizerSettings, module: nn.Module) -> Optimizer:
-    parameters, decay = [p for p in module.parameters() if p.requires_grad], settings.weight_decay
-    if settings.optimizer == "sgd":
-        return torch.optim.SGD(parameters, settings.lr, settings.momentum, weight_decay=decay)
-    betas = settings.momentum, settings.beta2
-    return torch.optim.AdamW(parameters, settings.lr, betas, weight_decay=decay, fused=True)
 
 
 @contextlib.contextmanager

@@ -10,6 +10,7 @@ from torch import nn
 
 import privkernels as pk
 from privkernels import methods
+from privkernels.runtime import transfer
 
 DEVICE = torch.device(os.environ.get("TEST_DEVICE", "cpu"))
 
@@ -37,6 +38,15 @@ def test_dpsgd_trains_as_on_the_cpu():
     runs = [train("dpsgd", device, out=device)["run"] for device in (DEVICE.type, "cpu")]
     weights = (load_file(f"{run}/model.safetensors") for run in runs)
     torch.testing.assert_close(*weights, rtol=0, atol=1e-3)  # a step of the noise's grid
+
+
+def test_a_prefetched_batch_outlives_the_next_ones_copy():
+    busy, sums = torch.ones(4096, 4096, device=DEVICE), []
+    for value in range(8):
+        batch = transfer.prefetched(torch.full((2**22,), float(value)), busy.device)
+        busy @ busy  # so that the host runs ahead
+        sums.append(batch.mean())
+    assert torch.stack(sums).tolist() == [*range(8)]
 
 
 def test_pdsgd_replays():

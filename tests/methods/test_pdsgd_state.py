@@ -33,6 +33,22 @@ def advanced(wrapper, steps):
     return wrapper
 
 
+def test_a_fused_optimizer_moves_each_weight_by_its_own_gradient():
+    """Under vmap a gradient may have another layout than its weight."""
+    images = torch.randn(48, 3, 4, 4).contiguous(memory_format=torch.channels_last)
+    model = nn.Conv2d(3, 2, 2, bias=False)
+    before, inner = (
+        model.weight.detach().clone(),
+        torch.optim.SGD(model.parameters(), 1, fused=True),
+    )
+    wrapper = pk.PDSGD(
+        inner, model, records=48, batch_size=4, attempts=1, sigma=1.0, gamma=1e9, threshold=2,
+        group=3, stream=pk.NoiseStream(0),
+    )  # fmt: skip
+    assert wrapper.step(lambda rows: model(images[rows]).square().mean())
+    torch.testing.assert_close(before - model.weight, model.weight.grad)
+
+
 def saved(wrapper):
     torch.save(wrapper.state_dict(), file := io.BytesIO())
     return torch.load(io.BytesIO(file.getvalue()), weights_only=True)

@@ -218,6 +218,12 @@ def test_convolution_of_a_larger_image(backend, stride):
     check_conv(geometry, 9, 17, (29, 54), torch.float32, "contiguous")
 
 
+@pytest.mark.parametrize("image", [(2, 3), (6, 5)])  # by the Gram matrices, and by the gradient
+def test_convolution_with_channels_last(backend, image):
+    geometry = layers.ConvGeometry((2, 3), (1, 1), (1, 1), (1, 1), 2)
+    check_conv(geometry, 3, 8, image, torch.float32, "channels last")
+
+
 def check_conv(geometry, channels, filters, image, dtype, layout):
     def conv(x, weight):
         return getattr(F, f"conv{len(image)}d")(x, weight, None, *geometry[1:])

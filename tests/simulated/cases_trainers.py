@@ -1,14 +1,20 @@
 """Every trainer runs on a simulated GPU, and its steps do not wait for it."""
 
+import numpy as np
 import pytest
 import torch
 from safetensors.torch import load_file
 from simulated_gpu import GPU, machine, true_values  # noqa: F401
 from small_runs import images, train  # noqa: F401
+from torch import nn
 
 import privkernels as pk
 from privkernels import methods
+from privkernels.methods import registry
 from privkernels.methods.pdsgd.gradients import Gradients
+from privkernels.ops import layers
+from privkernels.runtime import transfer
+from privkernels.training.setup import Given
 from privkernels.training.trainer import Trainer
 
 pytestmark = pytest.mark.usefixtures("images")
@@ -36,6 +42,98 @@ def test_a_trainer_runs_without_waiting(name, monkeypatch):
 def test_dpsgd_trains_as_on_the_cpu():
     runs = [train("dpsgd", device, out=device.type)["run"] for device in (GPU, torch.device("cpu"))]
     torch.testing.assert_close(*(load_file(f"{run}/model.safetensors") for run in runs))
+
+
+class Convolutions(nn.Module):
+    def __init__(self, *, views=False):
+        super().__init__()
+        self.body = nn.Sequential(nn.Conv2d(3, 4, 3), nn.ReLU(), nn.Conv2d(4, 32, 3, 2), nn.ReLU())
+        self.head, self.views = nn.Linear(32 * 4, 3), views
+
+    def forward(self, x):
+        features = self.body(x)
+        return self.head(features.view(len(x), -1) if self.views else features.flatten(1))
+
+
+def trainer_of(model, device=GPU, **settings):
+    data = np.random.default_rng(0).integers(0, 255, (60, 3, 8, 8), np.uint8), np.arange(60) % 3
+    config = pk.DPSGDConfig(
+        noise_multiplier=1.0, accountant="rdp", noise_seed=0, epochs=1, batch_size=12,
+        augment=True, device=str(device), **settings,
+    )  # fmt: skip
+    setup = registry.prepare(config, Given(model, data))
+    return registry.method_of(config).trainer(setup.config, setup.train)
+
+
+@pytest.mark.parametrize("fits", [True, False])
+def test_the_gpus_loop_gives_the_cpus_weights(fits, monkeypatch):
+    monkeypatch.setattr(transfer, "DATA_SHARE", 0.2 * fits)
+    monkeypatch.setattr(torch.backends.cudnn, "enabled", False)  # whose TF32 rounds otherwise
+    model, twin = Convolutions(), Convolutions()
+    twin.load_state_dict(model.state_dict())
+    trainer = trainer_of(model).fit()
+    task = trainer.task
+    assert transfer.take(task.x, np.arange(2)).device.type == (GPU.type if fits else "cpu")
+    assert task.inputs(np.arange(2)).is_contiguous(memory_format=torch.channels_last)
+    assert trainer.optimizer.defaults["fused"]
+    trainer_of(twin, "cpu").fit()
+    torch.testing.assert_close(
+        model.state_dict(), twin.state_dict(), check_device=False, rtol=0, atol=1e-4
+    )
+
+
+def test_channels_go_last_only_where_the_model_takes_that():
+    normalised = Convolutions()
+    normalised.body.append(nn.GroupNorm(2, 32))
+    for model in (Convolutions(views=True), normalised):
+        assert trainer_of(model).task.inputs(np.arange(2)).is_contiguous()
+
+
+def test_the_kernels_read_channels_last_in_place(monkeypatch):
+    monkeypatch.delenv("PRIVKERNELS_BACKEND")
+    x, g = (
+        torch.zeros(2, 8, 6, 6).contiguous(memory_format=torch.channels_last).to(GPU) for _ in "xg"
+    )
+    kernels, geometry = layers.backend(x), layers.ConvGeometry((3, 3), (1, 1), (1, 1), (1, 1), 1)
+    for _ in range(2):  # the first time, tables are uploaded
+        machine.reset()
+        kernels.conv_grads(x, g, geometry)
+        kernels.conv_sq_norm(x, g, geometry)
+        kernels.group_norm_grads(x.view(2, 8, -1), g.view(2, 8, -1), 2, 1e-5)
+    assert machine.launches
+    assert not [name for name, _ in machine.launches if name == "copy"]
+
+
+def test_the_rules_copy_no_image_that_is_channels_last():
+    rules = "gradients.rules", "gradients.terms", "gradients.layout", "ops.layers"
+
+    def copies(channels_last):
+        trainer = trainer_of(Convolutions())
+        trainer.task.classifier.channels_last, counts = channels_last, []
+        for _ in trainer.advance(range(trainer.steps)):
+            lines = [line for op, line in machine.launches.elements() if op == "copy"]
+            counts.append(sum(module in line for line in lines for module in rules))
+            machine.reset()
+        return min(counts)  # of a step that was not checked
+
+    assert copies(channels_last=True) == copies(channels_last=False)
+
+
+def test_fused_sgd_takes_weights_that_start_late():
+    weights = []
+    for device in (GPU, torch.device("cpu")):
+        run = train("pkd", device, out=device.type, optimizer="sgd", variant="paper")["run"]
+        weights.append(load_file(f"{run}/model.safetensors"))
+    torch.testing.assert_close(*weights, rtol=0, atol=1e-4)
+
+
+def test_a_step_goes_through_the_card_whole_unless_it_is_too_large(monkeypatch):
+    def micro_batch():
+        return trainer_of(Convolutions(), augmentation_multiplicity=16).config.micro_batch_size
+
+    assert micro_batch() >= 12 * 16
+    monkeypatch.setattr(machine, "total_memory", 200_000)
+    assert 1 < micro_batch() < 12
 
 
 def test_pdsgd_records_and_replays_with_deterministic_kernels(monkeypatch):

@@ -56,6 +56,7 @@ def _device_module(machine: Machine) -> Any:
         is_initialized=lambda: True,
         _is_in_bad_fork=lambda: False,
         device_count=lambda: 2,
+        get_device_properties=lambda device: machine,
         current_device=lambda: 0,
         device=lambda _: contextlib.nullcontext(),
         synchronize=lambda device=None: machine.sync("synchronize"),

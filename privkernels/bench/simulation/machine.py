@@ -30,6 +30,7 @@ class Machine:
     def __init__(self) -> None:
         self.launches: Counter[tuple[str, str]] = Counter()
         self.syncs: Counter[tuple[str, str]] = Counter()
+        self.total_memory = 80 * 10**9  # which it only claims
         self.hollow = False  # operators on large tensors only allocate their results
         self.generators: dict[int, str] = {}  # the device type that each was made for
         self.library = torch.library.Library("aten", "IMPL")

@@ -169,7 +169,8 @@ class PDSGD:
             gradients.check_parameters()
         if noisy is not None:
             for parameter, gradient in zip(self._parameters, noisy, strict=True):
-                parameter.grad = gradient.to(parameter.dtype)
+                # In the weight's own layout, which a fused optimizer takes for granted.
+                parameter.grad = torch.empty_like(parameter).copy_(gradient)
             self.optimizer.step()
             attempt.accepted = True
             self.accepted += 1

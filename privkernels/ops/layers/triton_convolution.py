@@ -110,9 +110,10 @@ def _table(axes: list[tuple[Tensor, Tensor]], device: torch.device) -> Tensor:
 
 def _tables(
     geometry: ConvGeometry, image: torch.Size, strides: tuple[int, ...], output: torch.Size,
-    device: torch.device,
+    device: torch.device, any_order: bool,
 ) -> tuple[Tensor, Tensor]:  # fmt: skip
-    """`image` and `strides` are those of one group of an example, with its channels first."""
+    """`image` and `strides` are those of one group of an example, with its channels first. With
+    `any_order`, which a norm allows, neighbouring features are neighbours in memory."""
     channels, bit = torch.arange(image[0], device="cpu"), 0
     tokens, features = [], [(channels * strides[0], channels * 0)]
     axes = zip(*geometry[:4], image[1:], strides[1:], output, strict=True)
@@ -124,20 +125,22 @@ def _tables(
         tokens.append((corners * stride, (bits * ((cells < 0) | (cells >= size))).sum(1)))
         features.append((positions * dilation * stride, bits))
         bit += kernel if padding else 0
+    if any_order and strides[0] == 1:  # channels last
+        features.append(features.pop(0))
     return _table(tokens, device), _table(features, device)
 
 
 _cached_tables = functools.lru_cache(maxsize=256)(_tables)
 
 
-def _arguments(x: Tensor, g: Tensor, geometry: ConvGeometry) -> tuple[Any, ...]:
+def _arguments(x: Tensor, g: Tensor, geometry: ConvGeometry, *, any_order: bool) -> tuple[Any, ...]:
     if sum(k for k, cells in zip(geometry.kernel, geometry.padding, strict=True) if cells) > BITS:
         x = F.pad(x, [cells for cells in reversed(geometry.padding) for _ in range(2)])
         geometry = geometry._replace(padding=(0,) * len(geometry.padding))
     x = x.unflatten(1, (geometry.groups, -1))
     # A CUDA graph needs tables of its own, which the cache cannot evict.
     make = _tables if Recorder.tables or capturing() else _cached_tables
-    tables = make(geometry, x.shape[2:], x.stride()[2:], g.shape[2:], x.device)
+    tables = make(geometry, x.shape[2:], x.stride()[2:], g.shape[2:], x.device, any_order)
     g = g.flatten(2).unflatten(1, (geometry.groups, -1)).mT
     return x, g, *tables, *g.shape[1:], tables[1].shape[1], *x.stride()[:2], *g.stride()
 
@@ -157,7 +160,7 @@ def _tile_size(kind: Any, extent: int) -> int:
 
 
 def conv_sq_norm(x: Tensor, g: Tensor, geometry: ConvGeometry) -> Tensor:
-    arguments = _arguments(x, g, geometry)
+    arguments = _arguments(x, g, geometry, any_order=True)
     groups, tokens, p, d = arguments[4:8]
     ghost = tokens * (d + p) < 2 * d * p
 
@@ -180,7 +183,7 @@ def conv_sq_norm(x: Tensor, g: Tensor, geometry: ConvGeometry) -> Tensor:
 
 
 def conv_grads(x: Tensor, g: Tensor, geometry: ConvGeometry) -> Tensor:
-    arguments, kind = _arguments(x, g, geometry), compute_type(x, g)
+    arguments, kind = _arguments(x, g, geometry, any_order=False), compute_type(x, g)
     groups, _, p, d = arguments[4:8]
     shape = (*g.shape[:2], x.shape[1] // groups, *geometry.kernel)
     out, tile = g.new_empty(shape, dtype=compute_dtype(x, g)), _tile_size(kind, max(p, d))
