@@ -23,8 +23,12 @@ from typing import Any
 ROOT = Path(__file__).resolve().parents[1]
 RESULTS = "GPU_CHECK_RESULTS"  # names the file to which every process adds its lines
 TIMED = ("bandwidth", "gpt-2, 128 tokens", "vit-b", "llama 1b, lora", "gpt-2, 1024 tokens")
-JOBS = ("tests", "trainer", "sanitizer", *TIMED)
-TIMING_SHARE = 0.36  # of the deadline
+RUNS = (  # of gpu_runs.py, the shortest first
+    "run: mlp", "run: gpt-2, 128 tokens", "run: roberta, padded", "run: vit-b", "run: resnet-50",
+    "run: wrn-16-4", "run: gpt-2, 1024 tokens", "run: llama 1b, lora", "run: llama 1b",
+)  # fmt: skip
+JOBS = ("tests", "trainer", "sanitizer", *TIMED, *RUNS)
+TIMING_SHARE = 0.6  # of the deadline
 GOOD = ("ok", "passed", "skipped")
 
 Record = dict[str, Any]
@@ -140,6 +144,8 @@ class Check:
         for job in jobs:
             if job == "tests":
                 self.launch(job, *pytest, "-p", "gpu_check", *self._tests())
+            elif job in RUNS:
+                self.launch(job, sys.executable, "bench/gpu_runs.py", job, self.device)
             elif job != "sanitizer":
                 self.launch(job, sys.executable, "bench/gpu_jobs.py", job, self.device)
             elif sanitizer := self.real and shutil.which("compute-sanitizer"):
@@ -188,8 +194,8 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device", default="cuda", choices=("cuda", "cpu"))
     parser.add_argument("--out", type=Path, default=Path("gpu-check"), help="a folder for results")
-    parser.add_argument("--seconds", type=float, default=520, help="the deadline")
-    parser.add_argument("--only", nargs="+", default=JOBS, choices=JOBS, metavar="JOB")
+    parser.add_argument("--seconds", type=float, default=1500, help="the deadline")
+    parser.add_argument("--only", nargs="+", default=JOBS, choices=(*JOBS, "runs"), metavar="JOB")
     parser.add_argument("--wheels", type=Path, default=ROOT / "wheels", help="of missing packages")
     args = parser.parse_args()
     signal.signal(signal.SIGTERM, lambda *_: sys.exit("terminated"))
@@ -197,7 +203,8 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as scratch:
         try:
             check.prepare(args.wheels.resolve(), scratch)
-            check.run(list(dict.fromkeys(args.only)))
+            named = (job for name in args.only for job in (RUNS if name == "runs" else [name]))
+            check.run(list(dict.fromkeys(named)))
         finally:
             for job in list(check.running):
                 check.end(job)

@@ -12,6 +12,7 @@ import os
 import sys
 import tempfile
 import traceback
+import warnings
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -254,6 +255,7 @@ def compare(plain: Callable[[], Any], kind: str, step: Callable[[], Any]) -> Non
 
 
 def steps() -> None:
+    warnings.filterwarnings("error", ".*one example at a time")
     with attempt("compilation"):
         build(3).step("private")()
     with contextlib.suppress(ImportError):

@@ -1,5 +1,6 @@
 """Hugging Face models as workloads. They are built from configs, so nothing is downloaded."""
 
+import itertools
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
@@ -7,7 +8,9 @@ from functools import partial
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.utils.data import DataLoader, TensorDataset
 
+from ..dp import PrivacyEngine
 from .steps import Workload
 
 
@@ -21,6 +24,38 @@ class Logits(Workload):
     def loss(self, model: nn.Module) -> Tensor:
         with torch.autocast(self.x.device.type, self.autocast, enabled=self.autocast is not None):
             return F.cross_entropy(model(self.x).logits.flatten(0, -2), self.y.flatten())
+
+
+@dataclass
+class LoadedBatches(Logits):
+    """The ordinary loop, with its data loader: `x` and `y` are the whole data set, from which a
+    private step draws a Poisson batch."""
+
+    batch: int = 1
+
+    def step(self, kind: str) -> Callable[[], None]:
+        parts = self._parts()
+        parts["data_loader"] = DataLoader(TensorDataset(self.x, self.y), self.batch, shuffle=True)
+        model, optimizer, loader = parts.values()
+        if kind == "private":
+            model, optimizer, loader = PrivacyEngine().make_private(
+                **parts, noise_multiplier=1.0, max_grad_norm=1.0
+            )
+        batches = itertools.chain.from_iterable(itertools.repeat(loader))
+
+        def run() -> None:
+            x, y = next(batches)
+            Logits(model, x, y, self.autocast).loss(model).backward()
+            optimizer.step()
+            optimizer.zero_grad()
+
+        return run
+
+
+def tiny_gpt2_loop() -> LoadedBatches:
+    """Its tensors are so small that a step's time is the host's."""
+    whole = gpt2(1024, 8, width=16, heads=2, vocabulary=64)
+    return LoadedBatches(whole.model, whole.x, whole.y, batch=4)
 
 
 def gpt2(
@@ -98,8 +133,7 @@ MODELS: dict[str, Callable[[], Workload]] = {
     "gpt-2, 1024 tokens": partial(gpt2, 8, 1024),
     "vit-b": partial(vit, 64),
     "llama 1b, lora": partial(llama, 8, 512, lora=16),
-    # Its tensors are so small that a step's time is the host's.
-    "gpt-2, tiny": partial(gpt2, 4, 8, width=16, heads=2, vocabulary=64, autocast=None),
+    "gpt-2, tiny": tiny_gpt2_loop,
     "llama, checkpointed": partial(
         llama, 8, 256, width=256, depth=12, vocabulary=1024, checkpointed=True, autocast=None
     ),

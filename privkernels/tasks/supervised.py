@@ -78,10 +78,7 @@ class Supervised(Task):
 
     def made_up_logits(self, rows: int) -> Tensor:
         """For rows of the examples' largest shape, and none of their values."""
-        classifier = self.classifier
-        x = classifier.laid_out(classifier.inputs(classifier.made_up(self.x, rows)))
-        with self.autocast():
-            return classifier.call(classifier.module, x).float()
+        return self._call(self.classifier.inputs(self.classifier.made_up(self.x, rows)))
 
     def rows_that_fit(self) -> int:
         return memory.rows_that_fit(self.module, self.made_up_logits)
@@ -168,6 +165,7 @@ class Supervised(Task):
         return self._call(self.inputs(rows, words))
 
     def _call(self, x: Tensor) -> Tensor:
+        x = self.classifier.laid_out(x)  # again, after a CUDA graph's buffer
         with self.autocast():
             return self.classifier.call(self.classifier.module, x).float()
 
