@@ -72,7 +72,8 @@ def _noised_ranking(
     auc = (true * (1 - false.cumsum(1) + false / 2)).sum(1)
     precision = ratio(found.cumsum(1), (found + wrong).cumsum(1)).clip(0, 1)
     # That at a bin's end is right for tied scores, and too low for others: the draws have both.
-    before = np.c_[np.sqrt(precision[:, :1]), precision[:, :-1]]
+    above = (found + wrong).cumsum(1) - found - wrong
+    before = np.where(above > 5 * noise, np.roll(precision, 1, 1), np.sqrt(precision))
     precision[0] = (2 * precision[0] + before[0]) / 3
     precision[1::2] = (precision + 3 * before)[1::2] / 4
     return auc, (true * precision).sum(1)
