@@ -5,11 +5,11 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from privkernels.dp.statistics import NoisedStatistics
 from scipy.special import expit
 from sklearn import metrics as reference
 
 import privkernels as pk
+from privkernels.dp.mechanism.statistics import NoisedStatistics
 from privkernels.tasks import scores
 
 TRIALS = 40
