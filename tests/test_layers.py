@@ -4,7 +4,10 @@ import ast
 import graphlib
 from pathlib import Path
 
+import pytest
+
 import privkernels
+from privkernels.runtime import torch_internals
 
 ROOT = Path(privkernels.__file__).parent
 LAYERS = [
@@ -34,5 +37,15 @@ def test_imports_run_one_way():
     for path, targets in graph.items():
         for target in targets:
             own, other = (p.relative_to(ROOT).parts[0].removesuffix(".py") for p in (path, target))
-            assert DEPTH.get(own, -1) <= DEPTH.get(other, 99), f"{path} imports {target}"
+            if target.name != "torch_internals.py":  # which imports nothing of ours
+                assert DEPTH.get(own, -1) <= DEPTH.get(other, 99), f"{path} imports {target}"
     graphlib.TopologicalSorter(graph).prepare()
+
+
+def test_a_missing_private_api_fails_only_the_feature_that_needs_it():
+    missing = torch_internals._find("_C._no_such_function", "PD-SGD")
+    with pytest.raises(RuntimeError, match=r"PD-SGD needs torch\._C\._no_such_function"):
+        missing()
+    assert not [
+        name for name, found in vars(torch_internals).items() if type(found) is type(missing)
+    ]

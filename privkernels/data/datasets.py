@@ -125,5 +125,5 @@ def given(data: Any, where: object, ids: Any = None, *, once: bool = False) -> A
         return as_inputs(np.stack(drawn).astype(like.dtype, copy=False), where)
 
     example = as_inputs(like[None], where)
-    lazy = Lazy(fetch, example.shape[1:], example.dtype, found, random=True)
+    lazy = Lazy(fetch, example.shape[1:], example.dtype, found, random=True, dataset=data)
     return from_arrays(lazy, labels, where, ids)

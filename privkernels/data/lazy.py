@@ -25,6 +25,7 @@ class Lazy:
     digests: np.ndarray  # of each row's content
     random: bool = False  # it has a use for the words
     rows: np.ndarray | None = None
+    dataset: Any = None  # the user's, if it draws random numbers
 
     def __len__(self) -> int:
         return len(self.digests)
@@ -61,4 +62,4 @@ class Lazy:
             return found
 
         digests = np.r_[self.digests, np.zeros(count, self.digests.dtype)]
-        return Lazy(fetch, self.each, self.dtype, digests, self.random)
+        return Lazy(fetch, self.each, self.dtype, digests, self.random, dataset=self.dataset)

@@ -193,9 +193,12 @@ class DPOptimizer(Optimizer):
         self._skips.clear()
         self._mechanism.reset()
 
-    def _check_parameters(self, in_module: list[Any]) -> None:
+    def _holds_only(self, in_module: list[Any]) -> bool:
         known = set(map(id, in_module))
-        if any(id(p) not in known for group in self.param_groups for p in group["params"]):
+        return all(known.issuperset(map(id, group["params"])) for group in self.param_groups)
+
+    def _check_parameters(self, in_module: list[Any]) -> None:
+        if not self._holds_only(in_module):
             raise PrivacyError(
                 "the optimizer holds parameters that are not the module's: build it after "
                 "replacing layers (as ModuleValidator.fix does), from module.parameters()",
@@ -289,10 +292,12 @@ class DPOptimizer(Optimizer):
     @torch.no_grad()
     def _privatise(self) -> list[Tensor]:
         """Returns the parameters that now hold the noised gradient."""
-        everything = self._model.survey()
+        everything = self._model.survey(flags_only=True)
+        if not self._holds_only(everything):
+            everything = self._model.survey()
+            self._check_parameters(everything)
         self._mechanism.check_sound()
         self._model.check_state()
-        self._check_parameters(everything)
         refuse_settings_from_data(self.param_groups)
         self._model.grads.check(everything)
         if self._signed is not self._model.parameters:

@@ -7,7 +7,7 @@ import types
 from argparse import Namespace
 from collections import deque
 from itertools import chain
-from operator import is_
+from operator import call, is_, itemgetter
 from typing import Any
 
 from torch import Tensor, nn
@@ -16,7 +16,7 @@ from .randomness.holders import LONGEST_CONTAINER, is_library, is_users
 
 # Of a module's own tables. The others hold hooks that no forward pass runs.
 _TABLES = ("_parameters", "_buffers", "_modules", "_forward_hooks", "_forward_pre_hooks")
-_UNUSED = vars(nn.Module()).keys() - _TABLES
+_UNUSED = vars(nn.Module()).keys() - {*_TABLES, "training"}
 _CONTAINERS = (dict, list, set, deque)
 
 
@@ -26,7 +26,9 @@ class PythonState:
 
     def __init__(self, root: object) -> None:
         self._views: list[Any] = []  # of small containers' values
-        self._long: list[Any] = []  # containers of which only the length is followed
+        self._sized: list[Any] = []  # containers whose length is followed
+        self._attributes: list[dict[str, Any]] = []  # of modules
+        self._getters: list[itemgetter[Any]] = []  # of those that a forward pass may use
         self._names: list[tuple[dict[str, Any], str]] = []
         self._cells: list[types.CellType] = []
         self._tensors: list[Tensor] = []
@@ -38,12 +40,16 @@ class PythonState:
         self._values, self._counts = self._current_values(), self._current_counts()
 
     def holds(self) -> bool:
-        values = self._current_values()
+        try:
+            values = self._current_values()
+        except KeyError:  # an attribute was deleted
+            return False
         same = len(values) == len(self._values) and all(map(is_, values, self._values))
         return same and self._current_counts() == self._counts
 
     def _current_values(self) -> list[object]:
         values = [*chain.from_iterable(self._views)]
+        values += chain.from_iterable(map(call, self._getters, self._attributes))
         values += [scope.get(name) for scope, name in self._names]
         for cell in self._cells:
             with contextlib.suppress(ValueError):  # a variable that is not bound
@@ -51,21 +57,26 @@ class PythonState:
         return values
 
     def _current_counts(self) -> list[int]:
-        return [*map(len, self._long), *(tensor._version for tensor in self._tensors)]
+        return [*map(len, self._sized), *(tensor._version for tensor in self._tensors)]
 
     def _follow(self, value: Any) -> list[object]:
         """Notes the places in `value` that can change, and returns what they hold."""
         if isinstance(value, nn.Module):
-            self._views.append(vars(value).values())
-            return [type(value), *(v for name, v in vars(value).items() if name not in _UNUSED)]
+            self._attributes.append(attributes := vars(value))
+            self._sized.append(attributes)
+            self._getters.append(itemgetter(*attributes.keys() - _UNUSED))
+            return [type(value), *self._getters[-1](attributes)]
         if isinstance(value, Tensor):
             if not (isinstance(value, nn.Parameter) or value.is_inference()):
                 self._tensors.append(value)
             return []
         if isinstance(value, (*_CONTAINERS, tuple)):
             items = value.values() if isinstance(value, dict) else value
-            if len(value) > LONGEST_CONTAINER and not isinstance(next(iter(items)), nn.Module):
-                self._long.append(value)
+            is_data = len(value) > LONGEST_CONTAINER and not isinstance(
+                next(iter(items)), nn.Module
+            )
+            if is_data or not len(value):
+                self._sized.append(value)
                 return []
             self._views.append(items)
             return [*items]

@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 
 from ..ops.noise import NoiseStream
+from ..runtime import torch_internals
 from .checks.tape.batches import batch_leaves, identified
 from .checks.tape.escapes import read_before
 from .checks.tape.memory import last_write, mark_data
@@ -147,7 +148,7 @@ class PrivateStep:
         piece = tape.piece
         assert piece is not None
         if self._graphs:
-            with torch._C.DisableTorchFunctionSubclass():
+            with torch_internals.no_subclass_dispatch():
                 check_batch(batch, tape.rows)
             devices = [self._graphs.device]
         tape.touch()
@@ -187,7 +188,7 @@ class PrivateStep:
             return self._mechanism.admit(whole(piece))
         graph: MicroBatchGraph | None = None
         if self._graphs:
-            with torch._C.DisableTorchFunctionSubclass():
+            with torch_internals.no_subclass_dispatch():
                 plain = _map_tensors(Tensor.detach, batch)
             with self._or_eagerly():
                 graph = self._graphs.graph_for(plain, piece)
@@ -210,7 +211,7 @@ class PrivateStep:
         finally:
             sampler.announced = None
         if rows:
-            with torch._C.DisableTorchFunctionSubclass():
+            with torch_internals.no_subclass_dispatch():
                 weight = rows if self._model.loss_reduction == "mean" else 1
                 self._total.add_(loss.detach(), alpha=weight)
             self._rows += rows
@@ -249,7 +250,7 @@ class PrivateStep:
             if len(parts) == 1:
                 yield part, batch
             elif records.collates_by_row or self.has_graphs or not len(part.rows):
-                with torch._C.DisableTorchFunctionSubclass():
+                with torch_internals.no_subclass_dispatch():
                     own = batch_leaves(itemgetter(rows), batch, len(piece.rows))
                 yield part, own
             else:
@@ -292,7 +293,7 @@ def _map_tensors(function: Callable[[Tensor], Tensor], batch: Any) -> Any:
 
 
 def _check_losses(each: Any, rows: int, model: PrivateModel) -> None:
-    with torch._C.DisableTorchFunctionSubclass():
+    with torch_internals.no_subclass_dispatch():
         if not isinstance(each, Tensor) or each.shape != (rows,):
             found = list(each.shape) if isinstance(each, Tensor) else type(each).__name__
             raise ValueError(
@@ -308,7 +309,7 @@ def _check_losses(each: Any, rows: int, model: PrivateModel) -> None:
 
 def loaded(tensor: Tensor) -> Ref:
     """Which of a loader's tensors this is. Any other operation would escape the step's checks."""
-    with torch._C.DisableTorchFunctionSubclass():
+    with torch_internals.no_subclass_dispatch():
         ref = tensor._ref if isinstance(tensor, Tracked) and not last_write(tensor) else None
     while ref and ref.node.name in _MOVES and len(ref.node.parents) == 1:
         ref = getattr(ref.node.args[0], "ref", None)

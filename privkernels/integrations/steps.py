@@ -22,6 +22,7 @@ from ..dp.model.forward_wrapper import to_standard_module
 from ..dp.optimizer import refuse_settings_from_data
 from ..dp.spending.pretrained import wrap_saving
 from ..ops.noise import NoiseStream
+from ..runtime import torch_internals
 from ..runtime.ranks import Ranks
 from .people import refuse_undecided, unit_ids
 from .privacy import Privacy
@@ -198,7 +199,7 @@ class PrivateSteps:
         self._optimizer.step()
         if last and self._scale != 1:
             grads = [p.grad for p in self._module.parameters() if p.grad is not None]
-            torch._foreach_div_(grads, self._scale)
+            torch_internals.foreach_div_(grads, self._scale)
         return last
 
     def epsilon(self) -> float:

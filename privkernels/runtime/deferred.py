@@ -14,8 +14,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
-from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
-from torch.utils._pytree import tree_leaves, tree_map_only
+
+from . import torch_internals
 
 _FILLS = {"uniform_", "normal_", "fill_", "zero_", "copy_"}  # they do not read what they replace
 _ORDER, _HOST = itertools.count(), torch.device("cpu")
@@ -58,17 +58,23 @@ class _Operation:
 
     @property
     def arguments(self) -> list[_Argument]:
-        return [leaf for leaf in tree_leaves(self.call) if isinstance(leaf, _Argument)]
+        return [
+            leaf
+            for leaf in torch_internals.pytree.tree_leaves(self.call)
+            if isinstance(leaf, _Argument)
+        ]
 
     def run(self, storages: dict[_Memory, Any]) -> None:
-        args, kwargs = tree_map_only(_Argument, lambda each: each.on(storages), self.call)
+        args, kwargs = torch_internals.pytree.tree_map_only(
+            _Argument, lambda each: each.on(storages), self.call
+        )
         with contextlib.ExitStack() as restore:
             restore.callback(torch.set_default_dtype, torch.get_default_dtype())
             torch.set_default_dtype(self.dtype)
             if self.generator and self.state is not None:
                 restore.callback(self.generator.set_state, self.generator.get_state())
                 self.generator.set_state(self.state)
-            results = tree_leaves(self.func(*args, **kwargs))
+            results = torch_internals.pytree.tree_leaves(self.func(*args, **kwargs))
         storages |= {memory: results[i].untyped_storage() for i, memory in self.made.items()}
 
 
@@ -94,7 +100,7 @@ class Deferred(Tensor):
 
     meta: Tensor
     memory: _Memory
-    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+    __torch_function__ = torch_internals.disabled_torch_function  # type: ignore[assignment]
 
     @classmethod
     def of(cls, meta: Tensor, memory: _Memory) -> "Deferred":
@@ -126,7 +132,11 @@ def value(tensor: Tensor) -> Tensor:
 def _written(func: Any, args: Any, kwargs: Any) -> list[Tensor]:
     named = dict(zip((a.name for a in func._schema.arguments), args, strict=False)) | kwargs
     outs = [a.name for a in func._schema.arguments if a.alias_info and a.alias_info.is_write]
-    return [t for t in tree_leaves([named.get(name) for name in outs]) if t is not None]
+    return [
+        t
+        for t in torch_internals.pytree.tree_leaves([named.get(name) for name in outs])
+        if t is not None
+    ]
 
 
 def _refusal(func: Any) -> ValueError:
@@ -140,7 +150,7 @@ def _run(func: Any, args: Any, kwargs: Any) -> Any:
     """At once, on real values."""
     if any(isinstance(t, Deferred) for t in _written(func, args, kwargs)):
         raise _refusal(func)
-    args, kwargs = tree_map_only(Deferred, value, (args, kwargs))
+    args, kwargs = torch_internals.pytree.tree_map_only(Deferred, value, (args, kwargs))
     return func(*args, **kwargs)
 
 
@@ -150,7 +160,7 @@ def _meta(tensor: Tensor) -> Tensor:
     return torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device="meta")
 
 
-class _Recorder(TorchDispatchMode):
+class _Recorder(torch_internals.TorchDispatchMode):
     """Real tensors, such as a mapped file's, are constants of the record."""
 
     def __init__(self) -> None:
@@ -159,7 +169,9 @@ class _Recorder(TorchDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        given = [t for t in tree_leaves((args, kwargs)) if isinstance(t, Tensor)]
+        given = [
+            t for t in torch_internals.pytree.tree_leaves((args, kwargs)) if isinstance(t, Tensor)
+        ]
         if any(kind is not Deferred for kind in types if kind is not Tensor):
             return NotImplemented  # a subclass, such as a shard, has its own rules
         written = _written(func, args, kwargs)
@@ -169,14 +181,14 @@ class _Recorder(TorchDispatchMode):
         device = torch.device(kwargs.get("device") or (given[0].device if given else "cpu"))
         if real or device.type != "cpu" or (func.is_view and not isinstance(args[0], Deferred)):
             return _run(func, args, kwargs)
-        meta_args, meta_kwargs = tree_map_only(Tensor, _meta, (args, kwargs))
+        meta_args, meta_kwargs = torch_internals.pytree.tree_map_only(Tensor, _meta, (args, kwargs))
         if any(a.name == "device" for a in func._schema.arguments if a.kwarg_only):
             meta_kwargs["device"] = "meta"
         try:
             result = func(*meta_args, **meta_kwargs)
         except RuntimeError:  # it needs values, or will say what is wrong
             return _run(func, args, kwargs)
-        metas = tree_leaves(result)
+        metas = torch_internals.pytree.tree_leaves(result)
         if not written and not all(isinstance(t, Tensor) and t.numel() for t in metas):
             return _run(func, args, kwargs)
         if torch.Tag.inplace_view in func.tags:
@@ -187,13 +199,15 @@ class _Recorder(TorchDispatchMode):
             args[0].become(Deferred.of(result, args[0].memory))
             return args[0]
         if func.is_view:
-            return tree_map_only(Tensor, lambda meta: Deferred.of(meta, args[0].memory), result)
+            return torch_internals.pytree.tree_map_only(
+                Tensor, lambda meta: Deferred.of(meta, args[0].memory), result
+            )
         return self._record(func, (args, kwargs), given, written, result)
 
     def _record(
         self, func: Any, call: Any, given: list[Tensor], written: list[Any], result: Any
     ) -> Any:
-        args, kwargs = call = tree_map_only(Deferred, Deferred.now, call)
+        args, kwargs = call = torch_internals.pytree.tree_map_only(Deferred, Deferred.now, call)
         if func._opname in _FILLS and _covers_storage(args[0].meta):
             args[0].writer = None
         constants = (t for t in given if not isinstance(t, Deferred) and t.is_cpu and t.numel())
@@ -202,7 +216,7 @@ class _Recorder(TorchDispatchMode):
         if torch.Tag.nondeterministic_seeded in func.tags:
             operation.generator = generator = kwargs.get("generator") or torch.default_generator
             operation.state = generator.get_state()
-            args, kwargs = tree_map_only(_Argument, _replay, call)
+            args, kwargs = torch_internals.pytree.tree_map_only(_Argument, _replay, call)
             func(*args, **kwargs)  # only a real draw moves the generator as far
         for tensor in written:
             tensor.memory.writer = operation
@@ -213,7 +227,7 @@ class _Recorder(TorchDispatchMode):
             memory = operation.made[len(operation.made)] = _Memory(operation)
             return Deferred.of(meta, memory)
 
-        return tree_map_only(Tensor, made, result)
+        return torch_internals.pytree.tree_map_only(Tensor, made, result)
 
 
 def _covers_storage(meta: Tensor) -> bool:
@@ -228,7 +242,7 @@ class _Accessors(TorchFunctionMode):
             target, source = args
             if isinstance(target, Deferred):
                 return target.become(source if isinstance(source, Deferred) else source.clone())
-            with _disable_current_modes():
+            with torch_internals.no_dispatch_modes():
                 return func(target, value(source))
         if not args or not isinstance(args[0], Deferred):
             return func(*args, **(kwargs or {}))
@@ -238,7 +252,7 @@ class _Accessors(TorchFunctionMode):
             vars(twin).update(copy.deepcopy(own, args[1]))
             return twin
         if func in (Tensor.tolist, Tensor.numpy, Tensor.__array__):
-            with _disable_current_modes():
+            with torch_internals.no_dispatch_modes():
                 found = func(value(args[0]), *args[1:], **(kwargs or {}))
             if hasattr(found, "flags"):
                 found.flags.writeable = False  # a write would be lost

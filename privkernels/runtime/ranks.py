@@ -17,6 +17,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from . import torch_internals
+
 T = TypeVar("T")
 Rows = TypeVar("Rows", list[int], np.ndarray)
 
@@ -75,7 +77,7 @@ def _unpack(work: Any, bucket: list[Tensor], flat: Tensor) -> None:
     work.wait()
     if bucket:
         parts = zip(bucket, flat.split([t.numel() for t in bucket]), strict=True)
-        torch._foreach_copy_(bucket, [part.view(tensor.shape) for tensor, part in parts])
+        torch_internals.foreach_copy_(bucket, [part.view(tensor.shape) for tensor, part in parts])
 
 
 @dataclass(frozen=True)

@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.utils.weak import WeakTensorKeyDictionary
 
 from ..ops._gpu.capture import capturing, pinned
+from . import torch_internals
 from .memory import total_bytes
 
 DATA_SHARE = 0.2  # of a GPU's memory, for all the data that is kept on it
@@ -20,7 +21,8 @@ _kept = WeakTensorKeyDictionary()
 def sent(tensor: Tensor, device: torch.device | str) -> Tensor:
     """As `tensor.to(device)`, which would first wait for all the work that the GPU has queued."""
     uploads = tensor.is_cpu and torch.device(device).type != "cpu"
-    if not uploads or torch._C._functorch.is_functorch_wrapped_tensor(tensor):  # vmap cannot pin
+    # vmap cannot pin.
+    if not uploads or torch_internals.functorch.is_functorch_wrapped_tensor(tensor):
         return tensor.to(device)
     return pinned(tensor).to(device, non_blocking=True)
 
@@ -33,7 +35,7 @@ def _copy_stream(device: torch.device) -> torch.cuda.Stream:
 def prefetched(tensor: Tensor, device: torch.device) -> Tensor:
     """As `sent`, for a batch of inputs. The host runs ahead of the GPU, so on a stream of its own
     the copy takes place while the batch before is still being computed."""
-    under_vmap = torch._C._functorch.is_functorch_wrapped_tensor(tensor)
+    under_vmap = torch_internals.functorch.is_functorch_wrapped_tensor(tensor)
     if device.type != "cuda" or not tensor.is_cpu or under_vmap or capturing():
         return sent(tensor, device)
     computing, copying = torch.cuda.current_stream(device), _copy_stream(device)

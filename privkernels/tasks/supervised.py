@@ -18,6 +18,7 @@ from ..data.augment import shift_and_flip
 from ..data.lazy import Lazy
 from ..data.manifest import Label, Manifest
 from ..data.statistics import Statistics
+from ..dp.checks.partners import refuse_partners
 from ..dp.randomness.generators import SecretGenerators
 from ..dp.randomness.holders import Generator, held_by
 from ..models.classifier import PADDING, Classifier, Shape
@@ -135,6 +136,10 @@ class Supervised(Task):
     def _generators(self) -> list[Generator]:
         """A Dataset's own, as albumentations keeps them. The reader seeds only the global ones."""
         return held_by(self.x.fetch) if self.takes_words else []
+
+    def check_records(self) -> None:
+        if isinstance(self.x, Lazy) and self.x.dataset is not None:
+            refuse_partners(self.x.dataset, self._generators)
 
     def _drawn(self, rows: np.ndarray, words: np.ndarray | None) -> np.ndarray:
         """Each row's augmentation follows its own word, whatever stands before it in the batch."""

@@ -164,6 +164,9 @@ class Task(ABC):
         """In a micro-batch, by public sizes alone. None if the task has a limit of its own."""
         return None
 
+    def check_records(self) -> None:  # noqa: B027
+        """Refuses examples that are made from other examples."""
+
     def freeze_statistics(self) -> None:  # noqa: B027
         """Keeps the layers with running statistics from taking in private data."""
 

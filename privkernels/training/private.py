@@ -121,6 +121,7 @@ class Private(Rule[P, T]):
         self.needs_checkpoint = bool(plan.correlation or task.probe)
         task.module.train()
         task.freeze_statistics()
+        task.check_records()
         module = to_standard_module(task.module)
         ModuleValidator.validate(module, strict=True)
         units = None if task.owners is None else Units(task.owners, len(task), config.rows_per_unit)

@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from ...runtime import torch_internals
 from .learning import Standardiser, learn
 
 GRID = 4  # z is pooled over at most this many regions each way
@@ -32,7 +33,7 @@ def make_greedy(optimizer: torch.optim.Optimizer, encoder: Iterable[Tensor]) -> 
     before, last = ([torch.zeros_like(w) for w in weights] for _ in range(2))
 
     def remember(*_: Any) -> None:
-        torch._foreach_copy_(before, weights)
+        torch_internals.foreach_copy_(before, weights)
 
     def lengthen(*_: Any) -> None:
         for weight, start, previous in zip(weights, before, last, strict=True):

@@ -21,6 +21,7 @@ import torch
 from torch.utils import backend_registration
 
 from ...ops import _dispatch
+from ...runtime import torch_internals
 from . import autocast, fused, memory
 from .machine import Machine
 from .memory import NAME
@@ -69,8 +70,7 @@ def _device_module(machine: Machine) -> Any:
 
 def _adapt_torch(machine: Machine) -> None:
     """A device written in Python has no generators and no allocator."""
-    import torch._dynamo  # which must meet the real torch.Generator
-
+    torch_internals.dynamo()  # which must meet the real torch.Generator
     real, deepcopy = torch.Generator, torch.Tensor.__deepcopy__
 
     class Factory(type):

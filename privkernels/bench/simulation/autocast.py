@@ -5,8 +5,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_map_only
 
+from ...runtime import torch_internals
 from .memory import NAME, on_device
 
 _LOWERED = """
@@ -19,7 +19,7 @@ _WIDENED = """
     linalg_vector_norm cosine_similarity nll_loss nll_loss2d kl_div mse_loss l1_loss
     binary_cross_entropy_with_logits
 """
-_KEY = torch._C.DispatchKey.AutocastPrivateUse1  # type: ignore[attr-defined]
+_KEY = torch_internals.DispatchKey.AutocastPrivateUse1  # type: ignore[attr-defined]
 _others: list[torch.library.Library] = []  # a registration ends with its library
 
 
@@ -31,10 +31,10 @@ def _cast(op: Any, lowers: bool, *args: Any, **kwargs: Any) -> Any:
         return tensor.to(dtype) if eligible and on_device(tensor) else tensor
 
     with (
-        torch._C.DisableTorchFunction(),
-        torch._C._ExcludeDispatchKeyGuard(torch._C.DispatchKeySet(_KEY)),
+        torch_internals.no_torch_function(),
+        torch_internals.without_dispatch_keys(torch_internals.DispatchKeySet(_KEY)),
     ):
-        args, kwargs = tree_map_only(Tensor, cast, (args, kwargs))
+        args, kwargs = torch_internals.pytree.tree_map_only(Tensor, cast, (args, kwargs))
         return op(*args, **kwargs)
 
 

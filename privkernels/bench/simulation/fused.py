@@ -3,6 +3,8 @@
 import torch
 from torch import Tensor
 
+from ...runtime import torch_internals
+
 _aten = torch.ops.aten
 
 
@@ -18,7 +20,7 @@ def _attention(
     enable_gqa: bool = False,
 ) -> Tensor:
     """One fused kernel each way, as on a GPU. The CPU's has no dropout, so that is left out."""
-    with torch._C.DisableTorchFunction():
+    with torch_internals.no_torch_function():
         if attn_mask is not None and attn_mask.dtype == torch.bool:
             attn_mask = torch.where(attn_mask, query.new_zeros(()), -torch.inf)
         if query.ndim != 4 or not query.numel() or getattr(attn_mask, "requires_grad", False):
@@ -41,7 +43,7 @@ def _lstm_cell(
     given_bias: Tensor | None = None,
     hidden_bias: Tensor | None = None,
 ) -> tuple[Tensor, ...]:
-    with torch._C.DisableTorchFunction():
+    with torch_internals.no_torch_function():
         gates = _biased(given, given_bias) + _biased(hidden, hidden_bias)
         enter, forget, new, leave = gates.chunk(4, 1)
         cell = forget.sigmoid() * cell + enter.sigmoid() * new.tanh()
@@ -55,7 +57,7 @@ def _gru_cell(
     given_bias: Tensor | None = None,
     hidden_bias: Tensor | None = None,
 ) -> tuple[Tensor, ...]:
-    with torch._C.DisableTorchFunction():
+    with torch_internals.no_torch_function():
         x, h = _biased(given, given_bias).chunk(3, 1), _biased(hidden, hidden_bias).chunk(3, 1)
         reset, update = (x[0] + h[0]).sigmoid(), (x[1] + h[1]).sigmoid()
         return torch.lerp((x[2] + reset * h[2]).tanh(), state, update), reset

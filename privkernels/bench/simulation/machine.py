@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ...runtime import torch_internals
 from . import memory
 from .memory import NAME, on_device
 
@@ -59,12 +60,12 @@ class Machine:
 
     def start(self, kernel: Any, *rest: Any) -> None:
         """Takes the place of triton_launch.start. The kernel is counted, and does not run."""
-        with torch._C.DisableTorchFunction():
+        with torch_internals.no_torch_function():
             _one_device(kernel.__name__, _tensors(rest))
         self.launches[kernel.__name__, _caller()] += 1
 
     def _run(self, op: Any, *args: Any, **kwargs: Any) -> Any:
-        with torch._C.DisableTorchFunction(), torch._C._DisableAutocast():
+        with torch_internals.no_torch_function(), torch_internals.no_autocast():
             name = op.overloadpacket.__name__
             tensors = _tensors((args, kwargs))
             if name in _COPIES:
@@ -104,7 +105,7 @@ class Machine:
 
 
 def _operators() -> Iterator[Any]:
-    registered = torch._C._dispatch_get_registrations_for_dispatch_key
+    registered = torch_internals.registered_for_key
     names = {*registered("CPU"), *(f"aten::{name}" for name in _WHOLE)}
     names |= {name for name in registered("CompositeExplicitAutograd") if "::_foreach_" in name}
     for name in names - {*registered("CompositeImplicitAutograd")}:
@@ -196,7 +197,7 @@ def _compute(op: Any, args: Any, kwargs: Any, device: torch.device, *, hollow: b
 
 def _takes_tf32(name: str) -> bool:
     switch = "conv" if name.startswith("conv") and torch.backends.cudnn.enabled else "matmul"
-    return name in _PRODUCTS and torch._C._get_fp32_precision_getter("cuda", switch) == "tf32"
+    return name in _PRODUCTS and torch_internals.get_fp32_precision("cuda", switch) == "tf32"
 
 
 def _tf32(tensor: Any) -> Any:

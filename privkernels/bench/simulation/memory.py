@@ -5,10 +5,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ...runtime import torch_internals
+
 NAME = "simulated"
 
 _aten = torch.ops.aten
-_CPU_KERNEL = torch._C.DispatchKeySet(torch._C.DispatchKey.CPU)
+_CPU_KERNEL = torch_internals.DispatchKeySet(torch_internals.DispatchKey.CPU)
 
 
 class _Placeholder(Tensor):
@@ -31,7 +33,7 @@ def on_metadata(op: Any, *args: Any, **kwargs: Any) -> Any:
 def bind(tensor: Tensor, host: Tensor) -> Tensor:
     """Gives the device's `tensor` the memory and the shape of `host`."""
     owner = host.untyped_storage()
-    storage: Any = torch._C._construct_storage_from_data_pointer(
+    storage: Any = torch_internals.storage_from_pointer(
         owner.data_ptr(), tensor.device, owner.nbytes()
     )
     storage.host = owner

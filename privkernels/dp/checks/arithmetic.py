@@ -3,7 +3,7 @@
 import contextlib
 from collections.abc import Iterator
 
-import torch
+from ...runtime import torch_internals
 
 _SWITCHES = (("cuda", "matmul"), ("mkldnn", "matmul"), ("mkldnn", "conv"), ("mkldnn", "rnn"))
 
@@ -16,16 +16,16 @@ def true_float32() -> Iterator[None]:
     cuDNN goes off altogether: its TF32 switch cannot be put back as it was, it tunes itself for
     each new shape, and its recurrent layers have no backward pass in eval mode.
     """
-    read, write = torch._C._get_fp32_precision_getter, torch._C._set_fp32_precision_setter
+    read, write = torch_internals.get_fp32_precision, torch_internals.set_fp32_precision
     rough = {s: mode for s in _SWITCHES if (mode := read(*s)) not in ("ieee", "none")}
-    cudnn = torch._C._get_cudnn_enabled()
+    cudnn = torch_internals.get_cudnn_enabled()
     try:
-        torch._C._set_cudnn_enabled(False)
+        torch_internals.set_cudnn_enabled(False)
         for switch in rough:
             write(*switch, "ieee")
         yield
     finally:
-        torch._C._set_cudnn_enabled(cudnn)
+        torch_internals.set_cudnn_enabled(cudnn)
         for switch, mode in rough.items():
             write(*switch, "none")  # which inherits
             if read(*switch) != mode:

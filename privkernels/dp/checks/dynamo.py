@@ -10,7 +10,8 @@ from typing import Any, TypeVar
 
 import torch
 from torch import nn
-from torch._C._dynamo import eval_frame
+
+from ...runtime.torch_internals import dynamo, eval_frame
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -34,8 +35,7 @@ def uncompiled(function: F) -> F:
 @uncompiled
 def with_frame(forward: Callable[..., Any]) -> Callable[..., Any]:
     """Dynamo starts no graph in the forward of torch's own modules, such as Sequential."""
-    from torch._dynamo import external_utils, trace_rules
-
+    external_utils, trace_rules = dynamo("external_utils"), dynamo("trace_rules")
     return external_utils.wrap_inline(forward) if trace_rules.check(forward) else forward
 
 

@@ -5,12 +5,13 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
-import torch
 from torch import Tensor, nn
 
+from ...runtime import torch_internals
 from ..errors import PrivacyError
 from ..gradients.collector import Collector
 from ..mechanism.consumer import GradientConsumer
+from ..python_state import PythonState
 from .dynamo import eagerly
 from .tape.memory import holds_data
 from .tape.nodes import Tape
@@ -49,6 +50,7 @@ class CheckedModel:
         self.state: dict[int, Tensor] = {}  # all parameters and buffers
         self.modules: list[nn.Module] = []
         self.modes: tuple[bool, ...] = ()  # each module's `training`
+        self.python_state: PythonState | None = None  # which held at the latest survey
         self.kept: set[tuple[nn.Module, str]] = set()  # attributes that forward() puts data in
         self.reused: set[int] = set()  # parameters that a checkpointed model uses more than once
         self.latest = Collector([], 0)  # of its latest call
@@ -61,7 +63,7 @@ class CheckedModel:
 
     def check_state(self) -> None:
         """Refuses a model into which the loop has written from a batch."""
-        with torch._C.DisableTorchFunctionSubclass():
+        with torch_internals.no_subclass_dispatch():
             written = next(
                 (t for t in self.state.values() if holds_data(t) or tracks_data(t)), None
             )
@@ -94,7 +96,7 @@ class CheckedModel:
         """The model's parts are plain modules, and its operations are not the loop's."""
         before, self.running = self.running, True
         try:
-            with torch._C.DisableTorchFunctionSubclass(), eagerly():
+            with torch_internals.no_subclass_dispatch(), eagerly():
                 yield
         finally:
             self.running = before

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from ...runtime import torch_internals
 from ..gradients.plan import Func, name_of
 from ..trees import leaves
 
@@ -53,7 +54,7 @@ class DisableRandomness(TorchFunctionMode):
             self.met_coin |= (coin := _is_coin(name, args, kwargs))
             if self._coins and coin:
                 with (
-                    torch._C.DisableTorchFunction()
+                    torch_internals.no_torch_function()
                 ):  # or a DisableRandomness further out would take it
                     return func(*args, **kwargs)
             return _sample(func, name, args, kwargs)
@@ -62,7 +63,7 @@ class DisableRandomness(TorchFunctionMode):
 
 def _is_coin(name: str, args: Any, kwargs: Any) -> bool:
     if name in ("bernoulli", "bernoulli_", "uniform_"):
-        with torch._C.DisableTorchFunction():
+        with torch_internals.no_torch_function():
             return args[0].numel() == 1
     size = kwargs.get("size", args[-1:] if name == "randint" else args)
     return name in ("rand", "randint") and math.prod(leaves(size)) == 1
@@ -78,7 +79,7 @@ def _sample(func: Func, name: str, args: Any, kwargs: Any) -> Tensor:
     """The call itself gives the shape and keeps the record. Its values are then replaced."""
     with torch.random.fork_rng([t.device for t in args[:1] if getattr(t, "is_cuda", False)]):
         result = func(*args, **kwargs)
-    with torch.no_grad(), torch._C.DisableTorchFunction():
+    with torch.no_grad(), torch_internals.no_torch_function():
         uniform, options = _pattern(result), [*args[1:], *kwargs.values()]
         numbers = [value for value in options if isinstance(value, int | float | Tensor)]
         if name.startswith("bernoulli"):

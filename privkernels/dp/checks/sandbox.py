@@ -11,6 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from ...runtime import torch_internals
 from ...runtime.snapshot import Container, Contents
 from ..gradients.layout import Layout, Slot
 from ..trees import leaves, tensors, with_tensors
@@ -155,7 +156,7 @@ class Sandbox:
         finally:
             random.setstate(python_state)
             np.random.set_state(numpy_state)
-            with torch.no_grad(), torch._C.DisableTorchFunction():
+            with torch.no_grad(), torch_internals.no_torch_function():
                 self._restore()
 
     def _restore(self) -> None:

@@ -39,7 +39,6 @@ class Scripts:
 
     def __init__(self, model: CheckedModel) -> None:
         self._model = model
-        self._state: PythonState | None = None
         self._changes = 0
         self.steady = False  # the latest call did as the one before, and drew nothing on the host
 
@@ -52,10 +51,12 @@ class Scripts:
             return Recorder(plan, collector)
         if plan.draws_on_host or arguments is None:
             return Recorder(plan, collector)
-        if self._state is None or not self._state.holds():
-            self._state = PythonState(model.module)
+        changed = model.python_state is None or bool(script and script.arguments != arguments)
+        self._changes = self._changes + 1 if changed else 0
+        if model.python_state is None:
+            model.python_state = PythonState(model.module)
             self._marks = Marks([*model.state.values()], model.modules)
-        if script is None or script.state is not self._state or script.arguments != arguments:
+        if changed or script is None or script.state is not model.python_state:
             return Rehearsal(plan, collector, self._marks)
         if script.needs_mode or not all(type(t) in (Tensor, Tracked) for t in tensors(call)):
             return Recorder(plan, collector)
@@ -64,13 +65,13 @@ class Scripts:
     def ran(self, recorder: Recorder, call: Any, result: Any) -> None:
         """After the call, for which `recorder` came from here."""
         scripts, single = recorder.plan.scripts, recorder.collector.rows == 1
-        script, state = scripts.get(single), self._state
+        script, state = scripts.get(single), self._model.python_state
         if self._model.replaying:
             return
         if isinstance(recorder, SparseRecorder):
             self._compare(recorder, script, reachable_tensors(result))
         elif isinstance(recorder, Rehearsal) and state:
-            self._changes, self.steady = self._changes + (script is not None), False
+            self.steady = False
             needs_mode = recorder.needs_mode or not self._may_go_unwatched()
             scripts[single] = Script(
                 state,
@@ -81,9 +82,8 @@ class Scripts:
                 needs_mode or not state.holds(),
             )
         else:
-            current = self._changes < MOST_CHANGES and script is not None and script.state is state
+            current = script is not None and script.state is state and self._changes == 0
             self.steady = current and recorder.funcs == script.funcs
-            self._changes = 0 if self.steady else self._changes
 
     def _compare(self, recorder: SparseRecorder, script: Script, outputs: list[Tensor]) -> None:
         unmark(outputs)
@@ -92,7 +92,7 @@ class Scripts:
         self.steady = recorder.fingerprint == script.fingerprint and not foreign
         recorder.half_precision |= script.half_precision
         if self.steady:
-            recorder.funcs, self._changes = script.funcs.copy(), 0
+            recorder.funcs = script.funcs.copy()
         else:
             recorder.deviation, script.needs_mode = str(hash(recorder.fingerprint)), True
 

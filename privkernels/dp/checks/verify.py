@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from ...ops.layers.weights import Weights
+from ...runtime import torch_internals
 from ..gradients.divisors import settle
 from ..gradients.passes import parameter_gradients
 from ..gradients.precision import HALVES
@@ -24,6 +25,7 @@ from ..validator import ModuleValidator
 from .arithmetic import true_float32
 from .tape.trace import Trace
 from .tape.tracked import Tracked
+from .tolerances import VERIFY_DOUBLE, VERIFY_HALF, VERIFY_SINGLE
 
 
 @dataclass
@@ -67,7 +69,7 @@ class _GroupedInFloat64(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if func is torch._grouped_mm and [t.ndim for t in args[:2]] == [2, 3]:
+        if func is torch_internals.grouped_mm and [t.ndim for t in args[:2]] == [2, 3]:
             ends = (args[2] if len(args) > 2 else kwargs["offs"]).tolist()
             *shares, rest = args[0].tensor_split(ends)
             products = [share @ weight for share, weight in zip(shares, args[1], strict=True)]
@@ -181,5 +183,7 @@ def verify(
     dtypes = {p.dtype for p in names}
     rough = rough or not dtypes.isdisjoint(HALVES)
     return Verification(
-        error, 5e-2 if rough else 1e-3 if torch.float32 in dtypes else 1e-6, reports
+        error,
+        VERIFY_HALF if rough else VERIFY_SINGLE if torch.float32 in dtypes else VERIFY_DOUBLE,
+        reports,
     )

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ...runtime import torch_internals
 from ...runtime.snapshot import Snapshot
 from ..errors import PrivacyError
 from ..trees import map_leaves, tensors, with_tensors
@@ -27,7 +28,7 @@ def without_data_writes(
         return result
     after, call = Snapshot(module), (args, kwargs)
     before.restore()
-    with torch._C.DisableTorchFunctionSubclass(), contextlib.suppress(Exception):
+    with torch_internals.no_subclass_dispatch(), contextlib.suppress(Exception):
         other = with_tensors(call, [*map(_changed, tensors(call))])
         forward(*other[0], **other[1])  # which may fail on such inputs
     if written := after.written():

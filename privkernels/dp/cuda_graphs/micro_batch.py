@@ -10,6 +10,8 @@ import torch
 from torch import Tensor
 
 from ...ops._gpu.capture import Recorder
+from ...runtime import torch_internals
+from ..checks import tolerances
 from ..checks.backward import unit_gradients
 from ..checks.model import CheckedModel
 from ..checks.tape.batches import identified
@@ -24,8 +26,6 @@ from ..trees import tensors, with_tensors
 
 # From a batch and its number of rows: the loss to differentiate, and each row's.
 Losses = Callable[[Any, int], tuple[Tensor, Tensor]]
-
-ROUNDING = 0.02  # by which two replays may differ: attention adds half-precision terms in any order
 
 
 class MicroBatchGraph:
@@ -101,7 +101,7 @@ class MicroBatchGraph:
 
         padded = with_tensors(self._batch, [t.index_select(0, sources) for t in self._inputs])
         loss, each = losses(identified(padded, self._piece), len(places))
-        with torch._C.DisableTorchFunctionSubclass():
+        with torch_internals.no_subclass_dispatch():
             trace = Trace([loss], None)
             try:
                 origin = trace.origin(lambda rows: self._piece, self._mechanism.sampler.views)
@@ -122,8 +122,7 @@ class MicroBatchGraph:
             with torch.random.fork_rng(gpus):
                 self._replay()
             found.append(self._sums.flat())
-        size = found[0].norm()
-        if not found[0].sub_(found[1]).norm() <= ROUNDING * size:
+        if not tolerances.change(found[0], found[1], found[0].norm()) <= tolerances.GRAPH:
             raise PrivacyError(
                 "in the CUDA graph one example changes another's gradient, though not outside it: "
                 "the model or the loss must not mix examples while it is captured",

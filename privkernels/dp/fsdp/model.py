@@ -91,7 +91,7 @@ class ShardedModel(PrivateModel):
         for unit in self._units:
             unit.reshard()
 
-    def survey(self) -> list[Tensor]:
+    def survey(self, *, flags_only: bool = False) -> list[Tensor]:
         if self._trained != [name for name, p in self._shards.items() if p.requires_grad]:
             raise PrivacyError(
                 "freeze a sharded model's parameters before make_private, not after",

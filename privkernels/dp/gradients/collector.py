@@ -13,10 +13,11 @@ from torch import Tensor
 
 from ...ops import layers
 from ...ops._dispatch import full_precision
+from ...runtime import torch_internals
 from ..errors import PrivacyError
 from .blocks import through_view
 from .penalty import penalty, with_penalties
-from .terms import Dense, Outer, Term, worth_a_call
+from .terms import Dense, Outer, Rows, Term, worth_a_call
 
 
 class Weight(NamedTuple):
@@ -161,6 +162,9 @@ class Collector:
         viewed = tensor._base is first and _only_views(tensor)
         if viewed and (part := through_view(tensor, first, term)):
             return [(roots[0], *part)]
+        if (ids := _looked_up(tensor, first)) is not None:  # as positions are, once for all rows
+            values = term.dense().reshape(self.rows, len(ids), -1)
+            return [(roots[0], None, Rows(ids.expand(self.rows, -1), values, len(first)))]
         inputs = [self.parameters[root] for root in roots]
         if not tensor.ndim:  # one number, whose gradient every row shares
             found = zip(roots, _batched_vjp(tensor, inputs, tensor.new_ones(1)), strict=True)
@@ -235,7 +239,7 @@ class _Tap(torch.autograd.Function):
         if grad is not None and (collector.open or differentiable):
             # This may rerun a checkpoint, which the recorder has to see.
             data, *saved = ctx.saved_tensors
-            with torch._C.DisableTorchFunction(), torch._C._DisableAutocast():
+            with torch_internals.no_torch_function(), torch_internals.no_autocast():
                 if differentiable:
                     output = tapped.again(collector, data)
                     seed = grad.to(output.dtype)
@@ -260,6 +264,18 @@ def _is_cast_of(tensor: Tensor, parameter: Tensor) -> bool:
         and tensor.device == parameter.device
         and getattr(node.next_functions[0][0], "variable", None) is parameter
     )
+
+
+def _looked_up(tensor: Tensor, table: Tensor) -> Tensor | None:
+    """The ids, if the tensor is a plain embedding of them. A negative one gets no gradient."""
+    node: Any = tensor.grad_fn
+    if node is None or node.name() != "EmbeddingBackward0" or node._saved_scale_grad_by_freq:
+        return None
+    if getattr(node.next_functions[0][0], "variable", None) is not table:
+        return None
+    ids = node._saved_indices.flatten().long()
+    padding = node._saved_padding_idx
+    return ids.masked_fill(ids == padding, -1) if 0 <= padding < len(table) else ids
 
 
 def _only_views(tensor: Tensor) -> bool:

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from ...ops.layers.weights import wide
+from ...runtime import torch_internals
 from ..errors import PrivacyError
 from ..trees import leaves, map_leaves, tensors, with_tensors
 from .collector import Collector, Use
@@ -178,7 +179,7 @@ class _Row(torch.autograd.Function):
         collector, (cuts, outputs) = ctx.collector, ctx.graph
         seeded = [pair for pair in zip(outputs, seeds, strict=True) if pair[1] is not None]
         grads: Any = [None] * len(cuts)
-        with torch._C.DisableTorchFunction():
+        with torch_internals.no_torch_function():
             if collector.open:
                 with collector.ordinary():
                     grads = parameter_gradients(

@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.nn import Parameter
 from torch.overrides import TorchFunctionMode
 
+from ...runtime import torch_internals
 from ..randomness.dropout import dropout
 from ..trees import map_leaves
 from . import divisors
@@ -45,7 +46,7 @@ class Recorder(Interceptor):
     def __init__(self, plan: Plan, collector: Collector) -> None:
         super().__init__(collector.parameters)
         self.plan, self.collector = plan, collector
-        self.first_node = torch.autograd._get_sequence_nr()
+        self.first_node = torch_internals.sequence_number()
         self.funcs: list[Func] = []
         self.own_dropout = True
         self.half_precision = False  # some gradient will be
@@ -175,8 +176,8 @@ class Recorder(Interceptor):
 
 def in_checkpoint() -> bool:
     """Either kind: the reentrant one runs inside a Function's forward, and the other has hooks."""
-    hooks = torch._C._autograd._top_saved_tensors_default_hooks(True)
-    return hooks is not None or not torch._C._is_fwd_grad_enabled()
+    hooks = torch_internals.saved_tensors_hooks(True)
+    return hooks is not None or not torch_internals.is_forward_grad_enabled()
 
 
 class Idle(Interceptor):
@@ -202,12 +203,12 @@ class Recorders(TorchFunctionMode):
     def __init__(self, recorders: Sequence[Recorder]) -> None:
         super().__init__()
         self._recorders = sorted(recorders, key=lambda recorder: -recorder.first_node)
-        self._current, self._end = self._recorders[0], torch.autograd._get_sequence_nr()
+        self._current, self._end = self._recorders[0], torch_internals.sequence_number()
 
     def __torch_function__(
         self, func: Func, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
     ) -> Any:
-        node = torch._C._current_autograd_node()
+        node = torch_internals.current_autograd_node()
         if node is not None and (number := node._sequence_nr()) < self._end:
             earlier = (each for each in self._recorders if each.first_node <= number)
             self._current = next(earlier, self._current)

@@ -14,6 +14,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ...ops.layers.weights import cast, wide
+from ...runtime import torch_internals
 from .call import Call
 from .collector import Collector, Weight
 from .layout import Layout
@@ -54,11 +55,13 @@ class Sequences:
         return torch.arange(int(self.sizes[0]), device="cpu") < self.sizes[:, None]
 
     def packed(self, padded: Tensor) -> Tensor:
-        return torch._pack_padded_sequence(padded, self.running().sum(0), False)[0]
+        return torch_internals.pack_padded_sequence(padded, self.running().sum(0), False)[0]
 
     def padded(self, packed: Tensor) -> Tensor:
         assert self.sizes is not None
-        return torch._pad_packed_sequence(packed, self.sizes, False, 0.0, len(self.sizes))[0]
+        return torch_internals.pad_packed_sequence(packed, self.sizes, False, 0.0, len(self.sizes))[
+            0
+        ]
 
     def reversed(self, x: Tensor) -> Tensor:
         """Each sequence backwards, with its padding still at the end."""
@@ -206,7 +209,7 @@ class _Scanned(torch.autograd.Function):
                 ctx.left[:] = [tensor.detach() for tensor in ctx.saved_tensors], grads
             return None, None, None, None, *unused, *grads
         saved = ctx.saved_tensors  # under create_graph; this may rerun a checkpoint
-        with torch._C.DisableTorchFunction(), torch._C._DisableAutocast():
+        with torch_internals.no_torch_function(), torch_internals.no_autocast():
             inputs = [tensor.view_as(tensor) for tensor in saved[1:]]
             pairs = zip(_with_copies(ctx.batch, ctx.w, *inputs), grads, strict=True)
             results, seeds = zip(*[(r, g.to(r)) for r, g in pairs if g is not None], strict=True)

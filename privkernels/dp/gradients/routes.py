@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
+from ...runtime import torch_internals
 from ..trees import operands
 from .interceptor import FIRST_ONLY, mutates
 from .layout import Slot
@@ -168,7 +169,7 @@ class Routes:
     def follow(self, func: Func, args: Any, kwargs: Any, result: Any) -> None:
         outputs = operands(result)
         if outputs:
-            with torch._C.DisableTorchFunction():
+            with torch_internals.no_torch_function():
                 routes = self._carried(func, args, kwargs, outputs)
             for output, route in zip(outputs, routes, strict=False):
                 if route and route.owners.device != output.device:

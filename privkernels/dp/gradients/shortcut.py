@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from ...runtime import torch_internals
 from .collector import Collector, Weight
 from .layout import Slot
 from .plan import Func
@@ -72,7 +73,7 @@ class Shortcut:
 
     def run(self, collector: Collector, data: Tensor, saved: Tensor | None) -> Tensor:
         """With detached weights, so that autograd skips their ordinary gradient."""
-        if self.narrows and saved is data and torch._C._is_any_autocast_enabled():
+        if self.narrows and saved is data and torch_internals.is_any_autocast_enabled():
             data = saved = _as_autocast_would(data)  # once, for the call and for its rule
         given = self._given.copy()
         given[self._place] = data

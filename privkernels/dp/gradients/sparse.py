@@ -12,11 +12,11 @@ from collections.abc import Hashable, Iterator
 from functools import partial
 from typing import Any
 
-import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
+from ...runtime import torch_internals
 from ..randomness.dropout import dropout
 from ..trees import operands
 from .collector import Collector
@@ -37,7 +37,7 @@ _active = _Active()
 
 
 def _hand_over(cls: type, func: Func, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-    with torch._C.DisableTorchFunctionSubclass():
+    with torch_internals.no_subclass_dispatch():
         if func in METADATA or (recorder := _active.recorder) is None:
             return func(*args, **kwargs) if kwargs else func(*args)
         return recorder.take(func, args, kwargs or {})
@@ -92,7 +92,7 @@ class _Fingerprinting(Recorder):
                 self._mark(tensor)
 
     def _finish(self) -> None:
-        self.fingerprint = (*self._taken, torch.autograd._get_sequence_nr() - self.first_node)
+        self.fingerprint = (*self._taken, torch_internals.sequence_number() - self.first_node)
 
 
 class Rehearsal(_Fingerprinting):
@@ -162,7 +162,7 @@ class SparseRecorder(_Fingerprinting):
         _set_class([*marks.buffers, *inputs], _MarkedTensor)
         _active.recorder = self
         try:
-            with marks.dropping(self._dropout), torch._C._EnableTorchFunction():
+            with marks.dropping(self._dropout), torch_internals.with_torch_function():
                 return forward(*call[0], **call[1])
         finally:
             _active.recorder = before

@@ -10,6 +10,7 @@ from ...ops import _checks as check
 from ...ops.clipping.reference import margin
 from ...ops.layers.weights import Weights, cast
 from ...ops.noise import NoiseStream
+from ...runtime import torch_internals
 from ..errors import PrivacyError
 from ..gradients import grouped_norms
 from ..gradients.collector import Entry
@@ -173,7 +174,7 @@ def add_terms(sums: dict[Tensor, Tensor], entries: list[Entry], parts: list[Tens
         totals.append(sums[parameter] if rows is None else sums[parameter][rows.start : rows.stop])
         addends.append(part)
     if totals:
-        torch._foreach_add_(totals, addends)
+        torch_internals.foreach_add_(totals, addends)
 
 
 @torch.no_grad()

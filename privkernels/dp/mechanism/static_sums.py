@@ -7,6 +7,7 @@ from ...ops import _checks as check
 from ...ops._gpu.capture import Recorder
 from ...ops.noise import NoiseStream
 from ...ops.noise.graphed import GraphedNoise
+from ...runtime import torch_internals
 from ..errors import PrivacyError
 
 
@@ -22,7 +23,7 @@ class StaticSums:
         self._noise = GraphedNoise([*self.totals.values()], self._grads, recorder)
 
     def clear(self) -> None:
-        torch._foreach_zero_([*self.totals.values()])
+        torch_internals.foreach_zero_([*self.totals.values()])
 
     def flat(self) -> Tensor:
         return torch.cat([total.flatten() for total in self.totals.values()])

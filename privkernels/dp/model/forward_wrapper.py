@@ -7,14 +7,15 @@ import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from functools import partial, update_wrapper
+from operator import is_
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch._C._dynamo.eval_frame import get_eval_frame_callback, set_eval_frame
 from torch.compiler import is_dynamo_compiling
 from torch.utils.weak import WeakIdKeyDictionary
 
+from ...runtime.torch_internals import eval_frame, graph_break
 from ..checks.dynamo import count_as_compiled, never_compile, uncompiled, with_frame
 from ..checks.grads import GradGuard
 from ..checks.model import CheckedModel
@@ -82,9 +83,18 @@ class WrappedModel(CheckedModel, ABC):
         for module, name in self.kept:
             vars(module)[name] = None
 
-    def survey(self) -> list[Tensor]:
-        """Notes today's trainable parameters and modes, and returns all parameters. It runs twice a
-        step, and takes a third of the time of Module.parameters()."""
+    def survey(self, *, flags_only: bool = False) -> list[Tensor]:
+        """Notes today's trainable parameters and modes, and returns all parameters. With
+        `flags_only` it may miss a layer that was added since the last call."""
+        if not (self.python_state and (flags_only or self.python_state.holds())):
+            self.python_state = None
+            self._find_state()
+        self._follow([p for p in self._all_parameters if p.requires_grad])
+        self.user_hooks.defer(self.parameters)
+        return self._all_parameters
+
+    def _find_state(self) -> None:
+        """In a third of the time of Module.parameters()."""
         found: dict[int, Tensor] = {}
         buffers: dict[int, Tensor] = {}
         self.modules, pending = [], [self.module]
@@ -97,13 +107,12 @@ class WrappedModel(CheckedModel, ABC):
             if module._modules:
                 pending += [m for m in reversed(module._modules.values()) if m is not None]
         self.modes, self.state = tuple([m.training for m in self.modules]), found | buffers
-        self._follow([p for p in found.values() if p.requires_grad])
-        self.user_hooks.defer(self.parameters)
-        return list(found.values())
+        self._all_parameters = list(found.values())
 
     def _follow(self, parameters: list[Tensor]) -> None:
-        if [*map(id, parameters)] == [*map(id, self.parameters)]:
+        if len(parameters) == len(self.parameters) and all(map(is_, parameters, self.parameters)):
             return
+        self.python_state = None
         for name, p in self.module.named_parameters():
             if p.is_complex() or nn.parameter.is_lazy(p):
                 raise PrivacyError(
@@ -211,21 +220,25 @@ class ForwardWrapper:
         passive = model.paused or not torch.is_grad_enabled()
         if passive or torch.compiler.is_exporting() or torch.jit.is_tracing():
             inner, model.schedules.evaluated = self._plain, True
-            if self._is_container and not is_dynamo_compiling() and get_eval_frame_callback():
+            if (
+                self._is_container
+                and not is_dynamo_compiling()
+                and eval_frame.get_eval_frame_callback()
+            ):
                 return with_frame(inner)(*args, **kwargs)
             if not (is_dynamo_compiling() or model.paused):
                 return self._unrecorded(args, kwargs)
             return inner(*args, **kwargs)
         if is_dynamo_compiling():
-            torch._dynamo.graph_break(msg=_OWN_GRAPH)
-        callback = set_eval_frame(None)
+            graph_break(_OWN_GRAPH)
+        callback = eval_frame.set_eval_frame(None)
         try:
             if callback:
                 count_as_compiled()
                 model.tell_of_compiling()
             return model.call(self, (args, kwargs))
         finally:
-            set_eval_frame(callback)
+            eval_frame.set_eval_frame(callback)
 
     def _unrecorded(self, args: Any, kwargs: Any) -> Any:
         """As for evaluation. The first such call in each mode is watched for writes."""

@@ -1,11 +1,14 @@
 """The user's gradient hooks on parameters, which run on the noised gradient and on no other."""
 
 from collections.abc import Callable, Iterable
+from itertools import chain
+from operator import attrgetter
 from typing import Any
 
 from torch import Tensor
 
 Hooks = dict[int, Callable[..., Any]]
+_TABLES = attrgetter("_backward_hooks", "_post_accumulate_grad_hooks")
 
 
 class OwnHook:
@@ -32,11 +35,10 @@ class UserHooks:
         self._tables: dict[int, Hooks] = {}
 
     def defer(self, parameters: Iterable[Any]) -> None:
-        for p in parameters:
-            for table in (p._backward_hooks, p._post_accumulate_grad_hooks):
-                for key, hook in table.items() if table else ():
-                    if not isinstance(hook, OwnHook):
-                        table[key], self._tables[id(table)] = _Deferred(hook, self._plain), table
+        for table in filter(None, chain.from_iterable(map(_TABLES, parameters))):
+            for key, hook in table.items():
+                if not isinstance(hook, OwnHook):
+                    table[key], self._tables[id(table)] = _Deferred(hook, self._plain), table
 
     def run(self, parameters: Iterable[Any]) -> None:
         """Once `p.grad` is the noised gradient."""

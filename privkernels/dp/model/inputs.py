@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ...runtime import torch_internals
 from ..errors import PrivacyError
 from ..trees import map_leaves, tensors
 
@@ -16,7 +17,7 @@ MOST_VALUES = 2**31  # of a sparse batch, once it is dense
 @contextlib.contextmanager
 def with_dense_rows(call: Any) -> Iterator[Any]:
     """The call, with its sparse rows made dense. Any other sparse input, as a graph, stays."""
-    with torch._C.DisableTorchFunctionSubclass():
+    with torch_internals.no_subclass_dispatch():
         inputs = tensors(call)
         if any(tensor.is_nested for tensor in inputs):
             raise _unsupported(

@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ...runtime import torch_internals
 from ..checks import backward
 from ..checks.grads import GradGuard
 from ..checks.model import CheckedModel
@@ -47,7 +48,7 @@ class Loop:
         if self.model.unknown is None or not self.model.module.training:
             self.model.unknown = Tape()
         args, kwargs = call
-        with torch._C.DisableTorchFunctionSubclass():
+        with torch_internals.no_subclass_dispatch():
             return new_node(
                 func, f"model {name}", args, kwargs, tensors(call), unknown=self.model.unknown
             )

@@ -5,9 +5,9 @@ import warnings
 from collections.abc import Iterator
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
+from ...runtime import torch_internals
 from ..checks.dynamo import is_compiled
 from ..checks.model import tracks_data
 from ..checks.probe.planner import Planner
@@ -61,7 +61,7 @@ class PrivateModel(WrappedModel):
 
     def _precision(self) -> contextlib.AbstractContextManager[object]:
         full = self.replaying and self.replaying.without_autocast
-        return torch._C._DisableAutocast() if full else contextlib.nullcontext()
+        return torch_internals.no_autocast() if full else contextlib.nullcontext()
 
     @contextlib.contextmanager
     def _secret(self, randomness: SecretGenerators | None, tape: Tape) -> Iterator[None]:

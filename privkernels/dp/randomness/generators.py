@@ -16,6 +16,7 @@ from torch import Tensor
 
 from ...ops._gpu.capture import REMEDY, captured_elsewhere, capturing
 from ...ops.noise import NoiseStream
+from ...runtime import torch_internals
 from ..errors import PrivacyError
 from ..trees import leaves
 from .holders import Generator
@@ -223,7 +224,9 @@ class Lease:
         self.active = self._drawn = self._reseeded = False
 
     def begin(self) -> None:
-        exporting = torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE) is not None
+        exporting = (
+            torch_internals.get_dispatch_mode(torch_internals.DispatchModeKey.FAKE) is not None
+        )
         if self.active or capturing() or exporting:
             return
         with LOCK:

@@ -19,7 +19,7 @@ from ...dp import PrivacyEngine, PrivacyError, spending
 from ...dp.accounting import advice
 from ...dp.fsdp.sharding import local
 from ...dp.spending import files, publishing
-from ...runtime import storage
+from ...runtime import storage, torch_internals
 from ...runtime.loss_log import LossLog
 from ..overlap import refuse_overlap
 from ..privacy import Privacy
@@ -198,7 +198,7 @@ class PrivateTrainer(_Base):
         for batch in self._steps.batches if inputs["last"] else ():
             count = items(dict(batch))
             loss = super().training_step(model, batch, count)
-            with torch._C.DisableTorchFunctionSubclass():
+            with torch_internals.no_subclass_dispatch():
                 self._losses.add(self.state.global_step + 1, loss.detach(), count)
             if self._steps.end_micro_batch(self.optimizer):
                 break

@@ -14,6 +14,7 @@ from ...data import spill
 from ...data.lazy import Lazy
 from ...dp.errors import PrivacyError
 from ...ops.noise import NoiseStream
+from ...runtime import torch_internals
 from ...tasks.supervised import Classify
 from ...tasks.task import Batch
 from ...training import inheritance
@@ -203,14 +204,14 @@ def _deterministic() -> Iterator[None]:
     order. torch refuses an operation that has no other."""
     strict = torch.are_deterministic_algorithms_enabled()
     warn_only = torch.is_deterministic_algorithms_warn_only_enabled()
-    tuning = torch._C._get_cudnn_benchmark()
+    tuning = torch_internals.get_cudnn_benchmark()
     try:
-        torch._C._set_deterministic_algorithms(True, warn_only=False)
-        torch._C._set_cudnn_benchmark(False)
+        torch_internals.set_deterministic(True, warn_only=False)
+        torch_internals.set_cudnn_benchmark(False)
         yield
     finally:
-        torch._C._set_deterministic_algorithms(strict, warn_only=warn_only)
-        torch._C._set_cudnn_benchmark(tuning)
+        torch_internals.set_deterministic(strict, warn_only=warn_only)
+        torch_internals.set_cudnn_benchmark(tuning)
 
 
 def entry(index: int, attempt: Attempt) -> dict[str, Any]:

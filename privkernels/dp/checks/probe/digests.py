@@ -1,5 +1,6 @@
 """Changes some rows of a batch and watches where the change goes, forwards and backwards."""
 
+import math
 from collections import defaultdict
 from itertools import pairwise
 from typing import Any, NamedTuple
@@ -7,10 +8,12 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from ....runtime import torch_internals
 from ...gradients.interceptor import Interceptor, results
 from ...gradients.layout import Layout, Slot
 from ...gradients.plan import Func, Key, Plan, Step, Unplanned, name_of
 from ...trees import map_leaves, operands
+from ..tolerances import PROBE_DOUBLE, PROBE_HALF, PROBE_SINGLE, change
 
 ROWS = 3
 # Rows of the pool in three runs. The first change spares only the last row and the second only the
@@ -19,15 +22,10 @@ RUNS = ((0, 2, 5), (1, 3, 5), (1, 4, 6))
 SPARED = (2, 0)
 
 
-SINGLE, HALF = 2e-5, 2e-2
-
-
 def tolerance(tensor: Tensor, plan: Plan) -> float:
-    """Rounding differs between runs where a model picks its kernel by the data, as for masks, and
-    where a GPU's backward pass adds terms in any order."""
     if tensor.dtype == torch.float64 or not tensor.is_floating_point():
-        return 1e-9
-    return HALF if plan.half_precision or tensor.dtype != torch.float32 else SINGLE
+        return PROBE_DOUBLE
+    return PROBE_HALF if plan.half_precision or tensor.dtype != torch.float32 else PROBE_SINGLE
 
 
 class Digest(NamedTuple):
@@ -41,25 +39,27 @@ class Digest(NamedTuple):
     def of(
         cls, tensor: Tensor, slot: Slot | None, plan: Plan, calls: int | None = None
     ) -> "Digest":
-        with torch.no_grad(), torch._C.DisableTorchFunction():
+        with torch.no_grad(), torch_internals.no_torch_function():
             slack, rows = tolerance(tensor, plan), tensor.to_dense()
             rows = rows.movedim(slot.layout.axis, 0) if slot and slot.layout else rows[None]
             rows = torch.view_as_real(rows.resolve_conj()) if rows.is_complex() else rows
             rows = (
-                rows.to(torch.float64 if slack < 1e-8 else torch.float32).unsqueeze(-1).flatten(1)
+                rows.to(torch.float64 if slack == PROBE_DOUBLE else torch.float32)
+                .unsqueeze(-1)
+                .flatten(1)
             )
             rows = rows.nan_to_num(0.5).clamp_(-1e9, 1e9)
             generator = torch.Generator(rows.device).manual_seed(0)
             directions = rows.new_empty(rows.shape[1], 3).normal_(generator=generator)
-            with torch._C._DisableAutocast():
+            with torch_internals.no_autocast():
                 values, size = (rows @ directions).cpu(), rows.norm(dim=1).max().cpu()
-            return cls(values, slack * size, calls if slack == HALF else None)
+            return cls(values, slack * size, calls if slack == PROBE_HALF else None)
 
     def changed(self, other: "Digest") -> Tensor:
         slack = self.slack.maximum(other.slack)
         if self.calls is not None and self.calls == other.calls:
-            slack = slack * (SINGLE / HALF)
-        return (self.values - other.values).abs().amax(1) > slack
+            slack = slack * (PROBE_SINGLE / PROBE_HALF)
+        return change(self.values, other.values, slack, math.inf) > 1
 
 
 def possible_layouts(slot: Slot, digests: list[Digest]) -> set[Layout | None]:
@@ -68,13 +68,13 @@ def possible_layouts(slot: Slot, digests: list[Digest]) -> set[Layout | None]:
         return set()
     changes = [before.changed(after) for before, after in pairwise(digests)]
     if slot.layout is None:
-        return set() if any(change.any() for change in changes) else {None}
+        return set() if any(rows.any() for rows in changes) else {None}
     axis, width = slot.layout.axis, slot.shape[slot.layout.axis]
     possible: set[Layout | None] = set()
     for layout in [Layout(axis, outer) for outer in range(1, width + 1) if width % outer == 0]:
         owners = layout.owners(width * ROWS, ROWS)
         pairs = zip(changes, SPARED, strict=True)
-        if not any((change & (owners == row)).any() for change, row in pairs):
+        if not any((rows & (owners == row)).any() for rows, row in pairs):
             possible.add(layout)
     return possible
 

@@ -20,6 +20,7 @@ from ..model import CheckedModel
 from ..no_randomness import DisableRandomness
 from ..sandbox import RowPool, Sandbox, arrays, input_layouts, same
 from ..tape.memory import mark_data
+from ..tolerances import OTHER_BATCH_SIZE
 from .digests import ROWS, RUNS, Digest, Watcher, possible_layouts, settle_steps, with_outer
 from .routing import SHIFTED, RoutingTracer, RoutingWatcher, check_routes
 from .tracing import Tracer
@@ -233,8 +234,7 @@ class ModelProbe:
             slot = slot_from_growth(a.shape, b.shape)
             if slot and slot.layout and a.is_floating_point() and slot.shape[slot.layout.axis] == 1:
                 digest = Digest.of(torch.cat([a, b], slot.layout.axis), slot, plan)
-                # Other batch sizes take other kernels, whose rounding differs more.
-                if digest.changed(Digest(digest.values[:1], 20 * digest.slack)).any():
+                if digest.changed(Digest(digest.values[:1], OTHER_BATCH_SIZE * digest.slack)).any():
                     raise _mixing(
                         "an example's output depends on the batch's size or its place in it"
                     )
@@ -301,7 +301,7 @@ class ModelProbe:
             if slot and slot.layout and output.is_floating_point():
                 ends = slot.layout.split(output, count)[:: count - 1]
                 digest = Digest.of(ends, Slot((), Layout(0)), plan)
-                if digest.changed(Digest(digest.values[:1], 20 * digest.slack)).any():
+                if digest.changed(Digest(digest.values[:1], OTHER_BATCH_SIZE * digest.slack)).any():
                     raise _mixing("they compete for its experts, as under a capacity for the batch")
 
     def _check_memory(self, plan: Plan) -> None:
@@ -367,7 +367,11 @@ class ModelProbe:
             together, zip(*alone, strict=True), plan.outputs, strict=True
         ):
             digest = Digest.of(assemble(list(parts), slot, self._model.loss_reduction), slot, plan)
-            if Digest.of(whole, slot, plan).changed(digest._replace(slack=20 * digest.slack)).any():
+            if (
+                Digest.of(whole, slot, plan)
+                .changed(digest._replace(slack=OTHER_BATCH_SIZE * digest.slack))
+                .any()
+            ):
                 plan.coupled_totals = True
                 if slot and slot.layout:
                     raise _mixing("an example alone gives another output than in a batch")

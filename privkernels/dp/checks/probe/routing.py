@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ....runtime import torch_internals
 from ...gradients.collector import Collector
 from ...gradients.layout import Layout, Slot, slot_from_growth
 from ...gradients.plan import Func, Key, Plan, Unplanned, name_of
@@ -63,7 +64,7 @@ class RoutingWatcher(Following, Watcher):
 
             def observe(values: Tensor | None) -> None:
                 if route and values is not None:
-                    with torch.no_grad(), torch._C.DisableTorchFunction():
+                    with torch.no_grad(), torch_internals.no_torch_function():
                         values = values if values.is_floating_point() else values.double()
                         total = route.by_example(values).sum(1).reshape(ROWS, -1)
                         self.totals[key, position, total.shape[1]] += total

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
+from ....runtime import torch_internals
 from ...gradients.interceptor import Interceptor, mutates, results
 from ...gradients.layout import slot_from_growth
 from ...gradients.plan import Func, Gather, Key, Step, name_of
@@ -48,7 +49,7 @@ class Tracer(Interceptor):
 
     def consume(self, key: Key, args: Any, kwargs: Any, tensors: list[Tensor]) -> Any:
         self.gathering(key[0], args, kwargs)
-        if torch._C._are_functorch_transforms_active():
+        if torch_internals.are_transforms_active():
             self.lost = "it uses a parameter inside a torch.func transform"
         return self._trace(key, args, kwargs, tensors)
 
@@ -111,5 +112,5 @@ def _detaches(func: Func) -> bool:
     return (
         name.startswith(("detach", "new_"))
         or name.endswith("_like")
-        or func == vars(torch._C.TensorBase)["data"].__get__
+        or func == vars(torch_internals.TensorBase)["data"].__get__
     )

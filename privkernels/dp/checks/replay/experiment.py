@@ -8,12 +8,14 @@ from collections.abc import Hashable, Iterator
 import numpy as np
 import torch
 
+from ....runtime import torch_internals
 from ...errors import PrivacyError
 from ...gradients.divisors import DIVISIONS, settle
 from ...gradients.precision import HALVES
 from ...mechanism.origin import Origin
 from ...mechanism.sampling import Draw, Piece, ranges
 from ...trees import leaves, tensors
+from .. import tolerances
 from ..backward import unit_gradients
 from ..model import CheckedModel
 from ..no_randomness import DisableRandomness
@@ -240,7 +242,7 @@ class Experiment:
             made_up = Piece(Draw(len(positions)), positions, counts, loss=piece.loss)
             with contextlib.suppress(_Unreplayable, PrivacyError), self._attempt():
                 batch = identified(collation.exaggerated(positions), made_up)
-                with torch.enable_grad(), torch._C._EnableTorchFunction():
+                with torch.enable_grad(), torch_internals.with_torch_function():
                     Trace([piece.loss(batch, len(positions))], None).spend()
             again = self._run(np.arange(len(base.sources)))
             remembers = self._scale(base, again).moved(base, again, copies=False)
@@ -422,7 +424,7 @@ class Experiment:
                 self._attempt(evaluating=evaluating),
                 steady,
             ):
-                with torch.enable_grad(), torch._C._EnableTorchFunction():
+                with torch.enable_grad(), torch_internals.with_torch_function():
                     trace = Trace(*program.run(positions, piece))
                 for node, tensor in program.differentiable if listening else ():
                     listen(tensor, self._listeners.setdefault(node.key, Node(node.tape, node.name)))
@@ -430,7 +432,7 @@ class Experiment:
                 inputs = [t.shape for call in trace.passes for t in tensors(call.call)]
                 origin = trace.origin(lambda rows: piece, model.consumer.sampler.views)
                 model.before_replayed_backward(trace)
-                with torch._C.DisableTorchFunctionSubclass():
+                with torch_internals.no_subclass_dispatch():
                     add = lambda gradients: self._sketcher.add(sketches, gradients)  # noqa: E731
                     watched = trace.losses if watching and trace.half_precision else []
                     with rounding.arrivals(watched) as arrivals:
@@ -465,11 +467,12 @@ class Experiment:
 
     def _scale(self, *runs: Replay) -> Scale:
         model, reshaped = self._model, reshaped_among(*runs)
-        floor = 1e-2 * min(1.0, model.consumer.max_grad_norm)
+        floor = tolerances.LEAST_GRADIENT * min(1.0, model.consumer.max_grad_norm)
         halves = any(run.half_precision for run in runs)
         if halves or any(p.dtype in HALVES for p in model.module.parameters()):
-            return Scale(0.1 if reshaped else 0.02, 0.5, floor)
-        return Scale(2e-4, 0.1, floor, gain=30)
+            most = tolerances.MOST_HALF_RESHAPED if reshaped else tolerances.MOST_HALF
+            return Scale(most, tolerances.FEW_HALF, floor)
+        return Scale(tolerances.MOST_SINGLE, tolerances.FEW_SINGLE, floor, tolerances.MOST_GAIN)
 
     def _moved(self, base: Replay, run: Replay, *, copies: bool, may_reorder: bool) -> bool:
         scale = self._scale(base, run)

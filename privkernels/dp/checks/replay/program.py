@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from ....runtime import torch_internals
 from ...gradients.interceptor import results
 from ...gradients.ragged import Boxed, is_row_array, is_row_list, picked
 from ...mechanism.origin import Origin
@@ -172,7 +173,7 @@ class Program:
         if not isinstance(value, Tensor) or id(value) in self._weights:
             return value
         if id(value) not in self._fitted:
-            with torch._C.DisableTorchFunctionSubclass():
+            with torch_internals.no_subclass_dispatch():
                 fitted, axis = value.detach(), self._axes.get(id(value))
                 if axis is not None:
                     index = torch.from_numpy(self._positions).to(fitted.device)
@@ -231,7 +232,7 @@ class Program:
         if any(leaf is Boxed for leaf in boxes) and not any(
             operand.ref.node in self._values for operand in recorded(node)
         ):
-            with torch._C.DisableTorchFunctionSubclass():
+            with torch_internals.no_subclass_dispatch():
                 return node.call.taking(self._positions.tolist())
 
         def has_rows(value: Any) -> bool:
@@ -249,8 +250,8 @@ class Program:
     def _context(self, node: Node) -> Iterator[None]:
         with contextlib.ExitStack() as stack:
             stack.enter_context(torch.set_grad_enabled(node.grad_enabled))
-            if node.autocast or torch._C._is_any_autocast_enabled():
-                stack.enter_context(torch._C._DisableAutocast())
+            if node.autocast or torch_internals.is_any_autocast_enabled():
+                stack.enter_context(torch_internals.no_autocast())
                 for device, dtype in node.autocast:
                     stack.enter_context(torch.autocast(device, dtype))
             for module, mode in zip(self._model.modules, node.modes, strict=False):

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ....runtime import torch_internals
 from ...gradients.precision import HALVES
 
 # For each place where gradients first come to be in half precision: the type, and three sizes.
@@ -23,7 +24,7 @@ def arrivals(losses: list[Tensor]) -> Iterator[Arrivals]:
     found: Arrivals = {}
 
     def note(place: int, grads: Any) -> None:
-        with torch._C.DisableTorchFunction():
+        with torch_internals.no_torch_function():
             halves = (g for g in grads if g is not None and g.dtype in HALVES and g.numel())
             if (grad := next(halves, None)) is not None:
                 sizes = grad.detach().flatten().float().abs()

@@ -10,7 +10,9 @@ import torch
 from torch import Tensor
 
 from ....ops._checks import compute_dtype
+from ....runtime import torch_internals
 from ...gradients.units import Gradients
+from ..tolerances import change
 from .rounding import Arrivals
 
 DIRECTIONS = 4  # for each parameter
@@ -30,7 +32,7 @@ class Sketcher:
         scale = torch.as_tensor(gradients.scale, dtype=torch.float64, device="cpu").view(-1, 1)
         while gradients.entries:
             parameter, rows, term = gradients.entries.pop()
-            with torch._C.DisableTorchFunction():  # a replay has no true randomness
+            with torch_internals.no_torch_function():  # a replay has no true randomness
                 left, right = self._for(parameter)
             part = term.sketch(left if rows is None else left[rows.start : rows.stop], right)
             sketches[gradients.units, self._places[id(parameter)]] += part.cpu() * scale
@@ -95,7 +97,7 @@ class Scale:
             before, after = before * weights[:, None], after * weights[:, None]
         before, after = before.flatten(1), after.flatten(1)
         size = torch.maximum(before.norm(dim=1), after.norm(dim=1))
-        shares = (before - after).norm(dim=1) / size.clamp(min=max(float(typical), self.floor))
+        shares = change(before, after, size.clamp(min=max(float(typical), self.floor)))
         return shares[size > 0]
 
     def differ(self, before: Tensor, after: Tensor, *, exact: bool) -> bool:

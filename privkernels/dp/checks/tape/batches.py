@@ -6,9 +6,9 @@ from numbers import Number
 from typing import Any
 
 import numpy as np
-import torch
 from torch import Tensor
 
+from ....runtime import torch_internals
 from ...gradients.ragged import is_row_list
 from ...mechanism.sampling import Piece
 from ...randomness.generators import Lease
@@ -60,7 +60,7 @@ def identified(batch: Any, piece: Piece, lease: Lease | None = None) -> Any:
         tagged.append(ref)
         return alias
 
-    with torch._C.DisableTorchFunctionSubclass():
+    with torch_internals.no_subclass_dispatch():
         batch = batch_leaves(tag, batch, tape.rows)
     if not tagged:
         piece.draw.plain.append((batch, tape))

@@ -2,13 +2,14 @@
 
 from typing import Any
 
-import torch
 from torch import Tensor
+
+from ....runtime import torch_internals
 
 
 def _storage(tensor: Tensor) -> Any:
     plain = type(tensor).__torch_dispatch__ is Tensor.__torch_dispatch__
-    return tensor.untyped_storage() if plain and torch._C._has_storage(tensor) else None
+    return tensor.untyped_storage() if plain and torch_internals.has_storage(tensor) else None
 
 
 def mark_data(tensor: Tensor) -> None:

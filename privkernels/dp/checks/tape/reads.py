@@ -12,8 +12,8 @@ from types import FrameType
 from typing import Any, ClassVar
 
 import numpy as np
-import torch
 
+from ....runtime import torch_internals
 from ...randomness.holders import is_library
 from .nodes import Kind, Read, Ref, Tape, next_order
 from .saving import plain_in_torch_save, plain_in_yaml
@@ -59,7 +59,7 @@ def is_round(number: Any) -> bool:
 
 def _in_loop() -> bool:
     """The model's own code can be called again, so it may read what it likes."""
-    return torch._C._is_torch_function_enabled()
+    return torch_internals.is_torch_function_enabled()
 
 
 class Marked:

@@ -7,7 +7,7 @@ from importlib.util import find_spec
 from types import FrameType
 from typing import Any
 
-import torch
+from ....runtime import torch_internals
 
 Plain = Mapping[type, Callable[[Any], object]]  # for each marked class, what gives the plain value
 
@@ -18,7 +18,7 @@ def plain_in_torch_save(caller: FrameType, plain: Plain) -> None:
     `torch.load` refuses that call by default. So if `caller` is `torch.save`, it is given a second
     pickle of its object, from the pickler that is written in Python and can swap the values first.
     """
-    if caller.f_code is not torch.serialization._save.__code__:
+    if caller.f_code is not torch_internals.save_to_archive.__code__:
         return
     variables = caller.f_locals
     saved, protocol = variables["obj"], variables["pickle_protocol"]

@@ -13,6 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ....ops._gpu.capture import capturing
+from ....runtime import torch_internals
 from ...gradients.interceptor import BRANCHES, FIRST_ONLY, READS, mutates, results
 from ...gradients.plan import Func, name_of
 from ...gradients.precision import HALVES, widened
@@ -61,24 +62,24 @@ class Tracked(Tensor):
 
     def as_subclass(self, kind: type) -> Any:
         """torch does not dispatch this, and other libraries' transforms rely on it."""
-        with torch._C.DisableTorchFunctionSubclass():
+        with torch_internals.no_subclass_dispatch():
             alias: Tensor = Tensor.as_subclass(self, kind)
-        if torch._C._is_torch_function_enabled():
+        if torch_internals.is_torch_function_enabled():
             track(alias, self._ref)
         return alias
 
     def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
-        with torch._C.DisableTorchFunctionSubclass():
+        with torch_internals.no_subclass_dispatch():
             return repr(self.as_subclass(Tensor))
 
     def __format__(self, spec: str) -> str:
-        with torch._C.DisableTorchFunctionSubclass():
+        with torch_internals.no_subclass_dispatch():
             return format(self.detach(), spec) if self.ndim == 0 else repr(self)
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         """An exported program keeps its example inputs, of which it needs only the shapes."""
         modules = (frame.f_globals.get("__name__") for frame, _ in traceback.walk_stack(None))
-        with torch._C.DisableTorchFunctionSubclass():
+        with torch_internals.no_subclass_dispatch():
             exported = "torch._export.serde.serialize" in modules
             plain = torch.zeros_like(self) if exported else self.detach()
             return plain.requires_grad_(self.requires_grad).__reduce_ex__(protocol)
@@ -110,12 +111,12 @@ def listen(tensor: Tensor, node: Node) -> None:
     def hear(grad: Tensor | None) -> None:
         node.heard = node.heard or (grad is not None and bool(grad.any()))
 
-    with torch._C.DisableTorchFunctionSubclass():
+    with torch_internals.no_subclass_dispatch():
         tensor.register_hook(hear)
 
 
 def _dispatch(func: Func, args: Any, kwargs: Any) -> Any:
-    with torch._C.DisableTorchFunctionSubclass():
+    with torch_internals.no_subclass_dispatch():
         if func in _UNRECORDED:
             return func(*args, **kwargs)
         if func in _SIZES:
@@ -135,7 +136,7 @@ def _dispatch(func: Func, args: Any, kwargs: Any) -> Any:
         return _record(func, args, kwargs, given)
 
 
-_eagerly = torch._disable_dynamo(_dispatch)
+_eagerly = torch_internals.disable_dynamo(_dispatch)
 
 
 def _is_foreign_loss(tensor: Any) -> bool:
@@ -382,9 +383,11 @@ def new_node(
     node.args, node.kwargs = freeze(args), {key: freeze(value) for key, value in kwargs.items()}
     node.parents, node.key = tuple(parents), (name, frozenset(marks))
     # Inside a custom Function's forward, both modes are off. A replay differentiates its body.
-    in_function = not (torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
+    in_function = not (
+        torch_internals.is_forward_grad_enabled() or torch.is_inference_mode_enabled()
+    )
     node.grad_enabled = torch.is_grad_enabled() or in_function
-    if torch._C._is_any_autocast_enabled():
+    if torch_internals.is_any_autocast_enabled():
         node.autocast = tuple(_autocasts())
     if tape is MIXED or not (parents or unknown):
         node.spend()
