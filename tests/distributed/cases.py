@@ -176,4 +176,5 @@ if __name__ == "__main__":
         safetensors.torch.save_file(found, folder / f"{variant}-{dist.get_rank()}.safetensors")
     (folder / f"refusal-{dist.get_rank()}.txt").write_text(sharded_refusal())
     exchanges.wait_for_a_slow_rank()
+    exchanges.replay_graphs()
     torch.save(exchanges.run(folder), folder / f"exchanges-{dist.get_rank()}.pt")

@@ -4,8 +4,11 @@ import contextlib
 import datetime
 import time
 import warnings
+from functools import partial
 from unittest import mock
 
+import emulated_graphs
+import pytest
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
@@ -60,6 +63,34 @@ def wait_for_a_slow_rank():
     dist.group.WORLD.set_timeout(datetime.timedelta(seconds=0.1))
     assert _ranks.Ranks.current().on_first(lambda: time.sleep(0.3) or "done") == "done"
     dist.group.WORLD.set_timeout(datetime.timedelta(minutes=30))
+
+
+def replay_graphs():
+    """Each rank replays its share, and the ranks' sums meet before the noise."""
+
+    def losses(batch):
+        return F.mse_loss(model(batch[0]), batch[1], reduction="none")
+
+    found = []
+    for graphed in (True, False):
+        torch.manual_seed(0)
+        model, data = Stack(), TensorDataset(torch.randn(24, 7), torch.randn(24))
+        with pytest.MonkeyPatch.context() as patches, warnings.catch_warnings(action="ignore"):
+            emulated_graphs.install(patches)
+            _, optimizer, loader = pk.PrivacyEngine(accountant="rdp").make_private(
+                module=model,
+                optimizer=torch.optim.SGD(model.parameters(), lr=0.1),
+                data_loader=DataLoader(data, 12),
+                noise_multiplier=0.5,
+                max_grad_norm=1.0,
+                noise_generator=pk.NoiseStream(0),
+            )
+            step = (optimizer.graphed if graphed else partial(pk.PrivateStep, optimizer))(losses, 4)
+            for batch in (batch for _ in range(3) for batch in loader):
+                step(batch)
+        assert bool(step.replays) == graphed
+        found.append(model.state_dict())
+    torch.testing.assert_close(*found)
 
 
 def stack(mesh=None, held=2**28, parts=1):

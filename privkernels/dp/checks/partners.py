@@ -73,7 +73,7 @@ def refuse_partners(dataset: Any, generators: Sequence[Generator]) -> None:
         stores = isinstance(value, list | tuple | np.ndarray | Dataset) or hasattr(value, "iloc")
         if (
             stores
-            and getattr(value, "ndim", 1)
+            and getattr(value, "ndim", 1) != 0
             and hasattr(value, "__len__")
             and len(value) == size
         ):

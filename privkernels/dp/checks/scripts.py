@@ -68,7 +68,7 @@ class Scripts:
         script, state = scripts.get(single), self._model.python_state
         if self._model.replaying:
             return
-        if isinstance(recorder, SparseRecorder):
+        if isinstance(recorder, SparseRecorder) and script:
             self._compare(recorder, script, reachable_tensors(result))
         elif isinstance(recorder, Rehearsal) and state:
             self.steady = False
@@ -82,8 +82,8 @@ class Scripts:
                 needs_mode or not state.holds(),
             )
         else:
-            current = script is not None and script.state is state and self._changes == 0
-            self.steady = current and recorder.funcs == script.funcs
+            same = script and script.state is state and recorder.funcs == script.funcs
+            self.steady = bool(same) and self._changes == 0
 
     def _compare(self, recorder: SparseRecorder, script: Script, outputs: list[Tensor]) -> None:
         unmark(outputs)

@@ -104,7 +104,9 @@ class Recorder(Interceptor):
     def repeat(self, shortcut: Shortcut, func: Func, args: Any, kwargs: Any) -> Tensor | None:
         collector = self.collector
         data = shortcut.data(func, args, kwargs, collector.rows)
-        if type(data) not in PLAIN_KINDS or id(data) in self.sources or not torch.is_grad_enabled():
+        if data is None or type(data) not in PLAIN_KINDS:
+            return None
+        if id(data) in self.sources or not torch.is_grad_enabled():
             return None
         if in_checkpoint():
             collector.recomputed += data.numel()

@@ -44,11 +44,11 @@ def _hand_over(cls: type, func: Func, types: Any, args: Any = (), kwargs: Any = 
 
 
 class _MarkedTensor(Tensor):
-    __torch_function__ = classmethod(_hand_over)  # type: ignore[assignment]
+    __torch_function__: Any = classmethod(_hand_over)
 
 
 class _MarkedParameter(nn.Parameter):
-    __torch_function__ = classmethod(_hand_over)  # type: ignore[assignment]
+    __torch_function__: Any = classmethod(_hand_over)
 
 
 PLAIN_KINDS.update((_MarkedTensor, _MarkedParameter))

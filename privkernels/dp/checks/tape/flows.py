@@ -77,7 +77,9 @@ class _Flows:
         self._parents = {own: node for node in ast.walk(tree) for own in ast.iter_child_nodes(node)}
         found = [(self._expression(read), read.listed) for read in reads]
         self._reads = {
-            node for node, listed in found if not listed or _collects(self._parents.get(node))
+            node
+            for node, listed in found
+            if node and (not listed or _collects(self._parents[node]))
         }
         self._taken: dict[_Instruction, set[_Variable | None]] = {}
         given = defaultdict[_Variable, set[_Variable | None]](set)
