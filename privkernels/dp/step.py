@@ -16,6 +16,7 @@ from torch import Tensor
 
 from ..ops.noise import NoiseStream
 from ..runtime import torch_internals
+from ..runtime.memory import rows_that_fit
 from .checks.tape.batches import batch_leaves, identified
 from .checks.tape.escapes import read_before
 from .checks.tape.memory import last_write, mark_data
@@ -57,7 +58,8 @@ class PrivateStep:
     Args:
         optimizer: The optimizer that `make_private` returned.
         losses: From a batch to a tensor with one loss for each of its rows, in their order.
-        micro_batch_size: The most units that go through the model at once. By default, all.
+        micro_batch_size: The most units that go through the model at once. By default all, or on a
+            GPU as many as fit, unless a collator of your own could change the rows' shapes.
 
     Raises:
         TypeError: The optimizer is not a private one, or `losses` is no function.
@@ -85,6 +87,8 @@ class PrivateStep:
         self._generators: list[Generator] = held_by(losses)
         self._graphs: Graphs | None = None
         self._must_capture = False
+        alone = self._model.may_run_alone
+        self._may_choose_size = micro_batch_size is None and alone and can_capture(self._model)
 
     @classmethod
     def graphed(
@@ -151,6 +155,8 @@ class PrivateStep:
             with torch_internals.no_subclass_dispatch():
                 check_batch(batch, tape.rows)
             devices = [self._graphs.device]
+        if self._may_choose_size and len(piece.rows):
+            self._may_choose_size, self._most = False, self._units_that_fit(batch, piece)
         tape.touch()
         with self.taking():
             if reason := read_before(tape):
@@ -219,6 +225,21 @@ class PrivateStep:
     def mean_loss(self) -> Tensor:
         """Of the latest step's rows, with no noise."""
         return self._total / max(1, self._rows)
+
+    def _units_that_fit(self, batch: Any, piece: Piece) -> int | None:
+        """From passes on rows of zeros. None if those cannot tell."""
+
+        def run(rows: int) -> None:
+            self._losses(_map_tensors(lambda t: t.new_zeros(rows, *t.shape[1:]), batch))
+
+        sampler = self._mechanism.sampler
+        if not (piece.records and piece.records.collates_by_row):
+            return None
+        # The function may refuse zeros, or find more rows in the batch's lists.
+        with self._model.inside(), contextlib.suppress(RuntimeError, ValueError, LookupError):
+            rows_each = sampler.views * (sampler.units.rows_per_unit if sampler.units else 1)
+            return max(1, rows_that_fit(self._model.module, run) // rows_each)
+        return None
 
     def _identify(self, batch: Any) -> tuple[Tape, list[torch.device]]:
         """The batch's tape, and the device of each of its tensors."""

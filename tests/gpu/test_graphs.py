@@ -23,6 +23,7 @@ from privkernels.ops._gpu.capture import Recorder
 from privkernels.ops.clipping import sq_norms
 from privkernels.ops.noise import reference
 from privkernels.ops.noise.graphed import GraphedNoise
+from privkernels.runtime import memory
 from privkernels.tasks.supervised import Supervised
 
 pytest.importorskip("triton")
@@ -449,3 +450,16 @@ def test_the_trainer_runs_eagerly_where_it_must_and_says_why_once(scratch, monke
     assert sum("runs eagerly" in str(each.message) for each in said) == 1
     monkeypatch.setattr(Supervised, "row_losses", losses)
     torch.testing.assert_close(got, trained("graphed", monkeypatch)[0], rtol=1e-3, atol=1e-4)
+
+
+def test_a_step_picks_a_micro_batch_that_fits(monkeypatch):
+    monkeypatch.setattr(memory, "bytes_for_activations", lambda *_: 1500)
+    run, sizes = Run(classifier(), batch_size=24), []
+
+    def losses(batch):
+        sizes.append(len(batch[0]))
+        return run.losses([tensor.to(DEVICE) for tensor in batch])
+
+    run.step = pk.PrivateStep(run.optimizer, losses)
+    assert run.assert_exact() == 24
+    assert max(sizes) in (4, 8, 16)

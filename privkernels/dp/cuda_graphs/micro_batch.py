@@ -51,7 +51,7 @@ class MicroBatchGraph:
         size, rows_each = shape
         self._rows_each = rows_each
         given, device = tensors(batch), next(iter(sums.totals)).device
-        self._inputs = [t.new_empty(size * rows_each, *t.shape[1:], device=device) for t in given]
+        self._inputs = [_room_for(size * rows_each, tensor, device) for tensor in given]
         self._batch = with_tensors(batch, self._inputs)
         self._counts = torch.zeros(2, dtype=torch.int64, device=device)  # filled and counted rows
         self._piece = Piece(
@@ -99,7 +99,7 @@ class MicroBatchGraph:
                 scale = weights[units[0] : units[-1] + 1] * gradients.scale
                 self._mechanism.add_to(self._sums.totals, replace(gradients, scale=scale))
 
-        padded = with_tensors(self._batch, [t.index_select(0, sources) for t in self._inputs])
+        padded = with_tensors(self._batch, [t[sources] for t in self._inputs])
         loss, each = losses(identified(padded, self._piece), len(places))
         with torch_internals.no_subclass_dispatch():
             trace = Trace([loss], None)
@@ -128,6 +128,13 @@ class MicroBatchGraph:
                 "the model or the loss must not mix examples while it is captured",
                 section="cuda-graphs",
             )
+
+
+def _room_for(rows: int, like: Tensor, device: torch.device) -> Tensor:
+    last = like.ndim == 4 and not like.is_contiguous() and like.stride(1) == 1
+    layout = torch.channels_last if last else torch.contiguous_format
+    shape = rows, *like.shape[1:]
+    return torch.empty(shape, dtype=like.dtype, device=device, memory_format=layout)
 
 
 def _refuse_waits(work: Callable[[], object]) -> None:
