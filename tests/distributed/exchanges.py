@@ -2,12 +2,12 @@
 
 import contextlib
 import datetime
+import importlib.util
 import time
 import warnings
 from functools import partial
 from unittest import mock
 
-import emulated_graphs
 import pytest
 import torch
 import torch.distributed as dist
@@ -67,6 +67,10 @@ def wait_for_a_slow_rank():
 
 def replay_graphs():
     """Each rank replays its share, and the ranks' sums meet before the noise."""
+
+    if importlib.util.find_spec("triton") is None:
+        return
+    import emulated_graphs
 
     def losses(batch):
         return F.mse_loss(model(batch[0]), batch[1], reduction="none")

@@ -67,6 +67,7 @@ def test_two_ranks_train_as_one_process_does(tmp_path, scratch, subtests):
         capture_output=True,
         text=True,
         timeout=500,
+        env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)},  # for the tests' helpers
     )
     assert job.returncode == 0, job.stderr[-6000:]
 
