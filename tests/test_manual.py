@@ -20,7 +20,6 @@ from torch.utils.data import DataLoader, TensorDataset
 
 import privkernels as pk
 from experiments.visits import visits
-from privkernels import troubleshooting
 from privkernels.cli import COMMANDS
 from privkernels.dp.accounting.composition import attack_success, parts_of
 from privkernels.dp.accounting.correlation import Plan
@@ -233,19 +232,9 @@ def test_every_public_name_documents_its_arguments(module):
             )
 
 
-def test_every_refusal_leads_to_a_section(refusal):
-    headings = re.findall(r"^## (.*)", PAGES["troubleshooting"], re.MULTILINE)
-    named = {"settings", *troubleshooting.SECTIONS.values()}
+def test_no_error_points_to_the_manual():
+    """pip does not install docs/, so each message carries its own remedy."""
     for path in ROOT.glob("privkernels/**/*.py"):
-        if "PrivacyError(" in (source := path.read_text()):
-            for node in ast.walk(ast.parse(source)):
-                if isinstance(node, ast.Call) and getattr(node.func, "id", "") == "PrivacyError":
-                    (section,) = node.keywords
-                    named.add(section.value.value)
-    assert named == {heading.lower().replace(" ", "-") for heading in headings}
-    Path("a.csv").write_text("x,y\n1,2\n")
-    for line, section in {
-        "--lr -1": "settings", "--data a.csv": "data", "--model nothing": "loading-a-model",
-        "--out a.csv": "run-folders", "--model convnet --accountant rdp": "mixing",
-    }.items():  # fmt: skip
-        assert refusal(f"train dpsgd {line}").strip().endswith(f"troubleshooting.md#{section})")
+        if "docs/" in (source := path.read_text()):
+            raised = (node for node in ast.walk(ast.parse(source)) if isinstance(node, ast.Raise))
+            assert not any("docs/" in ast.unparse(node) for node in raised), path

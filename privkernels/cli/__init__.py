@@ -13,7 +13,6 @@ from typing import Any
 from .._version import __version__
 from ..methods import CONFIGS
 from ..training.config import RunConfig
-from ..troubleshooting import pointer, pointer_for
 from . import audits, runs, tuning
 from .commands import Bench, Describe, Info
 from .epsilon import Epsilon
@@ -86,12 +85,7 @@ def _run(args: list[str]) -> tuple[Any, dict[str, Any]]:
     parse = functools.partial(
         tyro.cli, COMMANDS[name], args=args[words:], prog=f"privkernels {name}", config=options
     )
-    try:
-        command = parse()
-    except SystemExit as stop:  # tyro has said why
-        if stop.code:
-            print(pointer("settings"), file=sys.stderr)
-        raise
+    command = parse()
     trains = args[0] == "train" or name == "tune dpsgd"
     if trains and command.resume and (saved := _saved(command, args)):
         switches = {f"--{k.replace('_', '-')}" for k, v in vars(saved).items() if v is True}
@@ -131,10 +125,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     except BrokenPipeError:  # as under `| head`
         raise SystemExit(1) from None
     except (ValueError, OSError, MemoryError) as error:
-        print(
-            f"privkernels: {' '.join([*str(error).split(), *pointer_for(error).split()])}",
-            file=sys.stderr,
-        )
+        print("privkernels:", *str(error).split(), file=sys.stderr)
         raise SystemExit(2) from None
     except KeyboardInterrupt:
         print(

@@ -391,7 +391,7 @@ class PrivacyEngine:
         stream = generator or NoiseStream()
         if stream.seeded:
             if self.secure_mode:
-                raise PrivacyError("secure_mode forbids a seeded noise_generator", section="budget")
+                raise PrivacyError("secure_mode forbids a seeded noise_generator")
             warnings.warn("noise_generator is seeded: this run is not private", stacklevel=3)
         # A draw of its own, so that one stream can serve several calls.
         return stream._child(f"engine {int(stream._draw()[4])} {len(self.accountant)}")
@@ -428,15 +428,13 @@ def _check_supported(module: nn.Module, optimizer: Optimizer) -> None:
         raise TypeError(f"optimizer must be a torch optimizer, not {type(optimizer).__name__}")
     if isinstance(optimizer, torch.optim.LBFGS | torch.optim.SparseAdam):
         raise PrivacyError(
-            f"{type(optimizer).__name__} cannot step on one dense noised gradient: use SGD or Adam",
-            section="optimizers",
+            f"{type(optimizer).__name__} cannot step on one dense noised gradient: use SGD or Adam"
         )
     parallel = nn.DataParallel | nn.parallel.DistributedDataParallel
     if any(isinstance(part, parallel) for part in _unwrapped(module).modules()):
         raise PrivacyError(
             "DataParallel is not supported, nor DistributedDataParallel around a submodule: "
-            "pass the plain module, and start one process for each device with torchrun",
-            section="several-ranks",
+            "pass the plain module, and start one process for each device with torchrun"
         )
     ModuleValidator.validate(module, strict=True)
 

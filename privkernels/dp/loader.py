@@ -246,7 +246,7 @@ class PrivateLoader(DataLoader):
         for batch in self.source.batch_sampler or ():
             rows = np.array(list(batch))
             if len(np.unique(rows)) < len(rows):
-                raise PrivacyError(_REPEATS, section="batches")
+                raise PrivacyError(_REPEATS)
             yield from sampler.whole(rows, np.ones(len(rows), np.int64), self._most)
 
     def _announce(self, piece: Piece) -> None:
@@ -312,8 +312,7 @@ def make_sampler(
         raise TypeError(f"data_loader must be a DataLoader, not {type(loader).__name__}")
     if isinstance(loader.dataset, IterableDataset) or loader.batch_sampler is None:
         raise PrivacyError(
-            "data_loader must batch a dataset that can be indexed, so that it can be sampled",
-            section="batches",
+            "data_loader must batch a dataset that can be indexed, so that it can be sampled"
         )
     for name, count in (("rows_per_unit", rows_per_unit), ("augmentation_multiplicity", views)):
         if not isinstance(count, int | np.integer) or count < 1:
@@ -333,7 +332,7 @@ def make_sampler(
     own: Any = getattr(loader.batch_sampler, "sampler", None)
     if not poisson:
         if getattr(own, "replacement", False):
-            raise PrivacyError(_REPEATS, section="batches")
+            raise PrivacyError(_REPEATS)
         expected = loader.batch_size or records / len(loader)
         return Sampler(expected * ranks.size, views=views, ranks=ranks)  # a batch on every rank
     count, given = len(people) if people else records, getattr(loader.batch_sampler, "poisson", 0)
@@ -344,8 +343,7 @@ def make_sampler(
         raise PrivacyError(
             "data_loader has a custom sampler, which Poisson sampling would replace: use a Subset "
             "of the dataset with a plain batch_size, or pass poisson_sampling=False. Every rank "
-            "passes the whole dataset, without a DistributedSampler.",
-            section="batches",
+            "passes the whole dataset, without a DistributedSampler."
         )
     batches = loader.batch_sampler
     steps = max(1, len(BatchSampler(range(count), batches.batch_size, batches.drop_last)))
@@ -358,8 +356,7 @@ def refuse_seeded(collate: Any) -> None:
     if getattr(collate, "mlm", False) and getattr(collate, "seed", None) is not None:
         raise PrivacyError(
             "the collator has a seed of its own, with which one record shifts every other's masks "
-            "in a way that can be foreseen: leave seed out",
-            section="batches",
+            "in a way that can be foreseen: leave seed out"
         )
 
 

@@ -46,8 +46,7 @@ def _refuse_other_optimizer(private: "weakref.ref[DPOptimizer]", other: Any, *_:
         wrapper._stop_watching()
         raise PrivacyError(
             f"this {type(other).__name__} is not the model's private optimizer, so it has no "
-            "gradient to step on: use the optimizer that make_private returned",
-            section="optimizers",
+            "gradient to step on: use the optimizer that make_private returned"
         )
 
 
@@ -78,9 +77,7 @@ class DPOptimizer(Optimizer):
             from .fsdp.model import ShardedModel as kind  # type: ignore[assignment]
 
             if type(mechanism.clipping) not in (FlatClipping, AutomaticClipping):
-                raise PrivacyError(
-                    "a sharded model takes flat or automatic clipping only", section="several-ranks"
-                )
+                raise PrivacyError("a sharded model takes flat or automatic clipping only")
         else:
             self._check_parameters(list(module.parameters()))
         self._model = kind(to_standard_module(module), mechanism, **model_options)
@@ -201,8 +198,7 @@ class DPOptimizer(Optimizer):
         if not self._holds_only(in_module):
             raise PrivacyError(
                 "the optimizer holds parameters that are not the module's: build it after "
-                "replacing layers (as ModuleValidator.fix does), from module.parameters()",
-                section="optimizers",
+                "replacing layers (as ModuleValidator.fix does), from module.parameters()"
             )
 
     def _check_model(self) -> None:
@@ -250,8 +246,7 @@ class DPOptimizer(Optimizer):
         if self._model.released:
             raise PrivacyError(
                 "this optimizer's model has since been made private again, or standard, so it "
-                "would step on noise alone: use the optimizer that make_private returned last",
-                section="optimizers",
+                "would step on noise alone: use the optimizer that make_private returned last"
             )
 
     @uncompiled
@@ -275,8 +270,7 @@ class DPOptimizer(Optimizer):
         if accelerated and not accelerated.sync_gradients:
             raise PrivacyError(
                 "accelerator.accumulate would discard this step after it was charged: leave it "
-                "out, raise batch_size and use BatchMemoryManager",
-                section="optimizers",
+                "out, raise batch_size and use BatchMemoryManager"
             )
         try:
             trained = self._privatise()

@@ -182,7 +182,7 @@ class PrivateStep:
         except BaseException as error:
             if self._graphs:
                 self._graphs.forget()
-            cut_short = PrivacyError(f"this step was cut short by {error!r}", section="batches")
+            cut_short = PrivacyError(f"this step was cut short by {error!r}")
             self._mechanism.refuse(cut_short)
             raise
         self._optimizer.step()
@@ -322,10 +322,7 @@ def _check_losses(each: Any, rows: int, model: PrivateModel) -> None:
                 f"reduction='none', not {found}"
             )
     if not isinstance(each, Tracked) or each._ref.node.loop is not model.loop:
-        raise PrivacyError(
-            "the function must compute its losses from the private model's output",
-            section="losses",
-        )
+        raise PrivacyError("the function must compute its losses from the private model's output")
 
 
 def loaded(tensor: Tensor) -> Ref:
@@ -342,8 +339,7 @@ def loaded(tensor: Tensor) -> Ref:
 def _not_as_given() -> PrivacyError:
     return PrivacyError(
         "the step takes one batch as the private data loader gave it, on any device: do "
-        "everything else in the function that gives the losses",
-        section="batches",
+        "everything else in the function that gives the losses"
     )
 
 

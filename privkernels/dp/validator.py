@@ -23,8 +23,6 @@ _INSTANCE_NORMS = (
 class UnsupportedError(PrivacyError):
     """This and its subclasses are Opacus's kinds of fault."""
 
-    section = "mixing"
-
 
 class UnsupportedModuleError(UnsupportedError):
     """A layer would void the guarantee."""

@@ -51,10 +51,7 @@ class _Draws:
     def steps(self) -> PrivateSteps:
         trainer, loader = self._trainer, self.source.dataloader()
         if not isinstance(loader, DataLoader) or not loader.batch_size:
-            raise PrivacyError(
-                "the training data must be one DataLoader, with a batch_size",
-                section="other-trainers",
-            )
+            raise PrivacyError("the training data must be one DataLoader, with a batch_size")
         with_rows(loader.dataset)
         make_sampler(loader, poisson=True)  # refuses a sampler that would be lost
         batch = loader.batch_size * trainer.accumulate_grad_batches * trainer.world_size
@@ -113,9 +110,7 @@ class PrivacyCallback(Callback):
             spending.files.charge(found, self._saved, [root])
             ledger.load_state_dict(found.state_dict())
         if len(ledger) < trainer.global_step:
-            raise PrivacyError(
-                "the checkpoint's steps were not private, so no ε covers them", section="budget"
-            )
+            raise PrivacyError("the checkpoint's steps were not private, so no ε covers them")
         total, pieces = trainer.estimated_stepping_batches, trainer.accumulate_grad_batches
         if not 0 <= total < math.inf:
             raise ValueError("a private run needs max_epochs or max_steps")
@@ -151,17 +146,17 @@ class PrivacyCallback(Callback):
 
     def on_after_backward(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if self._ready:
-            raise PrivacyError(WHOLE_DRAWS, section="other-trainers")
+            raise PrivacyError(WHOLE_DRAWS)
         self._ready, self._passed = self._draws.steps.end_micro_batch(trainer.optimizers[0]), True
 
     def on_before_optimizer_step(self, *_: Any, **__: Any) -> None:
         if not self._ready:
-            raise PrivacyError(WHOLE_DRAWS, section="other-trainers")
+            raise PrivacyError(WHOLE_DRAWS)
         self._ready = False
 
     def on_train_batch_end(self, trainer: Trainer, *_: Any, **__: Any) -> None:
         if not self._passed:
-            raise PrivacyError(WHOLE_DRAWS, section="other-trainers")
+            raise PrivacyError(WHOLE_DRAWS)
         self._passed = False
 
     def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
@@ -211,9 +206,7 @@ class PrivacyCallback(Callback):
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         if state_dict["unit"] != self.privacy.unit:
             unit = state_dict["unit"] or "row"
-            raise PrivacyError(
-                f"the checkpoint protects each {unit}: keep that unit", section="budget"
-            )
+            raise PrivacyError(f"the checkpoint protects each {unit}: keep that unit")
         self._saved = state_dict["ledger"]
         self.privacy_engine.accountant.load_state_dict(state_dict["ledger"])
 
@@ -237,8 +230,7 @@ def _refuse_monitors(trainer: Any, name: str) -> None:
             raise PrivacyError(
                 f"{kind.__name__} goes by {used!r}, which is logged during training and has no "
                 "noise, so the model or its checkpoint would show the data. Go by a figure that "
-                "validation_step logs, on other people.",
-                section="other-trainers",
+                "validation_step logs, on other people."
             )
 
 
@@ -270,4 +262,4 @@ def _check(trainer: Any, module: LightningModule) -> None:
                 True
             )
     for what in (what for what, found in refused.items() if found):
-        raise PrivacyError(f"a private run cannot have {what}", section="other-trainers")
+        raise PrivacyError(f"a private run cannot have {what}")

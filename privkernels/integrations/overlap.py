@@ -32,8 +32,7 @@ def refuse_overlap(training: Iterable[Any], held: Any, unit: str | None) -> None
         raise PrivacyError(
             f"the evaluation data shares {shared} with the training data. Its scores would have no "
             "noise, and no ε would cover them: evaluate on other people, who are split off before "
-            "training.",
-            section="budget",
+            "training."
         )
 
 

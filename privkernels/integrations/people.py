@@ -34,8 +34,7 @@ def unit_ids(dataset: Any, name: str) -> list[Any]:
         raise PrivacyError(
             f"row {missing[0]} has {ids[missing[0]]!r:.40} in {name!r}, which names nobody. Such "
             "rows may be anybody's, so they cannot be protected: fill in their ids, or filter them "
-            "out of the training data.",
-            section="batches",
+            "out of the training data."
         )
     return ids
 
@@ -61,8 +60,7 @@ def refuse_undecided(dataset: Any) -> None:
         raise PrivacyError(
             f"{name!r} looks like a person's id, and repeats. To protect each person, {remedy} to "
             "Privacy. If it names no person, or single rows are what you mean to protect, remove "
-            "it from the training data.",
-            section="batches",
+            "it from the training data."
         )
 
 

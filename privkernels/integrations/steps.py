@@ -61,8 +61,7 @@ def with_rows(dataset: Any) -> Any:
     if isinstance(dataset, IterableDataset) or not hasattr(dataset, "__len__"):
         raise PrivacyError(
             "the training data is a stream, which cannot be sampled: pass a data set that can be "
-            "indexed",
-            section="batches",
+            "indexed"
         )
     if not len(dataset):
         raise ValueError("the training data is empty")
@@ -80,8 +79,7 @@ class PrivateSteps:
         if own_iteration(loader):
             raise PrivacyError(
                 f"{type(loader).__name__} has its own __iter__, which the private draws would "
-                "bypass: move that code into the collate_fn, or into the training step",
-                section="batches",
+                "bypass: move that code into the collate_fn, or into the training step"
             )
         if not privacy.unit:
             refuse_undecided(whole)
@@ -185,8 +183,7 @@ class PrivateSteps:
             raise PrivacyError(
                 f"this model has already spent ε = {spent:.3g}, which leaves nothing of "
                 f"epsilon = {target:g}: that is the total, so raise it to train on. If it was "
-                "loaded from a run on other people, pass other_people=True",
-                section="budget",
+                "loaded from a run on other people, pass other_people=True"
             )
         return planned(ledger, left), False
 

@@ -14,7 +14,6 @@ from ..training.run import run
 from ..training.setup import Given, Setup
 from ..training.trainer import Method
 from ..training.written import Written, is_language
-from ..troubleshooting import pointer_for
 from .advreg import step as advreg
 from .cmim import step as cmim
 from .dpcap import PrivateVisionConfig, synthetic
@@ -105,9 +104,4 @@ def train(
         PrivacyError: The model would void the guarantee.
     """
     given = Given(model, data, test_data, teacher, units)
-    try:
-        return run(method_of(config), config, lambda own, *rest: prepare(own, given, *rest))
-    except ValueError as error:
-        if note := pointer_for(error):
-            error.add_note(note)
-        raise
+    return run(method_of(config), config, lambda own, *rest: prepare(own, given, *rest))

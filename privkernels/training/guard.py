@@ -40,8 +40,7 @@ class WriteGuard:
             if name not in buffers or self._follows_data(name, before, batches):
                 raise PrivacyError(
                     f"the forward pass has begun to write into {name}, which would take in data "
-                    "without noise: set it from public data before training",
-                    section="data-in-the-model",
+                    "without noise: set it from public data before training"
                 )
             self._harmless.add(name)
 

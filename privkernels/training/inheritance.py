@@ -46,8 +46,7 @@ def _check_starts(config: RunConfig, folders: list[Path], other_people: bool) ->
         if not charged and run.read_config().get("data") == config.data != FROM_PYTHON:
             raise PrivacyError(
                 f"{run.path} was trained on this same data, so its weights are not a public start: "
-                "go on from a private run, without --other-people, or from public weights",
-                section="budget",
+                "go on from a private run, without --other-people, or from public weights"
             )
 
 
@@ -94,10 +93,9 @@ def check_room(ledger: Accountant, epsilon: float | None, delta: float) -> None:
             if "pdsgd" in ledger.caveats
             else "with next to no noise"
         )
-        raise PrivacyError(f"the initial weights were trained {cause}. {REMEDY}", section="budget")
+        raise PrivacyError(f"the initial weights were trained {cause}. {REMEDY}")
     if epsilon and spent >= 0.99 * epsilon:
         raise PrivacyError(
             f"the initial weights and this run's preparation have spent ε = {spent:.3g}, which "
-            f"leaves nothing of epsilon = {epsilon:g}. That is the total, so raise it. {REMEDY}",
-            section="budget",
+            f"leaves nothing of epsilon = {epsilon:g}. That is the total, so raise it. {REMEDY}"
         )

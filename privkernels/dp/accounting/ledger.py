@@ -372,8 +372,7 @@ def _other_unit(before: str | None, now: str | None) -> PrivacyError:
     return PrivacyError(
         f"the steps so far protect a {before}, and the coming ones a {now}, so no one ε covers "
         "both: pass the same units, under the same column name. If the earlier steps were on other "
-        "people's data, pass other_people=True, with a new engine.",
-        section="budget",
+        "people's data, pass other_people=True, with a new engine."
     )
 
 

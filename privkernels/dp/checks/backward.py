@@ -126,8 +126,7 @@ def recording(model: CheckedModel, passes: list[Pass]) -> Iterator[None]:
             yield
     except Unplanned as reason:
         raise PrivacyError(
-            f"a reentrant checkpoint cannot be recorded ({reason}): use_reentrant=False can",
-            section="unsupported-models",
+            f"a reentrant checkpoint cannot be recorded ({reason}): use_reentrant=False can"
         ) from None
 
 

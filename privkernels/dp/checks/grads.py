@@ -19,8 +19,7 @@ def _written() -> PrivacyError:
     return PrivacyError(
         "p.grad was written before step(), or would be if there were one, but step() replaces it "
         "by the noised gradient. Add a term on the weights to the loss, or change the noised "
-        "gradient in a hook on the parameter or in optimizer.attach_step_hook.",
-        section="optimizers",
+        "gradient in a hook on the parameter or in optimizer.attach_step_hook."
     )
 
 

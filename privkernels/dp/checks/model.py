@@ -72,8 +72,7 @@ class CheckedModel:
             raise PrivacyError(
                 f"{next(name for name, t in named if t is written)} was written from the data, "
                 "without noise, so this model must not be released. Start again, and take such "
-                "values from public data.",
-                section="data-in-the-model",
+                "values from public data."
             )
 
     def jointly(self, wish: int, action: Callable[[], T]) -> T | None:

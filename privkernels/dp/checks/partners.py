@@ -92,6 +92,5 @@ def refuse_partners(dataset: Any, generators: Sequence[Generator]) -> None:
         raise PrivacyError(
             f"{type(dataset).__name__} makes a record from other records that it draws, as mixup, "
             "mosaics and triplets do, so one person can be in any number of a batch's rows. Make "
-            "each record from its own row, or take the partners from public data.",
-            section="mixing",
+            "each record from its own row, or take the partners from public data."
         )

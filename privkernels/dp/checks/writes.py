@@ -35,8 +35,7 @@ def without_data_writes(
         before.restore()
         raise PrivacyError(
             f"this call would write {written[0]} from its inputs, without noise. Keep such layers "
-            "in eval mode, and set their statistics from public data before make_private.",
-            section="data-in-the-model",
+            "in eval mode, and set their statistics from public data before make_private."
         )
     after.restore()
     return result

@@ -56,7 +56,7 @@ class Graphs:
             "adaptive clipping": isinstance(mechanism.clipping, AdaptiveClipping),
         }
         for what in filter(unsupported.get, unsupported):
-            raise PrivacyError(f"a CUDA graph does not support {what}", section="cuda-graphs")
+            raise PrivacyError(f"a CUDA graph does not support {what}")
         self.device = self._only_device()
         self.replays = self._eager_in_a_row = 0
         self._captured_for: Hashable = None
@@ -147,11 +147,7 @@ def check_batch(batch: Any, rows: int) -> None:
         if leaf is not None and not isinstance(leaf, Tensor):
             raise PrivacyError(
                 f"the batch holds a {type(leaf).__name__}, which a CUDA graph would keep for all "
-                "later batches: have the collator return tensors alone",
-                section="cuda-graphs",
+                "later batches: have the collator return tensors alone"
             )
     if any(tensor.shape[:1] != (rows,) for tensor in tensors(batch)):
-        raise PrivacyError(
-            "every tensor of the batch must have its rows in the first dimension",
-            section="cuda-graphs",
-        )
+        raise PrivacyError("every tensor of the batch must have its rows in the first dimension")

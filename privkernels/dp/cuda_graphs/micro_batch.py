@@ -125,8 +125,7 @@ class MicroBatchGraph:
         if not tolerances.change(found[0], found[1], found[0].norm()) <= tolerances.GRAPH:
             raise PrivacyError(
                 "in the CUDA graph one example changes another's gradient, though not outside it: "
-                "the model or the loss must not mix examples while it is captured",
-                section="cuda-graphs",
+                "the model or the loss must not mix examples while it is captured"
             )
 
 
@@ -153,11 +152,7 @@ def _check_repeatable(trace: Trace, origin: Origin) -> None:
     if any(node.statistics for node in trace.nodes):
         raise PrivacyError(
             "the loss takes a number that is computed from the whole batch, which must be checked "
-            "in every step and so cannot be in a CUDA graph: compute it for each example",
-            section="cuda-graphs",
+            "in every step and so cannot be in a CUDA graph: compute it for each example"
         )
     if not origin.carried or len(origin.rows) != len(origin.owners):
-        raise PrivacyError(
-            "loss_fn must pass every row of the batch that it is given to the model",
-            section="cuda-graphs",
-        )
+        raise PrivacyError("loss_fn must pass every row of the batch that it is given to the model")

@@ -48,9 +48,7 @@ class ShardedModel(PrivateModel):
     def __init__(self, module: nn.Module, mechanism: Mechanism, **options: Any) -> None:
         ranks = mechanism.sampler.ranks
         if not isinstance(module, FSDPModule):
-            raise PrivacyError(
-                "call fully_shard on the whole model too, after its layers", section="several-ranks"
-            )
+            raise PrivacyError("call fully_shard on the whole model too, after its layers")
         self._ranks, self._void = ranks, False
         self._led: list[Pass] | None = None  # the calls of a check that this rank leads
         self._units = [part for part in module.modules() if isinstance(part, FSDPModule)]
@@ -58,15 +56,11 @@ class ShardedModel(PrivateModel):
         self._shards: dict[str, Any] = dict(module.named_parameters())
         for name, p in self._shards.items():
             if getattr(p, "placements", None) != (Shard(0),) or p.device_mesh.size() != ranks.size:
-                raise PrivacyError(
-                    f"parameter {name} must be sharded by rows over all the ranks",
-                    section="several-ranks",
-                )
+                raise PrivacyError(f"parameter {name} must be sharded by rows over all the ranks")
             if p.is_meta:
                 raise PrivacyError(
                     f"parameter {name} is on the meta device: call to_empty after fully_shard, "
-                    "and initialise or load the weights before make_private",
-                    section="several-ranks",
+                    "and initialise or load the weights before make_private"
                 )
         self._whole: dict[str, Tensor] = {}
         for unit in self._units:  # FSDP keeps one gathered Parameter, and frees only its memory
@@ -78,8 +72,7 @@ class ShardedModel(PrivateModel):
         if any(self._whole[name].device != p.device for name, p in self._shards.items()):
             raise PrivacyError(
                 "FSDP2's CPU offload is not supported, since the sums and the noise stay with the "
-                "shards: leave out offload_policy, and use more ranks or smaller micro-batches",
-                section="several-ranks",
+                "shards: leave out offload_policy, and use more ranks or smaller micro-batches"
             )
         self._trained = [name for name, p in self._shards.items() if p.requires_grad]
         super().__init__(module, mechanism, **options)
@@ -93,10 +86,7 @@ class ShardedModel(PrivateModel):
 
     def survey(self, *, flags_only: bool = False) -> list[Tensor]:
         if self._trained != [name for name, p in self._shards.items() if p.requires_grad]:
-            raise PrivacyError(
-                "freeze a sharded model's parameters before make_private, not after",
-                section="several-ranks",
-            )
+            raise PrivacyError("freeze a sharded model's parameters before make_private, not after")
         self.modules = list(self.module.modules())
         self.modes = tuple(module.training for module in self.modules)
         self.state = {id(buffer): buffer for buffer in self.module.buffers()}
@@ -127,10 +117,7 @@ class ShardedModel(PrivateModel):
             planner.probe(with_tensors(call, copies))
 
     def _run_slowly(self, reason: str) -> None:
-        raise PrivacyError(
-            f"a sharded model cannot run one example at a time, but {reason}",
-            section="several-ranks",
-        )
+        raise PrivacyError(f"a sharded model cannot run one example at a time, but {reason}")
 
     def _forward(self, wrapper: ForwardWrapper, call: Any) -> tuple[Pass, Any]:
         if self._led is None or self._void:

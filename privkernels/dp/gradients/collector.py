@@ -66,8 +66,7 @@ class Collector:
                 raise PrivacyError(
                     "backward() reached the model by a way that could not be checked: from a loss "
                     "that left PyTorch's own operations (through NumPy, say), or from the output "
-                    "of an earlier step, which should be detached",
-                    section="losses",
+                    "of an earlier step, which should be detached"
                 )
 
         self.anchor.register_hook(check)
@@ -301,10 +300,7 @@ def _batched_vjp(tensor: Tensor, inputs: list[Tensor], grads: Tensor) -> list[Te
         return {place: each for place, each in enumerate(found) if each is not None}
 
     if not tensor.requires_grad:
-        raise PrivacyError(
-            "a tensor computed from parameters was detached in place after its use",
-            section="losses",
-        )
+        raise PrivacyError("a tensor computed from parameters was detached in place after its use")
     grads = grads.to(tensor.dtype)
     try:
         # Not is_grads_batched, which loops over the rows for norms, lookups and interpolation.

@@ -29,7 +29,7 @@ def forbid(result: Tensor, cause: str) -> None:
     """Raises only if a gradient comes this way: the value may be for logging."""
 
     def refuse(_: Tensor) -> None:
-        raise PrivacyError(f"{cause}. {REMEDY}", section="losses")
+        raise PrivacyError(f"{cause}. {REMEDY}")
 
     result.register_hook(refuse)
 
@@ -79,7 +79,7 @@ def settle(doubts: list[tuple[Tensor, str]]) -> None:
     """Waits for each flag, and raises the first that is set."""
     for flag, cause in doubts:
         if flag:
-            raise PrivacyError(cause, section="losses")
+            raise PrivacyError(cause)
 
 
 class Doubts:
@@ -106,4 +106,4 @@ class Doubts:
         for (cause, _), (held, copy) in self._flags.items():
             if held if wait else copy:
                 copy.copy_(held.zero_())  # blocks, so that no earlier copy lands afterwards
-                raise PrivacyError(f"in this step or a recent one, {cause}", section="losses")
+                raise PrivacyError(f"in this step or a recent one, {cause}")

@@ -105,8 +105,7 @@ def _refuse_batch_statistics(
     if training and running_mean is not None:
         raise PrivacyError(
             "BatchNorm in training mode mixes the examples of a batch: use GroupNorm "
-            "(ModuleValidator.fix does that), or keep the layer in eval mode",
-            section="mixing",
+            "(ModuleValidator.fix does that), or keep the layer in eval mode"
         )
 
 
@@ -114,8 +113,7 @@ def _refuse_max_norm(*_: Any, max_norm: float | None = None, **__: Any) -> None:
     if max_norm is not None:
         raise PrivacyError(
             "an embedding with max_norm rewrites the rows that the data names, without noise: "
-            "remove max_norm",
-            section="data-in-the-model",
+            "remove max_norm"
         )
 
 

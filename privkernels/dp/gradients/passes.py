@@ -86,8 +86,7 @@ def assemble(parts: list[Tensor], slot: Slot | None, reduction: str) -> Tensor:
     if slot is None or any(part.shape != parts[0].shape for part in parts):
         raise PrivacyError(
             "the model must run one example at a time, but the shape of its output depends on the "
-            "data: keep the input's length, as pad_packed_sequence does with total_length",
-            section="unsupported-models",
+            "data: keep the input's length, as pad_packed_sequence does with total_length"
         )
     stacked = torch.stack(parts)
     if slot.layout:

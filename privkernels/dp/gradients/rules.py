@@ -69,8 +69,7 @@ def example_by_example(call: Call) -> Any:
 def _no_second_derivative(_: Tensor) -> Tensor:
     raise PrivacyError(
         "a gradient penalty cannot pass through a registered rule, nor through embedding_bag's "
-        "per_sample_weights: remove the rule, or use F.embedding and a weighted sum",
-        section="unsupported-models",
+        "per_sample_weights: remove the rule, or use F.embedding and a weighted sum"
     )
 
 
@@ -377,8 +376,7 @@ def _user_rule(
                 if tensor not in found or found[tensor].shape != (collector.rows, *tensor.shape):
                     raise PrivacyError(
                         f"the rule {name_of(gradients)} must return a gradient of shape "
-                        f"{[collector.rows, *tensor.shape]} for each trainable argument",
-                        section="unsupported-models",
+                        f"{[collector.rows, *tensor.shape]} for each trainable argument"
                     )
                 collector.add(source, Dense(found[tensor], name_of(gradients)))
 

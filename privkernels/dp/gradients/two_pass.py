@@ -152,7 +152,7 @@ class TwoPass:
                 return
             expected, first = next(measured, (None, weights.factors))
             if roots != expected:
-                raise PrivacyError(_UNREPEATABLE, section="unsupported-models")
+                raise PrivacyError(_UNREPEATABLE)
             first, second = (n.to(weights.factors.device) for n in (first, _sq_norms(entries)))
             shares = (first / second).sqrt().clamp(max=1).nan_to_num(0)
             finite = second.isfinite() & (True if weights.finite is None else weights.finite)
@@ -164,7 +164,7 @@ class TwoPass:
         for collector in self._collectors:
             collector.forget()
         if len(drifts) < len(self._measured):
-            raise PrivacyError(_UNREPEATABLE, section="unsupported-models")
+            raise PrivacyError(_UNREPEATABLE)
         counted = weights.factors.double().square()
         drift = (torch.stack(drifts).abs().sum(0) * counted).nansum()
         size = (self.sq_norms().to(counted.device) * counted).nansum()

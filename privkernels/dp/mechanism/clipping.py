@@ -78,9 +78,7 @@ class PerLayerClipping(FlatClipping):
 
     def group(self, parameter: Tensor) -> int:
         if parameter not in self._groups:
-            raise PrivacyError(
-                "a parameter was unfrozen that has no bound in max_grad_norm", section="optimizers"
-            )
+            raise PrivacyError("a parameter was unfrozen that has no bound in max_grad_norm")
         return self._groups[parameter]
 
     def norms(self, entries: list[Entry]) -> Tensor:

@@ -69,8 +69,7 @@ class BinSampler(PoissonSampler):
         if not (self._is_due(draw) if draw else any(d.size == rows for d in self._in_turn())):
             raise PrivacyError(
                 "with correlated noise, each batch of the private data loader takes exactly one "
-                "step, in order, even an empty one. This step's batch is not the next.",
-                section="correlated-noise",
+                "step, in order, even an empty one. This step's batch is not the next."
             )
         return super().settle(draw, rows)
 
@@ -91,10 +90,7 @@ class CorrelatedMechanism(Mechanism):
         self, sampler: BinSampler, plan: Plan, key: NoiseStream, dataset: Any, **parts: Any
     ) -> None:
         if isinstance(parts["clipping"], AdaptiveClipping):
-            raise PrivacyError(
-                "correlated noise needs a fixed bound: use flat clipping",
-                section="correlated-noise",
-            )
+            raise PrivacyError("correlated noise needs a fixed bound: use flat clipping")
         self.plan, self._bound, self._dataset = plan, parts["max_grad_norm"], dataset
         super().__init__(sampler, noise_multiplier=plan.sigma, **parts)
         self._adopt(key)
@@ -115,8 +111,7 @@ class CorrelatedMechanism(Mechanism):
         if (self.noise_multiplier, self.max_grad_norm) != (self.plan.sigma, self._bound):
             raise PrivacyError(
                 "with correlated noise, noise_multiplier and max_grad_norm cannot change: leave "
-                'out their schedulers, or use noise="independent"',
-                section="correlated-noise",
+                'out their schedulers, or use noise="independent"'
             )
 
     def _charge(self, *, sampled: bool) -> NoiseStream:
@@ -152,8 +147,7 @@ class CorrelatedMechanism(Mechanism):
         if list(secret["units"]) != own["units"] or moved:
             raise PrivacyError(
                 "cannot resume a run with correlated noise on other rows or units, whose bins "
-                "would differ: give the same data, in the same order",
-                section="correlated-noise",
+                "would differ: give the same data, in the same order"
             )
         (key := NoiseStream()).load_state_dict(secret["key"])
         self._adopt(key)
@@ -205,11 +199,10 @@ def _read_key(run: str) -> Any:
         raise PrivacyError(
             f"cannot resume a run with correlated noise without its key, {path} ({error}). Bring "
             "that file, or name its folder in PRIVKERNELS_KEYS. If the run has since finished, its "
-            "key was deleted: go on from its last weights.",
-            section="correlated-noise",
+            "key was deleted: go on from its last weights."
         ) from error
     if _name(key._child("name")) != run:
-        raise PrivacyError(f"{path} holds another run's key", section="correlated-noise")
+        raise PrivacyError(f"{path} holds another run's key")
     return secret
 
 

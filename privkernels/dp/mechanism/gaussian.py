@@ -121,8 +121,7 @@ class Mechanism(GradientConsumer):
             raise PrivacyError(
                 f"the model saw {len(origin.rows)} rows of a batch of {len(piece.rows)}, and "
                 "cannot tell whose they are. Pass each row exactly once, or use "
-                "BatchMemoryManager.",
-                section="batches",
+                "BatchMemoryManager."
             )
         step.rows[piece] = step.rows.get(piece, 0) + len(origin.rows)
         sampler.check_size(step.draw, sum(step.rows.values()))
@@ -213,9 +212,7 @@ class Mechanism(GradientConsumer):
         if not (self.sampler.trusted or exempt):
             own_function = any(piece and piece.repeatable for piece in self._step.rows)
             remedy = TRUST_LOOP if own_function else f"{PRIVATE_STEP} {TRUST_LOOP}"
-            raise PrivacyError(
-                f"the loop cannot be checked: {reason}. {remedy}", section="unchecked-loops"
-            )
+            raise PrivacyError(f"the loop cannot be checked: {reason}. {remedy}")
         self.note(caveat)
 
     def check_skipped(self, *, stepping: bool = False) -> None:
@@ -272,8 +269,7 @@ class Mechanism(GradientConsumer):
         if (votes[:, 3:7] != votes[0, 3:7]).any() or _differ(votes[:, 7]):
             raise PrivacyError(
                 "the ranks differ in noise_multiplier, max_grad_norm, trainable parameters or "
-                "the batches drawn: every rank must run the same loop, on the private loader",
-                section="several-ranks",
+                "the batches drawn: every rank must run the same loop, on the private loader"
             )
         stream = self._charge(sampled=bool(votes[:, 0].all()))
         bound = float(votes[:, 1].max()) or self.max_grad_norm
@@ -334,8 +330,7 @@ def _differ(draws: np.ndarray) -> bool:
 def _two_batches() -> PrivacyError:
     return PrivacyError(
         "two Poisson batches were accumulated before one step(), which the accounting does "
-        "not cover: raise batch_size and use BatchMemoryManager",
-        section="batches",
+        "not cover: raise batch_size and use BatchMemoryManager"
     )
 
 
@@ -344,8 +339,7 @@ def _skipped(what: str) -> PrivacyError:
         f"{what}. Skipping a batch for its loss, its size or its content reveals that. Step on "
         "every batch, as pk.PrivateStep does: an example whose gradient is not finite counts as "
         "zero, and an empty batch needs only optimizer.step(). Evaluate with another loader. If "
-        "nothing about the batch decided it, pass trust_loop=True.",
-        section="batches",
+        "nothing about the batch decided it, pass trust_loop=True."
     )
 
 
@@ -353,14 +347,12 @@ def _several_rows() -> PrivacyError:
     return PrivacyError(
         "the model saw more rows than the batch has records, so a record would count several "
         "times. Pass each record through the model exactly once, as one row, or use "
-        "augmentation_multiplicity for several views of it.",
-        section="batches",
+        "augmentation_multiplicity for several views of it."
     )
 
 
 def _twice() -> PrivacyError:
     return PrivacyError(
         "backward() ran twice on the same rows, which would count them twice. Pass each through "
-        "the model exactly once, or add its losses and call it once.",
-        section="batches",
+        "the model exactly once, or add its losses and call it once."
     )

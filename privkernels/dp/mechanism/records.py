@@ -146,6 +146,5 @@ def refuse_repeats(dataset: Any, units: Units | None) -> None:
         raise PrivacyError(
             f"rows {first} and {second} of the data set are the same record, which would count "
             "twice. List each index once, and weight its loss to oversample; or give all copies of "
-            "a record one id in units.",
-            section="batches",
+            "a record one id in units."
         )

@@ -249,8 +249,7 @@ class Sampler:
         if self.amplifies and expected != self.expected and expected == self._latest_size:
             raise PrivacyError(
                 "expected_batch_size was set to the size of the drawn batch, which is a secret: "
-                "leave it at the expected size",
-                section="batches",
+                "leave it at the expected size"
             )
 
     def identify(self, rows: int) -> Piece | None:
@@ -331,8 +330,7 @@ class PoissonSampler(Sampler):
             raise PrivacyError(
                 f"cannot tell which unit each of these {rows} rows belongs to. Pass the model the "
                 "whole batch from the private loader, and use one of that batch's tensors, such "
-                "as its labels, in the model or the loss.",
-                section="batches",
+                "as its labels, in the model or the loss."
             )
         self._unidentified.remove(firsts[-1])
         return firsts[-1]
@@ -360,8 +358,7 @@ class PoissonSampler(Sampler):
             if self.units:
                 raise PrivacyError(
                     "with units, every step needs a fresh batch from its own private data loader: "
-                    "any other could hold many rows of one person",
-                    section="batches",
+                    "any other could hold many rows of one person"
                 )
             warnings.warn(
                 "this step's batch was not freshly drawn from its own private data loader, so it "
@@ -406,6 +403,5 @@ def _wrong_size(rows: int, draw: Draw) -> PrivacyError:
     return PrivacyError(
         f"the model saw {rows} rows in this step, but the Poisson batch had {draw.size}. Pass each "
         "drawn row through the model exactly once, in one loss (see BatchMemoryManager, "
-        "batch_first and augmentation_multiplicity).",
-        section="batches",
+        "batch_first and augmentation_multiplicity)."
     )

@@ -37,9 +37,6 @@ class StaticSums:
         self, trainable: list[Tensor], std: float, scale: float, stream: NoiseStream
     ) -> list[Tensor]:
         if [*map(id, trainable)] != [*map(id, self.totals)]:
-            raise PrivacyError(
-                "the trainable parameters changed in the middle of a graphed step",
-                section="cuda-graphs",
-            )
+            raise PrivacyError("the trainable parameters changed in the middle of a graphed step")
         self._noise(std, scale, stream)
         return self._grads

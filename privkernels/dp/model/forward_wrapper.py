@@ -115,9 +115,7 @@ class WrappedModel(CheckedModel, ABC):
         self.python_state = None
         for name, p in self.module.named_parameters():
             if p.is_complex() or nn.parameter.is_lazy(p):
-                raise PrivacyError(
-                    f"parameter {name} must be real and initialised", section="unsupported-models"
-                )
+                raise PrivacyError(f"parameter {name} must be real and initialised")
         self._watch([(k, p) for k, p in self.module.named_parameters() if p.requires_grad])
         for path, part in self.module.named_modules():
             trained = any(p.requires_grad for p in part.parameters())

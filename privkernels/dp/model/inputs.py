@@ -51,4 +51,4 @@ def with_dense_rows(call: Any) -> Iterator[Any]:
 
 
 def _unsupported(what: str) -> PrivacyError:
-    return PrivacyError(f"a private model cannot take {what}.", section="unsupported-models")
+    return PrivacyError(f"a private model cannot take {what}.")

@@ -95,8 +95,7 @@ class Loop:
         if kwargs.get("create_graph") or kwargs.get("inputs"):
             raise PrivacyError(
                 "backward() of a private loss takes neither create_graph nor inputs: for a "
-                "gradient penalty use torch.autograd.grad",
-                section="losses",
+                "gradient penalty use torch.autograd.grad"
             )
         unscaled = getattr(losses[0], "_unscaled", None)
         scaled = None
@@ -158,8 +157,7 @@ class Loop:
             raise PrivacyError(
                 "the loss takes a parameter or an activation from outside the model's outputs, but "
                 "this model runs one example at a time: return that term from forward(). For an L2 "
-                "penalty use the optimizer's weight_decay.",
-                section="losses",
+                "penalty use the optimizer's weight_decay."
             )
         reached = [found.pop(id(t)) for t in own if id(t) in found]
         outside = [

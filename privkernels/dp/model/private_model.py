@@ -125,8 +125,7 @@ class PrivateModel(WrappedModel):
                     self.check_state()
                     raise PrivacyError(
                         "the model reads a tensor from a batch that is not among its arguments, "
-                        "so it cannot be checked: pass it to forward(), and keep none for later",
-                        section="unsupported-models",
+                        "so it cannot be checked: pass it to forward(), and keep none for later"
                     )
 
         def alias(leaf: Any) -> Any:

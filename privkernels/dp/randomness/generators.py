@@ -279,8 +279,7 @@ def reseeded() -> PrivacyError:
     return PrivacyError(
         "the loop or the model seeds a global random generator while a private batch is in use. "
         "Whoever knows the random numbers can see how one record shifts the others along the "
-        "batch. Set seeds before the loop; to repeat a run in a test, pass noise_generator.",
-        section="batches",
+        "batch. Set seeds before the loop; to repeat a run in a test, pass noise_generator."
     )
 
 
@@ -288,6 +287,5 @@ def refuse_capture() -> None:
     if captured_elsewhere():
         raise PrivacyError(
             "a private step cannot be part of this CUDA graph, whose replays would go unchecked "
-            f"and uncharged. {REMEDY}",
-            section="cuda-graphs",
+            f"and uncharged. {REMEDY}"
         )

@@ -74,8 +74,7 @@ def read_record(folder: Path, *, checked: bool = True) -> dict[str, Any]:
         raise PrivacyError(
             f"the weights in {folder} are not those that its ε is about: a save was cut short, or "
             "something has overwritten them. Save the model again with its trainer, or go on "
-            f"from a checkpoint. If they are public, delete {STATEMENT}.",
-            section="budget",
+            f"from a checkpoint. If they are public, delete {STATEMENT}."
         )
     if record["ledger"].get("unit") == "person":  # up to version 0.3.0 only the settings named it
         record["ledger"].setdefault("unit_name", record.get("unit"))

@@ -83,6 +83,5 @@ def find(digests: Collection[bytes]) -> list[Save]:
     except (sqlite3.Error, ValueError) as error:
         raise PrivacyError(
             f"cannot read {_path()}, which says what saved weights have spent ({error}). Restore "
-            "it, or delete it if no model that you will train on was trained on this machine.",
-            section="budget",
+            "it, or delete it if no model that you will train on was trained on this machine."
         ) from error

@@ -33,7 +33,7 @@ OTHER_CHOICE = {
 
 
 def refuse(setting: str, why: str) -> None:
-    raise PrivacyError(f"a private run cannot have {setting}: it {why}", section="other-trainers")
+    raise PrivacyError(f"a private run cannot have {setting}: it {why}")
 
 
 def check_arguments(args: Any) -> None:

@@ -191,9 +191,7 @@ class PrivateTrainer(_Base):
 
     def training_step(self, model: nn.Module, inputs: Any, *_: Any, **__: Any) -> Tensor:
         if not (self._running and self._steps):
-            raise PrivacyError(
-                "a private trainer draws its own batches: call train()", section="other-trainers"
-            )
+            raise PrivacyError("a private trainer draws its own batches: call train()")
         self.current_gradient_accumulation_steps = 1  # the engine takes each micro-batch's mean
         for batch in self._steps.batches if inputs["last"] else ():
             count = items(dict(batch))
@@ -264,8 +262,7 @@ class PrivateTrainer(_Base):
         ):
             raise PrivacyError(
                 "the weights have changed since this trainer's last step, so its ε may not cover "
-                "them: use a new trainer, or save them with the model's save_pretrained",
-                section="budget",
+                "them: use a new trainer, or save them with the model's save_pretrained"
             )
 
     def save_model(self, output_dir: Any = None, _internal_call: bool = False) -> None:

@@ -41,8 +41,7 @@ def _every_record(prepare: Callable[..., Any], dataset: Any, args: Any) -> Any:
     if len(prepared) != len(dataset):
         raise PrivacyError(
             "this TRL drops some records by their content, so that their number would show: use "
-            f"{TESTED}",
-            section="other-trainers",
+            f"{TESTED}"
         )
     return prepared
 

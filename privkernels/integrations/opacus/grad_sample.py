@@ -61,16 +61,12 @@ class Samples(GradientConsumer):
                 return samples
         raise PrivacyError(
             "the optimizer's parameters are in no GradSampleModule, so nothing would clip their "
-            "gradients: wrap the model first, or use PrivacyEngine.make_private",
-            section="optimizers",
+            "gradients: wrap the model first, or use PrivacyEngine.make_private"
         )
 
     def admit(self, origin: Origin) -> None:
         if self._shown and not self.may_accumulate:
-            raise PrivacyError(
-                "gradient accumulation is forbidden: step after every backward()",
-                section="optimizers",
-            )
+            raise PrivacyError("gradient accumulation is forbidden: step after every backward()")
         self._units = np.unique(origin.owners[origin.rows])
         self._norms, self._grads = [], {}
 
@@ -132,8 +128,7 @@ class Samples(GradientConsumer):
             raise PrivacyError(
                 "p.grad_sample was changed, but it is only a copy, which step() does not read. To "
                 "drop a batch call zero_grad(); to average augmentations use make_private's "
-                "augmentation_multiplicity; to reweigh examples, weigh their losses.",
-                section="optimizers",
+                "augmentation_multiplicity; to reweigh examples, weigh their losses."
             )
 
     def zero_grad(self) -> None:

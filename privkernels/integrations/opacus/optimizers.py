@@ -71,14 +71,12 @@ class _LateBound(Mechanism):
         if self._begun and source is not self.sampler.source:
             raise PrivacyError(
                 "batches from two loaders were accumulated before one step(), which the "
-                "accounting does not cover",
-                section="batches",
+                "accounting does not cover"
             )
         if source and source.ranks != self.sampler.ranks:
             raise PrivacyError(
                 "a distributed loader needs a distributed optimizer, and the reverse: use "
-                "DistributedDPOptimizer with DPDataLoader(distributed=True)",
-                section="batches",
+                "DistributedDPOptimizer with DPDataLoader(distributed=True)"
             )
         if source and source.seeded:
             self.note("seeded")

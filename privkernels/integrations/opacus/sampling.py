@@ -164,9 +164,7 @@ class DPDataLoader(PrivateLoader):
         **options: Any,
     ) -> None:
         if isinstance(dataset, IterableDataset):
-            raise PrivacyError(
-                "the dataset must be one that can be indexed, to be sampled", section="batches"
-            )
+            raise PrivacyError("the dataset must be one that can be indexed, to be sampled")
         rows = len(dataset)  # type: ignore[arg-type]
         draws: dict[str, Any] = {"sample_rate": sample_rate, "generator": generator}
         batches = (
@@ -195,8 +193,7 @@ class DPDataLoader(PrivateLoader):
         if own_iteration(source):
             raise PrivacyError(
                 f"{type(source).__name__} has an __iter__ of its own, which would be lost: do that "
-                "work in collate_fn, or use make_private, which keeps it",
-                section="batches",
+                "work in collate_fn, or use make_private, which keeps it"
             )
         return cls(
             source.dataset,

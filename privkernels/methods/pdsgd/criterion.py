@@ -55,11 +55,9 @@ class Criterion:
     def step_bounds(self) -> list[tuple[float, float]]:
         """One attempt is (ε, δ)-private for each of these pairs; docs/pdsgd.md has the theorem."""
         if (rate := self.threshold_epsilon) is None or self.ceiling == 1:
-            raise PrivacyError(
-                "an ε needs threshold_epsilon, and a ceiling under 1", section="pd-sgd"
-            )
+            raise PrivacyError("an ε needs threshold_epsilon, and a ceiling under 1")
         if self.counting == "simple":
-            raise PrivacyError("an ε needs bins or clique counting", section="pd-sgd")
+            raise PrivacyError("an ε needs bins or clique counting")
         m, similar = self.candidates, np.arange(1, self.threshold + 1)
         if_accepted = rate + np.logaddexp(0, self.gamma - np.log(similar))
         if_rejected = rate + math.log(1 - 1 / m + math.exp(-rate) / (m * (1 - self.ceiling)))
@@ -80,8 +78,7 @@ class Criterion:
         if not totals:
             raise PrivacyError(
                 f"{attempts} attempts spend at least δ = {attempts * bounds[0][1]:.2g}, which is "
-                f"over {delta:g}: raise threshold or threshold_epsilon",
-                section="pd-sgd",
+                f"over {delta:g}: raise threshold or threshold_epsilon"
             )
         epsilon, step_epsilon, step_delta = min(totals)
         return {

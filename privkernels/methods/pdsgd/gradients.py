@@ -59,8 +59,7 @@ class Gradients:
             self._snapshot.restore()
             raise PrivacyError(
                 f"the forward pass writes into {written[0]}, which would take in data without "
-                "noise: initialise the model on public data first, and leave out max_norm",
-                section="data-in-the-model",
+                "noise: initialise the model on public data first, and leave out max_norm"
             )
 
     def single(self, batches: Tensor) -> tuple[list[Tensor], Tensor]:

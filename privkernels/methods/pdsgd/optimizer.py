@@ -279,7 +279,7 @@ class PDSGD:
 
     def _check_ready(self) -> None:
         if self.attempted >= self.attempts:
-            raise PrivacyError(f"all {self.attempts} attempts have been made", section="pd-sgd")
+            raise PrivacyError(f"all {self.attempts} attempts have been made")
         held = sum(p.requires_grad for part in self.optimizer.param_groups for p in part["params"])
         if held != len(self._parameters):
             raise ValueError("the trainable parameters have changed: make a new PDSGD for them")
@@ -295,8 +295,7 @@ class PDSGD:
             if nn.parameter.is_lazy(tensor):
                 raise PrivacyError(
                     f"{name} would be initialised from a private batch: first call the model on "
-                    "made-up rows",
-                    section="data-in-the-model",
+                    "made-up rows"
                 )
 
     @property
@@ -331,22 +330,16 @@ class PDSGD:
             PrivacyError: The theorem does not apply to these settings.
         """
         if self._target:
-            raise PrivacyError(
-                "an ε needs a fixed gamma, threshold_epsilon, and a ceiling under 1",
-                section="pd-sgd",
-            )
+            raise PrivacyError("an ε needs a fixed gamma, threshold_epsilon, and a ceiling under 1")
         if self._sketch:
-            raise PrivacyError(
-                "the test saw only sketches of the gradients that were released", section="pd-sgd"
-            )
+            raise PrivacyError("the test saw only sketches of the gradients that were released")
         if difference := self._other_settings():
-            raise PrivacyError(difference, section="pd-sgd")
+            raise PrivacyError(difference)
         bound = self._criterion.privacy(max(self.attempts, self.attempted), delta)
         if self._has_uncounted_steps():
             raise PrivacyError(
                 f"{SPENT_BEFORE}. Load the state of the PDSGD that took them, or, if they were on "
-                "other people's data, pass other_people=True.",
-                section="budget",
+                "other people's data, pass other_people=True."
             )
         return bound
 

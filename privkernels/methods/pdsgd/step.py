@@ -79,7 +79,7 @@ class PlausiblyDeniable(Rule[PDSGDConfig, Classify]):
         if self._bound:
             check_delta(config, task)
             if inheritance.look_up(config, task).has_spent():
-                raise PrivacyError(f"{SPENT_BEFORE}. {inheritance.REMEDY}", section="budget")
+                raise PrivacyError(f"{SPENT_BEFORE}. {inheritance.REMEDY}")
             self.ledger = self.wrapper._ledger
 
     def start(self) -> None:

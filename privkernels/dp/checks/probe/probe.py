@@ -29,11 +29,9 @@ from .tracing import Tracer
 class StrayGradient(PrivacyError):
     """A gradient reached a parameter without being recorded."""
 
-    section = "losses"
-
 
 class Mixing(PrivacyError):
-    section = "mixing"
+    """One example of a batch changes the output or the gradient of another."""
 
 
 def _mixing(how: str) -> PrivacyError:
@@ -116,8 +114,7 @@ class ModelProbe:
             if name not in after or not same(before, after[name]):
                 raise PrivacyError(
                     f"the forward pass rewrote parameter {name}, without noise: initialise it from "
-                    "public data before make_private, and discard this model",
-                    section="data-in-the-model",
+                    "public data before make_private, and discard this model"
                 )
 
     def _checksums(self) -> dict[str, Tensor]:
@@ -178,8 +175,7 @@ class ModelProbe:
             self._forward(self._call)  # a mistake of the user's should read as their own
         raise PrivacyError(
             "cannot find the batch in the model's inputs: it must run on any number of rows of "
-            "tensors with one row per example (pad ragged inputs; see also batch_first)",
-            section="unsupported-models",
+            "tensors with one row per example (pad ragged inputs; see also batch_first)"
         ) from failure
 
     def _trace_routes(self, plain: Plan) -> list[Plan]:
@@ -320,8 +316,7 @@ class ModelProbe:
         if any(a.changed(b).any() for a, b in zip(*after, strict=True)):
             raise PrivacyError(
                 f"the model's output depends on the batch before, through {' or '.join(names)}, "
-                "which keeps data without noise: start afresh in every call",
-                section="data-in-the-model",
+                "which keeps data without noise: start afresh in every call"
             )
 
     @staticmethod
@@ -329,8 +324,7 @@ class ModelProbe:
         if names := _differing(runs):
             raise PrivacyError(
                 f"buffer {names[0]} is updated from the data, without noise: turn that off "
-                "(track_running_stats=False), or keep its module in eval mode",
-                section="data-in-the-model",
+                "(track_running_stats=False), or keep its module in eval mode"
             )
 
     def _settle_outputs(self, plan: Plan, runs: tuple[list[Digest], ...]) -> None:
@@ -342,8 +336,7 @@ class ModelProbe:
                     raise PrivacyError(
                         "the shape of the model's output depends on the data, so its examples "
                         "cannot be told apart: keep the input's length, as pad_packed_sequence "
-                        "does with total_length",
-                        section="unsupported-models",
+                        "does with total_length"
                     )
                 if not outers:
                     raise _mixing("one example's output changes when another's input does")

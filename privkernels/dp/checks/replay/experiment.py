@@ -118,13 +118,11 @@ class Experiment:
         remedy = "Call .float() on the model's output, and keep the loss in float32."
         if torch.float16 in types:
             raise PrivacyError(
-                f"{cause}, so one more record could make all the gradients overflow. {remedy}",
-                section="losses",
+                f"{cause}, so one more record could make all the gradients overflow. {remedy}"
             )
         if types:
             raise PrivacyError(
-                f"{cause}, so one more record could move every gradient by 0.4%. {remedy}",
-                section="losses",
+                f"{cause}, so one more record could move every gradient by 0.4%. {remedy}"
             )
 
     def _reduces_otherwise(self) -> None:
@@ -180,8 +178,7 @@ class Experiment:
             raise PrivacyError(
                 "a row's share of the gradient depends on the batch's size, so one more record "
                 "would move them all. Make every term of the loss a mean, or every term a sum, of "
-                "per-example losses, and say which in loss_reduction.",
-                section="losses",
+                "per-example losses, and say which in loss_reduction."
             )
 
     def _guessed(self) -> bool:
@@ -250,8 +247,7 @@ class Experiment:
             raise PrivacyError(
                 "the collator or the function of the losses keeps something from one batch for "
                 "the next, as a running scaler does, so one record can move every later gradient. "
-                "Take such statistics from public data before training.",
-                section="mixing",
+                "Take such statistics from public data before training."
             )
 
     def _try_extremes(
@@ -509,6 +505,5 @@ def _dependence(reshaped: bool, grouped: bool) -> PrivacyError:
         f"{padding if reshaped else ''}Compute nothing across the batch, in the collator, the "
         "loop, the model or the loss (statistics, mixup, resampling, ranks, pairs of rows): "
         "take constants from public data, and use a mean or a sum of per-example losses."
-        f"{order if grouped else ''}",
-        section="mixing",
+        f"{order if grouped else ''}"
     )

@@ -22,8 +22,7 @@ _unmarked: deque[float] = deque(maxlen=2**16)
 def from_the_data(setting: str) -> PrivacyError:
     return PrivacyError(
         f"{setting} was set from the training data, without noise, so the weights would reveal "
-        "more than ε says. Use a fixed schedule, or this model's loss on validation data.",
-        section="optimizers",
+        "more than ε says. Use a fixed schedule, or this model's loss on validation data."
     )
 
 
@@ -38,8 +37,7 @@ def within_a_batch() -> PrivacyError:
     return PrivacyError(
         "a scheduler stepped between two micro-batches, so it counts them, and their number shows "
         "the batch's secret size. Step it once an epoch, or once a batch with "
-        "optimizer.attach_step_hook(lambda _: scheduler.step()), or use pk.PrivateStep.",
-        section="optimizers",
+        "optimizer.attach_step_hook(lambda _: scheduler.step()), or use pk.PrivateStep."
     )
 
 

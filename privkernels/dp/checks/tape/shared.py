@@ -112,8 +112,7 @@ def meet(func: Func, args: Any, kwargs: Any, given: list[Tensor], shared: dict[i
 def _unsupported(func: Func) -> PrivacyError:
     return PrivacyError(
         f"the loop's call of {name_of(func)} takes a parameter of the model, and the "
-        "examples cannot be told apart in it: move that call into forward()",
-        section="losses",
+        "examples cannot be told apart in it: move that call into forward()"
     )
 
 
@@ -122,6 +121,5 @@ def outside(parameter: Tensor) -> PrivacyError:
         f"the loss trains a parameter of shape {list(parameter.shape)} outside the private module, "
         "without clipping or noise. Make one module of all that is trained (an nn.ModuleDict will "
         "do), and freeze or detach the rest. After a generator's own step, call zero_grad() on "
-        "the private optimizer.",
-        section="losses",
+        "the private optimizer."
     )

@@ -29,20 +29,17 @@ class Trace:
                 "the loss uses two Poisson batches, or something kept from an earlier one, such as "
                 "a running mean or a memory bank. A step may depend on its own batch alone: take "
                 "such values from public data, and for larger batches raise batch_size and use "
-                "BatchMemoryManager.",
-                section="batches",
+                "BatchMemoryManager."
             )
         if any(node.spent and node.loop for node in self.nodes):
             raise PrivacyError(
                 "backward() ran twice on one forward pass, which would count each example twice, "
-                "or long after it: add the losses, and call it once",
-                section="batches",
+                "or long after it: add the losses, and call it once"
             )
         if len({node.loop for node in self.calls}) > 1:
             raise PrivacyError(
                 "the loss uses two private models, whose gradients must be clipped together: put "
-                "both in one nn.ModuleDict, and make that private",
-                section="losses",
+                "both in one nn.ModuleDict, and make that private"
             )
 
     @property
@@ -80,8 +77,7 @@ class Trace:
             raise PrivacyError(
                 f"the calls of the model in this loss took {' and '.join(map(str, sorted(plain)))} "
                 "rows, so it is not clear which belong together. Give every call one row for each "
-                "row of the batch (made-up inputs too), or pick its rows from the batch by index.",
-                section="batches",
+                "row of the batch (made-up inputs too), or pick its rows from the batch by index."
             )
         count = min(plain) if plain else self.tape.rows
         piece = self.tape.piece or identify(count)
@@ -96,9 +92,7 @@ class Trace:
             own for node, own in zip(self.calls, places, strict=True) if node.rows is not None
         )
         if count % views or any(len(own) and own.max() >= count for own in picked):
-            raise PrivacyError(
-                f"{count} rows are not whole examples of {views} views each", section="batches"
-            )
+            raise PrivacyError(f"{count} rows are not whole examples of {views} views each")
         counts = piece.counts if piece and whole else np.full(count // views, views)
         ungrouped = len(counts) == len(rows) == count
         owners = rows if ungrouped else np.arange(len(counts)).repeat(counts)
