@@ -7,7 +7,7 @@ from .runs import OnModel, OnRun
 
 
 @dataclass
-class Membership(OnModel):
+class AuditMembership(OnModel):
     """Whether a model's answers tell who was in its training data."""
 
     shadows: int = 8
@@ -28,7 +28,7 @@ class Membership(OnModel):
 
 
 @dataclass
-class Distillation(OnModel):
+class AuditDistillation(OnModel):
     """Whether a student learns more from a teacher's answers than from labels alone."""
 
     student: str | None = None
@@ -68,7 +68,7 @@ class Distillation(OnModel):
 
 
 @dataclass
-class Inversion(OnModel):
+class AuditInversion(OnModel):
     """What the server of a split model can learn of inputs and predictions."""
 
     samples: tuple[int, ...] = ()
@@ -97,7 +97,7 @@ class Inversion(OnModel):
 
 
 @dataclass
-class Extraction(OnRun):
+class AuditExtraction(OnRun):
     """Whether a language model gives away planted secrets, with and without privacy."""
 
     repeats: tuple[int, ...] = (1, 4, 16)
@@ -124,7 +124,7 @@ class Extraction(OnRun):
 
 
 @dataclass
-class Deniability(OnModel):
+class AuditDeniability(OnModel):
     """Replays a PD-SGD run and checks its record of alternative batches."""
 
     def run(self) -> dict[str, Any]:

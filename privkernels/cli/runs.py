@@ -68,7 +68,7 @@ class Predict(OnModel, Dialect):
 
 
 @dataclass(kw_only=True)
-class Probe(OnRun):
+class ProbeEncoder(OnRun):
     """A dpcap or vip encoder's linear, few-shot, fine-tuned and zero-shot accuracy."""
 
     data: str = "scenes"

@@ -9,7 +9,7 @@ from ..training import setup
 from ..training.captioned import Captioned
 from ..training.config import AnyTaskConfig, RunConfig, TrainConfig, VisionConfig
 from ..training.labelled import Labelled
-from ..training.preparation import Prepared
+from ..training.preparation import PreparedData
 from ..training.run import run
 from ..training.setup import Given, Setup
 from ..training.trainer import Method
@@ -58,7 +58,7 @@ def prepare(
     config: RunConfig,
     given: Given | None = None,
     ranks: Ranks = ALONE,
-    earlier: Prepared | None = None,
+    earlier: PreparedData | None = None,
 ) -> Setup:
     reader: setup.Reader
     given, manifest = given or Given(), earlier.manifest if earlier else None

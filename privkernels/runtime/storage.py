@@ -59,7 +59,7 @@ def write_atomically(path: Path, content: bytes, mode: int = 0o644) -> None:
 
 
 @dataclass(frozen=True)
-class Lazy:
+class LazyTensor:
     """A tensor that is fetched when its turn comes, so that a large state is never whole."""
 
     shape: torch.Size
@@ -67,8 +67,8 @@ class Lazy:
     fetch: Callable[[], torch.Tensor]
 
 
-def _bytes(tensor: torch.Tensor | Lazy) -> memoryview:
-    tensor = tensor.fetch() if isinstance(tensor, Lazy) else tensor
+def _bytes(tensor: torch.Tensor | LazyTensor) -> memoryview:
+    tensor = tensor.fetch() if isinstance(tensor, LazyTensor) else tensor
     flat = tensor.detach().cpu().contiguous().as_strided([tensor.numel()], [1])
     return flat.view(torch.uint8).numpy().data
 
@@ -89,7 +89,7 @@ def _dtype_name(dtype: torch.dtype) -> str:
 
 
 def write_tensors(
-    file: IO[bytes], tensors: Mapping[str, torch.Tensor | Lazy], *, checksum: bool = False
+    file: IO[bytes], tensors: Mapping[str, torch.Tensor | LazyTensor], *, checksum: bool = False
 ) -> None:
     """A safetensors file, a tensor at a time. The library's own writer needs them all at once."""
     total = torch.zeros(1, dtype=torch.int64, device="cpu")
@@ -112,10 +112,10 @@ def write_tensors(
 
 
 def save(state: Any, target: Target) -> None:
-    tensors: dict[str, torch.Tensor | Lazy] = {}
+    tensors: dict[str, torch.Tensor | LazyTensor] = {}
 
     def encode(value: Any) -> Any:
-        if isinstance(value, torch.Tensor | Lazy | np.ndarray):
+        if isinstance(value, torch.Tensor | LazyTensor | np.ndarray):
             name, array = str(len(tensors)), isinstance(value, np.ndarray)
             tensors[name] = torch.as_tensor(value) if array else value  # type: ignore[assignment]
             return {"array" if array else "tensor": name}

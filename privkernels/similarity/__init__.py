@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from ..models.blocks import evaluating, find_blocks
 from ..ops import _checks as check
-from .batches import Reader, call
+from .batches import LayerReader, call
 from .boundaries import partition, usual_threshold
 from .streaming import similarities
 
@@ -88,7 +88,7 @@ def compare_layers(
 
     rows, columns = chosen(model_a, layers_a), chosen(model_b, layers_b)
 
-    read_a, read_b = Reader(model_a, rows), Reader(model_b, columns)
+    read_a, read_b = LayerReader(model_a, rows), LayerReader(model_b, columns)
 
     def read(batch: Any) -> list[Tensor]:
         a, b = read_a(batch), read_b(batch)

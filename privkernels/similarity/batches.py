@@ -42,7 +42,7 @@ def _resized(batch: Any, old: int, new: int) -> Any:
     return resize(_inputs(batch))
 
 
-class Reader:
+class LayerReader:
     """The named layers' outputs, samples first. A shape alone cannot tell a batch of T samples from
     T time steps, so where it leaves a doubt the model runs once more on another number of them."""
 

@@ -11,14 +11,14 @@ from ..data.pairs.generated import CLASSES, Scenes, labelled_scenes
 from ..data.statistics import Statistics
 from ..report import Page
 from . import caption_tests
-from .captioner import Captioner
+from .captioner import CaptionPrediction
 from .task import Scores
 
 GALLERY = 12
 
 
 @dataclass
-class Captioning(Captioner):
+class Captioning(CaptionPrediction):
     @functools.cached_property
     def findings(self) -> dict[str, Tensor]:
         return super().findings | caption_tests.use_of_image_and_order(self)

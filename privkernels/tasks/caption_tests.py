@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from ..data.pairs.batches import Decoded
-from .captioner import Captioner
+from .captioner import CaptionPrediction
 
 PROMPT = "this is a photo of a"
 CANDIDATES, MOST_RETRIEVED, MOST_WRITTEN = 10, 200, 500  # images
@@ -49,11 +49,11 @@ def reorderings(caption: str) -> list[str]:
     return [" ".join(wrong) for wrong in tries if wrong]
 
 
-def _scored(task: Captioner, memory: Tensor, texts: Sequence[str]) -> Tensor:
+def _scored(task: CaptionPrediction, memory: Tensor, texts: Sequence[str]) -> Tensor:
     return task.token_losses(memory, task.tensor(task.tokenizer(texts)), memory=True).cpu()
 
 
-def _usable(task: Captioner, share: float = 1.0) -> Iterator[tuple[Tensor, list[str]]]:
+def _usable(task: CaptionPrediction, share: float = 1.0) -> Iterator[tuple[Tensor, list[str]]]:
     """Micro-batches of images, as the decoder's memory, with their captions."""
     for batch in task.batches(share=share):
         if (usable := task.usable(batch)).any():
@@ -61,12 +61,12 @@ def _usable(task: Captioner, share: float = 1.0) -> Iterator[tuple[Tensor, list[
             yield task.logits(task.seen(batch)[task.tensor(usable)]), captions
 
 
-def _share(task: Captioner, count: int) -> float:
+def _share(task: CaptionPrediction, count: int) -> float:
     return count / min(len(task), task.most_scored or len(task))
 
 
 @torch.no_grad()
-def use_of_image_and_order(task: Captioner) -> dict[str, Tensor]:
+def use_of_image_and_order(task: CaptionPrediction) -> dict[str, Tensor]:
     """Each caption's loss with the image before it, and whether its loss with its own is lower
     than that of all its reorderings. NaN where there is no reordering."""
     mismatched, ordered, last = [], [], None
@@ -89,7 +89,7 @@ def use_of_image_and_order(task: Captioner) -> dict[str, Tensor]:
 
 
 @torch.no_grad()
-def retrieval(task: Captioner) -> dict[str, float]:
+def retrieval(task: CaptionPrediction) -> dict[str, float]:
     """How often a caption's loss is lowest with its own image, among ten. A tie is a miss."""
     parts = list(_usable(task, _share(task, MOST_RETRIEVED)))
     if (count := sum(len(captions) for _, captions in parts)) < CANDIDATES:
@@ -108,7 +108,7 @@ def has_cider() -> bool:
     return importlib.util.find_spec("pycocoevalcap") is not None
 
 
-def cider(task: Captioner) -> dict[str, float]:
+def cider(task: CaptionPrediction) -> dict[str, float]:
     """pycocoevalcap's, against all of each image's captions. Its own tokenizer needs Java."""
     if not has_cider():
         return {}
@@ -128,7 +128,7 @@ def cider(task: Captioner) -> dict[str, float]:
 
 
 @torch.no_grad()
-def write_captions(task: Captioner, batch: Decoded) -> list[str]:
+def write_captions(task: CaptionPrediction, batch: Decoded) -> list[str]:
     """Greedily."""
     tokenizer, memory, past = task.tokenizer, task.logits(task.seen(batch)), None
     ids = task.tensor(np.full((len(memory), 1), tokenizer.start))
@@ -149,16 +149,16 @@ def _candidates(names: Sequence[str], prompt: str) -> tuple[list[str], list[int]
     ]
 
 
-def fits(task: Captioner, names: Sequence[str], prompt: str) -> bool:
+def fits(task: CaptionPrediction, names: Sequence[str], prompt: str) -> bool:
     tokens = task.tokenizer.encode(_candidates(names, prompt)[0])
     return max(map(len, tokens)) + 2 <= task.tokenizer.limit
 
 
-def _by_loss(task: Captioner, memory: Tensor, texts: list[str]) -> Tensor:
+def _by_loss(task: CaptionPrediction, memory: Tensor, texts: list[str]) -> Tensor:
     return torch.stack([_scored(task, memory, [text] * len(memory)) for text in texts]).argmin(0)
 
 
-def _by_tree(task: Captioner, memory: Tensor, texts: list[str]) -> Tensor:
+def _by_tree(task: CaptionPrediction, memory: Tensor, texts: list[str]) -> Tensor:
     """Walks the candidates' prefix tree by the highest logit, and never goes back. Where a label is
     complete, the end of the caption and a full stop compete with its continuations."""
     tokenizer = task.tokenizer
@@ -186,7 +186,7 @@ def _by_tree(task: Captioner, memory: Tensor, texts: list[str]) -> Tensor:
 
 @torch.no_grad()
 def zero_shot(
-    task: Captioner,
+    task: CaptionPrediction,
     pixels: Iterable[np.ndarray],
     labels: np.ndarray,
     names: Sequence[str],

@@ -14,7 +14,7 @@ from .vision import VisionTask
 
 
 @dataclass
-class Captioner(VisionTask):
+class CaptionPrediction(VisionTask):
     score_name: ClassVar[str] = "caption_loss"
     captioned: ClassVar[bool] = True
     largest_loss: ClassVar[float] = 11.0

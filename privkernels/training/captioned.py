@@ -28,7 +28,7 @@ from ..tasks.bridged import BridgedCaptioning
 from ..tasks.caption import Captioning
 from ..tasks.vision import MOST_SCORED, Reconstruction, VisionTask
 from .config import FROM_PYTHON, VisionConfig
-from .preparation import Prepared
+from .preparation import PreparedData
 from .run_folder import RunFolder
 from .settings import ModelSettings, resolve
 from .setup import Given, Reader, declared
@@ -143,7 +143,7 @@ class Captioned(Reader[Config, VisionTask]):
         )
 
     def tasks(
-        self, splits: dict[str, Pairs], prepared: Prepared, size: int
+        self, splits: dict[str, Pairs], prepared: PreparedData, size: int
     ) -> dict[str, VisionTask]:
         for name, part in splits.items():
             if len(problems := part.problems(self._captioned)) == len(part):

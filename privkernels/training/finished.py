@@ -33,7 +33,7 @@ from . import trust
 from .classifiers import build_model, make_task, with_link
 from .config import FROM_PYTHON, AnyTaskConfig, RunConfig, TrainConfig
 from .labelled import SIDE, Labelled, check_like, sized
-from .preparation import Prepared
+from .preparation import PreparedData
 from .run_folder import PREPARED, RunFolder
 from .settings import DataSettings, ModelSettings, resolve
 from .setup import Given, Reader
@@ -82,11 +82,11 @@ class OpenedRun:
         if not self.folder.finished:
             raise ValueError(f"{self.folder.path} is unfinished: train it on with --resume")
         self.settings.device = str(choose_device(device))
-        self.prepared = Prepared.published(vars(self.settings))
+        self.prepared = PreparedData.published(vars(self.settings))
         self.manifest = self.prepared.manifest
         self._exact_hold_out = vars(self.settings).get("hold_out") == "exact"
 
-    def with_secret(self) -> Prepared:
+    def with_secret(self) -> PreparedData:
         """Which says who was held out."""
         if self.prepared.cost is None:
             return self.prepared
@@ -94,7 +94,7 @@ class OpenedRun:
             raise ValueError(
                 f"only {self.folder.path / PREPARED} says who was held out, and it is gone"
             )
-        return Prepared.of(self.folder.read_json(PREPARED))
+        return PreparedData.of(self.folder.read_json(PREPARED))
 
     def config(self, kind: type[Config]) -> Config:
         return saved_config(kind, vars(self.settings) | {"trust_code": self.trust_code})

@@ -33,7 +33,7 @@ from .classifiers import (
     with_link,
 )
 from .config import FROM_PYTHON, LORA_RANK, AnyTaskConfig, DistillationConfig, TrainConfig
-from .preparation import Prepared
+from .preparation import PreparedData
 from .settings import DataSettings, ModelSettings, resolve
 from .setup import Given, Reader, declared
 from .trainer import seeded
@@ -157,7 +157,7 @@ class Labelled(Reader[Config, Supervised]):
             datasets.refuse_repeated_items(self._given.data)
             overlap.refuse_copies(train)
 
-    def split(self, prepared: Prepared) -> dict[str, Examples]:
+    def split(self, prepared: PreparedData) -> dict[str, Examples]:
         if not self.exact_size:
             return super().split(prepared)
         (train, test), seed = self.parse(prepared.manifest), self.config.seed
@@ -247,7 +247,7 @@ class Labelled(Reader[Config, Supervised]):
         return with_link(classifier, shape, model, model.seed)
 
     def tasks(
-        self, splits: dict[str, Examples], prepared: Prepared, size: int
+        self, splits: dict[str, Examples], prepared: PreparedData, size: int
     ) -> dict[str, Supervised]:
         config, asked = self.config, resolve(ModelSettings, self.config)
         try:
@@ -261,7 +261,7 @@ class Labelled(Reader[Config, Supervised]):
         return tasks
 
     def _tasks(
-        self, splits: dict[str, Examples], prepared: Prepared, size: int
+        self, splits: dict[str, Examples], prepared: PreparedData, size: int
     ) -> dict[str, Supervised]:
         manifest, train, given = prepared.manifest, splits["train"], self._given
         shape = train.x.shape[1:]

@@ -32,7 +32,7 @@ class Learner(Protocol):
 
 
 @dataclass
-class Prepared:
+class PreparedData:
     """All that must be the same when a run goes on."""
 
     manifest: Manifest
@@ -47,7 +47,7 @@ class Prepared:
         return {**vars(self), "manifest": self.manifest.content(), "cost": cost}
 
     @classmethod
-    def of(cls, content: dict[str, Any]) -> "Prepared":
+    def of(cls, content: dict[str, Any]) -> "PreparedData":
         cost = content["cost"] and Preparation(**content["cost"])
         return cls(
             Manifest.of(content["manifest"]),
@@ -59,7 +59,7 @@ class Prepared:
         )
 
     @classmethod
-    def published(cls, settings: dict[str, Any]) -> "Prepared":
+    def published(cls, settings: dict[str, Any]) -> "PreparedData":
         """From config.json, which lacks the secret."""
         if "manifest" in settings:
             cost, search = settings.get("preparation"), settings.get("search")
@@ -80,7 +80,7 @@ def budget_of(config: PrivateConfig) -> float:
 
 def privately(
     learner: Learner, config: PrivateConfig, delta_of: Callable[[int], float]
-) -> Prepared:
+) -> PreparedData:
     """The count comes first, at a fixed cost, and decides what the rest may cost."""
     manifest, stream = learner.declared, NoiseStream(config.noise_seed)._child("preparation")
     spent = manifest.spent or {"mu": 0.0, "delta": 0.0, "unit": manifest.unit}
@@ -108,4 +108,4 @@ def privately(
     order = 4.3 / math.hypot(budget, spent["mu"] if config.noise_multiplier else 0)
     cost = Preparation(math.hypot(count, spent["mu"]), later, spent["delta"] + rare, order)
     split = stream._child("split")._words(4).tobytes().hex()
-    return Prepared(manifest, cost, split, seeded=config.noise_seed is not None)
+    return PreparedData(manifest, cost, split, seeded=config.noise_seed is not None)

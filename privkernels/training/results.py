@@ -9,7 +9,7 @@ from ..dp.mechanism.statistics import NoisedStatistics
 from ..ops.noise import NoiseStream
 from ..tasks.task import Scores, Task
 from . import sizes
-from .preparation import Prepared
+from .preparation import PreparedData
 from .private import Private
 from .setup import Setup
 from .trainer import C, Method, T, Trainer
@@ -29,7 +29,7 @@ class Results:
         scores = {name: Scores(**own) for name, own in content["scores"].items()}
         return cls(scores, content["temperature"])
 
-    def metrics(self, tasks: dict[str, T], prepared: Prepared | None = None) -> dict[str, Any]:
+    def metrics(self, tasks: dict[str, T], prepared: PreparedData | None = None) -> dict[str, Any]:
         """`tasks` are the parts of the data. Their sizes are exact unless `prepared` is given."""
         test = self.scores["test"]
         found: dict[str, Any] = {f"baseline_{k}": v for k, v in test.baselines.items()}

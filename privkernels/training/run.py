@@ -27,7 +27,7 @@ from . import published, results, trust
 from .checkpoints import FREE_ON_RESUME, Checkpoints
 from .config import VisionConfig
 from .finished import saved_values
-from .preparation import Prepared
+from .preparation import PreparedData
 from .results import Results
 from .run_folder import FORMAT_VERSION, PREPARED, RunFolder
 from .settings import DataSettings, PrivacySettings, resolve
@@ -41,7 +41,7 @@ FEWEST_STEPS = 10  # between two evaluations of a run that goes by steps
 
 
 def run(
-    method: Method[C, T], config: C, prepare: Callable[[C, Ranks, Prepared | None], Setup[C, T]]
+    method: Method[C, T], config: C, prepare: Callable[[C, Ranks, PreparedData | None], Setup[C, T]]
 ) -> dict[str, Any]:
     if config.tensorboard and not importlib.util.find_spec("tensorboard"):
         raise ValueError("tensorboard is not installed: pip install 'privkernels[tensorboard]'")
@@ -56,7 +56,7 @@ def run(
             _check_terms(setup, folder)
         trainer = method.trainer(setup.config, setup.train)
         stack.callback(trainer.rule.close)
-        running = _Run(method, trainer, setup, folder)
+        running = _RunInProgress(method, trainer, setup, folder)
         ranks.on_first(lambda: stack.enter_context(folder.claimed(config.resume)))
         return running.finish()
 
@@ -73,7 +73,7 @@ def _check_caches(data: DataSettings, folder: RunFolder) -> None:
                 )
 
 
-def _begun(config: C, folder: RunFolder, ranks: Ranks) -> tuple[C, Prepared | None]:
+def _begun(config: C, folder: RunFolder, ranks: Ranks) -> tuple[C, PreparedData | None]:
     """A run keeps the choices that it made, and is never prepared twice: that would be unpaid."""
 
     def read(name: str) -> Any:
@@ -82,7 +82,7 @@ def _begun(config: C, folder: RunFolder, ranks: Ranks) -> tuple[C, Prepared | No
     settings = ranks.on_first(lambda: read("config.json") and folder.read_config())
     kept = next(filter(None, ranks.on_each(lambda: read(PREPARED))), None)
     if not settings:
-        return config, kept and Prepared.of(kept)
+        return config, kept and PreparedData.of(kept)
     if settings.get("method") != config.method:
         raise ValueError(f"{folder.path} holds a {settings.get('method')} run")
     if settings.get("preparation") and not kept:
@@ -94,7 +94,7 @@ def _begun(config: C, folder: RunFolder, ranks: Ranks) -> tuple[C, Prepared | No
         taken = open_.intersection(trust.NAMING_CODE)
         ranks.on_first(lambda: trust.check(folder.path, settings, taken))
     choices = {k: v for k, v in saved_values(type(config), settings).items() if k in open_}
-    prepared = Prepared.of(kept) if kept else Prepared.published(settings)
+    prepared = PreparedData.of(kept) if kept else PreparedData.published(settings)
     return dataclasses.replace(config, **choices), prepared
 
 
@@ -112,7 +112,7 @@ def _check_terms(setup: Setup[C, T], folder: RunFolder) -> None:
         )
 
 
-class _Run(Generic[C, T]):
+class _RunInProgress(Generic[C, T]):
     """Every rank takes each step and evaluates; the first one writes and speaks."""
 
     def __init__(

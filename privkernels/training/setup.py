@@ -21,7 +21,7 @@ from ..runtime.ranks import ALONE, Ranks
 from ..tasks.task import Public, Task
 from . import preparation
 from .config import PrivateConfig, RunConfig
-from .preparation import Prepared
+from .preparation import PreparedData
 from .settings import BatchSettings, ModelSettings, PrivacySettings, resolve
 from .trainer import C, Method, T
 
@@ -42,7 +42,7 @@ class Setup(Generic[C, T]):
     config: C  # with nothing left to choose
     train: T
     held_out: dict[str, T]  # "test", and "validation" if there is one
-    prepared: Prepared
+    prepared: PreparedData
     facts: dict[str, Any]  # about the data, all of them public
     fingerprint: str
     problems: list[Problem]
@@ -89,7 +89,7 @@ class Reader(ABC, Generic[C, T]):
         and give its `fingerprint`."""
 
     @abstractmethod
-    def tasks(self, splits: dict[str, Any], prepared: Prepared, size: int) -> dict[str, T]:
+    def tasks(self, splits: dict[str, Any], prepared: PreparedData, size: int) -> dict[str, T]:
         """Also settles the model and the paths in `config`."""
 
     def facts(self, train: Any, manifest: Manifest) -> dict[str, Any]:
@@ -119,14 +119,14 @@ class Reader(ABC, Generic[C, T]):
         }
         return {name: share for name, share in found.items() if share}
 
-    def prepare(self) -> Prepared:
+    def prepare(self) -> PreparedData:
         config = self.config
         if self.is_public or not (isinstance(config, PrivateConfig) and config.is_private):
-            return Prepared(self.learn(self.with_size(EXACT), EXACT))
+            return PreparedData(self.learn(self.with_size(EXACT), EXACT))
         share = self.shares()["train"]
         return preparation.privately(self, config, lambda n: config.delta_for(round(n * share)))
 
-    def split(self, prepared: Prepared) -> dict[str, Any]:
+    def split(self, prepared: PreparedData) -> dict[str, Any]:
         config, (train, test) = self.config, self.parse(prepared.manifest)
         key = config.seed if prepared.cost is None else prepared.split
         if test is None:
@@ -144,7 +144,7 @@ class Reader(ABC, Generic[C, T]):
         return splits
 
 
-def _split(reader: Reader[C, T], prepared: Prepared, is_new: bool) -> dict[str, Any]:
+def _split(reader: Reader[C, T], prepared: PreparedData, is_new: bool) -> dict[str, Any]:
     """Refuses what would void a guarantee. A resumed run may have been given other test data."""
     bounded = reader.privacy.wants_epsilon and not reader.is_public
     if prepared.cost is None and not bounded:
@@ -176,7 +176,7 @@ def prepare(
     method: Method[C, T],
     reader: Reader[C, T],
     ranks: Ranks = ALONE,
-    earlier: Prepared | None = None,
+    earlier: PreparedData | None = None,
 ) -> Setup[C, T]:
     device, reader.ranks = choose_device(reader.config.device), ranks
     has_micro_batch = reader.config.micro_batch_size is not None

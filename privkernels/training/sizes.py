@@ -3,12 +3,12 @@
 import math
 
 from ..data.statistics import FOR_UNITS, MOST_ROWS
-from .preparation import FOR_THE_COUNT, Prepared
+from .preparation import FOR_THE_COUNT, PreparedData
 
 Interval = list[int] | None
 
 
-def _count_mu(prepared: Prepared) -> float:
+def _count_mu(prepared: PreparedData) -> float:
     """Zero if the size was declared."""
     assert prepared.cost is not None
     described = (prepared.manifest.spent or {}).get("mu", 0.0)
@@ -16,7 +16,7 @@ def _count_mu(prepared: Prepared) -> float:
     return own if own > 1e-6 * described else described * math.sqrt(FOR_THE_COUNT)
 
 
-def intervals(prepared: Prepared, units: int, rows: int) -> dict[str, Interval]:
+def intervals(prepared: PreparedData, units: int, rows: int) -> dict[str, Interval]:
     """95% intervals for a part that is expected to have so many units and rows. They cover the
     count's noise and the chance of the split, and are None where those swamp it."""
     manifest, mu = prepared.manifest, _count_mu(prepared)

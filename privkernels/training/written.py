@@ -24,7 +24,7 @@ from ..runtime.ranks import ALONE, Ranks
 from ..tasks.language import Language
 from .config import FROM_PYTHON, LORA_RANK, AnyTaskConfig, TrainConfig
 from .labelled import TEST_SHARE, manifest_of
-from .preparation import Prepared
+from .preparation import PreparedData
 from .settings import ModelSettings, resolve
 from .setup import Given, Reader
 from .trainer import seeded
@@ -116,7 +116,7 @@ class Written(Reader[Config, Language]):
         return train, test
 
     def tasks(
-        self, splits: dict[str, Examples], prepared: Prepared, size: int
+        self, splits: dict[str, Examples], prepared: PreparedData, size: int
     ) -> dict[str, Language]:
         config, given = self.config, self._given
         asked = resolve(ModelSettings, config)

@@ -11,7 +11,7 @@ from torch import nn
 import privkernels as pk
 from privkernels import methods
 from privkernels.methods import registry
-from privkernels.methods.pdsgd.gradients import Gradients
+from privkernels.methods.pdsgd.gradients import BatchGradients
 from privkernels.ops import layers
 from privkernels.runtime import transfer
 from privkernels.training.setup import Given
@@ -137,13 +137,13 @@ def test_a_step_goes_through_the_card_whole_unless_it_is_too_large(monkeypatch):
 
 
 def test_pdsgd_records_and_replays_with_deterministic_kernels(monkeypatch):
-    single, modes = Gradients.single, set()
+    single, modes = BatchGradients.single, set()
 
     def watched(*args):
         modes.add((torch.are_deterministic_algorithms_enabled(), torch.backends.cudnn.benchmark))
         return single(*args)
 
-    monkeypatch.setattr(Gradients, "single", watched)
+    monkeypatch.setattr(BatchGradients, "single", watched)
     monkeypatch.setattr(torch.backends.cudnn, "benchmark", True)
     audit = pk.audit_deniability(train("pdsgd", GPU, gamma=1e9)["run"])
     assert audit["verified"]

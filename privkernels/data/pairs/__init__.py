@@ -17,7 +17,7 @@ from ..tables import files
 from . import listings, shards
 from .base import Pair, Pairs
 from .generated import Scenes, Textures
-from .indexed import Entry, Indexed, cleaned, summarise
+from .indexed import ImageEntry, Indexed, cleaned, summarise
 
 GENERATED = {"scenes": (Scenes, 20_000), "textures": (Textures, 1_000_000)}
 MOST_GENERATED = 10**10
@@ -108,12 +108,12 @@ def given(dataset: Any, where: str, workers: int) -> Pairs:
             f"{where} must be a Dataset that can be indexed, so that it can be sampled"
         )
 
-    def entry(number: int) -> Entry:
+    def entry(number: int) -> ImageEntry:
         try:
             image, captions = pair(dataset[number], where)
-            return Entry(f"item {number}", _picture(image), cleaned(captions))
+            return ImageEntry(f"item {number}", _picture(image), cleaned(captions))
         except OSError as error:
-            return Entry(f"item {number}", error, [])
+            return ImageEntry(f"item {number}", error, [])
 
     return Indexed.of(entry, summarise(entry, len(dataset), workers), where)
 

@@ -20,7 +20,7 @@ SUMMARY = np.dtype([("image", "<u8"), ("captions", "<u8"), ("readable", "?"), ("
 
 
 @dataclass
-class Entry:
+class ImageEntry:
     """An image as one place lists it. The same image may be listed again elsewhere."""
 
     name: str
@@ -58,7 +58,7 @@ def _digest(content: bytes) -> int:
     return int.from_bytes(hashlib.blake2b(content, digest_size=8).digest())
 
 
-def summarise(entry: Callable[[int], Entry], count: int, workers: int) -> np.ndarray:
+def summarise(entry: Callable[[int], ImageEntry], count: int, workers: int) -> np.ndarray:
     """Decodes every image once, so that a bad one is known before training."""
     summaries = spill.Appender(SUMMARY)
     with ThreadPoolExecutor(max(1, workers)) as pool:
@@ -85,14 +85,16 @@ def cleaned(captions: Any) -> list[str]:
 class Indexed(Pairs):
     """Records go by their digests, so neither a file's format nor its order matters."""
 
-    entry: Callable[[int], Entry]
+    entry: Callable[[int], ImageEntry]
     summaries: np.ndarray
     order: np.ndarray  # of the entries
     spans: np.ndarray  # [records, 2] in `order`
     _lost: set[str]
 
     @classmethod
-    def of(cls, entry: Callable[[int], Entry], summaries: np.ndarray, where: object) -> "Indexed":
+    def of(
+        cls, entry: Callable[[int], ImageEntry], summaries: np.ndarray, where: object
+    ) -> "Indexed":
         if not summaries["readable"].any():
             example = f", such as {entry(0).name}" if len(summaries) else ""
             raise ValueError(f"{where} has no readable image among its {len(summaries)}{example}")
@@ -113,7 +115,7 @@ class Indexed(Pairs):
 
     def get(self, row: int, side: int) -> Pair:
         numbers = self.order[slice(*self.spans[row])].tolist()
-        entries: Iterable[Entry] = map(self.entry, numbers)
+        entries: Iterable[ImageEntry] = map(self.entry, numbers)
         first, image = next(iter(entries)), None
         captions = sorted(
             {c for entry in itertools.chain([first], entries) for c in entry.captions}

@@ -11,7 +11,7 @@ from ..manifest import Manifest
 from ..tables import files, headers
 from ..tables.cells import normal
 from ..tables.headers import NoHeader
-from .indexed import Entry, Indexed, cleaned, summarise
+from .indexed import ImageEntry, Indexed, cleaned, summarise
 
 SUFFIXES = (".json", *files.SUFFIXES)
 IMAGE_NAMES = (
@@ -102,15 +102,15 @@ def from_list(listed: Iterable[Listed], where: Path, folders: list[Path], worker
     if not len(lines):
         raise ValueError(f"{where} lists no images")
 
-    def entry(number: int) -> Entry:
+    def entry(number: int) -> ImageEntry:
         name, captions = json.loads(lines[number])
         try:
             for path in (folder / name for folder in folders if "\0" not in name):
                 if path.is_file():
-                    return Entry(name, path.read_bytes(), captions)
+                    return ImageEntry(name, path.read_bytes(), captions)
             raise OSError(f"no such file in {folders[0]}")
         except OSError as error:
-            return Entry(name, error, captions)
+            return ImageEntry(name, error, captions)
 
     if not (summaries := summarise(entry, len(lines), workers))["readable"].any():
         raise ValueError(

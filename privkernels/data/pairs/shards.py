@@ -19,7 +19,7 @@ import numpy as np
 from ...runtime import storage
 from ...runtime.ranks import Ranks
 from .. import pictures, spill
-from .indexed import SUMMARY, Entry, Indexed, cleaned, summarise
+from .indexed import SUMMARY, ImageEntry, Indexed, cleaned, summarise
 
 SUFFIXES = (".tar", ".tar.gz", ".tgz")
 LARGEST_MEMBER = 2**28
@@ -103,7 +103,7 @@ class _Shard:
             file.seek(offset)
             return file.read(size)
 
-    def entry(self, number: int) -> Entry:
+    def entry(self, number: int) -> ImageEntry:
         (offset, size), text, fields = self.index["spans"][number].tolist()
         header = self._read(offset - 512, 512 + size)
         name = f"{self._path.name}/{header[:100].rstrip(bytes(1)).decode(errors='replace')}"
@@ -112,7 +112,7 @@ class _Shard:
             captions = captions or cleaned(self._read(*text).decode("utf-8-sig").splitlines())
         except (ValueError, RecursionError):  # reported as an image without a caption
             captions = []
-        return Entry(name, header[512:], captions)
+        return ImageEntry(name, header[512:], captions)
 
 
 def read(paths: list[Path], workers: int, ranks: Ranks) -> Indexed:
@@ -123,7 +123,7 @@ def read(paths: list[Path], workers: int, ranks: Ranks) -> Indexed:
         shard.index = index
     firsts = list(itertools.accumulate((len(shard.index) for shard in shards), initial=0))
 
-    def entry(number: int) -> Entry:
+    def entry(number: int) -> ImageEntry:
         shard = bisect.bisect(firsts, number) - 1
         return shards[shard].entry(number - firsts[shard])
 

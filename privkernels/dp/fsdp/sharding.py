@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from ...runtime import deferred
 from ...runtime.ranks import Ranks
-from ...runtime.storage import Lazy
+from ...runtime.storage import LazyTensor
 from ..trees import map_leaves
 
 
@@ -61,7 +61,7 @@ def _unmade(tensor: Tensor) -> Tensor:
     return deferred.value(tensor)
 
 
-def _from_first(tensor: Tensor, device: torch.device, ranks: Ranks) -> Lazy:
+def _from_first(tensor: Tensor, device: torch.device, ranks: Ranks) -> LazyTensor:
     """All ranks must fetch it together. Only the first one's tensor needs values."""
 
     def fetch() -> Tensor:
@@ -72,7 +72,7 @@ def _from_first(tensor: Tensor, device: torch.device, ranks: Ranks) -> Lazy:
         ranks.copy_first_([own])
         return own
 
-    return Lazy(tensor.shape, tensor.dtype, fetch)
+    return LazyTensor(tensor.shape, tensor.dtype, fetch)
 
 
 def _is_shard(value: Any) -> bool:
@@ -95,7 +95,7 @@ def whole(state: Any) -> Any:
 def lazily(state: Any, gather: Callable[[Any], Tensor] = _gathered) -> Any:
     """`state`, such that a shard is gathered as it is written. All ranks must write it."""
     return map_leaves(
-        lambda x: Lazy(x.shape, x.dtype, partial(gather, x)) if _is_shard(x) else x, state
+        lambda x: LazyTensor(x.shape, x.dtype, partial(gather, x)) if _is_shard(x) else x, state
     )
 
 
@@ -139,17 +139,17 @@ def read_on_first(ranks: Ranks, read: Callable[[], Any], device: torch.device) -
 def fetched(state: Any) -> Any:
     """`state` with its lazy tensors on the host."""
     return map_leaves(
-        lambda x: x.fetch().to("cpu", copy=True) if isinstance(x, Lazy) else x,
+        lambda x: x.fetch().to("cpu", copy=True) if isinstance(x, LazyTensor) else x,
         state,
-        lambda x: isinstance(x, Lazy),
+        lambda x: isinstance(x, LazyTensor),
     )
 
 
 def like(value: Any, template: Any) -> Any:
     """This rank's part of a whole tensor, if `template` is a shard of one with its shape."""
-    if not isinstance(value, Tensor | Lazy) or _is_shard(value):
+    if not isinstance(value, Tensor | LazyTensor) or _is_shard(value):
         return value
-    value = value.fetch() if isinstance(value, Lazy) else deferred.value(value)
+    value = value.fetch() if isinstance(value, LazyTensor) else deferred.value(value)
     if not _is_shard(template) or value.shape != template.shape:
         return value.clone() if _is_shard(template) else value  # not a view of a file
     from torch.distributed.tensor import distribute_tensor

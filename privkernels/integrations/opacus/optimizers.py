@@ -21,15 +21,15 @@ from ...ops import _checks as check
 from ...runtime.ranks import ALONE, Ranks
 from .accountants import AccountingHook
 from .grad_sample import Samples
-from .sampling import Generator, Source, root_stream
+from .sampling import Generator, TraceableSampler, root_stream
 
 
 class _Observed(Sampler):
     """Stands for whichever sampler drew the step's batch, while `expected` stays as declared."""
 
-    source: Source | None = None
+    source: TraceableSampler | None = None
 
-    def follow(self, source: Source | None) -> None:
+    def follow(self, source: TraceableSampler | None) -> None:
         self.source, self.amplifies = source, source is not None
         self.rate, self.drawn = (source.rate, source.drawn) if source else (1.0, 0)
         self.waiting = source.waiting if source else deque()
@@ -63,11 +63,11 @@ class _LateBound(Mechanism):
         self.declared_rate: float | None = None
         self._begun = self._warned = False
 
-    def _declared(self) -> Source | None:
+    def _declared(self) -> TraceableSampler | None:
         """For a batch with no identity. The sampler then holds its size against the draws."""
-        return Source.latest(self.declared_rate) if self.declared_rate else None
+        return TraceableSampler.latest(self.declared_rate) if self.declared_rate else None
 
-    def _follow(self, source: Source | None) -> None:
+    def _follow(self, source: TraceableSampler | None) -> None:
         if self._begun and source is not self.sampler.source:
             raise PrivacyError(
                 "batches from two loaders were accumulated before one step(), which the "
@@ -85,7 +85,7 @@ class _LateBound(Mechanism):
 
     def admit(self, origin: Origin) -> None:
         self.samples.check_unchanged()
-        source = Source.of(origin.piece.draw) if origin.piece else self._declared()
+        source = TraceableSampler.of(origin.piece.draw) if origin.piece else self._declared()
         self._follow(source if origin.piece or (source and source.waiting) else None)
         super().admit(origin)
         self.samples.admit(origin)

@@ -26,12 +26,14 @@ def root_stream(generator: Generator, ranks: Ranks, *, secure_mode: bool = False
     return root
 
 
-_SOURCE_OF: "weakref.WeakKeyDictionary[Draw, weakref.ref[Source]]" = weakref.WeakKeyDictionary()
-_LAST_USE: "weakref.WeakKeyDictionary[Source, int]" = weakref.WeakKeyDictionary()
+_SOURCE_OF: "weakref.WeakKeyDictionary[Draw, weakref.ref[TraceableSampler]]" = (
+    weakref.WeakKeyDictionary()
+)
+_LAST_USE: "weakref.WeakKeyDictionary[TraceableSampler, int]" = weakref.WeakKeyDictionary()
 _CLOCK = itertools.count()
 
 
-class Source(PoissonSampler):
+class TraceableSampler(PoissonSampler):
     """A sampler that an optimizer can find from its draws: nothing else ties the two together."""
 
     def __init__(self, count: int, rate: float, ranks: Ranks, *, seeded: bool) -> None:
@@ -41,11 +43,11 @@ class Source(PoissonSampler):
         self._last: Draw | None = None
 
     @staticmethod
-    def of(draw: Draw) -> "Source | None":
+    def of(draw: Draw) -> "TraceableSampler | None":
         return _SOURCE_OF.get(draw, lambda: None)()
 
     @staticmethod
-    def latest(rate: float) -> "Source | None":
+    def latest(rate: float) -> "TraceableSampler | None":
         """The last to have drawn at this rate."""
         alike = [source for source in _LAST_USE if same_rate(source.rate, rate)]
         return max(alike, key=_LAST_USE.__getitem__, default=None)
@@ -95,7 +97,9 @@ class UniformWithReplacementSampler(Sampler[list[int]]):
         self._ranks.require_same({"dataset size": num_samples, "sample_rate": sample_rate})
         self._root = root_stream(generator, self._ranks)
         self._stream = self._root._child("sampling")
-        self.poisson = Source(num_samples, sample_rate, self._ranks, seeded=self._root.seeded)
+        self.poisson = TraceableSampler(
+            num_samples, sample_rate, self._ranks, seeded=self._root.seeded
+        )
         self.steps = self.poisson.steps if steps is None else steps
 
     @property

@@ -13,7 +13,7 @@ from ...training.trainer import Method, Objective, seeded
 from . import AdvRegConfig
 
 
-class Adversary(nn.Module):
+class MembershipAdversary(nn.Module):
     """The logit of membership, from the true class's probability and the sorted probabilities."""
 
     def __init__(self, classes: int) -> None:
@@ -41,7 +41,7 @@ class AdvReg(Objective[AdvRegConfig, Classify]):
         if not len(self._reference) or not len(self._rows):
             raise ValueError("reference_share must leave some records on each side")
         with seeded(config.seed):
-            self._adversary = Adversary(task.width()).to(config.device)
+            self._adversary = MembershipAdversary(task.width()).to(config.device)
         self._fitter = torch.optim.Adam(self._adversary.parameters(), 1e-3, fused=True)
         self.keep_in_step(self._fitter)
         self.saved = {"adversary": self._adversary, "fitter": self._fitter}

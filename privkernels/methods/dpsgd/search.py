@@ -18,7 +18,7 @@ from ...dp.mechanism.statistics import NoisedStatistics
 from ...dp.preparation import gaussian_epsilon
 from ...ops.noise import NoiseStream
 from ...runtime.ranks import Ranks
-from ...training.preparation import Prepared, budget_of
+from ...training.preparation import PreparedData, budget_of
 from ...training.private import whitening_mu
 from ...training.run import run
 from ...training.settings import BatchSettings, resolve
@@ -117,7 +117,7 @@ def tune_dpsgd(
         raise ValueError(f"give from 2 to {MOST_TRIALS} factors, each a positive number")
     found: dict[str, Any] = {}
 
-    def tuned(own: DPSGDConfig, ranks: Ranks, earlier: Prepared | None) -> Setup:
+    def tuned(own: DPSGDConfig, ranks: Ranks, earlier: PreparedData | None) -> Setup:
         if earlier and not earlier.search:
             raise ValueError(f"{own.out} was not tuned: go on with `train dpsgd --resume`")
         setup = prepare(own, Given(**given), ranks, earlier)

@@ -35,7 +35,7 @@ class _Holder(nn.Module):
         return torch.stack(list(_parts(loss, rows))).sum()
 
 
-class Gradients:
+class BatchGradients:
     """Every batch of an attempt meets the same buffers and the same random state, so that its
     gradient does not depend on its turn."""
 

@@ -23,7 +23,7 @@ from ...ops.noise import NoiseStream
 from ...runtime.ranks import ALONE
 from . import tallies
 from .criterion import Criterion
-from .gradients import BatchLoss, Gradients
+from .gradients import BatchGradients, BatchLoss
 from .sketch import Sketch
 
 EARLY = 50  # attempts after which a test that decides nothing is pointed out
@@ -161,7 +161,7 @@ class PDSGD:
         attempt = Attempt(batches[0], *criterion.draw(words[:4]), criterion.gamma)
         if attempt.needed > criterion.candidates:
             return attempt
-        gradients = Gradients(self._model, self._parameters, loss, int(words[4]))
+        gradients = BatchGradients(self._model, self._parameters, loss, int(words[4]))
         compute = gradients.single if self._group == 1 else gradients.together
         try:
             noisy = self._test(attempt, batches, compute, stream)

@@ -13,7 +13,7 @@ from ...training.finished import FinishedRun
 from ...training.run_folder import RunFolder
 from ...training.trainer import Trainer
 from . import PDSGDConfig
-from .gradients import Gradients
+from .gradients import BatchGradients
 from .step import METHOD, RECORD, PlausiblyDeniable
 
 SLACK = 1e-3  # of gamma, for gradients that are summed in another order
@@ -81,7 +81,7 @@ class _Replay:
         released: list[Any] = [p.grad for p in parameters]
         rule.optimizer.zero_grad()
         seed = int(rule.stream._child(f"attempt {self.index}")._words(5)[4])
-        gradients = Gradients(
+        gradients = BatchGradients(
             rule.task.module, parameters, rule.batch_loss(self.index, self.trainer.objective), seed
         )
 
