@@ -31,13 +31,25 @@ def _same(a: Tensor, b: Tensor) -> bool:
     return torch.equal(a, b) or torch.allclose(a, b, rtol=0, atol=0, equal_nan=True)
 
 
+def _differing(pairs: dict[str, tuple[Tensor, Tensor]]) -> list[str]:
+    """Waits for a GPU once, and again only for a pair that is not plainly equal."""
+    flags = {
+        name: a.eq(b).all()
+        for name, (a, b) in pairs.items()
+        if not a.is_cpu and (a.shape, a.dtype, a.device) == (b.shape, b.dtype, b.device)
+    }
+    on_one_device = [flag.to(next(iter(flags.values())).device) for flag in flags.values()]
+    equal = dict(zip(flags, torch.stack(on_one_device).tolist(), strict=True)) if flags else {}
+    return [name for name, pair in pairs.items() if not (equal.get(name) or _same(*pair))]
+
+
 class _Copy:
     def __init__(self, tensor: Tensor) -> None:
         self._tensor, self._memory = tensor, _memory(tensor)
         self._values = self._memory.clone()
 
-    def holds(self, tensor: Tensor) -> bool:
-        return _same(_memory(tensor), self._values)
+    def now_and_before(self, tensor: Tensor) -> tuple[Tensor, Tensor]:
+        return _memory(tensor), self._values
 
     def restore(self) -> None:
         now, before = _memory(self._tensor), self._memory
@@ -55,11 +67,11 @@ class _Sums:
     def __init__(self, tensor: Tensor, name: str) -> None:
         self._tensor, self._name, self._sums = tensor, name, _memory(tensor).sum(-1)
 
-    def holds(self, tensor: Tensor) -> bool:
-        return _same(_memory(tensor).sum(-1), self._sums)
+    def now_and_before(self, tensor: Tensor) -> tuple[Tensor, Tensor]:
+        return _memory(tensor).sum(-1), self._sums
 
     def restore(self) -> None:
-        if not self.holds(self._tensor):
+        if not _same(*self.now_and_before(self._tensor)):
             raise ValueError(
                 f"the model's forward pass wrote into {self._name}, which may now hold records: "
                 "discard this model, and use one whose forward pass leaves its parameters alone"
@@ -148,8 +160,10 @@ class Snapshot:
 
     def written(self) -> list[str]:
         """The names in the model's `state_dict` that are new, or have other values."""
-        now, saved = _saved_tensors(self._module).items(), self._saved
-        return [name for name, tensor in now if name not in saved or not saved[name].holds(tensor)]
+        now, saved = _saved_tensors(self._module), self._saved
+        pairs = {name: saved[name].now_and_before(now[name]) for name in now if name in saved}
+        changed = set(_differing(pairs))
+        return [name for name in now if name not in saved or name in changed]
 
     @torch.no_grad()
     def restore_buffers(self) -> None:

@@ -14,6 +14,7 @@ from privkernels.methods import registry
 from privkernels.methods.pdsgd.gradients import BatchGradients
 from privkernels.ops import layers
 from privkernels.runtime import transfer
+from privkernels.runtime.snapshot import Snapshot
 from privkernels.training.setup import Given
 from privkernels.training.trainer import Trainer
 
@@ -80,6 +81,19 @@ def test_the_gpus_loop_gives_the_cpus_weights(fits, monkeypatch):
     torch.testing.assert_close(
         model.state_dict(), twin.state_dict(), check_device=False, rtol=0, atol=1e-4
     )
+
+
+def test_a_users_own_model_is_watched_for_writes_with_one_wait():
+    trainer, waits = trainer_of(model := Convolutions()), []
+    for _ in trainer.advance(range(trainer.steps)):
+        waits.append(machine.syncs.total())
+        machine.reset()
+    assert min(waits) == 1
+    with torch.no_grad():
+        model.head.bias[0] = torch.nan  # which is no write
+        before = Snapshot(model)
+        model.head.weight[0, 0] += 1
+    assert before.written() == ["head.weight"]
 
 
 def test_channels_go_last_only_where_the_model_takes_that():
