@@ -94,6 +94,7 @@ def _hf_model(kind: str, model_id: str, classes: int) -> Any:
         num_labels=classes,
         ignore_mismatched_sizes=True,
         use_safetensors=True,
+        use_kernels=False,  # the hub's would be downloaded code, and opaque to the engine
         trust_remote_code=False,
     )
     # Unlike Module.float(), this leaves the casts of a deferred model deferred.

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 from safetensors.torch import load_file
-from simulated_gpu import GPU, machine, true_values  # noqa: F401
+from simulated_gpu import GPU, machine, syncs_of, true_values  # noqa: F401
 from small_runs import images, train  # noqa: F401
 from torch import nn
 
@@ -12,6 +12,7 @@ import privkernels as pk
 from privkernels import methods
 from privkernels.methods import registry
 from privkernels.methods.pdsgd.gradients import BatchGradients
+from privkernels.models.pretrained import _image_adapter
 from privkernels.ops import layers
 from privkernels.runtime import transfer
 from privkernels.runtime.snapshot import Snapshot
@@ -94,6 +95,11 @@ def test_a_users_own_model_is_watched_for_writes_with_one_wait():
         before = Snapshot(model)
         model.head.weight[0, 0] += 1
     assert before.written() == ["head.weight"]
+
+
+def test_images_are_adapted_to_a_pretrained_model_without_waiting():
+    adapt, images = _image_adapter((4, 4), [0.5] * 3, [0.2] * 3), torch.zeros(2, 3, 8, 8).to(GPU)
+    assert not syncs_of(lambda: adapt(images))
 
 
 def test_channels_go_last_only_where_the_model_takes_that():
