@@ -6,6 +6,7 @@ import io
 import json
 import math
 import os
+import re
 import sys
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -17,6 +18,8 @@ from . import audits, runs, tuning
 from .commands import Bench, Describe, Info
 from .epsilon import Epsilon
 
+# As torch says it on a CPU and on a GPU, and Python when a stack does not fit.
+OUT_OF_MEMORY = re.compile("can't allocate memory|out of memory|can't start new thread")
 COMMANDS: dict[str, Any] = {
     **{f"train {name}": config for name, config in CONFIGS.items()},
     "describe": Describe,
@@ -124,7 +127,16 @@ def main(argv: Sequence[str] | None = None) -> None:
         command, result = _run(args)
     except BrokenPipeError:  # as under `| head`
         raise SystemExit(1) from None
-    except (ValueError, OSError, MemoryError) as error:
+    except (MemoryError, RuntimeError) as error:
+        if not (isinstance(error, MemoryError) or OUT_OF_MEMORY.search(str(error))):
+            raise
+        print(
+            "privkernels: out of memory. Use fewer rows or columns, a smaller --micro-batch-size, "
+            "or a machine with more memory",
+            file=sys.stderr,
+        )
+        raise SystemExit(2) from None
+    except (ValueError, OSError) as error:
         print("privkernels:", *str(error).split(), file=sys.stderr)
         raise SystemExit(2) from None
     except KeyboardInterrupt:

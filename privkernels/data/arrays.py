@@ -9,10 +9,11 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from scipy import sparse
 
 from . import spill, wording
 from .labels import Labels
-from .lazy import Lazy
+from .lazy import Lazy, scrambled
 from .source import Arrays, Sources
 from .tables.cells import Cells
 from .tables.table import typed
@@ -24,7 +25,7 @@ def as_array(values: Any) -> np.ndarray:
     if hasattr(values, "detach"):
         values = values.detach().cpu()
         values = values.float() if str(values.dtype) == "torch.bfloat16" else values
-    return np.asarray(values)
+    return values.toarray() if sparse.issparse(values) else np.asarray(values)
 
 
 def _converted(x: np.ndarray, dtype: Any) -> np.ndarray:
@@ -51,10 +52,28 @@ def _refuse_mixed(items: Sequence[Any], where: object) -> None:
             raise ValueError(f"{where}: item {row} of x is {kind(item)}, but the first is {first}")
 
 
+def _sparse(x: Any, where: object) -> Lazy:
+    """SciPy's matrices stay sparse, and are made dense a batch at a time."""
+    if x.ndim != 2 or 0 in x.shape or x.dtype.kind not in "biuf":
+        raise ValueError(f"{where}: a sparse x must be rows of numbers, not {x.dtype} {x.shape}")
+    with np.errstate(over="ignore"):
+        matrix = sparse.csr_array(x, dtype=np.float32, copy=True)
+    matrix.sum_duplicates()
+    matrix.eliminate_zeros()
+    if len(bad := np.flatnonzero(~np.isfinite(matrix.data))):
+        row = matrix.indptr.searchsorted(bad[0], "right") - 1
+        raise ValueError(f"{where}: row {row} of x has a NaN or an infinity")
+    words = matrix.indices.astype(np.uint64) << np.uint64(32) | matrix.data.view(np.uint32)
+    digests = np.diff(np.r_[np.uint64(0), scrambled(words).cumsum()][matrix.indptr])
+    return Lazy(lambda rows, _: matrix[rows].toarray(), x.shape[1:], matrix.dtype, digests)
+
+
 def as_inputs(x: Any, where: object) -> Any:
     """Checks an array of any source, and puts images' channels first."""
     if isinstance(x, spill.Texts | Lazy):
         return x
+    if sparse.issparse(x):
+        return _sparse(x, where)
     if isinstance(x, list | tuple) and x:
         _refuse_mixed(x, where)
         x = np.array(x, object) if isinstance(x[0], str) else x

@@ -1,6 +1,7 @@
 """MNIST's IDX files and CIFAR's binary files."""
 
 import gzip
+import math
 import re
 import zlib
 from pathlib import Path
@@ -29,6 +30,7 @@ def idx(path: Path) -> np.ndarray:
             if len(magic) < 4 or magic[:2] != b"\0\0" or magic[2] not in IDX_TYPES:
                 raise ValueError(f"{path} is not an IDX file")
             shape = [int.from_bytes(file.read(4)) for _ in range(magic[3])]
+            spill.check_unpacked(math.prod(shape) * zipped, path, spill.IN_MEMORY)
             return spill.read(file, IDX_TYPES[magic[2]], shape, path)  # type: ignore[arg-type]
     except (EOFError, gzip.BadGzipFile, zlib.error) as error:
         raise ValueError(f"{path} is damaged: {error}") from error

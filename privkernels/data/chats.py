@@ -48,23 +48,23 @@ class Chat(NamedTuple):
 Record = Chat | str
 
 
-def _is_list(value: Any) -> bool:
+def is_list(value: Any) -> bool:
     return isinstance(value, list | tuple | np.ndarray)
 
 
-def _filled(value: Any) -> bool:
-    if _is_list(value):
+def filled(value: Any) -> bool:
+    if is_list(value):
         return len(value) > 0
     return value is not None and str(value == value) == "True" and value != ""  # not NaN or NA
 
 
 def _first(fields: Mapping[str, Any], *names: str) -> Any:
     """Parquet and pandas give a record the fields of all the others, with no value."""
-    return next((fields[name] for name in names if _filled(fields.get(name))), None)
+    return next((fields[name] for name in names if filled(fields.get(name))), None)
 
 
 def _text(value: Any, name: str) -> str:
-    if _is_list(value) and all(isinstance(part, Mapping) for part in value):  # OpenAI's parts
+    if is_list(value) and all(isinstance(part, Mapping) for part in value):  # OpenAI's parts
         return "".join(_text(part.get("text"), name) for part in value)
     if not isinstance(value, str | int | float | decimal.Decimal | datetime.date):
         raise ValueError(f"its {name} is no text")
@@ -87,12 +87,12 @@ def _plain(value: Any) -> Any:
     """As JSON would hold it, without the empty fields that other records have lent it."""
     if isinstance(value, Mapping):
         return {key: _plain(item) for key, item in value.items() if item is not None}
-    return [*map(_plain, value)] if _is_list(value) else value
+    return [*map(_plain, value)] if is_list(value) else value
 
 
-def _objects(value: Any, complaint: str) -> list[Any]:
+def objects(value: Any, complaint: str) -> list[Any]:
     value = _written(value)
-    if not _is_list(value) or not len(value) or not all(isinstance(m, Mapping) for m in value):
+    if not is_list(value) or not len(value) or not all(isinstance(m, Mapping) for m in value):
         raise ValueError(complaint)
     return _plain(value)
 
@@ -123,7 +123,7 @@ def _message(turn: Mapping[str, Any]) -> Message:
     message: Message = {"role": role, "content": content}
     if calls:
         listed = [own] if isinstance(own := _written(calls), Mapping) else own
-        message["tool_calls"] = [*map(_call, _objects(listed, "its tool calls are no objects"))]
+        message["tool_calls"] = [*map(_call, objects(listed, "its tool calls are no objects"))]
     if reasoning := _first(turn, *REASONING):
         message |= dict.fromkeys(REASONING, _text(reasoning, "reasoning"))
     if (weight := _first(turn, "weight")) not in (None, 0, 1):
@@ -135,21 +135,21 @@ def _message(turn: Mapping[str, Any]) -> Message:
 
 def _messages(value: Any) -> list[Message]:
     complaint = "its messages are no list of objects with a role and a content"
-    return [*map(_message, _objects(value, complaint))]
+    return [*map(_message, objects(value, complaint))]
 
 
 def _turns(value: Any, role: str, name: str) -> list[Message]:
-    if not _filled(value):
+    if not filled(value):
         return []
-    return _messages(value) if _is_list(value) else [{"role": role, "content": _text(value, name)}]
+    return _messages(value) if is_list(value) else [{"role": role, "content": _text(value, name)}]
 
 
 def _instructed(fields: Mapping[str, Any]) -> Chat:
     """Alpaca's layout, with the earlier pairs of turns that LLaMA-Factory adds to it."""
-    history = _written(fields["history"]) if _filled(fields.get("history")) else []
-    if not _is_list(history) or not all(_is_list(pair) and len(pair) == 2 for pair in history):
+    history = _written(fields["history"]) if filled(fields.get("history")) else []
+    if not is_list(history) or not all(is_list(pair) and len(pair) == 2 for pair in history):
         raise ValueError("its history is no list of pairs of a question and an answer")
-    parts = [_text(fields[k], k) for k in ("instruction", "input") if _filled(fields.get(k))]
+    parts = [_text(fields[k], k) for k in ("instruction", "input") if filled(fields.get(k))]
     messages = [
         {"role": role, "content": _text(content, "history")}
         for pair in history
@@ -164,39 +164,21 @@ def _chat(fields: Mapping[str, Any]) -> Chat | None:
         return Chat(_messages(messages))
     if prompt := _turns(fields.get("prompt"), "user", "prompt"):
         answer = _turns(fields.get("completion"), "assistant", "completion")
-        if answer or not _filled(fields.get("instruction")):
+        if answer or not filled(fields.get("instruction")):
             return Chat(prompt + answer, len(prompt))
-    return _instructed(fields) if _filled(fields.get("instruction")) else None
+    return _instructed(fields) if filled(fields.get("instruction")) else None
 
 
 def parse(fields: Mapping[str, Any]) -> Record:
     """By its own fields alone. Raises ValueError with the cause."""
     if (chat := _chat(fields)) is None:
-        if _filled(fields.get("text")):
+        if filled(fields.get("text")):
             return _text(fields["text"], "text")
         raise ValueError("it has no messages, conversations, prompt, instruction or text")
-    if _filled(fields.get("system")):
+    if filled(fields.get("system")):
         system = {"role": "system", "content": _text(fields["system"], "system")}
         if system != chat.messages[0]:
             chat = Chat([system, *chat.messages], chat.given and chat.given + 1)
-    if _filled(tools := fields.get("tools")) and str(tools).strip() != "[]":
-        chat = chat._replace(tools=_objects(tools, "its tools are no list of objects"))
+    if filled(tools := fields.get("tools")) and str(tools).strip() != "[]":
+        chat = chat._replace(tools=objects(tools, "its tools are no list of objects"))
     return chat
-
-
-def parse_revision_0(fields: Mapping[str, Any]) -> Record:
-    """As version 0.3.0 did, so that its runs still find the data that they began with."""
-
-    def bare(value: Any) -> list[Message]:
-        turns = _objects(value, "its messages are no list of objects with a role and a content")
-        if any(str(turn.get("role")).strip().lower() not in ROLES for turn in turns):
-            raise ValueError(f"one of its roles is none of {', '.join(ROLES)}")
-        return [{"role": turn["role"], "content": turn.get("content")} for turn in turns]
-
-    def known(name: str, value: Any) -> Any:
-        return bare(value) if name == "messages" or (_is_list(value) and name != "text") else value
-
-    for names in (("messages",), ("prompt", "completion"), ("text",)):
-        if _filled(fields.get(names[0])):
-            return parse({k: known(k, fields[k]) for k in names if _filled(fields.get(k))})
-    return parse({})

@@ -1,7 +1,6 @@
 """The records of the language task, from tables, JSON or Python."""
 
 import itertools
-import json
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -12,6 +11,7 @@ import numpy as np
 
 from . import chats, people, reading
 from .examples import Problem
+from .legacy import conventions_of
 from .manifest import Manifest
 from .source import Options, Source
 from .tables import files, headers
@@ -20,7 +20,6 @@ from .tables.headers import NoHeader
 from .tables.table import check_header, typed
 
 Encode = Callable[[chats.Record], Any]
-SUFFIXES = (*files.SUFFIXES, ".json")
 # What a table's reader adds to a workbook's numbers and days, so that they are never misread.
 ADDED_TO_A_CELL = re.compile(r"^(-?\d+\.\d{3})e0$|^(\d{4}-\d\d-\d\d) 00:00:00$")
 
@@ -48,29 +47,14 @@ class Framed:
         self.fields = [{new: own[old]} if old in own else own for own in self.fields]
 
 
-def _json_list(path: Path, encoding: str | None) -> list[Any] | None:
-    """The records of a .json file, unless it has one on each line."""
-    content = files.text(path, encoding).strip()
-    if content.startswith(b"{") and content.partition(b"\n")[0].rstrip().endswith(b"}"):
-        return None
-    try:
-        records = json.loads(content)
-    except (ValueError, RecursionError) as error:
-        raise ValueError(f"cannot read {path} as JSON: {error}") from error
-    if not isinstance(records, list):
-        raise ValueError(f"{path} must hold a list of records, or one record on each line")
-    return records
-
-
 def _file(path: Path, where: Path, wanted: list[str], manifest: Manifest, strict: bool) -> Framed:
     suffix = files.suffix(path)
-    if suffix == ".json" and (listed := _json_list(path, manifest.encoding)) is not None:
-        return _given(listed, str(path), wanted)
-    if suffix in (*files.JSON_LINES, ".json"):
+    if suffix in files.JSON:
+        unit = "line" if suffix in files.JSON_LINES else "row"
         records, malformed = files.json_records(path, manifest.encoding, checked=False)
         found = Framed(str(path), malformed=malformed)
         for row, record in records.items():
-            found.add(f"{path}, line {row + 1}", row, record, wanted)
+            found.add(f"{path}, {unit} {row + 1}", row, record, wanted)
         return found
     try:
         table = files.read([path], where, wanted, manifest, strict)
@@ -85,7 +69,7 @@ def _file(path: Path, where: Path, wanted: list[str], manifest: Manifest, strict
         for name, array in arrays.items()
         if name in wanted or not any(bulky in str(array.type) for bulky in ("list<", "binary"))
     }
-    if suffix in files.WORKBOOKS and manifest.revision:
+    if suffix in files.WORKBOOKS and conventions_of(manifest).plain_texts:
         for name in [name for name in columns if normal(name) in chats.FIELDS]:
             columns[name] = [cell and ADDED_TO_A_CELL.sub(r"\1\2", cell) for cell in columns[name]]
     for i, row in enumerate(table.rows.tolist()):
@@ -138,8 +122,8 @@ def frame(
         return _given(data, name, wanted), None
     if not (path := Path(data).expanduser()).exists():
         raise ValueError(f"{data} is not a path: the task language needs a file of chats or texts")
-    tables = reading.table_files(path, manifest.revision) if path.is_dir() else [path]
-    if not tables or files.suffix(tables[0]) not in SUFFIXES:
+    tables = reading.table_files(path, conventions_of(manifest)) if path.is_dir() else [path]
+    if not tables or files.suffix(tables[0]) not in files.SUFFIXES:
         raise ValueError(f"cannot read {data}: give chats or texts as JSON, CSV or Parquet")
     train, test = reading.table_parts(path, tables) if path.is_dir() else (tables, [])
 
@@ -192,12 +176,14 @@ class Corpus(Source):
                     f"{framed.where} has no column {unit!r}, which --unit names ({listed})"
                 )
         encoded, causes = np.empty(len(framed.fields), object), {}
-        parse = chats.parse if manifest.revision else chats.parse_revision_0
+        conventions = conventions_of(manifest)
         for i, fields in enumerate(framed.fields):
-            if header is not None and manifest.revision:
+            if header is not None and conventions.plain_texts:
                 fields = {name: _whole(value) for name, value in fields.items()}
             try:
-                encoded[i] = encode(parse({"text": fields.get(only)} if only else fields))
+                encoded[i] = encode(
+                    conventions.parse_chat({"text": fields.get(only)} if only else fields)
+                )
             except ValueError as error:
                 causes[i] = str(error)
             except RecursionError:

@@ -36,12 +36,13 @@ def subfolders(folder: Path) -> list[Path]:
     return [p for p in folder.iterdir() if p.is_dir() and not pictures.hidden(Path(p.name, "x"))]
 
 
-def image_files(folder: Path, pattern: str = "**/*") -> list[Path]:
+def image_files(folder: Path, pattern: str = "**/*", beside: str | None = None) -> list[Path]:
+    """`beside` is the ending of files that belong to the images."""
     files = sorted(path.relative_to(folder) for path in folder.glob(pattern) if path.is_file())
     for name in {path.parts[0] for path in files if len(path.parts) > 1}:
         if name.lower() in ("thumbs", "thumbnails"):
             print(f"{folder}: left out {name}; if it is a class, rename it", file=sys.stderr)
-    files = [path for path in files if not pictures.hidden(path)]
+    files = [path for path in files if not pictures.hidden(path) and path.suffix != beside]
     images = [path for path in files if path.suffix.lower() in pictures.SUFFIXES]
     if images and (skipped := len(files) - len(images)):
         print(f"{folder}: left out {skipped} files that are not images", file=sys.stderr)

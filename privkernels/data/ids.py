@@ -18,25 +18,28 @@ NO_ID = (
 )  # fmt: skip
 # No letter or digit, Stata's and SAS's .a to .z, pandas' code -1, and -9, -99 and so on.
 NO_ID_PATTERN = r"^([^\pL\pN]*|\.[a-z]|-(1|9+)(\.0+)?)$"
-NO_ID_IN_REVISION_0 = ("", "nan", "null", "n/a", "#n/a", "<na>")
 
 
-def units_of(cells: Cells, revision: int = 1) -> tuple[np.ndarray, np.ndarray]:
-    """A digest of each distinct id, and whether it names anybody. A person who was split in two
-    would be protected less, so case, spaces, leading zeros and a spreadsheet's .0 make no
-    difference. A row whose id is missing may be anybody's, so it must add no gradient."""
-    keys = cells.keys
-    if revision and pa.types.is_floating(cells.distinct.type):  # Arrow would write 1e+10
-        keys = as_text(typed(cells.distinct.to_pylist()))
-    keys = pc.replace_substring_regex(keys, r"^0*(\d+?)(\.0+(e0)?)?$", r"\1")
-    missing = flags(pc.is_in(keys, pa.array(NO_ID if revision else NO_ID_IN_REVISION_0, keys.type)))
-    if revision:
-        missing = missing | flags(pc.match_substring_regex(keys, NO_ID_PATTERN))
+def without_zeros(keys: pa.Array) -> pa.Array:
+    return pc.replace_substring_regex(keys, r"^0*(\d+?)(\.0+(e0)?)?$", r"\1")
+
+
+def digests(keys: pa.Array) -> np.ndarray:
     ends = np.r_[0, pc.binary_length(keys).to_numpy().cumsum()]
     letters = np.frombuffer(keys.buffers()[2] or b"", np.uint8)[: ends[-1]]
     places = np.arange(1, len(letters) + 1) - np.repeat(ends[:-1], np.diff(ends))
     sums = np.r_[np.uint64(0), scrambled((places << 8 | letters).view(np.uint64)).cumsum()]
-    return np.diff(sums[ends]), ~missing
+    return np.diff(sums[ends])
+
+
+def units_of(cells: Cells) -> tuple[np.ndarray, np.ndarray]:
+    """A digest of each distinct id, and whether it names anybody. A person who was split in two
+    would be protected less, so case, spaces, leading zeros and a spreadsheet's .0 make no
+    difference. A row whose id is missing may be anybody's, so it must add no gradient."""
+    floats = pa.types.is_floating(cells.distinct.type)  # Arrow would write 1e+10
+    keys = without_zeros(as_text(typed(cells.distinct.to_pylist())) if floats else cells.keys)
+    missing = flags(pc.is_in(keys, pa.array(NO_ID, keys.type)))
+    return digests(keys), ~(missing | flags(pc.match_substring_regex(keys, NO_ID_PATTERN)))
 
 
 def as_cells(ids: Iterable[object]) -> Cells:
@@ -46,14 +49,14 @@ def as_cells(ids: Iterable[object]) -> Cells:
 
 def named_units(cells: Cells) -> np.ndarray:
     """The digests of the people that a column names."""
-    digests, named = units_of(cells)
-    return digests[named]
+    found, named = units_of(cells)
+    return found[named]
 
 
 def number_units(ids: Iterable[object]) -> np.ndarray:
     """Each row's person, numbered from 0 in no useful order, or NOBODY where the id is missing."""
     cells = as_cells(ids)
-    digests, named = units_of(cells)
+    found, named = units_of(cells)
     numbers = np.full(len(cells), NOBODY)
-    numbers[named] = np.unique(digests[named], return_inverse=True)[1]
+    numbers[named] = np.unique(found[named], return_inverse=True)[1]
     return numbers[cells.codes]

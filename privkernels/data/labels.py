@@ -8,8 +8,10 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from .legacy import conventions_of
 from .manifest import MOST_CLASSES, Label, Manifest
 from .statistics import Statistics
+from .tables import durations
 from .tables.cells import MISSING, Cells, flags, spelling, spread
 from .tables.learning import Column, owners
 
@@ -38,10 +40,10 @@ class Labels:
     def cells(self) -> Cells:
         return next(iter(self.columns.values()))
 
-    def _canonical(self, text: str, version: int = 1) -> str:
+    def _canonical(self, text: str, *, keeps_zeros: bool = True) -> str:
         if self.inferred and not self.verbatim and text.lower() in TRUTHS:
             return text.lower()  # as a column of booleans spells them
-        whole = WHOLE.fullmatch(text if version else re.sub(r"^0+(?=\d)", "", text))
+        whole = WHOLE.fullmatch(text if keeps_zeros else re.sub(r"^0+(?=\d)", "", text))
         return str(int(whole[1])) if whole and not self._as_given else text
 
     @property
@@ -59,8 +61,9 @@ class Labels:
         split = manifest.task == "multilabel"
         parts = [re.split("[;|,]", text.strip("[]")) if split else [text] for text in texts]
         stripped = ([part.strip(" '\"") if split else part for part in own] for own in parts)
+        keeps_zeros = conventions_of(manifest).keeps_zeros
         lists = [
-            [self._canonical(t, manifest.version) for t in own if self._is_label(t)]
+            [self._canonical(t, keeps_zeros=keeps_zeros) for t in own if self._is_label(t)]
             for own in stripped
         ]
         spellings: dict[str, int] = {}
@@ -87,8 +90,10 @@ class Labels:
         return flags(pc.equal(self.cells.keys, ""))[self.cells.codes]
 
     def fractions(self, decimal: str | None) -> np.ndarray:
-        """For each row, whether its label is a number but no whole one."""
-        return (self.cells.values(decimal) % 1 > 0)[self.cells.codes]
+        """For each row, whether its label is a number but no whole one. 08:30 may be a class."""
+        cells = self.cells
+        spans = np.isfinite(durations.parse(cells.keys)) if cells.is_text else np.False_
+        return ((cells.values(decimal) % 1 > 0) & ~spans)[cells.codes]
 
     def refuse_measurements(self, decimal: str | None) -> None:
         """Whole numbers may be classes or amounts. Only the owner sees this, so it looks at all."""
@@ -238,13 +243,14 @@ class Labels:
 
 
 def _indices(numbers: list[int], width: int, short: bool, noised: bool) -> Sequence[int]:
-    """The classes for these small whole labels. `width` is the least that the model has, and
-    `short` says that the labels leave many records unaccounted for."""
+    """The classes for these small whole labels. `width` is the least that the model has, or 0 if
+    the labels are no indices. `short` says that they leave many records unaccounted for."""
     largest = max(numbers, default=-1)
-    if noised and len(numbers) > 1 and width <= len(numbers) and not short:
-        # A class that nobody has would cost two classes their AUC, and take a share of the noise.
-        return numbers if len(numbers) == 2 else range(numbers[0], largest + 1)
-    return range(max(width * short, largest + 1))
+    if len(numbers) < 2 or width > len(numbers) or (noised and short and width):
+        return range(max(width * (short and noised), largest + 1))
+    # A class that nobody has would cost two classes their AUC, and take a share of the noise. But
+    # between the classes that were found may lie others that the noise hid.
+    return range(numbers[0], largest + 1) if noised and len(numbers) > 2 else numbers
 
 
 def _ticks(cells: Cells, manifest: Manifest) -> np.ndarray:

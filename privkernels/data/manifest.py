@@ -18,6 +18,7 @@ LARGEST_FILE = 2**26
 MOST_CLASSES = 100_000
 TASKS = ("classify", "multilabel", "regress", "language")
 PLAIN_RULES = ("auto", "number", "category", "text", "identifier", "ignore")
+ONLY_TEXT = "only text"  # the rule of a column that goes to a text model, and stands alone
 UNUSED = ("identifier", "ignore")
 RULES = (
     f"one of {', '.join(PLAIN_RULES)}, "

@@ -11,7 +11,9 @@ from pathlib import Path
 from typing import Any
 
 from . import arrays, binary, datasets, folders, pictures, spill
-from .manifest import REVISION, Manifest
+from .conventions import Conventions
+from .legacy import conventions_of
+from .manifest import Manifest
 from .source import Options, Source, Sources
 from .tables import features, files
 from .tables.cells import normal
@@ -53,17 +55,12 @@ def _read(name: str, manifest: Manifest, options: Options) -> Sources:
         return arrays.npz(path, options.labelled, manifest.unit)
     if suffix == ".bin":
         return binary.cifar([path]), None
-    if suffix in files.SUFFIXES + files.UCI:
-        return _table([path], path, manifest, options), None
     if suffix == ".zip":
         with unpacked(path) as folder:
             return _folder(folder, manifest, options)
     if suffix in pictures.SUFFIXES and not options.labelled:
         return folders.from_files(path.parent, [Path(path.name)], options.image_size, False), None
-    raise ValueError(
-        f"cannot read {name}: give a CSV, TSV, .xlsx, JSON Lines or Parquet table, an .npz or .zip "
-        "file, or a folder of images, IDX files or CIFAR's .bin files"
-    )
+    return _table([path], path, manifest, options), None
 
 
 @contextlib.contextmanager
@@ -76,9 +73,11 @@ def unpacked(path: Path) -> Iterator[Path]:
                     raise ValueError(f"{path} has over the limit of {MOST_MEMBERS:,} members")
                 size = sum(member.file_size for member in members)
                 spill.check_size(size, path)
-                if size > max(2**28, 200 * path.stat().st_size):
-                    raise ValueError(f"{path} unpacks to over 200 times its size: unpack it first")
-                archive.extractall(folder := Path(temporary, path.name))
+                spill.check_unpacked(size, path, spill.IN_MEMORY)
+                try:
+                    archive.extractall(folder := Path(temporary, path.name))
+                except OSError as error:
+                    raise spill.no_room(error) from error
                 folder.mkdir(exist_ok=True)
         except (zipfile.BadZipFile, zlib.error, EOFError, RuntimeError) as error:
             raise ValueError(f"cannot unpack {path}: {error}") from error
@@ -88,7 +87,7 @@ def unpacked(path: Path) -> Iterator[Path]:
             raise ValueError(str(error).replace(str(folder), str(path))) from error
 
 
-def table_files(folder: Path, revision: int = REVISION) -> list[Path]:
+def table_files(folder: Path, conventions: Conventions = Conventions()) -> list[Path]:  # noqa: B008
     """None if the folder holds images, beside which a table is a stray file."""
     found = []
     for path in folder.rglob("*"):
@@ -98,10 +97,13 @@ def table_files(folder: Path, revision: int = REVISION) -> list[Path]:
         if path.is_file() and not pictures.hidden(within):
             if path.suffix.lower() in pictures.SUFFIXES:
                 return []
-            stray = path.name.startswith(("_", "~$")) or (unfinished and revision > 0)
+            stray = path.name.startswith(("_", "~$")) or (
+                unfinished and not conventions.reads_unfinished_parts
+            )
             if files.suffix(path) in files.SUFFIXES and not stray:
                 found.append(path)
-    return sorted([path for path in found if files.suffix(path) != ".txt"] or found)
+    groups = ([path for path in found if files.suffix(path) in own] for own in files.IN_A_FOLDER)
+    return sorted(next(filter(None, groups), []))
 
 
 def table_parts(folder: Path, tables: list[Path]) -> tuple[list[Path], list[Path]]:
@@ -118,7 +120,7 @@ def table_parts(folder: Path, tables: list[Path]) -> tuple[list[Path], list[Path
 def _folder(folder: Path, manifest: Manifest, options: Options) -> Sources:
     if found := binary.idx_folder(folder) or binary.cifar_folder(folder):
         return found
-    if not (tables := table_files(folder, manifest.revision)):
+    if not (tables := table_files(folder, conventions_of(manifest))):
         unit = manifest.unit if options.training else None
         return folders.read(folder, options.image_size, options.labelled, unit)
     train, test = table_parts(folder, tables)
@@ -152,7 +154,7 @@ def given(data: Any, where: str, manifest: Manifest, options: Options, ids: Any 
     """A DataFrame or the like, arrays (x, y), or a Dataset."""
     source: Source
     if not is_table(data):
-        source = datasets.given(data, where, ids, once=not manifest.version)
+        source = datasets.given(data, where, ids, once=not conventions_of(manifest).redraws)
     elif ids is None:
         source = Tabular.of(from_python(where, data), manifest, options)
     else:

@@ -14,7 +14,8 @@ from . import overlap, people, spill
 from .examples import Examples, Problem, Units, check_framing
 from .ids import named_units, units_of
 from .labels import Labels
-from .manifest import REVISION, Manifest
+from .legacy import conventions_of
+from .manifest import Manifest
 from .statistics import EXACT, FOR_UNITS, MOST_ROWS, NOBODY, Statistics
 from .tables.cells import Cells, normal
 from .tables.features import used
@@ -48,14 +49,14 @@ class Source(ABC):
 
     def __post_init__(self) -> None:
         check_framing(self.where, self.problems, len(self))
-        self._find_units(REVISION)
+        self._find_units(units_of)
 
-    def _find_units(self, revision: int) -> None:
+    def _find_units(self, units_of: Callable[[Cells], tuple[np.ndarray, np.ndarray]]) -> None:
         self._digests: np.ndarray | None = None
         self._named: np.ndarray | None = None
         self.units: np.ndarray | None = None
         if self.ids is not None:
-            digests, named = units_of(self.ids, revision)
+            digests, named = units_of(self.ids)
             self._digests, self._named = digests[self.ids.codes], named[self.ids.codes]
             # A row without an id may be anyone's, so it counts in no statistic.
             self.units = np.where(named, Units.of(digests).codes, NOBODY)[self.ids.codes]
@@ -172,7 +173,7 @@ class Source(ABC):
             counts = Counter(labels.count(manifest, self.units, statistics, for_labels))
             if test and test.labels and not statistics.noised:
                 counts.update(test.labels.count(manifest, None, EXACT, 1))
-            indices = labels.verbatim and not labels.cells.is_text and statistics.noised
+            indices = labels.verbatim and not labels.cells.is_text
             manifest = labels.with_classes(manifest, counts, spare if indices else None, statistics)
             if statistics.noised:
                 labels.refuse_numbers_as_texts(manifest)
@@ -205,8 +206,9 @@ class Source(ABC):
     def examples(self, manifest: Manifest, *, lenient: bool = True) -> Examples:
         """Those that can be used, with the others as its problems. Unless `lenient`, a class that
         the manifest lacks is an error."""
-        if manifest.revision != REVISION:
-            self._find_units(manifest.revision)
+        conventions = conventions_of(manifest)
+        if conventions.units_of is not units_of:
+            self._find_units(conventions.units_of)
         y, usable = np.zeros(len(self), np.int64), np.ones(len(self), bool)
         causes = dict(self.unusable())
         usable[[*causes]] = False
@@ -230,7 +232,7 @@ class Source(ABC):
         classes = manifest.classes if manifest.task == "classify" and self.labels else None
         found = Examples(self.inputs(manifest, rows), y[rows], classes, units, problems)
         # Equal images are one picture, but equal rows and texts are commonly different people's.
-        found.copies_apart = manifest.revision > 0 and found.kind != "image"
+        found.copies_apart = conventions.copies_apart and found.kind != "image"
         return found
 
 

@@ -1,9 +1,11 @@
 """Arrays that move to an unnamed temporary file when they are large, so that data streams."""
 
+import functools
 import math
 import shutil
 import tempfile
 from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
 from typing import IO, Any
 
 import numpy as np
@@ -15,6 +17,7 @@ IN_MEMORY = 2**28  # bytes of one array
 CHUNK = 2**24
 SMALLEST_WRITE = 2**18
 LIMIT = 10**12
+MOST_INFLATION = 200  # of a compressed file
 
 
 def check_size(size: int, where: object) -> None:
@@ -28,10 +31,31 @@ def check_size(size: int, where: object) -> None:
         )
 
 
+@functools.cache
+def most_memory() -> int:
+    return psutil.virtual_memory().total // 2
+
+
 def check_fits(size: int, where: object) -> None:
     """For what has to stay in memory."""
-    if size > psutil.virtual_memory().total // 2:
+    if size > most_memory():
         raise ValueError(f"{where} claims {size / 1e9:.0f} GB, over half of this machine's memory")
+
+
+def check_unpacked(size: int, path: Path, always_allowed: int = 2**26) -> None:
+    """A small compressed file can hold a great deal."""
+    if size > always_allowed and size > MOST_INFLATION * path.stat().st_size:
+        remedy = "unpack it first" if path.suffix.lower() in (".zip", ".gz") else "save it as CSV"
+        raise ValueError(
+            f"{path} unpacks to over the limit of {MOST_INFLATION} times its size: {remedy}"
+        )
+
+
+def no_room(error: OSError) -> OSError:
+    return OSError(
+        f"cannot hold the data in {tempfile.gettempdir()}: {error.strerror}; set TMPDIR to a "
+        "folder with more room"
+    )
 
 
 def chunks(array: Any) -> Iterator[slice]:
@@ -64,10 +88,7 @@ class Appender:
             self._file.writelines([self._pending, more])
             self._file.flush()
         except OSError as error:
-            raise OSError(
-                f"cannot hold the data in {tempfile.gettempdir()}: {error.strerror}; set TMPDIR to "
-                "a folder with more room"
-            ) from error
+            raise no_room(error) from error
         self._pending = bytearray()
 
     def finish(self, shape: Sequence[int] = (-1,)) -> np.ndarray:

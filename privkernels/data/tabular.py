@@ -9,29 +9,20 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-import pyarrow.compute as pc
 
 from . import people, spill, wording
 from .examples import Problem, check_framing
 from .labels import Labels
-from .manifest import UNUSED, Manifest, Rule
+from .legacy import conventions_of
+from .manifest import ONLY_TEXT, UNUSED, Manifest, Rule
 from .source import Options, Source
 from .statistics import Statistics
-from .tables import features, files, headers, learning
-from .tables.cells import Cells, as_text, flags, normal
+from .tables import features, files, headers, learning, nested, remarks, totals
+from .tables.cells import Cells, as_text, normal
 from .tables.table import Table, in_threads
 
-ONLY_TEXT = "only text"  # the rule of a column that goes to a text model, and stands alone
 TEXT_NAMES = ("text", "sentence", "review", "content")
 ROW_NAMES = re.compile(r"id|idx|index|unnamed: \d+|__index_level_\d+__")
-ID_NAMES = re.compile(
-    r"(^|[^a-z])(id|uuid|guid|mrn|ssn|nhs|e-?mail)($|[^a-z])|^(name|(patient|customer|person|user|"
-    r"subject|member|client|account|case|visit|record)[ _-]?(id|key|no\.?|nr\.?|number|name|#)?)$"
-)
-TOTALS = (
-    r"^((grand|sub|overall|column)[ -]?)?totals?\b.{0,20}$|^(sum|summe|gesamt\w*|insgesamt|somme|"
-    r"suma|totale|totaal|合计|合計|总计):?$"
-)
 
 
 def label_names(label: str | None, header: Sequence[str]) -> list[str]:
@@ -46,9 +37,9 @@ def _with_target(manifest: Manifest) -> Manifest:
     """A schema may declare the classes or the range as a rule for the label's column."""
     columns = {normal(name): rule for name, rule in manifest.columns.items()}
     match columns.pop(normal(manifest.label), None):
-        case {"categories": names} if manifest.version:
+        case {"categories": names}:
             manifest = manifest.given(classes=manifest.classes or names)
-        case {"range": ends} if manifest.version and manifest.task in (None, "regress"):
+        case {"range": ends} if manifest.task in (None, "regress"):
             manifest = manifest.but(task="regress", target_range=ends)
     return manifest.but(columns=columns)
 
@@ -96,6 +87,11 @@ class Tabular(Source):
             check_framing(table.where, table.malformed, len(table))
         labelled, training = options.labelled, options.training
         table = _named(table, manifest, training)
+        if table.inferred:
+            every = training and not (options.text_column or options.text_model)
+            whole = nested.kept_whole(manifest, options.text_column)
+            table = nested.flattened(table, whole, every=every)
+        table.cell_reader = conventions_of(manifest).cells
         manifest, header = _with_target(manifest), list(table.spellings)
         names = label_names(manifest.label, [] if table.keys else header) if labelled else []
         unit = normal(manifest.unit) if manifest.unit and labelled else None
@@ -245,28 +241,8 @@ class Tabular(Source):
             numeric += [name for name in self.labels.columns if name in self.table.spellings]
         dated = [name for name, rule in rules.items() if "dates" in rule]
         learning.refuse_doubt(self.table, manifest, numeric, dated)
-        if self.labels and manifest.version:
-            self._refuse_totals(manifest, rows, numeric)
-
-    def _refuse_totals(self, manifest: Manifest, rows: np.ndarray, numeric: list[str]) -> None:
-        """Leaving such a row out would depend on the rows around it."""
-        found = None
-        for name in list(self.table.spellings)[:2]:
-            cells = self.table.cells(name)
-            if cells.is_text:
-                keys = cells.keys
-                named = flags(pc.match_substring_regex(keys, TOTALS))[cells.codes[rows]]
-                parts = flags(pc.match_substring_regex(keys, "^(sub|grand).?total"))
-                if (named[-1] and named.sum() == 1) or parts[cells.codes[rows]].any():
-                    found = rows[named.argmax()]
-        for cells in map(self.table.cells, numeric):
-            values = cells.values(manifest.decimal)[cells.codes]
-            above, last = values[:-1], values[-1]
-            summed = np.isclose(np.nansum(above), last) and last > 2 * np.nanmax(above, initial=0)
-            if summed and np.count_nonzero(above) >= 10 and rows[-1] == len(self) - 1 and last > 9:
-                found = rows[-1]
-        if found is not None:
-            raise ValueError(f"{self.table.place(found)} is a row of totals: remove it")
+        if self.labels and conventions_of(manifest).refuses_doubt:
+            totals.refuse(self.table, rows, numeric, manifest.decimal)
 
     def identifiers(self, manifest: Manifest) -> list[str]:
         """The columns that say whose a row is."""
@@ -275,36 +251,20 @@ class Tabular(Source):
             for name in self.table.spellings
             if manifest.columns.get(name) == "identifier"
             or ROW_NAMES.fullmatch(name)
-            or ID_NAMES.search(name)
+            or remarks.ID_NAMES.search(name)
         ]
 
     def warn(self, manifest: Manifest) -> None:
         """To the owner, who may see the data."""
         super().warn(manifest)
-        for name, rule in manifest.columns.items():
-            if name == normal(manifest.unit) or name not in self.table.spellings:
-                continue
-            cells = self.table.cells(name)
-            whole = not (cells.values(manifest.decimal) % 1 > 0).any() and "range" in rule
-            serial = whole and len(cells) == len(self) > 100
-            if rule == "identifier" or (rule != "ignore" and (ID_NAMES.search(name) or serial)):
-                use = "left out" if rule in UNUSED else 'a feature unless --schema says "ignore"'
-                repeats = len(cells) < len(self) and not manifest.unit
-                advice = f" If it names a person, pass --unit {name!r}." if repeats else ""
-                print(
-                    f"Column {name!r} looks like an identifier, and is {use}.{advice}",
-                    file=sys.stderr,
-                )
-            elif (
-                "range" in rule
-                and (texts := np.isnan(cells.values(manifest.decimal)) & ~cells.missing).any()
-            ):
-                row = int(texts[cells.codes].argmax())
-                print(
-                    f"{self.table.place(row)}: {self.table.column(name)[row]!s:.40} is no number, "
-                    f"so {texts[cells.codes].sum()} such cells of {name!r} count as missing.",
-                    file=sys.stderr,
-                )
+        for remark in (*self.lost_columns(manifest), *remarks.on_cells(self.table, manifest)):
+            print(remark, file=sys.stderr)
+
+    def lost_columns(self, manifest: Manifest) -> list[str]:
+        """Sentences that name the columns which the run chose to leave out or to hash."""
+        decided = {name for name, rule in self.declared.columns.items() if rule != "auto"}
+        decided |= {*label_names(manifest.label, [*self.table.spellings]), normal(manifest.unit)}
+        return [*remarks.on_columns(self.table, manifest, decided)]
 
     def inputs(self, manifest: Manifest, rows: np.ndarray) -> Any:
         name, rule = next(iter(features.used(manifest).items()))

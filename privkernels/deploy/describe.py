@@ -6,8 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from ..data import reading
+from ..data.manifest import ONLY_TEXT
 from ..data.source import Options
-from ..data.tabular import ONLY_TEXT
 from ..dp.mechanism.statistics import NoisedStatistics
 from ..dp.preparation import gaussian_mu
 from ..methods import PlainConfig

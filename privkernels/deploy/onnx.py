@@ -11,9 +11,10 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from ..data.legacy import conventions_of
 from ..data.manifest import Manifest, Rule
 from ..data.tables import dates, features
-from ..data.tables.cells import MISSING, Cells
+from ..data.tables.cells import MISSING
 from ..data.tables.table import typed
 from ..models.pretrained import require
 from ..runtime import storage
@@ -54,9 +55,9 @@ def _first_only(keys: list[str], patterns: list[str]) -> list[str]:
     return [own if first.get(keys[i]) == i else NOTHING for i, own in enumerate(patterns)]
 
 
-def _category_patterns(names: list[Any], decimal: str | None) -> list[str]:
-    cells = Cells(typed(names))
-    keys = features.category_keys(cells, decimal).take(cells.codes).to_pylist()
+def _category_patterns(names: list[Any], manifest: Manifest) -> list[str]:
+    cells = conventions_of(manifest).cells(typed(names))
+    keys = features.category_keys(cells, manifest.decimal).take(cells.codes).to_pylist()
     spelled = cells.keys.take(cells.codes).to_pylist()
     forms = ({number_pattern(key), pattern(own)} for key, own in zip(keys, spelled, strict=True))
     return _first_only(keys, ["|".join(sorted(own)) for own in forms])
@@ -68,7 +69,7 @@ def _word_patterns(names: list[Any]) -> list[str]:
     return _first_only(keys, [pattern(k) + mark + "?" * (k[-1:] not in MARKS) for k in keys])
 
 
-def _block(g: Graph, name: str, rule: Rule, decimal: str | None) -> tuple[int, str, str]:
+def _block(g: Graph, name: str, rule: Rule, manifest: Manifest) -> tuple[int, str, str]:
     """The input's type, the flag for a missing cell, and the rest, as in features.py."""
     if rule == "number" or "range" in rule:
         missing = g.Or(g.IsNaN(name), g.IsInf(name))
@@ -92,7 +93,7 @@ def _block(g: Graph, name: str, rule: Rule, decimal: str | None) -> tuple[int, s
         days = g.unless(other, g.days(name, valid), f"{name} takes dates as YYYY-MM-DD")
         return STRING, g.Not(valid), g.scaled(days, *map(dates.days, known))
     if kind == "categories":
-        places = g.lookup(name, _category_patterns(known, decimal))
+        places = g.lookup(name, _category_patterns(known, manifest))
         return STRING, missing, g.counts(g.Unsqueeze(places, [1]), len(known))
     counts = g.counts(g.lookup(g.words(name), _word_patterns(known)), len(known))
     return STRING, missing, g.Div(counts, g.Sqrt(g.Max(g.ReduceSum(counts, [1]), 1.0)))
@@ -116,7 +117,7 @@ def _with_columns(onnx: Any, graph: Any, manifest: Manifest) -> None:
     _free_names(graph, features.used(manifest))
     g, blocks, inputs = Graph(onnx, "columns"), [], []
     for name, rule in features.used(manifest).items():
-        kind, missing, rest = _block(g, name, rule, manifest.decimal)
+        kind, missing, rest = _block(g, name, rule, manifest)
         blocks += [flag := g.column(missing), g.Mul(rest, g.Sub(1.0, flag))]
         inputs.append(onnx.helper.make_tensor_value_info(name, kind, ["rows"]))
     g.Cast(g.Concat(*blocks, axis=1), to=FLOAT)

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from ..data import pictures
 from ..data.arrays import from_arrays
 from ..data.examples import Examples
+from ..data.legacy import conventions_of
 from ..data.manifest import Label, Manifest
 from ..data.reading import is_table
 from ..data.source import Source
@@ -23,7 +24,7 @@ from .writer import Writer
 def names(manifest: Manifest) -> list[Label]:
     """The classes, by their names where the data has both indices and names."""
     classes, known = spellings(manifest), dict[Label, Label](enumerate(manifest.class_names or ()))
-    if not manifest.revision:
+    if not conventions_of(manifest).names_indices:
         return classes
     if known.keys() >= set(classes):
         return [known[index] for index in classes]

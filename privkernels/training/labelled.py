@@ -15,7 +15,7 @@ from ..data import datasets, overlap, reading
 from ..data.augment import resized
 from ..data.examples import Examples
 from ..data.lazy import Lazy
-from ..data.manifest import Manifest
+from ..data.manifest import MOST_CLASSES, Manifest
 from ..data.source import Arrays, Options, Source, lacks_target
 from ..data.statistics import Statistics
 from ..data.tables import features
@@ -133,8 +133,12 @@ class Labelled(Reader[Config, Supervised]):
 
     def learn(self, manifest: Manifest, statistics: Statistics) -> Manifest:
         columns = self.config.learns_columns and not (statistics.noised and not self.questions())
+        # A model or a teacher from elsewhere may have an output for each index, used or not.
+        foreign = models.is_imported(self.config.model or "") or vars(self.config).get("teacher")
+        unknown = (foreign or self._given.teacher is not None) and not statistics.noised
+        width = (lambda: MOST_CLASSES) if unknown else self._width
         found = self._train.learn(
-            manifest, statistics, columns=columns, test=self._test, spare=self._width
+            manifest, statistics, columns=columns, test=self._test, spare=width
         )
         if not self._train.patient:
             self._train.warn(found)

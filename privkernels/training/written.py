@@ -59,7 +59,7 @@ def is_language(config: TrainConfig, given: Given, earlier: Manifest | None) -> 
     if given.data is None:
         path = Path(config.data).expanduser()
         tables = reading.table_files(path) if path.is_dir() else [path] * path.exists()
-        records = bool(tables) and files.suffix(tables[0]) in corpus.SUFFIXES
+        records = bool(tables) and files.suffix(tables[0]) in files.SUFFIXES
     else:  # a list of dicts or a datasets.Dataset, but no pairs of inputs and labels
         dicts = isinstance(given.data, list) and any(isinstance(own, dict) for own in given.data)
         records = dicts or reading.is_table(given.data) or hasattr(given.data, "column_names")

@@ -10,6 +10,7 @@ import pytest
 import torch
 from PIL import Image
 from reading import examples_of, read
+from scipy import sparse
 
 from privkernels.data import datasets, pictures, spill
 from privkernels.data.arrays import from_arrays
@@ -205,7 +206,7 @@ def test_a_records_side_of_the_split_ignores_the_others():
 
 @pytest.mark.parametrize(
     ("labels", "indices"),
-    [([3, 1, 3], [3, 1, 3]), ([1, -1, 1], [1, 0, 1]), (["b", "a", "b"], [1, 0, 1])],
+    [([3, 1, 3], [1, 0, 1]), ([1, -1, 1], [1, 0, 1]), (["b", "a", "b"], [1, 0, 1])],
 )
 def test_labels(labels, indices):
     assert examples_of(from_arrays(np.zeros((3, 1)), labels, "test")).y.tolist() == indices
@@ -227,3 +228,14 @@ def test_train_and_test_are_no_classes(tmp_path):
         read(tmp_path)
     (tmp_path / "test").rename(tmp_path / "bus")
     assert read(tmp_path)[0].classes == ["bus", "train"]
+
+
+def test_a_sparse_matrix_reads_like_the_dense_one():
+    dense = RANDOM.normal(size=(6, 5)).astype(np.float32) * (RANDOM.random((6, 5)) < 0.4)
+    dense[5] = dense[0]
+    x = examples_of(from_arrays(sparse.coo_matrix(dense), LABELS, "test")).x
+    np.testing.assert_array_equal(x[np.array([4, 1])], dense[[4, 1]])
+    assert len(set(x.digests)) == len(np.unique(dense, axis=0))
+    dense[3, 2] = np.nan
+    with pytest.raises(ValueError, match="row 3 of x has a NaN"):
+        from_arrays(sparse.csr_array(dense), LABELS, "test")

@@ -9,6 +9,7 @@ from pathlib import Path
 
 import numpy as np
 import openpyxl
+import pandas as pd
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
@@ -17,6 +18,7 @@ from hypothesis import strategies as st
 from reading import prepared
 
 from privkernels import PlainConfig
+from privkernels.data.legacy import FORMAT_2
 from privkernels.data.manifest import Manifest
 from privkernels.data.tables import delimited
 from privkernels.data.tables.cells import Cells
@@ -87,6 +89,13 @@ def test_the_clean_file():
         f"Export of label data, 2026\nlabel\n,,,\n{CLEAN},,,\n",
         "# a comment, with commas\n" * 30 + CLEAN + "# the end\n",
         f"# {CLEAN}",
+        text(seen=lambda d: f"{d:%d%b%Y}:00:00:00".upper()),  # SAS
+        "".join(f"{i}\t" * (i > 0) + x for i, x in enumerate(text(ROWS, "\t").splitlines(True))),
+        text(delimiter=" ", seen=lambda d: f'"{d:%b %d, %Y}"').replace("  ", " NA "),
+        "".join(  # R's write.table, with its defaults
+            f'"{i}" ' * (i > 0) + x.replace("  ", " NA ").replace("Oslo", '"Oslo"')
+            for i, x in enumerate(text(delimiter=" ").splitlines(True))
+        ),
         text(ROWS[:9]) + "\ufeff" + text(ROWS[9:]),
     ],
     ids=itertools.count(),
@@ -106,6 +115,9 @@ def test_every_format_reads_like_csv():
     records = [dict(zip(HEADER, row, strict=True)) for row in ROWS]
     lines = [json.dumps({k: v for k, v in r.items() if v}, default=str) for r in records]
     same(read("\n".join(lines), "a.jsonl"))
+    same(read("\n".join(lines), "a.json"))
+    same(read(json.dumps(records, default=str, indent=2), "a.json"))
+    same(read(CLEAN, "export.2026"))
     with zipfile.ZipFile("a.zip", "w") as archive:
         archive.writestr("export/visits.csv", CLEAN)
         archive.writestr("README.txt", "hello")
@@ -141,6 +153,11 @@ def test_every_format_reads_like_csv():
         ("$1,234", None, 1234), ("₹1,23,456", None, 123456), ("R$ 2,50", None, 2.5),
         ("12,- €", None, 12), ("CHF 1'234.50", None, 1234.5), ("-1.234,5 zł", None, -1234.5),
         ("'12", None, 12), ("+3", None, 3), ("1e-3", None, 0.001), (" 7 ", None, 7),
+        ("12 345 678 901", None, 12345678901), ("1 234,567", None, 1234.567), ("kr. 5", None, 5),
+        ("5 days 06:00:00", None, 5.25), ("1 day, 12:00:00", None, 1.5), ("36:00:00", None, 1.5),
+        ("PT1H30M", None, 1 / 16), ("1h30m", None, 1 / 16), ("90 mins", None, 1 / 16),
+        ("2 weeks", None, 14), ("6:00 PM", None, 0.75), ("06:00", None, 0.25),
+        ("5 m", None, None), ("P1M", None, None), ("12,34.5", None, None), ("1 cup", None, None),
         ("01.02.2024", None, None), ("1e999", None, None), ("1)", None, None), ("3-4", None, None),
     ],
 )  # fmt: skip
@@ -153,16 +170,43 @@ def test_numbers(cell, decimal, value):
 def test_dates_against_the_standard_library(moment):
     moment = moment.replace(microsecond=0, tzinfo=UTC)
     forms = ["%Y-%m-%d", "%Y/%m/%d", "%d.%m.%Y", "%d/%m/%y", "%d %B %Y", "%b %d, %Y", "%d%b%Y"]
-    times = [" %H:%M:%S", "T%H:%M:%S.000Z", " %I:%M:%S %p"]
+    times = [" %H:%M:%S", "T%H:%M:%S.000Z", " %I:%M:%S %p", ":%H:%M:%S +0000"]
     cells = [moment.strftime(form + time) for form in forms for time in times]
-    cells += [moment.astimezone(timezone(timedelta(hours=-5.5))).isoformat()]
+    cells += [moment.astimezone(timezone(timedelta(hours=-5.5))).isoformat(), moment.ctime()]
     found = Cells(pa.array(cells)).dates.read("day-first")
     np.testing.assert_allclose(found, moment.timestamp() / 86_400, rtol=0, atol=1e-6)
 
 
+def test_dates_in_other_languages():
+    cells = [
+        "Freitag, 1. März 2024",
+        "1er mars 2024",
+        "1 de marzo de 2024",
+        "2024年3月1日",
+        "2024-03",
+    ]
+    days = (date(2024, 3, 1) - date(1970, 1, 1)).days
+    assert Cells(pa.array([*cells, "Mar 2024"])).dates.read(None).tolist() == [days] * 6
+
+
+def test_a_duration_does_not_depend_on_its_unit():
+    for unit in ("s", "ns"):
+        spans = pa.array([timedelta(hours=36), timedelta(hours=-6)], pa.duration(unit))
+        assert Cells(spans).values(None).tolist() == [1.5, -0.25]
+
+
+def test_an_older_run_reads_cells_as_it_did():
+    cells = pa.array(["5 days", "01JAN2022:08:30:00", "12 345 678 901", "1.234,5"])
+    found = FORMAT_2.cells(cells)
+    np.testing.assert_array_equal(found.values(None), [np.nan, np.nan, np.nan, 1234.5])
+    assert np.isnan(found.dates.read(None)).all()
+
+
 def test_what_is_no_date():
     cells = Cells(
-        pa.array(["2023-02-30", "1.2.10", "13/13/2020", "may", "12 apples 2020", "20240102x"])
+        pa.array(
+            ["2023-02-30", "1.2.10", "13/13/2020", "may", "12 apples 2020", "20240102x", "SET1234"]
+        )
     )
     assert np.isnan(cells.dates.read(None)).all()
 
@@ -237,7 +281,7 @@ def test_text_files(content):
     ("labels", "classes"),
     [
         ("007 010", ["007", "010"]),
-        ("1.0 2 2,0", [0, 1, 2]),
+        ("1.0 2 2,0", [1, 2]),
         ("Yes no YES NA", ["no", "yes"]),
         ("0 1 1 NA", [0, 1]),
         ("EU NA APAC", ["apac", "eu", "na"]),
@@ -272,6 +316,9 @@ def test_a_bad_record_is_left_out_and_listed():
         (b"text,label\na,\nb,\nc,1\nd,0\n", "line 2: the label is missing"),
         (b"text,label\ncaf\xe9,1\n", "line 2: not UTF-8.*--encoding"),
         (b"PK\3\4\0\0", "Excel workbook"),
+        (b"\0\0SAS", "give a table as text"),
+        (b"id,price,label\n1,2,5,yes\n2,3,5,no\n", "row names.*decimal comma"),
+        (b"a,x,label\n" + b"N,4,1\nN,5,0\nN,6,1\nN Total,15,1\n" * 3, "line 5 is a row of totals"),
         (numbered("Grand Total,5,1"), "line 62 is a row of totals"),
         (numbered(",1770,1"), "line 62 is a row of totals"),
         (b'a,label\n"1,234",1\n2,0\n', "line 2: 1,234 .* --decimal"),
@@ -294,8 +341,11 @@ def test_bad_tables(content, cause):
 def test_input_past_a_limit_is_refused():
     with pytest.raises(ValueError, match="16 MB for a line"):
         read(gzip.compress(bytes(2**25), 1), "a.csv.gz")
-    with pytest.raises(ValueError, match="nested"):
-        read("[" * 100_000, "a.jsonl")
+    with pytest.raises(ValueError, match="limit of 200 times its size"):
+        read(gzip.compress((b"0," * 2**10 + b"\n") * 2**10) * 40, "a.csv.gz")
+    for name in ("a.jsonl", "a.json"):
+        with pytest.raises(ValueError, match="nested"):
+            read("[" * 100_000, name)
     with pytest.raises(ValueError, match="limit of 20000"):
         read(",".join(["label", *map(str, range(20_001))]))
     Path("s.json").write_text("[" * 100_000)
@@ -369,7 +419,7 @@ def test_unfinished_parts_are_left_out():
     same(read(None, "t"))
 
 
-def test_a_workbook_with_several_tables():
+def test_a_workbook_with_several_tables(capsys):
     book = openpyxl.Workbook()
     book.active.title, book.active.sheet_state = "Old", "hidden"
     for title, rows in (
@@ -382,6 +432,7 @@ def test_a_workbook_with_several_tables():
             sheet.append(row)
     book.save("a.xlsx")
     assert len(read(None, "a.xlsx")[1]) == 24
+    assert "read the sheet North, and not Old, Summary" in capsys.readouterr().err
     book.copy_worksheet(sheet).title = "South"
     book.save("a.xlsx")
     with pytest.raises(ValueError, match="North, South: choose one with --sheet"):
@@ -389,3 +440,60 @@ def test_a_workbook_with_several_tables():
     assert len(read(None, "a.xlsx", sheet="old")[1]) == 8
     with pytest.raises(ValueError, match="no sheet 'East'"):
         read(None, "a.xlsx", sheet="East")
+
+
+@pytest.mark.parametrize(
+    ("cell", "value", "cause"),
+    [
+        ("XFD5000", "far away", "limit of 512 MB of memory"),
+        ("B5", "=A5*2", "line 5: the formula in 'cost' has no value"),
+    ],
+)
+def test_a_workbook_that_cannot_be_read_as_it_is(cell, value, cause):
+    book = openpyxl.Workbook()
+    for row in [HEADER, *ROWS]:
+        book.active.append(row)
+    book.active[cell] = value
+    book.save("a.xlsx")
+    with pytest.raises(ValueError, match=cause):
+        read(None, "a.xlsx")
+
+
+def test_a_subtotal_colectomy_is_a_record():
+    rows = [f"{['Subtotal colectomy', 'Total', 'None'][i % 3]},{20 + i},{i % 2}" for i in range(32)]
+    assert len(read("\n".join(["surgery,age,label", *rows]))[1]) == 32
+
+
+def test_objects_and_vectors_become_columns():
+    records = [
+        {"vitals": {"Pulse": 60 + i, "arm": {"side": "lr"[i % 2]}}, "v": [i, i / 8], "label": i % 2}
+        for i in range(20)
+    ]
+    lines = [f"{60 + i},{'lr'[i % 2]},{i},{i / 8:e},{i % 2}" for i in range(20)]
+    manifest, train, _ = read("\n".join(["vitals.pulse,vitals.arm.side,v.0,v.1,label", *lines]))
+    pq.write_table(pa.Table.from_pylist(records), "a.parquet")
+    reader = Labelled(PlainConfig(), Given(data=pd.DataFrame(records)))
+    framed = (own := reader.prepare().manifest), *reader.parse(own)
+    for found in (read(json.dumps(records), "a.json"), read(None, "a.parquet"), framed):
+        assert found[0].columns == manifest.columns
+        np.testing.assert_allclose(found[1].x[:], train.x[:], atol=1e-6)
+    records[3]["v"] = [1, 2, 3]
+    pq.write_table(pa.Table.from_pylist(records), "a.parquet")
+    with pytest.raises(ValueError, match="vectors of 'v' have from 2 to 3"):
+        read(None, "a.parquet")
+    Path("s.json").write_text('{"v": "ignore", "vitals.arm": "ignore"}')
+    assert [*read(None, "a.parquet", schema="s.json")[0].columns] == [
+        "v",
+        "vitals.arm",
+        "vitals.pulse",
+    ]
+
+
+def test_every_column_that_is_lost_is_named(capsys):
+    rows = [f"{i},{i % 9},,code{i},{i % 2}" for i in range(40)]
+    read("\n".join([",x,gap,code,label", *rows]))
+    said = capsys.readouterr().err
+    assert all(
+        own in said for own in ("column 1 has no name", "'gap' is empty", "'code' is hashed")
+    )
+    assert "'x'" not in said

@@ -36,7 +36,7 @@ def _folder(path: Path, manifest: Manifest, workers: int, captioned: bool, ranks
     if archives := [file for file in own if file.name.lower().endswith(shards.SUFFIXES)]:
         return shards.read(archives, workers, ranks)
     named = [file for file in own if re.match("metadata|captions|annotations", file.name.lower())]
-    if len(named := [file for file in named if file.suffix.lower() in listings.SUFFIXES]) > 1:
+    if len(named := [file for file in named if file.suffix.lower() in files.SUFFIXES]) > 1:
         raise ValueError(
             f"{path} has both {named[0].name} and {named[1].name}: name the one to read"
         )
@@ -50,7 +50,8 @@ def _folder(path: Path, manifest: Manifest, workers: int, captioned: bool, ranks
         except (OSError, UnicodeError):  # reported as an image without a caption
             return []
 
-    listed = (listings.Listed(str(name), beside(name)) for name in folders.image_files(path))
+    images = folders.image_files(path, beside=".txt")
+    listed = (listings.Listed(str(name), beside(name)) for name in images)
     return listings.from_list(listed, path, [path], workers)
 
 
@@ -76,7 +77,7 @@ def read(
     if path.name.lower().endswith(shards.SUFFIXES):
         if paths := [path] if path.exists() else _shard_paths(str(path)):
             return shards.read(paths, workers, ranks)
-    elif path.exists() and files.suffix(path) in listings.SUFFIXES:
+    elif path.exists() and files.suffix(path) in files.SUFFIXES:
         return listings.read(path, manifest, workers, captioned)
     elif path.exists() and path.suffix.lower() in pictures.SUFFIXES and not captioned:
         return listings.from_list([listings.Listed(path.name, [])], path, [path.parent], workers)

@@ -13,7 +13,6 @@ from ..tables.cells import normal
 from ..tables.headers import NoHeader
 from .indexed import ImageEntry, Indexed, cleaned, summarise
 
-SUFFIXES = (".json", *files.SUFFIXES)
 IMAGE_NAMES = (
     "file_name",
     "filename",

@@ -2,20 +2,19 @@
 
 import functools
 import unicodedata
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from . import dates, numbers
+from . import dates, durations, numbers
+from .texts import matches
 
-MISSING_IN_FORMAT_1 = (
+MISSING = (
     "", "?", "-", "--", "\u2013", "\u2014", ".", "na", "n/a", "#n/a", "<na>", "nan", "nat", "null",
     "none", "inf", "-inf", "#div/0!", "#value!", "\\n",
-)  # fmt: skip
-MISSING = (
-    *MISSING_IN_FORMAT_1, "#ref!", "#name?", "#num!", "#null!", "#spill!", "#calc!", "#error!",
+    "#ref!", "#name?", "#num!", "#null!", "#spill!", "#calc!", "#error!",
     "#field!", "#blocked!", "#getting_data", "#na", "#n/a n/a", "#nv", "#wert!", "#bezug!",
     "#zahl!", "#valeur!", "#¡valor!", "#¡div/0!", "#n/d", "n.a.", "n.a", "n/d", "n.d.", "k.a.",
     "n/k", "nil",
@@ -51,24 +50,41 @@ def _mapped(texts: pa.Array, where: pa.Array, function: Any) -> pa.Array:
     return pc.replace_with_mask(texts, where, pa.array(changed, texts.type))
 
 
+def _is_numeric(kind: pa.DataType) -> bool:
+    return pa.types.is_integer(kind) or pa.types.is_floating(kind) or pa.types.is_boolean(kind)
+
+
+class Parsed(NamedTuple):
+    numbers: numbers.Numbers
+    dates: dates.Dates
+    missing: np.ndarray
+
+
 class Cells:
     """`codes` index the distinct cells, which every other attribute describes."""
 
-    def __init__(self, column: pa.Array | pa.ChunkedArray, version: int = 1) -> None:
+    def __init__(self, column: pa.Array | pa.ChunkedArray) -> None:
         if pa.types.is_dictionary(column.type):
             column = column.cast(column.type.value_type)
         self.is_text = "string" in str(column.type)
-        numeric = str(column.type).startswith(("int", "uint", "double", "float", "half", "bool"))
-        if not (numeric or self.is_text):  # dates and decimals, by way of their usual spelling
-            zoned = getattr(column.type, "tz", None)
-            column = column.cast(pa.timestamp(column.type.unit, "UTC")) if zoned else column
-            column = as_text(column) if version else pa.array(map(spelling, column.to_pylist()))
+        self._numeric = _is_numeric(column.type)
+        if getattr(column.type, "tz", None):
+            column = column.cast(pa.timestamp(column.type.unit, "UTC"))
+        if not (self._numeric or self.is_text):
+            column = self._written(column)
         elif str(column.type) == "halffloat":
             column = column.cast(pa.float32())
         encoded = pc.dictionary_encode(column, null_encoding="encode")
         encoded = encoded.combine_chunks() if isinstance(encoded, pa.ChunkedArray) else encoded
         self.codes, self.distinct = encoded.indices.to_numpy(), encoded.dictionary
-        self._numeric, self._version = numeric, version
+
+    @staticmethod
+    def _written(column: pa.Array | pa.ChunkedArray) -> pa.Array:
+        """Dates, durations and decimals are read by way of their usual spelling."""
+        if pa.types.is_duration(column.type):  # Arrow would write a count of its own unit
+            spans = column.cast(pa.duration("us"), safe=False).to_pylist()
+            return pa.array(map(spelling, spans), pa.large_string())
+        return as_text(column)
 
     def __len__(self) -> int:
         return len(self.distinct)
@@ -88,41 +104,55 @@ class Cells:
         foreign = pc.invert(pc.string_is_ascii(spelled))
         return _mapped(pc.ascii_lower(spelled), foreign, lambda t: t.casefold().translate(NARROW))
 
+    def _exact(self) -> np.ndarray:
+        """Of a numeric column. A float32 is 0.1 where a CSV file would have that."""
+        short = self.distinct.type == pa.float32()
+        values = self.distinct.cast(pa.string()) if short else self.distinct
+        return values.cast(pa.float64(), safe=False).to_numpy(zero_copy_only=False)
+
+    @staticmethod
+    def _parse(keys: pa.Array, places: np.ndarray, size: int) -> Parsed:
+        """The cells that are no plain numbers. They stand at `places` among `size`."""
+        found = numbers.parse(keys)
+        found.values = np.fmax(found.values, durations.parse(keys))
+        # A spreadsheet shows ### where its column is too narrow.
+        missing = flags(pc.is_in(keys, pa.array(MISSING, keys.type))) | matches(keys, "^###")
+        other = np.isnan(found.values) & ~missing
+        return Parsed(found, dates.parse(keys.filter(other), places[other], size), missing)
+
     @functools.cached_property
-    def _parsed(self) -> tuple[numbers.Numbers, dates.Dates, np.ndarray]:
+    def _parsed(self) -> Parsed:
         if self._numeric:
-            short = (
-                str(self.distinct.type) == "float" and self._version
-            )  # 0.1, as a CSV file has it
-            values = (self.distinct.cast(pa.string()) if short else self.distinct).cast(
-                pa.float64(), safe=False
-            )
-            found = numbers.Numbers.exactly(values.to_numpy(zero_copy_only=False))
-            return found, dates.Dates.none(len(self)), ~np.isfinite(found.values)
+            found = numbers.Numbers.exactly(self._exact())
+            return Parsed(found, dates.Dates.none(len(self)), ~np.isfinite(found.values))
         found, rest = numbers.plain(as_text(self.distinct))
-        keys = Cells(self.distinct.take(rest)).keys
-        found.fill(rest, numbers.parse(keys, self._version))
+        others = self._parse(Cells(self.distinct.take(rest)).keys, rest, len(self))
+        found.fill(rest, others.numbers)
         if not self.is_text:
             found = numbers.Numbers.exactly(found.values)
         missing = np.isinf(found.values)
-        words = MISSING if self._version else MISSING_IN_FORMAT_1
-        missing[rest] |= flags(pc.is_in(keys, pa.array(words, keys.type)))
-        if self._version:  # a spreadsheet's column that was too narrow
-            missing[rest] |= flags(pc.starts_with(keys, "###"))
-        other = np.isnan(found.values[rest]) & ~missing[rest] & bool(self._version)
-        return found, dates.parse(keys.filter(other), rest[other], len(self)), missing
+        missing[rest] |= others.missing
+        return Parsed(found, others.dates, missing)
 
     @property
     def numbers(self) -> numbers.Numbers:
-        return self._parsed[0]
+        return self._parsed.numbers
 
     @property
     def dates(self) -> dates.Dates:
-        return self._parsed[1]
+        return self._parsed.dates
 
     @property
     def missing(self) -> np.ndarray:
-        return self._parsed[2]
+        return self._parsed.missing
+
+    @property
+    def has_unit(self) -> np.ndarray:
+        """Whether a cell is more than a bare number, as 10%, $5 and 30 min are. As a category or a
+        class it is then known by its spelling."""
+        if self._numeric:
+            return np.zeros(len(self), bool)
+        return ~matches(self.keys, rf"^([-+]?[\d.,{numbers.SPACERS}]+(e[-+]?\d+)?|true|false)$")
 
     def values(self, decimal: str | None) -> np.ndarray:
         """NaN for what is no finite number."""

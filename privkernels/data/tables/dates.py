@@ -1,31 +1,45 @@
-"""Dates and times in their usual spellings, as days since 1970 in UTC."""
+"""Dates in their usual spellings, as days since 1970 in UTC.
 
+dateutil reads them, with Babel's names of months and weekdays. It makes a date of nearly any
+number, so it gets only cells that have the shape of one. It gets their day and their time of day
+apart, since a column has few distinct ones of either.
+"""
+
+import functools
+import math
+import re
 from dataclasses import dataclass
-from datetime import date
+from datetime import UTC, date, datetime, timedelta
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
+from babel import Locale
+from dateutil import parser
+
+from .texts import matches, once_each
 
 DAY_FIRST, MONTH_FIRST = 1, 2
-MONTHS = (
-    "january jan januar janvier enero", "february feb februar février febrero",
-    "march mar märz mär mrz mars marzo", "april apr avril abril", "may mai mayo",
-    "june jun juni juin junio", "july jul juli juillet julio", "august aug août agosto",
-    "september sep sept septembre septiembre", "october oct oktober okt octobre octubre",
-    "november nov novembre noviembre", "december dec dezember dez décembre diciembre",
-)  # fmt: skip
-NAMES = {name: month for month, names in enumerate(MONTHS, 1) for name in names.split()}
-ORDINAL, WORD = "(?:st|nd|rd|th)?", "[a-zäéû]{3,10}"
-DATE = (
-    r"^(?:(?:mon|tue|wed|thu|fri|sat|sun)[a-z]*,? )?"
-    rf"(?P<a>\d{{1,4}}|{WORD}){ORDINAL}(?P<mark>[-/. 年]*)(?P<b>\d{{1,2}}|{WORD}){ORDINAL}"
-    r"[-/., 月]*(?P<c>\d{1,4})日?(?:[t ,]+(?:at )?(?P<hour>\d{1,2}):(?P<minute>\d\d)"
-    r"(?::(?P<second>\d\d)(?:[.,]\d+)?)? ?(?P<half>[ap]m)? ?"
-    r"(?:z|utc|gmt|(?P<sign>[-+])(?P<hours>\d\d):?(?P<minutes>\d\d)?)?)?$"
-)
-SEPARATED = rf"^\D*\d+\D+\d+\D+\d|^\D*\d+\W*{WORD}\W*\d|^[a-z, ]*{WORD}\W*\d+\D+\d"
+LANGUAGES = ("en", "de", "fr", "es", "it", "pt", "nl")
+EPOCH, DAY = datetime(1970, 1, 1, tzinfo=UTC), timedelta(days=1)
+LONGEST = 100  # bytes of a cell
+# Arrow converts these many times as fast, but fails on all of them if one day does not exist.
 ISO = r"^[12]\d{3}-(0[1-9]|1[0-2])-(0[1-9]|1\d|2[0-8])([t ]([01]\d|2[0-3])(:[0-5]\d){2})?$"
+NUMERIC = r"\d[-/. 年월년]+\d+[-/. 月월]+\d|^\d{4}[-/年]\d|^\d{8}t"
+ZONE = r"(?: ?(?:z|utc|uhr|[a-z]{1,3}t)\b)?"  # a name with no offset leaves the time as it reads
+WITH_TIME = (
+    r"^(?P<before>.*?)(?:^|[ :_t])(?P<minute>\d\d?:\d\d)(?::(?P<second>[0-5]\d(?:[.,]\d+)?))?"
+    rf"(?P<half> ?[ap]\.?m\.?)?{ZONE}(?P<offset> ?[-+]\d\d(?::?\d\d)?)?{ZONE}"
+    r"(?: \(.*\)|\[.*\])?(?P<after>,? .*)?$"
+)
+WEEKDAY = r"(?:[^\W\d]+[.,]* )?"
+YEAR_FIRST = re.compile(
+    rf"{WEEKDAY}[1-9]\d{{3}}(?:\W+\d\d?\W+\d\d?(?:\W*|[t ]\d\d)|[年년][\d 月월日일]+)"
+    r"|(?:19|20)\d\d[-/]\d\d|\d{8}t\d+z?"
+)
+YEAR_LAST = re.compile(rf"{WEEKDAY}(\d\d?)(?:[-/]\d\d?[-/](?:\d\d){{1,2}}| \d\d? \d{{4}})[ ,at]*")
+# These have their day first wherever they are in use. 1.2.10 is a version.
+DOTTED = re.compile(rf"{WEEKDAY}(\d\d?)(?:\. ?\d\d?\. ?\d{{4}}|(?<=\d\d)\.\d\d\.\d\d)[ ,.um]*")
 
 
 def days(iso: str) -> int:
@@ -68,48 +82,97 @@ class Dates:
         return self._everywhere(np.abs(self.day_first - self.month_first) > 0, False)
 
 
-def _civil(year: np.ndarray, month: np.ndarray, day: np.ndarray) -> np.ndarray:
-    months = ((year - 1970) * 12 + month - 1).astype("datetime64[M]")
-    found = months.astype("datetime64[D]") + (day - 1)
-    valid = (month >= 1) & (month <= 12) & (found.astype("datetime64[M]") == months)
-    return np.where(valid, found.astype(np.int64), np.nan)
+def _names(kind: str, widths: tuple[str, ...]) -> list[tuple[str, ...]]:
+    """Of each month or weekday."""
+    calendars = [getattr(Locale(language), kind) for language in LANGUAGES]
+    forms = [own[use][w] for own in calendars for use in ("format", "stand-alone") for w in widths]
+    return [tuple({form[i].lower().rstrip(".") for form in forms}) for i in sorted(forms[0])]
 
 
-def _spelled(keys: pa.Array) -> tuple[np.ndarray, np.ndarray]:
-    parts = pc.extract_regex(keys, DATE)
+class _Words(parser.parserinfo):
+    def __init__(self) -> None:
+        self.MONTHS = _names("months", ("wide", "abbreviated"))
+        self.MONTHS[2] += ("mrz",)  # as Excel writes März
+        # Spanish shortens Tuesday to mar, so only English weekdays may be short.
+        weekdays = zip(self.WEEKDAYS, _names("days", ("wide",)), strict=True)
+        self.WEEKDAYS = [english + others for english, others in weekdays]
+        self.JUMP = [*self.JUMP, "de", "del", "er", "le", "um", "à"]
+        super().__init__()
 
-    def has(name: str, pattern: str) -> np.ndarray:
-        found = pc.match_substring_regex(parts.field(name), pattern)
-        return found.to_numpy(zero_copy_only=False)
+    def convertyear(self, year: int, century_specified: bool = False) -> int:
+        """As Excel does. dateutil's own rule moves with today's date."""
+        if century_specified or year >= 100:
+            return year
+        return year + (2000 if year < 30 else 1900)
 
-    def number(name: str) -> np.ndarray:
-        """A month's name counts, and anything else is zero."""
-        texts = parts.field(name)
-        named = pa.array(NAMES.values()).take(pc.index_in(texts, pa.array(NAMES, texts.type)))
-        digits = pc.if_else(pc.ascii_is_decimal(texts), texts, None).cast(pa.int64())
-        return pc.coalesce(digits, named, 0).to_numpy()
 
-    a, b, c = map(number, "abc")
-    year_first, dotted = has("a", r"\d{4}"), has("mark", r"^\.")
-    year = np.where(has("c", r"\d{4}"), c, c + np.where(c < 30, 2000, 1900))  # as Excel does
-    version = dotted & has("c", r"^\d\d$") & (has("a", r"^\d$") | has("b", r"^\d$"))
-    day_first, month_first = _civil(year, b, a), _civil(year, a, b)
-    only = np.where(has("a", r"\D"), month_first, day_first)
-    only = np.where(year_first, _civil(a, b, c), only)
-    settled = year_first | dotted | has("a", r"\D") | has("b", r"\D")
-    hour = np.where(has("half", "m"), number("hour") % 12 + 12 * has("half", "p"), number("hour"))
-    offset = (60 * number("hours") + number("minutes")) * (1 - 2 * has("sign", "-"))
-    time = ((60 * hour + number("minute") - offset) * 60 + number("second")) / 86_400
-    time[~(year_first | has("c", r"^(\d\d){1,2}$")) | (version & ~year_first)] = np.nan
-    return np.where(settled, only, day_first) + time, np.where(settled, only, month_first) + time
+@functools.cache
+def _parser() -> parser.parser:
+    return parser.parser(_Words())
+
+
+@functools.cache
+def _month_pattern() -> str:
+    names = sorted(name for own in _parser().info.MONTHS for name in own)
+    return rf"(?:^|[-/., \d])(?:{'|'.join(names)})(?:[-/., \d]|$)"
+
+
+def _day(text: str, *, day_first: bool) -> float:
+    """NaN if the text is no date in this order. Where its form settles the order, that holds."""
+    if dotted := DOTTED.fullmatch(text):
+        day_first = True
+    elif YEAR_FIRST.fullmatch(text):
+        # A season such as 2012-13 must be a date where 2011-12 is one.
+        text, day_first = re.sub(r"^(\d{4})[-/](1[3-9]|[2-9]\d|00)$", r"\1-12", text), False
+    elif not (YEAR_LAST.fullmatch(text) or re.search(_month_pattern(), text)):
+        return math.nan
+    words = re.sub("[-/.,年月日년월일 ]+", " ", text).strip()
+    words = re.sub(r"^(\d{4})(?=[a-z]{3})", r"\1 ", words)
+    try:
+        found = _parser().parse(words, datetime(1, 1, 1), ignoretz=True, dayfirst=day_first)
+    except (ValueError, OverflowError):
+        return math.nan
+    numeric = dotted or YEAR_LAST.fullmatch(text)
+    swapped = numeric and int(numeric[1]) != (found.day if day_first else found.month)
+    # Without a year dateutil takes the default's, and it takes a lone 45 for 1945.
+    yearless = found.year < 1000 or not re.search(r"(19|20)\d\d|\d\D+\d", text)
+    return math.nan if swapped or yearless else (found.replace(tzinfo=UTC) - EPOCH) / DAY
+
+
+def time_of_day(text: str) -> float:
+    """In days since midnight in UTC."""
+    try:
+        found = _parser().parse(text.replace(".", ""), EPOCH.replace(tzinfo=None))
+        return (found.replace(tzinfo=found.tzinfo or UTC) - EPOCH) / DAY
+    except (ValueError, OverflowError):
+        return math.nan
+
+
+def _readings(keys: pa.Array) -> list[np.ndarray]:
+    """With the day first, and with the month first."""
+    parts = pc.extract_regex(keys, WITH_TIME)
+    timed, nothing = parts.is_valid(), pa.scalar("", keys.type)
+
+    def joined(*names: str, otherwise: str | pa.Array) -> pa.Array:
+        found = pc.binary_join_element_wise(*map(parts.field, names), nothing)
+        return pc.if_else(timed, found, otherwise)
+
+    seconds = pc.replace_substring(pc.utf8_lpad(joined("second", otherwise=""), 1, "0"), ",", ".")
+    time = once_each(time_of_day, joined("minute", "half", "offset", otherwise="0:00"))
+    time += seconds.cast(pa.float64()).to_numpy() / DAY.total_seconds()
+    day = joined("before", "after", otherwise=keys)
+    return [once_each(functools.partial(_day, day_first=own), day) + time for own in (True, False)]
 
 
 def parse(keys: pa.Array, places: np.ndarray, size: int) -> Dates:
-    quick = pc.match_substring_regex(keys, ISO).to_numpy(zero_copy_only=False)
+    """Of cells in lower case, which stand at `places` among `size`."""
+    quick = matches(keys, ISO)
     seconds = pc.ascii_upper(keys.filter(quick)).cast(pa.timestamp("s")).cast(pa.int64()).to_numpy()
     known = seconds // 86_400 + seconds % 86_400 / 86_400
-    keys, others = keys.filter(~quick), places[~quick]
-    fits = pc.and_(*(pc.match_substring_regex(keys, pattern) for pattern in (DATE, SEPARATED)))
-    places = np.r_[places[quick], others[fits.to_numpy(zero_copy_only=False)]]
-    readings = _spelled(keys.filter(fits)) if fits.true_count else np.zeros((2, 0))
-    return Dates(size, places, np.r_[known, readings[0]], np.r_[known, readings[1]])
+    others = ~quick & (pc.binary_length(keys).to_numpy() <= LONGEST)
+    others[others] = matches(keys.filter(others), r"\d\d")
+    if not others.any():
+        return Dates(size, places[quick], known, known)
+    others[others] = matches(keys.filter(others), f"{NUMERIC}|{_month_pattern()}")
+    readings = (np.r_[known, own] for own in _readings(keys.filter(others)))
+    return Dates(size, np.r_[places[quick], places[others]], *readings)

@@ -14,7 +14,7 @@ from ..examples import Problem
 from . import headers
 from .cells import flags, normal
 from .headers import MOST_TITLE_LINES, Naming
-from .table import Table, check_header, in_threads
+from .table import Table, check_header, in_threads, unnamed
 
 DELIMITERS = "\t,;|"
 LONGEST_LINE = 2**24
@@ -22,6 +22,7 @@ MOST_COMMENT_LINES = 1000
 BLOCK = 2**21  # bytes that are mended and parsed at a time
 COMMENT = re.compile(rf"#(?! *[{DELIMITERS}] *\w)")  # a column may be called #
 QUOTED = '"(?:[^"]|"")*"'
+SPACED_QUOTE = r'"(?:[^"\\\n]|\\.|"")*"'
 
 
 def lines(content: bytes, where: object) -> pa.Array:
@@ -77,6 +78,51 @@ def _given_header(first: list[str], where: str, naming: Naming) -> tuple[list[st
     return (names, delimiter) if names else None
 
 
+def _has_row_names(where: str, rows: list[list[str]], delimiter: str, line: list[str]) -> bool:
+    """R begins each record with its name, which has no cell in the header. `rows` begin with the
+    header, and `line` has the first record. A file is refused well before the answer changes, so
+    that no one record decides how the others are read."""
+    header, *records = rows
+    longer = [row for row in records if len(row) == len(header) + 1 and row[-1].strip()]
+    if len(longer) <= len(records) / 4:
+        return False
+    named = len({row[0] for row in longer}) > 0.9 * len(longer) > len(records) / 2
+    # A decimal comma in every record would look the same.
+    if named and (delimiter != "," or line[0].startswith('"')):
+        return True
+    if len(longer) > len(records) / 2:
+        raise ValueError(
+            f"{where}: its records have one cell more than its header. If they begin with row "
+            f"names, begin the header with {delimiter!r}. A cell that holds the delimiter, such "
+            "as a decimal comma, needs quotes"
+        )
+    return False
+
+
+def _is_spaced(text: pa.Array, wanted: Sequence[str], naming: Naming) -> bool:
+    """Whether spaces separate the cells, as by default in R and NumPy."""
+    first = [line.as_py() for line in text[:MOST_TITLE_LINES] if line.as_py().strip()]
+    if not first or re.search(f"[{DELIMITERS}]", re.sub(SPACED_QUOTE, "", first[0])):
+        return False
+    rows = [re.findall(rf"{SPACED_QUOTE}|\S+", line.removeprefix("# ")) for line in first]
+    width = len(rows[0])
+    if naming.given:
+        named = all(len(names) > 1 for names in naming.choices())
+    else:
+        named = not wanted or bool(set(wanted).intersection(map(normal, rows[0])))
+    even = sum(len(row) in (width, width + 1) for row in rows) > 0.8 * len(rows)
+    delimited = sum(bool(re.search("[\t;|]|,\\D", re.sub(SPACED_QUOTE, "", x))) for x in first)
+    return width > 1 and named and even and delimited < len(first) / 2
+
+
+def _with_tabs(text: pa.Array) -> pa.Array:
+    """Line by line. R writes a quote within a cell after a backslash."""
+    text = pc.replace_substring_regex(text, r"^ +| +(\n)", r"\1")
+    text = pc.replace_substring_regex(text, rf"({SPACED_QUOTE}|[^ \n]+)(?: +|\n)", "\\1\t")
+    text = pc.replace_substring_regex(text, r"\t$", "\n")
+    return pc.replace_substring(text, '\\"', '""')
+
+
 def _header(
     text: pa.Array, where: str, wanted: Sequence[str], strict: bool, naming: Naming
 ) -> tuple[list[str], str, int]:
@@ -122,6 +168,8 @@ def _header(
         rows = onwards(found[headers.widest([cells for cells, _, _ in found])]) if found else []
         raise headers.no_header(where, rows, naming)
     chosen = candidates[place]
+    if _has_row_names(where, onwards(chosen), chosen[1], first[chosen[2] : chosen[2] + 1]):
+        chosen = ["", *chosen[0]], *chosen[1:]
     headers.refuse_record(where, onwards(chosen), naming)
     for other in comments + found if strict else ():
         as_wide = len(names(other)) >= max(len(names(chosen)), 2 if other in comments else 3)
@@ -246,6 +294,8 @@ def read(
 ) -> Table:
     """`strict` refuses any doubt about where a record ends."""
     text = lines(content, where)
+    if _is_spaced(text, wanted, naming):
+        text = _with_tabs(text)
     header, delimiter, before = _header(text, where, wanted, strict, naming)
     check_header(where, header)
     header = header[: max(i for i, name in enumerate(header) if normal(name)) + 1]
@@ -291,7 +341,10 @@ def read(
         for i, name in enumerate(header)
         if normal(name)  # a column with no name is an index
     }
-    return Table(where, columns, found, before + starts[found] + 1, malformed, delimiter)
+    notes = unnamed(where, [i for i, name in enumerate(header) if not normal(name)])
+    return Table(
+        where, columns, found, before + starts[found] + 1, malformed, delimiter, notes=notes
+    )
 
 
 def _repeats(part: pa.Table, header: list[str]) -> np.ndarray:

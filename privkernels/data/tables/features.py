@@ -75,7 +75,7 @@ def category_keys(cells: Cells, decimal: str | None) -> pa.Array:
     """Equal for cells that say the same, such as 1 and 1.0. Empty for a missing one."""
     numbers, keys = cells.values(decimal) + 0.0, cells.keys
     written = pa.array(numbers).cast(keys.type)
-    keys = pc.if_else(np.isnan(numbers), keys, written)
+    keys = pc.if_else(np.isnan(numbers) | cells.has_unit, keys, written)
     return pc.if_else(cells.missing, "", keys)
 
 
@@ -87,7 +87,7 @@ def _block(cells: Cells, rule: Rule, manifest: Manifest) -> Block:
     missing, dense = cells.missing, np.zeros((len(cells), 0))
     match rule:
         case {"categories": names}:
-            declared = Cells(typed(names), manifest.version)
+            declared = type(cells)(typed(names))
             known = category_keys(declared, manifest.decimal).take(declared.codes)
             places = _places(category_keys(cells, manifest.decimal), known)
             owners = np.flatnonzero(places >= 0)

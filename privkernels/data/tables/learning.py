@@ -5,6 +5,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from .. import ranges
+from ..legacy import conventions_of
 from ..manifest import Manifest, Rule
 from ..statistics import Statistics
 from . import dates
@@ -84,7 +85,9 @@ def refuse_doubt(table: Table, manifest: Manifest, numeric: list[str], dated: li
         point, comma = np.asarray(proofs)[[POINT, COMMA]]
         whole = (found.doubt == 0) & (found.values >= 10)
         german = table.delimiter == ";" or (whole.any() and (found.doubt == POINT).sum() >= 5)
-        points = 10 * comma > point or (not point and german and bool(manifest.version))
+        points = 10 * comma > point or (
+            not point and german and conventions_of(manifest).refuses_doubt
+        )
         commas = 10 * point > comma or not comma
         refuse(
             name,

@@ -1,22 +1,30 @@
-"""Numbers as people write them: with either decimal mark, in groups, in currencies, as debts."""
+"""Numbers as people write them: with either decimal mark, in groups, in currencies, as debts.
 
+Babel says which decimal marks a number's digits allow, and Arrow converts them.
+"""
+
+import functools
+import re
 from dataclasses import dataclass
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
+from babel.numbers import list_currencies, parse_decimal
+
+from .texts import matches, once_each
 
 POINT, COMMA, DOLLARS = 1, 2, 3  # the last is a comma after a sign that groups by commas
-CODES = (
-    "usd|eur|gbp|chf|jpy|cny|rmb|inr|cad|aud|nzd|sek|nok|dkk|pln|czk|huf|brl|mxn|zar|krw|sgd|hkd|"
-    r"rub|try|aed|euros?|kr\.?|rs\.?|fr\.|zł|kč|rp|円|元"
-)
-CURRENCY = rf"[a-z]{{0,3}}\p{{Sc}}|{CODES}"
+# Each mark's separator of thousands, and locales that have both. India groups by hundreds.
+LOCALES = {POINT: (",", ("en_US", "en_IN")), COMMA: (".", ("de_DE",))}
+WORDS = {"ALL", "AMD", "BOB", "CUP", "GEL", "MAD", "MOP", "PEN", "SOS", "STD", "TOP"}  # and codes
+CODES = "|".join(sorted(list_currencies() - WORDS)).lower()
+CURRENCY = rf"[a-z]{{0,3}}\p{{Sc}}|{CODES}|rmb|euros?|kr\.?|rs\.?|fr\.|zł|kč|rp|円|元"
+SPACERS = " '\u2019"  # between thousands, beside either mark
 NUMBER = (
-    rf"^(?P<sign>[-+(]?) ?(?P<currency>{CURRENCY})? ?(?P<late>[-(]?) ?(?P<digits>[.,]?\d[\d.,]*)"
-    rf"(?P<exponent>e[-+]?\d+)? ?(?P<early>[-)]?) ?(?P<unit>{CURRENCY}|%)?(?P<end>[-)]?)$"
+    rf"^[-+(]? ?(?:{CURRENCY})? ?[-(]? ?[.,]?\d(?:[\d.,]|[{SPACERS}]\d){{0,60}}(?:e[-+]?\d+)?"
+    rf" ?[-)]? ?(?:{CURRENCY}|%)?[-)]?$"
 )
-IN_FORMAT_1 = r"^\(?[-+]?[$€£¥]? ?-?[.,]?\d[\d.,]*(e[-+]?\d+)? ?[$€£¥%]?[-)]?$"
 
 
 @dataclass
@@ -40,55 +48,67 @@ class Numbers:
         return values
 
 
-def _matches(texts: pa.Array, pattern: str) -> np.ndarray:
-    return pc.match_substring_regex(texts, pattern).to_numpy(zero_copy_only=False)
-
-
 def plain(texts: pa.Array) -> tuple[Numbers, np.ndarray]:
     """Those like -12.5, quickly, and the places of all the other cells."""
     found = Numbers.exactly(np.full(len(texts), np.nan))
-    simple = _matches(texts, r"^-?[0-9]{1,30}(\.[0-9]{1,30})?$")
+    simple = matches(texts, r"^-?[0-9]{1,30}(\.[0-9]{1,30})?$")
     texts = texts if simple.all() else texts.filter(simple)
     found.values[simple] = texts.cast(pa.float64()).to_numpy()
     marks = pc.find_substring(texts, ".").to_numpy()
     grouped = (marks >= 0) & (pc.binary_length(texts).to_numpy() - marks == 4)
-    grouped[grouped] = _matches(texts.filter(grouped), r"^-?[1-9]\d{0,2}\.")
+    grouped[grouped] = matches(texts.filter(grouped), r"^-?[1-9]\d{0,2}\.")
     found.doubt[simple], found.shows[simple] = POINT * grouped, POINT * ((marks >= 0) & ~grouped)
     return found, np.flatnonzero(~simple)
 
 
-def _with_decimal(mark: str, other: str) -> str:
-    start = rf"[1-9]\d{{0,2}}({other}\d{{2,3}})"
-    return rf"^(\d*{mark}\d*|{start}*{other}\d{{3}}{mark}\d*|{start}+{other}\d{{3}})$"
+def _allows(mark: int, digits: str) -> bool:
+    separator, locales = LOCALES[mark]
+    if separator not in digits:
+        digits = re.sub(f"[{SPACERS}]", separator, digits)
+    for locale in locales:
+        try:
+            parse_decimal(digits, locale, strict=True)
+        except (ValueError, ArithmeticError):
+            continue
+        return True
+    return False
 
 
-def parse(keys: pa.Array, version: int) -> Numbers:
+def _shapes(digits: pa.Array) -> pa.Array:
+    """Only a leading zero tells one digit from another, so a column has few shapes to ask about."""
+    ones = pc.replace_substring_regex(digits, r"\d", "1")
+    return pc.if_else(pc.starts_with(digits, "0"), pc.utf8_replace_slice(ones, 0, 1, "0"), ones)
+
+
+def parse(keys: pa.Array) -> Numbers:
+    """Of cells in lower case."""
     found = Numbers.exactly(np.full(len(keys), np.nan))
-    found.values[_matches(keys, "^true$")] = 1
-    found.values[_matches(keys, rf"^(false|({CURRENCY}) ?-|- ?€)$" if version else "^false$")] = 0
-    # Spaces and ticks stand in groups, and a spreadsheet marks a number as text with ' or ="".
-    places = np.flatnonzero(_matches(keys, r"^\D{0,9}\d[-+\d.,e '\x{2019}]*\D{0,9}$"))
-    texts = pc.replace_substring(keys.take(places), "\u2212", "-")
-    for _ in range(2):
-        texts = pc.replace_substring_regex(texts, r"(\d)[ '\x{2019}](\d{3})\b", r"\1\2")
-    if version:
-        texts = pc.replace_substring_regex(texts, r"""^'|^="|"$|[.,]-""", "")
-    fits = _matches(texts, NUMBER if version else IN_FORMAT_1)
-    fits &= _matches(texts, r"\(") == _matches(texts, r"\)")
+    found.values[matches(keys, "^true$")] = 1
+    found.values[matches(keys, rf"^(false|({CURRENCY}) ?-|- ?€)$")] = 0
+    places = np.flatnonzero(matches(keys, rf"^\D{{0,9}}\d[-+\d.,e\x{{2212}}{SPACERS}]*\D{{0,9}}$"))
+    texts = pc.replace_substring_regex(keys.take(places), "[\u2212\u2013]", "-")
+    # A spreadsheet marks a number as text with ' or ="", and 12,- is a price without cents.
+    texts = pc.replace_substring_regex(texts, r"""^'|^="|"$|[.,]-""", "")
+    fits = matches(texts, NUMBER) & (matches(texts, r"\(") == matches(texts, r"\)"))
     texts, places = texts.filter(fits), places[fits]
-    parts = pc.extract_regex(texts, NUMBER)
-    digits, exponent = parts.field("digits").fill_null(""), parts.field("exponent").fill_null("")
-    point = _matches(digits, _with_decimal(r"\.", ",") + r"|^\d+$")
-    comma = _matches(digits, _with_decimal(",", r"\."))
-    with_comma = pc.replace_substring(pc.replace_substring(digits, ".", ""), ",", ".")
-    cleaned = pc.if_else(comma, with_comma, pc.replace_substring(digits, ",", ""))
-    cleaned = pc.binary_join_element_wise(cleaned, exponent, pa.scalar("", digits.type))
+    bare = pc.replace_substring_regex(
+        texts, r"^\D*(?:kr|rs|fr)\.[^\d.,]*|^[^\d.,]+|[^\d.,]\D*$", ""
+    )
+    digits = pc.replace_substring_regex(bare, "e.*", "")
+    shapes = _shapes(digits)
+    point, comma = (once_each(functools.partial(_allows, mark), shapes) > 0 for mark in LOCALES)
+    marked = matches(digits, "[.,]")
+    doubtful = point & comma & marked
+    by_comma = np.where(doubtful, matches(digits, ","), comma & marked)
+    with_comma = pc.replace_substring_regex(bare, f"[.{SPACERS}]", "")
+    with_point = pc.replace_substring_regex(bare, f"[,{SPACERS}]", "")
+    cleaned = pc.if_else(by_comma, pc.replace_substring(with_comma, ",", "."), with_point)
     values = pc.if_else(point | comma, cleaned, "nan").cast(pa.float64()).to_numpy()
-    negative = _matches(texts, r"^\D*[-(]|-\D*$")
-    found.values[places] = np.where(negative, -values, values) / (1 + 99 * _matches(texts, "%"))
-    marks = np.where(comma, COMMA, POINT * (point & _matches(digits, "[.,]")))
-    doubtful = _matches(digits, r"^[1-9]\d{0,2}[.,]\d{3}$") & ~_matches(exponent, "e")
-    dollars = comma & _matches(texts, r"^\W*(us)?[$£¥₹]") & bool(version)
+    values = np.where(matches(texts, r"^\D*[-(]|-\D*$"), -values, values)
+    found.values[places] = np.where(matches(texts, "%"), values / 100, values)
+    doubtful &= ~matches(bare, "e")  # nobody groups the digits before an exponent
+    marks = np.where(by_comma, COMMA, POINT) * (marked & (point | comma))
+    dollars = by_comma & matches(texts, r"^\W*(us)?[$£¥₹]")
     found.doubt[places] = np.where(dollars, DOLLARS, marks) * doubtful
     found.shows[places] = marks * ~doubtful
     return found

@@ -2,7 +2,7 @@
 
 import functools
 import itertools
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from typing import Any, TypeAlias, TypeVar
@@ -15,6 +15,7 @@ from .cells import Cells, as_text, normal
 
 MOST_COLUMNS = 20_000
 Column: TypeAlias = pa.Array | pa.ChunkedArray
+NESTED = (Mapping, list, tuple, np.ndarray)
 T = TypeVar("T")
 
 
@@ -28,22 +29,29 @@ class Table:
     delimiter: str | None = None
     # Where there is no header, the keys that the records have: rows, and places in `columns`.
     keys: tuple[np.ndarray, np.ndarray] | None = None
-    version: int = 1
+    cell_reader: type[Cells] = Cells
+    notes: list[str] = field(default_factory=list)  # of what the file has beside this table
+    # The values of those columns of a DataFrame that hold dicts or lists.
+    objects: dict[str, list[object]] = field(default_factory=dict)
     index: dict[str, Cells] = field(default_factory=dict)  # a DataFrame's named levels: no features
     inferred: bool = False  # another program chose each column's type, by looking at all its cells
 
     def __post_init__(self) -> None:
         self.spellings = {normal(name): name for name in self.columns}
-        self.cells = functools.cache(lambda name: Cells(self.column(name), self.version))
+        self.cells = functools.cache(lambda name: self.cell_reader(self.column(name)))
 
     def __len__(self) -> int:
         return len(self.rows)
 
+    def stored(self, name: str) -> Column:
+        """Even if it is nested."""
+        found = self.columns[self.spellings[name]]
+        return found() if callable(found) else found
+
     def column(self, name: str) -> Column:
         if name not in self.spellings:  # a key that no record has
             return pa.nulls(len(self), pa.large_string())
-        found = self.columns[self.spellings[name]]
-        found = found() if callable(found) else found
+        found = self.stored(name)
         if pa.types.is_nested(found.type) or "binary" in str(found.type):
             if "list" not in str(found.type):
                 raise ValueError(f"{self.where}: column {name} holds {found.type}, not cells")
@@ -51,8 +59,7 @@ class Table:
         return found
 
     def first_cells(self, name: str, count: int) -> list[object]:
-        found = self.columns[self.spellings[name]]
-        found = (found() if callable(found) else found)[:count]
+        found = self.stored(name)[:count]
         if pa.types.is_temporal(found.type):  # Python's own have no nanoseconds
             found = as_text(found)
         return found.to_pylist()
@@ -75,6 +82,10 @@ def check_header(where: object, header: Sequence[str]) -> None:
     names = sorted(filter(None, map(normal, header)))
     if twice := [a for a, b in itertools.pairwise(names) if a == b]:
         raise ValueError(f"{where} has two columns named {twice[0]!r}")
+
+
+def unnamed(where: object, places: Sequence[int]) -> list[str]:
+    return [f"{where}: column {place + 1} has no name, and is left out." for place in places[:5]]
 
 
 def _text(value: Any) -> str | None:
@@ -108,23 +119,32 @@ def from_python(where: str, data: Any) -> Table:
         data = pa.table(data)
         data = dict(zip(data.column_names, data.columns, strict=True))
 
-    def column(values: Any) -> Column:
+    objects: dict[str, list[object]] = {}
+
+    def column(name: object, values: Any) -> Any:
         if isinstance(values, Column):
             return values
-        if str(getattr(values, "dtype", "object")) == "object":
+        if hasattr(values, "sparse"):
+            values = values.sparse.to_dense()
+        if str(getattr(values, "dtype", "object")) == "object" or getattr(values, "ndim", 1) > 1:
             blank = values.isna() if hasattr(values, "isna") else [False] * len(values)
-            return typed([None if gap else v for v, gap in zip(values, blank, strict=True)])
+            cells = [None if gap else v for v, gap in zip(values, blank, strict=True)]
+            if any(issubclass(kind, NESTED) for kind in set(map(type, cells))):
+                objects[str(name)] = cells
+                return functools.partial(typed, cells)
+            return typed(cells)
         return pa.array(values, from_pandas=True)
 
     check_header(where, [str(name) for name, _ in data.items()])
-    columns: dict[str, Any] = {str(name): column(values) for name, values in data.items()}
-    if len(lengths := set(map(len, columns.values()))) != 1:
+    columns: dict[str, Any] = {str(name): column(name, values) for name, values in data.items()}
+    if len(lengths := {len(values) for _, values in data.items()}) != 1:
         raise ValueError(f"{where} must have columns, all of one length")
-    table = Table(where, columns, np.arange(lengths.pop()), inferred=True)
+    table = Table(where, columns, np.arange(lengths.pop()), inferred=True, objects=objects)
     index = getattr(next(values for _, values in data.items()), "index", None)
     for level, name in enumerate(getattr(index, "names", ())):
         if name is not None and normal(name) not in table.spellings:
-            table.index[normal(name)] = Cells(column(index.get_level_values(level)))  # type: ignore[union-attr]
+            own = column(name, index.get_level_values(level))  # type: ignore[union-attr]
+            table.index[normal(name)] = Cells(own() if callable(own) else own)
     return table
 
 
@@ -138,8 +158,9 @@ def joined(where: object, parts: list[Table]) -> Table:
             raise ValueError(f"{first.where} and {part.where} have no common header: name one file")
 
     def column(name: str) -> Column:
-        own = [part.column(name) for part in parts]
-        own = own if len({c.type for c in own}) == 1 else [*map(as_text, own)]
+        own = [part.stored(name) for part in parts]
+        if len({c.type for c in own}) > 1:
+            own = [as_text(part.column(name)) for part in parts]
         return pa.chunked_array([a for c in own for a in getattr(c, "chunks", [c])], own[0].type)
 
     starts = np.cumsum([0, *(part.rows.max(initial=-1) + 1 for part in parts)])
@@ -149,5 +170,6 @@ def joined(where: object, parts: list[Table]) -> Table:
         np.concatenate([part.rows + start for part, start in zip(parts, starts, strict=False)]),
         malformed=[problem for part in parts for problem in part.malformed],
         delimiter=first.delimiter,
+        notes=first.notes,
         inferred=any(part.inferred for part in parts),
     )

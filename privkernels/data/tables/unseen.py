@@ -5,20 +5,25 @@ import sys
 import numpy as np
 import pyarrow.compute as pc
 
+from ..legacy import conventions_of
 from ..manifest import Manifest
 from . import features
-from .cells import Cells, flags
+from .cells import flags, normal
 from .dates import DAY_FIRST, MONTH_FIRST
 from .numbers import COMMA, POINT
 from .table import Table, typed
 
+FEWEST_ROWS = 10  # in which an empty column is worth a word
 OPPOSITES = {"point": COMMA, "comma": POINT, "day-first": MONTH_FIRST, "month-first": DAY_FIRST}
 
 
 def without_disproved(table: Table, manifest: Manifest) -> Manifest:
     """Without the decimal mark or the order of dates that a cell contradicts. A cell that could be
     read either way is then refused."""
-    for name, rule in features.used(manifest).items():
+    rules = features.used(manifest)
+    if manifest.task == "regress":
+        rules |= {normal(manifest.label): "number"}
+    for name, rule in rules.items():
         if manifest.dates and "dates" in rule:
             if OPPOSITES[manifest.dates] in table.cells(name).dates.shows:
                 manifest = manifest.but(dates=None)
@@ -33,14 +38,20 @@ def without_disproved(table: Table, manifest: Manifest) -> Manifest:
 def check_columns(table: Table, manifest: Manifest) -> None:
     """A cell that its rule cannot read counts as missing, which a whole column must not in silence.
     New data may well have a new category throughout, such as its month."""
+    for note in table.notes:
+        print(note, file=sys.stderr)
     for name, rule in features.used(manifest).items():
+        if len(table) >= FEWEST_ROWS and table.cells(name).missing.all():
+            print(f"{table.where}: no record has a value for {name!r}.", file=sys.stderr)
         if rule == "number" or "range" in rule:
             kind, read = "number", np.isfinite(table.cells(name).values(manifest.decimal))
         elif "dates" in rule:
             kind, read = "date", np.isfinite(table.cells(name).dates.read(manifest.dates))
         elif isinstance(rule, dict) and "categories" in rule:
             keys = features.category_keys(table.cells(name), manifest.decimal)
-            known = features.category_keys(Cells(typed(rule["categories"])), manifest.decimal)
+            known = features.category_keys(
+                table.cell_reader(typed(rule["categories"])), manifest.decimal
+            )
             kind, read = "known category", flags(pc.is_in(keys, known))
         else:
             continue
@@ -50,7 +61,7 @@ def check_columns(table: Table, manifest: Manifest) -> None:
             continue
         row = int(unread[cells.codes].argmax())
         found = f"{table.place(row)}: {table.column(name)[row]!s:.40} is no {kind}"
-        if kind != "known category" and unread.sum() > 2 and manifest.version:
+        if kind != "known category" and unread.sum() > 2 and conventions_of(manifest).refuses_doubt:
             raise ValueError(
                 f"{found}, nor are most cells of {name!r}. Write them as in the training data, or "
                 "empty the column if it is to count as missing"

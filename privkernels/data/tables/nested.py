@@ -1,0 +1,110 @@
+"""Objects and vectors within a record, as the columns NAME.KEY and NAME.0, NAME.1 and so on.
+
+A column that the manifest names stays whole, so a label may be a list, and "ignore" takes all of
+an object.
+"""
+
+import dataclasses
+from collections.abc import Callable, Collection, Container, Iterator, Mapping
+from numbers import Real
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from ..manifest import Manifest
+from .cells import normal
+from .table import Column, Table, check_header, typed
+
+DEEPEST = 64
+
+
+def kept_whole(manifest: Manifest, text_column: str | None = None) -> set[str]:
+    labels = [manifest.label, *(manifest.label or "").split(",")]
+    return set(map(normal, [*manifest.columns, *labels, manifest.unit, text_column])) - {""}
+
+
+def _is_vector(value: object) -> bool:
+    if isinstance(value, np.ndarray):
+        return value.ndim > 0 and value.dtype.kind in "biuf"
+    return isinstance(value, list | tuple) and all(v is None or isinstance(v, Real) for v in value)
+
+
+def cells(
+    name: str, value: object, whole: Container[str], depth: int = 0
+) -> Iterator[tuple[str, object]]:
+    """Of one record's value, each with its column."""
+    if isinstance(value, Mapping) and name not in whole and depth < DEEPEST:
+        for key, inner in value.items():
+            own = normal(str(key).encode(errors="replace").decode())
+            yield from cells(f"{name}.{own}", inner, whole, depth + 1)
+    elif _is_vector(value) and name not in whole:
+        items = value.ravel().tolist() if isinstance(value, np.ndarray) else value
+        yield from ((f"{name}.{i}", item) for i, item in enumerate(items))  # type: ignore[arg-type]
+    else:
+        yield name, value
+
+
+def _refuse_ragged(where: str, name: str, lengths: np.ndarray) -> None:
+    """The columns are published, so the longest list must not decide how many there are."""
+    if len(found := np.unique(lengths[lengths > 0])) > 1:
+        raise ValueError(
+            f"{where}: the vectors of {name!r} have from {found[0]} to {found[-1]} numbers. Give "
+            'them one length, or give the column the rule "text" or "ignore" in --schema'
+        )
+
+
+def _of_objects(
+    where: str, name: str, values: list[object], whole: Container[str]
+) -> dict[str, Column]:
+    vectors = [np.asarray(value, float).ravel() for value in values if _is_vector(value)]
+    _refuse_ragged(where, name, lengths := np.array([*map(len, vectors)]))
+    if len(vectors) == len(values) and lengths.all():
+        return {f"{name}.{i}": pa.array(own) for i, own in enumerate(np.stack(vectors, 1))}
+    found: dict[str, dict[int, object]] = {}
+    for row, value in enumerate(values):
+        for key, cell in cells(name, value, whole):
+            if cell is not None:
+                found.setdefault(key, {})[row] = cell
+    check_header(where, [*found])
+    return {key: typed([*map(own.get, range(len(values)))]) for key, own in found.items()}
+
+
+def _of_arrow(where: str, name: str, column: Column, whole: Container[str]) -> dict[str, Column]:
+    kind = column.type
+    if normal(name) in whole or not pa.types.is_nested(kind):
+        return {name: column}
+    if pa.types.is_struct(kind):
+        fields = zip(kind, column.flatten(), strict=True)
+        parts = (_of_arrow(where, f"{name}.{field.name}", own, whole) for field, own in fields)
+        return {key: own for part in parts for key, own in part.items()}
+    if pa.types.is_map(kind):
+        objects: list[object] = [dict(pairs or ()) for pairs in column.to_pylist()]
+        return _of_objects(where, normal(name), objects, whole)
+    if "list" not in str(kind) or not (
+        pa.types.is_integer(kind.value_type) or pa.types.is_floating(kind.value_type)
+    ):
+        return {name: column}
+    lengths = pc.list_value_length(column).fill_null(0).to_numpy()
+    _refuse_ragged(where, name, lengths)
+    names = [f"{name}.{i}" for i in range(lengths.max(initial=0))]
+    check_header(where, names)
+    items, starts = pc.list_flatten(column), lengths.cumsum() - lengths
+    return {own: items.take(pa.array(starts + i, mask=lengths == 0)) for i, own in enumerate(names)}
+
+
+def flattened(table: Table, whole: Collection[str], *, every: bool) -> Table:
+    """A DataFrame or a Parquet file. Unless `every` column is wanted, only those are taken apart
+    that hold one of `whole`."""
+    columns: list[tuple[str, Column | Callable[[], Column]]] = []
+    parents = {name[:i] for name in whole for i, letter in enumerate(name) if letter == "."}
+    for name, column in table.columns.items():
+        if normal(name) in whole or not (every or normal(name) in parents):
+            columns.append((name, column))
+        elif name in table.objects:
+            columns += _of_objects(table.where, normal(name), table.objects[name], whole).items()
+        else:
+            own = column() if callable(column) else column
+            columns += _of_arrow(table.where, name, own, whole).items()
+    check_header(table.where, [name for name, _ in columns])
+    return dataclasses.replace(table, columns=dict(columns), objects={})

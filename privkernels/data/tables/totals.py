@@ -1,0 +1,42 @@
+"""Rows of totals, which a spreadsheet has among its records. They are refused, since to leave one
+out would depend on the rows around it."""
+
+import numpy as np
+
+from .table import Table
+from .texts import matches
+
+WORD = r"(grand|sub|overall|column)?[ -]?totals?"
+ALONE = rf"^({WORD}|sum|summe|gesamt\w*|insgesamt|somme|suma|totale|totaal|合计|合計|总计):?$"
+WITHIN = rf"(^| ){WORD}\b|^zwischensumme|^sous-total"
+
+
+def _named(table: Table, pattern: str) -> np.ndarray:
+    """The rows that have such a text in one of their first two cells."""
+    found = np.zeros(len(table), bool)
+    for name in [*table.spellings][:2]:
+        if "string" in str(table.stored(name).type) and "<" not in str(table.stored(name).type):
+            found |= matches(table.cells(name).keys, pattern)[table.cells(name).codes]
+    return np.flatnonzero(found)
+
+
+def _sums_up(values: np.ndarray, fewest: int) -> bool:
+    """Whether the last of them is the sum of the others, which chance would seldom give."""
+    above, last = np.nan_to_num(values[:-1]), values[-1]
+    large = last > max(9, 1.5 * above.max(initial=0))
+    return bool(large and np.count_nonzero(above) >= fewest and np.isclose(above.sum(), last))
+
+
+def refuse(table: Table, rows: np.ndarray, numeric: list[str], decimal: str | None) -> None:
+    """Among the usable `rows`. A word alone proves little, as in "Subtotal colectomy", so the row
+    must be the last one, or hold the sum of those above it."""
+    last, named = len(table) - 1, _named(table, WITHIN)
+    found = [last] if _named(table, ALONE).tolist() == [last] else []
+    for cells in map(table.cells, numeric):
+        values = cells.values(decimal)[cells.codes]
+        found += [last] * _sums_up(values, 10)
+        groups = np.split(values, named[:2] + 1)[:-1]
+        if groups and all(_sums_up(group, 3) for group in groups):
+            found += named.tolist()
+    if len(found := np.intersect1d(found, rows).astype(int)):
+        raise ValueError(f"{table.place(found[0])} is a row of totals: remove it")
