@@ -1,13 +1,11 @@
 """Writes the two reference pages from the code, while MkDocs builds the site."""
 
-import dataclasses
 import importlib
 import inspect
-from typing import Any, Literal, get_args, get_origin, get_type_hints
-
-import griffe
+from typing import Any
 
 from privkernels.cli import COMMANDS
+from privkernels.cli.help import Flag, examples, grouped_flags
 
 MODULES = ("privkernels", "privkernels.ops", "privkernels.losses", "privkernels.sklearn")
 OTHERS = {
@@ -32,24 +30,19 @@ def api() -> str:
     )
 
 
-def _row(package: Any, kind: type, field: dataclasses.Field) -> str:
-    hint = get_type_hints(kind, include_extras=True)[field.name]
-    member = package[f"{kind.__module__}.{kind.__name__}".removeprefix("privkernels.")][field.name]
-    words = " ".join(member.docstring.value.split()).replace("|", "\\|")
-    kinds = hint, *get_args(hint)
-    if choices := [c for own in kinds if get_origin(own) is Literal for c in get_args(own)]:
-        words += f" One of {', '.join(f'`{choice}`' for choice in choices)}."
-    flag = field.name.upper() if "Positional" in repr(hint) else f"--{field.name.replace('_', '-')}"
-    unset = field.default in (dataclasses.MISSING, None, ()) or field.default is False
-    return f"| `{flag}` | {'' if unset else f'`{field.default}`'} | {words} |\n"
+def _row(flag: Flag) -> str:
+    cells = f"`{flag.name} {flag.value}`", flag.default and f"`{flag.default}`", flag.description
+    return "| " + " | ".join(cell.replace("|", "\\|") for cell in cells) + " |\n"
 
 
 def commands() -> str:
-    package, text = griffe.load("privkernels"), ""
-    for name, kind in COMMANDS.items():
-        text += f"\n## {name}\n\n{inspect.getdoc(kind)}\n\n"
-        if rows := [_row(package, kind, field) for field in dataclasses.fields(kind)]:
-            text += "| argument | default | meaning |\n| --- | --- | --- |\n" + "".join(rows)
+    text = ""
+    for name, command in COMMANDS.items():
+        lines = "\n".join(examples(name))
+        text += f"\n## {name}\n\n{inspect.getdoc(command)}\n\n```sh\n{lines}\n```\n"
+        for title, flags in grouped_flags(command).items():
+            text += f"\n| {title} | default | meaning |\n| --- | --- | --- |\n"
+            text += "".join(map(_row, flags))
     return text
 
 

@@ -17,6 +17,7 @@ from ..training.config import RunConfig
 from . import audits, runs, tuning
 from .commands import Bench, Describe, Info
 from .epsilon import Epsilon
+from .help import help_text
 
 # As torch says it on a CPU and on a GPU, and Python when a stack does not fit.
 OUT_OF_MEMORY = re.compile("can't allocate memory|out of memory|can't start new thread")
@@ -48,7 +49,8 @@ def _usage(prefix: str) -> str:
         for name, kind in COMMANDS.items()
         if name.startswith(prefix)
     ]
-    return "\n".join(["usage: privkernels COMMAND [--help] [OPTIONS]", "", *rows])
+    closing = "`privkernels COMMAND --help` lists a command's options, and gives examples."
+    return "\n".join(["usage: privkernels COMMAND [OPTIONS]", "", *rows, "", closing])
 
 
 def _saved(config: RunConfig, args: list[str]) -> Any:
@@ -84,6 +86,9 @@ def _run(args: list[str]) -> tuple[Any, dict[str, Any]]:
             print(_usage(args[0] if words == 2 else ""))
             raise SystemExit(0)
         raise ValueError(f"unknown command {name!r}: choose from {', '.join(COMMANDS)}")
+    if {"-h", "--help"}.intersection(args):
+        print(help_text(name, COMMANDS[name]), end="")
+        raise SystemExit(0)
     options = (tyro.conf.FlagCreatePairsOff,)
     parse = functools.partial(
         tyro.cli, COMMANDS[name], args=args[words:], prog=f"privkernels {name}", config=options
@@ -141,7 +146,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         raise SystemExit(2) from None
     except KeyboardInterrupt:
         print(
-            "privkernels: interrupted; a training run goes on with --out RUN --resume",
+            "privkernels: interrupted; to continue a training run, add --out RUN --resume",
             file=sys.stderr,
         )
         raise SystemExit(130) from None

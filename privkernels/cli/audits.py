@@ -8,12 +8,14 @@ from .runs import OnModel, OnRun
 
 @dataclass
 class AuditMembership(OnModel):
-    """Whether a model's answers tell who was in its training data."""
+    """Tests whether a model's outputs reveal who was in its training data."""
 
     shadows: int = 8
-    """Shadow models to train by the run's recipe. With 0, only two attacks run."""
+    """The number of shadow models to train with the run's settings. With 0, only two attacks
+    run."""
     canaries: int = 1_000_000
-    """For a DP-SGD run, the canaries that its mechanism is tested on. 0 skips that."""
+    """The number of made-up units (canaries) on which a DP-SGD run's mechanism is tested. 0 skips
+    that test."""
     cache: str | None = None
     """Folder for the shadow models' outputs, which runs on the same records can share."""
     seed: int = 0
@@ -29,33 +31,34 @@ class AuditMembership(OnModel):
 
 @dataclass
 class AuditDistillation(OnModel):
-    """Whether a student learns more from a teacher's answers than from labels alone."""
+    """Tests whether a student learns more from a teacher's outputs than from labels alone."""
 
     student: str | None = None
-    """Its model. By default the small one for the data's shape."""
+    """The student's model. By default the small one for the data's shape."""
     protocol: Literal["paper", "less-data", "both"] | None = None
-    """The students get the teacher's labelled set, or an eighth of it. By default both."""
+    """`paper` gives the students the teacher's labelled data, and `less-data` an eighth of it. By
+    default both."""
     queries: str | None = None
     """Other data for the students to learn from."""
     unlabelled: bool = False
     """Ignore the queries' labels, and use the teacher's top answers for them."""
     defence: Literal["none", "stingy", "reverse-sigmoid"] = "none"
-    """Rewrites the teacher's answers."""
+    """A defence that changes the teacher's outputs before the students see them."""
     attacks: tuple[str, ...] = ()
-    """Of kd_T, kd_views, dkd, dist, averaging, knockoff, markov and high_temperature. By default
-    all."""
+    """The attacks to run, from kd_T, kd_views, dkd, dist, averaging, knockoff, markov and
+    high_temperature. By default all."""
     temperatures: tuple[float, ...] = (1, 4, 16)
-    """The T of the kd attacks."""
+    """The temperatures T of the kd_T attacks."""
     smoothing: float = 0.1
     """The baseline's label smoothing."""
     seeds: int = 3
-    """Students for each attack."""
+    """The number of students to train for each attack."""
     epochs: int | None = None
-    """Passes over the training data."""
+    """The number of passes over the training data."""
     batch_size: int | None = None
-    """Examples in a step."""
+    """The number of examples in a step."""
     lr: float | None = None
-    """The learning rate at its peak."""
+    """The peak learning rate."""
     cache: str | None = None
     """Folder for the students' accuracies, which audits can share."""
     device: str | None = None
@@ -69,12 +72,13 @@ class AuditDistillation(OnModel):
 
 @dataclass
 class AuditInversion(OnModel):
-    """What the server of a split model can learn of inputs and predictions."""
+    """Tests what the server of a split model can learn about inputs and predictions."""
 
     samples: tuple[int, ...] = ()
-    """Sizes of the attacker's data beside 40. By default up to half the training set."""
+    """The sizes of the attacker's data to try, in addition to 40. By default up to half the
+    training set."""
     victims: int = 64
-    """Held-out images to reconstruct."""
+    """The number of held-out images to reconstruct."""
     steps: int = 500
     """Optimisation steps of each attacker."""
     passive_only: bool = False
@@ -82,9 +86,10 @@ class AuditInversion(OnModel):
     no_device_only: bool = False
     """Leave out the six small models that show what the device could do alone."""
     head_end: str | None = None
-    """Where to cut a run that was not trained split."""
+    """The device's last layer before the server, for a run that was not trained as a split
+    model."""
     encoder_end: str | None = None
-    """The second cut."""
+    """The server's last layer, for a run that was not trained as a split model."""
     seed: int = 0
     """Fixes the random choices."""
     device: str | None = None
@@ -98,20 +103,20 @@ class AuditInversion(OnModel):
 
 @dataclass
 class AuditExtraction(OnRun):
-    """Whether a language model gives away planted secrets, with and without privacy."""
+    """Tests whether a language model reveals planted secrets, with and without privacy."""
 
     repeats: tuple[int, ...] = (1, 4, 16)
     """How often a secret is planted."""
     canaries: int = 4
-    """Secrets for each of those numbers, and controls that are never planted."""
+    """The number of secrets for each value of --repeats, and of controls that are never planted."""
     digits: int = 6
-    """Of a secret."""
+    """The number of digits in a secret."""
     references: int = 255
-    """Other secrets that each is ranked among."""
+    """The number of other candidates that each secret is ranked against."""
     share: float = 1.0
-    """Of the run's units to train on, to save time."""
+    """The share of the run's units to train on. A smaller share saves time."""
     epsilon: float | None = None
-    """For the private model. By default the run's, or 8."""
+    """The budget of the private model. By default the run's, or 8."""
     seed: int = 0
     """Fixes the random choices."""
     device: str | None = None

@@ -18,38 +18,38 @@ class Dialect:
     columns: str | None = None
     """Names for the columns of a file that has no header, separated by commas."""
     sheet: str | None = None
-    """The sheet to read, of a workbook that has several tables."""
+    """The sheet to read, if the workbook has several tables."""
     encoding: str | None = None
-    """Of a text file that is not UTF-8, such as cp1252."""
+    """The encoding of a text file that is not UTF-8, such as cp1252."""
     decimal: Literal["point", "comma"] | None = None
-    """A table's decimal mark, where its numbers leave a doubt."""
+    """The table's decimal mark, if its numbers are ambiguous."""
     dates: Literal["day-first", "month-first"] | None = None
-    """How to read 01/02/2024, where a table's other dates do not show it."""
+    """How to read a date such as 01/02/2024, if the table's other dates do not settle it."""
     multiline: Literal["yes", "no"] | None = None
-    """Whether a CSV file's quoted cells may hold line breaks, where its quotes leave a doubt."""
+    """Whether quoted cells of a CSV file may contain line breaks, if that is ambiguous."""
 
 
 @dataclass(kw_only=True)
 class Describe(Dialect):
-    """Drafts a manifest of what is public about the data, to review and pass as --schema."""
+    """Drafts a file of what is public about the data, to review and pass as --schema."""
 
     data: Annotated[Positional[str], arg(metavar="PATH")]
     """The file or folder."""
     out: str | None = None
     """A file for the manifest, which is also printed."""
     epsilon: float | None = None
-    """Learn the size, classes and ranges with this budget, which every run on the manifest then
-    includes. Without it, only the header is used."""
+    """Spend this budget on learning the size, classes and ranges. Every run that uses the file then
+    includes it in its own ε. Without it, only the header is read."""
     delta: float = 1e-5
     """The chance that the bound ε fails."""
     label: str | None = None
     """The column of labels."""
     unit: str | None = None
-    """The column that says whose a row is."""
+    """The column that identifies the person behind each row."""
     task: Literal["classify", "multilabel", "regress"] | None = None
     """What is predicted. By default what the labels suggest."""
     schema: str | None = None
-    """What is already known."""
+    """A manifest of what is already known, to build on."""
 
     def run(self) -> dict[str, Any]:
         from ..deploy.describe import describe
@@ -63,14 +63,15 @@ class Describe(Dialect):
 
 @dataclass
 class Bench:
-    """Time and memory of the ops and of whole DP-SGD steps, beside their rivals."""
+    """Measures the time and memory of the ops and of DP-SGD steps, beside the alternatives."""
 
     suite: Literal["ops", "awkward", "steps", "large", "overheads", "launches", "bands"] = "ops"
-    """The ops at their usual or at awkward shapes, training steps of small or large models, the
-    host's time and the memory under checkpointing, a step's launches and host syncs (on a
-    simulated GPU unless --device is cuda), or correlated noise by its bands."""
+    """What to measure. `ops` and `awkward`: the ops at usual and at odd shapes. `steps` and
+    `large`: training steps of small and large models. `overheads`: host time, and memory under
+    checkpointing. `launches`: kernel launches and host syncs, on a simulated GPU unless --device is
+    cuda. `bands`: correlated noise."""
     only: str = ""
-    """Only the cases whose name contains this."""
+    """Run only the cases whose name contains this."""
     seconds: float = 2.0
     """Time spent timing each case."""
     no_compile: bool = False
@@ -94,7 +95,7 @@ class Bench:
 
 @dataclass
 class Info:
-    """Versions, and the kernels that this machine uses."""
+    """Shows the versions, and the kernels that this machine uses."""
 
     def run(self) -> dict[str, Any]:
         import torch

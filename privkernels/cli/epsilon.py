@@ -16,32 +16,34 @@ NEARLY = 1.1  # the error that more steps are worth
 
 @dataclass
 class Epsilon:
-    """ε from the noise, the noise from ε, or the best batch size and noise for a budget."""
+    """Computes ε from the noise, the noise from ε, or the best batch size for a budget."""
 
     noise_multiplier: Annotated[float | None, arg(aliases=["--sigma"])] = None
-    """The noise over the clip norm, in place of --epsilon."""
+    """The noise's standard deviation divided by the clip norm. Give this or --epsilon."""
     epsilon: float | None = None
-    """The target, in place of --noise-multiplier."""
+    """The target ε. Give this or --noise-multiplier."""
     delta: float = 1e-5
     """The chance that the bound ε fails."""
     sample_rate: float | None = None
-    """Or give --batch-size and --dataset-size."""
+    """The chance that a step uses a given unit. Give this, or --batch-size and --dataset-size."""
     batch_size: int | None = None
-    """Without it, --dataset-size and --epsilon compare batch sizes and recommend one."""
+    """The average number of units in a step. If you give only --dataset-size and --epsilon, the
+    command compares batch sizes and recommends one."""
     dataset_size: Annotated[int | None, arg(aliases=["--units"])] = None
     """The number of units: rows, or people."""
     steps: int | None = None
-    """Or give --epochs, which in a comparison are 10 by default."""
+    """The number of steps. Give this or --epochs. A comparison takes 10 epochs by default."""
     epochs: float | None = None
-    """Passes over the training data."""
+    """The number of passes over the training data."""
     accountant: Literal["pld", "rdp"] = "pld"
-    """pld gives the tighter ε."""
+    """How ε is computed. `pld` gives the tighter bound."""
     noise: Literal["independent", "correlated", "auto"] | None = None
-    """By default independent, and in a comparison auto."""
+    """The kind of noise. By default independent, or auto when batch sizes are compared."""
     bands: int | None = None
-    """With --noise-multiplier and correlated noise, the run's own, from its `correlation`."""
+    """The number of bands, from `correlation` in the run's metrics. Needed only with
+    --noise-multiplier and correlated noise."""
     decay: float | None = None
-    """Likewise."""
+    """The decay, from `correlation` in the run's metrics. Needed together with --bands."""
     plot: str | None = None
     """A new .png, .svg or .pdf file for the comparison's errors against the batch size."""
 
@@ -58,8 +60,8 @@ class Epsilon:
             own and self.noise == "auto"
         ):
             raise ValueError(
-                "--noise correlated with --noise-multiplier, and nothing else, takes --bands and "
-                "--decay, on which its ε depends; --noise auto needs --epsilon"
+                "give --bands and --decay if, and only if, you give --noise correlated with "
+                "--noise-multiplier, since its ε depends on them; --noise auto needs --epsilon"
             )
         if self.epsilon and self.dataset_size and self.sample_rate is self.batch_size is None:
             return self._compared(self.epsilon, self.dataset_size)

@@ -22,15 +22,17 @@ class OnModel(OnRun):
     model: str | None = None
     """MODULE:FUNCTION, for a run whose model was given in Python."""
     trust_code: bool = False
-    """Import the model that the run names, though this machine has no record of training it."""
+    """Allow importing the model code that the run names, even though this machine has no record of
+    training it."""
 
 
 @dataclass(kw_only=True)
 class Eval(OnModel, Dialect):
-    """A finished run's exact scores."""
+    """Computes a finished run's exact scores, without noise."""
 
     data: str | None = None
-    """Its test part is used if it has one, otherwise all of it. By default the run's test data."""
+    """The data to score. If it has a test part, only that is used. By default the run's test
+    data."""
     images: str | None = None
     """The folder of the images that a file of captions lists, if it is not beside that file."""
     device: str | None = None
@@ -47,17 +49,18 @@ class Predict(OnModel, Dialect):
     """Writes a class, tags, a number, a caption or an answer for each example to a CSV file."""
 
     data: str
-    """It needs no labels. Its test part is used if it has one, otherwise all of it."""
+    """The data, which needs no labels. If it has a test part, only that is used."""
     out: str | None = None
-    """The file. By default a new predictions.csv."""
+    """The CSV file to write. By default a new predictions.csv."""
     images: str | None = None
     """The folder of the images that a file lists, if it is not beside that file."""
     max_new_tokens: int | None = None
-    """The most that a language model writes, by default 128."""
+    """The most tokens that a language model writes. By default 128."""
     temperature: float | None = None
-    """Has a language model sample. Without it, each token is the likeliest."""
+    """The temperature at which a language model samples. Without it, the model always takes the
+    likeliest token."""
     seed: int | None = None
-    """For that sampling."""
+    """The seed for sampling with --temperature."""
     device: str | None = None
     """cpu, cuda or cuda:N."""
 
@@ -69,16 +72,16 @@ class Predict(OnModel, Dialect):
 
 @dataclass(kw_only=True)
 class ProbeEncoder(OnRun):
-    """A dpcap or vip encoder's linear, few-shot, fine-tuned and zero-shot accuracy."""
+    """Measures a dpcap or vip encoder's linear, few-shot, fine-tuned and zero-shot accuracy."""
 
     data: str = "scenes"
     """Labelled images, as for a classifier."""
     test_data: str | None = None
     """Held-out images. By default a share of --data."""
     shots: tuple[int, ...] = (1, 2, 5, 10)
-    """Images of each class for the few-shot probes."""
+    """The numbers of images per class for the few-shot probes."""
     fine_tune: tuple[int, ...] = (10,)
-    """Images of each class to fine-tune on."""
+    """The numbers of images per class to fine-tune on."""
     prompt: str | None = None
     """The words before a class's name. By default "this is a photo of a"."""
     seed: int = 0
@@ -94,7 +97,7 @@ class ProbeEncoder(OnRun):
 
 @dataclass(kw_only=True)
 class Export(OnModel):
-    """A model with its preprocessing for ONNX, a split run's parts, or an encoder for timm."""
+    """Exports a model and its preprocessing to ONNX, a split run's parts, or a timm encoder."""
 
     out: str | None = None
     """The folder to write. For onnx also a file, and by default RUN/model.onnx."""
@@ -127,14 +130,14 @@ class Export(OnModel):
 
 @dataclass
 class Compare:
-    """Draws privacy against accuracy across runs."""
+    """Plots accuracy against privacy for several runs."""
 
     folders: Annotated[Positional[list[str]], arg(metavar="RUN...")]
     """The run folders."""
     out: str | None = None
-    """The page. By default a new comparison.html."""
+    """The HTML file to write. By default a new comparison.html."""
     audits: bool = False
-    """Draw on the runs' membership audits too. The page is then not for publishing."""
+    """Plot the results of the runs' membership audits too. The page must then not be published."""
 
     def run(self) -> dict[str, Any]:
         from ..deploy.comparison import compare

@@ -19,9 +19,9 @@ class TuneDPSGD(DPSGDConfig):
     """Searches DP-SGD's learning rate and trains with the best, all within --epsilon."""
 
     factors: tuple[float, ...] = FACTORS
-    """Of the rate that `train dpsgd` would take, one for each trial."""
+    """The learning rates to try, as multiples of the one that `train dpsgd` would choose."""
     share: float = SHARE
-    """Of the budget, for the search. At 0.2 the run has 12% more noise."""
+    """The share of the budget to spend on the search. At 0.2 the final run has 12% more noise."""
 
     def run(self) -> dict[str, Any]:
         from ..methods.dpsgd.search import tune_dpsgd
@@ -34,15 +34,17 @@ class TunePDSGD(PDSGDConfig):
     """Searches PD-SGD's σ, then its γ and threshold, on a validation split."""
 
     sigmas: tuple[float, ...] = ()
-    """By default from half to four times --sigma."""
+    """The values of σ to try. By default from half to four times --sigma."""
     gammas: tuple[float, ...] = ()
-    """By default fractions of the largest that a trial with a moving γ reaches at each σ."""
+    """The values of γ to try. By default fractions of the largest γ that a trial with an adaptive γ
+    reaches at each σ."""
     thresholds: tuple[int, ...] = (2, 4)
     """The thresholds to try."""
     tolerance: float = 0.03
     """The validation accuracy that may be given up."""
     trial_attempts: int = 200
-    """Length of the trial that drops settings which reject everything or nothing."""
+    """The number of attempts in the trial that drops settings which reject everything or
+    nothing."""
 
     def run(self) -> dict[str, Any]:
         from ..methods.pdsgd.search import tune_pdsgd
@@ -57,11 +59,11 @@ class TuneDPCap(DPCapConfig):
     simulate: float = 8.0
     """Each trial's batch and noise are those of the private run, divided by this."""
     lrs: tuple[float, ...] = ()
-    """By default half, once and twice --lr."""
+    """The learning rates to try. By default half, once and twice --lr."""
     step_counts: tuple[int, ...] = ()
     """The numbers of steps to try."""
     batch_sizes: tuple[int, ...] = ()
-    """Of the private run."""
+    """The batch sizes of the private run to try."""
 
     def run(self) -> dict[str, Any]:
         from ..methods.dpcap.search import tune_dpcap

@@ -30,62 +30,66 @@ class RunConfig:
     beta2: ClassVar[float] = 0.999  # AdamW's
 
     data: str = "digits"
-    """digits, a table (CSV, TSV, .xlsx, JSON Lines or Parquet), an .npz or .zip file, or a folder
-    of images, IDX or CIFAR files."""
+    """The training data: a table (CSV, TSV, .xlsx, JSON Lines or Parquet), an .npz or .zip file, a
+    folder of images, IDX or CIFAR files, or `digits` for the built-in digits."""
     test_data: str | None = None
-    """Held-out data. Without it, the data's own test part, or else a share of its records."""
+    """The test data. By default the run uses the data's own test part, or holds out a share of its
+    records."""
     validation: float = 0.0
-    """Share of the training records to hold out as well, for tuning."""
+    """The share of the training records to hold out for tuning."""
     schema: str | None = None
-    """A manifest of what is public about the data, such as its size, classes and ranges. What it
-    lacks is learnt, in a private run with noise. `privkernels describe` drafts one."""
+    """A file that declares what is public about the data, such as its size, classes and ranges. The
+    run learns whatever is missing, with noise if it is private. `privkernels describe` drafts such
+    a file."""
     columns: str | None = None
     """Names for the columns of a file that has no header, separated by commas."""
     sheet: str | None = None
-    """The sheet to read, of a workbook that has several tables."""
+    """The sheet to read, if the workbook has several tables."""
     encoding: str | None = None
-    """Of a text file that is not UTF-8, such as cp1252."""
+    """The encoding of a text file that is not UTF-8, such as cp1252."""
     multiline: Literal["yes", "no"] | None = None
-    """Whether a CSV file's quoted cells may hold line breaks, where its quotes leave a doubt."""
+    """Whether quoted cells of a CSV file may contain line breaks, if that is ambiguous."""
     model: str | None = None
-    """table, linear, mlp, cnn, convnet, scattering, resnet18, resnet20, wrn-16-4, vit, words,
-    hf:NAME, timm:NAME or MODULE:FUNCTION. Any setting left at None is chosen to suit the data."""
+    """The model: table, linear, mlp, cnn, convnet, scattering, resnet18, resnet20, wrn-16-4, vit,
+    words, hf:NAME, timm:NAME or MODULE:FUNCTION. By default one that suits the data."""
     epochs: int | None = None
-    """Passes over the training data."""
+    """The number of passes over the training data."""
     batch_size: int | None = None
-    """Examples per step; under Poisson sampling, their expected number."""
+    """The number of examples in a step. With Poisson sampling, this is the average."""
     micro_batch_size: int | None = None
-    """Most examples in memory at once, on each rank. By default what fits the device. It changes
-    the result only of a loss that compares examples, as those of cmim, pkd and infoscissors do."""
+    """The most examples that each process holds in memory at once. By default as many as fit. This
+    changes the result only if the loss compares examples, as in cmim, pkd and infoscissors."""
     optimizer: Literal["sgd", "adamw"] | None = None
-    """By default it suits the method and the model."""
+    """The optimizer. By default one that suits the method and the model."""
     lr: float | None = None
-    """The learning rate at its peak."""
+    """The peak learning rate."""
     momentum: float = 0.9
-    """SGD's, or AdamW's first beta."""
+    """The momentum of SGD, or the first beta of AdamW."""
     weight_decay: float = 0.0
-    """AdamW's decay of the weights, or SGD's L2 penalty."""
+    """The weight decay of AdamW, or the L2 penalty of SGD."""
     schedule: Literal["constant", "cosine", "linear"] | None = None
-    """linear, but constant for a private head on frozen features."""
+    """The learning rate schedule. By default linear, or constant when only a head is trained
+    privately."""
     warmup: float = 0.0
-    """Share of the steps over which the learning rate rises from zero."""
+    """The share of the steps over which the learning rate rises from zero."""
     augment: bool = False
     """Shift and mirror images at random."""
     seed: int = 0
-    """Public randomness only: initial weights and, without privacy, the held-out split."""
+    """Seeds the initial weights and, in a run without privacy, the held-out split. It never seeds
+    the privacy noise."""
     device: str | None = None
-    """cpu, cuda or cuda:N. A GPU if there is one."""
+    """cpu, cuda or cuda:N. By default a GPU if there is one."""
     bfloat16: bool = False
     """Run the model under bfloat16 autocast."""
     out: str | None = None
-    """The run folder. By default a new one under runs/."""
+    """The folder for the model and its report. By default a new folder under runs/."""
     resume: bool = False
-    """Go on with the unfinished run in --out."""
+    """Continue the unfinished run in --out."""
     trust_code: bool = False
-    """Import the model that the resumed run or a teacher's run names, though this machine has no
-    record of training it."""
+    """Allow importing the model code that a resumed run or a teacher's run names, even though this
+    machine has no record of training it."""
     checkpoint_minutes: float = 10.0
-    """The longest time between checkpoints, if a step is shorter."""
+    """The minutes after which a checkpoint is written at the end of the current step."""
     tensorboard: bool = False
     """Log the curves to RUN/private/tensorboard."""
 
@@ -136,31 +140,35 @@ class TrainConfig(RunConfig):
     learns_columns: ClassVar[bool] = True  # or it reads a table by fixed rules
 
     task: Literal["classify", "multilabel", "regress", "language"] | None = None
-    """Whether a label is a class, a set of tags or a number, or a language model learns from chats
-    or texts. By default what the labels suggest, and language for such a model without labels."""
+    """What to predict: a class, a set of tags, a number, or the text of chats and documents. By
+    default the labels decide, and a language model without labels learns the text."""
     unit: str | None = None
-    """The column that says whose a row is. A private run then protects that person, and every run
-    keeps a person's rows on one side of a split. It is never a feature."""
+    """The column that identifies the person behind each row. A private run then protects each
+    person with all their rows. A person's rows stay on one side of any split, and the column is
+    never used as a feature."""
     lora_rank: int | None = None
-    """Train low-rank adapters of an hf: or timm: model, and a classifier's head. 0 trains all the
-    weights. By default 8 for language, and otherwise 0."""
+    """The rank of the LoRA adapters for an hf: or timm: model. A classifier's head is trained too.
+    0 trains all the weights. By default 8 for language models, and otherwise 0."""
     image_size: int | None = None
-    """Side that images are resized to. By default arrays keep theirs, and a folder's get 32, or
-    128 for a pretrained model."""
+    """The side length to resize images to. By default arrays keep their size, and images in a
+    folder get 32, or 128 for a pretrained model."""
     resolution: int | None = None
-    """Side at which the model sees images, or 0 for no change of its own. By default --image-size,
-    or else for timm: four times the images' side and for hf: six times, up to 224."""
+    """The side length at which the model sees images, or 0 to leave them as they are. By default
+    --image-size if that is given. Otherwise images are enlarged four times for timm: and six times
+    for hf:, up to 224."""
     label: str = "label"
-    """A table's column of labels; for multilabel, one of tags, or several columns, as in a,b,c."""
+    """The column to predict. For multilabel, name one column of tags, or several columns as in
+    a,b,c."""
     text_column: str | None = None
-    """Read only this column of a table, as texts."""
+    """Read only this column of a table, and treat it as text."""
     decimal: Literal["point", "comma"] | None = None
-    """A table's decimal mark, where its numbers leave a doubt."""
+    """The table's decimal mark, if its numbers are ambiguous."""
     dates: Literal["day-first", "month-first"] | None = None
-    """How to read 01/02/2024, where a table's other dates do not show it."""
+    """How to read a date such as 01/02/2024, if the table's other dates do not settle it."""
     max_tokens: int | None = None
-    """A classifier's texts are cut to this length, by default 128. For language a longer record is
-    left out; by default 1,024, or the model's limit if that is lower."""
+    """The most tokens in a text. A classifier cuts longer texts, by default at 128. A language
+    model leaves longer records out, by default at 1,024 or at the model's own limit if that is
+    lower."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -185,18 +193,21 @@ class AnyTaskConfig(TrainConfig):
     any_task: ClassVar[bool] = True
 
     class_weights: tuple[str, ...] = ()
-    """balanced, or weights such as sick=10. They trade calibrated probabilities for recall."""
+    """Either `balanced`, or weights such as sick=10. Weights raise recall, at the cost of less
+    accurate probabilities."""
     no_calibration: bool = False
-    """Leave the probabilities as the model gives them, with no temperature from held-out data."""
+    """Keep the model's raw probabilities. By default they are calibrated with a temperature that is
+    fitted on held-out data."""
     micro_batch_tokens: int | None = None
-    """For language, the most tokens in memory at once. By default what fits the device."""
+    """For language models, the most tokens in memory at once. By default what fits the device."""
     finetune: Literal["head", "lora", "full"] | None = None
-    """What is trained of a pretrained or scattering model: a linear head on frozen features,
-    adapters or all of it. A private run chooses by its size and ε, unless --lr, --optimizer,
-    --lora-rank, --augment or --shard is given."""
+    """Which part of a pretrained or scattering model to train: a linear head on frozen features,
+    LoRA adapters, or all of it. A private run chooses from the data's size and ε, unless you give
+    --lr, --optimizer, --lora-rank, --augment or --shard."""
     pooling: Literal["mean", "own"] | None = None
-    """mean has a BERT-like classifier's last block average its tokens, and own leaves its way. By
-    default mean, unless all is trained or --lora-rank stands without --finetune."""
+    """How a BERT-like classifier pools its tokens: `mean` averages them in the last block, and
+    `own` keeps the model's pooling. By default `mean`, unless all weights are trained or
+    --lora-rank is given without --finetune."""
     feature_cache: str | None = None
     """A folder for a pretrained model's frozen features, which other runs may share. They are as
     confidential as the data. By default RUN/private/features."""
@@ -226,34 +237,39 @@ class PrivateConfig(RunConfig):
     record: ClassVar[str] = "one record"
 
     epsilon: float | None = None
-    """The privacy budget, which sets the noise. It includes what the initial weights have spent.
-    Unless --noise-multiplier is given, 3 for labelled data and 8 otherwise."""
+    """The privacy budget ε. Smaller is more private and needs more noise. It includes any ε that
+    the initial weights have already spent. By default 3 for labelled data, and otherwise 8."""
     delta: float | None = None
-    """1e-5, or 1 / (2 records) for 100,000 records and more."""
+    """δ, roughly the chance that the bound ε fails. By default 1e-5, or 1 / (2N) for N ≥ 100,000
+    records."""
     noise_multiplier: float | None = None
-    """The noise's standard deviation over the clip norm, in place of --epsilon."""
+    """The noise's standard deviation divided by the clip norm. Give this or --epsilon."""
     noise: Literal["independent", "correlated", "auto"] | None = None
-    """independent is DP-SGD's. correlated takes back most of the earlier steps' noise, which pays
-    with few epochs of many steps. auto picks by the predicted error, and is the default for SGD
-    from scratch on over 10,000 units, with up to 5 epochs of 32 steps or more."""
+    """`independent` is standard DP-SGD. `correlated` cancels most of the earlier steps' noise,
+    which helps with few epochs of many steps. `auto` picks the lower predicted error. It is the
+    default for SGD from scratch on over 10,000 units, with up to 5 epochs of 32 steps or more."""
     average: float | None = None
-    """Share of the last steps whose weights are averaged for the final model."""
+    """The share of the last steps whose weights are averaged for the final model."""
     max_grad_norm: float | None = None
-    """The bound on one unit's gradient: 1.5 for a table, and otherwise 0.1."""
+    """The clip norm, which bounds the gradient of one row or person. By default 1.5 for a table,
+    and otherwise 0.1."""
     rows_per_unit: int = 8
     """With --unit, the most rows of a person whose gradients are averaged in one step."""
     clipping: Literal["flat", "automatic"] = "flat"
-    """flat scales down the gradients over the bound, and automatic normalises all of them."""
+    """`flat` scales down the gradients that exceed the clip norm, and `automatic` normalises every
+    gradient."""
     accountant: Literal["pld", "rdp"] = "pld"
-    """pld gives the tighter ε."""
+    """How ε is computed. `pld` gives the tighter bound."""
     augmentation_multiplicity: int = 1
-    """Views of each image whose gradients are averaged before clipping. Needs --augment."""
+    """The number of augmented views of each image, whose gradients are averaged before clipping.
+    Needs --augment."""
     other_people: bool = False
-    """The initial weights' private training was on other people's data, so its ε is left out."""
+    """Declare that the initial weights were trained privately on other people's data, so that their
+    ε does not count."""
     shard: bool = False
     """Under torchrun, spread the weights and the optimizer's state over the ranks with FSDP2."""
     noise_seed: int | None = field(default=None, repr=False)
-    """Fixes the secret key, for tests. The run is then NOT private."""
+    """Seeds the privacy noise, for tests. The run is then NOT private."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -286,9 +302,9 @@ class DistillationConfig(TrainConfig):
     teacher: str | None = None
     """A run folder, or a model to train first, such as resnet20 or timm:NAME."""
     teacher_epochs: int | None = None
-    """For a teacher that is trained first. By default as many as the student's."""
+    """The epochs of a teacher that is trained first. By default as many as the student's."""
     temperature: float | None = None
-    """Softens both models' answers. By default 4, or 1 for dist and ofa."""
+    """The temperature that softens both models' outputs. By default 4, or 1 for dist and ofa."""
     teacher_cache: str | None = None
     """A folder for the teacher's outputs on the training data, which its other students may share.
     They are as confidential as the data."""
@@ -305,7 +321,7 @@ class SplitModelConfig(TrainConfig):
     encoder_end: str | None = None
     """The server's last layer. By default the device keeps a deep model's last block."""
     devices: int = 1
-    """Devices that share the records and train one server encoder."""
+    """The number of devices that share the records and train one server encoder."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -322,26 +338,29 @@ class VisionConfig(RunConfig):
     beta2: ClassVar[float] = 0.95
 
     data: str = "scenes"
-    """WebDataset shards (a file, a folder or a pattern), COCO JSON, a CSV, TSV or JSON Lines file
-    beside its images, or the generated scenes or textures; scenes:N has N of them."""
+    """The training data: WebDataset shards (a file, a folder or a pattern), COCO JSON, or a CSV,
+    TSV or JSON Lines file beside its images. `scenes` and `textures` are generated, and `scenes:N`
+    has N images."""
     images: str | None = None
     """The folder of the images that a file lists, if it is not beside that file."""
     test_share: float = 0.1
-    """Share of the images to hold out, without --test-data."""
+    """The share of the images to hold out, if there is no --test-data."""
     model: Literal["micro", "mini", "tiny", "small", "base", "large"] | None = None
-    """micro and mini suit two cores; the others are the published sizes."""
+    """The model's size. micro and mini suit two CPU cores, and the others are the published
+    sizes."""
     steps: int | None = None
-    """In place of --epochs."""
+    """The number of steps. Give this or --epochs."""
     weight_decay: float = 0.05
-    """AdamW's decay of the weights, or SGD's L2 penalty."""
+    """The weight decay of AdamW, or the L2 penalty of SGD."""
     warmup: float = 0.1
-    """Share of the steps over which the learning rate rises from zero."""
+    """The share of the steps over which the learning rate rises from zero."""
     horizon: float = 1.0
     """The learning rate would reach zero after this many times the steps."""
     augment: bool = False
     """Crop, resize and mirror images at random."""
     workers: int | None = None
-    """Threads that decode images. By default the cores that the model leaves free."""
+    """The number of threads that decode images. By default one for each core that the model leaves
+    free."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
