@@ -34,6 +34,7 @@ nav:
       - tutorials/customers.md
       - tutorials/own-loop.md
       - tutorials/epsilon.md
+      - recipes.md
   - Differential privacy:
       - glossary.md
       - guarantees.md

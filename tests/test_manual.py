@@ -1,6 +1,7 @@
 """The manual's snippets run, its commands parse, and the reference leaves nothing out."""
 
 import ast
+import dataclasses
 import inspect
 import json
 import os
@@ -9,18 +10,22 @@ import shlex
 from pathlib import Path
 
 import chatting
+import dp_accounting
 import numpy as np
 import pytest
 import torch
 import torch.distributed.checkpoint
 import torch.nn.functional as F
+import tyro
 from torch import nn
 from torch.distributed.fsdp import fully_shard
 from torch.utils.data import DataLoader, TensorDataset
 
 import privkernels as pk
 from experiments.visits import visits
-from privkernels.cli import COMMANDS
+from privkernels.cli import COMMANDS, main
+from privkernels.cli.examples import EXAMPLES
+from privkernels.cli.help import help_text
 from privkernels.dp.accounting.composition import attack_success, parts_of
 from privkernels.dp.accounting.correlation import Plan
 
@@ -74,7 +79,7 @@ def test_every_page_with_python_is_run():
         "tables",
         "training",
     }
-    here |= {"distributed", "dpcap", *METHODS}
+    here |= {"distributed", "dpcap", "recipes", *METHODS}
     elsewhere = "".join(path.read_text() for path in ROOT.glob("tests/**/*.py"))
     for page in PAGES.keys() - here:
         assert not blocks(page, "python") or f'"docs/{page}.md").read_text' in elsewhere, page
@@ -83,10 +88,28 @@ def test_every_page_with_python_is_run():
 def test_every_command_has_only_flags_that_exist():
     lines = [c for page in PAGES for _, text in blocks(page, "sh") for c in commands(text)]
     assert len(lines) > 30
-    for line in (line for line in lines if "METHOD" not in line):
+    for line in (line for line in lines if "METHOD" not in line and "--help" not in line):
         kind = COMMANDS[max((name for name in COMMANDS if line.startswith(name)), key=len)]
         known = {"units", *kind.__dataclass_fields__}
         assert {flag.replace("-", "_") for flag in re.findall(r"--([\w-]+)", line)} <= known, line
+
+
+def test_help_shows_every_flag_and_its_examples_parse():
+    for name, command in COMMANDS.items():
+        text = help_text(name, command)
+        assert not re.search(r"\{None|Default: None", text), name
+        shown = re.findall(r"^  (--[\w-]+|[A-Z]+)", text, re.MULTILINE)
+        assert len(set(shown)) == len(dataclasses.fields(command)), name
+        for arguments in EXAMPLES[name]:
+            tyro.cli(command, args=arguments.split())
+
+
+def test_help_starts_with_the_flags_that_matter(capsys):
+    with pytest.raises(SystemExit, match="0"):
+        main(["train", "dpsgd", "--help"])
+    flags = re.findall(r"^  (--[\w-]+ ?[A-Z]*)", text := capsys.readouterr().out, re.MULTILINE)
+    assert flags[:4] == ["--data PATH", "--label COLUMN", "--unit COLUMN", "--epsilon NUMBER"]
+    assert all(line.startswith("  privkernels train dpsgd --") for line in text.splitlines()[-2:])
 
 
 def test_the_readme(cli, monkeypatch):
@@ -134,6 +157,22 @@ def test_the_tutorial_on_epsilon(cli):
     assert strict["attack_success"] < loose["attack_success"]
     success = attack_success(*parts_of(Plan(plan["noise_multiplier"], 0.05, 400), 400))
     assert f"| 3 | {np.ceil(100 * success):.0f}% |" in PAGES["epsilon"]
+
+
+def test_the_recipes():
+    scope = run("recipes", changes={"PrivacyEngine()": "PrivacyEngine(accountant='rdp')"})
+    for epsilon, steps_per_round in zip(scope["epsilons"], (2, 4), strict=True):
+        step = dp_accounting.PoissonSampledDpEvent(
+            1 / steps_per_round, dp_accounting.GaussianDpEvent(2.0)
+        )
+        oracle = dp_accounting.rdp.RdpAccountant().compose(step, scope["ROUNDS"] * steps_per_round)
+        assert epsilon == pytest.approx(oracle.get_epsilon(1e-5), rel=0.01)
+    with torch.no_grad():
+        x, masks = torch.randn(1000, 10), scope["masks"]
+        assert (scope["server"](x).argmax(1) == (x[:, 0] > 0)).float().mean() > 0.7
+        right = scope["segmenter"](scope["images"]).argmax(1) == masks
+        assert right[masks != -100].float().mean() > 0.7
+        assert scope["denoising_losses"]([scope["points"]]).mean() < 0.7  # untrained, about 1
 
 
 @pytest.mark.parametrize("page", METHODS)
