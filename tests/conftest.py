@@ -8,6 +8,8 @@ import os
 import pytest
 import torch
 
+os.environ.setdefault("HF_HUB_OFFLINE", "1")  # importing bitsandbytes asks the hub for a kernel
+
 # TEST_DEVICE=cuda runs the tests on a GPU. Otherwise Triton's interpreter stands in for one.
 if os.environ.get("TEST_DEVICE", "cpu") == "cpu":
     os.environ.setdefault("TRITON_INTERPRET", "1")

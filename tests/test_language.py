@@ -300,10 +300,10 @@ def test_a_private_step_is_the_clipped_mean_of_each_customer(rank):
 
 
 @pytest.mark.parametrize("size", [1, 3])
-def test_micro_batches_hold_whole_units_of_like_length(size):
+def test_padded_micro_batches_hold_whole_units_of_like_length(size):
     config = pk.PlainConfig(data="chats.jsonl", test_data="chats.jsonl", model="hf:tiny")
     task = registry.prepare(config).train
-    task.micro_batch_tokens = 300
+    task.micro_batch_tokens, task.packer = 300, None
     rows, counts = np.argsort(np.arange(48) % 4, kind="stable"), np.tile([1, 2], 16)
     everyone = [ALONE] if size == 1 else [Ranks(rank, size) for rank in range(size)]
     shares = [task.unit_pieces(rows, counts, 8, ranks) for ranks in everyone]

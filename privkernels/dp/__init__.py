@@ -7,6 +7,7 @@ from .engine import PrivacyEngine
 from .errors import PrivacyError
 from .gradients.rules import register_rule
 from .loader import BatchMemoryManager
+from .packed import NextTokenLosses
 from .schedulers import (
     ExponentialGradClip,
     ExponentialNoise,
@@ -27,6 +28,7 @@ __all__ = [
     "LambdaGradClip",
     "LambdaNoise",
     "ModuleValidator",
+    "NextTokenLosses",
     "PrivacyEngine",
     "PrivacyError",
     "PrivateStep",

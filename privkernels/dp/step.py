@@ -29,6 +29,8 @@ from .mechanism.gaussian import Mechanism
 from .mechanism.origin import whole
 from .mechanism.sampling import Piece
 from .model.private_model import PrivateModel
+from .packed import NextTokenLosses, PackedModel
+from .packed.batches import Rows
 from .randomness.generators import Lease, SecretGenerators, refuse_capture
 from .randomness.holders import Generator, held_by
 
@@ -161,7 +163,7 @@ class PrivateStep:
         with self.taking():
             if reason := read_before(tape):
                 self._mechanism.unchecked("exported", reason)
-            for part, rows in self._parts(batch, piece):
+            for part, rows in () if self._takes_packed(piece, batch) else self._parts(batch, piece):
                 part.loss = partial(self._loss, devices)
                 self.add_rows(part, rows, tape.lease)
         return from_data(self.mean_loss(), tape)
@@ -207,6 +209,18 @@ class PrivateStep:
         self.add_loss(piece, loss)
         if self._graphs:
             self._graphs.ran_eagerly()
+
+    def _takes_packed(self, piece: Piece, batch: Any) -> bool:
+        own = self._losses
+        if isinstance(own, NextTokenLosses) and (rows := own.rows(self._mechanism, piece, batch)):
+            self.add_packed(piece, own.packed, rows)
+            return True
+        return False
+
+    def add_packed(self, piece: Piece, model: PackedModel, rows: Rows) -> None:
+        """Adds a language model's records, which it takes end to end."""
+        self._total += model.add_to(self._mechanism, [piece], rows, most_rows=self._most)
+        self._rows += len(piece.rows)
 
     def add_loss(self, piece: Piece, loss: Tensor) -> None:
         """Adds a micro-batch by its loss, which is reduced as the model's `loss_reduction` says."""

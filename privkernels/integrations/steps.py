@@ -17,6 +17,7 @@ from ..dp import PrivacyEngine, PrivacyError, spending
 from ..dp.accounting import Accountant, composition, planning
 from ..dp.accounting.correlation import Plan
 from ..dp.loader import PrivateLoader, options_of, own_iteration, refuse_seeded
+from ..dp.mechanism.gaussian import Mechanism
 from ..dp.mechanism.sampling import PoissonSampler, Units
 from ..dp.model.forward_wrapper import to_standard_module
 from ..dp.optimizer import refuse_settings_from_data
@@ -187,12 +188,21 @@ class PrivateSteps:
             )
         return planned(ledger, left), False
 
+    @property
+    def mechanism(self) -> Mechanism:
+        return self._optimizer._mechanism
+
+    @property
+    def is_last(self) -> bool:
+        """Whether the micro-batch in hand is its draw's last."""
+        return not self._optimizer._skips[0]
+
     def end_micro_batch(self, optimizer: Optimizer) -> bool:
         """After its backward pass. True if it was a draw's last, and `p.grad` is ready for the
         trainer's `optimizer`."""
         refuse_settings_from_data(optimizer.param_groups)  # before it is taken for a schedule
         self._optimizer.param_groups = optimizer.param_groups  # so that the engine checks those
-        last = not self._optimizer._skips[0]
+        last = self.is_last
         self._optimizer.step()
         if last and self._scale != 1:
             grads = [p.grad for p in self._module.parameters() if p.grad is not None]

@@ -50,8 +50,11 @@ def token_losses(logits: Tensor, labels: Tensor, *, consume: bool = False) -> Te
     return _TokenLosses.apply(logits, labels, consume)
 
 
-def shifted(labels: Tensor) -> Tensor:
-    """Each position's next label. Slicing the logits instead would copy them."""
+def shifted(labels: Tensor, positions: int | None = None) -> Tensor:
+    """Each position's next label. Slicing the logits instead would copy them. There are more
+    `positions` than labels where a tuned prompt's tokens come first."""
+    if extra := positions and positions - labels.shape[1]:
+        return torch.nn.functional.pad(labels, (extra - 1, 1), value=IGNORED)
     return torch.nn.functional.pad(labels[:, 1:], (0, 1), value=IGNORED)
 
 

@@ -21,8 +21,10 @@ from ..dp import spending
 from ..dp.accounting import Accountant
 from ..dp.accounting.advice import about_noise, language_lr
 from ..dp.accounting.correlation import Plan
+from ..dp.packed import PackedModel
 from ..models import rotary
 from ..models.chat_format import ChatFormat
+from ..models.packing import Pack, cut
 from ..ops.tokens import IGNORED, example_means, shifted, token_losses
 from ..runtime import paths, storage
 from ..runtime.ranks import ALONE, Ranks
@@ -41,6 +43,7 @@ class Language(Task):
     examples: np.ndarray  # each is ids and labels [2, tokens]
     micro_batch_tokens: int
     untrained: Tensor | None = None  # each example's loss before the first step
+    packer: PackedModel | None = None  # without one, the rows are padded
 
     def __len__(self) -> int:
         return len(self.examples)
@@ -49,12 +52,22 @@ class Language(Task):
     def module(self) -> nn.Module:
         return self.model
 
+    @property
+    def packed(self) -> PackedModel | None:
+        return None if self.packer is None or self.packer.obstacle() else self.packer
+
+    def fetch(self, batch: Batch) -> list[np.ndarray]:
+        return [*self.examples[batch.rows]]
+
+    @functools.cached_property
+    def _lengths(self) -> np.ndarray:
+        return np.array([example.shape[1] for example in self.examples], np.int64)
+
     @functools.cached_property
     def widths(self) -> np.ndarray:
         """Each example's padded length. Eight in an octave, since the engine probes each once."""
-        lengths = np.array([example.shape[1] for example in self.examples], np.int64)
-        grain = 2 ** np.maximum(3, np.log2(lengths).astype(int) - 3)
-        return np.minimum(-(-lengths // grain) * grain, self.format.max_tokens)
+        grain = 2 ** np.maximum(3, np.log2(self._lengths).astype(int) - 3)
+        return np.minimum(-(-self._lengths // grain) * grain, self.format.max_tokens)
 
     def pieces(
         self, rows: np.ndarray, most: int, ranks: Ranks = ALONE, words: np.ndarray | None = None
@@ -64,9 +77,12 @@ class Language(Task):
     def unit_pieces(
         self, rows: np.ndarray, counts: np.ndarray, most: int, ranks: Ranks = ALONE
     ) -> list[np.ndarray]:
-        """Units of like length go together, up to `most` rows and the tokens that fit."""
+        """Up to `most` rows and the tokens that fit. Padded rows are of like length."""
         if not len(rows):
             return []
+        if packed := self.packed:
+            sizes = self._lengths[rows].clip(min=packed.tokens // (most + 1) + 1)
+            return cut(np.add.reduceat(sizes, counts.cumsum() - counts), packed.tokens, ranks)
         widths = np.maximum.reduceat(self.widths[rows], counts.cumsum() - counts)
         most, parts, room = min(most, -(-len(rows) // ranks.size)), list[list[int]](), 0
         for unit in (-widths).argsort(kind="stable").tolist():
@@ -92,6 +108,8 @@ class Language(Task):
 
     def example_losses(self, rows: np.ndarray) -> Tensor:
         """Each one's mean over its own answers."""
+        if packed := self.packed:
+            return packed.row_losses(Pack.of([*self.examples[rows]], self.model.device))
         padded = np.zeros((3, len(rows), self.widths[rows].max(initial=2)), np.int64)
         padded[1] = IGNORED
         for place, example in enumerate(self.examples[rows]):
@@ -126,7 +144,8 @@ class Language(Task):
         return 1 - outputs / math.log(self.format.vocabulary)
 
     def twin(self) -> Self:
-        return replace(self, model=copy.deepcopy(self.model))
+        model, packer = copy.deepcopy((self.model, self.packer))
+        return replace(self, model=model, packer=packer)
 
     def named(self, part: str, figures: dict[str, Any]) -> dict[str, Any]:
         return {name.replace("loss", f"{part}_loss"): value for name, value in figures.items()}

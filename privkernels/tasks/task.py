@@ -14,6 +14,7 @@ from ..data.examples import Problem
 from ..data.statistics import Statistics
 from ..dp.accounting import Accountant
 from ..dp.accounting.correlation import Plan
+from ..dp.packed import PackedModel
 from ..dp.preparation import Preparation
 from ..models.probe import Probe
 from ..report import Page
@@ -96,6 +97,11 @@ class Task(ABC):
     @abstractmethod
     def losses(self, batches: Iterable[Batch]) -> Iterator[Tensor]:
         """Each one's mean."""
+
+    @property
+    def packed(self) -> PackedModel | None:
+        """Its model, if that takes the rows end to end. `fetch` then gives those rows."""
+        return None
 
     def fetch(self, batch: Batch) -> Any:
         """Its tensors, on the model's device."""

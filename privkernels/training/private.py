@@ -278,7 +278,10 @@ class Private(Rule[P, T]):
                 work = [*zip(pieces, batches, strict=False)]
                 for piece, batch in work:
                     piece.again = partial(again, batch)
-                if step.has_graphs:
+                if packed := self.task.packed:
+                    for piece, batch in work:
+                        step.add_packed(piece, packed, self.task.fetch(batch))
+                elif step.has_graphs:
                     for piece, batch in work:
                         step.add_rows(piece, self.task.fetch(batch))
                 else:  # which lets a task decode the next micro-batch meanwhile

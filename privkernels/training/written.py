@@ -17,6 +17,7 @@ from ..data.source import Options
 from ..data.statistics import Statistics
 from ..data.tables import files
 from ..data.tables.cells import normal
+from ..dp.packed import PackedModel
 from ..models import language
 from ..models.chat_format import ChatFormat
 from ..runtime.deferred import deferring
@@ -141,16 +142,34 @@ class Written(Reader[Config, Language]):
             lora_rank=rank,
             finetune="lora" if rank else "full",
             max_tokens=self._format.max_tokens,
-            micro_batch_size=config.micro_batch_size or (16 if device.type == "cpu" else 256),
+            micro_batch_size=config.micro_batch_size or (32 if device.type == "cpu" else 256),
             micro_batch_tokens=config.micro_batch_tokens or int(self._ranks.table(fitting).min()),
         )
-        return {name: make_task(model, self._format, part, config) for name, part in splits.items()}
+        packer = None if sharded else packer_for(model, config)
+        return {
+            name: make_task(model, self._format, part, config, packer)
+            for name, part in splits.items()
+        }
 
     def placed(self, tasks: dict[str, Language]) -> None:
+        if (packer := tasks["test"].packer) and (obstacle := packer.obstacle()):
+            self.notices = [f"The model's rows stay padded, since {obstacle}."]
         tasks["test"].untrained = tasks["test"].outputs()
 
 
-def make_task(model: Any, form: ChatFormat, examples: Examples, config: AnyTaskConfig) -> Language:
+def packer_for(model: Any, config: AnyTaskConfig) -> PackedModel:
+    settings = resolve(ModelSettings, config)
+    sizes = settings.micro_batch_tokens, settings.max_tokens
+    return PackedModel(model, *sizes, bfloat16=settings.bfloat16)
+
+
+def make_task(
+    model: Any,
+    form: ChatFormat,
+    examples: Examples,
+    config: AnyTaskConfig,
+    packer: PackedModel | None = None,
+) -> Language:
     settings = resolve(ModelSettings, config)
     pieces = [form.pieces(example) for example in examples.x]
     records = np.arange(len(pieces)).repeat([*map(len, pieces)])
@@ -164,4 +183,5 @@ def make_task(model: Any, form: ChatFormat, examples: Examples, config: AnyTaskC
         units=None if examples.units is None else Units.of(examples.units).codes[records],
         records=records if len(records) > len(pieces) else None,
         pretrained=True,
+        packer=packer,
     )

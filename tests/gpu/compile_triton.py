@@ -54,6 +54,8 @@ def sweep(dtype, batch):
     layers.outer_grads(*pairs[-1])
     layers.token_sums(pairs[-1])
     layers.segment_sq_norms(rows, rows, torch.tensor([0, batch]))
+    for width in (8, 256):
+        layers.segment_grads(rows, new(batch, width), torch.tensor([0, batch]))
     x = new(batch, 64, 64)
     layers.embedding_sq_norm(torch.zeros(batch, 64).long(), x)
     geometry = ConvGeometry((3, 3), (1, 1), (1, 1), (1, 1), 1)

@@ -26,6 +26,7 @@ from torch.utils.data import DataLoader
 import privkernels as pk
 from privkernels.dp.accounting import advice
 from privkernels.dp.accounting.correlation import Plan
+from privkernels.dp.packed import PackedModel
 from privkernels.dp.spending import files, publishing
 from privkernels.integrations.hf import known, settings
 
@@ -134,7 +135,7 @@ def test_a_trainer_takes_dp_sgds_steps(kind, model, privacy, changes):
 def test_sft(lora):
     own = pk.private(trl.SFTTrainer)(
         tiny.model(),
-        tiny.arguments(trl.SFTConfig, bf16=lora),
+        tiny.arguments(trl.SFTConfig, bf16=lora, padding_free=lora),
         train_dataset=tiny.texts().rename_column("chosen", "completion").remove_columns("rejected"),
         processing_class=tiny.tokenizer(),
         peft_config=peft.LoraConfig(r=2, init_lora_weights=False) if lora else None,
@@ -142,10 +143,16 @@ def test_sft(lora):
     )
     assert -100 in own.train_dataset[0]["labels"]
     assert_exact(own, own.train_dataset, tolerance=0.03 if lora else 1e-4)
+    assert own._packer._usable
     assert {*own.state.log_history[-1]} == {"epoch", "epsilon", "step"}
 
 
-def test_dpo():
+@pytest.mark.parametrize("packed", [True, False])
+def test_dpo(packed, monkeypatch):
+    if packed:
+        monkeypatch.setattr(hf.Trainer, "training_step", None)
+    else:
+        monkeypatch.setattr(PackedModel, "obstacle", lambda _: "this is a test")
     check_dpo()
 
 
@@ -602,7 +609,7 @@ def test_a_loss_that_mixes_records_is_refused():
 
 @pytest.mark.parametrize(
     "setting",
-    ["packing", "padding_free", "neftune_noise_alpha", "include_num_input_tokens_seen"],
+    ["packing", "neftune_noise_alpha", "include_num_input_tokens_seen"],
 )
 def test_settings_that_break_the_guarantee(setting):
     args = tiny.arguments(trl.SFTConfig, **{setting: True})

@@ -261,6 +261,20 @@ def test_embeddings_and_normalisation(backend, dtype, layout):
 
 
 @pytest.mark.parametrize(("dtype", "layout"), list(zip(DTYPES, LAYOUTS, strict=True)))
+def test_gradients_of_segments(backend, dtype, layout):
+    lengths, kernels = [2, 0, 35, 1], layers.backend(torch.zeros(1))
+    left, right = torch.randn(38, 3).to(dtype), torch.randn(38, 19).to(dtype)
+    offsets = torch.tensor([0, *lengths]).cumsum(0)
+    pairs = zip(left.double().split(lengths), right.double().split(lengths), strict=True)
+    expected, close = torch.stack([a.T @ b for a, b in pairs]), {"rtol": 1e-5, "atol": 1e-5}
+    got = kernels.segment_grads(relaid(left, layout), relaid(right, layout), offsets)
+    torch.testing.assert_close(got.double(), expected, **close)
+    left[37], factors = torch.nan, torch.tensor([0.3, 1, 0.7, 0])
+    got = kernels.segment_sum(right, left, offsets, layers.Weights(factors, factors > 0))
+    torch.testing.assert_close(got.double().T, (expected * factors[:, None, None]).sum(0), **close)
+
+
+@pytest.mark.parametrize(("dtype", "layout"), list(zip(DTYPES, LAYOUTS, strict=True)))
 def test_ghost_norms_of_segments(backend, dtype, layout):
     lengths = [2, 2, 0, 67, 1, 2]
     x, g = torch.randn(74, 19).to(dtype), torch.randn(74, 8).to(dtype)

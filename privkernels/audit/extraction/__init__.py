@@ -21,7 +21,7 @@ from ...training.finished import LanguageRun, saved_config
 from ...training.private import Private
 from ...training.settings import ModelSettings, resolve
 from ...training.trainer import seeded
-from ...training.written import make_task
+from ...training.written import make_task, packer_for
 from . import findings
 from .canaries import attack, draw, planted
 
@@ -46,7 +46,8 @@ def _trained(
     settings = resolve(ModelSettings, config)
     with seeded(config.seed):
         model = language.load(settings.model, settings.lora_rank).to(config.device)
-    task, method = make_task(model, run.format, examples, run.recipe_for(model)), method_of(config)
+    recipe, method = run.recipe_for(model), method_of(config)
+    task = make_task(model, run.format, examples, recipe, packer_for(model, recipe))
     if isinstance(config, DPSGDConfig) and task.owners is not None:
         task.public = Public(int(task.owners.max()) + 1, len(task), Preparation())
     batch_size = config.batch_size and min(config.batch_size, task.size)

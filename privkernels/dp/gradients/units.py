@@ -103,14 +103,10 @@ class Grouped(Term):
         return norms
 
     def weighted_sum(self, weights: Weights) -> Tensor:
-        def of(index: slice | Tensor) -> Weights:
-            finite = None if weights.finite is None else weights.finite[index]
-            return Weights(weights.factors[index], finite)
-
         if not any(isinstance(bucket, Dense) for _, bucket in self._buckets):
-            return self.term.weighted_sum(of(self.groups.owners))
+            return self.term.weighted_sum(weights.of(self.groups.owners))
         # The norms needed these gradients themselves, so their product is not formed again.
-        parts = (bucket.weighted_sum(of(units)) for units, bucket in self._buckets)
+        parts = (bucket.weighted_sum(weights.of(units)) for units, bucket in self._buckets)
         return functools.reduce(Tensor.add_, parts)
 
     def dense(self) -> Tensor:

@@ -32,7 +32,7 @@ OPTIONS = frozenset(
     model_init_kwargs trust_remote_code router_aux_loss_coef chat_template_path dataset_text_field
     dataset_kwargs dataset_num_proc eos_token pad_token max_length truncation_mode shuffle_dataset
     packing_strategy pad_to_multiple_of eval_packing completion_only_loss assistant_only_loss
-    loss_type activation_offloading
+    loss_type activation_offloading padding_free
 
     disable_dropout precompute_ref_log_probs precompute_ref_batch_size loss_weights ld_alpha
     f_divergence_type f_alpha_divergence_coef label_smoothing beta discopop_tau

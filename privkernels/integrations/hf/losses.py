@@ -1,13 +1,16 @@
 """The loss of transformers' own trainers, with no count that belongs to the whole batch."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Any
 
 import torch
+from torch import Tensor
 from transformers import Trainer
 
+from ...dp.packed.batches import Rows, unpadded
 from ...dp.trees import tensors
+from ...models.packing import Pack
 
 _Base: Any = Trainer if TYPE_CHECKING else object
 
@@ -28,6 +31,12 @@ def _counting(function: Callable[..., Any], count: int, *arguments: Any, **_: An
 
 class RecordMeans(_Base):
     HOOKS = ("compute_loss",)
+
+    def unpadded(self, batch: Any) -> Rows | None:
+        return unpadded(batch)
+
+    def record_losses(self, pack: Pack, losses: Tensor, records: Iterable[Any]) -> Tensor:
+        return pack.means(losses)
 
     def compute_loss(
         self, model: Any, inputs: Any, return_outputs: bool = False, num_items_in_batch: Any = None

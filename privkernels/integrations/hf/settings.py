@@ -13,7 +13,6 @@ DRAWING = {"get_train_dataloader", "_get_train_sampler", "get_batch_samples"}
 JOINS = "joins several records in one row, so that none can be clipped by itself"
 REFUSED = {
     "packing": JOINS,
-    "padding_free": JOINS,
     "neftune_noise_alpha": "scales its noise by the batch's padded length",
     "label_smoothing_factor": "divides by the batch's number of tokens",
     "auto_find_batch_size": "chooses the sampling rate from the data's lengths",
@@ -87,8 +86,8 @@ def check_trainer(trainer: Any) -> None:
         refuse("tensor, context or sequence parallelism", "spreads one example over ranks")
     if "Flattening" in type(trainer.data_collator).__name__:
         refuse(type(trainer.data_collator).__name__, JOINS)
-    if getattr(trainer, "padding_free", False):
-        refuse("padding_free", JOINS)
+    if getattr(trainer.data_collator, "padding_free", False):
+        refuse("a collator with padding_free", f"{JOINS}. Leave it out: the trainer pads no row")
     if getattr(trainer, "aux_loss_enabled", False):
         refuse("router_aux_loss_coef", "balances the experts over the whole batch. Set it to 0")
 

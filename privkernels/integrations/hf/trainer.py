@@ -26,6 +26,7 @@ from ..privacy import Privacy
 from ..steps import PrivateSteps, with_rows
 from . import checkpoints, settings
 from .losses import items
+from .packing import Packer, writes
 
 HOOKS = (
     "get_batch_samples", "get_resumed_dataloader", "training_step", "floating_point_ops",
@@ -167,7 +168,7 @@ class PrivateTrainer(_Base):
         assert self._steps is not None
         steps, most = self.state.max_steps, self.args.per_device_train_batch_size
         self._steps.begin(self.model_wrapped, steps, self.state.global_step, self._saved, most=most)
-        self._running = True
+        self._running, self._packer = True, Packer(self, self._steps.mechanism)
         if self.args.should_save:
             self.privacy_engine.accountant.journal = Path(self.args.output_dir).absolute()
         if self.is_world_process_zero():
@@ -180,7 +181,7 @@ class PrivateTrainer(_Base):
         self._losses = LossLog(storage.state_folder() / "losses" / name)
         print(f"The training loss has no noise, and goes to {self._losses.path}.", file=sys.stderr)
         lr = None
-        if "adam" in self.args.optim and getattr(self.model, "can_generate", bool)():
+        if "adam" in self.args.optim and writes(self.model):
             lr = advice.language_lr(adapters=hasattr(self.model, "peft_config"))
         if text := advice.about_noise(self._steps.plan, self._steps.units, lr):
             print(
@@ -192,15 +193,25 @@ class PrivateTrainer(_Base):
     def training_step(self, model: nn.Module, inputs: Any, *_: Any, **__: Any) -> Tensor:
         if not (self._running and self._steps):
             raise PrivacyError("a private trainer draws its own batches: call train()")
-        self.current_gradient_accumulation_steps = 1  # the engine takes each micro-batch's mean
-        for batch in self._steps.batches if inputs["last"] else ():
-            count = items(dict(batch))
-            loss = super().training_step(model, batch, count)
-            with torch_internals.no_subclass_dispatch():
-                self._losses.add(self.state.global_step + 1, loss.detach(), count)
-            if self._steps.end_micro_batch(self.optimizer):
-                break
+        if inputs["last"]:
+            self._take_step(model, self._steps)
         return torch.zeros((), device=self.args.device)
+
+    def _take_step(self, model: nn.Module, steps: PrivateSteps) -> None:
+        self.current_gradient_accumulation_steps = 1  # the engine takes each micro-batch's mean
+        note_loss = functools.partial(self._losses.add, self.state.global_step + 1)
+        model.train()
+        getattr(self.optimizer, "train", bool)()  # a schedule-free one
+        self._packer.begin_step()
+        for batch in steps.batches:
+            if not self._packer.takes(batch):
+                loss = super().training_step(model, batch, count := items(dict(batch)))
+                with torch_internals.no_subclass_dispatch():
+                    note_loss(loss.detach(), count)
+            if steps.is_last and (packed := self._packer.run()):
+                note_loss(*packed)
+            if steps.end_micro_batch(self.optimizer):
+                return
 
     def log(self, logs: dict[str, float], *arguments: Any, **options: Any) -> None:
         """Of the training data it keeps nothing, not even the time that it took."""

@@ -4,32 +4,34 @@ cannot see into, and gather figures about the training data."""
 import collections
 import copy
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 import trl
 from torch import Tensor
 
 from ...dp import PrivacyError
 from ...dp.model.hugging_face import rows_apart
+from ...dp.packed.batches import Rows, unpadded
+from ...models.packing import Pack
 from ...ops import _checks as check
 from ...ops.tokens import IGNORED, example_means, shifted, token_losses
+from ...runtime import torch_internals
 from ...runtime.ranks import Ranks
 from ..steps import with_rows
 from .losses import is_learning, items
 from .settings import TESTED
 
+PAIRED = ("input_ids", "attention_mask", "completion_mask")  # of DPO's two answers
+
 
 def _losses(model: Any, labels: Tensor, inputs: dict[str, Any]) -> Tensor:
     """Of each position's next token."""
     logits = model(**inputs | {"use_cache": False}).logits
-    extra = logits.shape[1] - labels.shape[1]  # a tuned prompt's tokens come first
-    targets = shifted(F.pad(labels, (extra, 0), value=IGNORED) if extra else labels)
-    return token_losses(logits, targets, consume=True)
+    return token_losses(logits, shifted(labels, logits.shape[1]), consume=True)
 
 
 def _every_record(prepare: Callable[..., Any], dataset: Any, args: Any) -> Any:
@@ -52,6 +54,22 @@ def _truncated(record: dict[str, list[int]], kept: slice) -> dict[str, list[int]
 
 class SFTTrainer(trl.SFTTrainer):
     HOOKS = ("compute_loss", "_prepare_dataset")
+
+    def __init__(self, model: Any = None, args: Any = None, *more: Any, **options: Any) -> None:
+        """TRL's own `padding_free` joins the rows before anyone knows whose they are."""
+        if getattr(args, "padding_free", False):
+            args = copy.copy(args)
+            args.padding_free = False
+        super().__init__(model, args, *more, **options)
+
+    def unpadded(self, batch: Any) -> Rows | None:
+        return unpadded(batch)
+
+    def record_losses(self, pack: Pack, losses: Tensor, records: Iterable[Any]) -> Tensor:
+        return pack.means(self._weighted(losses))
+
+    def _weighted(self, losses: Tensor) -> Tensor:
+        return losses * (-losses).exp().detach() if self.args.loss_type == "dft" else losses
 
     def _prepare_dataset(
         self,
@@ -90,9 +108,7 @@ class SFTTrainer(trl.SFTTrainer):
             own = self.compute_loss_func
             loss = own(outputs, labels, num_items_in_batch=items(labels)) if own else outputs.loss
             return (loss, outputs) if return_outputs else loss
-        losses = _losses(model, labels, inputs)
-        if self.args.loss_type == "dft":
-            losses = losses * (-losses).exp().detach()
+        losses = self._weighted(_losses(model, labels, inputs))
         return example_means(
             losses, shifted(labels)
         ).mean()  # as TRL counts, with a tuned prompt too
@@ -106,9 +122,8 @@ def _paired(collate: Callable[[Any], Any], records: Any) -> dict[str, Tensor]:
     }
 
 
-def _fused(model: Any, *, labels: Tensor, fused_lm_head: bool, **inputs: Any) -> Any:
-    """Answers as TRL's fused head does, but for the figures that it only logs."""
-    log_probs = -_losses(model, labels, inputs)[:, :-1]
+def _as_from_fused_head(log_probs: Tensor) -> Any:
+    """As TRL's fused head answers, but for the figures that it only logs."""
     unknown = torch.zeros(log_probs.shape, device=log_probs.device)
     return SimpleNamespace(
         log_probs=log_probs, entropy=unknown, mean_logits=unknown, is_top1=unknown.bool()
@@ -123,7 +138,7 @@ class DPOTrainer(trl.DPOTrainer):
     ) -> None:
         """The reference's answers are computed once, and are then a part of each record."""
         args = copy.copy(args) or trl.DPOConfig()
-        args.precompute_ref_log_probs = True
+        args.precompute_ref_log_probs, args.padding_free = True, False
         super().__init__(model, ref_model, args, *more, **options)
 
     def _prepare_dataset(
@@ -157,18 +172,45 @@ class DPOTrainer(trl.DPOTrainer):
     def by_record(self, collate: Callable[[Any], Any]) -> Callable[[Any], Any]:
         return functools.partial(_paired, collate)
 
-    def _compute_loss(self, model: Any, inputs: Any, return_outputs: bool) -> Any:
-        if not is_learning(self):
-            return super()._compute_loss(model, inputs, return_outputs)
-        inputs = {k: torch.cat([v[:, 0], v[:, 1]]) if v.ndim > 1 else v for k, v in inputs.items()}
-        # TRL's own formulas, on a twin whose figures go nowhere.
+    def _by_formulas(self, pairs: dict[str, Tensor], head: Callable[..., Any]) -> Tensor:
+        """TRL's own, on a twin whose figures go nowhere."""
+        inputs = {k: torch.cat([v[:, 0], v[:, 1]]) if v.ndim > 1 else v for k, v in pairs.items()}
         twin: Any = copy.copy(self)
         twin._metrics = collections.defaultdict(lambda: collections.defaultdict(list))
         twin.accelerator = SimpleNamespace(
-            device=self.accelerator.device, gather=_nothing, gather_for_metrics=_nothing
+            device=inputs["input_ids"].device, gather=_nothing, gather_for_metrics=_nothing
         )
-        head = functools.partial(_fused, model)
-        return trl.DPOTrainer._compute_loss(twin, head, inputs, return_outputs)
+        return trl.DPOTrainer._compute_loss(twin, head, inputs, False)
+
+    def _compute_loss(self, model: Any, inputs: Any, return_outputs: bool) -> Any:
+        if not is_learning(self):
+            return super()._compute_loss(model, inputs, return_outputs)
+
+        def head(*, labels: Tensor, fused_lm_head: bool, **rest: Any) -> Any:
+            return _as_from_fused_head(-_losses(model, labels, rest)[:, :-1])
+
+        return self._by_formulas(inputs, head)
+
+    def unpadded(self, batch: Any) -> Rows | None:
+        """Each record's chosen row, and then its rejected one."""
+        if batch.keys() != {*PAIRED, "ref_chosen_logps", "ref_rejected_logps"}:
+            return None
+        with torch_internals.no_subclass_dispatch():
+            ids, real, answer = (batch[name].flatten(0, 1) for name in PAIRED)
+            labels = ids.where(answer != 0, IGNORED)
+        return unpadded({"input_ids": ids, "attention_mask": real, "labels": labels})
+
+    def record_losses(self, pack: Pack, losses: Tensor, records: Iterable[Any]) -> Tensor:
+        """One record at a time, so that no formula can mix two. The CPU suits their size."""
+        rows, found = iter((-losses).cpu().split(pack.lengths)), []
+        for record in records:
+            real = record["attention_mask"][0].bool()
+            pair = torch.cat([next(rows), next(rows)])
+            outputs = _as_from_fused_head(
+                pair.new_zeros(real.shape).masked_scatter(real, pair)[:, :-1]
+            )
+            found.append(self._by_formulas(record, lambda outputs=outputs, **_: outputs))
+        return torch.stack(found).to(losses.device)
 
 
 def _nothing(_: Tensor) -> Tensor:

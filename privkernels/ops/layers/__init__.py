@@ -92,6 +92,7 @@ def exercise(backend: ModuleType, device: torch.device) -> list[Tensor]:
     return [
         backend.ghost_sq_norm(x, g),
         backend.segment_sq_norms(x[0], g[0], torch.tensor([0, 5, 18], device=device)),
+        backend.segment_grads(x[0], g[0], torch.tensor([0, 5, 18], device=device)),
         backend.outer_sq_norms([(x.mT, g.mT), (x, g)]),
         *backend.outer_sums([(x.bfloat16(), g.bfloat16())], Weights(x[:, 0, 0], None)),
         backend.outer_grads(x, g),

@@ -10,6 +10,7 @@ from .reference import ConvGeometry, Pair
 from .weights import Weights
 
 outer_grads = reference.outer_grads
+segment_grads, segment_sum = reference.segment_grads, reference.segment_sum
 # Multiply-adds. Our kernel spares the calls around a product, but within a step torch's is faster
 # on operands that have left the cache: it took a Xeon's GPT step from 1.21 to 1.17 times plain.
 LARGE_PRODUCT = 2**24

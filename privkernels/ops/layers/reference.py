@@ -45,6 +45,23 @@ def segment_sq_norms(
     return torch.cat(norms)
 
 
+def segment_grads(left: Tensor, right: Tensor, offsets: Tensor) -> Tensor:
+    """[B, p, d]: each segment's left^T right, from [N, p] and [N, d]."""
+    dtype, lengths = compute_dtype(left, right), offsets.diff().tolist()
+    out = left.new_empty(len(lengths), left.shape[1], right.shape[1], dtype=dtype)
+    lefts, rights = cast(left, dtype).T.split(lengths, 1), cast(right, dtype).split(lengths)
+    for own_left, own_right, grad in zip(lefts, rights, out.unbind(), strict=True):
+        torch.mm(own_left, own_right, out=grad)
+    return out
+
+
+def segment_sum(left: Tensor, right: Tensor, offsets: Tensor, weights: Weights) -> Tensor:
+    """[p, d]: the weighted sum of those."""
+    owners = torch.repeat_interleave(offsets.diff(), output_size=len(left))
+    left, right = weights.of(owners).scale_smaller(left, right)
+    return left.T @ right
+
+
 def outer_sq_norms(pairs: Sequence[Pair]) -> Tensor:
     """The squared norm of left^T right, added up over the pairs, of which there is at least one."""
     return torch.stack([ghost_sq_norm(right, left) for left, right in pairs]).sum(0)

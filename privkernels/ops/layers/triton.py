@@ -27,6 +27,7 @@ group_norm_grads = triton_normalisation.group_norm_grads
 token_sums = triton_schedule.token_sums
 outer_sq_norms = outer.sq_norms
 segment_sq_norms = triton_segments.sq_norms
+segment_grads, segment_sum = triton_segments.grads, triton_segments.weighted_sum
 
 
 def ghost_sq_norm(x: Tensor, g: Tensor) -> Tensor:

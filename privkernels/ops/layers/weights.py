@@ -29,6 +29,9 @@ class Weights:
             self.factors.to(device), None if self.finite is None else self.finite.to(device)
         )
 
+    def of(self, index: slice | Tensor) -> "Weights":
+        return Weights(self.factors[index], None if self.finite is None else self.finite[index])
+
     def mask(self, tensor: Tensor) -> Tensor:
         if self.finite is None:
             return wide(tensor)

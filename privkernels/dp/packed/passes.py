@@ -1,0 +1,50 @@
+"""One pass of a model over a pack, with or without each unit's gradient."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ...models.packing import Head, Pack, attention_within_rows, pack_losses
+from ..gradients.collector import Entry
+from .terms import Segments
+from .weights import Axes, Pass, replaced
+
+
+@dataclass
+class Runner:
+    model: Any
+    head: Head | None
+    bfloat16: bool  # under our own autocast; a trainer's is inside the model's forward
+    axes: Axes = field(default_factory=dict)
+
+    def autocast(self) -> torch.autocast:
+        return torch.autocast(self.model.device.type, torch.bfloat16, enabled=self.bfloat16)
+
+    def losses(self, pack: Pack) -> Tensor:
+        """Each token's, for ordinary autograd."""
+        with attention_within_rows(self.model), self.autocast():
+            return pack_losses(self.model, self.head, pack)
+
+    @torch.enable_grad()
+    def gradients(
+        self, pack: Pack, rows: np.ndarray, reduce: Callable[[Pack, Tensor], Tensor],
+        weights: Mapping[Tensor, Tensor], *, learn: bool = False,
+    ) -> tuple[list[Entry], Tensor]:  # fmt: skip
+        """Each unit's, for the sum of its records' losses, and those losses.
+
+        A unit is so many `rows`. `reduce` makes the records' losses from the tokens', and `weights`
+        has each trained parameter's values.
+        """
+        lengths = np.add.reduceat(pack.lengths, rows.cumsum() - rows)
+        own = Pass(Segments(lengths, pack.ids.device), self.axes, learn=learn)
+        followed = {p: own.weight(p, values) for p, values in weights.items()}
+        with attention_within_rows(self.model), replaced(self.model, followed):
+            with self.autocast():
+                losses = pack_losses(self.model, self.head, pack, own.head_losses)
+            each = reduce(pack, losses)
+            each.sum().backward()
+        return own.entries(), each.detach()
