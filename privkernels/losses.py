@@ -1,5 +1,7 @@
-"""Distillation losses on logits [B, C]. Each is a batch mean, without cross-entropy on the labels,
-and holds the teacher fixed. A teacher's logit may be minus infinity."""
+"""Distillation losses on logits [B, C]. Each is without cross-entropy on the labels, and holds the
+teacher fixed. A teacher's logit may be minus infinity."""
+
+from typing import Literal
 
 import torch
 import torch.nn.functional as F
@@ -35,16 +37,28 @@ def _is_label(labels: Tensor, logits: Tensor) -> Tensor:
 
 def _divergence(student: Tensor, teacher: Tensor) -> Tensor:
     log_q, log_p = student.log_softmax(1), teacher.log_softmax(1)
-    return (log_p.exp() * (log_p - log_q)).sum(1).mean()
+    return (log_p.exp() * (log_p - log_q)).sum(1)
 
 
-def kd_loss(student: Tensor, teacher: Tensor, temperature: float = 4.0) -> Tensor:
+def _reduced(losses: Tensor, reduction: str) -> Tensor:
+    check.one_of("reduction", reduction, ("mean", "none"))
+    return losses.mean() if reduction == "mean" else losses
+
+
+def kd_loss(
+    student: Tensor,
+    teacher: Tensor,
+    temperature: float = 4.0,
+    *,
+    reduction: Literal["mean", "none"] = "mean",
+) -> Tensor:
     """T² · KL(teacher ‖ student) at temperature T.
 
     Args:
         student: The student's logits, [B, C].
         teacher: The teacher's logits, [B, C], which get no gradient.
         temperature: Divides both.
+        reduction: "none" gives each row's loss, as a `PrivateStep` needs.
 
     Returns:
         The batch's mean, without cross-entropy on the labels.
@@ -52,7 +66,8 @@ def kd_loss(student: Tensor, teacher: Tensor, temperature: float = 4.0) -> Tenso
     Raises:
         ValueError: The shapes differ, or there is only one class.
     """
-    return temperature**2 * _divergence(*_softened(student, teacher, temperature))
+    losses = _divergence(*_softened(student, teacher, temperature))
+    return temperature**2 * _reduced(losses, reduction)
 
 
 def dkd_loss(
@@ -63,6 +78,7 @@ def dkd_loss(
     *,
     target_weight: float = 1.0,
     others_weight: float = 8.0,
+    reduction: Literal["mean", "none"] = "mean",
 ) -> Tensor:
     """Decoupled KD: one divergence on (true class, the rest), and one among the rest.
 
@@ -73,6 +89,7 @@ def dkd_loss(
         temperature: Divides both.
         target_weight: Of the first divergence.
         others_weight: Of the second.
+        reduction: "none" gives each row's loss, as a `PrivateStep` needs.
 
     Returns:
         The batch's mean, without cross-entropy on the labels.
@@ -88,7 +105,7 @@ def dkd_loss(
         for logits, rest in zip(pair, others, strict=True)
     ]
     parts = target_weight * _divergence(*two_way) + others_weight * _divergence(*others)
-    return temperature**2 * parts
+    return temperature**2 * _reduced(parts, reduction)
 
 
 def _correlation(log_a: Tensor, log_b: Tensor, dim: int) -> Tensor:
@@ -124,6 +141,7 @@ def ofa_loss(
     temperature: float = 1.0,
     *,
     exponent: float = 1.0,
+    reduction: Literal["mean", "none"] = "mean",
 ) -> Tensor:
     """OFA-KD: soft cross-entropy in which an exponent over 1 stresses the true class.
 
@@ -133,6 +151,7 @@ def ofa_loss(
         labels: Class indices, [B].
         temperature: Divides both.
         exponent: At 1 the loss is plain soft cross-entropy.
+        reduction: "none" gives each row's loss, as a `PrivateStep` needs.
 
     Returns:
         The batch's mean, without cross-entropy on the labels.
@@ -143,6 +162,5 @@ def ofa_loss(
     check.positive("exponent", exponent)
     student, teacher = _softened(student, teacher, temperature)
     true = _is_label(labels, student).to(student.dtype)
-    return (
-        -(((teacher.softmax(1) + true) ** exponent - true) * student.log_softmax(1)).sum(1).mean()
-    )
+    weights = (teacher.softmax(1) + true) ** exponent - true
+    return _reduced(-(weights * student.log_softmax(1)).sum(1), reduction)

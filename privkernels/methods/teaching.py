@@ -142,10 +142,14 @@ def _is_folder(name: str) -> bool:
     return Path(name).expanduser().is_dir()
 
 
+def with_teachers_path(config: Config) -> Config:
+    if config.teacher and _is_folder(config.teacher):
+        return dataclasses.replace(config, teacher=str(Path(config.teacher).expanduser().resolve()))
+    return config
+
+
 def with_teacher(config: Config, task: Classify) -> Config:
-    if _is_folder(teacher := resolve(TeacherSettings, config).teacher):
-        config = dataclasses.replace(config, teacher=str(Path(teacher).expanduser().resolve()))
-    return complete(config, task)
+    return complete(with_teachers_path(config), task)
 
 
 def with_larger_teacher(config: Config, task: Classify) -> Config:

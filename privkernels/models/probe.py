@@ -44,6 +44,15 @@ class NoHead(ValueError):
     """The model's logits are not those of one linear layer."""
 
 
+def rows_differ(
+    alone: np.ndarray, beside: np.ndarray, device: torch.device, *, bfloat16: bool
+) -> bool:
+    """Whether other rows have changed a frozen model's output for one row, beyond rounding."""
+    # A GPU's convolutions round to TF32, by kernels that vary with the batch's size.
+    share = 0.05 if bfloat16 else 1e-3 if device.type == "cpu" else 1e-2
+    return bool(np.linalg.norm(beside - alone) > share * np.linalg.norm(alone))
+
+
 def head_of(module: Any) -> Any:
     if hasattr(module, "get_classifier"):  # timm's
         return module.get_classifier()
@@ -208,7 +217,5 @@ class Probe(Classifier):
         self._compare(alone[0], beside[0])
 
     def _compare(self, alone: np.ndarray, beside: np.ndarray) -> None:
-        # A GPU's convolutions round to TF32, by kernels that vary with the batch's size.
-        share = 0.05 if self.bfloat16 else 1e-3 if self.body.device.type == "cpu" else 1e-2
-        if np.linalg.norm(beside - alone) > share * np.linalg.norm(alone):
+        if rows_differ(alone, beside, self.body.device, bfloat16=self.bfloat16):
             raise ValueError(f"this model's features depend on the rest of the batch: {REMEDY}")

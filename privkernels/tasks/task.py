@@ -66,6 +66,8 @@ class Task(ABC):
     pretrained: bool = False
     search: dict[str, Any] | None = None  # what tuning on it has spent and found
     earlier: Accountant | None = None  # what the initial weights have spent, once looked up
+    # The module inside one that adds heads for a private run's loss. Copies of the task have none.
+    scaffold: nn.Module | None = field(default=None, init=False)
 
     @abstractmethod
     def __len__(self) -> int: ...

@@ -298,6 +298,11 @@ class PrivateConfig(RunConfig):
 
 
 @dataclass(kw_only=True)
+class PrivateTrainConfig(PrivateConfig, TrainConfig):
+    """For those of them that learn from labels."""
+
+
+@dataclass(kw_only=True)
 class DistillationConfig(TrainConfig):
     teacher: str | None = None
     """A run folder, or a model to train first, such as resnet20 or timm:NAME."""
@@ -312,6 +317,40 @@ class DistillationConfig(TrainConfig):
     def __post_init__(self) -> None:
         super().__post_init__()
         self._require_positive("teacher_epochs", "temperature")
+
+
+@dataclass(kw_only=True)
+class StudentConfig(PrivateTrainConfig, DistillationConfig):
+    """For the methods that distil without privacy, or with DP-SGD's step if they have a budget."""
+
+    epsilon: float | None = None
+    """Train the student privately, with this budget. It includes what a private teacher and the
+    initial weights have spent. Without it or --noise-multiplier, the run is NOT private."""
+    public_teacher: bool = False
+    """The teacher learnt nothing from the people in this data, so it costs no ε. The statement
+    records that. Without it, a private student needs a private teacher."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.shard:
+            raise ValueError("a student cannot be sharded: leave out shard")
+        if self.is_private and self.teacher_epochs:
+            raise ValueError("a private run trains no teacher: leave out teacher_epochs")
+        if not self.is_private and (given := self._privacy_settings()):
+            raise ValueError(f"{given[0]} is for a private student: give epsilon too")
+
+    def _privacy_settings(self) -> list[str]:
+        """Those that were given. An audit seeds any config's noise."""
+        shared = {"noise_seed", *(entry.name for entry in fields(RunConfig))}
+        names = [entry.name for entry in fields(PrivateConfig) if entry.name not in shared]
+        values = {name: getattr(self, name) for name in (*names, "public_teacher")}
+        unset = {(name, getattr(StudentConfig, name)) for name in values}
+        unset |= {("noise", "independent"), ("average", 0.0)}  # as older runs are read
+        return [name for name, value in values.items() if (name, value) not in unset]
+
+    @property
+    def is_private(self) -> bool:
+        return bool(self.epsilon or self.noise_multiplier)
 
 
 @dataclass(kw_only=True)

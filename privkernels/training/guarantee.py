@@ -3,7 +3,8 @@
 from ..dp.accounting.statement import CAVEATS, rounded_up
 from ..runtime.paths import without_folders
 from ..tasks.task import Task
-from .config import PrivateConfig
+from .config import PrivateConfig, StudentConfig
+from .inheritance import starts_of
 from .settings import DataSettings, ModelSettings, PrivacySettings, resolve
 
 
@@ -37,13 +38,18 @@ def guarantee(config: PrivateConfig, task: Task, epsilon: float, *, seeded: bool
         )
     if task.search:
         sentences.append("The search for the learning rate is paid for.")
+    if isinstance(config, StudentConfig) and config.public_teacher:
+        sentences.append(
+            "The teacher was declared public by --public-teacher: whatever it reveals about these "
+            "people is not covered."
+        )
     sentences += _about_initial_weights(config, task)
     return " ".join([*sentences, "Trying several settings on the same data spends more."])
 
 
 def _about_initial_weights(config: PrivateConfig, task: Task) -> list[str]:
     names = [without_folders(own) for own in resolve(ModelSettings, config).starts]
-    weights = "The initial weights" + (f" from {' and '.join(names)}" if names else "")
+    weights = starts_of(config).capitalize() + (f" from {' and '.join(names)}" if names else "")
     if config.other_people:
         return [f"{weights} count as public, on the word that they learnt from other people."]
     if (earlier := task.inherited) is None:

@@ -1,23 +1,26 @@
-"""What a run's initial weights have already spent."""
+"""What a run's initial weights, and a student's teacher, have already spent."""
 
 import copy
+import filecmp
 import math
 from pathlib import Path
 from typing import Any
 
 from torch import nn
 
+from ..data import reading
 from ..dp import spending
 from ..dp.accounting import Accountant
 from ..dp.accounting.correlation import Plan
-from ..dp.accounting.run_ledger import column_named
+from ..dp.accounting.run_ledger import column_named, ledger_of
 from ..dp.errors import PrivacyError
 from ..dp.preparation import Preparation
 from ..runtime import paths
 from ..runtime.ranks import Ranks
 from ..tasks.language import MODEL
+from ..tasks.supervised import Supervised
 from ..tasks.task import Task
-from .config import FROM_PYTHON, RunConfig
+from .config import FROM_PYTHON, PrivateConfig, RunConfig, StudentConfig
 from .run_folder import RELEASED, RunFolder
 from .settings import ModelSettings, PrivacySettings, resolve
 
@@ -75,7 +78,61 @@ def look_up(config: RunConfig, task: Task) -> Accountant:
             spending.look_up(ledger, module, folders=folders, **options)
     elif "earlier" in settings:
         ledger.load_state_dict(settings["earlier"])
+    if isinstance(config, StudentConfig) and isinstance(task, Supervised):
+        # On resuming too, since another teacher may have taken the place of the first.
+        state = task.ranks.on_first(lambda: _teachers_spending(config, task))
+        if state and privacy.other_people:
+            ledger.put_aside(state)
+        elif state:
+            ledger.load_state_dict(state)
+            ledger.charge_aside()
     return ledger
+
+
+def _is_same_data(one: str | None, other: str) -> bool:
+    """The same file or folder, or a copy of the file. Built-in data is nobody's."""
+    if not one or other in (FROM_PYTHON, *reading.BUILT_IN):
+        return False
+    return one == other or (Path(one).is_file() and filecmp.cmp(one, other, shallow=False))
+
+
+def _teachers_spending(config: StudentConfig, task: Supervised) -> dict[str, Any] | None:
+    """An accountant's state, or None for a public teacher. Any other teacher is refused."""
+    if task.teacher:
+        spending.look_up(found := Accountant(), task.teacher.module)
+        name, state = "the teacher", found.state_dict() if found.has_spent() else None
+    elif config.teacher and Path(config.teacher).is_dir():
+        run = RunFolder(config.teacher)
+        name, state = f"the teacher {run.path}", ledger_of(run.path)
+        charged = state and not (config.public_teacher or config.other_people)
+        if not run.finished:
+            raise ValueError(f"{name} is no finished run")
+        if not charged and _is_same_data(run.read_config().get("data"), config.data):
+            raise PrivacyError(
+                f"{name} was trained on this same data, so it is not public: take a teacher from "
+                "other people's data, or a private run without --public-teacher or --other-people",
+                section="budget",
+            )
+    else:
+        raise PrivacyError(
+            "a private student needs a finished teacher, since one that is trained here would pass "
+            "the data on without noise: give --teacher RUN, or a module as teacher=",
+            section="budget",
+        )
+    if not state and not config.public_teacher:
+        raise PrivacyError(
+            f"{name} has no ε, so the student could reveal all that it learnt: train it with "
+            "dpsgd, or, if it learnt nothing from these people, pass --public-teacher, or "
+            "public_teacher=True",
+            section="budget",
+        )
+    return None if config.public_teacher else state
+
+
+def starts_of(config: PrivateConfig) -> str:
+    """What the run has inherited from, in words."""
+    taught = isinstance(config, StudentConfig) and not config.public_teacher
+    return "the teacher and the initial weights" if taught else "the initial weights"
 
 
 def with_preparation(earlier: Accountant, preparation: Preparation) -> Accountant:
@@ -85,17 +142,17 @@ def with_preparation(earlier: Accountant, preparation: Preparation) -> Accountan
     return ledger
 
 
-def check_room(ledger: Accountant, epsilon: float | None, delta: float) -> None:
-    spent = ledger.get_epsilon(delta)
+def check_room(ledger: Accountant, config: PrivateConfig, delta: float) -> None:
+    spent, epsilon, starts = ledger.get_epsilon(delta), config.epsilon, starts_of(config)
     if spent == math.inf:
         cause = (
             "by PD-SGD, whose ε composes with no other"
             if "pdsgd" in ledger.caveats
             else "with next to no noise"
         )
-        raise PrivacyError(f"the initial weights were trained {cause}. {REMEDY}")
+        raise PrivacyError(f"{starts} were trained {cause}. {REMEDY}")
     if epsilon and spent >= 0.99 * epsilon:
         raise PrivacyError(
-            f"the initial weights and this run's preparation have spent ε = {spent:.3g}, which "
+            f"{starts} and this run's preparation have spent ε = {spent:.3g}, which "
             f"leaves nothing of epsilon = {epsilon:g}. That is the total, so raise it. {REMEDY}"
         )

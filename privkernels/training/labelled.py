@@ -32,8 +32,16 @@ from .classifiers import (
     try_out,
     with_link,
 )
-from .config import FROM_PYTHON, LORA_RANK, AnyTaskConfig, DistillationConfig, TrainConfig
+from .config import (
+    FROM_PYTHON,
+    LORA_RANK,
+    AnyTaskConfig,
+    DistillationConfig,
+    StudentConfig,
+    TrainConfig,
+)
 from .preparation import PreparedData
+from .run_folder import RunFolder
 from .settings import DataSettings, ModelSettings, resolve
 from .setup import Given, Reader, declared
 from .trainer import seeded
@@ -43,8 +51,22 @@ TEST_SHARE = 0.2
 SIDE, PRETRAINED_SIDE = 32, 128  # of a folder's images
 
 
+def _with_teachers_rules(manifest: Manifest, teacher: Path) -> Manifest:
+    """A student must read records as its teacher does, and noise would give it other classes and
+    ranges. The teacher's are public or paid for, as its weights are."""
+    theirs = PreparedData.published(RunFolder(teacher).read_config()).manifest
+    if theirs.task != "classify" or not theirs.version:
+        return manifest
+    if not manifest.classes:
+        manifest = manifest.but(classes=theirs.classes, class_names=theirs.class_names)
+    return manifest.but(columns=theirs.columns | manifest.columns)
+
+
 def manifest_of(config: TrainConfig) -> Manifest:
     found = declared(config)
+    if isinstance(config, StudentConfig) and config.is_private and config.teacher:
+        teacher = Path(config.teacher).expanduser()
+        found = _with_teachers_rules(found, teacher) if teacher.is_dir() else found
     label = found.label if found.label and config.label == TrainConfig.label else config.label
     found = found.given(
         label=label, task=config.task, unit=config.unit, decimal=config.decimal, dates=config.dates
@@ -84,6 +106,8 @@ class Labelled(Reader[Config, Supervised]):
             text_column=config.text_column,
             text_model=config.model == "words" or str(config.model).startswith("hf:"),
         )
+        if given.teacher is not None:
+            self.config = config = dataclasses.replace(config, teacher=FROM_PYTHON)  # type: ignore[call-arg]
         manifest, self._test = earlier or manifest_of(config), None
         self._asked = manifest  # before the header adds its rules
         if given.data is None:
@@ -212,7 +236,6 @@ class Labelled(Reader[Config, Supervised]):
         most = 512 if small else 16 if models.is_pretrained(name) and shape else 64
         others = self._finetuning(name, size, redrawn)
         most = 512 if others.get("finetune") == "head" else most
-        others |= {} if given.teacher is None else {"teacher": FROM_PYTHON}
         if cache := self._data.feature_cache:
             others["feature_cache"] = str(Path(cache).expanduser().absolute())
         resolution = config.resolution

@@ -85,7 +85,7 @@ def plan_of(config: PrivateConfig, task: Task) -> Plan:
         spent, ledger = _spent(config, task), None
         if task.inherited is not None:
             ledger = inheritance.with_preparation(task.inherited, spent)
-            inheritance.check_room(ledger, config.epsilon, delta)
+            inheritance.check_room(ledger, config, delta)
         if config.noise_multiplier:
             return planning.given(
                 noise, Plan(config.noise_multiplier, rate, steps), per_epoch, delta
@@ -122,7 +122,7 @@ class Private(Rule[P, T]):
         task.module.train()
         task.freeze_statistics()
         task.check_records()
-        module = to_standard_module(task.module)
+        module = to_standard_module(task.scaffold or task.module)
         ModuleValidator.validate(module, strict=True)
         units = None if task.owners is None else Units(task.owners, len(task), config.rows_per_unit)
         if units and task.units is None:
@@ -166,6 +166,8 @@ class Private(Rule[P, T]):
             ledger.load_state_dict(self.task.earlier.state_dict())
         if self.config.other_people:
             ledger.caveats.add("other_people")
+        if self.settings.privacy.public_teacher:
+            ledger.caveats.add("public_teacher")
         if self.stream.seeded:
             ledger.caveats.add("seeded")
         return ledger
@@ -247,7 +249,7 @@ class Private(Rule[P, T]):
 
     def _new_step(self, objective: Objective[P, T]) -> PrivateStep:
         most = max(1, self.task.micro_batch_size // self._sampler.views)
-        step = PrivateStep(self._private, self.task.row_losses, most)
+        step = PrivateStep(self._private, objective.row_losses, most)
         if type(objective).loss is not Objective.loss:
             step.try_graphs(obstacle="this method's loss is not computed from fixed tensors")
         elif not self.task.has_fixed_shapes:
@@ -283,7 +285,7 @@ class Private(Rule[P, T]):
                         step.add_packed(piece, packed, self.task.fetch(batch))
                 elif step.has_graphs:
                     for piece, batch in work:
-                        step.add_rows(piece, self.task.fetch(batch))
+                        step.add_rows(piece, objective.fetch(batch))
                 else:  # which lets a task decode the next micro-batch meanwhile
                     for piece, loss in zip(pieces, objective.losses(batches), strict=False):
                         step.add_loss(piece, loss)
@@ -363,4 +365,4 @@ class Private(Rule[P, T]):
         return guarantee(self.config, self.task, self.epsilon(self.steps), seeded=seeded)
 
     def close(self) -> None:
-        to_standard_module(self.task.module)
+        to_standard_module(self.task.scaffold or self.task.module)

@@ -130,6 +130,7 @@ class PrivacySettings:
     delta: float | None = None
     accountant: str = "pld"
     other_people: bool = False
+    public_teacher: bool = False
     simulate: float = 1.0
     noise_seed: int | None = None
 

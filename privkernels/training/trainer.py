@@ -89,6 +89,13 @@ class Objective(Part[C, T]):
     def loss(self, rows: np.ndarray, words: np.ndarray | None) -> Tensor:
         raise NotImplementedError
 
+    def fetch(self, batch: Batch) -> Any:
+        """As the task's, for a rule that replays CUDA graphs."""
+        return self.task.fetch(batch)
+
+    def row_losses(self, fetched: Any) -> Tensor:
+        return self.task.row_losses(fetched)
+
     def members(self) -> np.ndarray | None:
         """The rows that the model learns from, if not all."""
         return None

@@ -216,6 +216,18 @@ def correlated(dice, hostile):
 
 
 @job()
+def student(dice, hostile):
+    """Its heads are trained with it, and its teacher sees every row."""
+    x, y, who = data.arrays(dice, hostile, (6,), people=(people := dice.random() < 0.5))
+    with torch.random.fork_rng():
+        torch.manual_seed(0)
+        teacher = nn.Sequential(nn.Linear(6, 80), nn.Tanh(), nn.Linear(80, 5), nn.Linear(5, 2))
+    kind, loss = dice.choice([(pk.PKDConfig, "kd"), (pk.PKDConfig, "dkd"), (pk.KDConfig, "ofa")])
+    config = kind(**SHORT, loss=loss, model="mlp", public_teacher=True, out="run")
+    return finished(pk.train(config, data=(x, y), units=who if people else None, teacher=teacher))
+
+
+@job()
 def texts(dice, hostile):
     rows = [
         {"note": own["note"], "label": own["label"]} for own in data.visits(dice, None, "classify")

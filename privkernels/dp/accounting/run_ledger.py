@@ -46,8 +46,7 @@ def _ledger(settings: dict[str, Any], metrics: dict[str, Any], name: str) -> Acc
     ledger.protect("person" if unit else "row", column_named(unit))
     if earlier := settings.get("earlier"):
         ledger.load_state_dict(earlier)
-    if settings.get("other_people"):
-        ledger.caveats.add("other_people")
+    ledger.caveats.update(filter(settings.get, ("other_people", "public_teacher")))
     if not metrics["private"]:
         ledger.caveats.add("seeded")
     if settings["method"] == "pdsgd":

@@ -14,6 +14,10 @@ CAVEATS = {
         "A run was started with other_people=True. Whatever its initial weights had spent is not "
         "counted, on its author's word that they were trained on other people."
     ),
+    "public_teacher": (
+        "A student was trained with --public-teacher. Its teacher counts as public, on its "
+        "author's word that it learnt nothing from these people."
+    ),
     "pdsgd": "The initial weights were trained by PD-SGD, whose ε composes with no other.",
     "skipped": (
         "Batches were drawn and never stepped on. If that depended on their content, ε does not "

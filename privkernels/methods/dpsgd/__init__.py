@@ -1,7 +1,7 @@
 from dataclasses import dataclass
 from typing import ClassVar
 
-from ...training.config import AnyTaskConfig, PrivateConfig, is_picture
+from ...training.config import AnyTaskConfig, PrivateTrainConfig, is_picture
 
 # In units × ε. On SST-2 at 144,000, LoRA was still two points behind the head.
 ENOUGH_FOR_LORA = 1_000_000
@@ -9,7 +9,7 @@ FACTORS, SHARE = (0.04, 0.2, 1.0, 5.0, 25.0), 0.2  # a search's rates, and its p
 
 
 @dataclass(kw_only=True)
-class DPSGDConfig(PrivateConfig, AnyTaskConfig):
+class DPSGDConfig(PrivateTrainConfig, AnyTaskConfig):
     """Differentially private training: Poisson batches, per-example clipping and Gaussian noise."""
 
     method: ClassVar[str] = "dpsgd"

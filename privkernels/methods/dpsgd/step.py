@@ -1,15 +1,18 @@
 import dataclasses
 import math
-from typing import Any
+from typing import Any, TypeVar
 
 from ...dp.accounting.advice import language_lr
 from ...tasks.language import Language
 from ...tasks.supervised import Supervised
 from ...tasks.task import Task
+from ...training.config import PrivateTrainConfig
 from ...training.private import Private, plan_of, with_budget
 from ...training.settings import BatchSettings, NoiseSettings, resolve
 from ...training.trainer import Method
 from . import DPSGDConfig
+
+Config = TypeVar("Config", bound=PrivateTrainConfig)
 
 # SGD's default rate is the one at which all the run's noise moves a weight by about this much.
 NOISE_DRIFT = 0.15
@@ -25,7 +28,7 @@ LANGUAGE_EPSILON = 8.0
 PROBE_DRIFT, PROBE_BOUND, PROBE_STEP, PROBE_AVERAGE = 0.3, 3.0, 8.0, 0.15
 
 
-def _for_language(config: DPSGDConfig, size: int) -> DPSGDConfig:
+def _for_language(config: Config, size: int) -> Config:
     adam = config.optimizer != "sgd"
     return dataclasses.replace(
         config,
@@ -35,7 +38,7 @@ def _for_language(config: DPSGDConfig, size: int) -> DPSGDConfig:
     )
 
 
-def _for_probe(config: DPSGDConfig, task: Supervised) -> DPSGDConfig:
+def _for_probe(config: Config, task: Supervised) -> Config:
     return dataclasses.replace(
         config,
         epochs=config.epochs or 30,
@@ -47,7 +50,7 @@ def _for_probe(config: DPSGDConfig, task: Supervised) -> DPSGDConfig:
     )
 
 
-def _rate(config: DPSGDConfig, task: Task, drift: float, longest: float) -> float:
+def _rate(config: Config, task: Task, drift: float, longest: float) -> float:
     """SGD's. `longest` bounds a step, with momentum, in which all examples pull the same way."""
     usual = plan_of(dataclasses.replace(config, noise="independent"), task)
     bound, batches = resolve(NoiseSettings, config).max_grad_norm, resolve(BatchSettings, config)
@@ -59,14 +62,14 @@ def _rate(config: DPSGDConfig, task: Task, drift: float, longest: float) -> floa
     return min(rate, longest / bound / (1 - config.momentum)) * (1 - config.momentum)
 
 
-def _gains_from_correlation(config: DPSGDConfig, task: Task) -> bool:
+def _gains_from_correlation(config: Config, task: Task) -> bool:
     """Where the measured accuracy agreed with the predicted error: docs/correlated.md."""
     batches = resolve(BatchSettings, config)
     short = batches.epochs <= 5 and task.size >= 32 * batches.batch_size
     return short and task.size > LARGE and config.optimizer == "sgd" and not task.pretrained
 
 
-def _complete(config: DPSGDConfig, task: Supervised | Language) -> DPSGDConfig:
+def complete(config: Config, task: Supervised | Language) -> Config:
     """The batch, the steps and so the noise follow from the count and the header alone."""
     size, pretrained, exact = task.size, task.pretrained and not task.probe, False
     drift, longest = LARGE_NOISE_DRIFT if size > LARGE else NOISE_DRIFT, math.inf
@@ -96,4 +99,4 @@ def _complete(config: DPSGDConfig, task: Supervised | Language) -> DPSGDConfig:
     return filled
 
 
-METHOD: Method[DPSGDConfig, Any] = Method(Private, _complete)
+METHOD: Method[DPSGDConfig, Any] = Method(Private, complete)

@@ -1,11 +1,11 @@
 from dataclasses import dataclass
 from typing import ClassVar, Literal
 
-from ...training.config import DistillationConfig
+from ...training.config import StudentConfig
 
 
 @dataclass(kw_only=True)
-class KDConfig(DistillationConfig):
+class KDConfig(StudentConfig):
     """Ordinary distillation by KD, DKD, DIST or OFA-KD: the baselines for PKD."""
 
     method: ClassVar[str] = "kd"
@@ -18,3 +18,5 @@ class KDConfig(DistillationConfig):
     def __post_init__(self) -> None:
         super().__post_init__()
         self._require_positive("ofa_exponent")
+        if self.is_private and self.loss == "dist":
+            raise ValueError("dist compares examples: with epsilon, use the loss kd, dkd or ofa")

@@ -1,7 +1,7 @@
 from dataclasses import dataclass
 from typing import Any, ClassVar, Literal
 
-from ...training.config import DistillationConfig
+from ...training.config import StudentConfig
 
 VARIANTS: dict[str, dict[str, Any]] = {
     "hinted": {
@@ -13,10 +13,17 @@ VARIANTS: dict[str, dict[str, Any]] = {
         "warmup_share": 0.05, "stage_share": 0.4, "hint_weight": 0.0, "heads": "fitted",
     },
 }  # fmt: skip
+OF_STAGES = (
+    "one_to_one", "min_selected", "order", "stop_against", "stop_similarity", "patience", "heads",
+    "stage_share", "cka_weight", "guidance",
+)  # fmt: skip
+# With those of the stages, these measure something on the data, which a private run would leak.
+OF_PROBES = ("warmup_share", "distance_threshold", "probe_per_class", "keep", "keep_level")
+PRIVATE = {"variant": "hinted", "partition": "even", "pairing": "depth", "hint_weight": 3.0}
 
 
 @dataclass(kw_only=True)
-class PKDConfig(DistillationConfig):
+class PKDConfig(StudentConfig):
     """Progressive distillation: a student learns module by module, from the teacher's."""
 
     method: ClassVar[str] = "pkd"
@@ -89,6 +96,20 @@ class PKDConfig(DistillationConfig):
             raise ValueError("heads can be fitted only after a warm-up: raise warmup_share")
         if self.keep != "variance" and (self.keep_level or 0) > 1:
             raise ValueError(f"keep_level must be at most 1 for keep={self.keep}")
+        if self.is_private and (given := self._measuring_settings()):
+            raise ValueError(
+                f"{given[0]} = {getattr(self, given[0])} needs measurements of the data, which ε "
+                "would not cover: leave it out, and a private student is cut and paired by depth"
+            )
+
+    def given(self, names: tuple[str, ...]) -> list[str]:
+        """Those of these settings that are not at their defaults."""
+        return [name for name in names if getattr(self, name) != getattr(PKDConfig, name)]
+
+    def _measuring_settings(self) -> list[str]:
+        choices = ("variant", "partition", "pairing")
+        found = [name for name in choices if getattr(self, name) in ("paper", "cka")]
+        return found + self.given(OF_STAGES + OF_PROBES)
 
     def _default_model(self, shape: tuple[int, ...]) -> str | None:
-        return {1: "mlp-2", 3: "resnet8"}.get(len(shape))
+        return {1: "mlp-2", 3: None if self.is_private else "resnet8"}.get(len(shape))

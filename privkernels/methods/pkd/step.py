@@ -20,19 +20,16 @@ from ...similarity import grouped
 from ...similarity.boundaries import THRESHOLDS, partition
 from ...similarity.streaming import informative, similarities, variances
 from ...tasks.supervised import Classify
-from ...training.plain import Plain
 from ...training.settings import resolve
-from ...training.trainer import Method, seeded
-from ..teaching import Distillation, with_larger_teacher
-from . import VARIANTS, PKDConfig, plan
+from ...training.trainer import seeded
+from ..private_student import either_way
+from ..teaching import Distillation
+from . import OF_STAGES, PRIVATE, VARIANTS, PKDConfig, plan
 from .heads import Heads
+from .private import PrivatePKD
 from .probe import Network, in_batches, probe_rows
 from .targets import GRID, Answer, Targets
 
-OF_STAGES = (
-    "one_to_one", "min_selected", "order", "stop_against", "stop_similarity", "patience", "heads",
-    "stage_share", "cka_weight", "guidance",
-)  # fmt: skip
 KEEP_LEVELS = {"variance": 1e-4, "fraction": 0.25, "share": 0.99}
 
 
@@ -311,17 +308,17 @@ class PKD(Distillation[PKDConfig]):
         super().load_state_dict(state)
 
 
-def _complete(config: PKDConfig, task: Classify) -> PKDConfig:
+def _fill(config: PKDConfig) -> PKDConfig:
     level, heat = config.keep_level or KEEP_LEVELS[config.keep], config.temperature or 4.0
-    staged = any(getattr(config, name) != getattr(PKDConfig, name) for name in OF_STAGES)
+    if config.is_private:
+        usual: dict[str, Any] = {k: v for k, v in PRIVATE.items() if getattr(config, k) is None}
+        return dataclasses.replace(config, temperature=heat, **usual)
+    staged = config.given(OF_STAGES)
     variant = config.variant or ("paper" if staged and not config.hint_weight else "hinted")
     open_ = {k: v for k, v in VARIANTS[variant].items() if getattr(config, k) is None}
     if config.optimizer == "sgd" and "hint_weight" in open_:  # whose steps grow with the loss
         open_["hint_weight"] /= 10
-    config = dataclasses.replace(
-        config, variant=variant, keep_level=level, temperature=heat, **open_
-    )
-    return with_larger_teacher(config, task)
+    return dataclasses.replace(config, variant=variant, keep_level=level, temperature=heat, **open_)
 
 
-METHOD = Method(Plain, _complete, PKD)
+METHOD = either_way(PKD, PrivatePKD, _fill)

@@ -1,0 +1,171 @@
+"""Distillation with a guarantee. tests/neighbours holds it to its ε."""
+
+import copy
+import json
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+import torch.nn.functional as F
+from oracle import flat
+from torch import nn
+
+import privkernels as pk
+from privkernels.dp.accounting import Accountant
+from privkernels.dp.accounting.run_ledger import ledger_of
+from privkernels.methods import registry
+from privkernels.training.setup import Given
+from privkernels.training.trainer import Trainer
+
+pytestmark = pytest.mark.usefixtures("scratch")
+QUICK = {"epochs": 1, "batch_size": 100, "accountant": "rdp"}
+
+
+def examples(count=300, seed=0):
+    y = np.arange(count) % 3
+    return np.random.default_rng(seed).normal(size=(count, 6)).astype("f") + 2 * np.eye(6)[y], y
+
+
+def saved(name, seed):
+    np.savez(name, **dict(zip("xy", examples(seed=seed), strict=True)))
+    return name
+
+
+def network(*middle):
+    return nn.Sequential(nn.Linear(6, 5), nn.Tanh(), *middle, nn.Linear(5, 4), nn.Linear(4, 3))
+
+
+def test_a_step_clips_each_rows_pull_on_the_student_and_its_heads_together():
+    (x, y), teacher, student = examples(12), network(), network()
+    config = pk.PKDConfig(
+        noise_multiplier=1e-9, public_teacher=True, batch_size=12, max_grad_norm=6.0, hint_weight=2
+    )
+    np.savez("a.npz", x=x, y=y)
+    Path("schema.json").write_text('{"manifest": 1, "size": 12, "classes": [0, 1, 2]}')
+    config.data, config.schema, config.lr = "a.npz", "schema.json", 0.1
+    setup = registry.prepare(config, Given(student, test_data=examples(9, 1), teacher=teacher))
+    trainer = registry.method_of(config).trainer(setup.config, setup.train)
+    heads = [head.linear for head in setup.train.scaffold.heads]
+    twin, *twin_heads = (copy.deepcopy(part).double() for part in (student, *heads))
+    weights, rows = [p for part in (twin, *twin_heads) for p in part.parameters()], []
+    for row, label in zip(torch.from_numpy(x).double(), torch.from_numpy(y), strict=True):
+        with torch.no_grad():
+            wide = copy.deepcopy(teacher).double()
+            soft, hint = (wide(row) / 4).softmax(0), wide[:2](row)
+            hint = (hint - hint.mean()) / (hint.var(correction=0) + 1e-5).sqrt()
+        loss = F.cross_entropy(twin(row), label)
+        loss += 16 * (soft * (soft.log() - (twin(row) / 4).log_softmax(0))).sum()
+        for head, depth in zip(twin_heads, (2, 3), strict=True):
+            loss += 2 * (head(twin[:depth](row)) - hint).square().mean()
+        rows.append(flat(torch.autograd.grad(loss, weights)))
+    norms = torch.stack(rows).norm(dim=1)
+    bound = float(norms.median())
+    trainer.rule._mechanism.max_grad_norm = bound
+    trainer.fit(1)
+    found = flat(p.grad for part in (student, *heads) for p in part.parameters())
+    expected = (torch.stack(rows) * (bound / norms).clamp(max=1)[:, None]).mean(0)
+    torch.testing.assert_close(found.double(), expected, atol=1e-5, rtol=1e-4)
+
+
+def test_a_teacher_without_privacy_must_be_declared_and_be_of_other_people():
+    pk.train(pk.PlainConfig(data=saved("a.npz", 0), epochs=1, out="teacher"))
+    shutil.copy("a.npz", "copy.npz")
+    usual = {"data": saved("b.npz", 1), "teacher": "teacher", "epsilon": 8, **QUICK}
+    refused = {
+        "has no ε": [{}, {"other_people": True}],
+        "same data": [{"data": name, "public_teacher": True} for name in ("a.npz", "copy.npz")],
+        "finished teacher": [{"teacher": name, "public_teacher": True} for name in (None, "mlp")],
+    }
+    for message, cases in refused.items():
+        for case in cases:
+            with pytest.raises(pk.PrivacyError, match=message):
+                pk.train(pk.KDConfig(**usual | case, out="student"))
+    with pytest.raises(pk.PrivacyError, match="has no ε"):
+        pk.train(pk.KDConfig(**usual, out="student"), teacher=network())
+    assert not Path("student").exists()
+    metrics = pk.train(pk.KDConfig(**usual, public_teacher=True, out="student"))
+    assert metrics["private"]
+    assert 7.9 < metrics["epsilon"] <= 8
+    assert "teacher_accuracy" not in metrics
+    assert "declared public" in metrics["guarantee"]
+    assert ledger_of(Path("student"))["caveats"] == ["public_teacher"]
+
+
+def test_a_private_teachers_steps_are_charged_and_its_rules_read_the_table():
+    x, y = examples(900)
+    pd.DataFrame(x).add_prefix("x").assign(label=y).to_csv("a.csv", index=False)
+    first = pk.train(pk.DPSGDConfig(data="a.csv", noise_multiplier=1.0, **QUICK, out="teacher"))
+    usual = {"data": "a.csv", "teacher": "teacher", **QUICK}
+    with pytest.raises(pk.PrivacyError, match=r"the teacher .* leaves nothing"):
+        pk.train(pk.PKDConfig(**usual, epsilon=first["epsilon"]))
+    second = pk.train(pk.PKDConfig(**usual, noise_multiplier=1.0, out="student"))
+    assert second["epsilon"] > second["inherited_epsilon"] >= 0.99 * first["epsilon"]
+    ledger = Accountant.of(ledger_of(Path("student")))
+    assert len(ledger) == first["steps"] + second["steps"]
+    assert ledger.get_epsilon(1e-5) == pytest.approx(second["epsilon"], rel=1e-3)
+
+
+@pytest.mark.parametrize("augment", [False, True])
+def test_a_teacher_that_mixes_rows_is_refused_before_any_step(augment):
+    teacher = nn.Sequential(nn.Flatten(), Centre(), nn.Linear(48, 3))
+    student = nn.Sequential(nn.Flatten(), nn.Linear(48, 3))
+    data = torch.randn(300, 3, 4, 4), torch.arange(300) % 3
+    before = flat(student.parameters()).clone()
+    config = pk.KDConfig(epsilon=8, public_teacher=True, augment=augment, **QUICK)
+    with pytest.raises(pk.PrivacyError, match="other rows"):
+        pk.train(config, data=data, model=student, teacher=teacher)
+    assert torch.equal(flat(student.parameters()), before)
+
+
+class Centre(nn.Module):
+    def forward(self, x):
+        return x - x.mean(0)
+
+
+def test_it_resumes_as_a_private_run_and_with_the_same_teacher_only(monkeypatch):
+    teacher, step = network(), Trainer.step
+
+    def run(out, teacher=teacher, **settings):
+        usual = QUICK | {"epochs": 2, "noise_seed": 0, "public_teacher": True, "epsilon": 8}
+        config = pk.PKDConfig(**usual | settings, data="a.npz", out=out)
+        return pk.train(config, teacher=teacher)
+
+    def interrupted(self, index):
+        if index == 4:
+            raise KeyboardInterrupt
+        return step(self, index)
+
+    saved("a.npz", 0)
+    run("whole")
+    with monkeypatch.context() as patch:
+        patch.setattr(Trainer, "step", interrupted)
+        with pytest.raises(KeyboardInterrupt):
+            run("broken")
+    with pytest.raises(ValueError, match="other weights"):
+        run("broken", network(), resume=True)
+    with pytest.raises(pk.PrivacyError, match="has no ε"):
+        run("broken", resume=True, epsilon=None, public_teacher=False, accountant="pld")
+    run("broken", resume=True)
+    for name in ("model.safetensors", "metrics.json"):
+        assert Path("broken", name).read_bytes() == Path("whole", name).read_bytes()
+    assert json.loads(Path("whole/metrics.json").read_text())["student_modules"]
+
+
+@pytest.mark.parametrize(
+    ("kind", "settings", "message"),
+    [
+        (pk.KDConfig, {"public_teacher": True}, "give epsilon too"),
+        (pk.PKDConfig, {"delta": 1e-6}, "give epsilon too"),
+        (pk.KDConfig, {"epsilon": 3, "loss": "dist"}, "compares examples"),
+        (pk.KDConfig, {"epsilon": 3, "teacher_epochs": 2}, "trains no teacher"),
+        (pk.PKDConfig, {"epsilon": 3, "variant": "paper"}, "measurements of the data"),
+        (pk.PKDConfig, {"noise_multiplier": 1, "pairing": "cka"}, "measurements of the data"),
+        (pk.PKDConfig, {"epsilon": 3, "stage_share": 0.3}, "measurements of the data"),
+    ],
+)
+def test_settings_that_do_not_go_with_the_budget_are_refused(kind, settings, message):
+    with pytest.raises(ValueError, match=message):
+        kind(**settings)
