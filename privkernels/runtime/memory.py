@@ -35,13 +35,14 @@ def total_bytes(device: torch.device) -> int:
 
 
 def bytes_for_activations(module: nn.Module, device: torch.device, holders: int = 1) -> int:
-    """Half of what the weights leave, if `holders` ranks share those. The other half is for the
-    data, the libraries' scratch, the allocator's holes and the error of the estimate."""
+    """A share of what the weights leave, if `holders` ranks share those. The rest is for the data,
+    the libraries' scratch, the allocator's holes and the error of the estimate. On a GPU it is also
+    for an eager micro-batch beside the one that a CUDA graph keeps."""
     weights = sum(
         p.nbytes * (COPIES_OF_A_TRAINED_WEIGHT if p.requires_grad else 1)
         for p in module.parameters()
     )
-    return (total_bytes(device) - weights // holders) // 2
+    return (total_bytes(device) - weights // holders) // (2 if device.type == "cpu" else 3)
 
 
 def rows_that_fit(module: nn.Module, forward: Callable[[int], object]) -> int:

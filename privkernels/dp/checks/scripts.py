@@ -46,7 +46,7 @@ class Scripts:
         model, script = self._model, plan.scripts.get(collector.rows == 1)
         if plan.gathers:
             return RoutingRecorder(plan, collector)
-        arguments = _arguments(call)
+        arguments = self._arguments(call)
         if model.replaying or not model.may_run_alone or self._changes >= MOST_CHANGES:
             return Recorder(plan, collector)
         if plan.draws_on_host or arguments is None:
@@ -75,7 +75,7 @@ class Scripts:
             needs_mode = recorder.needs_mode or not self._may_go_unwatched()
             scripts[single] = Script(
                 state,
-                _arguments(call) or [],
+                self._arguments(call) or [],
                 recorder.funcs.copy(),  # a checkpoint's second run adds to them
                 recorder.fingerprint,
                 recorder.half_precision,
@@ -103,8 +103,9 @@ class Scripts:
         tables += [t for m in model.modules for t in (m._forward_hooks, m._forward_pre_hooks)]
         return not any(tables) and all(type(p) is nn.Parameter for p in model.parameters)
 
-
-def _arguments(call: Any) -> list[Any] | None:
-    """Those beside its tensors, or None if one could change unseen."""
-    others = [leaf for leaf in leaves(call) if not isinstance(leaf, Tensor)]
-    return others if all(type(value) in _CONSTANTS for value in others) else None
+    def _arguments(self, call: Any) -> list[Any] | None:
+        """Those beside its tensors, and the weights' kind. None if one could change unseen."""
+        others = [leaf for leaf in leaves(call) if not isinstance(leaf, Tensor)]
+        if not all(type(value) in _CONSTANTS for value in others):
+            return None
+        return [*others, *((p.dtype, p.device) for p in self._model.parameters[:1])]
