@@ -107,7 +107,10 @@ def _hf_text(model_id: str, classes: int, max_tokens: int) -> Classifier:
     tokenizer = hf_tokenizer(model_id)
     pad = tokenizer.eos_token_id if tokenizer.pad_token_id is None else tokenizer.pad_token_id
     module.config.pad_token_id = pad
-    limit, scaled = min(max_tokens, tokenizer.model_max_length), rotary.follows_length(module)
+    scaled = rotary.follows_length(module)
+    limit = min(max_tokens, tokenizer.model_max_length)
+    if not scaled and (positions := getattr(module.config, "max_position_embeddings", 0)) > 0:
+        limit = min(limit, positions)
 
     def tokenise(texts: Sequence[str]) -> list[list[int]]:
         return [
