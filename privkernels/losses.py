@@ -57,7 +57,7 @@ def kd_loss(
     Args:
         student: The student's logits, [B, C].
         teacher: The teacher's logits, [B, C], which get no gradient.
-        temperature: Divides both.
+        temperature: Divides both sets of logits.
         reduction: "none" gives each row's loss, as a `PrivateStep` needs.
 
     Returns:
@@ -86,9 +86,9 @@ def dkd_loss(
         student: The student's logits, [B, C].
         teacher: The teacher's logits, [B, C], which get no gradient.
         labels: Class indices, [B].
-        temperature: Divides both.
-        target_weight: Of the first divergence.
-        others_weight: Of the second.
+        temperature: Divides both sets of logits.
+        target_weight: The weight of the first divergence.
+        others_weight: The weight of the second divergence.
         reduction: "none" gives each row's loss, as a `PrivateStep` needs.
 
     Returns:
@@ -122,7 +122,7 @@ def dist_loss(student: Tensor, teacher: Tensor, temperature: float = 1.0) -> Ten
     Args:
         student: The student's logits, [B, C].
         teacher: The teacher's logits, [B, C], which get no gradient.
-        temperature: Divides both.
+        temperature: Divides both sets of logits.
 
     Returns:
         The batch's mean, without cross-entropy on the labels.
@@ -149,7 +149,7 @@ def ofa_loss(
         student: The student's logits, [B, C].
         teacher: The teacher's logits, [B, C], which get no gradient.
         labels: Class indices, [B].
-        temperature: Divides both.
+        temperature: Divides both sets of logits.
         exponent: At 1 the loss is plain soft cross-entropy.
         reduction: "none" gives each row's loss, as a `PrivateStep` needs.
 

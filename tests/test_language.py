@@ -209,7 +209,7 @@ def test_a_bad_record_costs_itself_alone():
         '{"messages": [': "no JSON object",
         "[1]": "no JSON object",
         '{"customer": "x", "text": "caf\udce9"}': "not UTF-8",
-        json.dumps({"customer": "x", "messages": "[" * 10**5}): "no list",
+        json.dumps({"customer": "x", "messages": "[" * 10**5}): "not a list",
         json.dumps({"customer": "x", "messages": [{"role": "bot", "content": "a"}]}): "role",
         json.dumps({"customer": "x", "messages": chat("a", None)}): "no text",
         json.dumps({"customer": "x", "messages": chat("a")}): "no answer",

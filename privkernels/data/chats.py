@@ -123,7 +123,7 @@ def _message(turn: Mapping[str, Any]) -> Message:
     message: Message = {"role": role, "content": content}
     if calls:
         listed = [own] if isinstance(own := _written(calls), Mapping) else own
-        message["tool_calls"] = [*map(_call, objects(listed, "its tool calls are no objects"))]
+        message["tool_calls"] = [*map(_call, objects(listed, "its tool calls are not objects"))]
     if reasoning := _first(turn, *REASONING):
         message |= dict.fromkeys(REASONING, _text(reasoning, "reasoning"))
     if (weight := _first(turn, "weight")) not in (None, 0, 1):
@@ -134,7 +134,7 @@ def _message(turn: Mapping[str, Any]) -> Message:
 
 
 def _messages(value: Any) -> list[Message]:
-    complaint = "its messages are no list of objects with a role and a content"
+    complaint = "its messages are not a list of objects with a role and a content"
     return [*map(_message, objects(value, complaint))]
 
 
@@ -148,7 +148,7 @@ def _instructed(fields: Mapping[str, Any]) -> Chat:
     """Alpaca's layout, with the earlier pairs of turns that LLaMA-Factory adds to it."""
     history = _written(fields["history"]) if filled(fields.get("history")) else []
     if not is_list(history) or not all(is_list(pair) and len(pair) == 2 for pair in history):
-        raise ValueError("its history is no list of pairs of a question and an answer")
+        raise ValueError("its history is not a list of pairs of a question and an answer")
     parts = [_text(fields[k], k) for k in ("instruction", "input") if filled(fields.get(k))]
     messages = [
         {"role": role, "content": _text(content, "history")}
@@ -180,5 +180,5 @@ def parse(fields: Mapping[str, Any]) -> Record:
         if system != chat.messages[0]:
             chat = Chat([system, *chat.messages], chat.given and chat.given + 1)
     if filled(tools := fields.get("tools")) and str(tools).strip() != "[]":
-        chat = chat._replace(tools=objects(tools, "its tools are no list of objects"))
+        chat = chat._replace(tools=objects(tools, "its tools are not a list of objects"))
     return chat

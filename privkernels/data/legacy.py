@@ -176,7 +176,7 @@ def _units_of(cells: Cells) -> tuple[np.ndarray, np.ndarray]:
 def _parse_chat(fields: Mapping[str, Any]) -> chats.Record:
     def bare(value: Any) -> list[chats.Message]:
         turns = chats.objects(
-            value, "its messages are no list of objects with a role and a content"
+            value, "its messages are not a list of objects with a role and a content"
         )
         if any(str(turn.get("role")).strip().lower() not in chats.ROLES for turn in turns):
             raise ValueError(f"one of its roles is none of {', '.join(chats.ROLES)}")

@@ -21,7 +21,7 @@ GRIDS = (
 )  # in standard deviations, to compare numbers that were rounded
 MOST_BLOCKS = 32  # of neighbouring columns
 NOT_APART = (
-    "Scores on test data are exact, so they would give those {} away. Leave out --test-data, and "
+    "Scores on test data are exact, so they would reveal those {}. Leave out --test-data, and "
     "the run holds out a share with noised scores, or give test data of other people"
 )
 
@@ -31,7 +31,8 @@ def refuse_shared_people(train: np.ndarray, test: np.ndarray, column: str) -> No
     if shared := len(np.intersect1d(train, test)):
         raise ValueError(
             f"the test data shares {shared} values of {column!r} with the training data. "
-            f"{NOT_APART.format('people')}. If each file numbers its own, tell their ids apart"
+            f"{NOT_APART.format('people')}. If each file numbers its people separately, give them "
+            "distinct ids"
         )
 
 
@@ -160,6 +161,6 @@ def refuse_copies(examples: Examples) -> None:
         raise ValueError(
             f"{copies} training records are exact copies of others, and ε is for one copy. Remove "
             "them (--class-weights balanced does the work of oversampling), or name their people "
-            'with --unit. If each is another person\'s, say {"manifest": 1, "copies": true} in '
-            "--schema FILE"
+            'with --unit. If each copy belongs to a different person, write {"manifest": 1, '
+            '"copies": true} in --schema FILE'
         )

@@ -140,9 +140,7 @@ def _table(paths: list[Path], where: Path, manifest: Manifest, options: Options)
         advice = ": name it with --label" if options.labelled else ""
         raise ValueError(f"{where} has no column {[*wanted, ''][0]!r}{advice} ({error})") from None
     if not wanted and len(table.malformed) > len(table):
-        raise ValueError(
-            f"{where}: its first line is a title, it seems; name a column with --label"
-        )
+        raise ValueError(f"{where}: its first line looks like a title; name a column with --label")
     return Tabular.of(table, manifest, options)
 
 

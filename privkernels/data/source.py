@@ -78,7 +78,9 @@ class Source(ABC):
         """Adds what the header says to what the user has."""
         if self.labels and len(self.labels.columns) > 1:
             if manifest.task not in (None, "multilabel"):
-                raise ValueError(f"{self.where} has several labels a row, as only multilabel takes")
+                raise ValueError(
+                    f"{self.where} has several labels in a row: pass --task multilabel"
+                )
             manifest = manifest.but(task="multilabel", classes=[*self.labels.columns])
         elif self.labels and manifest.classes and options.training:
             manifest = self.labels.with_declared(manifest)
@@ -266,7 +268,7 @@ class Arrays(Source):
                 "how the others are read: give them one type"
             )
         if options.training and (used(manifest) or manifest.columns.keys() - self.id_columns):
-            raise ValueError(f"the schema has rules for columns, but {self.where} is no table")
+            raise ValueError(f"the schema has rules for columns, but {self.where} is not a table")
         if options.training and options.strict:
             self.refuse_people_as_classes(manifest, "")
         if options.training and options.strict and not manifest.unit:
@@ -274,7 +276,7 @@ class Arrays(Source):
         if self.id_columns:  # the rules were only the user's word on them
             manifest = manifest.but(columns={})
         if manifest.header and options.training:
-            raise ValueError(f"--columns names a table's columns, but {self.where} is no table")
+            raise ValueError(f"--columns names a table's columns, but {self.where} is not a table")
         if manifest.unit and self.ids is None and options.training:
             raise ValueError(f"{self.where} has no column or array {manifest.unit!r} for --unit")
         super().declare(manifest, options)

@@ -231,7 +231,10 @@ class Tabular(Source):
             if statistics.noised and people.lists_people(name, rules[name]):
                 rules[name] = "identifier"
         if all(rule in UNUSED for rule in rules.values()):
-            raise ValueError(f"{self.where}: no column has values that records share: see --schema")
+            raise ValueError(
+                f"{self.where}: no column has values that records share: declare the columns' "
+                "categories or ranges in --schema"
+            )
         return manifest.but(columns=rules)
 
     def check(self, manifest: Manifest, rows: np.ndarray) -> None:

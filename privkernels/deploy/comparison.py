@@ -25,7 +25,7 @@ def _row(path: str | Path, audits: bool) -> dict[str, Any]:
     folder = RunFolder(path)
     settings = folder.read_config()
     if not folder.finished:
-        raise ValueError(f"{folder.path} is unfinished: train it on with --resume")
+        raise ValueError(f"{folder.path} is unfinished: finish it with --resume")
     metrics = folder.read_json("metrics.json")
     if not isinstance(metrics, dict) or not {"private", "guarantee"} <= metrics.keys():
         raise ValueError(f"{folder.path / 'metrics.json'} is damaged")
@@ -123,18 +123,19 @@ def _draw(page: Page, rows: list[dict[str, Any]], score: str) -> None:
 def compare(
     runs: Sequence[str | Path], out: str | Path | None = None, *, audits: bool = False
 ) -> dict[str, Any]:
-    """Writes one page that draws these runs' accuracy against their ε.
+    """Writes an HTML page that plots these runs' accuracy against their ε.
 
     Args:
         runs: The run folders.
         out: The page. By default a new comparison.html.
-        audits: Draw on their membership audits too. The page is then not for publishing.
+        audits: Plot the results of their membership audits too. The page is then not for
+            publishing.
 
     Returns:
         The page's path, and as `totals` the ε that the runs on each data set have spent together.
 
     Raises:
-        ValueError: A folder is no finished run, or `out` exists.
+        ValueError: A folder is not a finished run, or `out` exists.
     """
     if not runs or isinstance(runs, str | Path):
         raise ValueError("give a list of at least one run")

@@ -36,7 +36,7 @@ def describe(
             header is used.
         delta: That budget's δ.
         label: The column of labels.
-        **settings: A training run's task, unit, schema and dialect.
+        **settings: The task, unit, schema and file format, as for a training run.
 
     Returns:
         The manifest.

@@ -65,26 +65,26 @@ def evaluate(
 
     Args:
         run: The run folder.
-        data: Its test part is used if it has one, and otherwise all of it. By default the run's own
+        data: The data to score. If it has a test part, only that is used. By default the run's own
             test data.
         model: The run's architecture, if its model was given in Python: MODULE:FUNCTION, or a
             module, whose copy gets the run's weights.
-        trust_code: Import the model that the run names, though this machine has no record of
-            training it.
+        trust_code: Allow importing the model code that the run names, even though this machine has
+            no record of training it.
         images: The folder of the images that a file of captions lists.
         device: cpu, cuda or cuda:N. By default a GPU if there is one.
         columns: Names for the columns of a file that has no header, separated by commas.
-        sheet: The sheet to read, of a workbook that has several tables.
-        encoding: Of a text file that is not UTF-8.
-        decimal: "point" or "comma", where the numbers leave a doubt.
-        dates: "day-first" or "month-first", where the dates leave a doubt.
+        sheet: The sheet to read, if the workbook has several tables.
+        encoding: The encoding of a text file that is not UTF-8.
+        decimal: "point" or "comma", if the numbers are ambiguous.
+        dates: "day-first" or "month-first", if the dates are ambiguous.
         multiline: "yes" or "no": whether quoted cells may hold line breaks.
 
     Returns:
         The scores, by the names of metrics.json.
 
     Raises:
-        ValueError: The folder is no finished run of a suitable kind, or its data has changed.
+        ValueError: The folder is not a finished run of a suitable kind, or its data has changed.
     """
     dialect = _dialect(
         columns=columns, sheet=sheet, encoding=encoding, decimal=decimal, dates=dates,
@@ -174,29 +174,30 @@ def predict(
 
     Args:
         run: The run folder.
-        data: It needs no labels. Its test part is used if it has one.
+        data: The data, which needs no labels. If it has a test part, only that is used.
         out: The file, which is never overwritten. By default a new predictions.csv.
         model: The run's architecture, if its model was given in Python: MODULE:FUNCTION, or a
             module, whose copy gets the run's weights.
-        trust_code: Import the model that the run names, though this machine has no record of
-            training it.
+        trust_code: Allow importing the model code that the run names, even though this machine has
+            no record of training it.
         images: The folder of the images that a file of captions lists.
         device: cpu, cuda or cuda:N. By default a GPU if there is one.
         columns: Names for the columns of a file that has no header, separated by commas.
-        sheet: The sheet to read, of a workbook that has several tables.
-        encoding: Of a text file that is not UTF-8.
-        decimal: "point" or "comma", where the numbers leave a doubt.
-        dates: "day-first" or "month-first", where the dates leave a doubt.
+        sheet: The sheet to read, if the workbook has several tables.
+        encoding: The encoding of a text file that is not UTF-8.
+        decimal: "point" or "comma", if the numbers are ambiguous.
+        dates: "day-first" or "month-first", if the dates are ambiguous.
         multiline: "yes" or "no": whether quoted cells may hold line breaks.
-        max_new_tokens: The most that a language model writes, by default 128.
-        temperature: Has a language model sample. Without it, each token is the likeliest.
-        seed: For that sampling.
+        max_new_tokens: The most tokens that a language model writes. By default 128.
+        temperature: The temperature at which a language model samples. Without it, the model always
+            takes the likeliest token.
+        seed: The seed for that sampling.
 
     Returns:
         The file as `predictions`, and the number of `examples`.
 
     Raises:
-        ValueError: The folder is no finished run, the data does not fit it, or `out` exists.
+        ValueError: The folder is not a finished run, the data does not fit it, or `out` exists.
     """
     dialect = _dialect(
         columns=columns, sheet=sheet, encoding=encoding, decimal=decimal, dates=dates,

@@ -34,14 +34,14 @@ def export_split(
         device_number: Whose head and classifier, if the run trained several devices.
         model: The run's architecture, if its model was given in Python: MODULE:FUNCTION, or a
             module, whose copy gets the run's weights.
-        trust_code: Import the model that the run names, though this machine has no record of
-            training it.
+        trust_code: Allow importing the model code that the run names, even though this machine has
+            no record of training it.
 
     Returns:
         Each part's path, and each side's costs.
 
     Raises:
-        ValueError: The folder is no finished run of a suitable kind, or its data has changed.
+        ValueError: The folder is not a finished run of a suitable kind, or its data has changed.
     """
     finished = FinishedRun(run, model=model, trust_code=trust_code, device="cpu")
     settings = finished.settings

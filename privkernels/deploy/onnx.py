@@ -160,16 +160,16 @@ def export_onnx(
 ) -> dict[str, Any]:
     """Writes a model with its preprocessing, which onnxruntime serves without this package.
 
-    docs/tables.md lists its inputs. The run's guarantee covers the file. It is written only if
-    onnxruntime answers made-up rows as `predict` does.
+    The run's guarantee covers the file. It is written only if onnxruntime answers made-up rows as
+    `predict` does.
 
     Args:
         run: The run folder.
         out: A file that ends in .onnx, or a folder for model.onnx. By default the run's own.
         model: The run's architecture, if its model was given in Python: MODULE:FUNCTION, or a
             module, whose copy gets the run's weights.
-        trust_code: Import the model that the run names, though this machine has no record of
-            training it.
+        trust_code: Allow importing the model code that the run names, even though this machine has
+            no record of training it.
 
     Returns:
         The file's path, and its inputs and outputs.
@@ -183,11 +183,15 @@ def export_onnx(
     finished.use_float32()
     manifest, settings = finished.manifest, finished.settings
     if not finished.shape:
-        raise ValueError("a text model is not exported, since ONNX has no tokenizer for it")
+        raise ValueError(
+            "a text model is not exported, since ONNX has no tokenizer for it: serve it with "
+            "pk.load"
+        )
     defended = finished.model_settings.defence != "none" or finished.model_settings.link_bits
     if defended or settings.method == "hamp":
         raise ValueError(
-            f"this {settings.method} run defends its answers at random, as ONNX would not"
+            f"this {settings.method} run changes its outputs at random as a defence, which ONNX "
+            "would leave out: serve it with pk.load"
         )
     if manifest.columns and not manifest.version:
         raise ValueError("this run reads its table by hashing, which ONNX lacks: train it again")

@@ -56,7 +56,7 @@ class Predictor:
 
     @property
     def classes(self) -> list[Label]:
-        """In the order of the probabilities."""
+        """The classes, in the order of the probabilities."""
         return names(self._run.manifest)
 
     def _outputs(self, examples: Examples) -> tuple[Supervised, Tensor]:
@@ -87,7 +87,7 @@ class Predictor:
         return self._answers(source, manifest)
 
     def predict_proba(self, data: Any) -> np.ndarray:
-        """[rows, classes]. For multilabel, each tag's own probability."""
+        """The probabilities, [rows, classes]. For multilabel, each tag's own probability."""
         if self.task == "regress":
             raise ValueError("a regression has no probabilities: call predict")
         return self._whole(data)
@@ -119,15 +119,15 @@ def load(
         run: The run folder.
         model: The run's architecture, if its model was given in Python: MODULE:FUNCTION, or a
             module, whose copy gets the run's weights.
-        trust_code: Import the model that the run names, though this machine has no record of
-            training it.
+        trust_code: Allow importing the model code that the run names, even though this machine has
+            no record of training it.
         device: cpu, cuda or cuda:N. By default a GPU if there is one.
 
     Returns:
         A `Predictor`, or for a language model a `Writer`.
 
     Raises:
-        ValueError: The folder is no finished run of a suitable kind, or its data has changed.
+        ValueError: The folder is not a finished run of a suitable kind, or its data has changed.
     """
     if holds_language(run):
         return Writer(LanguageRun(run, device=device))

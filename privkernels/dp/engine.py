@@ -57,7 +57,7 @@ class PrivacyEngine:
 
     @property
     def accountant(self) -> Accountant:
-        """The ledger. One that is assigned takes over what this one holds, and its optimizers."""
+        """The record of all steps so far. A new one that you assign takes over those steps."""
         return vars(self)["accountant"]
 
     @accountant.setter
@@ -103,28 +103,31 @@ class PrivacyEngine:
             module: The model.
             optimizer: Its optimizer.
             data_loader: A loader of the whole data set.
-            noise_multiplier: The noise's standard deviation over the clip norm.
+            noise_multiplier: The noise's standard deviation divided by the clip norm.
             max_grad_norm: The bound on one unit's gradient; a list for "per_layer".
             criterion: Returned as it is, in Opacus's ghost modes.
             batch_first: False if the batch is the second dimension of the model's first input.
             loss_reduction: Whether the loss is the "mean" or the "sum" over the batch's examples.
-            poisson_sampling: If False, steps take any batch and ε claims no amplification.
+            poisson_sampling: If False, a step accepts any batch, and ε gets no benefit from
+                sampling.
             clipping: "flat", "per_layer", "automatic" or "adaptive".
-            noise_generator: For tests; a seeded one protects nothing.
-            grad_sample_mode: Opacus's. One engine serves them all.
+            noise_generator: A seeded generator, for tests. The run is then not private.
+            grad_sample_mode: Accepted for compatibility with Opacus. All modes work alike.
             augmentation_multiplicity: The loader fetches each record this many times in a row, and
                 the gradients of those rows are averaged before clipping.
             units: One id for each row of the data set, to protect all of a person's rows together.
                 The loader's batch_size then counts units.
-            rows_per_unit: Each sampled unit gives up to this many of its rows, drawn secretly.
-                Their gradients are averaged, and clipped once.
+            rows_per_unit: The most rows that one unit contributes to a step. They are chosen at
+                random. Their gradients are averaged, and clipped once.
             other_people: The module's earlier private steps were on other people's data, so their
                 ε does not count.
-            trust_loop: Goes on where the loop cannot be checked, on your word that no row's loss
-                depends on another row. The statement records it.
-            wrap_model: Opacus's. The module serves both as its wrapper and as its hooks.
-            rand_on_empty: Opacus's. It must be False, since the model takes an empty batch.
-            **clipping_options: Those of automatic or adaptive clipping: see docs/engine.md.
+            trust_loop: Continue where the loop cannot be checked. You declare that no row's loss
+                depends on another row, and the privacy statement records that.
+            wrap_model: Accepted for compatibility with Opacus, and has no effect.
+            rand_on_empty: Must be False, because the private model accepts an empty batch.
+            **clipping_options: `stability` for automatic clipping. For adaptive clipping,
+                `target_unclipped_quantile`, `clipbound_learning_rate`, `min_clipbound`,
+                `max_clipbound` and `unclipped_num_std`.
 
         Returns:
             The module, the private optimizer and the private loader.
@@ -133,7 +136,9 @@ class PrivacyEngine:
             PrivacyError: The model, the optimizer or the loader would void the guarantee.
         """
         if "noise" in clipping_options:
-            raise TypeError("noise needs the run's length: use make_private_with_epsilon")
+            raise TypeError(
+                "the noise argument needs to know the run's length: use make_private_with_epsilon"
+            )
         if rand_on_empty:
             raise ValueError(
                 "rand_on_empty is not needed: the private model takes an empty batch. If your own "
@@ -209,21 +214,22 @@ class PrivacyEngine:
     ) -> tuple[Any, ...]:
         """`make_private`, with the least noise that keeps `epochs` within the target.
 
-        With `units`, an epoch is as many steps as draw each unit once, on average.
+        With `units`, an epoch samples each unit once on average.
 
         Args:
             data_loader: A loader of the whole data set.
             target_epsilon: The budget of the whole run.
             target_delta: Its δ.
             epochs: How many you will train for.
-            poisson_sampling: If False, steps take any batch and ε claims no amplification.
+            poisson_sampling: If False, a step accepts any batch, and ε gets no benefit from
+                sampling.
             units: One id for each row, to protect all of a person's rows together.
             rows_per_unit: The most rows that a sampled unit gives.
             epsilon_tolerance: Asks for an ε that is closer to the target than 0.1%.
-            noise: "independent" is DP-SGD's. "correlated" takes back most of the earlier steps'
-                noise, and gives each unit one place in every epoch. The loop must then step on
-                every batch, and the data set keep its order. "auto" picks by the predicted error.
-            **arguments: The others of `make_private`.
+            noise: "independent" is standard DP-SGD. "correlated" cancels most of the earlier steps'
+                noise. The loop must then step on every batch, and the data set must keep its order.
+                "auto" picks the one with the lower predicted error.
+            **arguments: The other arguments of `make_private`.
 
         Returns:
             As `make_private`.
@@ -234,7 +240,7 @@ class PrivacyEngine:
         check.positive("epochs", epochs)
         check.one_of("noise", noise, planning.NOISES)
         if noise == "correlated" and not poisson_sampling:
-            raise ValueError("correlated noise draws its own batches: leave out poisson_sampling")
+            raise ValueError("correlated noise samples its own batches: leave out poisson_sampling")
         if noise == "auto" and (not poisson_sampling or arguments.get("clipping") == "adaptive"):
             noise = "independent"
         slack = check_target(target_epsilon, target_delta, epsilon_tolerance)
@@ -282,7 +288,7 @@ class PrivacyEngine:
     def is_compatible(
         self, *, module: nn.Module, optimizer: Optimizer | None, data_loader: DataLoader | None
     ) -> bool:
-        """Whether `validate` passes. What needs running is checked on the first step."""
+        """Whether `validate` passes. Further checks run during the first step."""
         try:
             self.validate(module=module, optimizer=optimizer, data_loader=data_loader)
         except PrivacyError:
@@ -292,7 +298,7 @@ class PrivacyEngine:
     def validate(
         self, *, module: nn.Module, optimizer: Optimizer | None, data_loader: DataLoader | None
     ) -> None:
-        """Raises PrivacyError for what can be seen to be unsound without running it."""
+        """Raises PrivacyError for the problems that can be found without running the model."""
         _check_supported(module, _plain(optimizer) or torch.optim.SGD([torch.zeros(())]))
 
     @classmethod
@@ -391,7 +397,9 @@ class PrivacyEngine:
         stream = generator or NoiseStream()
         if stream.seeded:
             if self.secure_mode:
-                raise PrivacyError("secure_mode forbids a seeded noise_generator")
+                raise PrivacyError(
+                    "secure_mode forbids a seeded noise_generator: leave the generator out"
+                )
             warnings.warn("noise_generator is seeded: this run is not private", stacklevel=3)
         # A draw of its own, so that one stream can serve several calls.
         return stream._child(f"engine {int(stream._draw()[4])} {len(self.accountant)}")

@@ -295,7 +295,7 @@ def plain_loader(loader: DataLoader) -> tuple[DataLoader, torch.device | None]:
     return DataLoader(base.dataset, **options), device
 
 
-_REPEATS = "data_loader's sampler can repeat a record in a batch: draw without replacement"
+_REPEATS = "data_loader's sampler can repeat a record in a batch: sample without replacement"
 
 
 def make_sampler(
@@ -320,7 +320,7 @@ def make_sampler(
     if units is None and rows_per_unit != 1:
         raise ValueError("rows_per_unit needs units: one id for each row of the data set")
     if units is not None and not poisson:
-        raise ValueError("units need poisson_sampling=True, which draws whole people")
+        raise ValueError("units need poisson_sampling=True, which samples whole people")
     records = len(loader.dataset)  # type: ignore[arg-type]
     if not len(loader):
         raise ValueError("data_loader yields no batch")
@@ -355,8 +355,8 @@ def refuse_seeded(collate: Any) -> None:
     collate = getattr(collate, "data_collator", collate)
     if getattr(collate, "mlm", False) and getattr(collate, "seed", None) is not None:
         raise PrivacyError(
-            "the collator has a seed of its own, with which one record shifts every other's masks "
-            "in a way that can be foreseen: leave seed out"
+            "the collator has its own seed, so one record would shift the masks of all the "
+            "others in a predictable way: leave seed out"
         )
 
 

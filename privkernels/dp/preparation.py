@@ -192,7 +192,7 @@ def check_room(spent: Preparation, epsilon: float, delta: float) -> None:
     if spent and _gaussian_total(spent, 1e-6, delta) >= 0.99 * epsilon:
         raise ValueError(
             f"the manifest and the preparation cost ε = {spent.epsilon(delta):.3g}, which leaves "
-            f"nothing of epsilon = {epsilon:g} for training"
+            f"nothing of epsilon = {epsilon:g} for training: raise epsilon"
         )
 
 

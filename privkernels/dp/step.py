@@ -336,7 +336,10 @@ def _check_losses(each: Any, rows: int, model: PrivateModel) -> None:
                 f"reduction='none', not {found}"
             )
     if not isinstance(each, Tracked) or each._ref.node.loop is not model.loop:
-        raise PrivacyError("the function must compute its losses from the private model's output")
+        raise PrivacyError(
+            "the function must compute its losses from the private model's output: call the "
+            "model that make_private returned"
+        )
 
 
 def loaded(tensor: Tensor) -> Ref:

@@ -25,8 +25,9 @@ from .steps import PrivateSteps, with_rows
 
 TESTED = "Lightning 2.6"
 WHOLE_DRAWS = (
-    "each step takes one whole draw, of accumulate_grad_batches batches. Return a loss from every "
-    "training_step, keep that number fixed, and make limit_train_batches a multiple of it"
+    "each private step needs one whole Poisson batch, which is split into "
+    "accumulate_grad_batches parts. Return a loss from every training_step, keep that number "
+    "fixed, and make limit_train_batches a multiple of it"
 )
 
 PRECISIONS = ("32-true", "64-true", "bf16-mixed", "bf16-true")
@@ -68,10 +69,10 @@ class _Draws:
 class PrivacyCallback(Callback):
     """Makes `trainer.fit` differentially private. `privacy_engine` has ε and the statement.
 
-    Each step is one Poisson draw, whose expected size is the loader's batch_size times
+    Each step uses one Poisson-sampled batch, whose expected size is the loader's batch_size times
     accumulate_grad_batches and the devices. `training_step` returns the mean of one loss for each
-    row. What it logs has no noise, and is for your own eyes: no checkpoint, early stop or scheduler
-    may go by it.
+    row. What it logs has no noise, and is for your own eyes: no checkpoint, early stopping or
+    scheduler may monitor it.
 
     Args:
         privacy: The budget, and what it protects.
@@ -110,7 +111,10 @@ class PrivacyCallback(Callback):
             spending.files.charge(found, self._saved, [root])
             ledger.load_state_dict(found.state_dict())
         if len(ledger) < trainer.global_step:
-            raise PrivacyError("the checkpoint's steps were not private, so no ε covers them")
+            raise PrivacyError(
+                "the checkpoint's steps were not private, so no ε covers them: start a new run "
+                "from public weights"
+            )
         total, pieces = trainer.estimated_stepping_batches, trainer.accumulate_grad_batches
         if not 0 <= total < math.inf:
             raise ValueError("a private run needs max_epochs or max_steps")
@@ -228,9 +232,9 @@ def _refuse_monitors(trainer: Any, name: str) -> None:
     for kind, used in uses:
         if used in (name, f"{name}_step", f"{name}_epoch"):
             raise PrivacyError(
-                f"{kind.__name__} goes by {used!r}, which is logged during training and has no "
-                "noise, so the model or its checkpoint would show the data. Go by a figure that "
-                "validation_step logs, on other people."
+                f"{kind.__name__} monitors {used!r}, which is logged during training and has no "
+                "noise, so the model or its checkpoint could reveal the data. Monitor a figure "
+                "that validation_step logs, on other people's data."
             )
 
 

@@ -32,9 +32,9 @@ def unit_ids(dataset: Any, name: str) -> list[Any]:
         raise ValueError(f"the training data has no column {name!r}, which unit names")
     if len(missing := np.flatnonzero(number_units(ids) == NOBODY)):
         raise PrivacyError(
-            f"row {missing[0]} has {ids[missing[0]]!r:.40} in {name!r}, which names nobody. Such "
-            "rows may be anybody's, so they cannot be protected: fill in their ids, or filter them "
-            "out of the training data."
+            f"row {missing[0]} has {ids[missing[0]]!r:.40} in {name!r}, which identifies nobody. "
+            "Such rows could belong to anyone, so they cannot be protected: fill in their ids, "
+            "or filter them out of the training data."
         )
     return ids
 

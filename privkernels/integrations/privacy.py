@@ -16,19 +16,20 @@ class Privacy:
     Args:
         epsilon: The budget of the whole run. Give this or `noise_multiplier`.
         delta: The chance that the bound fails. Keep it well under 1 / units.
-        noise_multiplier: The noise over the clip norm, in place of `epsilon`.
+        noise_multiplier: The noise's standard deviation divided by the clip norm. Give this or
+            `epsilon`.
         max_grad_norm: The bound on one unit's gradient.
-        unit: The column that says whose a row is, to protect all of a person's rows together. The
-            batch size then counts units.
-        rows_per_unit: Each sampled unit gives up to this many of its rows, drawn secretly.
+        unit: The column that identifies the person behind each row, to protect all of a person's
+            rows together. The batch size then counts units.
+        rows_per_unit: The most rows that one unit contributes to a step. They are chosen at random.
         other_people: The model's earlier private steps were on other people's data, so their ε
             does not count.
-        trust_loop: Goes on where your loss cannot be checked, on your word that no row's loss
-            depends on another row. The statement records it.
-        noise: "independent", as in DP-SGD; "correlated", which takes back most of the earlier
-            steps' noise; or "auto", which picks by the predicted error.
+        trust_loop: Continue where your loss cannot be checked. You declare that no row's loss
+            depends on another row, and the privacy statement records that.
+        noise: "independent", as in DP-SGD; "correlated", which cancels most of the earlier steps'
+            noise; or "auto", which picks by the predicted error.
         accountant: "pld" or "rdp".
-        noise_seed: For tests; a run with one protects nothing.
+        noise_seed: Seeds the noise, for tests. The run is then not private.
 
     Raises:
         ValueError: A setting is out of range, or both or neither of the two budgets is given.
@@ -60,7 +61,9 @@ class Privacy:
         if self.unit is not None and not isinstance(self.unit, str):
             raise TypeError(f"unit must be a column's name, not a {type(self.unit).__name__}")
         if self.unit is None and self.rows_per_unit != 1:
-            raise ValueError("rows_per_unit needs unit: the column that says whose a row is")
+            raise ValueError(
+                "rows_per_unit needs unit: the column that identifies the person behind each row"
+            )
         check.one_of("noise", self.noise, NOISES)
         accountant_name(self.accountant)
 

@@ -215,7 +215,8 @@ class PrivateClassifier(ClassifierMixin, _Private):
         epsilon: The budget of one fit.
         delta: By default 1e-5, or less from 100,000 units on.
         classes: The classes, if they are public.
-        unit: The column of `X`, by name or place, that says whose a row is. It is never a feature.
+        unit: The column of `X`, by name or place, that identifies the person behind each row. It is
+            never a feature.
         schema: A manifest of what is public about the columns.
         model: A model's name, as for `train`. By default it suits the data, as do the next four.
         epochs: Passes over the data.
@@ -302,7 +303,8 @@ class PrivateRegressor(RegressorMixin, _Private):
     Args:
         epsilon: The budget of one fit.
         delta: By default 1e-5, or less from 100,000 units on.
-        unit: The column of `X`, by name or place, that says whose a row is. It is never a feature.
+        unit: The column of `X`, by name or place, that identifies the person behind each row. It is
+            never a feature.
         schema: A manifest of what is public about the columns.
         model: A model's name, as for `train`. By default it suits the data, as do the next four.
         epochs: Passes over the data.

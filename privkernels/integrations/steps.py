@@ -79,7 +79,7 @@ class PrivateSteps:
         self.privacy, self.engine, rows = privacy, engine, len(with_rows(whole))
         if own_iteration(loader):
             raise PrivacyError(
-                f"{type(loader).__name__} has its own __iter__, which the private draws would "
+                f"{type(loader).__name__} has its own __iter__, which Poisson sampling would "
                 "bypass: move that code into the collate_fn, or into the training step"
             )
         if not privacy.unit:
@@ -97,7 +97,8 @@ class PrivateSteps:
         )
         if privacy.delta * self.units >= 1:
             warnings.warn(
-                "delta is at least 1 / units: that permits publishing whole ones", stacklevel=2
+                "delta is at least 1 / units: that permits publishing whole ones, so lower delta",
+                stacklevel=2,
             )
 
     def begin(
@@ -121,8 +122,8 @@ class PrivateSteps:
         spending.look_up(ledger, module, other_people=privacy.other_people, ranks=Ranks.current())
         if len(ledger) > done:
             warnings.warn(
-                f"{len(ledger) - done} other steps on these weights may have been seen, and stay "
-                "charged",
+                f"{len(ledger) - done} other steps on these weights may have been published, so ε "
+                "still counts them",
                 stacklevel=2,
             )
         position = saved.get("position") if saved and done else None

@@ -83,16 +83,16 @@ def train(
 ) -> dict[str, Any]:
     """Trains a model, and writes its run folder.
 
-    A private method's guarantee covers every file outside private/. The header, the schema, the
-    initial weights and test data that is given apart count as public. Under torchrun, every rank
-    makes the same call.
+    A private method's guarantee covers every file outside private/. The column names, the schema,
+    the initial weights and `test_data` count as public. Under torchrun, every rank makes the same
+    call.
 
     Args:
         config: A method's settings, such as `DPSGDConfig(epsilon=3)`.
         model: A module to train in place, instead of the one that `config` names.
         data: A DataFrame, arrays (x, y) or a Dataset of such pairs; for language, a DataFrame or
             dicts; for captions, a Dataset of (image, captions).
-        test_data: Likewise.
+        test_data: The test data, in any of those forms.
         teacher: A module, for the methods that distil.
         units: A person's id for each row of `data`.
 

@@ -81,7 +81,7 @@ class Distillation(Objective[Config, Classify]):
             try:
                 return build_model(settings, task.shape, task.manifest, config.seed + 1)
             except ValueError as error:
-                raise ValueError(f"teacher is no run folder, nor a model: {error}") from error
+                raise ValueError(f"teacher is neither a run folder nor a model: {error}") from error
         run = FinishedRun(self.teaching.teacher, device=config.device, trust_code=config.trust_code)
         if (run.settings.classes, run.shape) != (task.classes, task.shape):
             raise ValueError(f"{config.teacher} was trained on other classes, or another shape")

@@ -62,7 +62,9 @@ def build(
     if lora_rank:
         raise ValueError("lora_rank applies to hf: and timm: models only")
     if (name == "words") != (shape == ()):
-        raise ValueError("text needs the model words or hf:NAME, and words needs text")
+        raise ValueError(
+            "text needs the model words or hf:NAME, and the model words reads only text"
+        )
     if name == "words":
         return Classifier(
             BagOfWords(classes),

@@ -230,10 +230,10 @@ def linear_cross_entropy(
 
     Args:
         hidden: The final states, [..., d].
-        weight: The head's, [V, d].
+        weight: The head's weight, [V, d].
         targets: Class indices [...], which are not shifted here. A token with -100 has a loss of
             zero, and adds nothing to any gradient.
-        bias: The head's, [V].
+        bias: The head's bias, [V].
         logit_scale: As in Cohere's models, or one over Granite's `logits_scaling`.
         softcap: As Gemma's `final_logit_softcapping`.
 

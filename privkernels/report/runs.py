@@ -13,7 +13,7 @@ NAMES = {"auc": "AUC", "rmse": "RMSE", "r2": "R²"}
 LEFT_OUT = "left out: too noisy"
 Curve = list[dict[str, Any]]
 NOT_FOR_PUBLISHING = (
-    "This page depends on the training data outside any guarantee. Do not publish it."
+    "No privacy guarantee covers this page, and it depends on the training data. Do not publish it."
 )
 
 
@@ -41,7 +41,7 @@ def search(page: Page, found: dict[str, Any]) -> None:
 def _meaning(metrics: dict[str, Any], unit: str | None) -> str:
     epsilon = metrics["epsilon"]
     if epsilon > 20:
-        return "At an ε this large, the bound rules out next to nothing."
+        return "At an ε this large, the guarantee gives almost no protection."
     # Without the privacy loss distribution, as for PD-SGD, (ε, δ) gives a looser bound.
     loose = (math.exp(epsilon) + metrics["delta"]) / (1 + math.exp(epsilon))
     words = attack(metrics.get("attack_success", loose), unit or "record")
@@ -147,13 +147,15 @@ def scores(page: Page, parts: dict[str, dict[str, Any]], noised: list[str]) -> N
     ]
     page.grid("Scores", rows)
     if test["baselines"]:
-        page.text("The trivial baseline gives every example the same answer, the best there is.")
+        page.text(
+            "The baseline gives every example the same answer, and uses the best such answer."
+        )
     if noised:
         page.text(
-            f"The {' and '.join(noised)} scores carry noise, and count each unit alike, since that "
-            "data is protected as the rest is. In brackets is the 95% interval, for that noise and "
-            "for the chance of who was held out. A score is left out where the noise swamps it. "
-            "The exact ones are in private/scores.json."
+            f"The {' and '.join(noised)} scores carry noise and give each unit the same weight, "
+            "because held-out data is protected too. The brackets give a 95% interval, which "
+            "allows for that noise and for the random choice of who was held out. A score is "
+            "left out if its noise is too large. The exact ones are in private/scores.json."
         )
     else:
         page.text("The scores come from held-out data, which no guarantee covers.")

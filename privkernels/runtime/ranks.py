@@ -122,8 +122,8 @@ class Ranks:
             if not isinstance(error, dist.DistError) and "gloo" not in str(error).lower():
                 raise
             raise ConnectionError(
-                f"rank {self.rank} lost contact with another rank, which has failed or was killed. "
-                "A run goes on from its last checkpoint with --resume."
+                f"rank {self.rank} lost contact with another rank, which has failed or was "
+                "killed. Continue from the last checkpoint with --resume."
             ) from error
 
     def table(self, *numbers: float) -> np.ndarray:

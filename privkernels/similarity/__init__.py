@@ -62,7 +62,7 @@ def compare_layers(
         loader: Batches: the input, a sequence that starts with it, or a mapping of keyword
             arguments, with the samples first. A layer may have them on any dimension.
         layers_a: Names of layers, in place of the blocks that are found.
-        layers_b: Likewise.
+        layers_b: The same for the second model.
         threshold: The 1 - CKA that opens a new module. By default one that gives about four.
         kernel: "linear" or "rbf".
 

@@ -183,7 +183,8 @@ class Language(Task):
                 self.format.tokenizer.save_pretrained(folder)
             except Exception as error:  # safetensors and tokenizers raise no OSError
                 raise OSError(
-                    f"cannot write {folder}: {error}. Mend that, and finish the run with --resume"
+                    f"cannot write {folder}: {error}. Fix the cause, and finish the run with "
+                    "--resume"
                 ) from error
             _drop_paths(folder)
             if ledger is not None:

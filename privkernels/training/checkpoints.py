@@ -106,7 +106,8 @@ class Checkpoints:
             self._folder.write_json(RELEASED, {**self._identity, "step": state["step"]})
         except OSError as error:
             raise OSError(
-                f"{error}. Any earlier checkpoint is kept: mend that, and go on with --resume"
+                f"{error}. Any earlier checkpoint is kept: fix the cause, and continue with "
+                "--resume"
             ) from error
 
     def keep_only_last(self) -> None:
@@ -150,7 +151,7 @@ class Checkpoints:
         except ValueError as error:
             spare = path == self._latest and self._previous.exists()
             start = f"the one before, {self._previous.name}" if spare else "the beginning"
-            raise ValueError(f"{error}. Delete it, and --resume goes on from {start}") from error
+            raise ValueError(f"{error}. Delete it, and --resume continues from {start}") from error
 
     def _check_same(self, saved: dict[str, Any]) -> None:
         refusal = f"cannot resume {self._folder.path}"
@@ -191,7 +192,7 @@ class Checkpoints:
         if lost and not state and trainer.rule.needs_checkpoint:
             raise ValueError(
                 f"cannot resume {self._folder.path} without a checkpoint, which holds its bins or "
-                "its whitening: start another run, whose ε comes on top of what this one showed"
+                "its whitening: start another run, whose ε adds to what this one has spent"
             )
         # The same noise on gradients that were rounded otherwise would not be one release, and a
         # GPU's rounding varies from run to run.

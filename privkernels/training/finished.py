@@ -80,7 +80,7 @@ class OpenedRun:
         self.folder = RunFolder(path)
         self.settings: Any = SimpleNamespace(**self.folder.read_config())
         if not self.folder.finished:
-            raise ValueError(f"{self.folder.path} is unfinished: train it on with --resume")
+            raise ValueError(f"{self.folder.path} is unfinished: finish it with --resume")
         self.settings.device = str(choose_device(device))
         self.prepared = PreparedData.published(vars(self.settings))
         self.manifest = self.prepared.manifest

@@ -27,9 +27,10 @@ def guarantee(config: PrivateConfig, task: Task, epsilon: float, *, seeded: bool
     sentences = [f"Differential privacy with {budget}, for adding or removing {unit}."]
     if task.public:
         sentences.append(
-            "That includes the counts, labels and ranges that were learnt, and the scores on any "
-            "share that the run held out. The header and the schema count as public, and test "
-            "data that was given apart is not protected. Nor is a refusal of the data."
+            "The guarantee covers the model, the counts, labels and ranges that were learnt, and "
+            "the scores on any data that the run held out. The column names and the schema count "
+            "as public. It does not cover separate test data (--test-data, or the data's own "
+            "test part), or error messages, which may quote your data."
         )
     else:
         sentences.append(
@@ -37,26 +38,31 @@ def guarantee(config: PrivateConfig, task: Task, epsilon: float, *, seeded: bool
             "not protected."
         )
     if task.search:
-        sentences.append("The search for the learning rate is paid for.")
+        sentences.append("ε includes the search for the learning rate.")
     if isinstance(config, StudentConfig) and config.public_teacher:
         sentences.append(
             "The teacher was declared public by --public-teacher: whatever it reveals about these "
             "people is not covered."
         )
     sentences += _about_initial_weights(config, task)
-    return " ".join([*sentences, "Trying several settings on the same data spends more."])
+    return " ".join([*sentences, "Each further run on the same data spends its own ε."])
 
 
 def _about_initial_weights(config: PrivateConfig, task: Task) -> list[str]:
     names = [without_folders(own) for own in resolve(ModelSettings, config).starts]
     weights = starts_of(config).capitalize() + (f" from {' and '.join(names)}" if names else "")
     if config.other_people:
-        return [f"{weights} count as public, on the word that they learnt from other people."]
+        return [
+            (
+                f"{weights} count as public, because they were declared to come from other "
+                "people's data."
+            )
+        ]
     if (earlier := task.inherited) is None:
         return [f"{weights}, and all they reveal, count as public."]
     caveats = [text for name, text in CAVEATS.items() if name in earlier.caveats]
     return [
         f"{weights} had taken {len(earlier):,} private steps, which ε includes.",
         "Whatever else they reveal counts as public.",
-        *(["Of those steps, their own statement says:", *caveats] if caveats else []),
+        *(["The privacy statement of those steps says:", *caveats] if caveats else []),
     ]

@@ -48,8 +48,8 @@ def _check_starts(config: RunConfig, folders: list[Path], other_people: bool) ->
         charged = metrics["private"] and not other_people
         if not charged and run.read_config().get("data") == config.data != FROM_PYTHON:
             raise PrivacyError(
-                f"{run.path} was trained on this same data, so its weights are not a public start: "
-                "go on from a private run, without --other-people, or from public weights"
+                f"{run.path} was trained on this same data, so its weights are not a public "
+                "start: start from a private run, without --other-people, or from public weights"
             )
 
 
@@ -146,13 +146,14 @@ def check_room(ledger: Accountant, config: PrivateConfig, delta: float) -> None:
     spent, epsilon, starts = ledger.get_epsilon(delta), config.epsilon, starts_of(config)
     if spent == math.inf:
         cause = (
-            "by PD-SGD, whose ε composes with no other"
+            "by PD-SGD, whose ε cannot be combined with any other"
             if "pdsgd" in ledger.caveats
             else "with next to no noise"
         )
         raise PrivacyError(f"{starts} were trained {cause}. {REMEDY}")
     if epsilon and spent >= 0.99 * epsilon:
         raise PrivacyError(
-            f"{starts} and this run's preparation have spent ε = {spent:.3g}, which "
-            f"leaves nothing of epsilon = {epsilon:g}. That is the total, so raise it. {REMEDY}"
+            f"{starts} and this run's preparation have spent ε = {spent:.3g}, which leaves "
+            f"nothing of epsilon = {epsilon:g}. epsilon is the model's total, so raise it. "
+            f"{REMEDY}"
         )

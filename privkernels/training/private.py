@@ -206,7 +206,10 @@ class Private(Rule[P, T]):
 
     def notices(self) -> list[str]:
         if self.epsilon(self.steps) == math.inf:
-            raise ValueError(f"noise_multiplier {self.noise_multiplier:g} is too small for any ε")
+            raise ValueError(
+                f"noise_multiplier {self.noise_multiplier:g} is too small for any ε: raise it, or "
+                "give epsilon instead"
+            )
         notices = super().notices()
         notices += self.task.advice(self.plan)
         if correlation := self.plan.correlation:
@@ -220,7 +223,7 @@ class Private(Rule[P, T]):
         if task.search and task.probe and not task.probe.whitening:
             raise ValueError(
                 "the whitening that this run was tuned on is lost: tune another run, whose ε "
-                "comes on top"
+                "adds to what this one has spent"
             )
         mu = whitening_mu(self.config, task)
         task.whiten(NoisedStatistics(mu, 0, self.stream._child("whitening")))

@@ -267,7 +267,7 @@ class _RunInProgress(Generic[C, T]):
         if lost:
             self.rule.say(
                 f"{lost} steps were lost with a checkpoint. Their results may have been seen, so "
-                "they stay charged, and the run will learn from that many fewer."
+                "ε still counts them, and the model trains for that many fewer steps."
             )
 
     def _save(self) -> None:

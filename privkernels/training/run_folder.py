@@ -47,9 +47,12 @@ class RunFolder:
 
     def check_available(self, resume: bool) -> None:
         if self.finished:
-            raise ValueError(f"{self.path} holds a finished run, which is never overwritten")
+            raise ValueError(
+                f"{self.path} holds a finished run, which is never overwritten: choose another "
+                "--out"
+            )
         if self.path.exists() and not self.path.is_dir():
-            raise ValueError(f"{self.path} is a file, not a folder")
+            raise ValueError(f"{self.path} is a file, not a folder: choose another --out")
         if (self.private / "lock").exists():
             with self._locked():
                 pass

@@ -126,7 +126,7 @@ def test_names_that_do_not_fit():
         ("a.csv", "a,label", "4 columns, but --columns names 2"),
         ("a.csv", "a,A,b,label", "its own name"),
         ("b.csv", NAMES, "header of its own"),
-        ("a.npz", NAMES, "no table"),
+        ("a.npz", NAMES, "not a table"),
     ):
         with pytest.raises(ValueError, match=cause):
             prepared(data, columns=columns)

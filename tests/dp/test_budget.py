@@ -138,7 +138,7 @@ def test_an_old_batch_does_not_pass_for_a_fresh_one_of_its_size():
     with pytest.warns(UserWarning, match="without amplification"):
         epoch(model, optimizer, [old])
     assert engine.accountant.history == [(1, 1, 1), (0.5, 1, 1)]
-    assert "had not freshly drawn" in engine.statement()
+    assert "not freshly sampled" in engine.statement()
 
 
 @pytest.mark.parametrize(("sigma", "steps"), [(5, 1), (20, 30), (0.5, 1)])
@@ -159,7 +159,7 @@ def test_the_statement():
     text = engine.statement()
     for words in ("600 steps", "ε = 3,", "one row", "at most 63.0", "Assumptions"):
         assert words in text
-    assert "without their identity" not in text
+    assert "could not be traced" not in text
     assert Case().run().statement().startswith("No guarantee")
     with pytest.warns(UserWarning, match="seeded"):
         seeded = Case().run(noise_multiplier=1, noise_generator=pk.NoiseStream(0))
@@ -167,7 +167,7 @@ def test_the_statement():
     lost = Case(lambda m, x, y: classify(m, torch.tensor(x.tolist()), y)).run(
         noise_multiplier=1, trust_loop=True
     )
-    assert "without their identity" in lost.statement(1e-6)
+    assert "could not be traced" in lost.statement(1e-6)
 
 
 @pytest.mark.filterwarnings("ignore:batches were drawn")

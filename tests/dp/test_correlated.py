@@ -169,7 +169,7 @@ def test_resuming_needs_the_key_and_the_same_units(tmp_path):
     with pytest.raises(pk.PrivacyError, match="other rows"):
         Loop(rows=23).optimizer.load_state_dict(loop.saved())
     other = Loop(PLAN._replace(steps=20))
-    with pytest.warns(UserWarning, match="comes on top"):
+    with pytest.warns(UserWarning, match="adds to that of"):
         other.optimizer.load_state_dict(state := loop.saved())
     assert len(other.run(1).engine.accountant.runs) == 2
     shutil.rmtree(os.environ["PRIVKERNELS_KEYS"])

@@ -104,7 +104,7 @@ def test_a_value_written_to_grad_is_refused(when):
     classify(model, *batch).backward()
     if when == "after backward":
         model[0].bias.grad = torch.ones(16)
-    with pytest.raises(pk.PrivacyError, match=r"p\.grad was written"):
+    with pytest.raises(pk.PrivacyError, match=r"writes to p\.grad"):
         optimizer.step()
 
 
@@ -145,7 +145,7 @@ def test_an_edit_of_the_gradients_that_exist_is_not_skipped_in_silence(edit):
     model, optimizer, loader = make_private(mlp(), table())
     step(measure)
     assert {type(p) for p in model.parameters()} == {nn.Parameter}
-    with pytest.raises(pk.PrivacyError, match=r"p\.grad was written"):
+    with pytest.raises(pk.PrivacyError, match=r"writes to p\.grad"):
         step(edit)
 
 
@@ -325,7 +325,7 @@ def test_a_batch_that_is_skipped_for_its_loss_is_refused(skip, leave):
         skipping(made, skip, leave)
         epoch(*made)
     assert len(engine.accountant) == skip
-    assert "never stepped on" in engine.statement()
+    assert "skipped without a step" in engine.statement()
 
 
 def test_skipping_the_last_batch_shows_when_epsilon_is_asked_for():

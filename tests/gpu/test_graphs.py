@@ -323,7 +323,7 @@ def test_a_gradient_that_is_kept_never_shows_a_sum_without_noise():
 def test_a_batch_that_is_stepped_on_again_earns_no_amplification():
     run = Run(classifier(), noise=1.0).until_replayed()
     run.graphed(batch := next(run.batches))
-    with pytest.warns(UserWarning, match="not freshly drawn"):
+    with pytest.warns(UserWarning, match="not freshly sampled"):
         run.graphed(batch)
     assert run.engine.accountant.history[-1] == (0.5, 1.0, 1)
 

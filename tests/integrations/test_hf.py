@@ -250,7 +250,7 @@ def test_resuming():
     Path("b/checkpoint-4/trainer_state.json").write_text("{")  # as a kill leaves it
     with pytest.raises(ValueError, match="half written: delete it"):
         trainer(output_dir="b", **saving).train("b/checkpoint-4")
-    with pytest.warns(UserWarning, match="2 other steps"), pytest.warns(match="passed over"):
+    with pytest.warns(UserWarning, match="2 other steps"), pytest.warns(match="is skipped"):
         (earlier := trainer(output_dir="b", **saving)).train(resume_from_checkpoint=True)
     assert earlier.privacy_engine.accountant.history == [(*spent[0][:2], 8)]
 
@@ -488,7 +488,7 @@ def test_ids_that_are_missing_or_spelt_in_two_ways():
 
     assert with_ids("Ann", " ann", "Bo", "007", "7") == 3
     for missing in ("NA", ".", "", None):
-        with pytest.raises(pk.PrivacyError, match="names nobody"):
+        with pytest.raises(pk.PrivacyError, match="identifies nobody"):
             with_ids("Ann", missing)
 
 
@@ -654,7 +654,7 @@ def test_other_refusals(monkeypatch):
             trainer(kind=type("Own", (base,), {"_get_train_sampler": lambda _: None}))
     (words := tiny.tokenizer()).mask_token = "j"
     (own := trainer()).data_collator = hf.DataCollatorForLanguageModeling(words, seed=1)
-    with pytest.raises(pk.PrivacyError, match="seed of its own"):
+    with pytest.raises(pk.PrivacyError, match="its own seed"):
         own.train()
     with pytest.raises(TypeError, match="not KTOTrainer"):
         pk.private(trl.KTOTrainer)

@@ -141,7 +141,7 @@ def test_resuming():
     [
         ({"gradient_clip_val": 1}, "gradient_clip_val"),
         ({"reload_dataloaders_every_n_epochs": 1}, "reload"),
-        ({"limit_train_batches": 3}, "one whole draw"),
+        ({"limit_train_batches": 3}, "one whole Poisson batch"),
         ({"precision": "16-true"}, "precision"),
         ({"callbacks": [SpikeDetection()]}, "SpikeDetection"),
     ],

@@ -170,7 +170,7 @@ def test_batches_that_were_not_drawn_earn_no_amplification():
     model, optimizer, accountant = manual()
     loader = poisson(table())
     kept = list(loader)
-    with pytest.warns(UserWarning, match="not freshly drawn|told sample_rate"):
+    with pytest.warns(UserWarning, match="not freshly sampled|told sample_rate"):
         train(model, optimizer, kept + kept)
     assert accountant.history == [(1.0, 0.25, 4), (0.5, 1.0, 4)]
 
@@ -199,7 +199,7 @@ def test_batches_without_identity_are_matched_by_size_on_trust(route):
     for _ in range(2):
         train(model, optimizer, list(loader) if route == "fetched ahead" else map(plain, loader))
     assert accountant.history == [(1.0, 0.25, 8)]
-    assert "matched to the draws by size" in accountant.statement()
+    assert "matched to the sampled batches by size" in accountant.statement()
 
 
 def test_micro_batches_and_empty_batches_are_one_step_each():

@@ -117,7 +117,7 @@ def test_across_architectures_from_a_run(cli, refusal):
     assert "this run holds out" in cli.errors
     assert "no layer 'x'" in refusal("train pkd --teacher t --student-blocks x --out bad")
     assert "the blocks are" in refusal("train pkd --teacher t --student-boundaries 0 --out bad")
-    assert "no run folder" in refusal("train pkd --teacher nowhere --out bad")
+    assert "neither a run folder" in refusal("train pkd --teacher nowhere --out bad")
     assert not Path("bad").exists()
 
 

@@ -69,26 +69,28 @@ def audit_distillation(
         unlabelled: Ignore the queries' labels, and use the teacher's top answers for them.
         defence: "stingy" or "reverse-sigmoid" rewrites the teacher's answers first.
         attacks: The attacks to run. By default all.
-        temperatures: Those of the kd attacks.
+        temperatures: The temperatures of the kd attacks.
         smoothing: The baseline's label smoothing.
         seeds: Students for each attack.
-        epochs: The students'.
-        batch_size: The students'.
-        lr: The students'.
+        epochs: The students' number of epochs.
+        batch_size: The students' batch size.
+        lr: The students' peak learning rate.
         cache: A folder for the students' accuracies, which audits may share. By default the run's
             own, so that an interrupted audit goes on.
         model: The teacher's architecture, as MODULE:FUNCTION, if it was given in Python.
-        trust_code: Import the model that the run names, though this machine has no record of
-            training it.
+        trust_code: Allow importing the model code that the run names, even though this machine has
+            no record of training it.
         device: cpu, cuda or cuda:N.
 
     Returns:
         The first protocol's `margin` of the best attack over the baseline, its interval and
         `verdict`, and the `floor` that top answers alone give; the same for each of `protocols`;
-        the teacher's accuracy and calibration; and the path of the `report`. None of it is private.
+        the teacher's accuracy and calibration; and the path of the `report`. No privacy guarantee
+        covers these results.
 
     Raises:
-        ValueError: The run is no finished classifier, its data has changed, or a setting is wrong.
+        ValueError: The run is not a finished classifier, its data has changed, or a setting is
+            wrong.
     """
     check.one_of("defence", defence, list(DEFENCES))
     check.one_of("protocol", protocol or "both", list(PROTOCOLS))

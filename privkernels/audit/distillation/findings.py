@@ -86,7 +86,8 @@ def describe(
     if "paper" in results["protocols"] and (results["teacher_fit"] or 1) < FITTED:
         report.text(
             f"The teacher is right on only {results['teacher_fit']:.0%} of its own training set. "
-            "Its answers collapse only where it fits, so train it for more epochs."
+            "The defence works only on examples that the teacher fits, so train it for more "
+            "epochs."
         )
     apart = "students", "verdict", "protocols"
     report.table("Results", {k: v for k, v in results.items() if k not in apart})

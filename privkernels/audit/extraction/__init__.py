@@ -79,19 +79,19 @@ def audit_extraction(
         run: The run folder.
         repeats: How often a secret is planted, for each kind of secret.
         canaries: Secrets of each kind, beside as many controls that are never planted.
-        digits: Of a secret.
+        digits: The number of digits in a secret.
         references: Other secrets that each is ranked among.
-        share: Of the units to train on, to save time.
-        epsilon: For the private model. By default the run's, or 8.
+        share: The share of the units to train on. A smaller share saves time.
+        epsilon: The budget of the private model. By default the run's, or 8.
         seed: Fixes the random choices.
         device: cpu, cuda or cuda:N. By default a GPU if there is one.
 
     Returns:
-        Each model's exposures and extracted secrets, and the path of the `report`. None of it is
-        private.
+        Each model's exposures and extracted secrets, and the path of the `report`. No privacy
+        guarantee covers these results.
 
     Raises:
-        ValueError: The folder is no finished run of a suitable kind, or its data has changed.
+        ValueError: The folder is not a finished run of a suitable kind, or its data has changed.
     """
     if not repeats or not all(1 <= n <= MOST for n in (*repeats, canaries, references)):
         raise ValueError(f"repeats, canaries and references must lie between 1 and {MOST:,}")

@@ -115,30 +115,32 @@ def audit_inversion(
     trust_code: bool = False,
     device: str | None = None,
 ) -> dict[str, Any]:
-    """Trains fresh attackers on a run's training images, and turns them on held-out ones.
+    """Trains fresh attackers on a run's training images, and tests them on held-out ones.
 
     Args:
         run: The run folder.
-        samples: Sizes of the attacker's data beside 40. By default up to half the training set.
+        samples: Sizes of the attacker's data to try, in addition to 40. By default up to half the
+            training set.
         victims: Held-out images to reconstruct.
-        steps: Of each attacker. The decoder that is trained on SSIM takes twice as many.
+        steps: The optimisation steps of each attacker. The decoder that is trained on SSIM takes
+            twice as many.
         passive_only: Leave out the active attacker, which needs one more training.
         no_device_only: Leave out the small models that show what the device could do alone.
         head_end: Where to cut a run that was not trained split.
         encoder_end: The second cut.
         seed: Fixes the random choices.
         model: The run's architecture, as MODULE:FUNCTION, if its model was given in Python.
-        trust_code: Import the model that the run names, though this machine has no record of
-            training it.
+        trust_code: Allow importing the model code that the run names, even though this machine has
+            no record of training it.
         device: cpu, cuda or cuda:N. By default a GPU if there is one.
 
     Returns:
         The strongest attack's `ssim`, beside the mean image's `ssim_floor`; its
         `completion_accuracy` on the labels; `device_only_accuracy`; a row for each attack; and the
-        path of the `report`. None of it is private.
+        path of the `report`. No privacy guarantee covers these results.
 
     Raises:
-        ValueError: The folder is no finished run of a suitable kind, or its data has changed.
+        ValueError: The folder is not a finished run of a suitable kind, or its data has changed.
     """
     check.positive("victims", victims)
     check.positive("steps", steps)

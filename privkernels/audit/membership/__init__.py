@@ -87,7 +87,8 @@ def audit_membership(
     trust_code: bool = False,
     device: str | None = None,
 ) -> dict[str, Any]:
-    """Attacks a finished run, with its training records as members and its test records as not.
+    """Attacks a finished run, with its training records as members and its test records as
+    non-members.
 
     The two must come from one distribution.
 
@@ -98,16 +99,17 @@ def audit_membership(
         cache: A folder for the shadow models' outputs. By default the run's own.
         seed: Fixes the random choices.
         model: The run's architecture, as MODULE:FUNCTION, if its model was given in Python.
-        trust_code: Import the model that the run names, though this machine has no record of
-            training it.
+        trust_code: Allow importing the model code that the run names, even though this machine has
+            no record of training it.
         device: cpu, cuda or cuda:N. By default a GPU if there is one.
 
     Returns:
         The strongest attack's `auc`, `advantage` and true-positive rates, the same for each of
-        `attacks`, a `verdict`, and the path of the `report`. None of it is private.
+        `attacks`, a `verdict`, and the path of the `report`. No privacy guarantee covers these
+        results.
 
     Raises:
-        ValueError: The folder is no finished run of a suitable kind, or its data has changed.
+        ValueError: The folder is not a finished run of a suitable kind, or its data has changed.
     """
     if canaries < 0 or seed < 0:
         raise ValueError("canaries and seed must be at least 0")
@@ -178,7 +180,7 @@ def audit_model_membership(
         shadows: How many such models to train.
         out: A folder for the report and the shadow models' outputs. Use another when `train`
             changes.
-        batch_size: For running the models.
+        batch_size: The batch size for running the models.
         seed: Fixes the random choices.
 
     Returns:

@@ -46,8 +46,8 @@ def _unread(table: Table, name: str, rule: Rule, manifest: Manifest) -> Iterator
     if (unread := (np.isnan(values) & ~cells.missing)[cells.codes]).any():
         row = int(unread.argmax())
         yield (
-            f"{table.place(row)}: {table.column(name)[row]!s:.40} is no {kind}, so {unread.sum()} "
-            f"such cells of {name!r} count as missing."
+            f"{table.place(row)}: {table.column(name)[row]!s:.40} is not a {kind}, so "
+            f"{unread.sum()} such cells of {name!r} count as missing."
         )
 
 

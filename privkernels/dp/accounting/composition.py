@@ -34,7 +34,10 @@ def checked_probability(name: str, value: float, *, allow_one: bool = False) -> 
 
 def checked_delta(name: str, value: float) -> float:
     if checked_probability(name, value) < SMALLEST_DELTA:
-        raise ValueError(f"{name} must be at least {SMALLEST_DELTA}, which the noise's tail covers")
+        raise ValueError(
+            f"{name} must be at least {SMALLEST_DELTA}, because the noise sampler's tail supports "
+            "no smaller value"
+        )
     return float(value)
 
 
@@ -245,5 +248,8 @@ def calibrate(
         new_gap = excess(there)
         here, gap, slope = there, new_gap, min(-0.1, (new_gap - gap) / (there - here))
     if high == math.inf:
-        raise ValueError(f"target_epsilon={target} is too small to reach with this accountant")
+        raise ValueError(
+            f"target_epsilon={target} is too small to reach with this accountant: raise it, or "
+            "raise delta"
+        )
     return math.exp(high)

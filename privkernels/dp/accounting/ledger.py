@@ -104,8 +104,9 @@ class Accountant:
     def history(self) -> list[Entry]:
         if self.runs or self.prepared:
             warnings.warn(
-                "history leaves out the steps with correlated noise and a trainer's preparation, "
-                "so an ε from it is too small: use state_dict() and load_state_dict()",
+                "`history` leaves out the steps with correlated noise and a trainer's "
+                "preparation, so an ε from it is too small: use state_dict() and "
+                "load_state_dict()",
                 stacklevel=2,
             )
         return self._history
@@ -409,9 +410,10 @@ def get_epsilon(
     """ε after `steps` of DP-SGD with Poisson sampling, for adding or removing one record.
 
     Args:
-        noise_multiplier: The noise's standard deviation over the clip norm.
-        sample_rate: The chance that a step takes a given unit: the expected batch over the units.
-        steps: How many are taken.
+        noise_multiplier: The noise's standard deviation divided by the clip norm.
+        sample_rate: The chance that a step uses a given unit, which is the expected batch size
+            divided by the number of units.
+        steps: The number of steps.
         delta: The δ at which ε is wanted.
         accountant: "pld", or the looser "rdp".
 
@@ -455,14 +457,15 @@ def get_noise_multiplier(
     Args:
         target_epsilon: The budget, for adding or removing one unit under Poisson sampling.
         target_delta: Its δ.
-        sample_rate: The chance that a step takes a given unit: the expected batch over the units.
+        sample_rate: The chance that a step uses a given unit, which is the expected batch size
+            divided by the number of units.
         epochs: Give this or `steps`.
-        steps: How many are taken.
+        steps: The number of steps.
         accountant: "pld", or the looser "rdp".
-        epsilon_tolerance: Asks for an ε that is closer still, by this much at most.
+        epsilon_tolerance: The most by which ε may fall short of the target, if that is under 0.1%.
 
     Returns:
-        The noise's standard deviation over the clip norm.
+        The noise's standard deviation divided by the clip norm.
 
     Raises:
         ValueError: An argument is out of range, or no noise reaches the target.

@@ -20,7 +20,10 @@ WORTHWHILE = 0.9  # the most of DP-SGD's error for which "auto" takes correlated
 
 def check_length(steps: int) -> None:
     if steps > MOST_STEPS:
-        raise ValueError(f"correlated noise takes at most {MOST_STEPS:,} steps, not {steps:,}")
+        raise ValueError(
+            f"correlated noise takes at most {MOST_STEPS:,} steps, not {steps:,}: use fewer "
+            "steps, or independent noise"
+        )
 
 
 @functools.lru_cache(maxsize=32)

@@ -7,33 +7,36 @@ from .ledger import Accountant
 UNITS = {"row": "one row of the data set", "person": "one unit, with all its rows"}
 CAVEATS = {
     "trusted": (
-        "The run was started with trust_loop=True. What the engine could not check rests on its "
-        "author's word."
+        "The run was started with trust_loop=True. Where the engine could not check the loop, it "
+        "assumed that each example's loss depends on that example alone."
     ),
     "other_people": (
-        "A run was started with other_people=True. Whatever its initial weights had spent is not "
-        "counted, on its author's word that they were trained on other people."
+        "A run was started with other_people=True. The ε of its initial weights is not counted, "
+        "because they were declared to have been trained on other people's data."
     ),
     "public_teacher": (
         "A student was trained with --public-teacher. Its teacher counts as public, on its "
         "author's word that it learnt nothing from these people."
     ),
-    "pdsgd": "The initial weights were trained by PD-SGD, whose ε composes with no other.",
+    "pdsgd": (
+        "The initial weights were trained by PD-SGD, whose ε cannot be combined with this one."
+    ),
     "skipped": (
-        "Batches were drawn and never stepped on. If that depended on their content, ε does not "
-        "hold."
+        "Some batches were sampled but skipped without a step. If their content decided that, ε "
+        "does not hold."
     ),
     "identity": (
-        "Some batches reached the model without their identity (they were tokenised in the loop, "
-        "went through NumPy, or came from elsewhere). They were matched to the draws by size, and "
-        "checked from the model's inputs on: mixing or padding before that was not checked."
+        "Some of the model's inputs could not be traced to the private data loader, because they "
+        "were tokenised in the loop, went through NumPy or came from elsewhere. They were "
+        "matched to the sampled batches by size. Any mixing or padding that happened before they "
+        "reached the model was not checked."
     ),
     "exported": (
-        "The loop had values of its batches in lists or arrays. What it computed from those was "
-        "not checked."
+        "The loop read values from its batches into lists or arrays. What it computed from them "
+        "was not checked."
     ),
     "replay": (
-        "The loop could not be replayed in full, so only the model is known to keep rows apart."
+        "The loop could not be replayed in full, so only the model was checked for mixing examples."
     ),
     "padding": (
         "It could not be confirmed that the padded length has no effect, since the collator draws "
@@ -41,22 +44,23 @@ CAVEATS = {
     ),
     "size": "It could not be confirmed that the loss is the mean or the sum that was declared.",
     "rounding": (
-        "The loss was averaged in half precision, where one record can change the rounding of all "
-        "the others' gradients. That is not charged."
+        "The loss was averaged in half precision, where one record can change the rounding of "
+        "all the others' gradients. ε does not account for that."
     ),
     "evaluated": (
         "The run was evaluated on rows or units that it also trained on. Those scores have no "
         "noise, and are not covered."
     ),
     "unsampled": (
-        "Some steps took batches that the private loader had not freshly drawn. They are charged "
-        "without amplification, and assume that no record stands twice in a step."
+        "Some steps used batches that were not freshly sampled by the private data loader. They "
+        "are charged without amplification by sampling, and their ε assumes that no record "
+        "appears twice in a step."
     ),
 }
 CORRELATED = (
-    "The noise is correlated across steps, and each unit has one secret place in every epoch. The "
-    "data set must keep its order throughout. ε is a Monte Carlo bound, whose chance of failing "
-    "is in δ."
+    "The noise is correlated across steps, and each unit is used at the same secret step of "
+    "every epoch. The data set must keep its order throughout. ε is a Monte Carlo bound, and its "
+    "chance of failing is included in δ."
 )
 
 
@@ -66,9 +70,9 @@ def rounded_up(value: float, digits: int) -> str:
 
 def attack(success: float, unit: str) -> str:
     return (
-        f"someone who holds the model, knows all the other data, and must guess at even odds "
-        f"whether a given {unit} was used, is right at most {rounded_up(100 * success, 2)}% of the "
-        "time."
+        "someone who holds the model, knows all the other data, and must guess whether a given "
+        f"{unit} was used, when both answers are equally likely, is right at most "
+        f"{rounded_up(100 * success, 2)}% of the time."
     )
 
 
@@ -100,8 +104,9 @@ def statement(accountant: Accountant, delta: float) -> str:
         "initial weights count as public."
         if accountant.has_inherited()
         else "No record of earlier private steps was used, so the initial weights count as public.",
-        "Nothing else that the loop computes from the data is shown or acted on: no loss, no batch "
-        "size, no refusal. Other runs on the same data, as for tuning, spend their own ε.",
+        "The guarantee does not cover anything else that the loop computes from the data, such "
+        "as losses, batch sizes or error messages. Do not publish those, or let them steer the "
+        "training. Other runs on the same data, including those for tuning, spend their own ε.",
         "Each unit's gradient depends on its own rows alone. That was checked on some steps.",
         *([CORRELATED] if accountant.runs else []),
         *(text for name, text in CAVEATS.items() if name in accountant.caveats),

@@ -126,7 +126,8 @@ def recording(model: CheckedModel, passes: list[Pass]) -> Iterator[None]:
             yield
     except Unplanned as reason:
         raise PrivacyError(
-            f"a reentrant checkpoint cannot be recorded ({reason}): use_reentrant=False can"
+            f"a reentrant checkpoint cannot be recorded ({reason}): pass use_reentrant=False to "
+            "checkpoint()"
         ) from None
 
 

@@ -17,9 +17,9 @@ from .tape.statements import writes_grad
 
 def _written() -> PrivacyError:
     return PrivacyError(
-        "p.grad was written before step(), or would be if there were one, but step() replaces it "
-        "by the noised gradient. Add a term on the weights to the loss, or change the noised "
-        "gradient in a hook on the parameter or in optimizer.attach_step_hook."
+        "the loop writes to p.grad before step(), or would if p.grad existed, but step() "
+        "replaces it with the noised gradient. Add a term on the weights to the loss, or change "
+        "the noised gradient in a hook on the parameter or in optimizer.attach_step_hook."
     )
 
 

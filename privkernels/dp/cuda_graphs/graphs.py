@@ -56,7 +56,9 @@ class Graphs:
             "adaptive clipping": isinstance(mechanism.clipping, AdaptiveClipping),
         }
         for what in filter(unsupported.get, unsupported):
-            raise PrivacyError(f"a CUDA graph does not support {what}")
+            raise PrivacyError(
+                f"a CUDA graph does not support {what}: use pk.PrivateStep or the ordinary loop"
+            )
         self.device = self._only_device()
         self.replays = self._eager_in_a_row = 0
         self._captured_for: Hashable = None
@@ -95,7 +97,7 @@ class Graphs:
         if len(self._kinds) > MOST_KINDS:
             raise ValueError(
                 f"the batches have come in over {MOST_KINDS} shapes, each of which needs a graph: "
-                "pad them to one length, or to a multiple of some"
+                "pad them to one length, or to a few lengths"
             )
         units, rows_each = len(piece.counts), int(piece.counts[0])
         size = min(padded_size(units, rows_each), max(self._most, units))
@@ -150,4 +152,7 @@ def check_batch(batch: Any, rows: int) -> None:
                 "later batches: have the collator return tensors alone"
             )
     if any(tensor.shape[:1] != (rows,) for tensor in tensors(batch)):
-        raise PrivacyError("every tensor of the batch must have its rows in the first dimension")
+        raise PrivacyError(
+            "every tensor of the batch must have its rows in the first dimension: change the "
+            "collator, or use pk.PrivateStep"
+        )

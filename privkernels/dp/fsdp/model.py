@@ -56,7 +56,10 @@ class ShardedModel(PrivateModel):
         self._shards: dict[str, Any] = dict(module.named_parameters())
         for name, p in self._shards.items():
             if getattr(p, "placements", None) != (Shard(0),) or p.device_mesh.size() != ranks.size:
-                raise PrivacyError(f"parameter {name} must be sharded by rows over all the ranks")
+                raise PrivacyError(
+                    f"parameter {name} must be sharded by rows over all the ranks: call "
+                    "fully_shard with its default mesh and placement"
+                )
             if p.is_meta:
                 raise PrivacyError(
                     f"parameter {name} is on the meta device: call to_empty after fully_shard, "
@@ -117,7 +120,10 @@ class ShardedModel(PrivateModel):
             planner.probe(with_tensors(call, copies))
 
     def _run_slowly(self, reason: str) -> None:
-        raise PrivacyError(f"a sharded model cannot run one example at a time, but {reason}")
+        raise PrivacyError(
+            f"a sharded model cannot run one example at a time, but {reason}. Change that part of "
+            "the model, or train it without sharding."
+        )
 
     def _forward(self, wrapper: ForwardWrapper, call: Any) -> tuple[Pass, Any]:
         if self._led is None or self._void:

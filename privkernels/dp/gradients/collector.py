@@ -300,7 +300,10 @@ def _batched_vjp(tensor: Tensor, inputs: list[Tensor], grads: Tensor) -> list[Te
         return {place: each for place, each in enumerate(found) if each is not None}
 
     if not tensor.requires_grad:
-        raise PrivacyError("a tensor computed from parameters was detached in place after its use")
+        raise PrivacyError(
+            "a tensor computed from parameters was detached in place after its use: call "
+            "detach() in place of detach_()"
+        )
     grads = grads.to(tensor.dtype)
     try:
         # Not is_grads_batched, which loops over the rows for norms, lookups and interpolation.

@@ -173,7 +173,8 @@ class TwoPass:
 
 _UNREPEATABLE = (
     "a checkpointed model runs backward twice, to save memory, and this one gave other gradients "
-    "the second time: keep preserve_rng_state on, and let no backward change its saved tensors"
+    "the second time: keep preserve_rng_state on, and do not change saved tensors during the "
+    "backward pass"
 )
 
 

@@ -78,7 +78,10 @@ class PerLayerClipping(FlatClipping):
 
     def group(self, parameter: Tensor) -> int:
         if parameter not in self._groups:
-            raise PrivacyError("a parameter was unfrozen that has no bound in max_grad_norm")
+            raise PrivacyError(
+                "a parameter was unfrozen that has no bound in max_grad_norm: unfreeze it before "
+                "make_private, or use flat clipping"
+            )
         return self._groups[parameter]
 
     def norms(self, entries: list[Entry]) -> Tensor:

@@ -69,7 +69,8 @@ class BinSampler(PoissonSampler):
         if not (self._is_due(draw) if draw else any(d.size == rows for d in self._in_turn())):
             raise PrivacyError(
                 "with correlated noise, each batch of the private data loader takes exactly one "
-                "step, in order, even an empty one. This step's batch is not the next."
+                "step, in order, even an empty one. This step's batch is not the next one. Step "
+                'on every batch, or use noise="independent".'
             )
         return super().settle(draw, rows)
 
@@ -172,8 +173,8 @@ class CorrelatedMechanism(Mechanism):
                 return
             if not saved.is_like(self.plan):
                 return warnings.warn(
-                    "the saved run had another budget, batch size or length, so this is a new run "
-                    "with correlated noise, whose ε comes on top",
+                    "the saved run had another budget, batch size or length, so this is a new "
+                    "run with correlated noise, whose ε adds to that of the saved run",
                     stacklevel=2,
                 )
             self.load_secret(self.sampler.ranks.on_first(lambda: _read_key(position["run"])))
@@ -202,7 +203,7 @@ def _read_key(run: str) -> Any:
             "key was deleted: go on from its last weights."
         ) from error
     if _name(key._child("name")) != run:
-        raise PrivacyError(f"{path} holds another run's key")
+        raise PrivacyError(f"{path} holds another run's key: restore this run's key file")
     return secret
 
 

@@ -220,7 +220,7 @@ class Mechanism(GradientConsumer):
         if self.sampler.take_skipped(self._step.draw, stepping=stepping):
             self.note("skipped")  # the refusal may be caught
             if not self.sampler.trusted:
-                raise _skipped("a batch was drawn from the private data loader and got no step")
+                raise _skipped("a batch was taken from the private data loader and got no step")
 
     def zero_grad(self) -> None:
         self._stray = []
@@ -250,7 +250,8 @@ class Mechanism(GradientConsumer):
             if not (step.draw or sampler.trusted):
                 raise _skipped(
                     "this step saw none of its batch: backward() was left out, or ran on another "
-                    "model, such as a copy of the private one"
+                    "model, such as a copy of the private one. Compute the loss with the model "
+                    "that make_private returned, and call backward() before step()."
                 )
         for piece in step.rows if not sampler.amplifies else ():
             if piece:

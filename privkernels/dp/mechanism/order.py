@@ -82,6 +82,7 @@ class RowOrder:
         now = self._fields() if self._before else {}
         if self._before and all(own != now.get(place) for place, own in self._before.items()):
             raise PrivacyError(
-                "the data set's rows have moved or changed since make_private, so units no longer "
-                "says whose they are. Keep its order: the private loader draws at random anyway."
+                "the data set's rows have moved or changed since make_private, so units no "
+                "longer says whose they are. Keep its order: the private loader samples at "
+                "random anyway."
             )

@@ -122,8 +122,8 @@ def _by_spelling(distinct: list[Any], codes: np.ndarray) -> np.ndarray:
 
 def _no_id(row: int, unit: object) -> ValueError:
     return ValueError(
-        f"units has no usable id for row {row}: {unit!r:.40}. Such a row may be anybody's, so "
-        "leave it out of the data set."
+        f"units has no usable id for row {row}: {unit!r:.40}. Such a row could belong to anyone, "
+        "so leave it out of the data set."
     )
 
 
@@ -248,8 +248,8 @@ class Sampler:
     def check_public(self, expected: float) -> None:
         if self.amplifies and expected != self.expected and expected == self._latest_size:
             raise PrivacyError(
-                "expected_batch_size was set to the size of the drawn batch, which is a secret: "
-                "leave it at the expected size"
+                "expected_batch_size was set to the size of the sampled batch, which must stay "
+                "secret: leave it at the expected size"
             )
 
     def identify(self, rows: int) -> Piece | None:
@@ -361,8 +361,8 @@ class PoissonSampler(Sampler):
                     "any other could hold many rows of one person"
                 )
             warnings.warn(
-                "this step's batch was not freshly drawn from its own private data loader, so it "
-                "is charged without amplification by sampling",
+                "this step's batch was not freshly sampled by its own private data loader, so it "
+                "is charged without amplification by sampling, which makes ε larger",
                 stacklevel=5,
             )
             return False
@@ -401,7 +401,7 @@ class PoissonSampler(Sampler):
 
 def _wrong_size(rows: int, draw: Draw) -> PrivacyError:
     return PrivacyError(
-        f"the model saw {rows} rows in this step, but the Poisson batch had {draw.size}. Pass each "
-        "drawn row through the model exactly once, in one loss (see BatchMemoryManager, "
+        f"the model saw {rows} rows in this step, but the Poisson batch had {draw.size}. Pass "
+        "each sampled row through the model exactly once, in one loss (see BatchMemoryManager, "
         "batch_first and augmentation_multiplicity)."
     )

@@ -37,6 +37,9 @@ class StaticSums:
         self, trainable: list[Tensor], std: float, scale: float, stream: NoiseStream
     ) -> list[Tensor]:
         if [*map(id, trainable)] != [*map(id, self.totals)]:
-            raise PrivacyError("the trainable parameters changed in the middle of a graphed step")
+            raise PrivacyError(
+                "the trainable parameters changed in the middle of a graphed step: freeze or "
+                "unfreeze them between steps"
+            )
         self._noise(std, scale, stream)
         return self._grads

@@ -115,7 +115,10 @@ class WrappedModel(CheckedModel, ABC):
         self.python_state = None
         for name, p in self.module.named_parameters():
             if p.is_complex() or nn.parameter.is_lazy(p):
-                raise PrivacyError(f"parameter {name} must be real and initialised")
+                raise PrivacyError(
+                    f"parameter {name} must be real and initialised: complex parameters are not "
+                    "supported, and a lazy layer must first run on made-up rows"
+                )
         self._watch([(k, p) for k, p in self.module.named_parameters() if p.requires_grad])
         for path, part in self.module.named_modules():
             trained = any(p.requires_grad for p in part.parameters())

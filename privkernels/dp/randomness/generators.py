@@ -278,8 +278,9 @@ class Lease:
 def reseeded() -> PrivacyError:
     return PrivacyError(
         "the loop or the model seeds a global random generator while a private batch is in use. "
-        "Whoever knows the random numbers can see how one record shifts the others along the "
-        "batch. Set seeds before the loop; to repeat a run in a test, pass noise_generator."
+        "The random numbers must stay secret, because adding one record changes which of them "
+        "the other records get. Set seeds before the loop. To repeat a run in a test, pass "
+        "noise_generator."
     )
 
 

@@ -69,11 +69,14 @@ def read_record(folder: Path, *, checked: bool = True) -> dict[str, Any]:
     """If `checked`, it refuses one that is about other weights than the folder's."""
     record = read(folder / STATEMENT)
     if not {"sha256", "ledger"} <= record.keys():
-        raise ValueError(f"{folder / STATEMENT} is damaged, and does not say what was spent")
+        raise ValueError(
+            f"{folder / STATEMENT} is damaged, and does not say what was spent: restore it, or "
+            "save the model again with its trainer"
+        )
     if checked and record["sha256"] not in (None, digests(folder)):
         raise PrivacyError(
             f"the weights in {folder} are not those that its ε is about: a save was cut short, or "
-            "something has overwritten them. Save the model again with its trainer, or go on "
+            "something has overwritten them. Save the model again with its trainer, or resume "
             f"from a checkpoint. If they are public, delete {STATEMENT}."
         )
     if record["ledger"].get("unit") == "person":  # up to version 0.3.0 only the settings named it

@@ -12,9 +12,9 @@ def private(trainer: type) -> Any:
     """A subclass of `trainer` that also takes `privacy=Privacy(...)`, and has a `privacy_engine`.
 
     `trainer` is transformers' Trainer or Seq2SeqTrainer, TRL's SFTTrainer or DPOTrainer, or a
-    subclass of your own. Each step is one Poisson draw, whose expected size is the per-device batch
-    size times the accumulation steps and the ranks. The numbers of rows and units, and the
-    evaluation data, count as public.
+    subclass of your own. Each step uses one Poisson-sampled batch, whose expected size is the
+    per-device batch size times the accumulation steps and the ranks. The numbers of rows and units,
+    and the evaluation data, count as public.
 
     Args:
         trainer: The class.

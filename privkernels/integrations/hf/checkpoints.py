@@ -22,7 +22,7 @@ def last_whole(output: Path) -> Path:
     for match in sorted(filter(None, matches), key=lambda match: -int(match[1])):
         if _is_whole(folder := output / match[0]):
             return folder
-        warnings.warn(f"{folder} was left half written, and is passed over", stacklevel=3)
+        warnings.warn(f"{folder} was left half written, and is skipped", stacklevel=3)
     raise ValueError(f"{output} has no whole checkpoint to resume from")
 
 

@@ -192,7 +192,7 @@ class PrivateTrainer(_Base):
 
     def training_step(self, model: nn.Module, inputs: Any, *_: Any, **__: Any) -> Tensor:
         if not (self._running and self._steps):
-            raise PrivacyError("a private trainer draws its own batches: call train()")
+            raise PrivacyError("a private trainer samples its own batches: call train()")
         if inputs["last"]:
             self._take_step(model, self._steps)
         return torch.zeros((), device=self.args.device)

@@ -111,7 +111,7 @@ class AccountingHook:
             self._warned = True
             warnings.warn(
                 f"the accountant was told sample_rate={self.sample_rate:g}, but this step is "
-                f"charged at {history[-1][1]:g}, since that is how its batch was drawn",
+                f"charged at {history[-1][1]:g}, since that is how its batch was sampled",
                 stacklevel=2,
             )
 

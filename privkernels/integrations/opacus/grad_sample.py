@@ -126,9 +126,9 @@ class Samples(GradientConsumer):
         now, shown = ([(id(t), v) for t, v in each] for each in (self._now(), self._shown))
         if now != shown:
             raise PrivacyError(
-                "p.grad_sample was changed, but it is only a copy, which step() does not read. To "
-                "drop a batch call zero_grad(); to average augmentations use make_private's "
-                "augmentation_multiplicity; to reweigh examples, weigh their losses."
+                "p.grad_sample was changed, but it is only a copy, which step() does not read. "
+                "To drop a batch call zero_grad(); to average augmentations use make_private's "
+                "augmentation_multiplicity; to reweight examples, weight their losses."
             )
 
     def zero_grad(self) -> None:

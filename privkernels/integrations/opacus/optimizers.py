@@ -71,7 +71,7 @@ class _LateBound(Mechanism):
         if self._begun and source is not self.sampler.source:
             raise PrivacyError(
                 "batches from two loaders were accumulated before one step(), which the "
-                "accounting does not cover"
+                "accounting does not cover: step after each batch"
             )
         if source and source.ranks != self.sampler.ranks:
             raise PrivacyError(
@@ -118,7 +118,7 @@ class _LateBound(Mechanism):
         if not self.sampler.source and not self._warned:
             self._warned = True
             warnings.warn(
-                "this step's batch is not known to be a Poisson draw, so it is charged without "
+                "this step's batch is not known to be Poisson-sampled, so it is charged without "
                 "amplification, and an ε computed from a sample rate does not hold. Take the "
                 "batches from DPDataLoader, and ε from accountant.get_optimizer_hook_fn.",
                 stacklevel=2,

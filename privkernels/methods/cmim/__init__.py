@@ -21,11 +21,11 @@ class CMIMConfig(TrainConfig):
     omega: float = 25.0
     """ω, the sharpness of the maximum over the powers."""
     centroids: Literal["average", "balanced"] = "average"
-    """A moving average of the batches, or a fresh draw from each class at each step."""
+    """How class centroids are estimated: by a moving average, or from a new sample at each step."""
     centroid_momentum: float = 0.9
-    """Of that moving average."""
+    """The momentum of the centroids' moving average."""
     draws_per_class: int = 8
-    """Examples in that fresh draw."""
+    """The number of examples of each class in that new sample."""
 
     def __post_init__(self) -> None:
         super().__post_init__()

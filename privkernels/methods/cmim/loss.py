@@ -40,7 +40,7 @@ class CMIMLoss(nn.Module):
         beta: β, the largest power, or inverse temperature.
         powers: N.
         omega: ω, the sharpness of the maximum over the powers.
-        momentum: Of the centroids' moving average.
+        momentum: The momentum of the centroids' moving average.
 
     Raises:
         ValueError: A setting is out of range.

@@ -78,8 +78,8 @@ class CMIM(Objective[CMIMConfig, Classify]):
         fit = self.task.accuracy()
         if fit < FITTED:
             self.say(
-                f"The teacher is right on {fit:.1%} of its training set. Its answers collapse only "
-                "where it fits: raise --epochs, or use a larger model."
+                f"The teacher is right on {fit:.1%} of its training set. The defence works only "
+                "on examples that the teacher fits: raise --epochs, or use a larger model."
             )
         return {"train_accuracy": fit}
 

@@ -24,12 +24,13 @@ class PrivateVisionConfig(VisionConfig, PrivateConfig):
     record: ClassVar[str] = "one image with all its captions"
 
     init: str = "synthetic"
-    """The public start: synthetic (a short pre-training, done first), random, a run folder, or a
-    ViT of the encoder's shape as timm:NAME or hf:NAME."""
+    """The initial weights, which count as public: synthetic (a short pre-training, done first),
+    random, a run folder, or a ViT of the encoder's shape as timm:NAME or hf:NAME."""
     init_steps: int = 150
-    """Steps of that synthetic pre-training. For a long one, use `train synthetic`."""
+    """The number of steps of the synthetic pre-training. For a long one, use `train synthetic`."""
     simulate: float = 1.0
-    """TAN: divide the batch and the noise by this, to try settings cheaply. NOT private."""
+    """Divide the batch size and the noise by this, to try settings cheaply (a TAN simulation). The
+    run is then NOT private."""
     no_privacy: bool = False
     """Ordinary training of the same model, as a baseline."""
 
@@ -72,11 +73,11 @@ class DPCapConfig(PrivateVisionConfig):
     language_model: str | None = None
     """A public causal language model, as hf:NAME, to write the captions."""
     lora_rank: int = 0
-    """Also train low-rank adapters of that language model."""
+    """Also train LoRA adapters of this rank in --language-model."""
     resolution: int | None = None
-    """Side at which that encoder sees images, if below its own. By default 224."""
+    """The side length at which --encoder sees images, if that is below its own. By default 224."""
     feature_cache: str | None = None
-    """A folder for that encoder's features, which other runs may share. They are as confidential
+    """A folder for the features of --encoder, which other runs may share. They are as confidential
     as the data. By default RUN/private/features."""
 
     def __post_init__(self) -> None:
@@ -104,6 +105,6 @@ class ViPConfig(PrivateVisionConfig):
     method: ClassVar[str] = "vip"
 
     weight_decay: float = 0.005
-    """AdamW's decay of the weights, or SGD's L2 penalty."""
+    """The weight decay of AdamW, or the L2 penalty of SGD."""
     max_grad_norm: float = 0.1
     """The bound on one example's gradient."""

@@ -97,7 +97,7 @@ def export_encoder(run: str | Path, out: str | Path) -> dict[str, Any]:
         The folder as `encoder`, and as `model` the name to train it by.
 
     Raises:
-        ValueError: The folder is no finished run of a suitable kind, or its data has changed.
+        ValueError: The folder is not a finished run of a suitable kind, or its data has changed.
     """
     (opened := VisionRun(run, device="cpu")).require_own_encoder()
     model, folder = opened.task.model, RunFolder(out)

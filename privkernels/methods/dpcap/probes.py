@@ -165,7 +165,7 @@ def probe(
         classes have names.
 
     Raises:
-        ValueError: The folder is no finished run of a suitable kind, or its data has changed.
+        ValueError: The folder is not a finished run of a suitable kind, or its data has changed.
     """
     if min((*shots, *fine_tune), default=1) < 1 or seed < 0:
         raise ValueError("shots must be positive, and seed at least 0")

@@ -97,8 +97,9 @@ def tune_dpsgd(
 
     Args:
         config: The run to tune.
-        factors: Of the rate that `train` would take, one for each trial.
-        share: Of the budget for the search, in Gaussian DP's μ². At 0.2 the run has 12% more noise.
+        factors: The learning rates to try, as multiples of the one that `train` would choose.
+        share: The share of the budget to spend on the search, measured in Gaussian DP's μ². At 0.2
+            the run has 12% more noise.
         **given: `model`, `data`, `test_data` and `units`, as for `train`.
 
     Returns:
@@ -119,7 +120,7 @@ def tune_dpsgd(
 
     def tuned(own: DPSGDConfig, ranks: Ranks, earlier: PreparedData | None) -> Setup:
         if earlier and not earlier.search:
-            raise ValueError(f"{own.out} was not tuned: go on with `train dpsgd --resume`")
+            raise ValueError(f"{own.out} was not tuned: continue it with `train dpsgd --resume`")
         setup = prepare(own, Given(**given), ranks, earlier)
         search = setup.prepared.search or _searched(setup, factors, share)
         setup.prepared.search = setup.train.search = search

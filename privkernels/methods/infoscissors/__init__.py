@@ -27,17 +27,19 @@ class InfoScissorsConfig(SplitModelConfig):
     lambda_d: float | None = None
     """Weight of the bound on what the head's output tells of the input: 0.1 for paper, else 0."""
     lambda_l: float | None = None
-    """Likewise, on what the encoder's output tells of the label: 0.05 for paper, else 0."""
+    """Weight of the bound on what the encoder's output tells of the label: 0.05 for paper, else
+    0."""
     bound: Literal["pairs", "sampled"] = "pairs"
-    """Negatives are all pairs of the batch, or one draw from the training set for each example."""
+    """Negatives are all pairs of the batch, or one sample from the training set for each
+    example."""
     reduction: Literal["mean", "sum"] = "mean"
-    """Of the input bound, over the pixels."""
+    """How the input bound is reduced over the pixels."""
     variational_steps: int = 1
     """Updates of the variational models on each batch."""
     variational_lr: float = 3e-3
-    """Their learning rate."""
+    """The learning rate of the variational models."""
     unclamped: bool = False
-    """Go on lowering a bound whose estimate is negative, as published, which is unstable."""
+    """Keep lowering a bound whose estimate is negative, as published, which is unstable."""
     unstandardised: bool = False
     """Show the variational models raw features, as published, so that shrinking them fools them."""
     max_grad_norm: float | None = None

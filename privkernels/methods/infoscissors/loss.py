@@ -36,7 +36,7 @@ class InfoScissorsLoss(nn.Module):
         lambda_s: λs, our addition: the weight of the SSIM that a convolutional decoder reaches.
         reduction: "mean" or "sum" of the input bound over the pixels.
         steps: Updates of the variational models on each batch.
-        lr: Their learning rate.
+        lr: The learning rate of the variational models.
         clamp: Count a negative estimate as zero.
         standardise: Have the variational models standardise what they see.
 
@@ -93,8 +93,8 @@ class InfoScissorsLoss(nn.Module):
     def forward(self, x: Tensor, labels: Tensor, negatives: Negatives = None) -> Tensor:
         """The scalar loss of inputs `x` [B, ...] and `labels` [B].
 
-        `negatives` are inputs and labels drawn apart from the batch, one for each example. Without
-        them, all pairs of the batch serve.
+        `negatives` are inputs and labels that are sampled independently of the batch, one for each
+        example. Without them, all pairs of the batch serve.
         """
         if negatives and (negatives[0].shape, negatives[1].shape) != (x.shape, labels.shape):
             raise ValueError("negatives must have the shapes of x and labels")

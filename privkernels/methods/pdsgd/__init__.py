@@ -18,21 +18,26 @@ class PDSGDConfig(TrainConfig):
     target_rejection: float | None = None
     """Moves gamma after each attempt, towards this rejection rate. 0.3 unless --gamma is given."""
     threshold: int = 3
-    """Similar batches that a step needs, the seed included. At 1 nothing is tested."""
+    """The number of similar batches that a step needs, including the batch that gave the gradient.
+    At 1 nothing is tested."""
     counting: Literal["simple", "bins", "clique"] = "clique"
     """How similar batches are counted. simple gives no ε."""
     candidates: int | None = None
-    """Batches that take part in an attempt, the seed included: the most that it costs."""
+    """The most batches whose gradients one attempt computes, including the batch that it trains
+    on."""
     threshold_epsilon: float | None = None
     """Randomises the threshold with geometric noise of this rate. Needed for an ε."""
     ceiling: float = 1.0
-    """The most that a step's chance of passing can be. An ε needs it under 1."""
+    """An upper limit on the chance that a step is accepted. It must be under 1 for the run to have
+    an ε."""
     delta: float | None = None
     """The whole run's δ, where there is an ε: 1e-5, or 1 / (2 records) for 100,000 and more."""
     other_people: bool = False
-    """The initial weights' private training was on other people's data, so it bars no ε."""
+    """Declare that the initial weights were trained privately on other people's data, so that this
+    run can still have an ε."""
     group: int | None = None
-    """Batches whose gradients are computed in one pass. 1 streams them, in the least memory."""
+    """The number of batches whose gradients are computed in one pass. 1 streams them, in the least
+    memory."""
     sketch_rank: int = 0
     """Tests low-rank sketches of the gradients, to save memory. No ε is then claimed."""
     record: bool = False
@@ -41,7 +46,7 @@ class PDSGDConfig(TrainConfig):
     """exact, the default, trains on a number of records that replacing one cannot change, as the
     bound assumes. by-chance splits as the other methods do, and gives no ε."""
     noise_seed: int | None = field(default=None, repr=False)
-    """Fixes the secret key, for tests. The run is then NOT private."""
+    """Seeds the privacy noise, for tests. The run is then NOT private."""
 
     def __post_init__(self) -> None:
         super().__post_init__()

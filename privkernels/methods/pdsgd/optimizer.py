@@ -28,7 +28,7 @@ from .sketch import Sketch
 
 EARLY = 50  # attempts after which a test that decides nothing is pointed out
 SPENT_BEFORE = (
-    "the initial weights have taken private steps, with which PD-SGD's ε does not compose"
+    "the initial weights have taken private steps, whose ε cannot be combined with PD-SGD's"
 )
 
 
@@ -68,7 +68,7 @@ class PDSGD:
         candidates: Batches in an attempt. By default all.
         threshold_epsilon: The rate of the threshold's noise, which an ε needs.
         ceiling: The most that a step's chance can be. An ε needs it under 1.
-        group: Batches whose gradients are computed in one pass.
+        group: The number of batches whose gradients are computed in one pass.
         sketch_rank: Tests sketches of this rank, which gives no ε.
         stream: A seeded one is for tests.
         other_people: The initial weights' private training was on other people's data.
@@ -202,7 +202,7 @@ class PDSGD:
 
     @property
     def gamma(self) -> float:
-        """The present γ."""
+        """The current γ."""
         return self._criterion.gamma
 
     def _set_gamma(self, gamma: float) -> None:

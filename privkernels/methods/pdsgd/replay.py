@@ -111,14 +111,14 @@ def audit_deniability(
     Args:
         run: The run folder.
         model: The run's architecture, as MODULE:FUNCTION, if its model was given in Python.
-        trust_code: Import the model that the run names, though this machine has no record of
-            training it.
+        trust_code: Allow importing the model code that the run names, even though this machine has
+            no record of training it.
 
     Returns:
         `verified`, and otherwise what did not match.
 
     Raises:
-        ValueError: The folder is no finished run of a suitable kind, or its data has changed.
+        ValueError: The folder is not a finished run of a suitable kind, or its data has changed.
     """
     device = RunFolder(run).read_config().get("device")
     finished = FinishedRun(run, model=model, device=device, trust_code=trust_code)

@@ -30,7 +30,7 @@ def tune_pdsgd(
         config: The run to tune.
         sigmas: By default multiples of the usual one.
         gammas: By default fractions of the largest that a trial with a moving γ reaches.
-        thresholds: To try.
+        thresholds: The thresholds to try.
         tolerance: Validation accuracy that may be given up.
         trial_attempts: The length of a short trial.
 

@@ -43,7 +43,10 @@ class PlausiblyDeniable(Rule[PDSGDConfig, Classify]):
     ) -> None:
         super().__init__(config, task, optimizer)
         if config.record and config.sketch_rank:
-            raise ValueError("a sketch shows no deniability: give record or sketch_rank, not both")
+            raise ValueError(
+                "a run that tests sketches cannot be audited for deniability: give record or "
+                "sketch_rank, not both"
+            )
         if config.group != 1 and isinstance(task.x, Lazy) and not task.x.random:
             task.x = torch.from_numpy(spill.concatenate([task.x]))  # vmap can index only a tensor
         self.stream, self.is_replayed = NoiseStream(config.noise_seed), config.record
@@ -152,16 +155,19 @@ class PlausiblyDeniable(Rule[PDSGDConfig, Classify]):
                 f"Differential privacy with ε = {epsilon}, δ = {config.delta:g} over all "
                 f"{self.steps} attempts, for replacing one record by another. "
                 + ("A bound this large protects nothing in practice. " if epsilon > 20 else "")
-                + "The number of records and the set of labels count as public. Empty rows, "
-                "comments, repeated headers and files that are no images are not records. Test "
-                "data that was given apart, a refusal of the data and the run's timing are not "
-                "protected, and trying several settings spends more."
+                + (
+                    "The number of records and the set of labels count as public. Empty rows, "
+                    "comments, repeated headers and files that are not images do not count as "
+                    "records. The guarantee does not cover separate test data (--test-data, or "
+                    "the data's own test part), error messages, which may quote your data, or "
+                    "the run's timing. Each further run on the same data spends its own ε."
+                )
             )
         text = f"No differential privacy: {self._no_bound}."
         if config.threshold == 1 or config.threshold_epsilon or config.sketch_rank:
             return text
         empty = (
-            " A factor this large excuses nothing, so this run has no deniability either. Any "
+            " A factor this large is meaningless, so this run has no deniability either. Any "
             "protection is empirical."
         )
         return (

@@ -29,45 +29,46 @@ class PKDConfig(StudentConfig):
     method: ClassVar[str] = "pkd"
 
     variant: Literal["hinted", "paper"] | None = None
-    """paper trains module by module, as published. hinted, our addition, has every module predict
-    a teacher module's feature map throughout, with no stages. It is the default unless a setting of
-    the stages is given. The variant fills in the flags that are left at None."""
+    """paper trains module by module, as published. hinted, our addition, has every module predict a
+    teacher module's feature map throughout, with no stages. It is the default unless a setting of
+    the stages is given. The variant chooses the flags that you leave out."""
     hint_weight: float | None = None
-    """Weight of the squared error of that prediction."""
+    """For `hinted`, the weight of the squared error of the predicted feature maps."""
     heads: Literal["fitted", "zeros"] | None = None
     """How a stage's temporary heads start. By default from a probe that is fitted to the module."""
     loss: Literal["kd", "dkd"] = "kd"
-    """What matches logits to logits."""
+    """The loss between the student's logits and the teacher's."""
     teacher_blocks: tuple[str, ...] = ()
     """Layers whose outputs are compared, shallow to deep. By default they are found."""
     student_blocks: tuple[str, ...] = ()
-    """Likewise for the student."""
+    """The student's layers whose outputs are compared. By default they are found."""
     teacher_boundaries: tuple[str, ...] = ()
     """The block that ends each module, in place of CKA's choice."""
     student_boundaries: tuple[str, ...] = ()
-    """Likewise for the student."""
+    """The student's layers whose outputs are compared. By default they are found."""
     partition: Literal["cka", "resolution", "even"] | None = None
-    """What cuts the teacher into modules. even gives five, of as many blocks each."""
+    """How the teacher is cut into modules. `even` gives five modules of equal length."""
     pairing: Literal["cka", "depth"] | None = None
     """Pairs modules for the highest total CKA, or by their relative depth."""
     distance_threshold: float | None = None
-    """The 1 - CKA that opens a module. By default one that gives about four."""
+    """The value of 1 - CKA at which a new module starts. By default one that gives about four
+    modules."""
     probe_per_class: int = 25
     """Examples of each class that variances and CKA are measured on."""
     keep: Literal["variance", "fraction", "share"] = "variance"
     """Teacher features that count: over a variance, the top fraction, or a share of variance."""
     keep_level: float | None = None
-    """1e-4, 0.25 or 0.99 for those three."""
+    """The level for --keep. By default 1e-4, 0.25 or 0.99 for its three choices."""
     one_to_one: bool = False
     """As many student modules as the teacher has, all trained, paired in order."""
     min_selected: int | None = None
     """The fewest student modules that the search may choose."""
     order: Literal["forward", "reverse", "simultaneous"] | None = None
-    """Of the stages."""
+    """The order of the stages."""
     features: Literal["module", "last"] = "module"
     """What a student module learns from: its teacher module, or the teacher's last."""
     stop_against: Literal["module", "last"] = "module"
-    """Which of those its similarity is measured to."""
+    """Which teacher features a student module's similarity is measured against."""
     stop_similarity: float = 0.9
     """The CKA that ends a stage."""
     patience: int = 3
@@ -79,7 +80,7 @@ class PKDConfig(StudentConfig):
     cka_weight: float = 0.0
     """Weight of 1 - CKA between a student module and its teacher module, in the stages."""
     guidance: float = 0.0
-    """Weight with which the stages' losses go on in the final phase."""
+    """The weight of the stages' losses in the final phase."""
 
     def __post_init__(self) -> None:
         super().__post_init__()

@@ -138,10 +138,10 @@ def cka_matrix(
 
     Args:
         xs: A layer, or a list, a dict or another pytree of them.
-        ys: Likewise.
+        ys: The layers to compare them with, in the same form.
         kernel: "linear" or "rbf".
         unbiased: The estimate that needs four samples, and can be negative.
-        bandwidth: Of the rbf kernel, in median distances.
+        bandwidth: The width of the rbf kernel, as a multiple of the median distance.
 
     Returns:
         [len(xs), len(ys)].
@@ -160,7 +160,7 @@ class MinibatchCKA:
 
     Args:
         kernel: "linear" or "rbf".
-        bandwidth: Of the rbf kernel, in median distances.
+        bandwidth: The width of the rbf kernel, as a multiple of the median distance.
     """
 
     def __init__(self, *, kernel: str = "linear", bandwidth: Number = 1.0) -> None:

@@ -140,7 +140,7 @@ def clip_and_noise(
             For privacy each must depend on its own example alone.
         max_norm: The bound on an example's L2 norm over all the tensors. Or one bound for each
             tensor: in the structure of `grads`, or as a list or a vector in its order.
-        noise_multiplier: The noise over the bound.
+        noise_multiplier: The noise's standard deviation divided by the bound.
         stream: The source of noise. By default the process's secret one.
 
     Returns:

@@ -97,7 +97,7 @@ def club_gaussian(means: Tensor, x: Tensor) -> Tensor:
 
     Args:
         means: [B, ...].
-        x: Of the same shape.
+        x: A tensor of the same shape.
 
     Returns:
         A scalar, summed over the other dimensions, with a gradient.
@@ -113,7 +113,7 @@ def club_categorical(logits: Tensor, labels: Tensor) -> Tensor:
     """The mean of ln q(y_b | b) - ln q(y_c | b) over all pairs b, c, with q a softmax.
 
     Args:
-        logits: Of q, [B, C]. They get a gradient.
+        logits: The logits of q, [B, C]. They get a gradient.
         labels: Class indices, [B].
 
     Returns:

@@ -64,7 +64,7 @@ def ghost_sq_norm(inputs: Tensor, grad_outputs: Tensor, offsets: Tensor | None =
     """Each example's squared gradient norm for a linear layer's weight, without the gradient.
 
     Args:
-        inputs: The layer's, [B, T, d], or [N, d] with `offsets`.
+        inputs: The layer's inputs, [B, T, d], or [N, d] with `offsets`.
         grad_outputs: The gradient at its output, [B, T, p] or [N, p].
         offsets: For examples that lie end to end: [B + 1] integers that rise from 0 to N, like
             flash attention's `cu_seqlens`. Example b is rows offsets[b] to offsets[b + 1].

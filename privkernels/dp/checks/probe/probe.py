@@ -36,9 +36,9 @@ class Mixing(PrivacyError):
 
 def _mixing(how: str) -> PrivacyError:
     return Mixing(
-        f"the model mixes the examples of a batch: {how}. Clipping cannot bound one example's "
-        "effect then. Remove whatever is computed across the batch, as BatchNorm is; if the batch "
-        "is the second dimension of the inputs, pass batch_first=False."
+        f"the model mixes the examples of a batch: {how}. Clipping then cannot bound one "
+        "example's effect. Remove anything that is computed across the batch, such as BatchNorm. "
+        "If the batch is the second dimension of the inputs, pass batch_first=False."
     )
 
 
@@ -282,7 +282,10 @@ class ModelProbe:
                 try:
                     undispatched(torch.autograd.backward)(roots, seeds)
                 except StrayGradient:
-                    plan.lost = "a parameter is used out of sight, as in a custom autograd.Function"
+                    plan.lost = (
+                        "a parameter is used where the engine cannot see it, as in a custom "
+                        "autograd.Function"
+                    )
         return watcher, digests, self._sandbox.changed_buffers
 
     def _check_capacity(self, plan: Plan) -> None:

@@ -35,8 +35,8 @@ MOST_SEEDS, SEEDS_FOR_ORDER = 512, 24
 
 _SIZE = "a row's share of the loss may depend on the batch's size, through a factor from Python"
 _RANDOM = (
-    "it draws random numbers that change with the batch's size, so that two sizes cannot be "
-    "compared (torch.rand and torch.randn can be, and so can numbers that the data set draws)"
+    "its random numbers change with the batch's size, so two sizes cannot be compared (use "
+    "torch.rand or torch.randn, or generate them in the data set)"
 )
 
 
@@ -245,9 +245,9 @@ class Experiment:
             remembers = self._scale(base, again).moved(base, again, copies=False)
         if remembers:
             raise PrivacyError(
-                "the collator or the function of the losses keeps something from one batch for "
-                "the next, as a running scaler does, so one record can move every later gradient. "
-                "Take such statistics from public data before training."
+                "the collator or the loss function keeps something from one batch for the next, "
+                "as a running scaler does, so one record can move every later gradient. Take "
+                "such statistics from public data before training."
             )
 
     def _try_extremes(

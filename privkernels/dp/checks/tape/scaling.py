@@ -35,7 +35,10 @@ def check(node: Node, args: Any, kwargs: Any, given: list[Tensor], result: Any) 
     joined = name.strip("_") in ("add", "iadd") and sum(bool(p.loop) for p in node.parents) > 1
     node.single &= not joined and name not in ("stack", "cat")
     if name in _KINKS and not node.single and any(_is_reduced(t) for t in given):
-        divisors.forbid(result, f"{name} of the batch's loss lets one example switch all others")
+        divisors.forbid(
+            result,
+            f"{name} of the batch's loss lets one example change the gradients of all the others",
+        )
     if func in divisors.CLASS_LOSSES and scalar and not node.single:
         ref = getattr(args[0], "_ref", None)
         rows = len(ref.rows) if ref and ref.rows is not None else collector.rows

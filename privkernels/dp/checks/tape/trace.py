@@ -92,7 +92,10 @@ class Trace:
             own for node, own in zip(self.calls, places, strict=True) if node.rows is not None
         )
         if count % views or any(len(own) and own.max() >= count for own in picked):
-            raise PrivacyError(f"{count} rows are not whole examples of {views} views each")
+            raise PrivacyError(
+                f"{count} rows are not whole examples of {views} views each: pass the model every "
+                "row that the loader gave"
+            )
         counts = piece.counts if piece and whole else np.full(count // views, views)
         ungrouped = len(counts) == len(rows) == count
         owners = rows if ungrouped else np.arange(len(counts)).repeat(counts)
