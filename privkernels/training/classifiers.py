@@ -29,7 +29,7 @@ def with_link(
     classifier: Classifier, shape: Shape, settings: ModelSettings, seed: int
 ) -> Classifier:
     """With a link in place of its first blocks, if the settings have one."""
-    if not (bits := settings.link_bits):
+    if not (bits := settings.link_bits) or isinstance(classifier.module, SplitModel):
         return classifier
     model, ends = classifier.module, (settings.head_end, settings.encoder_end)
     example = torch.zeros(2, *shape).to(next(model.parameters()))

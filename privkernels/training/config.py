@@ -183,6 +183,10 @@ class TrainConfig(RunConfig):
         """With the method's choices that shape the model, once that has a name."""
         return self
 
+    def _for_split_model(self, link_bits: float) -> Self:
+        """For a model that was given already split, with this link or with none."""
+        return self
+
     def _default_finetune(self, units: int) -> str | None:
         """A method's own choice for a model with features to freeze, where no setting decides."""
         return None

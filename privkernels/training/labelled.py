@@ -21,6 +21,7 @@ from ..data.statistics import Statistics
 from ..data.tables import features
 from ..models.classifier import Classifier, Shape
 from ..models.probe import NoHead, Probe
+from ..models.split import SplitModel
 from ..runtime.deferred import deferring
 from ..tasks.supervised import Supervised
 from .classifiers import (
@@ -257,6 +258,8 @@ class Labelled(Reader[Config, Supervised]):
             or (4096 if name == "table" and small else most),
             **others,
         )
+        if isinstance(given.model, SplitModel):
+            settled = settled._for_split_model(given.model.link_bits)
         return settled._for_examples(shape)
 
     def _classifier(self, shape: Shape, manifest: Manifest) -> Classifier:

@@ -57,16 +57,29 @@ def test_a_link_fits_any_model(name):
 
 @pytest.mark.parametrize(
     ("settings", "variant"),
-    [({}, "link"), ({"model": "resnet8"}, "link"), ({"head_end": "3"}, "paper"),
-     ({"model": "own.py:net"}, "paper"), ({"model": "own.py:net", "link_bits": 9}, "link")],
+    [({}, "link"), ({"model": "resnet8"}, "link"), ({"head_end": "3"}, "link"),
+     ({"model": "own.py:net"}, "link"), ({"model": "own.py:net", "link_bits": 0}, "paper")],
 )  # fmt: skip
-def test_a_model_of_the_users_own_keeps_its_form(stripes, settings, variant):
+def test_any_model_for_images_gets_a_link(stripes, settings, variant):
     Path("own.py").write_text(
         "from privkernels.models.small import *\nnet = lambda: mlp((768,), 2, 3)"
     )
     setup = prepare(pk.InfoScissorsConfig(data="a.npz", **settings))
     assert setup.config.variant == variant
     assert isinstance(setup.train.module, pk.SplitModel) == (variant == "link")
+
+
+@pytest.mark.parametrize("bits", [None, 0, 40])
+def test_a_module_that_is_given_has_one_link_at_most_and_loads_again(stripes, bits):
+    def made():
+        model = models.build("mlp-3", (3, 16, 16), 2).module
+        example = torch.zeros(2, 3, 16, 16)
+        return model if bits is None else pk.SplitModel(model, example, link_bits=bits)
+
+    config = pk.InfoScissorsConfig(data="a.npz", epochs=1, batch_size=160, out="r")
+    metrics = pk.train(config, model=made())
+    assert metrics.get("link_bits", 0) == (768 if bits is None else bits)
+    assert pk.evaluate("r", model=made())["test_accuracy"] == metrics["test_accuracy"]
 
 
 def test_it_hides_the_picture_and_serves_every_command(stripes, cli, refusal, monkeypatch):

@@ -2,7 +2,7 @@ import dataclasses
 from dataclasses import dataclass
 from typing import Any, ClassVar, Literal, Self
 
-from ...training.config import FROM_PYTHON, SplitModelConfig, is_picture
+from ...training.config import SplitModelConfig, is_picture
 
 VARIANTS: dict[str, dict[str, float]] = {
     "link": {"link_bits": 768, "lambda_s": 1.0, "lambda_d": 0.0, "lambda_l": 0.0},
@@ -19,7 +19,7 @@ class InfoScissorsConfig(SplitModelConfig):
     variant: Literal["link", "paper"] | None = None
     """paper trains the model's own first block on the published loss. link, our addition, puts a
     noisy link in its place. That is the default for images of 16 pixels or more, unless you give
-    your own model, its cuts or --lora-rank."""
+    --lora-rank."""
     link_bits: float | None = None
     """The most that one message can tell the server about its image. By default 768."""
     lambda_s: float | None = None
@@ -55,13 +55,13 @@ class InfoScissorsConfig(SplitModelConfig):
         if self.lora_rank and (self.variant == "link" or self.link_bits):
             raise ValueError("give a link or lora_rank, not both")
 
+    def _for_split_model(self, link_bits: float) -> Self:
+        if self.link_bits not in (None, link_bits):
+            raise ValueError(f"the SplitModel has link_bits {link_bits:g}, not {self.link_bits:g}")
+        return dataclasses.replace(self, link_bits=link_bits)
+
     def _for_examples(self, shape: tuple[int, ...]) -> Self:
-        """A model of the user's own is published in its own form, unless a link is asked for."""
-        name = self.model or ""
-        own = name == FROM_PYTHON or (not name.startswith(("hf:", "timm:")) and {*":."} & {*name})
-        usual = is_picture(shape) and not (
-            own or self.head_end or self.encoder_end or self.lora_rank
-        )
+        usual = is_picture(shape) and not self.lora_rank
         linked = usual if self.link_bits is None else self.link_bits
         variant: Any = self.variant or ("link" if linked else "paper")
         open_: Any = {k: v for k, v in VARIANTS[variant].items() if getattr(self, k) is None}
