@@ -98,8 +98,8 @@ def test_a_users_own_model_is_watched_for_writes_with_one_wait():
 
 
 def test_images_are_adapted_to_a_pretrained_model_without_waiting():
-    adapt, images = _image_adapter((4, 4), [0.5] * 3, [0.2] * 3), torch.zeros(2, 3, 8, 8).to(GPU)
-    assert not syncs_of(lambda: adapt(images))
+    adapt, pixels = _image_adapter((4, 4), [0.5] * 3, [0.2] * 3), torch.zeros(2, 3, 8, 8).to(GPU)
+    assert not syncs_of(lambda: adapt(pixels))
 
 
 def test_channels_go_last_only_where_the_model_takes_that():

@@ -162,7 +162,7 @@ def audit_inversion(
     )
 
     def cut(task: Classify) -> SplitModel:
-        asked = SplitModelConfig(head_end=head_end, encoder_end=encoder_end)
+        asked = SplitModelConfig(head_end=head_end, encoder_end=encoder_end, device=config.device)
         return deployed(config if isinstance(config, SplitModelConfig) else asked, task)
 
     with seeded(seed):
