@@ -39,7 +39,7 @@ def test_cells_in_any_spelling():
             *map(str, PLACES),
             " BAD\xa0 TO\u0308LZ\t",
             "\uff22ad",
-            "07.0",
+            "07,0",
             "place 254",
             "Ulm",
             " ",

@@ -42,7 +42,7 @@ def check_fits(size: int, where: object) -> None:
         raise ValueError(f"{where} claims {size / 1e9:.0f} GB, over half of this machine's memory")
 
 
-def check_unpacked(size: int, path: Path, always_allowed: int = 2**26) -> None:
+def check_unpacked(size: int, path: Path, always_allowed: int = 2**24) -> None:
     """A small compressed file can hold a great deal."""
     if size > always_allowed and size > MOST_INFLATION * path.stat().st_size:
         remedy = "unpack it first" if path.suffix.lower() in (".zip", ".gz") else "save it as CSV"

@@ -16,8 +16,8 @@ from .labels import Labels
 from .legacy import conventions_of
 from .manifest import ONLY_TEXT, UNUSED, Manifest, Rule
 from .source import Options, Source
-from .statistics import Statistics
-from .tables import features, files, headers, learning, nested, remarks, totals
+from .statistics import EXACT, Statistics
+from .tables import features, files, headers, learning, nested, remarks, totals, unseen
 from .tables.cells import Cells, as_text, normal
 from .tables.table import Table, in_threads
 
@@ -204,6 +204,15 @@ class Tabular(Source):
         for name in names if inferred and not manifest.dates else ():
             learning.refuse_dates_as_texts(self.table, name)
         return learning.dialect(columns, manifest, self.units, statistics, share, inferred=inferred)
+
+    def as_new_data(self, asked: Manifest, trained: Manifest) -> Manifest:
+        """How a trained model reads it: in the dialect that is `asked` for, or that its cells
+        prove, or else in that of the training data, unless a cell contradicts that."""
+        own = self.with_dialect(asked, EXACT, 1)
+        usual = unseen.without_disproved(self.table, trained)
+        own = own.but(decimal=own.decimal or usual.decimal, dates=own.dates or usual.dates)
+        unseen.check_columns(self.table, own)
+        return own
 
     def _refuse_one_units_column(self, name: str) -> None:
         """A DataFrame that was made from dicts has a column for every key of any of them."""

@@ -59,7 +59,10 @@ def _category_patterns(names: list[Any], manifest: Manifest) -> list[str]:
     cells = conventions_of(manifest).cells(typed(names))
     keys = features.category_keys(cells, manifest.decimal).take(cells.codes).to_pylist()
     spelled = cells.keys.take(cells.codes).to_pylist()
-    forms = ({number_pattern(key), pattern(own)} for key, own in zip(keys, spelled, strict=True))
+    forms = (
+        {number_pattern(key, manifest.decimal), pattern(own)}
+        for key, own in zip(keys, spelled, strict=True)
+    )
     return _first_only(keys, ["|".join(sorted(own)) for own in forms])
 
 

@@ -56,13 +56,19 @@ def pattern(key: str) -> str:
     return found
 
 
-def number_pattern(key: str) -> str:
+def number_pattern(key: str, decimal: str | None) -> str:
     """For the plain spellings of the number that this key is, such as 01 and 1.0 for 1."""
-    if not (found := re.fullmatch(r"(-?)(\d+)(\.\d+)?", key)):
+    if not (found := re.fullmatch(r"(-?)(\d+)(?:\.(\d+))?", key)):
         return pattern(key)
     sign, whole, fraction = found.groups()
-    zeros = re.escape(fraction) + "0*" if fraction else r"(?:\.0*)?"
-    return (sign or r"\+?") + f"0*{whole}{zeros}" + {"0": "|false", "1": "|true"}.get(key, "")
+    mark = {"point": r"\.", "comma": ","}.get(decimal or "", "[.,]")
+    group = {"point": "[, ']?", "comma": "[. ']?"}.get(decimal or "", "[ ']?")
+    zeros = f"{mark}{fraction}0*" if fraction else f"(?:{mark}0*)?"
+    # Before fewer than three digits, either mark is the decimal one.
+    if len(short := fraction or "0") < 3:
+        zeros = f"(?:{zeros}|[.,]{short}{'0?' * (len(short) < 2)})"
+    grouped = f"{int(whole):_}".replace("_", group)
+    return (sign or r"\+?") + f"0*{grouped}{zeros}" + {"0": "|false", "1": "|true"}.get(key, "")
 
 
 class Graph:

@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import io
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -10,6 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils.flop_counter import FlopCounterMode
 
+from ..runtime import storage
 from .blocks import as_map, evaluating, find_blocks, layer, tap
 from .cutting import Call, cut
 from .link import GRID, Adapter, Link
@@ -157,5 +159,6 @@ class SplitModel(nn.Module):
             for node in (node for graph in graphs for node in graph.nodes):
                 node.meta.pop("stack_trace", None)  # which names the files of this machine
             path.parent.mkdir(parents=True, exist_ok=True)
-            torch.export.save(program, path)
+            torch.export.save(program, content := io.BytesIO())  # torch aborts on a full disk
+            storage.write_atomically(path, content.getvalue())
         return {name: str(path) for name, path in paths.items()}

@@ -30,7 +30,7 @@ class RunConfig:
     beta2: ClassVar[float] = 0.999  # AdamW's
 
     data: str = "digits"
-    """The training data: a table (CSV, TSV, .xlsx, JSON Lines or Parquet), an .npz or .zip file, a
+    """The training data: a table (text, JSON, Parquet or a workbook), an .npz or .zip file, a
     folder of images, IDX or CIFAR files, or `digits` for the built-in digits."""
     test_data: str | None = None
     """The test data. By default the run uses the data's own test part, or holds out a share of its

@@ -16,8 +16,6 @@ from ..data import reading
 from ..data.examples import BLANK, Examples
 from ..data.manifest import Manifest
 from ..data.source import Options, Source
-from ..data.statistics import EXACT
-from ..data.tables import unseen
 from ..data.tabular import Tabular
 from ..dp import spending
 from ..dp.accounting import Accountant
@@ -190,15 +188,12 @@ class FinishedRun(OpenedRun):
             source = first if part is None or whole else part
         else:
             source = reading.given(data, "data", manifest, options)
-        usual = self.manifest
         if isinstance(source, Tabular) and not own:
-            manifest = source.with_dialect(manifest, EXACT, 1)
-            usual = unseen.without_disproved(source.table, usual)
+            return source, source.as_new_data(manifest, self.manifest)
+        usual = self.manifest
         manifest = manifest.but(
             decimal=manifest.decimal or usual.decimal, dates=manifest.dates or usual.dates
         )
-        if isinstance(source, Tabular) and not own:
-            unseen.check_columns(source.table, manifest)
         return source, manifest
 
     def examples(self, data: Any, **options: Any) -> Examples:

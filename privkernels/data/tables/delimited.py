@@ -84,8 +84,6 @@ def _has_row_names(where: str, rows: list[list[str]], delimiter: str, line: list
     that no one record decides how the others are read."""
     header, *records = rows
     longer = [row for row in records if len(row) == len(header) + 1 and row[-1].strip()]
-    if len(longer) <= len(records) / 4:
-        return False
     named = len({row[0] for row in longer}) > 0.9 * len(longer) > len(records) / 2
     # A decimal comma in every record would look the same.
     if named and (delimiter != "," or line[0].startswith('"')):

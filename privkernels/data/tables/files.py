@@ -115,10 +115,11 @@ def _json_array(path: Path, content: bytes) -> tuple[dict[int, Any], list[Proble
 def json_records(
     path: Path, encoding: str | None, *, checked: bool = True
 ) -> tuple[dict[int, Any], list[Problem]]:
-    """Each line's object by the line's index, and the lines that hold none. A .json file may
-    instead have them in an array."""
+    """Each line's object by the line's index, and the lines that hold none. The file may
+    instead have them in one array."""
     content = text(path, encoding, checked=checked)
-    if suffix(path) == ".json" and not re.match(rb"\s*\{.*\}\s*\n\s*\S", content):
+    in_lines = suffix(path) in JSON_LINES or re.match(rb"\s*\{.*\}\s*\n\s*\S", content)
+    if not in_lines or re.match(rb"\s*\[(\s*\n|\{.*\]\s*\Z)", content):
         return _json_array(path, content)
     records, malformed = dict[int, Any](), []
     for row, line in enumerate(io.BytesIO(content)):

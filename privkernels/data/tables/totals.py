@@ -2,6 +2,7 @@
 out would depend on the rows around it."""
 
 import numpy as np
+import pyarrow as pa
 
 from .table import Table
 from .texts import matches
@@ -11,13 +12,14 @@ ALONE = rf"^({WORD}|sum|summe|gesamt\w*|insgesamt|somme|suma|totale|totaal|åˆè®
 WITHIN = rf"(^| ){WORD}\b|^zwischensumme|^sous-total"
 
 
-def _named(table: Table, pattern: str) -> np.ndarray:
-    """The rows that have such a text in one of their first two cells."""
-    found = np.zeros(len(table), bool)
+def _named(table: Table) -> list[np.ndarray]:
+    """The rows that say ALONE in one of their first two cells, and those that say WITHIN."""
+    found = np.zeros((2, len(table)), bool)
     for name in [*table.spellings][:2]:
-        if "string" in str(table.stored(name).type) and "<" not in str(table.stored(name).type):
-            found |= matches(table.cells(name).keys, pattern)[table.cells(name).codes]
-    return np.flatnonzero(found)
+        if not pa.types.is_nested(kind := table.stored(name).type) and "string" in str(kind):
+            keys, codes = table.cells(name).keys, table.cells(name).codes
+            found |= np.stack([matches(keys, ALONE)[codes], matches(keys, WITHIN)[codes]])
+    return [*map(np.flatnonzero, found)]
 
 
 def _sums_up(values: np.ndarray, fewest: int) -> bool:
@@ -30,13 +32,13 @@ def _sums_up(values: np.ndarray, fewest: int) -> bool:
 def refuse(table: Table, rows: np.ndarray, numeric: list[str], decimal: str | None) -> None:
     """Among the usable `rows`. A word alone proves little, as in "Subtotal colectomy", so the row
     must be the last one, or hold the sum of those above it."""
-    last, named = len(table) - 1, _named(table, WITHIN)
-    found = [last] if _named(table, ALONE).tolist() == [last] else []
+    last, (alone, named) = len(table) - 1, _named(table)
+    found = [last] if alone.tolist() == [last] else []
     for cells in map(table.cells, numeric):
         values = cells.values(decimal)[cells.codes]
         found += [last] * _sums_up(values, 10)
         groups = np.split(values, named[:2] + 1)[:-1]
         if groups and all(_sums_up(group, 3) for group in groups):
             found += named.tolist()
-    if len(found := np.intersect1d(found, rows).astype(int)):
-        raise ValueError(f"{table.place(found[0])} is a row of totals: remove it")
+    if len(usable := rows[np.isin(rows, found)]):
+        raise ValueError(f"{table.place(usable[0])} is a row of totals: remove it")
