@@ -38,7 +38,7 @@ def _open(
         return LanguageRun(run, device=device)
     if issubclass(CONFIGS[method], TrainConfig):
         return FinishedRun(run, model=model, trust_code=trust_code, device=device)
-    return VisionRun(run, device=device)
+    return VisionRun(run, model=model, trust_code=trust_code, device=device)
 
 
 def _dialect(**settings: Any) -> dict[str, Any]:

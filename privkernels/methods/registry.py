@@ -89,7 +89,8 @@ def train(
 
     Args:
         config: A method's settings, such as `DPSGDConfig(epsilon=3)`.
-        model: A module to train in place, instead of the one that `config` names.
+        model: A module to train in place, instead of the one that `config` names. For dpcap, the
+            image encoder.
         data: A DataFrame, arrays (x, y) or a Dataset of such pairs; for language, a DataFrame or
             dicts; for captions, a Dataset of (image, captions).
         test_data: The test data, in any of those forms.

@@ -49,14 +49,14 @@ def normalised(pixels: Tensor) -> Tensor:
     return (pixels / 255 - mean) / std
 
 
-def _line_table(count: int, width: int) -> Tensor:
+def line_table(count: int, width: int) -> Tensor:
     angles = torch.arange(count)[:, None] * 10_000 ** -(torch.arange(width // 2) / (width // 2))
     return torch.cat([angles.sin(), angles.cos()], 1)
 
 
 def _grid_table(grid: int, width: int) -> Tensor:
     """[1, 1 + grid², width], with zeros for the class token."""
-    line = _line_table(grid, width // 2)
+    line = line_table(grid, width // 2)
     table = torch.cat([line.repeat(grid, 1), line.repeat_interleave(grid, 0)], 1)
     return F.pad(table, (0, 0, 1, 0))[None]
 
@@ -213,7 +213,7 @@ class Captioner(_CrossAttending):
         super().__init__(size, causal=True)
         width = size.decoder.width
         self.words, self.head = nn.Embedding(vocabulary, width), _linear(width, vocabulary)
-        self.register_buffer("text_table", _line_table(tokens, width) + 0.02 * torch.randn(width))
+        self.register_buffer("text_table", line_table(tokens, width) + 0.02 * torch.randn(width))
         self.load_state_dict(quietened(self.state_dict(), 4))
 
     def forward(self, images: Tensor, ids: Tensor | None = None, *, memory: bool = False) -> Tensor:

@@ -1,5 +1,6 @@
 """Images with captions, from their files to their tasks."""
 
+import copy
 import dataclasses
 import os
 from collections.abc import Sequence
@@ -8,6 +9,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 import torch
+from torch import nn
 
 from .. import models
 from ..data import overlap, pairs, people, reading
@@ -16,7 +18,7 @@ from ..data.pairs import Pairs
 from ..data.pairs.batches import Loader
 from ..data.statistics import Statistics
 from ..dp.fsdp import sharding
-from ..models import language, tokenizers
+from ..models import imported, language, own_encoder, tokenizers
 from ..models.bridged import PROMPT, BridgedCaptioner
 from ..models.probe import Probe
 from ..models.vision import SIZES, Captioner, CrossAutoencoder, MaskedAutoencoder
@@ -58,10 +60,14 @@ class Captioned(Reader[Config, VisionTask]):
     def __init__(
         self, config: Config, given: Given, ranks: Ranks = ALONE, holders: Ranks = ALONE
     ) -> None:
-        if given.model is not None or given.teacher is not None or given.units is not None:
+        if given.teacher is not None or given.units is not None:
+            raise ValueError(f"{config.method} takes no teacher and no units")
+        if given.model is not None and config.method != "dpcap":
             raise ValueError(
                 f"{config.method} builds its own model: see the settings model and init"
             )
+        if given.model is not None:
+            config = dataclasses.replace(config, encoder=FROM_PYTHON)  # type: ignore[call-arg]
         cores = (os.cpu_count() or 1) // int(os.environ.get("LOCAL_WORLD_SIZE", 1))
         busy = torch.get_num_threads() if choose_device(config.device).type == "cpu" else 1
         workers = min(8, max(0, cores - busy)) if config.workers is None else config.workers
@@ -128,6 +134,10 @@ class Captioned(Reader[Config, VisionTask]):
                 tokenizer if tokenizer in ("bytes", "bert") else reading.absolute(tokenizer)
             )
             more["max_tokens"] = asked.max_tokens or (65 if tokenizer == "bytes" else 40)
+        if asked.has_own_encoder:
+            more["init"] = "random"  # the synthetic pre-training is for our own ViT
+        elif asked.resolution and not asked.is_bridged:
+            raise ValueError("resolution needs encoder or language_model")
         if asked.init not in ("synthetic", "random"):
             more["init"] = reading.absolute(asked.init)
         return dataclasses.replace(
@@ -150,10 +160,12 @@ class Captioned(Reader[Config, VisionTask]):
                 raise ValueError(f"no {name} image can be used; {': '.join(problems[0])}")
         config = self.config = self._settled(size)
         sharded = resolve(ModelSettings, config).shard
+        encoder = self._given.model
         if sharded:
             train = make_task(config, splits["train"], deferred=True)
         else:
-            train = placed_task(config, splits["train"], self._holders)
+            train = placed_task(config, splits["train"], self._holders, encoder)
+        initial = None if encoder is None else copy.deepcopy(encoder).cpu()
         if train.probe:
             train.probe.ranks = self.ranks
             train = train.on(train.loader)
@@ -169,36 +181,60 @@ class Captioned(Reader[Config, VisionTask]):
             tasks[name].most_scored = None if noised else MOST_SCORED
 
         def untrained(test: VisionTask) -> VisionTask:
-            fresh = placed_task(config, test.loader.pairs, train.ranks if sharded else ALONE)
+            holders = train.ranks if sharded else ALONE
+            fresh = placed_task(config, test.loader.pairs, holders, initial)
             return dataclasses.replace(test, model=fresh.model)
 
         tasks["test"].untrained = untrained
         return tasks
 
 
-def make_task(config: VisionConfig, images: Pairs, *, deferred: bool = False) -> VisionTask:
-    """With an untrained model, on the CPU unless it is `deferred`, to be sharded."""
+def _own_encoder(settings: ModelSettings, side: int, given: nn.Module | None) -> nn.Module:
+    if given is not None:
+        return given
+    if settings.encoder == FROM_PYTHON:
+        raise ValueError(
+            "the run's encoder was given in Python: pass such a module as model=, or name its "
+            "function with --model"
+        )
+    return imported.build(settings.encoder, (3, side, side), 0)
+
+
+def make_task(
+    config: VisionConfig, images: Pairs, encoder: nn.Module | None = None, *, deferred: bool = False
+) -> VisionTask:
+    """With an untrained model, on the CPU unless it is `deferred`, to be sharded. `encoder` is one
+    that was given in Python."""
     model = resolve(ModelSettings, config)
     shared: dict[str, Any] = {
         "bfloat16": model.bfloat16,
         "micro_batch_size": model.micro_batch_size,
     }
     if model.is_bridged:
-        return _bridged_task(model, images, config.workers or 0, shared)
+        return _bridged_task(model, images, config.workers or 0, shared, encoder)
     size = SIZES[model.model]
+    size = dataclasses.replace(size, side=model.resolution or size.side)
     loader = Loader(images, size.side, config.workers or 0, config.augment)
     with seeded(config.seed), deferring(deferred):
         if config.method == "dpcap":
             tokenizer = tokenizers.load(model.tokenizer, model.max_tokens)
-            return Captioning(
-                Captioner(size, tokenizer.size, tokenizer.limit), loader, tokenizer, **shared
+            sizes, build = (size, tokenizer.size, tokenizer.limit), own_encoder.OwnCaptioner
+            captioner = (
+                build(_own_encoder(model, size.side, encoder), *sizes)
+                if model.has_own_encoder
+                else Captioner(*sizes)
             )
+            return Captioning(captioner, loader, tokenizer, **shared)
         kind = CrossAutoencoder if model.decoder == "dpcap" else MaskedAutoencoder
         return Reconstruction(kind(size), loader, **shared)
 
 
 def _bridged_task(
-    settings: ModelSettings, images: Pairs, workers: int, shared: dict[str, Any]
+    settings: ModelSettings,
+    images: Pairs,
+    workers: int,
+    shared: dict[str, Any],
+    given: nn.Module | None,
 ) -> BridgedCaptioning:
     name, side = settings.language_model, settings.resolution
     if not language.is_causal(name):
@@ -206,7 +242,10 @@ def _bridged_task(
     tokenizer = tokenizers.load(name, settings.max_tokens, " ")
     own = RunFolder(settings.out).features if settings.out else None
     with seeded(settings.seed):
-        body = models.build(settings.encoder, (3, side, side), 2, resolution=side)
+        if settings.has_own_encoder:
+            body = own_encoder.frozen_body(_own_encoder(settings, side, given), side)
+        else:
+            body = models.build(settings.encoder, (3, side, side), 2, resolution=side)
         body.module.to(settings.device)
         cache = Path(settings.feature_cache) if settings.feature_cache else own
         encoder = Probe.on(body, bfloat16=settings.bfloat16, cache=cache)
@@ -225,8 +264,10 @@ def _bridged_task(
     return BridgedCaptioning(model, loader, tokenizer, encoder, **shared)
 
 
-def placed_task(config: VisionConfig, images: Pairs, holders: Ranks) -> VisionTask:
-    task = make_task(config, images, deferred=holders.size > 1)
+def placed_task(
+    config: VisionConfig, images: Pairs, holders: Ranks, encoder: nn.Module | None = None
+) -> VisionTask:
+    task = make_task(config, images, encoder, deferred=holders.size > 1)
     if holders.size > 1:
         sharding.shard(task.model, choose_device(config.device), holders)
     else:

@@ -152,6 +152,7 @@ class Private(Rule[P, T]):
         self._sharded = is_sharded(module)
         self._step: PrivateStep | None = None
         users_own = config.model == FROM_PYTHON or models.is_imported(config.model or "")
+        users_own |= self.settings.model.has_own_encoder and not task.probe
         # FSDP2 itself swaps a model's parameters during a step.
         self._guard = WriteGuard(task) if users_own and not self._sharded else None
         # The mechanism's own ledger has neither the preparation nor the steps before a resume.

@@ -10,7 +10,7 @@ import math
 from dataclasses import MISSING, dataclass, fields
 from typing import TYPE_CHECKING, Self, TypeVar
 
-from .config import RunConfig
+from .config import FROM_PYTHON, RunConfig
 
 if TYPE_CHECKING:
     from _typeshed import DataclassInstance
@@ -77,13 +77,18 @@ class ModelSettings:
     @property
     def is_bridged(self) -> bool:
         """Whether only a bridge between a pretrained encoder and a language model is trained."""
-        return bool(self.encoder or self.language_model)
+        return bool(self.language_model) or self.encoder.startswith(("hf:", "timm:"))
+
+    @property
+    def has_own_encoder(self) -> bool:
+        return bool(self.encoder) and not self.encoder.startswith(("hf:", "timm:"))
 
     @property
     def starts(self) -> list[str]:
         """The stored weights that the run starts from, beside those of `model`."""
         init = "" if self.init in ("synthetic", "random") else self.init
-        return [name for name in (init, self.encoder, self.language_model) if name]
+        names = init, self.encoder, self.language_model
+        return [name for name in names if name and name != FROM_PYTHON]
 
 
 @dataclass(frozen=True, kw_only=True)

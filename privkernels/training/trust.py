@@ -14,7 +14,7 @@ from .. import models
 from ..models import imported
 from ..runtime import storage
 
-NAMING_CODE = ("model", "teacher")
+NAMING_CODE = ("model", "teacher", "encoder")
 
 
 def _code(settings: Mapping[str, Any], names: Collection[str]) -> list[str]:

@@ -2,6 +2,7 @@
 
 import csv
 import json
+import runpy
 from pathlib import Path
 
 import chatting
@@ -18,7 +19,10 @@ import privkernels as pk
 from privkernels.data.statistics import EXACT
 from privkernels.methods.dpcap.step import METHOD
 from privkernels.methods.registry import prepare
+from privkernels.models.vision import normalised
 from privkernels.tasks import caption_tests
+from privkernels.tasks.task import Batch
+from privkernels.training.setup import Given
 from privkernels.training.trainer import Trainer
 
 COLOURS = {"rr": (220, 30, 30), "gg": (30, 200, 30), "bb": (30, 30, 220)}
@@ -126,3 +130,59 @@ def test_a_private_run_pays_for_whitening_keeps_coupled_scores_private_and_resum
 )
 def test_mistakes(refusal, flags, words):
     assert words in refusal(f"train dpcap {flags}")
+
+
+OWN = """from torch import nn
+def eye():
+    return nn.Sequential(nn.Conv2d(3, 6, 8, stride=8), nn.GroupNorm(2, 6), nn.Tanh())
+"""
+
+
+def own_encoder():
+    Path("own.py").write_text(OWN)
+    return runpy.run_path("own.py")["eye"]()
+
+
+def test_a_users_encoder_is_clipped_together_with_the_decoder():
+    config = pk.DPCapConfig(
+        data="scenes:6", test_data="scenes:2", steps=1, lr=1, batch_size=6, noise_multiplier=1e-9,
+        optimizer="sgd", weight_decay=0, max_grad_norm=0.01, accountant="rdp", resolution=16,
+        workers=0,
+    )  # fmt: skip
+    setup = prepare(config, Given(encoder := own_encoder()))
+    task, model = setup.train, setup.train.model.double()
+    trained, start = list(model.parameters()), flat(encoder.parameters()).detach()
+    before, expected = flat(trained).detach(), 0
+    for row in range(6):
+        (loss,) = task.losses([Batch(np.array([row]), np.zeros(1, np.uint64))])
+        gradient = flat(torch.autograd.grad(loss, trained))
+        expected = expected - gradient * min(1, 0.01 / gradient.norm()) / 6
+    METHOD.trainer(setup.config, task).fit()
+    assert relative_error(flat(trained) - before, expected) < 1e-5
+    assert not torch.equal(flat(encoder.parameters()), start)
+
+
+def test_a_run_with_a_users_encoder_opens_again_and_exports_it(cli, refusal):
+    line = "train dpcap --data a.csv --test-data a.csv --no-privacy --steps 2 --workers 0"
+    encoder = own_encoder()
+    metrics = cli(f"{line} --encoder own.py:eye --out r")
+    assert cli("eval r")["caption_loss"] == pytest.approx(metrics["caption_loss"])
+    cli("export r --out exported")
+    encoder.load_state_dict(load_file("exported/model.safetensors"))
+    assert torch.equal(encoder[0].weight, load_file("r/model.safetensors")["encoder.0.weight"])
+    assert "our own ViT" in refusal("probe r")
+    Path("own.py").write_text(f"{OWN}1 / 0")
+    assert "--trust-code" in refusal("eval r")
+    assert pk.evaluate("r", model=encoder)["caption_loss"] == pytest.approx(metrics["caption_loss"])
+
+
+def test_under_a_bridge_a_users_encoder_stays_frozen():
+    encoder = own_encoder()
+    settings = {"language_model": "hf:tiny", "resolution": 16, "no_privacy": True, "workers": 0}
+    task = prepare(
+        pk.DPCapConfig(data="a.csv", test_data="a.csv", **settings), Given(encoder)
+    ).train
+    pixels = torch.from_numpy(task.loader.load(np.arange(1)).pixels)
+    features = encoder(normalised(pixels)).mean((2, 3))
+    torch.testing.assert_close(task.features[:1], features, atol=1e-4, rtol=0)
+    assert not {*encoder.parameters()} & {*task.module.parameters()}

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import ClassVar, Literal
 
-from ...training.config import PrivateConfig, VisionConfig
+from ...training.config import FROM_PYTHON, PrivateConfig, VisionConfig
 
 
 @dataclass(kw_only=True)
@@ -69,13 +69,16 @@ class DPCapConfig(PrivateVisionConfig):
     encoder: str | None = None
     """A public image model, as timm:NAME or hf:NAME, which stays frozen. With this or
     --language-model, only a small bridge between the two is trained, which suits thousands of
-    images. The other one is then hf:facebook/dinov2-small or hf:distilbert/distilgpt2."""
+    images. The other one is then hf:facebook/dinov2-small or hf:distilbert/distilgpt2. Or your own
+    encoder, as MODULE:FUNCTION, which is trained with the decoder of --model, unless you give
+    --language-model."""
     language_model: str | None = None
     """A public causal language model, as hf:NAME, to write the captions."""
     lora_rank: int = 0
     """Also train LoRA adapters of this rank in --language-model."""
     resolution: int | None = None
-    """The side length at which --encoder sees images, if that is below its own. By default 224."""
+    """The side length at which --encoder sees images, if that is below its own. By default 224,
+    or for an encoder that is trained, that of --model."""
     feature_cache: str | None = None
     """A folder for the features of --encoder, which other runs may share. They are as confidential
     as the data. By default RUN/private/features."""
@@ -84,16 +87,23 @@ class DPCapConfig(PrivateVisionConfig):
         super().__post_init__()
         self._require_non_negative("lora_rank")
         self._require_positive("resolution")
-        if self.encoder and not self.encoder.startswith(("hf:", "timm:")):
-            raise ValueError(f"encoder must be timm:NAME or hf:NAME, not {self.encoder}")
+        encoder = self.encoder or ""
+        if encoder and encoder != FROM_PYTHON and not {*":."} & {*encoder}:
+            raise ValueError(
+                f"encoder must be timm:NAME, hf:NAME or MODULE:FUNCTION, not {encoder}"
+            )
         if self.language_model and not self.language_model.startswith("hf:"):
             raise ValueError(f"language_model must be hf:NAME, not {self.language_model}")
-        if self.encoder or self.language_model:
-            given = [k for k in ("model", "tokenizer", "augment", "shard") if getattr(self, k)]
+        bridged = self.language_model or encoder.startswith(("hf:", "timm:"))
+        if encoder or bridged:
+            names = ("model", "tokenizer", "augment", "shard") if bridged else ("shard",)
+            given = [k for k in names if getattr(self, k)]
             if given := given + ["init"] * (self.init not in ("synthetic", "random")):
                 raise ValueError(f"{given[0]} does not go with encoder or language_model")
-        elif given := [k for k in ("lora_rank", "resolution", "feature_cache") if getattr(self, k)]:
-            raise ValueError(f"{given[0]} needs encoder or language_model")
+        if not bridged and (
+            given := [k for k in ("lora_rank", "feature_cache") if getattr(self, k)]
+        ):
+            raise ValueError(f"{given[0]} needs encoder timm:NAME or hf:NAME, or language_model")
         if self.max_tokens is not None and not 3 <= self.max_tokens <= 4096:
             raise ValueError(f"max_tokens must lie between 3 and 4096, not {self.max_tokens}")
 

@@ -1,19 +1,23 @@
 """A finished dpcap, vip or synthetic run, opened again."""
 
+import copy
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
+
+from torch import nn
 
 from ...data import pairs
 from ...data.manifest import Manifest
 from ...data.pairs.generated import Textures
 from ...data.statistics import EXACT
 from ...dp import spending
-from ...models.vision import MEAN, STD
+from ...models import imported
+from ...models.vision import MEAN, SIZES, STD, Size
 from ...tasks import caption_tests
 from ...tasks.caption import Captioning
 from ...tasks.vision import VisionTask
-from ...training import captioned
+from ...training import captioned, trust
 from ...training.config import FROM_PYTHON, VisionConfig
 from ...training.finished import OpenedRun
 from ...training.run_folder import RunFolder, weight_file
@@ -24,22 +28,43 @@ from . import DPCapConfig, SyntheticConfig, ViPConfig
 CONFIGS = {kind.method: kind for kind in (DPCapConfig, ViPConfig, SyntheticConfig)}
 
 
+def model_settings(run: OpenedRun) -> ModelSettings:
+    if (method := run.settings.method) not in CONFIGS:
+        raise ValueError(f"{run.folder.path} is a {method} run, not dpcap, vip or synthetic")
+    return resolve(ModelSettings, run.config(CONFIGS[method]))
+
+
+def require_trained_encoder(model: ModelSettings) -> None:
+    if model.is_bridged:
+        raise ValueError(f"this run left its encoder as it was: use {model.encoder} itself")
+
+
 class VisionRun(OpenedRun):
-    def __init__(self, path: str | Path, *, device: str | None = None) -> None:
+    def __init__(
+        self,
+        path: str | Path,
+        *,
+        model: str | nn.Module | None = None,
+        device: str | None = None,
+        trust_code: bool = False,
+    ) -> None:
+        """`model` stands for an encoder of the user's own."""
         super().__init__(path, device=device)
-        if self.settings.method not in CONFIGS:
-            raise ValueError(f"{path} is a {self.settings.method} run, not dpcap, vip or synthetic")
+        self.model_settings = model_settings(self)
         self.recipe: VisionConfig = self.config(CONFIGS[self.settings.method])
-        self._pretrained_encoder = resolve(ModelSettings, self.recipe).encoder
-        if self._pretrained_encoder:
+        if self.model_settings.is_bridged:
             vars(self.recipe)["feature_cache"] = None  # which may be another machine's
-        self.task = captioned.make_task(self.recipe, Textures(0))
+        if model is not None and not self.model_settings.has_own_encoder:
+            raise ValueError(f"{path} builds its encoder by itself: give no model")
+        if isinstance(model, str):
+            vars(self.recipe)["encoder"] = model
+        module = copy.deepcopy(model) if isinstance(model, nn.Module) else None
+        with imported.importing_from(self.folder.code_folders() if model is None else []):
+            if model is None and not trust_code:
+                trust.check(self.folder.path, self.folder.read_config(), ["encoder"])
+            self.task = captioned.make_task(self.recipe, Textures(0), module)
         self.folder.load_weights(self.task.model)
         self.task.model.to(self.settings.device).eval()
-
-    def require_own_encoder(self) -> None:
-        if encoder := self._pretrained_encoder:
-            raise ValueError(f"this run left its encoder as it was: use {encoder} itself")
 
     def _on(
         self, data: str, images: str | None, dialect: dict[str, Any], *, needs_captions: bool
@@ -86,36 +111,50 @@ class VisionRun(OpenedRun):
                 yield [name, caption, ""] if readable else [name, "", "unreadable"]
 
 
+def _timm_settings(size: Size) -> dict[str, Any]:
+    stack = size.encoder
+    shape = {"embed_dim": stack.width, "depth": stack.depth, "num_heads": stack.heads}
+    return {
+        "architecture": "vit_base_patch16_224",
+        "num_classes": 0,
+        "model_args": {"img_size": size.side, "patch_size": size.patch, **shape},
+        "pretrained_cfg": {"input_size": [3, size.side, size.side], "mean": MEAN, "std": STD},
+    }
+
+
 def export_encoder(run: str | Path, out: str | Path) -> dict[str, Any]:
     """Writes a dpcap, vip or synthetic run's encoder as a timm model, for "local-dir:OUT".
+
+    For an encoder of your own it writes the `state_dict()` alone, as model.safetensors.
 
     Args:
         run: The run folder.
         out: An empty folder.
 
     Returns:
-        The folder as `encoder`, and as `model` the name to train it by.
+        The folder as `encoder`, and as `model` the name to train a timm model by.
 
     Raises:
         ValueError: The folder is not a finished run of a suitable kind, or its data has changed.
     """
-    (opened := VisionRun(run, device="cpu")).require_own_encoder()
-    model, folder = opened.task.model, RunFolder(out)
+    opened, folder = OpenedRun(run, device="cpu"), RunFolder(out)
+    settings = model_settings(opened)
+    require_trained_encoder(settings)
     if folder.path.exists() and any(folder.path.iterdir()):
         raise ValueError(f"{out} is not empty: choose another --out")
-    size, stack = model.size, model.size.encoder
-    shape = {"embed_dim": stack.width, "depth": stack.depth, "num_heads": stack.heads}
-    settings = {
-        "architecture": "vit_base_patch16_224",
-        "num_classes": 0,
-        "model_args": {"img_size": size.side, "patch_size": size.patch, **shape},
-        "pretrained_cfg": {"input_size": [3, size.side, size.side], "mean": MEAN, "std": STD},
+    weights = {
+        name.removeprefix("encoder."): value
+        for name, value in opened.folder.read_weights().items()
+        if name.startswith("encoder.")
     }
     folder.path.mkdir(parents=True, exist_ok=True)
     if (ledger := opened.ledger()) is not None:
         spending.files.announce(folder.path, ledger)
-    folder.write("model.safetensors", weight_file(model.encoder.state_dict()))
-    folder.write_json("config.json", settings)
+    folder.write("model.safetensors", weight_file(weights))
+    found = {"encoder": str(folder.path)}
+    if not settings.has_own_encoder:
+        folder.write_json("config.json", _timm_settings(SIZES[settings.model]))
+        found["model"] = f"timm:local-dir:{folder.path}"
     if ledger is not None:
         spending.write_record(folder.path, ledger)
-    return {"encoder": str(folder.path), "model": f"timm:local-dir:{folder.path}"}
+    return found

@@ -20,11 +20,12 @@ from ...tasks import caption_tests
 from ...tasks.caption import Captioning
 from ...tasks.supervised import Classify
 from ...training.config import TrainConfig
+from ...training.finished import OpenedRun
 from ...training.labelled import Labelled
 from ...training.plain import ORDINARY
 from ...training.setup import Given
 from ...training.trainer import seeded
-from .finished import VisionRun
+from .finished import VisionRun, model_settings, require_trained_encoder
 
 FEW_SHOT_PENALTY = 0.0025
 LINEAR_PENALTIES = (1000.0, 100.0, 10.0, 1.0)
@@ -169,7 +170,13 @@ def probe(
     """
     if min((*shots, *fine_tune), default=1) < 1 or seed < 0:
         raise ValueError("shots must be positive, and seed at least 0")
-    (opened := VisionRun(run, device=device)).require_own_encoder()
+    settings = model_settings(OpenedRun(run, device=device))
+    require_trained_encoder(settings)
+    if settings.has_own_encoder:
+        raise ValueError(
+            "probe reads the blocks of our own ViT: export your encoder, and fine-tune that"
+        )
+    opened = VisionRun(run, device=device)
     train, test, manifest = _labelled(data, test_data, opened.task.model.size.side, seed)
     y, test_y = train.y, test.y
     order = np.random.default_rng(seed).permutation(len(train))

@@ -118,10 +118,14 @@ def stored(config: PrivateVisionConfig, model: Any) -> Weights:
         )
     run = OpenedRun(config.init, device="cpu")
     method, earlier = run.settings.method, resolve(ModelSettings, run.settings)
-    if method not in ("synthetic", "dpcap", "vip") or earlier.model != config.model:
+    if (
+        method not in ("synthetic", "dpcap", "vip")
+        or earlier.model != config.model
+        or earlier.encoder
+    ):
         raise ValueError(
             f"init must be a synthetic, dpcap or vip run of the model {config.model}, but "
-            f"{config.init} is a {method} run of {earlier.model}"
+            f"{config.init} is a {method} run of {earlier.encoder or earlier.model}"
         )
     weights = run.folder.read_weights()
     if (earlier.decoder or method) != config.method:
