@@ -10,6 +10,7 @@ import shlex
 from pathlib import Path
 
 import chatting
+import datasets
 import dp_accounting
 import numpy as np
 import pytest
@@ -112,17 +113,23 @@ def test_help_starts_with_the_flags_that_matter(capsys):
     assert all(line.startswith("  privkernels train dpsgd --") for line in text.splitlines()[-2:])
 
 
-def test_the_readme(cli, monkeypatch):
-    monkeypatch.setattr("privkernels.bench.steps.Workload.suits_opacus", False)  # it takes 30 s
+def test_the_readme(cli):
+    chatting.save_model(template="{% for m in messages %}{{ m.content }}{% endfor %}")
+    chat = chatting.chat("Hi", "Hello")
+    chats = datasets.Dataset.from_list([{"customer": i // 2, "messages": chat} for i in range(256)])
     visits(1500, 1000, 0).assign(readmitted=[0, 1] * 750).to_excel("visits.xlsx", index=False)
     visits(9, 5, 1).to_csv("new-visits.csv", index=False)
     shorter = {
         "train dpsgd": "train dpsgd --epochs 1 --accountant rdp",
         "audit membership": "audit membership --shadows 0",
-        "bench --suite": "bench --only mlp --seconds 0.01 --suite",
+        "HuggingFaceTB/SmolLM2-135M-Instruct": "tiny",
+        "steps=16": "steps=2, max_steps=1",
+        "epsilon=8": "epsilon=8, accountant='rdp'",
     }
-    scope = run("README", cli, shorter)
-    assert len(scope["results"]) > 3
+    scope = run("README", cli, shorter, chats=chats)
+    assert scope["noised"]["weight"].shape == (10, 20)
+    assert len(scope["results"]) == 3
+    assert 7.9 < scope["trainer"].privacy_engine.get_epsilon(1e-5) <= 8
     assert 2.9 < scope["engine"].get_epsilon(1e-5) <= 3
 
 
