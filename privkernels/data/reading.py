@@ -58,7 +58,9 @@ def _read(name: str, manifest: Manifest, options: Options) -> Sources:
     if suffix == ".zip":
         with unpacked(path) as folder:
             return _folder(folder, manifest, options)
-    if suffix in pictures.SUFFIXES and not options.labelled:
+    if suffix in pictures.SUFFIXES:
+        if options.labelled:
+            raise ValueError(f"{name} is one image: give a folder with CLASS/image files")
         return folders.from_files(path.parent, [Path(path.name)], options.image_size, False), None
     return _table([path], path, manifest, options), None
 

@@ -87,7 +87,7 @@ class Tabular(Source):
             check_framing(table.where, table.malformed, len(table))
         labelled, training = options.labelled, options.training
         table = _named(table, manifest, training)
-        if table.inferred:
+        if not table.keys:
             every = training and not (options.text_column or options.text_model)
             whole = nested.kept_whole(manifest, options.text_column)
             table = nested.flattened(table, whole, every=every)

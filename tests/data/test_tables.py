@@ -89,6 +89,7 @@ def test_the_clean_file():
         f"Export of label data, 2026\nlabel\n,,,\n{CLEAN},,,\n",
         "# a comment, with commas\n" * 30 + CLEAN + "# the end\n",
         f"# {CLEAN}",
+        "# " + text(delimiter=" ").replace("  ", " nan "),  # NumPy's savetxt
         text(seen=lambda d: f"{d:%d%b%Y}:00:00:00".upper()),  # SAS
         "".join(f"{i}\t" * (i > 0) + x for i, x in enumerate(text(ROWS, "\t").splitlines(True))),
         text(delimiter=" ", seen=lambda d: f'"{d:%b %d, %Y}"').replace("  ", " NA "),
@@ -474,13 +475,16 @@ def test_objects_and_vectors_become_columns():
     pq.write_table(pa.Table.from_pylist(records), "a.parquet")
     reader = Labelled(PlainConfig(), Given(data=pd.DataFrame(records)))
     framed = (own := reader.prepare().manifest), *reader.parse(own)
-    for found in (read(json.dumps(records), "a.json"), read(None, "a.parquet"), framed):
+    written = read(pd.json_normalize(records).to_csv(index=False, float_format="%e"))
+    for found in (read(json.dumps(records), "a.json"), read(None, "a.parquet"), framed, written):
         assert found[0].columns == manifest.columns
         np.testing.assert_allclose(found[1].x[:], train.x[:], atol=1e-6)
     records[3]["v"] = [1, 2, 3]
     pq.write_table(pa.Table.from_pylist(records), "a.parquet")
     with pytest.raises(ValueError, match="vectors of 'v' have from 2 to 3"):
         read(None, "a.parquet")
+    with pytest.raises(ValueError, match="not every cell of 'v' is a vector of the same length"):
+        read(pd.json_normalize(records).to_csv(index=False))
     Path("s.json").write_text('{"v": "ignore", "vitals.arm": "ignore"}')
     assert [*read(None, "a.parquet", schema="s.json")[0].columns] == [
         "v",
@@ -497,3 +501,9 @@ def test_every_column_that_is_lost_is_named(capsys):
         own in said for own in ("column 1 has no name", "'gap' is empty", "'code' is hashed")
     )
     assert "'x'" not in said
+
+
+def test_pandas_intervals_are_categories():
+    frame = pd.DataFrame({"age": pd.cut(np.arange(20), [-1, 9, 19]), "label": [0, 1] * 10})
+    manifest = Labelled(PlainConfig(), Given(data=frame)).prepare().manifest
+    assert manifest.columns == {"age": {"categories": ["(-1, 9]", "(9, 19]"]}}

@@ -118,6 +118,7 @@ def _with_tabs(text: pa.Array) -> pa.Array:
     text = pc.replace_substring_regex(text, r"^ +| +(\n)", r"\1")
     text = pc.replace_substring_regex(text, rf"({SPACED_QUOTE}|[^ \n]+)(?: +|\n)", "\\1\t")
     text = pc.replace_substring_regex(text, r"\t$", "\n")
+    text = pc.replace_substring_regex(text, r"^#\t", "# ")  # before NumPy's header
     return pc.replace_substring(text, '\\"', '""')
 
 

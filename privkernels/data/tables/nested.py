@@ -17,6 +17,8 @@ from .cells import normal
 from .table import Column, Table, check_header, typed
 
 DEEPEST = 64
+ITEM = r"-?(?:\d+\.?\d*(?:e[-+]?\d+)?|nan)"
+WRITTEN = rf"^\[\s*{ITEM}(?:(?:,\s*|\s+){ITEM})+\s*\]$"  # a vector, by pandas in a CSV file
 
 
 def kept_whole(manifest: Manifest, text_column: str | None = None) -> set[str]:
@@ -93,9 +95,29 @@ def _of_arrow(where: str, name: str, column: Column, whole: Container[str]) -> d
     return {own: items.take(pa.array(starts + i, mask=lengths == 0)) for i, own in enumerate(names)}
 
 
+def _of_texts(where: str, name: str, column: Column, *, known: bool) -> Column:
+    """As lists of numbers, if they are `known` to be vectors or plainly are. A column is refused
+    well before that answer changes, so that no one record decides what the columns are."""
+    if not (known or pc.any(pc.starts_with(column, "[")).as_py()):
+        return column
+    texts = pc.if_else(pc.match_substring_regex(column, WRITTEN), column, None)
+    items = pc.split_pattern_regex(pc.utf8_trim(texts, "[] \t\n"), r"[,\s]+")
+    lengths = pc.list_value_length(items).fill_null(0).to_numpy()
+    alike = np.bincount(lengths)[1:].max(initial=0)
+    filled = pc.sum(pc.greater(pc.binary_length(column), 0)).as_py()
+    if not known and alike <= 0.8 * filled:
+        return column
+    if not known and (alike < filled or 2 * alike < len(column)):
+        raise ValueError(
+            f"{where}: not every cell of {name!r} is a vector of the same length. Make them so, or "
+            'give the column the rule "text" or "ignore" in --schema'
+        )
+    return items.cast(pa.list_(pa.float64()))
+
+
 def flattened(table: Table, whole: Collection[str], *, every: bool) -> Table:
-    """A DataFrame or a Parquet file. Unless `every` column is wanted, only those are taken apart
-    that hold one of `whole`."""
+    """A table that has a header. Unless `every` column is wanted, only those are taken apart that
+    hold one of `whole`."""
     columns: list[tuple[str, Column | Callable[[], Column]]] = []
     parents = {name[:i] for name in whole for i, letter in enumerate(name) if letter == "."}
     for name, column in table.columns.items():
@@ -105,6 +127,9 @@ def flattened(table: Table, whole: Collection[str], *, every: bool) -> Table:
             columns += _of_objects(table.where, normal(name), table.objects[name], whole).items()
         else:
             own = column() if callable(column) else column
-            columns += _of_arrow(table.where, name, own, whole).items()
+            if own.type in (pa.string(), pa.large_string()):
+                own = _of_texts(table.where, name, own, known=f"{normal(name)}.0" in whole)
+            parts = _of_arrow(table.where, name, own, whole)
+            columns += parts.items() if pa.types.is_nested(own.type) else [(name, column)]
     check_header(table.where, [name for name, _ in columns])
     return dataclasses.replace(table, columns=dict(columns), objects={})

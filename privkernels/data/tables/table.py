@@ -9,13 +9,14 @@ from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
 import pyarrow as pa
+from torch import Tensor
 
 from ..examples import Problem
 from .cells import Cells, as_text, normal
 
 MOST_COLUMNS = 20_000
 Column: TypeAlias = pa.Array | pa.ChunkedArray
-NESTED = (Mapping, list, tuple, np.ndarray)
+NESTED = (Mapping, list, tuple, np.ndarray, Tensor)
 T = TypeVar("T")
 
 
@@ -113,6 +114,15 @@ def from_arrow(where: object, table: pa.Table) -> Table:
     return Table(str(where), columns, np.flatnonzero(filled), inferred=True)
 
 
+def _has_python_cells(values: Any) -> bool:
+    """Arrow would choose one type for all of them, or has no text for them, as for pd.cut's."""
+    kind = getattr(values, "dtype", "object")
+    intervals = str(getattr(getattr(kind, "categories", None), "dtype", kind)).startswith(
+        "interval"
+    )
+    return str(kind) == "object" or intervals or getattr(values, "ndim", 1) > 1
+
+
 def from_python(where: str, data: Any) -> Table:
     """A DataFrame, an Arrow table or a dict of columns. Every row is kept."""
     if not hasattr(data, "items"):
@@ -126,11 +136,11 @@ def from_python(where: str, data: Any) -> Table:
             return values
         if hasattr(values, "sparse"):
             values = values.sparse.to_dense()
-        if str(getattr(values, "dtype", "object")) == "object" or getattr(values, "ndim", 1) > 1:
+        if _has_python_cells(values):
             blank = values.isna() if hasattr(values, "isna") else [False] * len(values)
             cells = [None if gap else v for v, gap in zip(values, blank, strict=True)]
             if any(issubclass(kind, NESTED) for kind in set(map(type, cells))):
-                objects[str(name)] = cells
+                objects[str(name)] = [c.tolist() if isinstance(c, Tensor) else c for c in cells]
                 return functools.partial(typed, cells)
             return typed(cells)
         return pa.array(values, from_pandas=True)
