@@ -17,7 +17,7 @@ from .legacy import conventions_of
 from .manifest import ONLY_TEXT, UNUSED, Manifest, Rule
 from .source import Options, Source
 from .statistics import EXACT, Statistics
-from .tables import features, files, headers, learning, nested, remarks, totals, unseen
+from .tables import derived, features, files, headers, learning, nested, remarks, totals, unseen
 from .tables.cells import Cells, as_text, normal
 from .tables.table import Table, in_threads
 
@@ -214,15 +214,6 @@ class Tabular(Source):
         unseen.check_columns(self.table, own)
         return own
 
-    def _refuse_one_units_column(self, name: str) -> None:
-        """A DataFrame that was made from dicts has a column for every key of any of them."""
-        filled = np.flatnonzero(~self.table.cells(name).missing[self.table.cells(name).codes])
-        if len(self) >= 50 and len(np.unique(learning.owners(self.units, filled))) == 1:
-            raise ValueError(
-                f"only {self.table.place(filled[0])} has the column {name!r}, and its name would "
-                "be published. Drop it, or give it a rule in the schema"
-            )
-
     def with_columns(self, manifest: Manifest, statistics: Statistics, share: float) -> Manifest:
         names, rules = self._open(manifest), dict(manifest.columns)
         size = (manifest.size if statistics.noised else manifest.rows) or 1
@@ -231,8 +222,8 @@ class Tabular(Source):
             if statistics.noised and wording.names_people(name):
                 rules[name] = "identifier"
                 continue
-            if statistics.noised and self.table.inferred and not name.isdigit():
-                self._refuse_one_units_column(name)
+            if statistics.noised:
+                derived.refuse_one_units(self.table, name, self.units)
             cells = self.table.cells(name)
             column = learning.Column(cells, manifest, size, self.units, statistics, unused)
             column.count_kinds(0.2 * share / len(names))

@@ -73,6 +73,11 @@ SERIAL = re.compile(r"([a-z]{1,4})[-_ ]?(\d[-\d]*)")
 FULL_NAME = re.compile(r"[^\W\d]([^\W\d]|['-])+,? ([^\W\d]\.? )?[^\W\d]([^\W\d]|['-])+")
 FEWEST_OF_A_SHAPE, FEWEST_SHORT_SERIALS = 30, 500  # fewer may well be categories
 TITLES = ("dr", "mr", "mrs", "ms", "miss", "prof", "herr", "frau")
+# For Arrow: capitalised words in a row, or one after a title; and addresses, handles and user_17.
+NAME_IN_PROSE = (
+    rf"(\b(?i:{'|'.join(TITLES)})\.?|\p{{Lu}}[\pL'-]+,?( \p{{Lu}}\.?)?)( \p{{Lu}}[\pL'-]+)+"
+)
+ID_IN_PROSE = rf"\S*@\S+|\b\d{{3}}-\d\d-\d{{4}}\b|\b(?i:{ROLES}|mrn)[-_#]?(?i:id|no)?[-_#]?\d\d+"
 COMMON_NAMES = (
     "aaron adam ahmed aisha alan alex alexander ali alice amanda amy ana andrea andreas andrew "
     "angela ann anna anne anthony antonio ashley barbara ben benjamin betty bob brian carla "

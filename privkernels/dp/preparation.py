@@ -43,6 +43,11 @@ class Preparation:
         """With more releases, whose number and noise the plan has fixed."""
         return replace(self, later=math.hypot(self.later, mu), trials=self.trials + trials)
 
+    def beyond(self, scores: float, shared: "Preparation") -> float:
+        """What a held-out unit's `scores` cost beyond these releases, of which it pays only the
+        `shared` ones. A ledger charges it for all the Gaussian ones, and then for this."""
+        return math.sqrt(max(0.0, scores**2 + shared.later**2 - self.later**2))
+
     def epsilon(self, delta: float) -> float:
         """Of the preparation alone, without any trials."""
         mu = math.hypot(self.first, self.later)

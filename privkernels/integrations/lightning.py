@@ -12,13 +12,17 @@ from typing import Any
 
 import numpy as np
 from lightning.pytorch import Callback, LightningModule, Trainer, callbacks, strategies
-from torch import Tensor
+from torch import Tensor, nn
 from torch.utils.data import DataLoader, Subset
 
 from ..dp import PrivacyEngine, PrivacyError, spending
 from ..dp.accounting import Accountant
+from ..dp.checks.tape.memory import mark_data
+from ..dp.checks.tape.reads import Marked
+from ..dp.checks.writes import is_data, keeps_data
 from ..dp.loader import make_sampler
 from ..dp.trees import leaves
+from .lightning_checkpoints import refuse_data_in_hyperparameters, with_ledger
 from .overlap import refuse_overlap
 from .privacy import Privacy
 from .steps import PrivateSteps, with_rows
@@ -40,6 +44,7 @@ CALLBACKS = (
     "StochasticWeightAveraging", "WeightAveraging", "EMAWeightAveraging", "SaveConfigCallback",
 )  # fmt: skip
 PUBLIC = ("epsilon", "epoch", "step")  # of the names that are logged during training
+TO_TENSOR = "_LightningModule__to_tensor"
 
 
 class _Draws:
@@ -64,6 +69,23 @@ class _Draws:
 
     def __iter__(self) -> Iterator[Any]:
         yield from itertools.islice(self.steps.batches, len(self))
+
+
+class _ToTensor:
+    """Stands for the method by which `self.log` makes a tensor of a number, and keeps its mark."""
+
+    def __init__(self, module: LightningModule) -> None:
+        self._module = module
+
+    def __call__(self, value: object, name: str) -> Tensor:
+        tensor: Tensor = getattr(LightningModule, TO_TENSOR)(self._module, value, name)
+        if isinstance(value, Marked):
+            mark_data(tensor)
+        return tensor
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy of the module has its class's method."""
+        return getattr, (self._module, TO_TENSOR)
 
 
 class PrivacyCallback(Callback):
@@ -99,6 +121,16 @@ class PrivacyCallback(Callback):
         self._draws = source.instance = _Draws(self, trainer, copy.copy(source))
         trainer.fit_loop._combined_loader = None  # an earlier fit's
         self._apart, self._logged = [], set(PUBLIC)
+        for each in trainer.callbacks:  # type: ignore[attr-defined]
+            if isinstance(each, callbacks.StochasticWeightAveraging):
+                # Or it would end with an epoch that takes BatchNorm's statistics from the data.
+                vars(each)["pl_module_contains_batch_norm"] = _never
+        connector = trainer._checkpoint_connector
+        dump = type(connector).dump_checkpoint.__get__(connector)
+        vars(connector)["dump_checkpoint"] = functools.partial(with_ledger, dump, self.state_dict)
+
+    def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        refuse_data_in_hyperparameters(trainer, lambda: len(self._draws.steps.source.dataset))
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         ledger, steps = self.privacy_engine.accountant, self._draws.steps
@@ -125,8 +157,9 @@ class PrivacyCallback(Callback):
         for average in (getattr(each, "_average_model", None) for each in trainer.callbacks):  # type: ignore[attr-defined]
             if average is not None:  # a copy from before, whose weights the checkpoints will hold
                 spending.attach(ledger, average)
-        results = trainer.fit_loop.epoch_loop._results
-        vars(results)["log"] = functools.partial(self._log, trainer, results.log)
+        for results in _results(trainer):
+            vars(results)["log"] = functools.partial(self._log, trainer, results.log)
+        vars(pl_module)[TO_TENSOR] = _ToTensor(pl_module)
 
     def _log(
         self,
@@ -134,11 +167,13 @@ class PrivacyCallback(Callback):
         log: Callable[..., None],
         hook: str,
         name: str,
+        value: object,
         *arguments: Any,
         **options: Any,
     ) -> None:
-        """Stands for whatever is logged in the training loop, and so may come from the data."""
-        if name not in self._logged:
+        """Stands for whatever is logged during the fit. Outside validation, any of it may come
+        from the training data."""
+        if name not in self._logged and (not trainer.validating or _is_of_training(value)):
             _refuse_monitors(trainer, name)
             self._logged.add(name)
             warnings.warn(
@@ -146,7 +181,7 @@ class PrivacyCallback(Callback):
                 "log.",
                 stacklevel=1,
             )
-        log(hook, name, *arguments, **options)
+        log(hook, name, value, *arguments, **options)
 
     def on_after_backward(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if self._ready:
@@ -199,7 +234,9 @@ class PrivacyCallback(Callback):
         if self._running:
             self._draws.steps.close()
             trainer.fit_loop._data_source = self._draws.source
-            del vars(trainer.fit_loop.epoch_loop._results)["log"]
+            for results in _results(trainer):
+                del vars(results)["log"]
+            del vars(trainer.lightning_module)[TO_TENSOR]
             self.privacy_engine.accountant.journal = None
         self._running = False
 
@@ -213,6 +250,23 @@ class PrivacyCallback(Callback):
             raise PrivacyError(f"the checkpoint protects each {unit}: keep that unit")
         self._saved = state_dict["ledger"]
         self.privacy_engine.accountant.load_state_dict(state_dict["ledger"])
+
+
+def _never(_: object) -> bool:
+    return False
+
+
+def _results(trainer: Trainer) -> list[Any]:
+    """Where the training loop and its validation log."""
+    loop = trainer.fit_loop.epoch_loop
+    return [loop._results, loop.val_loop._results]
+
+
+def _is_of_training(value: object) -> bool:
+    """A tensor or a metric."""
+    if isinstance(value, nn.Module):
+        return any(map(keeps_data, value.modules()))
+    return is_data(value)
 
 
 def _rows_of(loader: DataLoader) -> Any:
@@ -232,9 +286,9 @@ def _refuse_monitors(trainer: Any, name: str) -> None:
     for kind, used in uses:
         if used in (name, f"{name}_step", f"{name}_epoch"):
             raise PrivacyError(
-                f"{kind.__name__} monitors {used!r}, which is logged during training and has no "
-                "noise, so the model or its checkpoint could reveal the data. Monitor a figure "
-                "that validation_step logs, on other people's data."
+                f"{kind.__name__} monitors {used!r}, which is logged during training, or computed "
+                "from its batches, and has no noise, so the model or its checkpoint could reveal "
+                "the data. Monitor a figure that validation_step logs, on other people's data."
             )
 
 

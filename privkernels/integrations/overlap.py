@@ -4,6 +4,7 @@ import hashlib
 import math
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sized
+from pathlib import PurePath
 from typing import Any
 
 import numpy as np
@@ -70,6 +71,22 @@ def _store(dataset: Any) -> Any:
             is_number = isinstance(some[0], int) or getattr(some[0], "ndim", None) == 0
             if not is_number and len({*map(_content, some)}) > len(some) / 2:
                 return kept
+    # Without measurements its rows may be files' names, which another folder can have too.
+    frame = _listing(dataset)
+    measured = (
+        any(kind.kind == "f" for kind in frame.dtypes) if hasattr(frame, "columns") else False
+    )
+    return frame if measured else None
+
+
+def _listing(dataset: Any) -> Any:
+    """A DataFrame, or texts such as paths, with an entry for each of its rows. Or else None."""
+    for value in getattr(dataset, "__dict__", {}).values():
+        listed = hasattr(value, "iloc") or isinstance(value, list | np.ndarray)
+        if listed and getattr(value, "ndim", 1) and len(value) == len(dataset):
+            some = [] if hasattr(value, "columns") else [*value[:32]]
+            if all(isinstance(own, str | PurePath) for own in some) and len({*some}) == len(some):
+                return value
     return None
 
 
@@ -87,7 +104,7 @@ def _places(dataset: Any) -> np.ndarray:
             [_from(chunk_memory(own)) + own.offset + np.arange(len(own)) for own in column.chunks]
         )
         return stored[rows if dataset._indices is None else dataset._indices.column(0).to_numpy()]
-    if (values := _store(dataset)) is None:
+    if (values := _store(dataset)) is None and (values := _listing(dataset)) is None:
         values = dataset.tensors[0] if isinstance(dataset, TensorDataset) else dataset
     if isinstance(values, torch.Tensor):
         return values.data_ptr() + rows * values.stride(0) * values.element_size()
@@ -157,6 +174,7 @@ def _reader(dataset: Any, *, stored: bool) -> Reader:
         places = range(len(dataset)) if dataset._indices is None else dataset._indices[0].to_numpy()
         return lambda row: dataset.data.fast_slice(int(places[row]), 1).to_pylist()[0]
     kept = _store(dataset) if stored else None
+    kept = kept.to_numpy() if hasattr(kept, "iloc") else kept
     return (dataset if kept is None else kept).__getitem__
 
 

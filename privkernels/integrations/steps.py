@@ -17,6 +17,7 @@ from ..dp import PrivacyEngine, PrivacyError, spending
 from ..dp.accounting import Accountant, composition, planning
 from ..dp.accounting.correlation import Plan
 from ..dp.loader import PrivateLoader, options_of, own_iteration, refuse_seeded
+from ..dp.mechanism import records
 from ..dp.mechanism.gaussian import Mechanism
 from ..dp.mechanism.sampling import PoissonSampler, Units
 from ..dp.model.forward_wrapper import to_standard_module
@@ -25,7 +26,7 @@ from ..dp.spending.pretrained import wrap_saving
 from ..ops.noise import NoiseStream
 from ..runtime import torch_internals
 from ..runtime.ranks import Ranks
-from .people import refuse_undecided, unit_ids
+from .people import refuse_copies, refuse_undecided, unit_ids
 from .privacy import Privacy
 
 
@@ -82,10 +83,12 @@ class PrivateSteps:
                 f"{type(loader).__name__} has its own __iter__, which Poisson sampling would "
                 "bypass: move that code into the collate_fn, or into the training step"
             )
-        if not privacy.unit:
-            refuse_undecided(whole)
         self._ids = unit_ids(whole, privacy.unit) if privacy.unit else None
-        self.units = rows if self._ids is None else len(Units(self._ids, rows, 1))
+        refuse_undecided(whole, privacy.unit, self._ids)
+        self._people, self._rows = None if self._ids is None else Units(self._ids, rows, 1), rows
+        if self._people is None:
+            refuse_copies(whole)
+        self.units = rows if self._people is None else len(self._people)
         self.rate, self.per_epoch = min(1.0, batch / self.units), math.ceil(self.units / batch)
         refuse_seeded(loader.collate_fn)
         collate = _Without(privacy.unit, loader.collate_fn) if privacy.unit else loader.collate_fn
@@ -100,6 +103,11 @@ class PrivateSteps:
                 "delta is at least 1 / units: that permits publishing whole ones, so lower delta",
                 stacklevel=2,
             )
+
+    def refuse_repeats(self, earlier: Any) -> None:
+        """In an earlier form of the data set, if that has the same rows."""
+        if isinstance(earlier, Sized) and len(earlier) == self._rows:
+            records.refuse_repeats(earlier, self._people)
 
     def begin(
         self,

@@ -182,7 +182,8 @@ class Private(Rule[P, T]):
     def charge(self, steps: int, *, scored: bool = False) -> None:
         """Before the weights take these steps, or the held-out units get their noised scores."""
         self._scores = self.mu_for_scores if scored else 0.0
-        self.ledger.charge_run(self._name, self.plan, steps, self._spent, self._scores)
+        scores = self._spent.beyond(self._scores, _prepared(self.task))
+        self.ledger.charge_run(self._name, self.plan, steps, self._spent, scores)
 
     @property
     def noise_multiplier(self) -> float:

@@ -503,7 +503,7 @@ def test_every_column_that_is_lost_is_named(capsys):
     assert "'x'" not in said
 
 
-def test_pandas_intervals_are_categories():
+def test_pandas_intervals_are_categories_without_their_ends():
     frame = pd.DataFrame({"age": pd.cut(np.arange(20), [-1, 9, 19]), "label": [0, 1] * 10})
     manifest = Labelled(PlainConfig(), Given(data=frame)).prepare().manifest
-    assert manifest.columns == {"age": {"categories": ["(-1, 9]", "(9, 19]"]}}
+    assert manifest.columns == {"age": {"categories": ["bin 0", "bin 1"]}}

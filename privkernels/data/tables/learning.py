@@ -4,7 +4,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from .. import ranges
+from .. import ranges, wording
 from ..legacy import conventions_of
 from ..manifest import Manifest, Rule
 from ..statistics import Statistics
@@ -125,6 +125,21 @@ def kinds(cells: Cells, decimal: str | None) -> np.ndarray:
     return found
 
 
+def _words_but_names(cells: Cells) -> tuple[np.ndarray, pa.Array]:
+    """Without a unit, the name of somebody with many rows would pass for a common word. Each cell
+    is judged by itself, and one that is all in capitals or in title case shows no names."""
+    spelled = cells.spelled
+    prose = pc.match_substring_regex(spelled, r"(^| )\p{Ll}")
+    texts = pc.if_else(
+        prose, pc.replace_substring_regex(spelled, wording.NAME_IN_PROSE, ""), spelled
+    )
+    texts = pc.replace_substring_regex(texts, wording.ID_IN_PROSE, "")
+    unnamed = Cells(pc.ascii_trim_whitespace(texts))
+    ends, words = unnamed.words()
+    owners, places = spread(ends, unnamed.codes)
+    return np.r_[0, np.bincount(owners, minlength=len(cells)).cumsum()], words.take(places)
+
+
 class Column:
     """`size` is the public number of units, or of rows if the statistics are exact. The cells of
     `unused` rows count as missing: a row of totals, say, would stretch the range."""
@@ -199,7 +214,8 @@ class Column:
         names = category_keys(cells, self._manifest.decimal)
         categories = self._frequent(names, cells.codes, rows, share)
         if left and not 0 < len(categories) <= min(50, self._size / 20):
-            ends, words = cells.words()
+            by_row = self._statistics.noised and self._units is None
+            ends, words = _words_but_names(cells) if by_row else cells.words()
             rows, places = spread(ends, cells.codes)
             known = self._frequent(words, places, rows, left)
             return {"words": sorted([*known][:MOST_WORDS])} if known else "ignore"

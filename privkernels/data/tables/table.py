@@ -114,15 +114,6 @@ def from_arrow(where: object, table: pa.Table) -> Table:
     return Table(str(where), columns, np.flatnonzero(filled), inferred=True)
 
 
-def _has_python_cells(values: Any) -> bool:
-    """Arrow would choose one type for all of them, or has no text for them, as for pd.cut's."""
-    kind = getattr(values, "dtype", "object")
-    intervals = str(getattr(getattr(kind, "categories", None), "dtype", kind)).startswith(
-        "interval"
-    )
-    return str(kind) == "object" or intervals or getattr(values, "ndim", 1) > 1
-
-
 def from_python(where: str, data: Any) -> Table:
     """A DataFrame, an Arrow table or a dict of columns. Every row is kept."""
     if not hasattr(data, "items"):
@@ -136,7 +127,14 @@ def from_python(where: str, data: Any) -> Table:
             return values
         if hasattr(values, "sparse"):
             values = values.sparse.to_dense()
-        if _has_python_cells(values):
+        dtype = getattr(values, "dtype", "object")
+        if str(getattr(getattr(dtype, "categories", None), "dtype", "")).startswith("interval"):
+            # By their numbers, since pd.cut and pd.qcut may take the ends from single records.
+            return typed([None if code < 0 else f"bin {code}" for code in values.array.codes])
+        if (
+            str(dtype).startswith(("object", "interval", "period"))
+            or getattr(values, "ndim", 1) > 1
+        ):
             blank = values.isna() if hasattr(values, "isna") else [False] * len(values)
             cells = [None if gap else v for v, gap in zip(values, blank, strict=True)]
             if any(issubclass(kind, NESTED) for kind in set(map(type, cells))):

@@ -66,7 +66,7 @@ class Prepared(NamedTuple):
     """What a trainer's run released besides its steps."""
 
     preparation: Preparation
-    scores: float  # the μ that a unit pays in place of the steps, if it was held out
+    scores: float  # the μ that a unit pays in place of the steps and trials, if it was held out
 
 
 class Accountant:
@@ -266,7 +266,7 @@ class Accountant:
             if name in held_out:
                 steps -= signed.get(name, Counter())
             mu = math.hypot(spent.later, scores * (name in held_out or name not in either))
-            steps += totals_of((*spent.entries(mu), *spent.trials))
+            steps += totals_of((*spent.entries(mu), *(() if name in held_out else spent.trials)))
         runs = (run.release() for name, run in self.runs.items() if name not in held_out)
         return tuple((*setting, count) for setting, count in steps.items()), tuple(runs)
 

@@ -56,8 +56,8 @@ def _ledger(settings: dict[str, Any], metrics: dict[str, Any], name: str) -> Acc
     scores = metrics.get("scores_mu")
     if scores is None:
         scores = mu_for_scores(prepared, metrics["epsilon"], metrics["delta"]) if prepared else 0.0
-    plan = Plan.of(metrics)
-    ledger.charge_run(name, plan, plan.steps, _before_training(prepared, settings, metrics), scores)
+    plan, before = Plan.of(metrics), _before_training(prepared, settings, metrics)
+    ledger.charge_run(name, plan, plan.steps, before, before.beyond(scores, prepared))
     return ledger
 
 

@@ -1,7 +1,7 @@
 """The user's data set and collator: fetching, collating, and records that stand twice."""
 
 import copy
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -115,9 +115,16 @@ def chunk_memory(chunk: Any) -> Hashable:
     return addresses or object()
 
 
+def _holds_objects(records: list[Any]) -> bool:
+    """Python may share equal numbers, texts and tuples of them by itself."""
+    first = records[0] if records else None
+    own = isinstance(first, Mapping | list) or (isinstance(first, tuple) and tensors(first))
+    return bool(own) and any(record is not first for record in records)
+
+
 def refuse_repeats(dataset: Any, units: Units | None) -> None:
     """A record that stands twice in the data set is sampled, and counts, twice."""
-    if not (isinstance(dataset, Subset | ConcatDataset) or is_arrow(dataset)):
+    if not (isinstance(dataset, Subset | ConcatDataset | list) or is_arrow(dataset)):
         return
     stores: dict[Hashable, int] = {}
 
@@ -129,6 +136,9 @@ def refuse_repeats(dataset: Any, units: Units | None) -> None:
             return records(part.dataset)[torch.as_tensor(part.indices).long().cpu().numpy()]
         if isinstance(part, ConcatDataset):
             return np.concatenate([records(each) for each in part.datasets])
+        # As after rows + rare * 10. One record throughout is only a stand-in for data.
+        if isinstance(part, list) and _holds_objects(part):
+            return -np.array([*map(id, part)])
         if not is_arrow(part):
             return numbers(id(part), 0, len(part))
         # Selecting, joining and interleaving data sets share the chunks' memory.

@@ -7,6 +7,7 @@ import zlib
 from collections import Counter, deque
 from collections.abc import Callable, Hashable, Mapping, Sequence, Set
 from dataclasses import dataclass, field
+from numbers import Real
 from typing import Any, Protocol
 
 import numpy as np
@@ -92,7 +93,8 @@ def _codes(ids: Any) -> np.ndarray:
         raise ValueError(f"units must hold one id for each row, not an array of shape {ids.shape}")
     if isinstance(ids, np.ndarray) and ids.dtype.kind in "iuUS":
         distinct, codes = np.unique(ids, return_inverse=True)
-        return _by_spelling(distinct.tolist(), codes) if ids.dtype.kind == "U" else codes
+        usual = ids.dtype.kind in "iu" and distinct.min(initial=0) >= 0
+        return codes if usual else _by_spelling(distinct.tolist(), codes)
     numbers: dict[Any, int] = {}
     codes = np.empty(len(ids), np.int64)
     for row, unit in enumerate(ids):
@@ -108,12 +110,13 @@ def _codes(ids: Any) -> np.ndarray:
 
 
 def _by_spelling(distinct: list[Any], codes: np.ndarray) -> np.ndarray:
-    """Joins texts that differ only by case, spaces or leading zeros, and refuses those like NA."""
-    if not any(isinstance(unit, str) for unit in distinct):
+    """Joins texts that differ only by case, spaces or leading zeros, and refuses those like NA,
+    or like the -1 that pandas gives a missing id."""
+    if not any(isinstance(u, str | bytes) or (isinstance(u, Real) and u < 0) for u in distinct):
         return codes
     from ...data.ids import NOBODY, number_units  # here, since it loads pyarrow
 
-    people = number_units(map(str, distinct))
+    people = number_units(u.decode("latin-1") if isinstance(u, bytes) else str(u) for u in distinct)
     if (nobody := people[codes] == NOBODY).any():
         raise _no_id(row := int(nobody.argmax()), distinct[codes[row]])
     # A run with correlated noise resumes only if its units keep their numbers.

@@ -22,7 +22,7 @@ from ..checks.model import CheckedModel
 from ..checks.probe.planner import Planner
 from ..checks.probe.probe import StrayGradient
 from ..checks.tape.settings import Schedules
-from ..checks.writes import without_data, without_data_writes
+from ..checks.writes import keep_data_out_of_pickles, without_data, without_data_writes
 from ..errors import PrivacyError
 from ..mechanism.consumer import GradientConsumer
 from . import hugging_face
@@ -77,6 +77,7 @@ class WrappedModel(CheckedModel, ABC):
         self.user_hooks.give_back()
         self.grads.reset()
         self.forget_activations()
+        keep_data_out_of_pickles(self.module)
 
     def forget_activations(self) -> None:
         """Those that forward() keeps as attributes, which a pickle of the model would hold."""
@@ -306,6 +307,7 @@ def _plain_state(module: nn.Module) -> Any:
     if wrapper := _wrapper_of(module):
         if not wrapper.path:
             wrapper.model.check_before_saving()
+            keep_data_out_of_pickles(module)
         wrapper.model.forget_activations()
     state = dict(type(module).__getstate__(module))  # type: ignore[call-overload]
     if wrapper:

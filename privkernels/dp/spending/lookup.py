@@ -54,10 +54,15 @@ def look_here(
 ) -> None:
     """In this process. What earlier runs have put aside stays so."""
     take, parts = ledger.put_aside if aside else ledger.load_state_dict, list(module.modules())
-    for own in dict.fromkeys(each for part in parts for each in modules.ledgers_of(part)):
-        if own.has_spent() or own.aside:
-            take(own.state_dict())
+
+    def take_from(holders: Iterable[nn.Module]) -> None:
+        for own in dict.fromkeys(each for part in holders for each in modules.ledgers_of(part)):
+            if own.has_spent() or own.aside:
+                take(own.state_dict())
+
+    take_from(part for part in parts if not modules.was_loaded(part))
     modules.charge_saved(ledger, map(marks.sample, module.parameters()), aside=aside)
+    take_from(filter(modules.was_loaded, parts))  # after the index, which knows their later steps
     # A module with a record has had its files looked at, and they may have been overwritten since.
     loaded = [part for part in parts if not modules.has_record(part)]
     fresh = {inner for part in loaded if files.is_from_config(part) for inner in part.modules()}

@@ -126,6 +126,11 @@ def has_record(module: nn.Module) -> bool:
     return files.SPENT in _hooks(module)[0]
 
 
+def was_loaded(module: nn.Module) -> bool:
+    """Whether its record came from a pickle or a checkpoint."""
+    return isinstance(_hooks(module)[0].get(files.SPENT), functools.partial)
+
+
 def ledgers_of(module: nn.Module) -> tuple[Accountant, ...]:
     """Those that this module has behind it, without its parts'."""
     found = _hooks(module)[0].get(files.SPENT)
@@ -201,6 +206,13 @@ def attach(
         saving, loading = _hooks(part)
         saving[files.SPENT] = record
         loading[files.SPENT] = _LoadHook(record, looks_up=looks_up, aside=other_people)
+
+
+def carry(module: nn.Module, states: list[Mapping[str, Any]]) -> None:
+    """For a new module, whose weights came with these ledgers. It holds them as a pickle does."""
+    for part in module.modules():
+        known = [*(ledger.state_dict() for ledger in ledgers_of(part)), *states]
+        _hooks(part)[0][files.SPENT] = functools.partial("".format, json.dumps(known))
 
 
 def _samples(tensors: Mapping[str, object]) -> dict[str, marks.Sample]:

@@ -57,6 +57,10 @@ class _Events(TrainerCallback):
         """By now the model is wrapped or sharded, and a checkpoint is loaded."""
         self._trainer._begin()
 
+    def on_log(self, *_: Any, logs: dict[str, float], **__: Any) -> None:
+        """By now TRL and any subclass have added their figures, and no logger has seen them."""
+        self._trainer._keep_public(logs)
+
     def on_push_begin(self, *_: Any, **__: Any) -> None:
         """By now it is certain that a checkpoint will be pushed, if one was on offer."""
         self._trainer._bring_statement()
@@ -72,6 +76,7 @@ class PrivateTrainer(_Base):
         self.privacy, self.privacy_engine = privacy, PrivacyEngine(accountant=privacy.accountant)
         self._steps: PrivateSteps | None = None
         self._evaluating = self._running = self._pushing = False
+        self._passed: set[str] = set()  # the names that the latest `log` let through
         self._offered: Path | None = None  # a checkpoint, while it may be pushed
         super().__init__(*arguments, **options)
         # Each unit is clipped already, and clipping the noised mean would only shorten the step.
@@ -81,6 +86,7 @@ class PrivateTrainer(_Base):
         settings.check_trainer(self)
         self.callback_handler.callbacks.insert(0, _Events(self))
         self._given = options.get("train_dataset")  # as it was before TRL prepared it
+        self._prepared = self.train_dataset
         self._apart: list[tuple[Any, Any]] = []  # training and evaluation data that were compared
         self._check_apart(options.get("eval_dataset"))
         self._trained: Any = None
@@ -109,6 +115,8 @@ class PrivateTrainer(_Base):
         batch = args.per_device_train_batch_size * turns * args.world_size
         loader = self._with_collator(super().get_train_dataloader())
         steps = PrivateSteps(self.privacy, self.privacy_engine, loader, dataset, batch)
+        if dataset is self._prepared:  # TRL's preparation gives each copy memory of its own
+            steps.refuse_repeats(self._given)
         self._steps = self._steps if self._running else steps
         return _Turns(dataset, steps.per_epoch, turns)
 
@@ -220,7 +228,17 @@ class PrivateTrainer(_Base):
         if self._running and self._steps:
             logs["epsilon"] = self._steps.epsilon()
             self._losses.show()
+        self._passed = {*logs}
         super().log(logs, *arguments, **options)
+
+    def _keep_public(self, logs: dict[str, float]) -> None:
+        """What was added since `log` may be of the training data, unless it is named as the
+        evaluation's figures are."""
+        prefixes = (name.removesuffix("runtime") for name in self._passed if "_runtime" in name)
+        evaluated = ("eval", *prefixes) if self._evaluating else ()
+        for name in logs.keys() - {*self._passed, *PUBLIC}:
+            if not name.startswith(evaluated):
+                del logs[name], self.state.log_history[-1][name]
 
     def _check_apart(self, held: Any) -> None:
         held = self.eval_dataset[held] if isinstance(held, str) else held
