@@ -11,6 +11,7 @@ import numpy as np
 
 from . import chats, people, reading
 from .examples import Problem
+from .ids import number_units
 from .legacy import conventions_of
 from .manifest import Manifest
 from .source import Options, Source
@@ -128,7 +129,11 @@ def frame(
     train, test = reading.table_parts(path, tables) if path.is_dir() else (tables, [])
 
     def read(paths: list[Path]) -> Framed:
-        return _joined(path, [_file(p, path, wanted, manifest, options.strict) for p in paths])
+        parts = [_file(p, path, wanted, manifest, options.strict) for p in paths]
+        for part, owner in zip(parts, reading.owners(paths, path, manifest), strict=False):
+            part.header = part.header and [*dict.fromkeys([*part.header, "path"])]
+            part.fields = [{"path": owner} | fields for fields in part.fields]
+        return _joined(path, parts)
 
     return read(train), read(test) if test else None
 
@@ -189,9 +194,11 @@ class Corpus(Source):
             except RecursionError:
                 causes[i] = "it is nested too deeply"
         id_columns = people.id_columns(framed.fields, but=[only, *chats.FIELDS])
-        if options.training and options.strict and not unit:
-            people.refuse_undecided(framed.where, people.undecided(id_columns, manifest.columns))
         ids = [fields.get(unit) for fields in framed.fields]
+        if options.training and options.strict:
+            units = number_units(ids) if unit else None
+            found = people.undecided(id_columns, manifest.columns, unit, units)
+            people.refuse_undecided(framed.where, found)
         return cls(
             where=framed.where,
             labels=None,

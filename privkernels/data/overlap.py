@@ -2,7 +2,8 @@
 they would be protected less than ε says. Only a refusal comes of this, so it may look exactly."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
 
@@ -12,6 +13,8 @@ from .lazy import scrambled
 
 STRAYS = 0.01  # the share of equal records that public benchmarks have on both sides
 MOST_COPIES = 0.05  # as a share of the training records
+MOST_COPIED_TEXTS = 0.15  # since spam and quotations repeat too
+FEWEST_WORDS, FEWEST_TEXTS = 8, 100  # shorter or fewer ones may be stock phrases
 GRIDS = (
     1e-5,
     1e-4,
@@ -141,23 +144,61 @@ def _equal_by_chance(distinct: Examples, counts: np.ndarray) -> Iterator[float]:
             yield counts @ -np.expm1(-expected)
 
 
-def refuse_copies(examples: Examples) -> None:
+def copied_texts(texts: Iterable[np.ndarray]) -> int:
+    """How many are copies, if that is too many, from their words or tokens. A text that a template
+    gives shares each of its halves with others, and so may repeat by chance."""
+    counts, total = Counter[tuple[int, int]](), 0
+    for words in texts:
+        total += 1
+        if len(words) >= FEWEST_WORDS:
+            first, second = (hash((*half.tolist(),)) for half in np.array_split(words, 2))
+            counts[first, second] += 1
+    halves = Counter(half for pair in counts for half in pair)
+    own = [count for pair, count in counts.items() if min(map(halves.__getitem__, pair)) == 1]
+    copies = sum(own) - len(own)
+    return copies if len(own) >= FEWEST_TEXTS and copies > MOST_COPIED_TEXTS * total else 0
+
+
+def _spares_a_class(examples: Examples, firsts: np.ndarray, counts: np.ndarray) -> bool:
+    """Whether a large class has next to no copies, as oversampling leaves the commonest."""
+    if not examples.classes:
+        return False
+    labels = np.unique(examples.y[firsts], return_inverse=True)[1]
+    distinct, rows = np.bincount(labels), np.bincount(labels, counts)
+    return bool(((distinct >= len(firsts) / 4) & (rows - distinct <= STRAYS * rows)).any())
+
+
+def _are_copied(examples: Examples, firsts: np.ndarray, counts: np.ndarray) -> bool:
     """Rows that are equal by chance have many neighbours that are partly equal. If repeated rows
-    have too few, they were copied, as oversampling does. Texts repeat for other reasons."""
-    if examples.kind == "text":
-        return
-    _, firsts, counts = np.unique(examples.digests(), return_index=True, return_counts=True)
-    repeated, copies = counts[counts > 1], len(examples) - len(firsts)
-    if len(repeated) < 10 or copies <= MOST_COPIES * len(examples):
-        return
+    have too few, they were copied, as oversampling does."""
+    repeated = counts[counts > 1]
     some = np.asarray(examples.x[np.sort(firsts[counts > 1])[:100]])
-    if np.count_nonzero((some != some[0]).any(0)) <= 3:  # one of so few may settle the others
-        return
+    few = np.count_nonzero((some != some[0]).any(0)) <= 3  # so one may settle the others
+    if few and not _spares_a_class(examples, firsts, counts):
+        return False
     # A few very common rows, such as one of all zeros, must not outweigh the rest.
     counts = np.minimum(counts, np.sort(repeated)[-10])
     order, seen = firsts.argsort(), counts[counts > 1].sum()
     estimates = _equal_by_chance(examples[firsts[order]], counts[order])
-    if all(seen > 3 * chance + MOST_COPIES * counts.sum() for chance in estimates):
+    return all(seen > 3 * chance + MOST_COPIES * counts.sum() for chance in estimates)
+
+
+def _words_of(text: str | np.ndarray) -> np.ndarray:
+    """A language model's example has its tokens above their labels."""
+    return np.array(text.split(), object) if isinstance(text, str) else text[0]
+
+
+def refuse_copies(examples: Examples) -> None:
+    _, firsts, counts = np.unique(examples.digests(), return_index=True, return_counts=True)
+    copies = len(examples) - len(firsts)
+    if np.count_nonzero(counts > 1) < 10 or copies <= MOST_COPIES * len(examples):
+        return
+    is_text = examples.kind == "text"
+    if (
+        copied_texts(map(_words_of, examples.x))
+        if is_text
+        else _are_copied(examples, firsts, counts)
+    ):
         raise ValueError(
             f"{copies} training records are exact copies of others, and ε is for one copy. Remove "
             "them (--class-weights balanced does the work of oversampling), or name their people "

@@ -1,8 +1,10 @@
 """Columns that say whose a row is. Without --unit a private run protects single rows, and a value
 that many rows share is published, so such a column needs the user's decision."""
 
+import re
 from collections import Counter
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -10,6 +12,7 @@ import numpy as np
 from . import overlap, wording
 from .ids import named_units, units_of
 from .manifest import Rule
+from .statistics import NOBODY
 from .tables.cells import Cells, normal
 from .tables.table import typed
 
@@ -85,10 +88,39 @@ def _open(columns: Mapping[str, Cells], rules: Mapping[str, Rule]) -> list[str]:
     return [n for n, cells in columns.items() if n not in decided and _looks_personal(n, cells)]
 
 
-def undecided(columns: Mapping[str, Cells], rules: Mapping[str, Rule]) -> list[str]:
-    """The columns that look like people's ids, repeat, and have no rule. Only a refusal may come of
-    this, since it looks at every cell."""
+def _spans_units(cells: Cells, units: np.ndarray) -> bool:
+    digests, named = units_of(cells)
+    rows = named[cells.codes] & (units != NOBODY)
+    people = np.unique(digests, return_inverse=True)[1][cells.codes[rows]]
+    some_unit = np.zeros(len(cells), units.dtype)
+    some_unit[people] = units[rows]
+    return bool((some_unit[people] != units[rows]).any())
+
+
+def undecided(
+    columns: Mapping[str, Cells],
+    rules: Mapping[str, Rule],
+    unit: str | None = None,
+    units: np.ndarray | None = None,
+) -> list[str]:
+    """The columns that look like people's ids, repeat, and have no rule, the likeliest unit first.
+    Only a refusal may come of this, since it looks at every cell.
+
+    With `units`, from the column `unit`, they are those whose people lie in several units, as
+    patients do among visits or doctors. A unit such as patient_id is the user's decision already.
+    """
+    if units is not None:
+        others = {
+            name: cells
+            for name, cells in columns.items()
+            if wording.names_subjects(name) and not wording.is_persons_name(name)
+        }
+        found = [] if wording.names_subjects(unit or "") else _open(others, rules)
+        return [name for name in found if _spans_units(columns[name], units)]
     found = [n for n in _open(columns, rules) if _rows_per_id(columns[n]).max(initial=0) > 1]
+    found.sort(
+        key=lambda name: (not wording.is_persons_number(name), not wording.names_subjects(name))
+    )
     for name in filter(wording.is_persons_number, columns):
         if len(_rows_per_id(columns[name])) == len(columns[name].codes):
             # Each row has a person's number of its own, so equal names are namesakes'.
@@ -128,13 +160,24 @@ def id_columns(
     return {name: Cells(typed([record.get(name) for record in records])) for name in names}
 
 
+def finding(names: Sequence[str]) -> str:
+    others = f" So does {', and '.join(map(repr, names[1:6]))}." if len(names) > 1 else ""
+    return f"{names[0]!r} looks like a person's id, and repeats.{others}"
+
+
 def refuse_undecided(where: object, names: Sequence[str], *, takes_unit: bool = True) -> None:
     if not names:
         return
-    name = min(names, key=lambda name: not wording.is_persons_number(name))
+    name = names[0]
     remedy = f"pass --unit {name!r} (unit= in Python)" if takes_unit else "keep one record of each"
     raise ValueError(
-        f"{where}: {name!r} looks like a person's id, and repeats. To protect each person, "
-        f"{remedy}. If it names no person, or single records are what you mean to protect, give it "
-        f'a rule in --schema FILE, such as {{"{name}": "ignore"}}'
+        f"{where}: {finding(names)} To protect each person, {remedy}. If it names no person, or "
+        "not those whom you mean to protect, give it a rule in --schema FILE, such as "
+        f'{{"{name}": "ignore"}}'
     )
+
+
+def of_file(path: Path) -> str:
+    """A code such as patient_17 in a file's path within its folder, or else nothing."""
+    found = re.search(rf"(?<![a-z]){wording.PERSONS_CODE}", path.as_posix().lower())
+    return found[0] if found else ""

@@ -10,15 +10,17 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from . import arrays, binary, datasets, folders, pictures, spill
+import numpy as np
+
+from . import arrays, binary, datasets, folders, people, pictures, spill
 from .conventions import Conventions
 from .legacy import conventions_of
 from .manifest import Manifest
 from .source import Options, Source, Sources
 from .tables import features, files
-from .tables.cells import normal
+from .tables.cells import Cells, normal
 from .tables.headers import NoHeader
-from .tables.table import from_python
+from .tables.table import from_python, typed
 from .tabular import Tabular, label_names
 
 BUILT_IN = {"digits": arrays.digits}
@@ -132,6 +134,17 @@ def _folder(folder: Path, manifest: Manifest, options: Options) -> Sources:
     return first, _table(test, folder, manifest, Options(labelled=options.labelled))
 
 
+def owners(paths: list[Path], where: Path, manifest: Manifest) -> list[str]:
+    """Each file's value in the column `path`, which a folder has if its files are named for people
+    or if that is the unit. A Parquet file has patient=17 in its path as a column of its own."""
+    within = [path.relative_to(where) for path in paths if path != where]
+    codes = [people.of_file(own) for own in within]
+    if normal(manifest.unit) == "path":
+        return [code or str(own) for code, own in zip(codes, within, strict=True)]
+    is_column = files.suffix(paths[0]) in files.PARQUET and any("=" in code for code in codes)
+    return codes if any(codes) and not is_column else []
+
+
 def _table(paths: list[Path], where: Path, manifest: Manifest, options: Options) -> Source:
     wanted = [] if options.training else [*features.used(manifest)]
     if options.labelled and manifest.label:
@@ -143,6 +156,9 @@ def _table(paths: list[Path], where: Path, manifest: Manifest, options: Options)
         raise ValueError(f"{where} has no column {[*wanted, ''][0]!r}{advice} ({error})") from None
     if not wanted and len(table.malformed) > len(table):
         raise ValueError(f"{where}: its first line looks like a title; name a column with --label")
+    if (named := owners(paths, where, manifest)) and "path" not in table.spellings:
+        places = np.repeat(np.arange(len(paths)), table.sizes or len(table))
+        table.index["path"] = Cells(typed(named).take(places))
     return Tabular.of(table, manifest, options)
 
 

@@ -100,6 +100,11 @@ class Source(ABC):
                     file=sys.stderr,
                 )
 
+    def find_undecided(self, manifest: Manifest) -> None:
+        self.undecided = people.undecided(
+            self.id_columns, manifest.columns, manifest.unit, self.units
+        )
+
     def ids_under(self, names: Iterable[str]) -> dict[str, Cells]:
         """At least those of these columns that it has."""
         return self.id_columns
@@ -271,8 +276,7 @@ class Arrays(Source):
             raise ValueError(f"the schema has rules for columns, but {self.where} is not a table")
         if options.training and options.strict:
             self.refuse_people_as_classes(manifest, "")
-        if options.training and options.strict and not manifest.unit:
-            self.undecided = people.undecided(self.id_columns, manifest.columns)
+            self.find_undecided(manifest)
         if self.id_columns:  # the rules were only the user's word on them
             manifest = manifest.but(columns={})
         if manifest.header and options.training:

@@ -100,6 +100,11 @@ class Tabular(Source):
             needed[unit] = ", which --unit names"
         if not table.keys:  # otherwise a record may lack any
             declared = manifest.columns if training else features.used(manifest)
+            declared = {
+                n: rule
+                for n, rule in declared.items()
+                if n not in table.index or rule not in UNUSED
+            }
             needed |= dict.fromkeys(declared, "" if training else ", which the training data has")
         for name, advice in needed.items():
             if name not in header:
@@ -125,9 +130,8 @@ class Tabular(Source):
             manifest = _with_target(manifest)
         if options.training and options.strict:
             self.refuse_people_as_classes(manifest, normal(manifest.label))
-            if self.ids is None:
-                self.id_columns = _plain_columns(self.table, self._beside_labels(manifest))
-                self.undecided = people.undecided(self.id_columns, manifest.columns)
+            self.id_columns = _plain_columns(self.table, self._beside_labels(manifest))
+            self.find_undecided(manifest)
         if options.training and not self.table.keys:
             manifest = self._with_header(manifest, list(self.table.spellings))
         super().declare(manifest, options)

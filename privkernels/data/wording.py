@@ -8,16 +8,20 @@ from .tables.cells import normal
 
 # With "number" or alone, these may be a count.
 COUNTED = "child|household|family|guest|passenger|visitor|resident|dependent|contact|staff"
+STAFF = (
+    "doctor|physician|clinician|surgeon|therapist|nurse|teacher|instructor|agent|manager|supervisor"
+    "|officer|annotator"
+)
 ROLES = (
     "patient|pat|pt|customer|cust|person|individual|user|usr|subject|subj|member|mbr|client|account"
     "|acct|participant|respondent|employee|emp|worker|student|pupil|learner|author|writer|reviewer"
     "|speaker|caller|sender|recipient|player|driver|rider|donor|borrower|applicant|candidate|tenant"
     "|subscriber|buyer|shopper|owner|holder|cardholder|policyholder|beneficiary|insured"
     "|claimant|payee|voter|citizen|taxpayer|inmate|offender|defendant|victim|volunteer|athlete"
-    "|attendee|enrollee|mother|father|spouse|guardian|doctor|physician|clinician|surgeon|therapist"
-    "|nurse|teacher|instructor|agent|manager|supervisor|officer|annotator|patienten|kunde"
-    f"|kunden|mitarbeiter|paciente|cliente|usuario|utilisateur|{COUNTED}"
+    "|attendee|enrollee|mother|father|spouse|guardian|patienten|kunde|kunden|mitarbeiter|paciente"
+    f"|cliente|usuario|utilisateur|{STAFF}|{COUNTED}"
 )
+EVENTS = "visit|encounter|admission|stay|case|record|session|conversation"
 IDS = "id|ids|idx|identifier|uuid|guid|uid|hash|pseudonym"
 NUMBERS = "key|no|nr|nbr|num|number|nummer|ref|index|sk|token|#"  # which have other meanings too
 NAMES = "names?|nm|nom|nombre"
@@ -58,7 +62,7 @@ PERSONS_ADDRESS = re.compile(rf"(^|_)(({ROLES})_?e_?mail|e_?mail_?addr(ess)?)$")
 MAYBE_PERSONS = re.compile(
     rf"^(({ROLES})(_?(code|cd|{NUMBERS}))?|e_?mail|(tele)?phone(_?({NUMBERS}))?|mobile|login|[peu]id"
     rf"|(id|uuid|guid)(_({NUMBERS}))?|nhs|apellido"
-    rf"|(visit|encounter|admission|stay|case|record|session|conversation)_?({IDS}|{NUMBERS}))$"
+    rf"|({EVENTS})_?({IDS}|{NUMBERS}))$"
 )
 # These say nothing if they head numbers, as years_customer does, or beside a word for a thing.
 MAYBE_PERSONS_IN_WORDS = re.compile(rf"(?<!_of)(?<!_to)(?<!_per)_({ROLES})$|_by$|^assigned_to$")
@@ -133,6 +137,12 @@ def may_name_people(header: str, *, by_numbers: bool = False) -> bool:
         return True
     in_words = not by_numbers and MAYBE_PERSONS_IN_WORDS.search(own)
     return bool(in_words or SOME_ID_OF_A_PERSON.search(own)) and not _names_things(header)
+
+
+def names_subjects(header: str) -> bool:
+    """Those whom records are usually about, unlike staff, visits and accounts."""
+    other = re.search(rf"{STAFF}|^({EVENTS}|account|acct|({IDS})(_({NUMBERS}))?$)", words(header))
+    return may_name_people(header) and not other
 
 
 def may_count_people(header: str) -> bool:

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from ..data import people, wording
+from ..data import overlap, people, wording
 from ..data.ids import number_units
 from ..data.statistics import NOBODY
 from ..data.tables.cells import normal
@@ -14,6 +14,7 @@ from ..dp import PrivacyError
 MOST_READ = 4096  # of the records of a data set that may be slow to load
 MOST_SCANNED = 2**16  # of those that are quick to read
 CONTENT = ("text", "prompt", "completion", "chosen", "rejected", "label", "labels")  # never an id
+TEXTS = ("input_ids", "prompt_ids", "chosen_ids", "rejected_ids")
 
 
 def column(dataset: Any, name: str) -> list[Any] | None:
@@ -39,13 +40,15 @@ def unit_ids(dataset: Any, name: str) -> list[Any]:
     return ids
 
 
-def refuse_undecided(dataset: Any) -> None:
-    """Without a unit, a field that looks like a person's id, and repeats, needs a decision."""
+def refuse_undecided(dataset: Any, unit: str | None, ids: list[Any] | None) -> None:
+    """A field that looks like a person's id, and repeats across units, needs a decision."""
+    if unit and wording.names_subjects(unit):
+        return
     stored = isinstance(dataset, list) or hasattr(dataset, "column_names")
     dataset = dataset.with_format(None) if hasattr(dataset, "column_names") else dataset
     if not isinstance(first := dataset[0], Mapping):
         return
-    keys = [key for key in first if key not in CONTENT and _possible_ids(first, [key])]
+    keys = [key for key in first if key not in (*CONTENT, unit) and _possible_ids(first, [key])]
     # Records that may be slow to load are read only if a name gives cause.
     if not (keys and (stored or any(map(wording.may_name_people, _possible_ids(first, keys))))):
         return
@@ -53,15 +56,45 @@ def refuse_undecided(dataset: Any) -> None:
     if hasattr(dataset, "select_columns"):
         dataset = dataset.select_columns(keys).select(rows).to_list()
     columns = people.id_columns([_possible_ids(dataset[row], keys) for row in rows])
-    if found := people.undecided(columns, {}):
-        name = min(found, key=lambda own: not wording.is_persons_number(own))
-        name = next((key for key in keys if normal(key) == name), name)
+    units = None if ids is None else number_units(ids[: len(rows)])
+    if found := people.undecided(columns, {}, unit, units):
+        spelled = {normal(key): key for key in keys}
+        name, *_ = found = [spelled.get(own, own) for own in found]
         remedy = f"pass unit={name!r}" if name in keys else "make it a column, and pass it as unit"
         raise PrivacyError(
-            f"{name!r} looks like a person's id, and repeats. To protect each person, {remedy} to "
-            "Privacy. If it names no person, or single rows are what you mean to protect, remove "
-            "it from the training data."
+            f"{people.finding(found)} To protect each person, {remedy} to Privacy. If it names no "
+            "person, or not those whom you mean to protect, remove it from the training data.",
         )
+
+
+def refuse_copies(dataset: Any) -> None:
+    """Of texts. Those that were oversampled before they were tokenised share no memory."""
+    if hasattr(dataset, "column_names"):
+        first = dataset.with_format(None)[0]
+    elif not (isinstance(dataset, list) and isinstance(first := dataset[0], Mapping)):
+        return
+    if not any(key in first for key in TEXTS):
+        return
+    keys = [key for key in (*TEXTS, "attention_mask", "labels") if key in first]
+    rows = range(0, len(dataset), len(dataset) // MOST_SCANNED + 1)
+    if isinstance(dataset, list):
+        records = (dataset[row] for row in rows)
+    else:
+        records = dataset.with_format("numpy").select_columns(keys).select(rows)
+    if copies := overlap.copied_texts(map(_tokens, records)):
+        raise PrivacyError(
+            f"at least {copies} training records are exact copies of others, and ε is for one "
+            "copy. Remove them, and weight the loss in place of oversampling; or pass as unit a "
+            "column that says whose each is.",
+        )
+
+
+def _tokens(record: Mapping[str, Any]) -> np.ndarray:
+    """Without padding, and with the labels if they are a text of their own."""
+    ids = np.concatenate([np.ravel(record[key]) for key in TEXTS if key in record])
+    mask, labels = (np.ravel(record.get(key, ())) for key in ("attention_mask", "labels"))
+    own = ids[mask != 0] if mask.shape == ids.shape else ids
+    return np.r_[own, labels] if 1 < len(labels) != len(ids) else own
 
 
 def _possible_ids(record: Mapping[Any, Any], keys: list[Any]) -> dict[str, object]:

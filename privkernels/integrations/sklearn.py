@@ -14,6 +14,7 @@ from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import check_array, check_is_fitted, validate_data
 
 from ..data import manifest as manifests
+from ..data import wording
 from ..data.ids import as_cells, number_units
 from ..data.labels import Labels
 from ..data.manifest import Manifest
@@ -54,6 +55,24 @@ def _caller_has_groups() -> bool:
                     if isinstance(own, Mapping) and own.get("groups") is not None:
                         return True
     return False
+
+
+def _ids_before_the_pipeline(table: Table) -> dict[str, Cells]:
+    """The columns of the DataFrame that a calling pipeline was given, if they may name people. Its
+    transformers may drop them, or pass them on without their names."""
+    found = {}
+    for frame, _ in traceback.walk_stack(None):
+        given = (
+            frame.f_locals.get("X")
+            if frame.f_globals.get("__name__") == "sklearn.pipeline"
+            else None
+        )
+        if hasattr(given, "iloc") and given.ndim == 2 and len(given) == len(table):
+            for name, values in [*given.items(), *given.index.to_frame().items()]:
+                passed = any(own.split("__")[-1] == normal(name) for own in table.spellings)
+                if wording.may_name_people(str(name)) and not passed:
+                    found[normal(name)] = from_python("X", {"": values}).cells("")
+    return found
 
 
 class _Private(BaseEstimator):
@@ -158,6 +177,7 @@ class _Private(BaseEstimator):
         if len(y) != len(table) or (groups is not None and len(groups) != len(y)):
             raise ValueError("X, y and groups have inconsistent numbers of samples")
         unit, ids = self._ids(X, table, groups)
+        table.index |= _ids_before_the_pipeline(table)
         manifest = self._manifest(unit, ids is not None).given(**declared)
         source = Tabular.of(table, manifest, Options(training=True, labelled=False))
         source = dataclasses.replace(source, labels=Labels.of(y, "y"), ids=ids, patient=True)

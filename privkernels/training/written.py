@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 import numpy as np
 import torch
 
-from ..data import corpus, reading
+from ..data import corpus, overlap, reading
 from ..data.corpus import Corpus, Framed
 from ..data.examples import Examples, Units
 from ..data.ids import number_units
@@ -108,6 +108,10 @@ class Written(Reader[Config, Language]):
     def refuse_shared_people(self) -> None:
         assert self._test is not None
         self._train.refuse_shared_people(self._test, self.declared)
+
+    def refuse_copies(self, train: Examples) -> None:
+        if train.units is None:
+            overlap.refuse_copies(train)
 
     def parse(self, manifest: Manifest) -> tuple[Examples, Examples | None]:
         train = self._train.examples(manifest)

@@ -13,7 +13,7 @@ from PIL import Image
 from torch.utils.data import ConcatDataset, Subset, TensorDataset
 
 import privkernels as pk
-from privkernels.data import corpus, overlap, people
+from privkernels.data import corpus, overlap, people, reading
 from privkernels.data.examples import Examples
 from privkernels.data.ids import as_cells
 from privkernels.data.manifest import Manifest
@@ -390,3 +390,75 @@ def test_a_categorical_types_levels_are_not_published():
 )
 def test_a_private_run_invents_no_class(labels, classes):
     assert prepared(FRAME.assign(label=labels)).classes == prepared((X, labels)).classes == classes
+
+
+def test_a_column_that_one_units_value_has_made():
+    frame = FRAME.assign(disease=np.where(ROWS == 7, "rare", DRAWS.choice(["flu", "cold"], 1500)))
+    pd.get_dummies(frame).to_csv("a.csv", index=False)
+    counts = FRAME.assign(who=ROWS // 2, rare=2 * (ROWS // 2 == 3))
+    for data, unit in ((pd.get_dummies(frame), None), ("a.csv", None), (counts, "who")):
+        with pytest.raises(ValueError, match=r"has the column '\w*rare'"):
+            prepared(data, unit=unit)
+    assert prepared(pd.get_dummies(frame.drop(7))).size
+    assert prepared(FRAME.assign(pixel8=ROWS % 2, pixel9=ROWS == 7)).size
+
+
+@pytest.mark.parametrize("name", ["Zbigniew Kowal", "Kowal, Zbigniew", "mr. Kowal", "kowal@a.org"])
+def test_a_frequent_name_is_no_word(name):
+    notes = [f"{name if row < 600 else 'Somebody'} came with a Cough {row}" for row in ROWS]
+    words = prepared(FRAME.assign(notes=notes)).columns["notes"]["words"]
+    assert words == ["a", "came", "cough", "somebody", "with"]
+
+
+def test_intervals_are_categories_that_show_no_ends():
+    months = pd.period_range("2020-01", periods=12, freq="M")[ROWS % 12]
+    rules = prepared(FRAME.assign(band=pd.qcut(FRAME.a, 2), month=months)).columns
+    assert rules["band"] == {"categories": ["bin 0", "bin 1"]}
+    assert isinstance(rules["month"], dict)
+
+
+def test_people_whom_the_unit_does_not_protect():
+    frame = FRAME.assign(doctor_id=ROWS % 700, patient_id=ROWS // 2, visit_id=ROWS)
+    with pytest.raises(ValueError, match=r"'patient_id' looks like.* So does 'doctor_id'"):
+        prepared(frame)
+    for unit in ("doctor_id", "visit_id"):
+        with pytest.raises(ValueError, match="'patient_id' looks like"):
+            prepared(frame, unit=unit)
+    assert prepared(frame, unit="patient_id").unit == "patient_id"
+    assert prepared(frame, unit="doctor_id", schema={"patient_id": "ignore"}).unit == "doctor_id"
+    assert prepared(frame.assign(doctor_id=ROWS // 4), unit="doctor_id").unit == "doctor_id"
+
+
+def test_a_file_for_each_person():
+    for folder, stem in (("people", "patient"), ("parts", "part")):
+        Path(folder).mkdir()
+        for number in range(5):
+            FRAME[number::5].assign(text="hi").to_csv(f"{folder}/{stem}_{number}.csv", index=False)
+    with pytest.raises(ValueError, match="--unit 'path'"):
+        prepared("people")
+    assert prepared("people", schema={"path": "ignore"}).size > 1400 < prepared("parts").size
+    options, by_path = Options(training=True, strict=True), Manifest(label="label", unit="path")
+    for folder in ("people", "parts"):
+        assert [*np.bincount(reading.read(folder, by_path, options)[0].units)] == [300] * 5
+
+    def chats(manifest):
+        framed = corpus.frame("people", "data", manifest, options)[0]
+        return corpus.Corpus.of(framed, manifest, options, str)
+
+    with pytest.raises(ValueError, match="--unit 'path'"):
+        chats(Manifest())
+    assert [*np.bincount(chats(by_path).units)] == [300] * 5
+
+
+def test_oversampled_texts_and_narrow_tables():
+    labels, rows = (ROWS < 100).astype(int), np.r_[ROWS, np.tile(ROWS[:100], 4)]
+
+    def texts(choices):
+        return np.array([" ".join(own) for own in DRAWS.choice(choices, (1500, 8))], object)
+
+    for x in (texts([*"abcdefghijkl"]), X[:, :2]):
+        with pytest.raises(ValueError, match="exact copies"):
+            overlap.refuse_copies(Examples(x[rows], labels[rows], [0, 1]))
+    places = DRAWS.zipf(1.3, 1500) % 1500  # whose coordinates go together
+    for x in (texts([*"ab"]), X[places, :2]):
+        overlap.refuse_copies(Examples(x, labels, [0, 1]))

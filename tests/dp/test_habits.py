@@ -301,8 +301,9 @@ def test_repeats_in_a_hugging_face_data_set():
 def test_ids_are_compared_as_people_write_them():
     ids = [f"P{row // 2}" if row % 2 else f" p{row // 2}" for row in range(24)]
     assert make_private(mlp(), table(), 12, units=ids)[1].expected_batch_size == 12
-    with pytest.raises(ValueError, match="no usable id for row 23"):
-        make_private(mlp(), table(), units=[*ids[:-1], "NA"])
+    for units in ([*ids[:-1], "NA"], [*range(23), -1], torch.tensor([*range(-40, -17), -1])):
+        with pytest.raises(ValueError, match="no usable id for row 23"):
+            make_private(mlp(), table(), units=units)
 
 
 def skipping(made, skip, leave):

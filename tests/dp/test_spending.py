@@ -146,6 +146,27 @@ def test_an_average_of_the_weights_is_charged_and_an_untouched_copy_is_not():
     assert (steps(untouched), steps(loaded(average.module.state_dict()))) == (0, 6)
 
 
+def test_an_average_that_was_made_before_the_run():
+    model = mlp()
+    average, ema, other = torch.optim.swa_utils.AveragedModel(model), copy.deepcopy(model), mlp()
+    trained(model)
+    assert steps(ema) == 0
+    average.update_parameters(model), ema.load_state_dict(average.module.state_dict())
+    other.load_state_dict(mlp().state_dict())
+    assert (steps(average.module), steps(ema), steps(other)) == (3, 3, 0)
+
+
+def test_a_held_out_unit_pays_for_no_search():
+    shared, plan = Preparation(first=0.05, later=0.1), Plan(4.0, 0.05, 100)
+    spent = shared.then(0.2, ((3.0, 0.05, 200),))
+    epsilon, ledger = total_epsilon(spent, plan, 100, 1e-5, "rdp"), Accountant("rdp")
+    held_out = Accountant("rdp")
+    ledger.charge_run("run", plan, 100, spent, spent.beyond(0.5, shared))
+    held_out.charge_run("run", plan, 0, shared.then(0.5))
+    assert ledger.get_epsilon(1e-5) == pytest.approx(held_out.get_epsilon(1e-5))
+    assert ledger.get_epsilon(1e-5) > epsilon
+
+
 def test_public_weights_are_never_charged():
     body, public = nn.Linear(6, 6).requires_grad_(False), nn.Linear(6, 6).state_dict()
     model = nn.Sequential(body, mlp())

@@ -447,6 +447,42 @@ def test_scores_on_the_training_people_are_refused(unit, call):
         trainer(data=own.train_dataset, more={"eval_dataset": {"a": own.train_dataset}})
 
 
+def test_a_subclass_logs_no_figure_of_the_training_data():
+    class Adding(hf.Trainer):
+        def log(self, logs, *arguments):
+            super().log(logs | {"own": 1.0, "eval_own": 2.0}, *arguments)
+
+    own = trainer(kind=Adding, max_steps=1, logging_steps=1)
+    own.train(), own.evaluate(tiny.records(14)[12:])
+    *training, evaluation = own.state.log_history
+    assert {name for entry in training for name in entry} <= {
+        "epoch",
+        "epsilon",
+        "learning_rate",
+        "step",
+    }
+    assert {"own", "eval_own", "eval_loss"} & evaluation.keys() == {"eval_own", "eval_loss"}
+
+
+def test_oversampled_records():
+    records, texts = tiny.records(), tiny.texts().select([0, 1, 2, 0])
+    prepared = pk.private(trl.SFTTrainer)(
+        tiny.model(),
+        args=tiny.arguments(trl.SFTConfig, dataset_text_field="chosen"),
+        train_dataset=texts.select_columns("chosen"),
+        processing_class=tiny.tokenizer(),
+        privacy=NOISY,
+    )
+    for own in (prepared, trainer(data=records + records[:2])):
+        with pytest.raises(pk.PrivacyError, match="the same record"):
+            own.train()
+    ids = torch.randint(2, 12, (150, 10), generator=torch.Generator().manual_seed(0))
+    copied = datasets.Dataset.from_dict({"input_ids": [*ids.tolist(), *ids[:10].tolist() * 5]})
+    for data in (copied, copied.to_list()):
+        with pytest.raises(pk.PrivacyError, match="50 training records are exact copies"):
+            trainer(data=data).train()
+
+
 def test_a_subclass_that_also_scores_the_training_data_is_refused():
     class Both(hf.Trainer):
         def evaluate(self, *_, **__):

@@ -1,5 +1,6 @@
 import copy
 import dataclasses
+import pickle
 from pathlib import Path
 
 import lightning
@@ -7,11 +8,13 @@ import pytest
 import pytorch_lightning
 import torch
 import torch.nn.functional as F
+import torchmetrics
 from integrations import tiny
 from lightning.pytorch.callbacks import (
     EarlyStopping,
     ModelCheckpoint,
     SpikeDetection,
+    StochasticWeightAveraging,
     WeightAveraging,
 )
 from oracle import flat, relative_error
@@ -198,6 +201,56 @@ def test_nothing_goes_by_what_is_logged_in_training(callback, plateau):
     with pytest.raises(pk.PrivacyError, match="is logged during training"):
         fit(NOISY, model, [callback])
     assert not [*Path().rglob("*.ckpt")]
+
+
+class Keeping(Logging):
+    """It keeps a metric of the training data, and some rows."""
+
+    def __init__(self, rows=None):
+        super().__init__()
+        self.save_hyperparameters()
+        self.seen = torchmetrics.MeanMetric()
+
+    def training_step(self, batch, _):
+        self.rows, found = [batch["x"]], loss(self, batch)
+        self.seen.update(found.detach().nan_to_num())
+        return found
+
+    def on_validation_epoch_end(self):
+        if not self.trainer.sanity_checking:
+            self.log("seen", self.figure(self.seen))
+
+
+@pytest.mark.filterwarnings("ignore:.*has no noise")
+@pytest.mark.parametrize("figure", [lambda m: m, lambda m: m.compute().item()])
+def test_a_figure_of_the_training_data_that_validation_logs(figure):
+    (model := Keeping()).figure = figure
+    with pytest.raises(pk.PrivacyError, match="goes by 'seen'"):
+        fit(NOISY, model, [ModelCheckpoint(monitor="seen")])
+    del model.figure
+    assert (model.seen.weight > 0, torch.is_tensor(model.rows[0])) == (True, True)
+    assert b"privkernels" not in (pickled := pickle.dumps(model))
+    assert (pickle.loads(pickled).seen.mean_value, pickle.loads(pickled).rows) == (0, [None])
+
+
+def test_training_data_among_the_hyperparameters():
+    with pytest.raises(pk.PrivacyError, match=r"ignore=\['rows'\]"):
+        fit(NOISY, Keeping({"train": DATA}))
+
+
+@pytest.mark.parametrize("weights_only", [False, True])
+def test_a_checkpoint_brings_its_ledger_to_another_machine(weights_only, monkeypatch):
+    fit(NOISY, callbacks=[saving("saved", 3, save_weights_only=weights_only)], max_epochs=1)
+    monkeypatch.setenv("XDG_STATE_HOME", "another-machine")
+    model = Model.load_from_checkpoint("saved/step=3.ckpt")
+    assert len(fit(NOISY, model, max_steps=1).accountant) == 4
+
+
+def test_averaging_leaves_frozen_statistics_alone():
+    (model := Model()).net[1] = norm = pk.freeze_batch_norm(nn.BatchNorm1d(4))
+    norm.running_mean += 1
+    engine = fit(NOISY, model, [StochasticWeightAveraging(0.01, swa_epoch_start=1)])
+    assert (len(engine.accountant), norm.running_mean.tolist()) == (6, [1] * 4)
 
 
 def test_a_learning_rate_that_is_set_from_the_loss():

@@ -3,6 +3,7 @@
 import copy
 
 import datasets
+import pandas as pd
 import pytest
 import torch
 from torch.utils.data import ConcatDataset, Subset, TensorDataset
@@ -53,6 +54,20 @@ class Transformed(torch.utils.data.Dataset):
         return self.inner[row][0] + torch.randn(3)
 
 
+class Framed(torch.utils.data.Dataset):
+    def __init__(self, rows):
+        self.rows = rows
+
+    def __len__(self):
+        return len(self.rows)
+
+    def __getitem__(self, row):
+        return torch.randn(3)
+
+
+FRAME, FILES = pd.DataFrame(X.numpy()), [f"{row}.png" for row in range(50)]
+
+
 def padded(rows, length, left=False):
     def pad(own, value):
         rest = [value] * (length - len(own))
@@ -68,6 +83,8 @@ TOKENS = torch.randint(2, 99, (60, 5), generator=DRAWS).tolist()
 LARGE = datasets.Dataset.from_dict({"text": [f"text {i}" for i in range(20000)]})
 NOTED = [datasets.Dataset.from_dict({"note": [None] * 9, "x": x[:9]}) for x in (X, -X)]
 SHARED = {
+    "a part of a DataFrame": (Framed(FRAME), Framed(FRAME.sample(30, random_state=0))),
+    "one list of files": (Subset(Framed(FILES), range(40)), Subset(Framed(FILES), range(39, 50))),
     "augmented and plain": (Subset(Own(X, 1), range(101)), Subset(Own(X), range(100, 200))),
     "an augmented copy": (Own(X.clone(), 1), TensorDataset(X[:30])),
     "a copy as it is read": (Own(X), [Own(X)[row] for row in range(30)]),
@@ -87,6 +104,8 @@ SHARED = {
     "a second instance": (Augmented(), Subset(Augmented(), range(20))),
 }
 APART = {
+    "halves of a DataFrame": (Framed(FRAME[:100]), Framed(FRAME[100:])),
+    "two folders with like names": [Framed(pd.DataFrame({"file": FILES})) for _ in range(2)],
     "like positions and labels": (Own(X[:100], 1), Own(X[100:])),
     "like padding": (padded(TOKENS[:30], 9), padded(TOKENS[30:], 9)),
     "a column of None": NOTED,

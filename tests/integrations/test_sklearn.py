@@ -104,3 +104,16 @@ def test_the_unit_of_an_array_and_units_that_do_not_fit():
     ):
         with pytest.raises(ValueError, match=cause):
             PrivateRegressor(**settings).fit(frame, FRAME.a, groups)
+
+
+def test_ids_that_a_pipeline_strips_of_their_name():
+    frame = pd.DataFrame({"a": np.arange(600) % 7, "patient_id": np.arange(600) // 2})
+
+    def fit(**options):
+        own = PrivateClassifier(epochs=1, classes=[0, 1], **options)
+        steps = make_pipeline(FunctionTransformer(np.asarray), own)
+        return steps.fit(frame, frame.a % 2)[-1]
+
+    with pytest.raises(ValueError, match="'patient_id' looks like"):
+        fit()
+    assert fit(schema={"patient_id": "ignore"}).epsilon_ <= 3

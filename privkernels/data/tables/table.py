@@ -36,6 +36,7 @@ class Table:
     objects: dict[str, list[object]] = field(default_factory=dict)
     index: dict[str, Cells] = field(default_factory=dict)  # a DataFrame's named levels: no features
     inferred: bool = False  # another program chose each column's type, by looking at all its cells
+    sizes: list[int] = field(default_factory=list)  # of its files, if it has several
 
     def __post_init__(self) -> None:
         self.spellings = {normal(name): name for name in self.columns}
@@ -179,5 +180,6 @@ def joined(where: object, parts: list[Table]) -> Table:
         malformed=[problem for part in parts for problem in part.malformed],
         delimiter=first.delimiter,
         notes=first.notes,
+        sizes=[*map(len, parts)],
         inferred=any(part.inferred for part in parts),
     )

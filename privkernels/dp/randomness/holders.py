@@ -31,22 +31,28 @@ def is_users_frame(frame: types.FrameType) -> bool:
     return not (ours or is_library(frame.f_code.co_filename))
 
 
+def callers_variables() -> list[tuple[str, object]]:
+    """Those of the user's running functions, with the attributes of their `self`."""
+    frame: types.FrameType | None = sys._getframe(1)
+    found: list[tuple[str, object]] = []
+    while frame:
+        if is_users_frame(frame):
+            variables = frame.f_locals
+            own = getattr(variables.get("self"), "__dict__", {})
+            found += [*variables.items(), *frame.f_globals.items(), *own.items()]
+            if type(variables) is dict and frame.f_code.co_flags & inspect.CO_OPTIMIZED:
+                variables.clear()  # a copy, which the frame would keep with its tensors
+        frame = frame.f_back
+    return found
+
+
 def held_by_callers(*, deep: bool) -> list[Generator]:
     """Those that the user's running functions have as variables, or as attributes of `self`.
 
     With `deep`, which takes milliseconds, also those in the user's own functions and objects, and
     in small containers and namespaces.
     """
-    frame: types.FrameType | None = sys._getframe(1)
-    values: list[object] = []
-    while frame:
-        if is_users_frame(frame):
-            variables = frame.f_locals
-            own = getattr(variables.get("self"), "__dict__", {})
-            values += [*variables.values(), *frame.f_globals.values(), *own.values()]
-            if type(variables) is dict and frame.f_code.co_flags & inspect.CO_OPTIMIZED:
-                variables.clear()  # a copy, which the frame would keep with its tensors
-        frame = frame.f_back
+    values = [value for _, value in callers_variables()]
     for value in [*values] if deep else ():
         value = vars(value) if type(value) in (Namespace, types.SimpleNamespace) else value
         if type(value) in (list, tuple, dict):

@@ -208,6 +208,25 @@ def attach(
         loading[files.SPENT] = _LoadHook(record, looks_up=looks_up, aside=other_people)
 
 
+def attach_to_average(ledger: Accountant, average: nn.Module, model: nn.Module) -> None:
+    """As if it were a copy made during the run, which is charged once it moves. It may hold the
+    `model` too."""
+    for part in {*average.modules()} - {*model.modules()}:
+        if (own := _record(part)) is None or (own.is_copy and own.ledger is not ledger):
+            start = _samples(part._parameters)
+            record = _Record(
+                ledger,
+                ledgers_of(part),
+                part._parameters,
+                start,
+                trained=True,
+                beginning=None,
+                is_copy=True,
+            )
+            _hooks(part)[0][files.SPENT] = record
+            ledger.carriers[average] = _note_ends
+
+
 def carry(module: nn.Module, states: list[Mapping[str, Any]]) -> None:
     """For a new module, whose weights came with these ledgers. It holds them as a pickle does."""
     for part in module.modules():

@@ -11,9 +11,10 @@ from torch.optim import Optimizer
 
 from ..accounting import Accountant
 from ..mechanism.gaussian import Mechanism
+from . import averages
 from .files import SPENT
 from .lookup import look_up
-from .modules import attach
+from .modules import attach, attach_to_average
 from .pretrained import wrap_saving
 
 # The ledger under which each wrapped optimizer last took a step.
@@ -48,6 +49,8 @@ def follow(accountant: Accountant, module: nn.Module, optimizer: Optimizer) -> N
     """From now on the module and the optimizer carry this ledger."""
     _LEDGERS[inner := innermost(optimizer)] = accountant
     attach(accountant, module, other_people=inner in _ON_OTHER_PEOPLE)
+    for average in averages.held_by_callers(module):
+        attach_to_average(accountant, average, module)
     wrap_saving(module, {"accountant": accountant._mechanism})
 
 
