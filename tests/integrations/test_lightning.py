@@ -218,6 +218,8 @@ class Keeping(Logging):
 
     def on_validation_epoch_end(self):
         if not self.trainer.sanity_checking:
+            twin = copy.deepcopy(self)
+            assert twin._LightningModule__to_tensor.__self__ is twin
             self.log("seen", self.figure(self.seen))
 
 
@@ -225,7 +227,7 @@ class Keeping(Logging):
 @pytest.mark.parametrize("figure", [lambda m: m, lambda m: m.compute().item()])
 def test_a_figure_of_the_training_data_that_validation_logs(figure):
     (model := Keeping()).figure = figure
-    with pytest.raises(pk.PrivacyError, match="goes by 'seen'"):
+    with pytest.raises(pk.PrivacyError, match="monitors 'seen'"):
         fit(NOISY, model, [ModelCheckpoint(monitor="seen")])
     del model.figure
     assert (model.seen.weight > 0, torch.is_tensor(model.rows[0])) == (True, True)
