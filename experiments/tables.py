@@ -1,6 +1,7 @@
 """Default private runs on tables, beside scikit-learn without privacy, on people apart from theirs.
 
-REGISTRY is rwm5yr.csv, from R's package COUNT. The defaults were not chosen on it.
+REGISTRY is rwm5yr.csv, from R's package COUNT, and ADULT is UCI's adult.data. The defaults were
+chosen on neither.
 """
 
 import argparse
@@ -18,6 +19,7 @@ from sklearn import metrics
 from sklearn.compose import make_column_selector, make_column_transformer
 from sklearn.datasets import load_breast_cancer
 from sklearn.dummy import DummyClassifier, DummyRegressor
+from sklearn.ensemble import HistGradientBoostingClassifier
 from sklearn.impute import SimpleImputer
 from sklearn.linear_model import LinearRegression, LogisticRegression
 from sklearn.model_selection import train_test_split
@@ -29,6 +31,10 @@ import privkernels as pk
 from privkernels.sklearn import PrivateClassifier
 
 SEEDS = range(100, 105)
+ADULT = (
+    "age,workclass,fnlwgt,education,education-num,marital-status,occupation,relationship,race,sex,"
+    "capital-gain,capital-loss,hours-per-week,native-country,income"
+)
 Tables = tuple[pd.DataFrame, pd.DataFrame]
 
 
@@ -121,6 +127,27 @@ def compare(name: str, tables: Callable[[int], Tables], label: str, **others: An
     print_table([name, *runs[0]], rows)
 
 
+def adult(path: Path, seed: int) -> dict[str, dict[str, float]]:
+    """Every model trains on the same four fifths."""
+    table = pd.read_csv(path, names=ADULT.split(","), skipinitialspace=True)
+    table["income"] = np.where(table.income == ">50K", "yes", "no")
+    train, test = train_test_split(table, test_size=0.2, random_state=seed)
+    found = {}
+    for epsilon in (1, 3):
+        with tempfile.TemporaryDirectory() as folder:
+            config = pk.DPSGDConfig(label="income", epsilon=epsilon, seed=seed, out=f"{folder}/run")
+            run = pk.train(config, data=train, test_data=test)["run"]
+            found[f"ε = {epsilon}"] = pk.load(run).predict_proba(test)
+    x = pd.get_dummies(table.drop(columns="income"), dtype=float)
+    for name, model in (
+        ("boosting", HistGradientBoostingClassifier(random_state=seed)),
+        ("linear", make_pipeline(StandardScaler(), LogisticRegression())),
+    ):
+        model.fit(x.loc[train.index], train.income)
+        found[f"{name}, not private"] = model.predict_proba(x.loc[test.index])
+    return {name: scored(test.income, chances) for name, chances in found.items()}
+
+
 def breast_cancer(seed: int) -> dict[str, float]:
     x, new, y, truth = train_test_split(*load_breast_cancer(return_X_y=True), random_state=seed)
     models = {
@@ -133,10 +160,17 @@ def breast_cancer(seed: int) -> dict[str, float]:
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("registry", type=Path)
-    path = parser.parse_args().registry
+    parser.add_argument("adult", type=Path)
+    args = parser.parse_args()
+    seeds = [adult(args.adult, seed) for seed in SEEDS]
+    rows = [
+        [name, *(spread([own[name] for own in seeds], key, 1, 3) for key in figures)]
+        for name, figures in seeds[0].items()
+    ]
+    print_table(["Adult", "AUC", "average precision", "log loss"], rows)
     declared = {"the same, with a schema": partial(private, declared=True)}
     compare("readmission", partial(hospital, "readmitted"), "readmitted", **declared)
     compare("length of stay", partial(hospital, "stay"), "stay")
-    compare("registry", partial(registry, path), "admitted")
+    compare("registry", partial(registry, args.registry), "admitted")
     runs = [*map(breast_cancer, SEEDS)]
     print_table(["breast cancer", "accuracy"], [[name, spread(runs, name)] for name in runs[0]])

@@ -209,7 +209,7 @@ class Labels:
         column = Column(self.cells, manifest, size, units, statistics)
         column.count_kinds(0.2 * share)
         found = column.range(0.8 * share)
-        return manifest.but(target_range=found and list(found))
+        return manifest.but(target_range=found and [found.low, found.high])
 
     def parse(self, manifest: Manifest) -> tuple[np.ndarray, np.ndarray]:
         """Class indices, numbers or rows of flags, and which of them are usable."""

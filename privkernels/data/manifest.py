@@ -1,6 +1,7 @@
 """What is public about a data set. docs/data.md describes the file."""
 
 import dataclasses
+import itertools
 import json
 import math
 from dataclasses import dataclass, field
@@ -16,13 +17,15 @@ REVISION = 1
 SINCE_REVISION_1 = ("revision", "header", "copies", "sheet")
 LARGEST_FILE = 2**26
 MOST_CLASSES = 100_000
+MOST_KNOTS = 1000
 TASKS = ("classify", "multilabel", "regress", "language")
 PLAIN_RULES = ("auto", "number", "category", "text", "identifier", "ignore")
 ONLY_TEXT = "only text"  # the rule of a column that goes to a text model, and stands alone
 UNUSED = ("identifier", "ignore")
 RULES = (
     f"one of {', '.join(PLAIN_RULES)}, "
-    '{"range": [LOW, HIGH]}, {"dates": [FIRST, LAST]}, {"categories": [...]} or {"words": [...]}'
+    f'{{"range": [LOW, HIGH]}} with or without "knots": [up to {MOST_KNOTS} rising numbers], '
+    '{"dates": [FIRST, LAST]}, {"categories": [...]} or {"words": [...]}'
 )
 
 
@@ -87,6 +90,13 @@ def _names(value: Any) -> bool:
 
 def _valid_rule(rule: Any) -> bool:
     match rule:
+        case {"range": ends, "knots": list() as knots} if len(rule) == 2:
+            pieces = [{"range": [*pair]} for pair in itertools.pairwise(knots)]
+            return (
+                len(knots) != 1
+                and len(knots) <= MOST_KNOTS
+                and all(map(_valid_rule, [{"range": ends}, *pieces]))
+            )
         case str():
             return rule in PLAIN_RULES
         case {"range": [int() | float() as low, int() | float() as high]}:

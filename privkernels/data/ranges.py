@@ -1,7 +1,12 @@
-"""Finds where columns of numbers lie, with no bound known, from statistics that may be noised."""
+"""Finds where columns of numbers lie, with no bound known, from statistics that may be noised.
+
+Each question may depend on the earlier answers, and the shares that they take add up to no more
+than the one that is given.
+"""
 
 import math
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 
@@ -9,6 +14,34 @@ from .statistics import Statistics
 
 LOWEST, OCTAVES = -40, 104  # sizes from 2^-40 to 2^64
 SPREAD = 4  # standard deviations on each side of the mean
+FOR_OCTAVES, FOR_A_ZOOM, FOR_KNOTS = 0.4, 0.06, 0.6  # of the budget; the last, of what is left
+MOST_ZOOMS, ZOOM_BINS = 4, 256
+FEWEST_PIECES, MOST_PIECES, MOST_BINS = 3, 32, 256
+TAIL = 0.005  # the share of the values that lies beyond each outer knot
+
+
+class Spread(NamedTuple):
+    low: float
+    high: float
+    knots: list[float]  # empty where too few values were seen
+
+
+class _Density(NamedTuple):
+    """Even within each bin."""
+
+    edges: np.ndarray
+    counts: np.ndarray
+
+    def below(self, points: np.ndarray) -> np.ndarray:
+        return np.interp(points, self.edges, np.r_[0, self.counts.cumsum()])
+
+    def quantiles(self, levels: np.ndarray) -> np.ndarray:
+        reached = self.below(self.edges)
+        return np.interp(levels * reached[-1], reached, self.edges)
+
+    def mixed(self, other: "_Density") -> "_Density":
+        edges = np.union1d(self.edges, other.edges)
+        return _Density(edges, np.diff(self.below(edges) + other.below(edges)))
 
 
 def _window(counts: np.ndarray, toll: float) -> tuple[int, int, float]:
@@ -19,10 +52,113 @@ def _window(counts: np.ndarray, toll: float) -> tuple[int, int, float]:
     return start, end, sums[end] - sums[start]
 
 
-def _rounded(mean: float, spread: float) -> tuple[float, float]:
-    spread = max(spread, abs(mean) * 1e-9)
-    digits = 2 - math.floor(math.log10(spread))
-    return round(float(mean - spread), digits), round(float(mean + spread), digits)
+def _rounded(value: float, gap: float) -> float:
+    """To a hundredth of `gap`, or finer."""
+    return round(float(value), 2 - math.floor(math.log10(gap)))
+
+
+class _Numbers:
+    """One column, and the share of the budget that it has left."""
+
+    def __init__(
+        self, values: np.ndarray, units: np.ndarray | None, statistics: Statistics, share: float
+    ) -> None:
+        self._values, self._units, self._statistics = values, units, statistics
+        self._sizes, self._share, self._left = np.abs(values), share, share
+
+    def _histogram(
+        self, values: np.ndarray, edges: np.ndarray, share: float
+    ) -> tuple[np.ndarray, float]:
+        """With its noise. Zeros are not counted, nor are values beyond the edges."""
+        bins, size = edges.searchsorted(values, "right") - 1, len(edges) - 1
+        bins[(bins < 0) | (values == 0)] = size  # where NaN is too
+        self._left -= share
+        counts = self._statistics.histogram(bins, size + 1, self._units, share)[:-1]
+        return counts, self._statistics.noise(1, share)
+
+    def octaves(self, present: float) -> _Density | None:
+        """Of the values' sizes, or None if the noise hides them."""
+        edges = 2.0 ** np.arange(LOWEST, LOWEST + OCTAVES + 1)
+        sizes = np.where(self._sizes > 0, self._sizes.clip(edges[0], 0.75 * edges[-1]), 0)
+        counts, noise = self._histogram(sizes, edges, FOR_OCTAVES * self._share)
+        start, end, weight = _window(counts, max(1.3 * noise, counts.sum().clip(0, present) / 1000))
+        if weight <= 3 * noise:
+            return None
+        return _Density(edges[start : end + 1], counts[start:end].clip(min=1e-3))
+
+    def narrowed(self, sizes: _Density) -> tuple[float, float]:
+        """Where nearly all the sizes lie. Those of years or timestamps fill little of an octave."""
+        (small, large), total = sizes.edges[[0, -1]], sizes.counts.sum()
+        share = FOR_A_ZOOM * self._share
+        if len(sizes.counts) > 2 or total < 8 * self._statistics.noise(1, share):
+            return small, large
+        for _ in range(MOST_ZOOMS):
+            edges = np.linspace(small, large, ZOOM_BINS + 1)
+            counts, noise = self._histogram(self._sizes, edges, share)
+            start, end, _ = _window(counts, max(2 * noise, total / 5000))
+            if counts[start:end].sum() < 0.9 * total - 2 * noise:
+                break
+            margin = math.ceil((end - start) / 2)
+            small, large = edges[max(0, start - margin)], edges[min(ZOOM_BINS, end + margin)]
+            if end - start > ZOOM_BINS / 16:
+                break
+        return small, large
+
+    def knots(self, guess: _Density, pieces: int) -> list[float]:
+        """Quantiles of the values other than zero. Each round counts in bins that the last one
+        expects to be equally full. The knots are edges of bins, so many equal values take two."""
+        total, share = guess.counts.sum(), FOR_KNOTS * self._left / 2
+        fits = total / max(1, 4 * self._statistics.noise(1, share))
+        for _ in range(2):
+            levels = np.linspace(0, 1, int(np.clip(fits, 2 * pieces, MOST_BINS)) + 1)
+            edges = np.unique(guess.quantiles(levels))
+            counts, _ = self._histogram(self._values, edges, share)
+            guess = _Density(edges, counts.clip(min=1e-3))
+        reached = guess.below(edges) / guess.counts.sum()
+        levels = np.linspace(TAIL, 1 - TAIL, pieces + 1)
+        nearest = abs(reached - levels[:, None]).argmin(1)
+        return edges[nearest.clip(1, len(edges) - 2)].tolist()  # the outer bins may be very wide
+
+    def moments(self, low: float, high: float, present: float) -> tuple[float, float]:
+        """The mean and `SPREAD` standard deviations, by all the budget that is left. Each round
+        narrows the interval, and there are more the less noise there is."""
+        statistics, bound = self._statistics, math.hypot(1, 0.5)
+        mean, spread = (low + high) / 2, (high - low) / 2
+        rounds = 1 + sum(statistics.noise(bound, self._left) < present * x for x in (0.01, 0.003))
+        share = self._left / rounds
+        error = statistics.noise(bound, share) / present
+        for _ in range(rounds):
+            z = ((self._values - mean) / spread).clip(-1, 1)
+            moments = np.nan_to_num(np.stack([z, z * z - 0.5]), copy=False).T
+            first, second = statistics.total(moments, self._units, bound, share) / present
+            first = first.clip(-1, 1)
+            variance = (second + 0.5 - first**2).clip(0, 1) + max(error, 1e-8)
+            mean, spread = mean + spread * first, spread * SPREAD * math.sqrt(variance)
+            spread = max(spread, abs(mean) * 1e-9)
+        return mean, spread
+
+
+def _signed(sizes: _Density, narrow: tuple[float, float], signs: Sequence[bool]) -> _Density:
+    """A first guess at where the values lie, with room for tails that the octaves did not show."""
+    total = sizes.counts.sum()
+    edges = np.r_[sizes.edges[0] / 8, sizes.edges, sizes.edges[-1] * 8]
+    found = _Density(edges, np.r_[total / 50, sizes.counts, total / 50])
+    if narrow[1] - narrow[0] < np.ptp(sizes.edges):
+        found = _Density(edges, found.counts / 4).mixed(
+            _Density(np.r_[narrow], np.r_[total * 0.75])
+        )
+    mirrored = _Density(-found.edges[::-1], found.counts[::-1])
+    if signs[0] != signs[2]:
+        return mirrored if signs[0] else found
+    both = found.mixed(mirrored)
+    return both._replace(counts=both.counts / 2)
+
+
+def _tidied(knots: list[float]) -> list[float]:
+    points = np.unique(knots)
+    gaps = np.diff(points, prepend=-np.inf, append=np.inf)
+    nearest = np.minimum(gaps[1:], gaps[:-1])
+    return [*map(_rounded, points, nearest)] if len(points) > FEWEST_PIECES else []
 
 
 def learn(
@@ -32,33 +168,24 @@ def learn(
     units: np.ndarray | None,
     statistics: Statistics,
     share: float,
-) -> tuple[float, float] | None:
+    pieces: float = 0,
+) -> Spread | None:
     """The mean ± four standard deviations, or None if the noise hides them.
 
     `signs` says whether negative values, zeros and positive ones occur, and `present` about how
-    many cells are numbers. A histogram of sizes gives a first interval, and the moments within it
-    narrow it, more often the less noise there is.
+    many cells are numbers. The knots cut the values into about so many equally full `pieces`, or
+    into fewer if many are zero.
     """
-    with np.errstate(divide="ignore", invalid="ignore"):
-        octaves = np.floor(np.log2(np.abs(values))) - LOWEST
-    bins = np.where(np.isfinite(octaves), octaves.clip(0, OCTAVES - 1), OCTAVES).astype(int)
-    counts = statistics.histogram(bins, OCTAVES + 1, units, 0.4 * share)[:-1]
-    noise = statistics.noise(1, 0.4 * share)
-    start, end, weight = _window(counts, max(1.3 * noise, counts.sum().clip(0, present) / 1000))
-    if weight <= 3 * noise:
+    numbers = _Numbers(values, units, statistics, share)
+    if (sizes := numbers.octaves(present)) is None:
         return None
-    small, large = 2.0 ** (start + LOWEST), 2.0 ** (end + LOWEST)
+    small, large = numbers.narrowed(sizes)
+    knots: list[float] = []
+    pieces *= math.sqrt(min(1, sizes.counts.sum() / present))
+    if pieces >= FEWEST_PIECES:
+        knots = numbers.knots(_signed(sizes, (small, large), signs), int(min(pieces, MOST_PIECES)))
+        knots = _tidied([*knots, 0.0] if signs[1] else knots)
     low = -large if signs[0] or not signs[2] else 0 if signs[1] else small
     high = large if signs[2] or not signs[0] else 0 if signs[1] else -small
-    mean, spread = (low + high) / 2, (high - low) / 2
-    bound = math.hypot(1, 0.5)
-    rounds = 1 + sum(statistics.noise(bound, 0.6 * share) < present * x for x in (0.01, 0.003))
-    error = statistics.noise(bound, 0.6 * share / rounds) / present
-    for _ in range(rounds):
-        z = ((values - mean) / spread).clip(-1, 1)
-        moments = np.nan_to_num(np.stack([z, z * z - 0.5]), copy=False).T
-        first, second = statistics.total(moments, units, bound, 0.6 * share / rounds) / present
-        first = first.clip(-1, 1)
-        variance = (second + 0.5 - first**2).clip(0, 1) + max(error, 1e-8)
-        mean, spread = mean + spread * first, spread * SPREAD * math.sqrt(variance)
-    return _rounded(mean, spread)
+    mean, spread = numbers.moments(low, high, present)
+    return Spread(_rounded(mean - spread, spread), _rounded(mean + spread, spread), knots)

@@ -49,6 +49,11 @@ def _scale_free(g: Graph, x: str) -> str:
     return g.Mul(sign, g.Concat(g.Tanh(size), slow, *waves, axis=1))
 
 
+def _ramps(g: Graph, x: str, ramps: features.Ramps) -> str:
+    risen = g.Clip(g.Div(g.Sub(g.column(x), ramps.knots[:-1]), np.diff(ramps.knots)), 0.0, 1.0)
+    return g.Mul(g.Sub(risen, (-ramps.starts).clip(0, 1)), features.RAMP)
+
+
 def _first_only(keys: list[str], patterns: list[str]) -> list[str]:
     """A text must match one pattern at most, and an empty one none."""
     first = {key: place for place, key in reversed([*enumerate(keys)]) if key}
@@ -77,11 +82,10 @@ def _block(g: Graph, name: str, rule: Rule, manifest: Manifest) -> tuple[int, st
     if rule == "number" or "range" in rule:
         missing = g.Or(g.IsNaN(name), g.IsInf(name))
         x = g.Where(missing, 0.0, name)
-        return (
-            DOUBLE,
-            missing,
-            g.scaled(x, *rule["range"]) if isinstance(rule, dict) else _scale_free(g, x),
-        )
+        rest = g.scaled(x, *rule["range"]) if isinstance(rule, dict) else _scale_free(g, x)
+        if ramps := features.Ramps.of(rule):
+            rest = g.Concat(rest, _ramps(g, x, ramps), axis=1)
+        return DOUBLE, missing, rest
     if not isinstance(rule, dict):
         raise ValueError(
             f"column {name} is read by hashing (the rule {rule}), which ONNX lacks. Give it a "

@@ -43,6 +43,8 @@ class Table(nn.Module):
         self.hidden, self.mix = nn.Linear(width, hidden), nn.Linear(hidden, outputs, bias=False)
         for parameter in (*self.linear.parameters(), self.mix.weight):
             nn.init.zeros_(parameter)
+        with torch.no_grad():  # a row has few features that are not zero, and tanh should bend
+            self.hidden.weight.mul_(2)
 
     def forward(self, x: Tensor) -> Tensor:
         x = x.flatten(1)

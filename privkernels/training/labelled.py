@@ -165,6 +165,16 @@ class Labelled(Reader[Config, Supervised]):
         found = self._train.learn(
             manifest, statistics, columns=columns, test=self._test, spare=width
         )
+        if (
+            self.config.any_task
+            and self._given.model is None
+            and self.config.model in (None, "table")
+        ):
+            ranged = self.declared.columns.items()
+            gridded = {
+                k: features.with_even_knots(v, found.size or 0) for k, v in ranged if "range" in v
+            }
+            found = found.but(columns=found.columns | gridded)
         if not self._train.patient:
             self._train.warn(found)
         # The manifest is published. Exact shares, or a class's commonest spelling, would give a

@@ -15,7 +15,7 @@ from .config import PrivateConfig
 
 # Shares of the budget, in μ², for the count and for all the rest. Training then needs about half
 # as many per cent more noise.
-COUNT, LEAST, MOST_FOR_LABELS, MOST = 0.01, 0.03, 0.12, 0.25
+COUNT, FOR_LABELS, FOR_A_TABLE = 0.01, (0.03, 0.12), (0.1, 0.25)  # the least and the most
 FOR_THE_COUNT = 0.04  # in `describe`, which has no training to save for
 RARE_VALUES = 0.05  # their share of δ
 
@@ -97,8 +97,8 @@ def privately(
     later, delta = 0.0, delta_of(size)
     if columns is not None:
         wanted = max(1200, 400 * math.sqrt(columns)) / size
-        most = MOST if columns else MOST_FOR_LABELS
-        later = min(max(wanted, budget * math.sqrt(LEAST)), budget * math.sqrt(most))
+        least, most = FOR_A_TABLE if columns else FOR_LABELS
+        later = min(max(wanted, budget * math.sqrt(least)), budget * math.sqrt(most))
     rare = RARE_VALUES * delta if later else 0.0
     if spent["delta"] + rare > delta / 2:
         raise ValueError(

@@ -11,6 +11,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from .. import ranges
 from ..lazy import Lazy, scrambled
 from ..manifest import UNUSED, Manifest, Rule
 from . import dates
@@ -23,6 +24,7 @@ HASHED = ("auto", "category", "text")
 FREQUENCIES = np.array([1.0, 2.5, 6.0, 15.0])
 AMPLITUDES = np.array([0.6, 0.6, 0.4, 0.15])
 REACH = 3  # a range is mapped to ± this
+RAMP = 0.45  # the height of the feature that rises from one knot to the next
 ROWS_AT_ONCE = 2**15
 
 
@@ -48,6 +50,8 @@ def width(rule: Rule) -> int:
     match rule:
         case {"categories": names} | {"words": names}:
             return 1 + len(names)
+        case {"knots": [_, *others]}:
+            return 2 + len(others)
         case "auto" | "number":
             return 3 + 2 * len(FREQUENCIES)
     return 1 if rule in HASHED else 2
@@ -69,6 +73,42 @@ def _scale_free(x: np.ndarray) -> np.ndarray:
 
 def _scaled(x: np.ndarray, low: float, high: float) -> np.ndarray:
     return (2 * REACH * ((x.clip(low, high) - low) / (high - low)) - REACH)[:, None]
+
+
+class Ramps(NamedTuple):
+    """A feature for each piece between two knots, which rises across it. Together they make any
+    curve that is straight within the pieces. All are zero in the middle of the column's range."""
+
+    knots: np.ndarray
+    middle: float  # counted in pieces from the first knot
+
+    @classmethod
+    def of(cls, rule: Rule) -> "Ramps | None":
+        if not isinstance(rule, dict) or not rule.get("knots"):
+            return None
+        knots = np.array(rule["knots"], float)
+        return cls(knots, float(np.interp(sum(rule["range"]) / 2, knots, np.arange(len(knots)))))
+
+    def positions(self, x: np.ndarray) -> np.ndarray:
+        """In pieces from the middle."""
+        return np.interp(x, self.knots, np.arange(len(self.knots))) - self.middle
+
+    @property
+    def starts(self) -> np.ndarray:
+        """Each piece's position."""
+        return np.arange(len(self.knots) - 1) - self.middle
+
+    def features(self, positions: np.ndarray) -> np.ndarray:
+        starts = self.starts.astype(positions.dtype)
+        return RAMP * ((positions[:, None] - starts).clip(0, 1) - (-starts).clip(0, 1))
+
+
+def with_even_knots(rule: Rule, units: int) -> Rule:
+    """A declared range gets a grid, which is finer for more units, and costs no privacy."""
+    pieces = min(ranges.MOST_PIECES, units // 1000)
+    if not isinstance(rule, dict) or [*rule] != ["range"] or pieces < ranges.FEWEST_PIECES:
+        return rule
+    return rule | {"knots": np.unique(np.linspace(*rule["range"], pieces + 1)).tolist()}
 
 
 def category_keys(cells: Cells, decimal: str | None) -> pa.Array:
@@ -101,6 +141,8 @@ def _block(cells: Cells, rule: Rule, manifest: Manifest) -> Block:
         case {"range": [low, high]}:
             dense = _scaled(numbers := cells.values(manifest.decimal), low, high)
             missing = np.isnan(numbers) if manifest.version else missing
+            if ramps := Ramps.of(rule):  # one number, which `encode` spreads over the ramps
+                dense = np.c_[dense, ramps.positions(numbers)]
         case {"dates": [first, last]}:
             dense = _scaled(cells.dates.read(manifest.dates), dates.days(first), dates.days(last))
             missing = np.isnan(dense[:, 0])
@@ -181,8 +223,11 @@ def encode(cells_of: Callable[[str], Cells], manifest: Manifest, rows: np.ndarra
     from scipy.sparse import csr_array
 
     blocks, start, size = [], 0, total_width(manifest)
+    piecewise: list[tuple[slice, Ramps]] = []
     for name, rule in used(manifest).items():
         cells = cells_of(name)
+        if ramps := Ramps.of(rule):
+            piecewise.append((slice(start + 2, start + width(rule)), ramps))
         block = _block(cells, rule, manifest)
         blocks.append((cells.codes, block._replace(places=block.places + start)))
         if rule in HASHED or (not manifest.version and "range" in rule):
@@ -195,6 +240,9 @@ def encode(cells_of: Callable[[str], Cells], manifest: Manifest, rows: np.ndarra
     dtype = np.dtype(np.float32 if manifest.version else np.float16)
 
     def fetch(wanted: np.ndarray, _: np.ndarray | None) -> np.ndarray:
-        return matrix[wanted].toarray().astype(dtype, copy=False)
+        dense = matrix[wanted].toarray().astype(dtype, copy=False)
+        for places, ramps in piecewise:
+            dense[:, places] = ramps.features(dense[:, places.start])
+        return dense
 
     return Lazy(fetch, (size,), dtype, _digests(whole))

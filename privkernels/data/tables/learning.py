@@ -17,6 +17,7 @@ from .table import MOST_COLUMNS, Table
 MISSING, NEGATIVE, ZERO, POSITIVE, DATE, NAME, PROSE = range(7)
 MOST_CATEGORIES, MOST_WORDS = 1000, 4000
 KEYS_OF_A_UNIT = 64
+LABELS_FOR_A_PIECE = 12  # in deviations of the noise on a count that takes the whole preparation
 LEAST_COVERED = 0.25  # the share of a column's cells that its categories must account for
 EPOCH = dates.days("2035-01-01")  # dates are sized by their distance from it
 
@@ -166,7 +167,14 @@ class Column:
     def _present(self, own: float, others: float) -> float:
         return max(1.0, own if others > 2 * self._least or not self._least else self._size)
 
-    def range(self, share: float, *, dated: bool = False) -> tuple[float, float] | None:
+    def _pieces(self) -> float:
+        """As many as the labels can inform, which a rare outcome and a small budget do less."""
+        rarer = 1 - max(self._manifest.class_shares or [7 / 8])
+        return self._size * rarer / (LABELS_FOR_A_PIECE * max(3, self._statistics.noise(1, 1)))
+
+    def range(
+        self, share: float, pieces: float = 0, *, dated: bool = False
+    ) -> ranges.Spread | None:
         cells, counts, manifest = self._cells, self._counts, self._manifest
         own = counts[DATE] if dated else counts[NEGATIVE : POSITIVE + 1].sum()
         signs = counts[NEGATIVE : POSITIVE + 1] > max(self._least, own / 1000)
@@ -180,16 +188,17 @@ class Column:
             self._units,
             self._statistics,
             share,
+            pieces,
         )
 
     def _frequent(
-        self, names: pa.Array, places: np.ndarray, rows: np.ndarray, share: float
+        self, names: pa.Array, places: np.ndarray, rows: np.ndarray, most: int, share: float
     ) -> dict[str, float]:
         """With their counts, the commonest first."""
         encoded = names.dictionary_encode()
         codes, named = encoded.indices.to_numpy()[places], flags(pc.not_equal(names, ""))[places]
         found = self._statistics.frequent(
-            codes[named], owners(self._units, rows[named]), KEYS_OF_A_UNIT, share, least=2
+            codes[named], owners(self._units, rows[named]), most, share, least=2
         )
         chosen = encoded.dictionary.take(np.array([*found], int)).to_pylist()
         pairs = zip(chosen, found.values(), strict=True)
@@ -201,23 +210,27 @@ class Column:
         if max(numbers, texts, counts[DATE]) <= self._least:
             return "ignore" if counts[MISSING] > 10 * self._least else "auto"
         if counts[DATE] > max(numbers, texts):
-            low, high = self.range(share, dated=True) or (-25_000, 0)
+            low, high, _ = self.range(share, dated=True) or (-25_000, 0, [])
             return {"dates": [dates.iso(EPOCH + low - 1), dates.iso(EPOCH + high + 1)]}
         if counts[NEGATIVE : POSITIVE + 1].sum() > counts[NAME:].sum():
-            found = self.range(share)
-            return {"range": list(found)} if found else "number"
+            if (found := self.range(share, self._pieces())) is None:
+                return "number"
+            return {"range": [found.low, found.high]} | (
+                {"knots": found.knots} if found.knots else {}
+            )
         rows = np.arange(len(cells.codes))
         if counts[PROSE] <= max(self._least, counts[NAME] / 10):
             share, left = share, 0.0
         else:
             share, left = share / 3, 2 * share / 3
         names = category_keys(cells, self._manifest.decimal)
-        categories = self._frequent(names, cells.codes, rows, share)
+        most = 1 if self._units is None else KEYS_OF_A_UNIT  # the fewer, the lower the threshold
+        categories = self._frequent(names, cells.codes, rows, most, share)
         if left and not 0 < len(categories) <= min(50, self._size / 20):
             by_row = self._statistics.noised and self._units is None
             ends, words = _words_but_names(cells) if by_row else cells.words()
             rows, places = spread(ends, cells.codes)
-            known = self._frequent(words, places, rows, left)
+            known = self._frequent(words, places, rows, KEYS_OF_A_UNIT, left)
             return {"words": sorted([*known][:MOST_WORDS])} if known else "ignore"
         if categories:
             # Where most values are rare, one that is not may be a frequent visitor's name.

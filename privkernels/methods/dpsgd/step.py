@@ -22,6 +22,8 @@ LARGE, LARGE_NOISE_DRIFT = 10_000, 0.19
 # A bound that nearly every example exceeds gives a rare outcome no more pull than a common one, and
 # so drives the probabilities to 0 and 1.
 TABLE_BOUND, TABLE_NOISE_DRIFT = 1.5, 0.3
+# A large table's classes, from the eleven tables that docs/tables.md names.
+LARGE_TABLE, LARGE_TABLE_BOUND, LARGE_TABLE_NOISE_DRIFT = 8000, 2.5, 0.5
 LONGEST_STEP = 3.0  # with momentum. Where there is little noise, a higher rate only oscillates.
 LANGUAGE_EPSILON = 8.0
 # For a head on 512 whitened features, from CIFAR-10's and Fashion-MNIST's validation splits.
@@ -71,8 +73,9 @@ def _gains_from_correlation(config: Config, task: Task) -> bool:
 
 def complete(config: Config, task: Supervised | Language) -> Config:
     """The batch, the steps and so the noise follow from the count and the header alone."""
-    size, pretrained, exact = task.size, task.pretrained and not task.probe, False
+    size, pretrained = task.size, task.pretrained and not task.probe
     drift, longest = LARGE_NOISE_DRIFT if size > LARGE else NOISE_DRIFT, math.inf
+    bound = 0.1
     if isinstance(task, Language):
         config = _for_language(config, size)
     elif probe := task.probe:
@@ -80,15 +83,21 @@ def complete(config: Config, task: Supervised | Language) -> Config:
         longest = PROBE_STEP
     elif not config.lr:  # a rate that was given was chosen for the usual bound
         tabular = bool(task.manifest.columns and task.shape)
-        exact = tabular or task.manifest.task != "classify"
-        drift, longest = TABLE_NOISE_DRIFT if tabular else drift, LONGEST_STEP if exact else longest
+        if tabular and size > LARGE_TABLE and task.manifest.task != "regress":
+            bound, drift, longest = LARGE_TABLE_BOUND, LARGE_TABLE_NOISE_DRIFT, LONGEST_STEP
+        elif tabular or task.manifest.task != "classify":
+            bound, drift, longest = (
+                TABLE_BOUND,
+                TABLE_NOISE_DRIFT if tabular else drift,
+                LONGEST_STEP,
+            )
     filled = dataclasses.replace(
         with_budget(config, task),
         epochs=config.epochs or (3 if pretrained else 20 if size > LARGE else 40),
         batch_size=config.batch_size
         or min(size, 2 ** round(math.log2((4 if pretrained else 8) * size**0.5))),
         optimizer=config.optimizer or ("adamw" if pretrained else "sgd"),
-        max_grad_norm=config.max_grad_norm or (TABLE_BOUND if exact else 0.1),
+        max_grad_norm=config.max_grad_norm or bound,
     )
     if filled.noise == "auto" or (not config.noise and _gains_from_correlation(filled, task)):
         filled.noise = plan_of(dataclasses.replace(filled, noise="auto"), task).noise  # type: ignore[assignment]
