@@ -27,7 +27,7 @@ from experiments.visits import visits
 from privkernels.cli import COMMANDS, main
 from privkernels.cli.examples import EXAMPLES
 from privkernels.cli.help import help_text
-from privkernels.dp.accounting.composition import attack_success, parts_of
+from privkernels.dp.accounting.composition import parts_of, privacy_profile
 from privkernels.dp.accounting.correlation import Plan
 
 pytestmark = pytest.mark.usefixtures("scratch")
@@ -162,7 +162,9 @@ def test_the_tutorial_on_epsilon(cli):
         {"--out strict": "--out strict --epochs 3", "--out loose": "--out loose --epochs 3"},
     )["results"]
     assert strict["attack_success"] < loose["attack_success"]
-    success = attack_success(*parts_of(Plan(plan["noise_multiplier"], 0.05, 400), 400))
+    success = (
+        1 + privacy_profile(*parts_of(Plan(plan["noise_multiplier"], 0.05, 400), 400))[0]
+    ) / 2
     assert f"| 3 | {np.ceil(100 * success):.0f}% |" in PAGES["epsilon"]
 
 

@@ -10,8 +10,16 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 STYLE = """
-body { font: 16px/1.5 system-ui, sans-serif; max-width: 52rem; margin: 2rem auto; padding: 0 1rem;
+body { font: 16px/1.5 system-ui, sans-serif; max-width: 62rem; margin: 1rem auto; padding: 0 1rem;
        color: #1c2330; background: white; overflow-wrap: anywhere }
+h1 { font-size: 1.5rem; margin: 0 0 .6rem }
+dl { display: grid; grid-template-columns: 11.5rem 1fr; margin: 0; font-size: .95rem;
+     line-height: 1.4 }
+dt, dd { margin: 0; padding: .35rem 0; border-top: 1px solid #e3e6ec }
+dt { font-weight: 600 } dd ul { margin: 0; padding-left: 1.1rem }
+@media (max-width: 40rem) { dl { display: block } dd { border: 0; padding-top: 0 } }
+@media print { body { font-size: 10pt } h2 { break-after: avoid } tr, svg { break-inside: avoid } }
+.bars span { display: inline-block; height: .7rem; background: #1f77b4; print-color-adjust: exact }
 h2 { font-size: 1.15rem; margin: 1.8rem 0 .5rem }
 table { border-collapse: collapse; width: 100% }
 th, td { text-align: left; padding: .2rem .6rem .2rem 0; border-bottom: 1px solid #e3e6ec }
@@ -46,7 +54,27 @@ class Page:
         self._sections: list[str] = []
 
     def _add(self, heading: str, body: str) -> None:
-        self._sections.append(f"<h2>{escape(heading)}</h2>\n{body}")
+        self._sections.append(f"<h2>{escape(heading)}</h2>\n{body}" if heading else body)
+
+    def answers(self, rows: Mapping[str, str | Sequence[str]]) -> None:
+        """Sentences, or a list of them, beside what each is about."""
+
+        def shown(answer: str | Sequence[str]) -> str:
+            if isinstance(answer, str):
+                return escape(answer)
+            return f"<ul>{''.join(f'<li>{escape(line)}</li>' for line in answer)}</ul>"
+
+        lines = (f"<dt>{escape(k)}</dt><dd>{shown(v)}</dd>" for k, v in rows.items())
+        self._add("", f"<dl>{''.join(lines)}</dl>")
+
+    def bars(self, heading: str, shares: Mapping[str, float]) -> None:
+        largest = max(shares.values()) or 1
+        lines = "\n".join(
+            f'<tr><th>{escape(name)}</th><td><span style="width:{80 * share / largest:.1f}%">'
+            f"</span> {share:.1%}</td></tr>"
+            for name, share in shares.items()
+        )
+        self._add(heading, f'<table class="bars">{lines}</table>')
 
     def notice(self, heading: str, text: str, *, good: bool) -> None:
         self._add(heading, f'<p class="notice{" good" if good else ""}">{escape(text)}</p>')

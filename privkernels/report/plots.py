@@ -73,8 +73,25 @@ def exposure(repeats: Numbers, series: Mapping[str, Numbers], largest: float) ->
     return figure
 
 
-def roc(curves: Mapping[str, tuple[Numbers, Numbers]], least: float) -> Figure:
+def attack_bound(curve: Sequence[Sequence[float]]) -> Figure:
+    """On logarithmic axes, with plain labels, which are also quicker to draw."""
+    figure, (axes,) = panels(1, 5.5, 3.6)
+    false, true = np.log10([*curve, (1, 1)]).T
+    axes.plot(false, true, color="C3", label="the best attack, at most")
+    axes.plot(false, false, "--", color="grey", label="chance")
+    for axis in (axes.xaxis, axes.yaxis):
+        axis.set_ticks(range(-4, 1), ["0.01%", "0.1%", "1%", "10%", "100%"])
+    axes.set(xlabel="wrongly flagged (false-positive rate)", ylabel="found (true-positive rate)")
+    axes.legend(frameon=False, loc="lower right")
+    return figure
+
+
+def roc(
+    curves: Mapping[str, tuple[Numbers, Numbers]], least: float, bound: Numbers = None
+) -> Figure:
     figure, (axes,) = panels(1, 5.5, 5)
+    if bound:
+        axes.loglog(*np.array([*bound, (1, 1)]).T, color="black", label="the guarantee's bound")
     axes.loglog([least, 1], [least, 1], "--", color="grey", label="chance")
     for name, (false, true) in curves.items():
         axes.loglog(false.clip(least), true.clip(least / 10), label=name)

@@ -1,16 +1,15 @@
 """A run's two pages: the one that may be published, and the one under private/."""
 
-import math
+import itertools
 from collections.abc import Collection
-from pathlib import PurePath
 from typing import Any
 
-from ..dp.accounting.statement import attack
-from . import plots
+from . import plots, summary
 from .page import Page
 
 NAMES = {"auc": "AUC", "rmse": "RMSE", "r2": "R²"}
 LEFT_OUT = "left out: too noisy"
+MOST_BARS = 30
 Curve = list[dict[str, Any]]
 NOT_FOR_PUBLISHING = (
     "No privacy guarantee covers this page, and it depends on the training data. Do not publish it."
@@ -38,66 +37,52 @@ def search(page: Page, found: dict[str, Any]) -> None:
     page.grid("The search for the learning rate, which ε includes", rows)
 
 
-def _meaning(metrics: dict[str, Any], unit: str | None) -> str:
-    epsilon = metrics["epsilon"]
-    if epsilon > 20:
-        return "At an ε this large, the guarantee gives almost no protection."
-    # Without the privacy loss distribution, as for PD-SGD, (ε, δ) gives a looser bound.
-    loose = (math.exp(epsilon) + metrics["delta"]) / (1 + math.exp(epsilon))
-    words = attack(metrics.get("attack_success", loose), unit or "record")
-    return f"In plain words: {words} That is a worst case; a smaller ε brings it nearer to 50%." + (
-        "" if unit else " A person with several records is protected less."
-    )
-
-
-def _data(settings: dict[str, Any], metrics: dict[str, Any]) -> str:
-    """With as much of its size as the noised count tells."""
-    unit = settings.get("manifest", {}).get("unit")
-    found = [PurePath(settings["data"]).name]
-    for key, things in (("train_examples", "records"), ("train_units", f"values of {unit}")):
-        if key in metrics:
-            ends = metrics.get(f"{key}_interval")
-            count = "{:,} to {:,}".format(*ends) if ends else f"{metrics[key]:,}"
-            found.append(f"{count} {things}")
-    return ", ".join(found)
-
-
 def audited(page: Page, settings: dict[str, Any], metrics: dict[str, Any]) -> None:
     rows = {name: settings[name] for name in ("method", "model")}
-    rows |= {"data": _data(settings, metrics), "guarantee": metrics["guarantee"]}
+    rows |= {"data": summary.data(settings, metrics), "guarantee": metrics["guarantee"]}
     page.table("What was audited", rows)
 
 
-def public(
-    settings: dict[str, Any], summary: str, metrics: dict[str, Any], noised: list[str]
-) -> Page:
+def public(settings: dict[str, Any], metrics: dict[str, Any], made: str) -> Page:
     """Takes only what may be published: nothing measured on the training data, and no timing."""
-    model = settings["model"] or f"{settings['encoder']} with {settings['language_model']}"
-    page = Page(f"{settings['method']} run: {model}")
-    page.notice("Privacy guarantee", metrics["guarantee"], good=metrics["private"])
+    page = Page("Privacy report" if metrics["private"] else "Report on a run with no guarantee")
+    summary.first_screen(page, settings, metrics, made)
     if metrics["private"]:
-        page.text(_meaning(metrics, settings.get("manifest", {}).get("unit")))
-    page.table(
-        "What was trained",
-        {
-            "method": summary,
-            "model": model,
-            "data": _data(settings, metrics),
-            "training": f"{metrics['steps']:,} steps, on batches of {settings['batch_size']:,}",
-            "to publish": "Nothing under private/. "
-            + ("Every other file may be. " if metrics["private"] else "No ε covers the rest. ")
-            + "The settings below, with the names of files, labels and columns, are outside "
-            "private/.",
-        },
-    )
+        summary.attacks(page, metrics)
     parts = {
         "the initial weights alone": metrics.get("inherited_epsilon"),
         "preparation alone: the count, classes and ranges": metrics.get("preparation_epsilon"),
     }
     if lines := {name: epsilon for name, epsilon in parts.items() if epsilon}:
-        total = "in all, with training" + (" or with the scores" if noised else "")
+        total = "in all, with training" + (
+            " or with the scores" if metrics.get("scores_mu") else ""
+        )
         page.table("What was spent, in ε", lines | {total: metrics["epsilon"]})
     return page
+
+
+def importance(page: Page, shares: dict[str, float]) -> None:
+    if len(shares) > 1:
+        page.bars("What the model relies on", dict(itertools.islice(shares.items(), MOST_BARS)))
+        page.text(
+            "Each column's share of the change in the answers when it alone is varied. This comes "
+            "from the model and made-up rows, so it costs no privacy. It does not know how common "
+            "a category or a zero is, and it shows no cause."
+            + f" These are the first {MOST_BARS} of {len(shares):,}."
+            * (len(shares) > MOST_BARS)
+        )
+
+
+def trained(page: Page, settings: dict[str, Any], metrics: dict[str, Any], method: str) -> None:
+    rest = "Every other file may be. " if metrics["private"] else "No ε covers the rest. "
+    rows = {
+        "method": f"{settings['method']}. {method}",
+        "model": settings["model"] or f"{settings['encoder']} with {settings['language_model']}",
+        "training": f"{metrics['steps']:,} steps, on batches of {settings['batch_size']:,}",
+        "to publish": f"Nothing under private/. {rest}The settings below, with the names of files, "
+        "labels and columns, are outside private/.",
+    }
+    page.table("What was trained", rows)
 
 
 def details(page: Page, metrics: dict[str, Any], scored: Collection[str]) -> None:
@@ -112,6 +97,7 @@ def details(page: Page, metrics: dict[str, Any], scored: Collection[str]) -> Non
         "earlier_",
         "ledger_",
         "left_out",
+        "attack_",
     )
     rows = {
         name: _with_interval(value, metrics.get(f"{name}_interval"))

@@ -28,7 +28,7 @@ from ..runtime import memory
 from ..runtime.ranks import ALONE
 from ..runtime.snapshot import unchanged
 from ..runtime.transfer import keep_on, sent, take
-from . import scores, whitening
+from . import importance, scores, whitening
 from .task import Batch, Scores, Task
 
 
@@ -198,6 +198,19 @@ class Supervised(Task):
                 found[rows] = logits
                 snapshot.restore_buffers()
         return found
+
+    @torch.no_grad()
+    def importance(self) -> dict[str, float]:
+        classifier = self.classifier
+        if not (self.manifest.columns and self.manifest.version and self.shape):
+            return {}
+
+        def answers(x: np.ndarray) -> np.ndarray:
+            logits = classifier.call(self.module, classifier.inputs(torch.tensor(x)))
+            return self.answers(logits.cpu().double(), self.manifest).numpy()
+
+        with unchanged(self.module.eval()):
+            return importance.of_columns(answers, self.manifest)
 
     def width(self) -> int:
         """The number of logits, which a user's model may make more than the classes."""

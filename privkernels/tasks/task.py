@@ -151,6 +151,10 @@ class Task(ABC):
     def illustrate(self, public: Page, private: Page) -> None:  # noqa: B027
         """Shows the examples themselves: on the public page only if they are generated."""
 
+    def importance(self) -> dict[str, float]:
+        """Each column's share in the model's answers, if the inputs are a table's."""
+        return {}
+
     def published(self) -> nn.Module:
         return self.module
 

@@ -15,6 +15,7 @@ from torch.optim import Optimizer
 from .. import models
 from ..dp import ModuleValidator, PrivateStep, spending
 from ..dp.accounting import Accountant, planning
+from ..dp.accounting.attacks import EPSILONS, attack_curve
 from ..dp.accounting.composition import calibrate
 from ..dp.accounting.correlation import Plan
 from ..dp.accounting.run_ledger import column_named
@@ -336,11 +337,13 @@ class Private(Rule[P, T]):
         """The ledger of a unit that this run only scores."""
         return inheritance.with_preparation(self._new_ledger(), _prepared(self.task).then(scores))
 
-    def _attack_success(self) -> float:
+    def _attacks(self) -> dict[str, Any]:
         """For a unit that is trained on or one that is held out, whichever is higher."""
         trained = self._new_ledger()
         trained.charge_run("this run", self.plan, self.steps, self._spent)
-        return max(trained.attack_success(), self._held_out(self._scores).attack_success())
+        deltas = [*map(max, trained._profile(), self._held_out(self._scores)._profile())]
+        curve = attack_curve([*EPSILONS, self.epsilon(self.steps)], [*deltas, self.noise.delta])
+        return {"attack_success": (1 + deltas[0]) / 2, "attack_curve": curve}
 
     def progress(self, steps: int) -> dict[str, float]:
         return {} if self._shrink > 1 else {"epsilon": self.epsilon(steps)}
@@ -352,7 +355,7 @@ class Private(Rule[P, T]):
             "preparation_epsilon": self.preparation_epsilon,
             **({} if earlier is None else {"inherited_epsilon": earlier.get_epsilon(self._delta)}),
             "delta": self._delta,
-            "attack_success": self._attack_success(),
+            **self._attacks(),
             **self.plan.figures(),
             **({"bins_name": self._name} if self.plan.correlation else {}),
             "max_grad_norm": self.config.max_grad_norm,

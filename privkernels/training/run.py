@@ -16,7 +16,6 @@ from torch import Tensor
 from tqdm import tqdm
 
 from .. import report
-from .._version import __version__
 from ..dp.fsdp import sharding
 from ..ops._dispatch import choose_device
 from ..runtime.loss_log import LossLog
@@ -29,7 +28,7 @@ from .config import VisionConfig
 from .finished import saved_values
 from .preparation import PreparedData
 from .results import Results
-from .run_folder import FORMAT_VERSION, PREPARED, RunFolder
+from .run_folder import PREPARED, RunFolder
 from .settings import DataSettings, PrivacySettings, resolve
 from .setup import Setup
 from .signals import Signals
@@ -126,28 +125,10 @@ class _RunInProgress(Generic[C, T]):
         self.withheld = setup.cut if bounded and not setup.is_public else ()
         self.curve: list[dict[str, float]] = []  # what may be published
         self.private_curve: list[dict[str, Any]] = []
+        self.importance: dict[str, float] = {}
         self.losses: list[Tensor] = []  # since the last evaluation
         self.notices = [*setup.notices, *(n for part in trainer.parts for n in part.notices())]
-        prepared, current = setup.prepared.content(), setup.prepared.manifest.version
-        settings = {
-            "format_version": FORMAT_VERSION if current else 1,
-            "privkernels_version": __version__,
-            "method": self.config.method,
-            **published.saved(self.config),
-            **setup.facts,
-            **(
-                {"manifest": prepared["manifest"], "preparation": prepared["cost"]}
-                if current
-                else {}
-            ),
-            **({"search": setup.prepared.search} if setup.prepared.search else {}),
-            **(
-                {"earlier": earlier.state_dict()}
-                if (earlier := setup.train.earlier) is not None
-                and (earlier.has_spent() or earlier.aside)
-                else {}
-            ),
-        }
+        settings = setup.content()
         # Another node may have the model's files elsewhere.
         self.settings = self.ranks.broadcast(published.located(settings))
         fixed = {k: v for k, v in published.public(settings).items() if k not in FREE_ON_RESUME}
@@ -183,6 +164,7 @@ class _RunInProgress(Generic[C, T]):
         self.rule.close()
         with unchanged(setup.train.module.eval()):  # a captioner's scores run it again
             public, exact = results.score(self.method, trainer, setup)
+            self.importance = setup.train.importance()
         self._keep_preparation()
         public.scores |= {name: Scores({}) for name in self.withheld}
         metrics = {
@@ -226,22 +208,23 @@ class _RunInProgress(Generic[C, T]):
     def _write(
         self, metrics: dict[str, Any], public: Results, exact: Results, weights: dict[str, Any]
     ) -> None:
-        from ..report import runs
+        from ..report import runs, summary
 
         folder, test = self.folder, self.setup.held_out["test"]
         folder.write_weights(weights)
         test.export(folder.path / "model.safetensors", self.rule.ledger)
         folder.write_json("private/history.json", self.private_curve)
         noised = [name for name, task in self.setup.held_out.items() if task.public]
-        summary = (self.config.__doc__ or "").splitlines()[0]
         settings = published.public(self.settings)
-        shown, hidden = runs.public(settings, summary, metrics, noised), runs.private(settings)
+        shown, hidden = runs.public(settings, metrics, summary.today()), runs.private(settings)
         if "test" not in self.withheld:
             runs.scores(shown, {name: vars(own) for name, own in public.scores.items()}, noised)
         if noised or self.withheld:
             folder.write_json("private/scores.json", exact.metrics(self.setup.held_out))
             self.rule.say(results.for_the_owner(exact, self.setup.held_out))
             runs.scores(hidden, {name: vars(own) for name, own in exact.scores.items()}, [])
+        runs.importance(shown, self.importance)
+        runs.trained(shown, settings, metrics, (self.config.__doc__ or "").splitlines()[0])
         runs.details(shown, metrics, public.scores["test"].figures)
         if search := self.setup.prepared.search:
             runs.search(shown, search)

@@ -10,6 +10,7 @@ from typing import Any, Generic
 import numpy as np
 from torch import nn
 
+from .._version import __version__
 from ..data import manifest as manifests
 from ..data import overlap
 from ..data.examples import Problem
@@ -19,9 +20,10 @@ from ..dp.fsdp import sharding
 from ..ops._dispatch import choose_device
 from ..runtime.ranks import ALONE, Ranks
 from ..tasks.task import Public, Task
-from . import preparation
+from . import preparation, published
 from .config import PrivateConfig, RunConfig
 from .preparation import PreparedData
+from .run_folder import FORMAT_VERSION
 from .settings import BatchSettings, ModelSettings, PrivacySettings, resolve
 from .trainer import C, Method, T
 
@@ -49,6 +51,24 @@ class Setup(Generic[C, T]):
     is_public: bool
     notices: Sequence[str] = ()
     cut: Sequence[str] = ()  # the held-out parts that were taken from the training data
+
+    def content(self) -> dict[str, Any]:
+        """What config.json holds, though still with whole paths."""
+        prepared, current = self.prepared.content(), self.prepared.manifest.version
+        found = {
+            "format_version": FORMAT_VERSION if current else 1,
+            "privkernels_version": __version__,
+            "method": self.config.method,
+            **published.saved(self.config),
+            **self.facts,
+        }
+        if current:
+            found |= {"manifest": prepared["manifest"], "preparation": prepared["cost"]}
+        if self.prepared.search:
+            found["search"] = self.prepared.search
+        if (earlier := self.train.earlier) is not None and (earlier.has_spent() or earlier.aside):
+            found["earlier"] = earlier.state_dict()
+        return found
 
 
 def declared(config: RunConfig) -> Manifest:

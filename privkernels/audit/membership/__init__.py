@@ -147,8 +147,9 @@ def audit_membership(
     target = attacks.confidence(method.outputs(config, task), task.y)
     member, seen = rows < len(train), (outputs[:, places], inside[:, places])
     results, scores = _attack(target[places], task.y[places].numpy(), member, seen, seed)
+    metrics = finished.folder.read_json("metrics.json")
+    results |= findings.against_guarantee(results, metrics)
     if isinstance(config, DPSGDConfig) and canaries:
-        metrics = finished.folder.read_json("metrics.json")
         by_person = train.units is not None
         results |= canary_audit(
             config, Plan.of(metrics), by_person=by_person, count=canaries, seed=seed

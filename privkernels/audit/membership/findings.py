@@ -5,11 +5,28 @@ from typing import Any
 import numpy as np
 
 from ... import report
-from ...report import plots
+from ...report import plots, summary
 from ...training.run_folder import RunFolder
 from . import roc
 
 LISTED = 20
+UNLISTED = ("attacks", "verdict", "attack_curve")
+
+
+def against_guarantee(results: dict[str, Any], metrics: dict[str, Any]) -> dict[str, Any]:
+    """What the run's ε allows, and whether each attack's 95% interval reaches down to that."""
+    if "epsilon" not in metrics:
+        return {}
+    curve = dict(summary.curve_of(metrics))
+    allowed = {name: curve[rate] for name, rate in roc.RATES.items()}
+    allowed["advantage"] = 2 * summary.success_of(metrics) - 1
+    attacks = results["attacks"].values()
+    within = all(own[f"{k}_interval"][0] <= most for own in attacks for k, most in allowed.items())
+    return {
+        "allowed": allowed,
+        "within_guarantee": within,
+        "attack_curve": summary.curve_of(metrics),
+    }
 
 
 def _verdict(results: dict[str, Any]) -> tuple[str, bool]:
@@ -22,12 +39,27 @@ def _verdict(results: dict[str, Any]) -> tuple[str, bool]:
                 f"The canaries show ε ≥ {results['epsilon_lower_bound']:.3g}, but the run claims "
                 f"{claimed:.3g} for its steps. The claim is false, with 95% confidence."
             ), False
-    if results["auc_interval"][0] > 0.5:
-        return (
+    leaks = results["auc_interval"][0] > 0.5
+    words = "These attacks did no better than chance overall. Stronger ones might."
+    if leaks:
+        words = (
             f"Membership leaks: the {results['strongest_attack']} attack ranks a training record "
             f"above a stranger {results['auc']:.1%} of the time, where chance is 50%."
-        ), False
-    return "These attacks did no better than chance overall. Stronger ones might.", True
+        )
+    if "allowed" not in results:
+        return f"{words} There is no ε to compare that with.", not leaks
+    allowed, within = results["allowed"], results["within_guarantee"]
+    words += (
+        f" That lies {'within' if within else 'outside'} the guarantee: at 1% false positives they "
+        f"found {results['tpr_at_1%_fpr']:.1%} of the members, where it allows "
+        f"{allowed['tpr_at_1%_fpr']:.1%}, and their advantage is {results['advantage']:.3f}, where "
+        f"it allows {allowed['advantage']:.3f}."
+    )
+    if not within:
+        words += " Either the claim is false, or the test data differs from the training data."
+    elif any(results[name] > most for name, most in allowed.items()):
+        words += " With so few records, chance explains the excess."
+    return words, within
 
 
 def write(
@@ -53,7 +85,7 @@ def write(
     ]
     page = folder.page("Membership audit")
     page.notice("Verdict", verdict, good=good)
-    page.table("Results", {k: v for k, v in results.items() if k not in ("attacks", "verdict")})
+    page.table("Results", {k: v for k, v in results.items() if k not in UNLISTED})
     page.grid(
         "Attacks, with 95% intervals",
         [
@@ -66,7 +98,7 @@ def write(
         ],
     )
     curves = {name: roc.curve(values, member) for name, values in scores.items()}
-    page.figure("ROC curves", plots.roc(curves, 0.5 / len(strangers)))
+    page.figure("ROC curves", plots.roc(curves, 0.5 / len(strangers), results.get("attack_curve")))
     page.grid("Most exposed records", [dict(zip(header, r, strict=True)) for r in exposed[:LISTED]])
     folder.write("exposed.csv", report.csv(header, exposed))
     return folder.write_findings(results, page)

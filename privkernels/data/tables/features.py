@@ -25,6 +25,7 @@ FREQUENCIES = np.array([1.0, 2.5, 6.0, 15.0])
 AMPLITUDES = np.array([0.6, 0.6, 0.4, 0.15])
 REACH = 3  # a range is mapped to ± this
 RAMP = 0.45  # the height of the feature that rises from one knot to the next
+USUAL_WORDS = 8  # in a made-up text
 ROWS_AT_ONCE = 2**15
 
 
@@ -246,3 +247,35 @@ def encode(cells_of: Callable[[str], Cells], manifest: Manifest, rows: np.ndarra
         return dense
 
     return Lazy(fetch, (size,), dtype, _digests(whole))
+
+
+def _made_up(rule: Rule, rows: int, draws: np.random.Generator) -> np.ndarray:
+    """A column's own features, without the flag for a missing cell."""
+    size = width(rule) - 1
+    if isinstance(rule, str):
+        return _scale_free(draws.lognormal(0, 2, rows))[:, :size]
+    if ramps := Ramps.of(rule):
+        x = np.interp(draws.uniform(0, size - 1, rows), np.arange(size), ramps.knots)
+        return np.c_[_scaled(x, *rule["range"]), ramps.features(ramps.positions(x))]
+    if "range" in rule or "dates" in rule:
+        return _scaled(draws.normal(size=rows), -ranges.SPREAD, ranges.SPREAD)
+    count = 1 if "categories" in rule else USUAL_WORDS
+    return draws.multinomial(count, np.full(size, 1 / size), rows) / math.sqrt(count)
+
+
+def made_up(
+    manifest: Manifest, rows: int, draws: np.random.Generator
+) -> tuple[np.ndarray, dict[str, slice]]:
+    """Rows of features, and where each column's lie. A number is as likely to fall in one piece as
+    in another, and so are the categories. Hashed columns share their buckets, and count as one."""
+    x, parts, start = np.zeros((rows, total_width(manifest)), np.float32), {}, 0
+    for name, rule in used(manifest).items():
+        if width(rule) > 1:
+            parts[name] = slice(start + 1, start + width(rule))
+            x[:, parts[name]] = _made_up(rule, rows, draws)
+        start += width(rule)
+    if hashed := [name for name, rule in used(manifest).items() if rule in HASHED]:
+        parts[f"{', '.join(hashed)} (hashed)"] = slice(start, None)
+        buckets = draws.integers(BUCKETS, size=(rows, 2 * len(hashed)))
+        np.put_along_axis(x[:, start:], buckets, draws.choice([-1, 1], buckets.shape) * 2**0.5, 1)
+    return x, parts

@@ -11,6 +11,7 @@ from typing import Any
 from ...ops import _checks as check
 from ...ops.noise import SMALLEST_DELTA
 from . import bins
+from .attacks import EPSILONS
 from .bins import Release
 from .correlation import Plan
 
@@ -209,17 +210,21 @@ def parts_of(plan: Plan, steps: int) -> tuple[tuple[Entry, ...], tuple[Release, 
 
 
 @functools.lru_cache(maxsize=16)
-def attack_success(history: tuple[Entry, ...], releases: tuple[Release, ...] = ()) -> float:
-    """δ at ε = 0 is the total variation between the two worlds: the best test's advantage."""
+def privacy_profile(
+    history: tuple[Entry, ...], releases: tuple[Release, ...] = ()
+) -> tuple[float, ...]:
+    """δ at each of `EPSILONS`. At ε = 0 it is the best test's advantage."""
     if releases:
-        cap = attack_success(unamplified(history, releases))
-        losses = cap < 1 and joint_losses(history, releases, 1e-5, bins.QUICK)
-        return min(cap, (1 + float(losses.get_delta_for_epsilon(0))) / 2) if losses else cap
+        cap = privacy_profile(unamplified(history, releases))
+        losses = cap[0] < 1 and joint_losses(history, releases, 1e-5, bins.QUICK)
+        if not losses:
+            return cap
+        return tuple(map(min, cap, (float(losses.get_delta_for_epsilon(e)) for e in EPSILONS)))
     renyi = epsilon_of(history, 1e-5, "rdp")
     if not renyi:
-        return (1 + 1e-5 * bool(history)) / 2
+        return (1e-5 * bool(history),) * len(EPSILONS)
     losses = _loss_distribution(history, renyi)
-    return min(1.0, (1 + float(losses.get_delta(0))) / 2) if losses else 1.0
+    return tuple(min(1.0, float(losses.get_delta(e))) if losses else 1.0 for e in EPSILONS)
 
 
 def calibrate(

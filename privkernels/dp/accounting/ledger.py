@@ -19,13 +19,13 @@ from . import bins
 from .bins import Release
 from .composition import (
     Entry,
-    attack_success,
     calibrate,
     checked_delta,
     checked_probability,
     epsilon_of,
     joint_epsilon,
     parts_of,
+    privacy_profile,
     totals_of,
 )
 from .correlation import Plan
@@ -279,10 +279,13 @@ class Accountant:
 
     def attack_success(self) -> float:
         """The most often that anyone can tell, at even odds, whether a given unit was used."""
-        if not self.prepared:
-            return attack_success(*self.parts())
+        return (1 + self._profile()[0]) / 2
+
+    def _profile(self) -> list[float]:
+        """δ at each of `attacks.EPSILONS`, for the unit that is protected least."""
         rare = sum(own.preparation.delta for own in self.prepared.values())
-        return min(1.0, rare + max(attack_success(*self.parts(own)) for own in self._splits()))
+        profiles = [privacy_profile(*self.parts(own)) for own in self._splits()]
+        return [min(1.0, 2 * rare + max(deltas)) for deltas in zip(*profiles, strict=True)]
 
     def parts(
         self, held_out: tuple[str, ...] = ()
