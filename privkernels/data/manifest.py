@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 Label = int | str
-Rule = str | dict[str, list[Any]]
+Rule = str | dict[str, Any]
 
 VERSION = 1
 REVISION = 1
@@ -90,6 +90,8 @@ def _names(value: Any) -> bool:
 
 def _valid_rule(rule: Any) -> bool:
     match rule:
+        case {"knots": _, "zeros": int() | float() as zeros}:
+            return 0 <= zeros <= 0.99 and _valid_rule({k: rule[k] for k in rule if k != "zeros"})
         case {"range": ends, "knots": list() as knots} if len(rule) == 2:
             pieces = [{"range": [*pair]} for pair in itertools.pairwise(knots)]
             return (

@@ -24,6 +24,7 @@ class Spread(NamedTuple):
     low: float
     high: float
     knots: list[float]  # empty where too few values were seen
+    zeros: float  # their share of the values
 
 
 class _Density(NamedTuple):
@@ -181,11 +182,13 @@ def learn(
         return None
     small, large = numbers.narrowed(sizes)
     knots: list[float] = []
-    pieces *= math.sqrt(min(1, sizes.counts.sum() / present))
+    filled = float(np.clip(sizes.counts.sum() / present, 0.01, 1))
+    pieces *= math.sqrt(filled)
     if pieces >= FEWEST_PIECES:
         knots = numbers.knots(_signed(sizes, (small, large), signs), int(min(pieces, MOST_PIECES)))
         knots = _tidied([*knots, 0.0] if signs[1] else knots)
     low = -large if signs[0] or not signs[2] else 0 if signs[1] else small
     high = large if signs[2] or not signs[0] else 0 if signs[1] else -small
     mean, spread = numbers.moments(low, high, present)
-    return Spread(_rounded(mean - spread, spread), _rounded(mean + spread, spread), knots)
+    ends = _rounded(mean - spread, spread), _rounded(mean + spread, spread)
+    return Spread(*ends, knots, round(1 - filled, 2) if signs[1] else 0.0)

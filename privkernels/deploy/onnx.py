@@ -51,7 +51,7 @@ def _scale_free(g: Graph, x: str) -> str:
 
 def _ramps(g: Graph, x: str, ramps: features.Ramps) -> str:
     risen = g.Clip(g.Div(g.Sub(g.column(x), ramps.knots[:-1]), np.diff(ramps.knots)), 0.0, 1.0)
-    return g.Mul(g.Sub(risen, (-ramps.starts).clip(0, 1)), features.RAMP)
+    return g.Mul(g.Sub(risen, (-ramps.starts).clip(0, 1)), ramps.height)
 
 
 def _first_only(keys: list[str], patterns: list[str]) -> list[str]:

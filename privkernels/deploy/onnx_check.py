@@ -24,7 +24,11 @@ def _respelled(name: str) -> list[str]:
 
 def _numbers(rule: Rule, draws: np.random.Generator) -> np.ndarray:
     """Around each number that the rule has, and far beyond them."""
-    marks = np.sort(np.hstack([*rule.values()])) if isinstance(rule, dict) else [-100.0, 0.0, 100.0]
+    marks = (
+        np.sort(rule["range"] + rule.get("knots", []))
+        if isinstance(rule, dict)
+        else [-100.0, 0.0, 100.0]
+    )
     between = np.interp(draws.uniform(0, len(marks) - 1, ROWS), range(len(marks)), marks)
     odd = [np.nan, np.inf, 0.0, -1e12, 1e12, 1e-6, marks[0], marks[-1]]
     return draws.permutation(np.r_[odd, between][:ROWS])

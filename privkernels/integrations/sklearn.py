@@ -1,13 +1,19 @@
 """DP-SGD behind scikit-learn's interface. docs/tables.md lists where it departs from that."""
 
 import dataclasses
+import functools
+import math
 import sys
+import tempfile
 import traceback
 import warnings
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any, ClassVar, Self
 
 import numpy as np
+import pyarrow as pa
+from scipy import sparse
 from sklearn.base import BaseEstimator, ClassifierMixin, RegressorMixin
 from sklearn.utils import check_random_state, column_or_1d
 from sklearn.utils.multiclass import check_classification_targets
@@ -15,21 +21,40 @@ from sklearn.utils.validation import check_array, check_is_fitted, validate_data
 
 from ..data import manifest as manifests
 from ..data import wording
+from ..data.examples import Examples
 from ..data.ids import as_cells, number_units
 from ..data.labels import Labels
 from ..data.manifest import Manifest
 from ..data.source import Options
 from ..data.tables.cells import Cells, normal
-from ..data.tables.table import Table, from_python
+from ..data.tables.table import Table, check_header, from_python
 from ..data.tabular import Tabular
+from ..deploy import onnx
+from ..dp.accounting import attacks
+from ..dp.accounting.ledger import Accountant
+from ..dp.mechanism.statistics import NoisedStatistics
 from ..methods import DPSGDConfig
 from ..methods.dpsgd.step import METHOD
 from ..models.classifier import Classifier
-from ..tasks.supervised import TASKS
-from ..training import setup
+from ..ops.noise import NoiseStream
+from ..report import page as pages
+from ..runtime import storage
+from ..tasks.supervised import Supervised
+from ..training import published, setup
 from ..training.classifiers import make_task
 from ..training.labelled import Labelled
+from ..training.preparation import PreparedData, budget_of
+from ..training.results import sizes_of
+from ..training.run_folder import RunFolder
 from ..training.settings import DataSettings, ModelSettings
+
+# Of the budget, in μ². On all the rows that tells more than the command learns from a fifth.
+FOR_CALIBRATION = 0.01
+OUTSIDE_THE_FIT = (
+    "Steps of a pipeline that were fitted before this estimator, the other fits of a search, and "
+    "scores that you compute on the same people are outside this ε."
+)
+MOST_SPARSE_CELLS = 2**30  # each column is made dense in turn, and keeps a code for every row
 
 
 class _Reader(Labelled[DPSGDConfig]):
@@ -38,9 +63,36 @@ class _Reader(Labelled[DPSGDConfig]):
     def shares(self) -> dict[str, float]:
         return {"train": 1.0}
 
+    @property
+    def calibration_mu(self) -> float:
+        classifies = self.declared.task == "classify"
+        return budget_of(self.config) * math.sqrt(FOR_CALIBRATION) if classifies else 0.0
+
+    def prepare(self) -> PreparedData:
+        """No unit is held out, so every unit pays for the temperature."""
+        prepared = super().prepare()
+        assert prepared.cost is not None
+        return dataclasses.replace(prepared, cost=prepared.cost.then(self.calibration_mu))
+
     def split(self, prepared: Any) -> dict[str, Any]:
         train = self.parse(prepared.manifest)[0]
         return {"train": train, "test": train[np.arange(1)]}
+
+
+def _sparse_table(matrix: sparse.csc_array) -> Table:
+    rows, width = matrix.shape
+    if rows * width > MOST_SPARSE_CELLS:
+        raise ValueError(
+            f"X has {rows:,} rows of {width:,} columns, and the limit is {MOST_SPARSE_CELLS:,} "
+            "cells, zeros included. pk.train(config, data=(X, y)) takes a larger sparse matrix"
+        )
+
+    def column(place: int) -> pa.Array:
+        return pa.array(matrix[:, [place]].toarray().ravel(), from_pandas=True)
+
+    check_header("X", names := [*map(str, range(width))])
+    columns = {name: functools.partial(column, place) for place, name in enumerate(names)}
+    return Table("X", dict(columns), np.arange(rows), inferred=True)
 
 
 def _caller_has_groups() -> bool:
@@ -104,6 +156,7 @@ class _Private(BaseEstimator):
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()
         tags.non_deterministic, tags.input_tags.allow_nan = self.noise_seed is None, True
+        tags.input_tags.sparse = True
         return tags
 
     def __sklearn_clone__(self) -> Self:
@@ -113,7 +166,7 @@ class _Private(BaseEstimator):
             clone._searched_by_groups = True
         return clone
 
-    def _columns(self, X: Any, *, reset: bool) -> dict[str, Any]:
+    def _table(self, X: Any, *, reset: bool) -> Table:
         """A DataFrame's columns keep their types, so that texts and dates can be among them."""
         if hasattr(X, "iloc") and X.ndim == 2 and X.size:
             known = [*getattr(self, "feature_names_in_", ())]
@@ -123,10 +176,14 @@ class _Private(BaseEstimator):
             validate_data(self, X, reset=reset, skip_check_array=True)
             columns = [X.iloc[:, place] for place in range(X.shape[1])]
         else:
-            X = validate_data(self, X, reset=reset, ensure_all_finite="allow-nan")
+            X = validate_data(
+                self, X, reset=reset, accept_sparse="csc", ensure_all_finite="allow-nan"
+            )
+            if sparse.issparse(X):
+                return _sparse_table(X)
             columns = list(X.T)
         names = getattr(self, "feature_names_in_", range(len(columns)))
-        return {f"{name}": column for name, column in zip(names, columns, strict=True)}
+        return from_python("X", dict(zip(map(str, names), columns, strict=True)))
 
     def _ids(self, X: Any, table: Table, groups: Any) -> tuple[str | None, Cells | None]:
         """The name of the unit's column, and each row's id."""
@@ -173,7 +230,7 @@ class _Private(BaseEstimator):
         return found.but(task=self._task, unit=found.unit or unit)
 
     def _fit(self, X: Any, y: np.ndarray, groups: Any, **declared: Any) -> Manifest:
-        table = from_python("X", self._columns(X, reset=True))
+        table = self._table(X, reset=True)
         if len(y) != len(table) or (groups is not None and len(groups) != len(y)):
             raise ValueError("X, y and groups have inconsistent numbers of samples")
         unit, ids = self._ids(X, table, groups)
@@ -188,7 +245,7 @@ class _Private(BaseEstimator):
             seed=int(check_random_state(self.random_state).randint(2**31)),
             device="cpu",
         )
-        found = setup.prepare(METHOD, _Reader(config, setup.Given(data=source)))
+        found = setup.prepare(METHOD, reader := _Reader(config, setup.Given(data=source)))
         if found.problems:
             warnings.warn(
                 f"{len(found.problems)} rows added nothing, such as {found.problems[0]}. A class "
@@ -200,17 +257,111 @@ class _Private(BaseEstimator):
         self.preparation_epsilon_ = rule.preparation_epsilon
         self.module_ = found.train.module.eval()
         self.module_.zero_grad()
-        self._learnt = found.prepared.manifest
+        self._learnt, task = found.prepared.manifest, found.train
+        self._settings = published.public(found.content())
+        self._spent = rule.ledger.state_dict()
+        self._figures = {
+            "method": config.method,
+            **sizes_of({"train": task}, found.prepared),
+            "steps": rule.steps,
+            "private": self.noise_seed is None,
+            **rule.spending(),
+            "guarantee": rule.guarantee(),
+        }
+        self.temperature_, self._made = 1.0, pages.today()
+        if mu := reader.calibration_mu:
+            statistics = NoisedStatistics(mu, 0, NoiseStream(self.noise_seed)._child("scores"))
+            self.temperature_ = task.calibrate(task.outputs(), statistics, 1) or 1.0
+            self._figures["calibration_temperature"] = self.temperature_
         return self._learnt
+
+    @property
+    def _metrics(self) -> dict[str, Any]:
+        """The attacks are bounded only when they are asked for, as a search makes many fits."""
+        profile = Accountant.of(self._spent)._profile()
+        return self._figures | attacks.figures(profile, self.epsilon_, self._figures["delta"])
+
+    def _task_on(self, examples: Examples) -> Supervised:
+        classifier = Classifier(self.module_)
+        settings = DataSettings(), ModelSettings(device=str(classifier.device))
+        return make_task(classifier, examples, self._learnt, *settings, lambda _: classifier)
 
     def _answers(self, X: Any) -> np.ndarray:
         check_is_fitted(self)
-        manifest, table = self._learnt, from_python("X", self._columns(X, reset=False))
-        examples = Tabular.of(table, manifest, Options(labelled=False)).examples(manifest)
-        classifier = Classifier(self.module_)
-        settings = DataSettings(), ModelSettings(device=str(classifier.device))
-        task = make_task(classifier, examples, manifest, *settings, lambda _: classifier)
-        return TASKS[self._task].answers(task.outputs().double(), manifest).numpy()
+        manifest, table = self._learnt, self._table(X, reset=False)
+        task = self._task_on(
+            Tabular.of(table, manifest, Options(labelled=False)).examples(manifest)
+        )
+        return task.answers(task.outputs().double() / self.temperature_, manifest).numpy()
+
+    def statement(self) -> str:
+        """The guarantee in plain words, with what an attacker can gain."""
+        from ..report import summary
+
+        check_is_fitted(self)
+        sentences = [self._metrics["guarantee"]]
+        if self._metrics["private"]:
+            sentences += [summary.attacker(self._settings, self._metrics), OUTSIDE_THE_FIT]
+        return " ".join(sentences)
+
+    def _html(self) -> str:
+        from ..report import runs
+
+        check_is_fitted(self)
+        blank = np.zeros((1, *self._settings["input_shape"]), np.float32)
+        page = runs.public(self._settings, self._metrics, self._made, [OUTSIDE_THE_FIT])
+        runs.importance(page, self._task_on(Examples(blank, np.zeros(1, int))).importance())
+        runs.trained(page, self._settings, self._metrics, f"Through {type(self).__name__}.")
+        runs.details(page, self._metrics, ())
+        runs.settings(page, self._settings)
+        return page.html()
+
+    def report(self, path: str | Path | None = None) -> Path:
+        """Writes the command's report. It has no scores, since the fit held nothing out.
+
+        Args:
+            path: A file that does not exist yet. By default report.html.
+
+        Returns:
+            The file.
+        """
+        content = self._html().encode()
+        storage.write_atomically(file := storage.new_file(path, "report.html"), content, 0o644)
+        return file
+
+    def _write(self, folder: RunFolder) -> None:
+        folder.write_config(self._settings)
+        folder.write_weights(self.module_.state_dict())
+        folder.write_json("metrics.json", self._metrics)
+
+    def save(self, path: str | Path) -> Path:
+        """Writes a run folder, which `pk.load`, `predict`, `export` and `compare` take.
+
+        Args:
+            path: A new or empty folder.
+
+        Returns:
+            The folder.
+        """
+        page, folder = self._html(), RunFolder(path)
+        with folder.claimed(resume=False):
+            folder.write("report.html", page)
+            self._write(folder)
+        return folder.path
+
+    def export_onnx(self, path: str | Path = "model.onnx") -> dict[str, Any]:
+        """As `pk.export_onnx`. An array's columns are the inputs "0", "1" and so on.
+
+        Args:
+            path: A file that ends in .onnx, or a folder for model.onnx.
+
+        Returns:
+            The file's path, and its inputs and outputs.
+        """
+        check_is_fitted(self)
+        with tempfile.TemporaryDirectory() as place, RunFolder(place).claimed(resume=False):
+            self._write(RunFolder(place))
+            return onnx.export_onnx(place, path, trust_code=True)
 
 
 def _targets(estimator: BaseEstimator, y: Any, dtype: Any) -> np.ndarray:
@@ -223,7 +374,8 @@ def _targets(estimator: BaseEstimator, y: Any, dtype: Any) -> np.ndarray:
 
 class PrivateClassifier(ClassifierMixin, _Private):
     """A classifier that is (`epsilon`, `delta`)-differentially private for one row, or for all the
-    rows of a person if `unit` names their column. It takes unscaled arrays and DataFrames.
+    rows of a person if `unit` names their column. It takes unscaled arrays, sparse matrices
+    and DataFrames.
 
     The number of units, the classes, and the columns' types and ranges are learnt within that
     budget, unless `classes` and `schema` declare them.

@@ -3,6 +3,7 @@
 import base64
 import io
 from collections.abc import Iterable, Mapping, Sequence
+from datetime import UTC, datetime
 from html import escape
 from typing import TYPE_CHECKING, Any
 
@@ -33,6 +34,11 @@ img { width: 6rem; height: 6rem; flex: none }
 .notice { padding: .8rem 1rem; border-left: 5px solid #b3401f; background: #fbefea }
 .notice.good { border-color: #1f7a4d; background: #eaf6f0 }
 """
+
+
+def today() -> str:
+    """Without the time, since how long a run took depends on its data."""
+    return datetime.now(UTC).date().isoformat()
 
 
 def readable(value: Any) -> str:

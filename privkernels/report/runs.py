@@ -1,7 +1,7 @@
 """A run's two pages: the one that may be published, and the one under private/."""
 
 import itertools
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from typing import Any
 
 from . import plots, summary
@@ -43,10 +43,12 @@ def audited(page: Page, settings: dict[str, Any], metrics: dict[str, Any]) -> No
     page.table("What was audited", rows)
 
 
-def public(settings: dict[str, Any], metrics: dict[str, Any], made: str) -> Page:
+def public(
+    settings: dict[str, Any], metrics: dict[str, Any], made: str, uncovered: Sequence[str] = ()
+) -> Page:
     """Takes only what may be published: nothing measured on the training data, and no timing."""
     page = Page("Privacy report" if metrics["private"] else "Report on a run with no guarantee")
-    summary.first_screen(page, settings, metrics, made)
+    summary.first_screen(page, settings, metrics, made, uncovered)
     if metrics["private"]:
         summary.attacks(page, metrics)
     parts = {
@@ -67,7 +69,7 @@ def importance(page: Page, shares: dict[str, float]) -> None:
         page.text(
             "Each column's share of the change in the answers when it alone is varied. This comes "
             "from the model and made-up rows, so it costs no privacy. It does not know how common "
-            "a category or a zero is, and it shows no cause."
+            "a category is, and it shows no cause."
             + f" These are the first {MOST_BARS} of {len(shares):,}."
             * (len(shares) > MOST_BARS)
         )

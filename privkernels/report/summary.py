@@ -5,7 +5,6 @@ It is made from config.json and metrics.json alone.
 
 import math
 from collections.abc import Sequence
-from datetime import UTC, datetime
 from pathlib import PurePath
 from typing import Any
 
@@ -18,11 +17,6 @@ from .page import Page
 Content = dict[str, Any]
 MOST_NAMED = 20
 VACUOUS = 20  # an ε
-
-
-def today() -> str:
-    """Without the time, since how long a run took depends on its data."""
-    return datetime.now(UTC).date().isoformat()
 
 
 def _listed(names: Sequence[object]) -> str:
@@ -123,8 +117,8 @@ def success_of(metrics: Content) -> float:
     return metrics.get("attack_success", loose)
 
 
-def attacker(metrics: Content, thing: str) -> str:
-    found = dict(curve_of(metrics))
+def attacker(settings: Content, metrics: Content) -> str:
+    found, thing = dict(curve_of(metrics)), "person" if _unit(settings) else "record"
     return (
         f"In plain words: someone who holds the model and knows all the other data tries to tell "
         f"whether a given {thing} was used. If they wrongly flag 1% of those that were not, they "
@@ -152,7 +146,9 @@ def _not_covered(settings: Content, metrics: Content) -> list[str]:
     return found + [f"Of earlier runs: {CAVEATS[name]}" for name in caveats if name in CAVEATS]
 
 
-def first_screen(page: Page, settings: Content, metrics: Content, made: str) -> None:
+def first_screen(
+    page: Page, settings: Content, metrics: Content, made: str, uncovered: Sequence[str]
+) -> None:
     version = settings["privkernels_version"]
     answers: dict[str, str | list[str]] = {
         "When it was made": f"On {made} (UTC), by privkernels {version}, which trained on "
@@ -167,8 +163,8 @@ def first_screen(page: Page, settings: Content, metrics: Content, made: str) -> 
         "Who is protected": _protected(settings),
         "The guarantee": _guarantee(settings, metrics),
         "Earlier runs": _earlier(settings, metrics),
-        "What an attacker gains": attacker(metrics, "person" if _unit(settings) else "record"),
-        "What is not covered": _not_covered(settings, metrics),
+        "What an attacker gains": attacker(settings, metrics),
+        "What is not covered": [*_not_covered(settings, metrics), *uncovered],
     }
     page.answers(answers)
     page.notice("The statement in full", metrics["guarantee"], good=metrics["epsilon"] <= VACUOUS)

@@ -14,8 +14,7 @@ from torch.optim import Optimizer
 
 from .. import models
 from ..dp import ModuleValidator, PrivateStep, spending
-from ..dp.accounting import Accountant, planning
-from ..dp.accounting.attacks import EPSILONS, attack_curve
+from ..dp.accounting import Accountant, attacks, planning
 from ..dp.accounting.composition import calibrate
 from ..dp.accounting.correlation import Plan
 from ..dp.accounting.run_ledger import column_named
@@ -342,20 +341,18 @@ class Private(Rule[P, T]):
         trained = self._new_ledger()
         trained.charge_run("this run", self.plan, self.steps, self._spent)
         deltas = [*map(max, trained._profile(), self._held_out(self._scores)._profile())]
-        curve = attack_curve([*EPSILONS, self.epsilon(self.steps)], [*deltas, self.noise.delta])
-        return {"attack_success": (1 + deltas[0]) / 2, "attack_curve": curve}
+        return attacks.figures(deltas, self.epsilon(self.steps), self.noise.delta)
 
     def progress(self, steps: int) -> dict[str, float]:
         return {} if self._shrink > 1 else {"epsilon": self.epsilon(steps)}
 
-    def metrics(self, test: T) -> dict[str, Any]:
+    def spending(self) -> dict[str, Any]:
         before, earlier = self._spent.as_history(), self._earlier
-        figures = {
+        return {
             "epsilon": self.epsilon(self.steps),
             "preparation_epsilon": self.preparation_epsilon,
             **({} if earlier is None else {"inherited_epsilon": earlier.get_epsilon(self._delta)}),
             "delta": self._delta,
-            **self._attacks(),
             **self.plan.figures(),
             **({"bins_name": self._name} if self.plan.correlation else {}),
             "max_grad_norm": self.config.max_grad_norm,
@@ -364,6 +361,9 @@ class Private(Rule[P, T]):
             "scores_mu": self._scores,
             "ledger_name": self._name,
         }
+
+    def metrics(self, test: T) -> dict[str, Any]:
+        figures = self.spending() | self._attacks()
         if self._shrink > 1:
             return {"private": False, "simulated": figures}
         return {"private": "seeded" not in self.ledger.caveats, **figures}

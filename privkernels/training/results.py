@@ -37,19 +37,32 @@ class Results:
         for name, own in reversed(self.scores.items()):
             found = tasks[name].named(name, own.figures) | found
             spans = tasks[name].named(name, own.intervals) | spans
-        for name, task in tasks.items():
-            if prepared is None or task.public is None:
-                found[f"{name}_examples"] = len(task)
-                continue
-            units, rows = task.public.units, task.public.rows
-            by_unit = name == "train" and task.units is not None
-            counts = {"examples": rows} | ({"units": units} if by_unit else {})
-            found |= {f"{name}_{kind}": count for kind, count in counts.items()}
-            noised = sizes.intervals(prepared, units, rows)
-            spans |= {f"{name}_{kind}": noised[kind] for kind in counts if kind in noised}
         if self.temperature:
             found["calibration_temperature"] = self.temperature
-        return _with_intervals(found, spans)
+        counts, rough = _sizes(tasks, prepared)
+        return _with_intervals(found | counts, spans | rough)
+
+
+def _sizes(
+    tasks: dict[str, T], prepared: PreparedData | None
+) -> tuple[dict[str, int], dict[str, sizes.Interval]]:
+    found, spans = {}, {}
+    for name, task in tasks.items():
+        if prepared is None or task.public is None:
+            found[f"{name}_examples"] = len(task)
+            continue
+        units, rows = task.public.units, task.public.rows
+        by_unit = name == "train" and task.units is not None
+        counts = {"examples": rows} | ({"units": units} if by_unit else {})
+        found |= {f"{name}_{kind}": count for kind, count in counts.items()}
+        noised = sizes.intervals(prepared, units, rows)
+        spans |= {f"{name}_{kind}": noised[kind] for kind in counts if kind in noised}
+    return found, spans
+
+
+def sizes_of(tasks: dict[str, T], prepared: PreparedData) -> dict[str, Any]:
+    """The part of the metrics that says how large these parts of the data are."""
+    return _with_intervals(*_sizes(tasks, prepared))
 
 
 def _with_intervals(figures: dict[str, Any], intervals: dict[str, Any]) -> dict[str, Any]:

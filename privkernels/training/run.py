@@ -208,7 +208,7 @@ class _RunInProgress(Generic[C, T]):
     def _write(
         self, metrics: dict[str, Any], public: Results, exact: Results, weights: dict[str, Any]
     ) -> None:
-        from ..report import runs, summary
+        from ..report import page, runs
 
         folder, test = self.folder, self.setup.held_out["test"]
         folder.write_weights(weights)
@@ -216,7 +216,7 @@ class _RunInProgress(Generic[C, T]):
         folder.write_json("private/history.json", self.private_curve)
         noised = [name for name, task in self.setup.held_out.items() if task.public]
         settings = published.public(self.settings)
-        shown, hidden = runs.public(settings, metrics, summary.today()), runs.private(settings)
+        shown, hidden = runs.public(settings, metrics, page.today()), runs.private(settings)
         if "test" not in self.withheld:
             runs.scores(shown, {name: vars(own) for name, own in public.scores.items()}, noised)
         if noised or self.withheld:

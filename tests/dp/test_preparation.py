@@ -76,7 +76,7 @@ def test_a_value_that_one_unit_adds_passes_with_less_than_delta():
 def test_a_range_is_found_at_any_scale(mean, spread, exact):
     values = np.r_[np.random.default_rng(0).normal(mean, spread, 20_000), 1e300, np.nan]
     signs = [(values < 0).mean() > 0.01, False, (values > 0).mean() > 0.01]
-    low, high = ranges.learn(values, signs, 20_000, None, EXACT if exact else noised(0.1), 1)
+    low, high, *_ = ranges.learn(values, signs, 20_000, None, EXACT if exact else noised(0.1), 1)
     assert abs((low + high) / 2 - mean) < 0.2 * spread
     assert 0.8 < (high - low) / (8 * spread) < 1.6
 

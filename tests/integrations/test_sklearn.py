@@ -1,16 +1,21 @@
 import pickle
 
 import numpy as np
+import onnxruntime
 import pandas as pd
 import pytest
 from joblib import parallel_config
+from scipy import sparse
+from scipy.special import expit
 from sklearn import config_context
 from sklearn.datasets import load_breast_cancer
+from sklearn.metrics import log_loss
 from sklearn.model_selection import GridSearchCV, GroupKFold, cross_val_score, train_test_split
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import FunctionTransformer
 from sklearn.utils.estimator_checks import check_estimator
 
+import privkernels as pk
 from privkernels.sklearn import PrivateClassifier, PrivateRegressor
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*rows added nothing", "ignore:.*too few")
@@ -117,3 +122,39 @@ def test_ids_that_a_pipeline_strips_of_their_name():
     with pytest.raises(ValueError, match="'patient_id' looks like"):
         fit()
     assert fit(schema={"patient_id": "ignore"}).epsilon_ <= 3
+
+
+def test_a_sparse_matrix_gives_the_model_of_its_array():
+    x = sparse.random_array((600, 5), density=0.4, rng=0).toarray()
+    kinds = np.asarray, sparse.csr_matrix, sparse.coo_array
+    found = [
+        PrivateClassifier(**QUICK, random_state=0).fit(kind(x), x[:, 0] > 0).predict_proba(kind(x))
+        for kind in kinds
+    ]
+    np.testing.assert_array_equal(found[1:], [found[0]] * 2)
+    with pytest.raises(ValueError, match="the limit is"):
+        PrivateClassifier().fit(sparse.csc_array((10**6, 2000)), np.arange(10**6) % 2)
+
+
+def test_an_estimator_is_calibrated_and_is_served_and_reported_as_a_run(scratch):
+    draws = np.random.default_rng(0)
+    frame = pd.DataFrame({"Dose": draws.normal(size=3000), "<b>": draws.normal(size=3000)})
+    chances = expit(1.5 * frame.Dose)
+    labels = np.where(draws.random(3000) < chances, "yes", "no")
+    # So low a bound drives the probabilities to 0 and 1.
+    model = PrivateClassifier(epochs=10, max_grad_norm=0.01).fit(frame, labels)
+    model = pickle.loads(pickle.dumps(model))
+    found = model.predict_proba(frame)
+    assert model.temperature_ > 1
+    assert log_loss(labels, found) < log_loss(labels, chances) + 0.04
+    assert f"ε = {np.ceil(model.epsilon_ * 1000) / 1000:g}" in model.statement()
+
+    run = model.save("run")
+    np.testing.assert_allclose(pk.load(run).predict_proba(frame), found, atol=1e-6)
+    assert pk.compare([run])["total_epsilon"] == model.epsilon_ <= 3
+    page = model.report().read_text()
+    assert page == (run / "report.html").read_text()
+    assert page.index("<th>dose</th>") < page.index("<th>&lt;b&gt;</th>")
+    session = onnxruntime.InferenceSession(model.export_onnx()["model"])
+    feed = {name.lower(): column.to_numpy() for name, column in frame.items()}
+    np.testing.assert_allclose(session.run(None, feed)[0], found, atol=1e-5)

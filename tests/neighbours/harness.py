@@ -156,7 +156,7 @@ class Run:
         wrap(PoissonSampler, "sample", self.sample)
         wrap(Examples, "hashes", self.hashes)
         wrap(Indexed, "hold_out", self.hold_out)
-        patch.setattr("privkernels.report.summary.today", lambda: "2030-01-01")
+        patch.setattr("privkernels.report.page.today", lambda: "2030-01-01")
         patch.setattr(Page, "figure", lambda page, _, figure: page.text(repr(plotted(figure))))
 
     def _key(self, urandom, size):

@@ -296,6 +296,7 @@ def estimator(dice, hostile):
     schema = {"manifest": 1, "size": 400, "rows": 800 if people else 400}
     fitted = kind(**SHORT, schema=schema, random_state=0).fit(frame, y, groups=groups)
     files = {name: repr(value).encode() for name, value in vars(fitted).items()}
+    files |= files_in(fitted.save("run"))
     torch.save(fitted.module_, module := io.BytesIO())
     return Published(files | {"module_": module.getvalue()}, fitted.epsilon_, fitted.delta_)
 

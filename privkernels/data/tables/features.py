@@ -82,13 +82,15 @@ class Ramps(NamedTuple):
 
     knots: np.ndarray
     middle: float  # counted in pieces from the first knot
+    height: float  # greater where most values are zero, since few rows then pull on a piece
 
     @classmethod
     def of(cls, rule: Rule) -> "Ramps | None":
         if not isinstance(rule, dict) or not rule.get("knots"):
             return None
         knots = np.array(rule["knots"], float)
-        return cls(knots, float(np.interp(sum(rule["range"]) / 2, knots, np.arange(len(knots)))))
+        middle = float(np.interp(sum(rule["range"]) / 2, knots, np.arange(len(knots))))
+        return cls(knots, middle, RAMP * (1 - rule.get("zeros", 0)) ** -0.25)
 
     def positions(self, x: np.ndarray) -> np.ndarray:
         """In pieces from the middle."""
@@ -101,7 +103,7 @@ class Ramps(NamedTuple):
 
     def features(self, positions: np.ndarray) -> np.ndarray:
         starts = self.starts.astype(positions.dtype)
-        return RAMP * ((positions[:, None] - starts).clip(0, 1) - (-starts).clip(0, 1))
+        return self.height * ((positions[:, None] - starts).clip(0, 1) - (-starts).clip(0, 1))
 
 
 def with_even_knots(rule: Rule, units: int) -> Rule:
@@ -256,6 +258,7 @@ def _made_up(rule: Rule, rows: int, draws: np.random.Generator) -> np.ndarray:
         return _scale_free(draws.lognormal(0, 2, rows))[:, :size]
     if ramps := Ramps.of(rule):
         x = np.interp(draws.uniform(0, size - 1, rows), np.arange(size), ramps.knots)
+        x *= draws.random(rows) >= rule.get("zeros", 0)
         return np.c_[_scaled(x, *rule["range"]), ramps.features(ramps.positions(x))]
     if "range" in rule or "dates" in rule:
         return _scaled(draws.normal(size=rows), -ranges.SPREAD, ranges.SPREAD)

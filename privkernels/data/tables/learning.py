@@ -1,5 +1,7 @@
 """Completes a table's manifest. What it publishes comes from the statistics alone."""
 
+from typing import Any
+
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -210,14 +212,15 @@ class Column:
         if max(numbers, texts, counts[DATE]) <= self._least:
             return "ignore" if counts[MISSING] > 10 * self._least else "auto"
         if counts[DATE] > max(numbers, texts):
-            low, high, _ = self.range(share, dated=True) or (-25_000, 0, [])
+            low, high = (self.range(share, dated=True) or (-25_000, 0))[:2]
             return {"dates": [dates.iso(EPOCH + low - 1), dates.iso(EPOCH + high + 1)]}
         if counts[NEGATIVE : POSITIVE + 1].sum() > counts[NAME:].sum():
             if (found := self.range(share, self._pieces())) is None:
                 return "number"
-            return {"range": [found.low, found.high]} | (
-                {"knots": found.knots} if found.knots else {}
-            )
+            rule: dict[str, Any] = {"range": [found.low, found.high]}
+            if found.knots:
+                rule |= {"knots": found.knots} | ({"zeros": found.zeros} if found.zeros else {})
+            return rule
         rows = np.arange(len(cells.codes))
         if counts[PROSE] <= max(self._least, counts[NAME] / 10):
             share, left = share, 0.0

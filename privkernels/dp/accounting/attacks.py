@@ -1,11 +1,12 @@
 """The most that a membership attack can find, at each rate of false positives."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
 FALSE_POSITIVE_RATES = (0.0001, 0.0003, 0.001, 0.003, 0.01, 0.03, 0.1, 0.3, 0.6)
-EPSILONS = (0.0, *np.geomspace(0.03, 12, 31).tolist())  # at which a privacy profile gives δ
+EPSILONS = (0.0, *np.geomspace(0.03, 12, 120).tolist())  # at which a privacy profile gives δ
 
 
 def attack_curve(epsilons: Sequence[float], deltas: Sequence[float]) -> list[list[float]]:
@@ -14,3 +15,9 @@ def attack_curve(epsilons: Sequence[float], deltas: Sequence[float]) -> list[lis
     factors, rates = np.exp(np.minimum(epsilons, 100)), np.array(FALSE_POSITIVE_RATES)[:, None]
     lines = np.minimum(factors * rates + deltas, 1 - (1 - rates - deltas) / factors)
     return np.c_[rates, np.ceil(lines.min(1).clip(max=1) * 1e6) / 1e6].tolist()
+
+
+def figures(profile: Sequence[float], epsilon: float, delta: float) -> dict[str, Any]:
+    """For a run's metrics. `profile` has δ at each of `EPSILONS`."""
+    curve = attack_curve([*EPSILONS, epsilon], [*profile, delta])
+    return {"attack_success": (1 + profile[0]) / 2, "attack_curve": curve}

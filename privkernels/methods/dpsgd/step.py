@@ -22,8 +22,8 @@ LARGE, LARGE_NOISE_DRIFT = 10_000, 0.19
 # A bound that nearly every example exceeds gives a rare outcome no more pull than a common one, and
 # so drives the probabilities to 0 and 1.
 TABLE_BOUND, TABLE_NOISE_DRIFT = 1.5, 0.3
-# A large table's classes, from the eleven tables that docs/tables.md names.
-LARGE_TABLE, LARGE_TABLE_BOUND, LARGE_TABLE_NOISE_DRIFT = 8000, 2.5, 0.5
+# A large table's classes, from the tables that docs/tables.md names.
+LARGE_TABLE, LARGE_TABLE_BOUND, LARGE_TABLE_NOISE_DRIFT = 8000, 3.0, 0.5
 LONGEST_STEP = 3.0  # with momentum. Where there is little noise, a higher rate only oscillates.
 LANGUAGE_EPSILON = 8.0
 # For a head on 512 whitened features, from CIFAR-10's and Fashion-MNIST's validation splits.
