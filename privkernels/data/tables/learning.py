@@ -172,6 +172,8 @@ class Column:
     def _pieces(self) -> float:
         """As many as the labels can inform, which a rare outcome and a small budget do less."""
         rarer = 1 - max(self._manifest.class_shares or [7 / 8])
+        if self._manifest.task == "regress":  # where needless pieces show soonest in the error
+            rarer = 1 / 40
         return self._size * rarer / (LABELS_FOR_A_PIECE * max(3, self._statistics.noise(1, 1)))
 
     def range(
