@@ -41,6 +41,7 @@ nav:
       - training.md
       - data.md
       - tables.md
+      - report.md
       - language.md
       - accuracy.md
       - correlated.md

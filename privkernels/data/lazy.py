@@ -26,6 +26,7 @@ class Lazy:
     random: bool = False  # it has a use for the words
     rows: np.ndarray | None = None
     dataset: Any = None  # the user's, if it draws random numbers
+    redundant: tuple[slice, ...] = ()  # features that only show another one in more detail
 
     def __len__(self) -> int:
         return len(self.digests)

@@ -9,7 +9,7 @@ import numpy as np
 
 from . import spill
 from .examples import Examples
-from .lazy import scrambled
+from .lazy import Lazy, scrambled
 
 STRAYS = 0.01  # the share of equal records that public benchmarks have on both sides
 MOST_COPIES = 0.05  # as a share of the training records
@@ -82,10 +82,18 @@ def refuse_shared_records(train: np.ndarray, test: np.ndarray, *, images: bool) 
         )
 
 
+def _inputs(examples: Examples, rows: np.ndarray | slice) -> np.ndarray:
+    """With one feature for each number of a table."""
+    x = np.asarray(examples.x[rows])
+    if isinstance(examples.x, Lazy) and examples.x.redundant:
+        return np.delete(x, np.r_[examples.x.redundant], axis=1)
+    return x
+
+
 def _rows(examples: Examples) -> Iterator[np.ndarray]:
     """Inputs and labels side by side, a chunk at a time."""
     for part in spill.chunks(examples.x):
-        x, y = np.asarray(examples.x[part]), examples.y[part]
+        x, y = _inputs(examples, part), examples.y[part]
         yield np.hstack([x.reshape(len(x), -1), y.reshape(len(y), -1)], dtype=np.float32)
 
 
@@ -172,7 +180,7 @@ def _are_copied(examples: Examples, firsts: np.ndarray, counts: np.ndarray) -> b
     """Rows that are equal by chance have many neighbours that are partly equal. If repeated rows
     have too few, they were copied, as oversampling does."""
     repeated = counts[counts > 1]
-    some = np.asarray(examples.x[np.sort(firsts[counts > 1])[:100]])
+    some = _inputs(examples, np.sort(firsts[counts > 1])[:100])
     few = np.count_nonzero((some != some[0]).any(0)) <= 3  # so one may settle the others
     if few and not _spares_a_class(examples, firsts, counts):
         return False

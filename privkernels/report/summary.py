@@ -86,7 +86,7 @@ def _guarantee(settings: Content, metrics: Content) -> str:
     change = "Replacing" if settings["method"] == "pdsgd" else "Adding or removing"
     budget = f"ε = {rounded_up(metrics['epsilon'], 3)} and δ = {metrics['delta']:g}"
     if metrics["epsilon"] > VACUOUS:
-        return f"Differential privacy with {budget}. So large an ε rules out next to nothing."
+        return f"Differential privacy with {budget}. So large an ε gives almost no protection."
     return (
         f"Differential privacy with {budget}. {change} one {thing} makes no outcome more than "
         f"{rounded_up(math.exp(metrics['epsilon']), 1)} times as likely, but for a chance of δ."
@@ -98,7 +98,7 @@ def _earlier(settings: Content, metrics: Content) -> str:
     if inherited := metrics.get("inherited_epsilon"):
         found = (
             f"{total} is the total. It includes the earlier private runs that the initial weights "
-            f"came from, which alone had spent ε = {rounded_up(inherited, 3)}."
+            f"or a teacher came from, which alone had spent ε = {rounded_up(inherited, 3)}."
         )
     elif settings.get("other_people"):
         found = f"{total} is for this run. Its author states that earlier ones used other people."
@@ -142,6 +142,8 @@ def _not_covered(settings: Content, metrics: Content) -> list[str]:
     ]
     if "test_examples" in metrics and not metrics.get("scores_mu"):
         found.append("The test data. Any scores on it below are exact, and have no protection.")
+    if settings.get("public_teacher"):
+        found.append("Whatever the teacher reveals about these people. It was declared public.")
     caveats = settings.get("earlier", {}).get("caveats", ())
     return found + [f"Of earlier runs: {CAVEATS[name]}" for name in caveats if name in CAVEATS]
 

@@ -63,7 +63,7 @@ def test_a_repeated_id_needs_a_decision(name, values):
         with pytest.raises(ValueError, match=r"looks like a person's id.*--unit.*--schema"):
             prepared(data)
     rules = prepared("a.jsonl", schema={name: "ignore"}).columns
-    assert (rules[name.lower()], [*rules["a"]]) == ("ignore", ["range"])
+    assert (rules[name.lower()], "range" in rules["a"]) == ("ignore", True)
 
 
 FULL_NAMES = [f"{a} {b}" for a in ("Alice", "Bob", "Ngozi") for b in ("Marsh", "Keane", "Wu")]

@@ -248,7 +248,8 @@ def encode(cells_of: Callable[[str], Cells], manifest: Manifest, rows: np.ndarra
             dense[:, places] = ramps.features(dense[:, places.start])
         return dense
 
-    return Lazy(fetch, (size,), dtype, _digests(whole))
+    redundant = tuple(places for places, _ in piecewise)
+    return Lazy(fetch, (size,), dtype, _digests(whole), redundant=redundant)
 
 
 def _made_up(rule: Rule, rows: int, draws: np.random.Generator) -> np.ndarray:
