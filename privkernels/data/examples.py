@@ -34,12 +34,12 @@ def check_framing(where: object, unreadable: Sequence[Problem], records: int) ->
         raise ValueError(f"{where} holds no examples")
 
 
-class Units(NamedTuple):
+class UnitCodes(NamedTuple):
     codes: np.ndarray
     size: int
 
     @classmethod
-    def of(cls, ids: np.ndarray) -> "Units":
+    def of(cls, ids: np.ndarray) -> "UnitCodes":
         distinct, codes = np.unique(ids, return_inverse=True)
         return cls(codes, len(distinct))
 

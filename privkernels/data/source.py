@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from . import overlap, people, spill
-from .examples import Examples, Problem, Units, check_framing
+from .examples import Examples, Problem, UnitCodes, check_framing
 from .ids import named_units, units_of
 from .labels import Labels
 from .legacy import conventions_of
@@ -59,7 +59,7 @@ class Source(ABC):
             digests, named = units_of(self.ids)
             self._digests, self._named = digests[self.ids.codes], named[self.ids.codes]
             # A row without an id may be anyone's, so it counts in no statistic.
-            self.units = np.where(named, Units.of(digests).codes, NOBODY)[self.ids.codes]
+            self.units = np.where(named, UnitCodes.of(digests).codes, NOBODY)[self.ids.codes]
 
     @abstractmethod
     def __len__(self) -> int: ...

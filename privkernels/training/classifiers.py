@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from .. import models
-from ..data.examples import Examples, Units
+from ..data.examples import Examples, UnitCodes
 from ..data.manifest import Manifest
 from ..data.tables.cells import normal
 from ..models.classifier import Classifier, Shape
@@ -107,7 +107,7 @@ def make_task(
         examples.x if examples.kind == "text" else None,
         bfloat16=model.bfloat16 and not isinstance(classifier, Probe),
         micro_batch_size=model.micro_batch_size,
-        units=None if examples.units is None else Units.of(examples.units).codes,
+        units=None if examples.units is None else UnitCodes.of(examples.units).codes,
         pretrained=models.is_pretrained(model.model),
         augment=data.augment,
         class_weights=weighted,

@@ -10,7 +10,7 @@ import torch
 
 from ..data import corpus, overlap, reading
 from ..data.corpus import Corpus, Framed
-from ..data.examples import Examples, Units
+from ..data.examples import Examples, UnitCodes
 from ..data.ids import number_units
 from ..data.manifest import Manifest
 from ..data.source import Options
@@ -41,7 +41,7 @@ def _is_labelled(framed: Framed, manifest: Manifest) -> bool:
         return TrainConfig.label in framed.header
     has, owners = [TrainConfig.label in own for own in framed.fields], np.arange(len(framed.fields))
     if manifest.unit and has:
-        owners = Units.of(
+        owners = UnitCodes.of(
             number_units(own.get(normal(manifest.unit)) for own in framed.fields)
         ).codes
     share = (np.bincount(owners, has) / np.bincount(owners)).mean() if has else 0
@@ -184,7 +184,7 @@ def make_task(
         settings.micro_batch_tokens,
         bfloat16=settings.bfloat16,
         micro_batch_size=settings.micro_batch_size,
-        units=None if examples.units is None else Units.of(examples.units).codes[records],
+        units=None if examples.units is None else UnitCodes.of(examples.units).codes[records],
         records=records if len(records) > len(pieces) else None,
         pretrained=True,
         packer=packer,

@@ -21,8 +21,7 @@ from privkernels.training.trainer import Trainer
 
 pytestmark = pytest.mark.usefixtures("images")
 
-# PD-SGD decides on the host whether to take a step, and CMIM checks its labels' range.
-WAITING = {"pdsgd", "cmim"}
+WAITING = {"pdsgd"}  # which decides on the host whether to take a step
 
 
 @pytest.mark.parametrize("name", methods.CONFIGS)

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from ...ops import _checks as check
 from ...ops import power_cmi
+from ...runtime.transfer import sent
 
 PIECE = 2**22  # probabilities formed at once while updating centroids
 
@@ -99,12 +100,16 @@ class CMIMLoss(nn.Module):
         """Moves these classes' centroids towards these examples' means; by default all the way."""
         labels = self._checked(logits, labels)
         centroids = self.log_centroids
-        present, group, sizes = labels.unique(return_inverse=True, return_counts=True)
-        shares = (F.one_hot(group, len(present)) / sizes).T.to(centroids.dtype)
+        # Finding the distinct labels would wait for a GPU. A class that comes twice moves alike.
+        few = len(centroids) <= len(labels)
+        present = torch.arange(len(centroids), device=labels.device) if few else labels
+        members = present[:, None] == labels
+        shares = (members / members.sum(1, keepdim=True)).to(centroids.dtype)
         kept = (momentum * self.seen[present]).to(centroids.dtype)[:, None, None]
-        logits, powers = logits.to(centroids.dtype)[:, None], self._powers.to(centroids)[:, None]
+        logits, powers = logits.to(centroids.dtype)[:, None], sent(self._powers, logits.device)
+        powers = powers.to(centroids.dtype)[:, None]
         # An overflowed batch, which a gradient scaler skips, must not spoil the centroids.
-        sound = logits.amax(2).isfinite().all()
+        moves = logits.amax(2).isfinite().all() & members.any(1)
         width = max(1, PIECE // logits.numel())
         with torch.autocast(logits.device.type, enabled=False):
             for start in range(0, len(powers), width):
@@ -112,8 +117,8 @@ class CMIMLoss(nn.Module):
                 means = torch.tensordot(shares, (powers[part] * logits).softmax(2), 1)
                 old = centroids[present, part]
                 moved = means.lerp_(old.exp(), kept).clamp_(min=1e-37).log_()
-                centroids[present, part] = moved.where(sound, old)
-        self.seen[present] |= sound
+                centroids[present, part] = moved.where(moves[:, None, None], old)
+        self.seen[present] |= moves
 
     def _checked(self, logits: Tensor, labels: Tensor) -> Tensor:
         classes = len(self.seen)
@@ -122,4 +127,4 @@ class CMIMLoss(nn.Module):
         if logits.device != self.seen.device:
             raise ValueError(f"logits is on {logits.device}: move the loss there with .to()")
         check.labels(labels, logits)
-        return check.class_indices(labels, classes)
+        return check.kernel_indices(labels, classes)

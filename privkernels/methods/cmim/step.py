@@ -34,6 +34,7 @@ class CMIM(Objective[CMIMConfig, Classify]):
             config.device
         ).eval()  # `stepping` moves the centroids, once for the whole batch
         self.saved = {"loss": self._loss}
+        self._seen = self._loss.seen.cpu()  # the host's copy, read again only for a new class
         self._by_class = task.y.argsort(stable=True).numpy()
         self._sizes = task.y.bincount().numpy()
 
@@ -41,8 +42,10 @@ class CMIM(Objective[CMIMConfig, Classify]):
     def stepping(self, index: int, rows: np.ndarray) -> Iterator[None]:
         if self._balanced:
             self._place(self._draw(rows, index), index)
-        elif (new := ~self._loss.seen.cpu()[self.task.y[rows]].numpy()).any():
-            self._place(rows[new], index)
+        elif not self._seen[labels := self.task.y[rows]].all():
+            self._seen = self._loss.seen.cpu()
+            if (new := ~self._seen[labels].numpy()).any():
+                self._place(rows[new], index)
         self._answers: list[tuple[Tensor, Tensor]] = []
         yield
         if not self._balanced and self.config.centroid_momentum < 1:
