@@ -117,6 +117,13 @@ def class_indices(value: Tensor, classes: int) -> Tensor:
     return value.long().contiguous()
 
 
+def kernel_indices(value: Tensor, classes: int) -> Tensor:
+    """The same for a GPU kernel, which asserts the range itself, so that the host need not wait."""
+    if value.is_cpu or not classes:
+        return class_indices(value, classes)
+    return value.long().contiguous()
+
+
 def holds(condition: Tensor, message: str) -> None:
     """On a GPU the device asserts it, as in torch's own losses, so that the host need not wait."""
     if not condition.is_cpu:

@@ -23,6 +23,8 @@ from . import _native, _transforms
 BACKENDS = ("reference", "cpu", "triton", "cuda")
 # Compute capabilities. Tensor cores take bfloat16, TF32 and float64 from 8.0 on.
 OLDEST = {"cuda": (7, 5), "triton": (8, 0)}
+# The families for which, in float32, the CUDA module is faster than Triton: see docs/gpu.md.
+CUDA_IS_FASTER = ("privkernels.ops.noise", "privkernels.ops.plausibility")
 
 NO_FLOAT64 = (
     "mps has no float64, in which privkernels checks norms and draws noise there: use the CPU"
@@ -168,6 +170,25 @@ def _takes(backend: str, device: torch.device) -> bool:
     return backend == "reference" or (device.type == "cpu" and _native.built())
 
 
+@functools.cache
+def _cuda_starts(device: torch.device) -> bool:
+    """A module that was built with a later CUDA than the driver's fails in its first launch."""
+    try:
+        importlib.import_module(f"{__package__}._gpu.cuda_streaming").try_launch(device)
+    except RuntimeError as error:
+        if "privkernels' CUDA kernels failed" not in str(error):
+            raise
+        cause = str(error).partition(" (")[0]
+        instead = "Triton" if _takes("triton", device) else "its reference code"
+        warnings.warn(
+            f"{cause}. It uses {instead} on {device}. For the CUDA kernels, update the driver, or "
+            "install again with an nvcc that the driver supports.",
+            stacklevel=1,
+        )
+        return False
+    return True
+
+
 def without_cuda(device: torch.device) -> str:
     """The back end for what the CUDA module does not cover."""
     if _takes("triton", device):
@@ -194,7 +215,7 @@ def _backend_name(device: torch.device, _settings: object) -> str:
             if not _native.built():
                 warnings.warn(_native.NOT_BUILT, stacklevel=1)
             return "cpu" if _native.built() else "reference"
-        return "cuda" if _takes("cuda", device) else without_cuda(device)
+        return "cuda" if _takes("cuda", device) and _cuda_starts(device) else without_cuda(device)
     if forced not in BACKENDS:
         raise ValueError(f"PRIVKERNELS_BACKEND={forced}: choose one of {', '.join(BACKENDS)}")
     if not _takes(forced, device):
@@ -204,16 +225,27 @@ def _backend_name(device: torch.device, _settings: object) -> str:
     return forced
 
 
-def kernels(family: str, device: torch.device, name: str | None = None) -> ModuleType:
-    """The module of `family` (a package's name) that serves this device."""
-    key = family, device, name, _native.settings()
-    return _chosen.get(key) or _chosen.setdefault(key, _choose(family, device, name))
+def kernels(
+    family: str, device: torch.device, name: str | None = None, dtype: torch.dtype = torch.float32
+) -> ModuleType:
+    """The module of `family` (a package's name) that serves this device and dtype best."""
+    key = family, device, name, dtype, _native.settings()
+    return _chosen.get(key) or _chosen.setdefault(key, _choose(family, device, name, dtype))
 
 
-def _choose(family: str, device: torch.device, name: str | None) -> ModuleType:
-    name = name or backend_name(device)
-    if name == "cuda" and not _installed(f"{family}.cuda"):
-        name = without_cuda(device)
+def _fastest(family: str, device: torch.device, dtype: torch.dtype) -> str:
+    name = backend_name(device)
+    if name != "cuda":
+        return name
+    if not _installed(f"{family}.cuda"):
+        return without_cuda(device)
+    wins = family in CUDA_IS_FASTER and dtype == torch.float32
+    forced = os.environ.get("PRIVKERNELS_BACKEND")
+    return "cuda" if wins or forced or not _takes("triton", device) else "triton"
+
+
+def _choose(family: str, device: torch.device, name: str | None, dtype: torch.dtype) -> ModuleType:
+    name = name or _fastest(family, device, dtype)
     variant = _native.instruction_set() if name == "cpu" else name
     module = _verified.get((family, variant, device))
     if module is None:

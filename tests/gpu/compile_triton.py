@@ -44,12 +44,15 @@ def sweep(dtype, batch):
     clipping.weighted_sums([rows], torch.ones(batch).double(), [new(4096).to(wide)])
     clipping.streaming.add_noise([rows], 1.0, 1.0, example_key())
     plausibility.log_ratios([rows[0].to(wide)], [rows[0]], [rows], 1.0, torch.zeros(batch).double())
+    for counting in ("simple", "bins"):
+        plausibility.count_similar(torch.zeros(batch).double(), 1.0, counting, 0.5)
     plausibility.pairwise_sqdist(rows, rows, torch.zeros(batch, batch).double())
     # Every tile: Gram matrices of each size, then gradients of each, with an odd width among them.
     shapes = [(1, 256, 256), (64, 256, 256), (128, 1024, 1024), (256, 256, 8), (256, 64, 64)]
     shapes += [(1, 256, 8), (256, 257, 256)]
     pairs = [(new(batch, tokens, p), new(batch, tokens, d)) for tokens, p, d in shapes]
     layers.outer_sq_norms(pairs)
+    layers.ghost_sq_norm(*pairs[1])
     layers.outer_sums(pairs, Weights(torch.ones(batch), None))
     layers.outer_grads(*pairs[-1])
     layers.token_sums(pairs[-1])
@@ -69,12 +72,18 @@ def sweep(dtype, batch):
     layers.group_norm_grads(x, x, 16, 1e-5)
     club.covariance(rows, rows)
     club.centred(rows, torch.ones(()).double(), rows)
-    club.label_covariance(rows, torch.zeros(batch).long())
-    for samples in (32, 128):
-        cka.centred_grams([new(samples, 256)], None, True)
-    for centroids in (None, new(64, 50, 64)):
-        inputs = new(batch, 64), torch.zeros(batch).long(), torch.ones(50).double(), centroids
-        cmi.backward(*inputs, cmi.forward(*inputs, 25.0)[1], torch.ones(()))
+    club.label_covariance(rows, labels := torch.zeros(batch).long())
+    for bandwidth in (None, 1.0):
+        compared = [new(128, 256)]
+        cka.gradients(compared, [0], *cka.compare(compared, 1, bandwidth, True), bandwidth)
+    for classes, powers, given in [
+        (100, 50, False),
+        (100, 50, True),
+        (2, 50, False),
+        (10, 1, False),
+    ]:
+        centroids = new(classes, powers, classes) if given else None
+        cmi.evaluate(new(batch, classes), labels, torch.ones(powers), centroids, 25.0, True)
 
 
 def ones(dtype, batch):
@@ -90,8 +99,8 @@ def ones(dtype, batch):
     club.covariance(rows, rows)
     club.centred(rows, torch.ones(()).double(), rows)
     club.label_covariance(rows, labels)
-    cka.centred_grams([rows], None, False)
-    cmi.forward(rows, labels, torch.ones(1).double(), None, 25.0)
+    cka.gradients([rows], [0], *cka.compare([rows], 1, None, False), None)
+    cmi.evaluate(rows, labels, torch.ones(1), None, 25.0, True)
 
 
 def launches(target, dtypes, batch, sweep=sweep):
@@ -146,7 +155,7 @@ def faults(row):
     return (
         row["spilled_bytes"]
         or row["shared_bytes"] > SHARED_BYTES[row["arch"]]
-        or row["tensor_cores"] != multiplies
+        or row["tensor_cores"] != (multiplies or row["kernel"] == "_mixes")
         or ((multiplies or streams) and 16 not in row["load_bytes"])
     )
 

@@ -36,7 +36,7 @@ REGISTERED = {
     "pairwise_sqdist": (ones(2, 3), ones(4, 3)),
     "plausibility_log_ratios": GRADIENTS,
     "plausible_count": (*GRADIENTS, ONE, "bins", ONE / 2),
-    "cka_products": ([trained(6, 3), trained(6, 2, 2)], 1, ONE, True),
+    "cka_matrix": ([trained(6, 3), trained(6, 2, 2)], 1, ONE, True),
     "club_gaussian": (trained(4, 3, 2), trained(4, 3, 2)),
     "club_categorical": (trained(4, 3), LABELS),
     "power_cmi": (trained(4, 3), LABELS, ones(2), None, 25 * ONE, True),

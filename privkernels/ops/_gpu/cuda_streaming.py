@@ -24,3 +24,8 @@ def _launch(kernel: Callable[..., None], table: Table, rows: int, extra: Tensor 
 streaming = Streaming(
     partial(_launch, _cuda.row_sums), partial(_launch, _cuda.noised_sums), block=4096, align=1
 )
+
+
+def try_launch(device: torch.device) -> None:
+    """Raises if the driver cannot load the kernels."""
+    streaming.sq_norms([torch.ones(1, 1, dtype=torch.float32, device=device)])

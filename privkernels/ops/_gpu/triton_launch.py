@@ -18,6 +18,8 @@ TYPES = {
     torch.bfloat16: tl.bfloat16,
 }
 INTERPRETED = tl.constexpr(bool(triton.knobs.runtime.interpret))
+# Options for a kernel with `tl.device_assert`, which stops the card as torch's own losses do.
+ASSERTING = {"debug": True, "sanitize_overflow": False}
 
 
 def start(
@@ -75,6 +77,21 @@ def rounded(values: tl.tensor, TYPE: tl.constexpr) -> tl.tensor:
 def span(tile: tl.tensor, SIZE: tl.constexpr) -> tl.tensor:
     """A tile's 64-bit indices."""
     return tl.cast(tile, tl.int64) * SIZE + tl.arange(0, SIZE)
+
+
+@triton.jit
+def from_bits(word: tl.tensor) -> tl.tensor:
+    """A float64 that was passed as `table.bits`. Triton would round a Python float to float32."""
+    return tl.cast(word, tl.int64).to(tl.float64, bitcast=True)
+
+
+@triton.jit
+def float64_sum(values: tl.tensor, count: tl.tensor) -> tl.tensor:
+    total = tl.zeros((512,), tl.float64)
+    for step in range(tl.cdiv(count, 512)):
+        k = span(step, 512)
+        total += tl.load(values + k, k < count, 0)
+    return tl.sum(total)
 
 
 @triton.jit

@@ -1,4 +1,4 @@
-"""csrc/cuda/streaming.cuh and csrc/common in Triton, for machines without nvcc."""
+"""csrc/cuda/streaming.cuh and csrc/common in Triton."""
 
 import triton
 import triton.language as tl
@@ -7,8 +7,8 @@ from torch import Tensor
 from ..noise import reference as noise
 from . import table as layout
 from .streaming import Streaming
-from .table import Table
-from .triton_launch import INTERPRETED, TYPES, launch, rounded, widened
+from .table import Table, bits
+from .triton_launch import INTERPRETED, TYPES, float64_sum, from_bits, launch, rounded, widened
 
 HEADER, ENTRY, VIEW = (
     tl.constexpr(layout.HEADER),
@@ -315,13 +315,32 @@ def _noised_sums(
         tl.store(target, result, inside)
 
 
+@triton.jit(do_not_specialize=["blocks", "limit", "unit"])
+def _clip_factors(
+    partial: tl.tensor, norms: tl.tensor, factors: tl.tensor, blocks: tl.int64, limit: tl.int64,
+    unit: tl.int64,
+) -> None:  # fmt: skip
+    row = tl.program_id(0).to(tl.int64)
+    norm = tl.sqrt(float64_sum(partial + row * blocks, blocks)) * from_bits(unit)
+    factor = tl.minimum(from_bits(limit) / norm, from_bits(unit))
+    tl.store(norms + row, norm)
+    tl.store(factors + row, tl.where(norm == norm, factor, 0))
+
+
+def clip_factors(partial: Tensor, limit: float, unit: float) -> tuple[Tensor, Tensor]:
+    rows, blocks = partial.shape
+    norms, factors = partial.new_empty(rows), partial.new_empty(rows)
+    launch(_clip_factors, (rows,), partial, norms, factors, blocks, bits(limit), bits(unit))
+    return norms, factors
+
+
 def _way(table: Table) -> int:
     return (STRIDED if table.strided else ADJACENT).value
 
 
 def row_sums(table: Table, rows: int, partial: Tensor) -> None:
     # 32 rows share a block's reads of the seed, if that leaves enough blocks to fill the chip.
-    bands = max(triton.cdiv(rows, 32), min(rows, 2048 // table.blocks) if partial.is_cuda else 1)
+    bands = max(-(-rows // 32), min(rows, 2048 // table.blocks) if partial.is_cuda else 1)
     types = [*(TYPES[dtype] for dtype in table.dtypes), None, None]
     launch(
         _row_sums,
@@ -342,4 +361,4 @@ def noised_sums(table: Table, rows: int, factors: Tensor | None) -> None:
     launch(_noised_sums, (table.blocks,), *arguments, **options)
 
 
-streaming = Streaming(row_sums, noised_sums, block=BLOCK.value, align=256)
+streaming = Streaming(row_sums, noised_sums, BLOCK.value, 256, clip_factors)

@@ -11,8 +11,8 @@ from .. import _trees
 from .._checks import Number
 from .._dispatch import define, kernels, pattern
 from .._trees import Tree
-from . import reference
-from .gradient import layer_gradient
+from .gradient import Comparison
+from .matrices import similarities
 
 
 def _samples(layers: list[Tensor], rows: int, unbiased: bool) -> int:
@@ -35,69 +35,60 @@ def _run(
     _samples(layers, rows, unbiased)
     if bandwidth is not None and not 1e-100 <= bandwidth <= 1e100:
         raise ValueError(f"bandwidth must lie between 1e-100 and 1e100, not {bandwidth}")
-    backend = kernels(__name__, layers[0].device)
-    grams, scales = backend.centred_grams(layers, bandwidth, unbiased)
-    products = backend.gram_products(grams)
-    if backend is reference:
-        return products, grams, scales, torch.ones_like(scales, dtype=torch.bool)
-    if bandwidth is not None:
-        scales.fill_(1)
-    redone = products.diagonal().isnan()
-    if lost := [i for i, flag in enumerate(redone.tolist()) if flag]:
-        for i in lost:
-            grams[i], scales[i] = reference.centred_gram(layers[i], bandwidth, unbiased)
-        products = backend.gram_products(grams)
-    return products, grams, scales, redone
+    cka, found = kernels(__name__, layers[0].device).compare(layers, rows, bandwidth, unbiased)
+    return cka, *found
 
 
 def _fake(layers: list[Tensor], rows: int, _: Tensor | None, unbiased: bool) -> tuple[Tensor, ...]:
     n, count, new = _samples(layers, rows, unbiased), len(layers), layers[0].new_empty
     return (
+        new((rows, count - rows % count), dtype=check.compute_dtype(*layers)),
         new((count, count), dtype=torch.float64),
         new((count, n, n), dtype=check.compute_dtype(*layers)),
         new(count, dtype=torch.float64),
-        new(count, dtype=torch.bool),
+        new(count, dtype=torch.float64),
     )
+
+
+def _run_gradients(
+    layers: list[Tensor], wanted: list[int], grad: Tensor, found: list[Tensor], width: float | None
+) -> list[Tensor]:
+    backend = kernels(__name__, grad.device)
+    return backend.gradients(layers, wanted, grad, Comparison(*found), width)
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
     layers, _, bandwidth, _ = inputs
-    ctx.needed = [layer.requires_grad for layer in layers]
+    ctx.wanted = [i for i, layer in enumerate(layers) if layer.requires_grad]
     ctx.mark_non_differentiable(*output[1:])
     ctx.set_materialize_grads(False)
-    ctx.save_for_backward(*output[1:], bandwidth, *layers)
+    ctx.save_for_backward(bandwidth, *output[1:], *layers)
 
 
 def _backward(ctx: Any, grad: Tensor | None, *_: None) -> tuple[Any, ...]:
-    grams, scales, redone, bandwidth, *layers = ctx.saved_tensors
-    if grad is None:
-        return [None] * len(layers), None, None, None
-    mixes = (grad + grad.T).to(grams.dtype)
-    grads = [
-        _gradient_op(layer, grams, mixes[i], scales[i], redone[i], bandwidth)
-        if ctx.needed[i]
-        else None
-        for i, layer in enumerate(layers)
-    ]
-    return grads, None, None, None
+    bandwidth, *saved = ctx.saved_tensors
+    found, layers, grads = saved[:4], saved[4:], {}
+    if grad is not None and ctx.wanted:
+        results = _gradients_op(layers, ctx.wanted, grad, found, bandwidth)
+        grads = dict(zip(ctx.wanted, results, strict=True))
+    return [grads.get(i) for i in range(len(layers))], None, None, None
 
 
-# Returns the inner products of the layers' centred Gram matrices; those matrices; for each, the
-# power of two by whose square it was multiplied to keep it in range; and whether it needed float64.
-_products_op = define(
-    "cka_products(Tensor[] layers, int rows, Tensor? bandwidth, bool unbiased)"
-    " -> (Tensor, Tensor, Tensor, Tensor)",
+# Returns the result, and then the fields of a Comparison.
+_op = define(
+    "cka_matrix(Tensor[] layers, int rows, Tensor? bandwidth, bool unbiased)"
+    " -> (Tensor, Tensor, Tensor, Tensor, Tensor)",
     _run,
     _fake,
     numbers=["bandwidth"],
     backward=_backward,
     setup_context=_save,
 )
-_gradient_op = define(
-    "cka_matrix_backward(Tensor layer, Tensor grams, Tensor mix, Tensor scale, Tensor redone,"
-    " Tensor? bandwidth) -> Tensor",
-    layer_gradient,
-    lambda layer, *_: layer.new_empty(layer.shape),
+_gradients_op = define(
+    "cka_matrix_backward(Tensor[] layers, int[] wanted, Tensor grad, Tensor[] found,"
+    " Tensor? bandwidth) -> Tensor[]",
+    _run_gradients,
+    lambda layers, wanted, *_: [layers[i].new_empty(layers[i].shape) for i in wanted],
     numbers=["bandwidth"],
 )
 
@@ -113,13 +104,6 @@ def _join(xs: Tree, ys: Tree | None) -> tuple[list[Tensor], int]:
     if not rows or (ys is not None and not columns):
         raise ValueError(f"{'ys' if rows else 'xs'} must hold at least one tensor")
     return rows + columns, len(rows)
-
-
-def _normalise(products: Tensor, rows: int) -> Tensor:
-    sq_norms = products.diagonal()
-    inverse = sq_norms.masked_fill(sq_norms == 0, torch.inf).rsqrt()
-    first = rows % len(products)
-    return products[:rows, first:] * inverse[:rows, None] * inverse[first:]
 
 
 def cka_matrix(
@@ -151,8 +135,7 @@ def cka_matrix(
         TypeError: A dtype is wrong.
     """
     layers, rows = _join(xs, ys)
-    products, grams, *_ = _products_op(layers, rows, _bandwidth(kernel, bandwidth), bool(unbiased))
-    return _normalise(products, rows).to(grams.dtype)
+    return _op(layers, rows, _bandwidth(kernel, bandwidth), bool(unbiased))[0]
 
 
 class MinibatchCKA:
@@ -171,7 +154,7 @@ class MinibatchCKA:
         """Adds one batch of at least four samples, given as for `cka_matrix`."""
         layers, rows = _join(xs, ys)
         layers = [layer.detach() for layer in layers]
-        products, grams, scales, _ = _products_op(layers, rows, self._bandwidth, True)
+        _, products, grams, scales, _ = _op(layers, rows, self._bandwidth, True)
         # All batches are brought to the scale of the largest so far. A constant one has no say.
         scales = scales.masked_fill(products.diagonal() == 0, 2.0**1023)
         if self._total is None:
@@ -189,12 +172,14 @@ class MinibatchCKA:
         """The CKA of all the batches so far, [len(xs), len(ys)]."""
         if self._total is None:
             raise RuntimeError("MinibatchCKA has seen no batch: call update() first")
-        return _normalise(self._total, self._rows).to(self._dtype)
+        return similarities(self._total, self._rows).to(self._dtype)
 
 
 def exercise(backend: ModuleType, device: torch.device) -> list[Tensor]:
-    layers = [pattern(9, 70, device=device), pattern(9, 3, 2, device=device)]
-    linear, scales = backend.centred_grams(layers, None, True)
-    linear = linear / scales[:, None, None].square().float()  # each back end picks its own
-    rbf, _ = backend.centred_grams(layers, 1.0, False)
-    return [linear, rbf / rbf.norm(dim=(1, 2), keepdim=True), backend.gram_products(linear)]
+    layers = [pattern(9, 72, device=device), pattern(9, 4, 2, device=device)]
+    rbf, _ = backend.compare(layers, 2, 1.0, False)
+    layers.append(pattern(9, 12, device=device))
+    layers[2][4] *= 1e6  # which takes float64
+    linear, found = backend.compare(layers, 3, None, True)
+    grads = backend.gradients(layers, [0, 2], pattern(3, 3, device=device), found, None)
+    return [linear, rbf, *grads]

@@ -1,15 +1,25 @@
-"""CKA's gradient. It is one matrix product per layer, so every back end leaves it to torch."""
+"""CKA's gradient in torch, which is one matrix product for each layer."""
 
 from collections.abc import Callable, Iterable, Iterator
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from .._dispatch import full_precision
-from .reference import exponents, features, median, power_of_two_against, sq_distances, standardised
+from .matrices import features, inverse_norms, power_of_two_against, standardised, through_rbf
 
 BLOCK_VALUES = 1 << 19
 Blocks = Callable[[], Iterable[tuple[slice, Tensor]]]
+
+
+class Comparison(NamedTuple):
+    """What the gradient needs from the forward pass."""
+
+    products: Tensor  # the centred Gram matrices' inner products, in float64
+    grams: Tensor  # those matrices
+    scales: Tensor  # for each, the power of two whose square was needed to keep it in range
+    notes: Tensor  # a back end's own, for each layer: here whether it was done in float64
 
 
 def _blocks(x: Tensor, scale: Tensor, dtype: torch.dtype) -> Iterator[tuple[slice, Tensor]]:
@@ -19,18 +29,6 @@ def _blocks(x: Tensor, scale: Tensor, dtype: torch.dtype) -> Iterator[tuple[slic
         columns = slice(start, start + width)
         block = (x[:, columns] - x[0, columns].to(dtype)).mul_(scale)
         yield columns, block.sub_(block.mean(0))
-
-
-def _through_rbf(grad: Tensor, gram: Tensor, bandwidth: float, gain: Tensor) -> Tensor:
-    """From the gradient of gain² times the RBF kernel matrix to that of the linear one."""
-    distances = sq_distances(gram)
-    middle, where = median(distances)
-    kernel = exponents(distances, middle, bandwidth).exp().where(distances != 0, 0)
-    grad = (grad * (kernel * gain / (-2 * bandwidth**2) * gain) / middle).where(middle > 0, 0)
-    through_median = -(grad * distances).sum() / middle.where(middle > 0, 1) / len(where)
-    grad.view(-1).index_add_(0, where, through_median.expand(len(where)))
-    grad = grad + grad.T
-    return grad.sum(1).diag() - grad
 
 
 def _pull_back(
@@ -43,12 +41,12 @@ def _pull_back(
         gram = torch.zeros_like(grad)
         for _, block in blocks():
             gram.addmm_(block, block.T)
-        grad = _through_rbf(grad, gram, bandwidth, scale)
+        grad = through_rbf(grad, gram, bandwidth, scale)
     for columns, block in blocks():
         out[:, columns] = (grad @ block).mul_(2 * unit)
 
 
-def layer_gradient(
+def _layer_gradient(
     layer: Tensor,
     grams: Tensor,
     mix: Tensor,
@@ -71,3 +69,23 @@ def layer_gradient(
                 )
             _pull_back(grad, lambda: _blocks(x, unit, grad.dtype), unit, scale, bandwidth, out)
     return out.view(layer.shape)
+
+
+def gradients(
+    layers: list[Tensor],
+    wanted: list[int],
+    grad: Tensor,
+    found: Comparison,
+    bandwidth: float | None,
+) -> list[Tensor]:
+    weights, inverse = torch.zeros_like(found.products), inverse_norms(found.products)
+    weights[: len(grad), len(grad) % len(layers) :] = grad
+    weights = ((weights + weights.T) * inverse[:, None] * inverse).fill_diagonal_(0)
+    through_norms = (weights * found.products).sum(1) * inverse * inverse
+    mixes = (weights - through_norms.diag()).to(found.grams.dtype)
+    return [
+        _layer_gradient(
+            layers[i], found.grams, mixes[i], found.scales[i], found.notes[i], bandwidth
+        )
+        for i in wanted
+    ]

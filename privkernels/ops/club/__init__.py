@@ -60,9 +60,8 @@ def _categorical(logits: Tensor, labels: Tensor) -> Tensor:
 
 def _run_categorical(logits: Tensor, labels: Tensor) -> Tensor:
     out = _categorical(logits, labels)
-    indices = check.class_indices(labels, logits.shape[1])
     backend = kernels(__name__, logits.device)
-    value = backend.label_covariance(logits, indices) if labels.numel() else 0
+    value = backend.label_covariance(logits, labels) if labels.numel() else 0
     return check.scalar("club_categorical", value, out)
 
 

@@ -1,5 +1,6 @@
 from torch import Tensor
 
+from .._checks import class_indices
 from .._native import run
 
 
@@ -12,4 +13,4 @@ def centred(x: Tensor, grad: Tensor, out: Tensor) -> None:
 
 
 def label_covariance(logits: Tensor, labels: Tensor) -> float:
-    return run("label_covariance", logits, labels)
+    return run("label_covariance", logits, class_indices(labels, logits.shape[1]))

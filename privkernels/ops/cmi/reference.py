@@ -1,7 +1,23 @@
 import torch
 from torch import Tensor
 
-from .._checks import compute_dtype
+from .. import _checks as check
+
+# Float32 leaves about 10⁻⁷ of error in a divergence. For a value below the first of these, or a
+# power beyond the second or its inverse, the other back ends work in float64.
+SMALLEST_VALUE, WIDEST_POWER = 1e-3, 2.0**20
+
+
+def suits_float32(omega: float) -> bool:
+    """A large omega multiplies that error in the gradient, and a tiny one underflows."""
+    return 1e-20 <= omega <= 1e3
+
+
+def checked(powers: Tensor) -> list[float]:
+    grid = powers.tolist()
+    if not (min(grid) >= 0 and sum(grid) < 1e30):
+        raise ValueError("powers must be at least zero and under 1e30")
+    return grid
 
 
 def _class_means(values: Tensor, labels: Tensor) -> Tensor:
@@ -21,30 +37,26 @@ def _terms(
     return p, (log_p - log_q).where(p != 0, 0)
 
 
-def smooth_max(divergences: Tensor, omega: float, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
-    """From each sample's class's mean divergences [B, N] to the result and its weights."""
-    top = divergences.amax(1, keepdim=True)
-    gaps = omega * (divergences - top)
-    per_sample = top[:, 0] + gaps.expm1().mean(1).log1p() / omega
-    batch = max(len(divergences), 1)
-    return (per_sample.sum() / batch).to(dtype), gaps.softmax(1) / batch
-
-
-def forward(
-    logits: Tensor, labels: Tensor, powers: Tensor, log_q: Tensor | None, omega: float
-) -> tuple[Tensor, Tensor]:
-    p, log_ratio = _terms(logits, labels, powers, log_q)
-    return smooth_max(_class_means((p * log_ratio).sum(2), labels), omega, compute_dtype(logits))
-
-
-def backward(
+def evaluate(
     logits: Tensor,
     labels: Tensor,
     powers: Tensor,
     log_q: Tensor | None,
-    weights: Tensor,
-    grad: float,
-) -> Tensor:
+    omega: float,
+    with_grad: bool,
+) -> tuple[Tensor, Tensor]:
+    """The value, and its gradient in the logits or an empty tensor, in their compute dtype."""
+    labels, batch = check.class_indices(labels, logits.shape[1]), max(len(logits), 1)
+    powers = logits.new_tensor(checked(powers), dtype=torch.float64)
     p, log_ratio = _terms(logits, labels, powers, log_q)
-    slopes = p * (log_ratio - (p * log_ratio).sum(2, keepdim=True))
-    return (grad * ((weights * powers)[..., None] * slopes).sum(1)).to(logits.dtype).contiguous()
+    divergences = (p * log_ratio).sum(2)
+    means = _class_means(divergences, labels)
+    top = means.amax(1, keepdim=True)
+    gaps = omega * (means - top)
+    value = (top[:, 0] + gaps.expm1().mean(1).log1p() / omega).sum() / batch
+    out = check.scalar("power_cmi", value, logits.new_empty((), dtype=check.compute_dtype(logits)))
+    if not with_grad:
+        return out, out.new_empty(0)
+    slopes = p * (log_ratio - divergences[..., None])
+    grad = ((gaps.softmax(1) * powers / batch)[..., None] * slopes).sum(1)
+    return out, grad.to(out.dtype).contiguous()

@@ -51,7 +51,7 @@ def _run(inputs: Tensor, grad_outputs: Tensor, offsets: Tensor | None) -> Tensor
     if not (out.numel() and inputs.numel() and grad_outputs.numel()):
         return out.zero_()
     if offsets is None:
-        return out.copy_(backend(inputs).ghost_sq_norm(inputs, grad_outputs))
+        return backend(inputs).ghost_sq_norm(inputs, grad_outputs).to(out.dtype)
     return out.copy_(backend(inputs).segment_sq_norms(inputs, grad_outputs, offsets))
 
 

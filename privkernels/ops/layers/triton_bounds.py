@@ -65,29 +65,45 @@ def is_doubtful(norm: tl.tensor) -> tl.tensor:
     return value != value
 
 
+@triton.jit
+def _totals(sums: tl.tensor, b: tl.tensor, tiles: tl.tensor) -> tuple[tl.tensor, ...]:
+    values = tl.zeros((512,), tl.float64)
+    sizes, margins = values, values
+    for step in range(tl.cdiv(tiles, 512)):
+        k = span(step, 512)
+        own = sums + 3 * (b * tiles + k)
+        values += tl.load(own, k < tiles, 0)
+        sizes += tl.load(own + 1, k < tiles, 0)
+        margins += tl.load(own + 2, k < tiles, 0)
+    return tl.sum(values), tl.sum(sizes), tl.sum(margins)
+
+
+@triton.jit
+def settled(sums: tl.tensor, b: tl.tensor, tiles: tl.tensor, negligible: tl.tensor) -> tl.tensor:
+    """An example's norm from its float32 tiles, or NaN if it is doubtful."""
+    value, size, margin = _totals(sums, b, tiles)
+    trusted = (value > 1e-24) & (value < 1e38) & (64 * value >= size)
+    norm = tl.where(trusted, value * SAFETY + margin, float("nan"))
+    return tl.where((value == 0) & (size <= negligible), size, norm)
+
+
 @triton.jit(do_not_specialize=["tiles"])
-def _settle(
-    sums: tl.tensor, norms: tl.tensor, tiles: tl.tensor, negligible: tl.tensor, REDONE: tl.constexpr
-) -> None:
+def _settle(sums: tl.tensor, norms: tl.tensor, tiles: tl.tensor, negligible: tl.tensor) -> None:
     b = tl.program_id(0).to(tl.int64)
-    if not REDONE or is_doubtful(norms + b):
-        values = tl.zeros((512,), tl.float64)
-        sizes, margins = values, values
-        for step in range(tl.cdiv(tiles, 512)):
-            k = span(step, 512)
-            own = sums + 3 * (b * tiles + k)
-            values += tl.load(own, k < tiles, 0)
-            sizes += tl.load(own + 1, k < tiles, 0)
-            margins += tl.load(own + 2, k < tiles, 0)
-        value, size, margin = tl.sum(values), tl.sum(sizes), tl.sum(margins)
-        if REDONE:  # where the terms cancel, the weighted sum is left with their rounding
-            floor = size * 2.0**-50 + margin
-            norm = tl.where(value < floor, floor, value)
-        else:
-            trusted = (value > 1e-24) & (value < 1e38) & (64 * value >= size)
-            norm = tl.where(trusted, value * SAFETY + margin, float("nan"))
-            norm = tl.where((value == 0) & (size <= negligible), size, norm)
-        tl.store(norms + b, norm)
+    tl.store(norms + b, settled(sums, b, tiles, negligible))
+
+
+@triton.jit(do_not_specialize=["tiles"])
+def _amend(sums: tl.tensor, norms: tl.tensor, out: tl.tensor, tiles: tl.tensor) -> None:
+    b = tl.program_id(0).to(tl.int64)
+    norm = tl.load(norms + b)
+    if norm != norm:
+        value, size, margin = _totals(sums, b, tiles)
+        floor = (
+            size * 2.0**-50 + margin
+        )  # where terms cancel, the weighted sum keeps their rounding
+        norm = tl.where(value < floor, floor, value)
+    tl.store(out + b, norm.to(out.dtype.element_ty))
 
 
 def new_sums(like: Tensor, tiles: int) -> Tensor:
@@ -101,11 +117,12 @@ def all_doubtful(like: Tensor) -> Tensor:
 def settle(sums: Tensor, negligible: float = 0.0) -> Tensor:
     """The norms from float32 tiles, with NaN for the doubtful ones."""
     norms = sums.new_empty(sums.shape[0])
-    launch(_settle, norms.shape, sums, norms, sums.shape[1], negligible, False)
+    launch(_settle, norms.shape, sums, norms, sums.shape[1], negligible)
     return norms
 
 
-def amend(norms: Tensor, sums: Tensor) -> Tensor:
-    """Fills in the doubtful norms from float64 tiles."""
-    launch(_settle, norms.shape, sums, norms, sums.shape[1], 0.0, True)
-    return norms
+def amend(norms: Tensor, sums: Tensor, dtype: torch.dtype = torch.float64) -> Tensor:
+    """The norms, with the doubtful ones from float64 tiles."""
+    out = norms.new_empty(norms.shape, dtype=dtype)
+    launch(_amend, norms.shape, sums, norms, out, sums.shape[1])
+    return out

@@ -12,11 +12,12 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from .._checks import compute_dtype
 from .._gpu import triton_launch
 from .._gpu.triton_launch import INTERPRETED, TYPES, add_product, ceil_div, launch, widened
 from . import triton_bounds as bounds
 from .reference import Pair
-from .triton_bounds import ROUNDING, TRUNCATION, gradient_sums, gram_sums, is_doubtful, store_sums
+from .triton_bounds import ROUNDING, TRUNCATION, gradient_sums, gram_sums, settled, store_sums
 from .triton_schedule import Schedule, aligned, locate, next_tile, schedule
 from .weights import cast
 
@@ -167,14 +168,22 @@ def _norm_tiles(
     store_sums(sums + 3 * slot, value, size, size * depth * loss)
 
 
-@triton.jit(do_not_specialize=["at", "records", "tiles", "before", "slots"])
+@triton.jit(do_not_specialize=["at", "records", "tiles", "before", "slots", "first_slots"])
 def _float64_norm_tiles(
     table: tl.tensor, at: tl.tensor, records: tl.tensor, tiles: tl.tensor, norms: tl.tensor,
-    sums: tl.tensor, before: tl.tensor, slots: tl.tensor, SOURCE: tl.constexpr,
-    GHOST: tl.constexpr, SIDE: tl.constexpr, DEPTH: tl.constexpr,
+    sums: tl.tensor, before: tl.tensor, slots: tl.tensor, first_sums: tl.tensor,
+    first_slots: tl.tensor, SOURCE: tl.constexpr, GHOST: tl.constexpr, SIDE: tl.constexpr,
+    DEPTH: tl.constexpr,
 ) -> None:  # fmt: skip
+    """Given the float32 tiles' sums, each program settles the norm itself. For one layer that
+    costs less than a launch."""
     b = tl.program_id(0).to(tl.int64)
-    if is_doubtful(norms + b):
+    if first_sums is None:
+        norm = tl.load(norms + b)
+    else:
+        norm = settled(first_sums, b, first_slots, 0.0)
+        tl.store(norms + b, norm, tl.program_id(1) == 0)
+    if norm != norm:
         values = tl.zeros((), tl.float64)
         sizes, margins = values, values
         for tile in range(tl.program_id(1), tiles, tl.num_programs(1)):
@@ -344,12 +353,13 @@ def _describe(pairs: Sequence[Pair]) -> tuple[tuple[Shape, ...], list[list[int]]
 
 
 def sq_norms(pairs: Sequence[Pair], *, exact: bool = False) -> Tensor:
-    """With `exact`, slower, and raised by no more than SAFETY."""
+    """With `exact`, slower, raised by no more than SAFETY, and in the pairs' compute dtype."""
     shapes, described, tensors = _describe(
         [pair if pair[0].shape[2] >= pair[1].shape[2] else pair[::-1] for pair in pairs]
     )
     like, (single, double) = tensors[0], _norm_schedules(shapes, not exact)
     batch, table = like.shape[0], double.upload(described, like.device)
+    unsettled: tuple[Tensor | None, int] = None, 0
     if single.launches:
         slots, before = sum(each.tiles for each in single.launches), 0
         sums = bounds.new_sums(like, slots)
@@ -359,17 +369,32 @@ def sq_norms(pairs: Sequence[Pair], *, exact: bool = False) -> Tensor:
             fitted = _fitted(tile, ROOMY_NORMS, like.device)
             launch(_norm_tiles, (batch * tiles,), *arguments, *fitted[:3], **fitted.options)
             before += tiles
-        norms = bounds.settle(sums, 0.0 if exact else bounds.NEGLIGIBLE)
+        if exact:
+            norms, unsettled = sums.new_empty(batch), (sums, slots)
+        else:
+            norms = bounds.settle(sums, bounds.NEGLIGIBLE)
     else:
         norms = bounds.all_doubtful(like)
     slots, before = sum(min(each.tiles, WORKERS) for each in double.launches), 0
     sums = bounds.new_sums(like, slots)
     for (dtype, ghost, tile), at, records, tiles in double.launches:
         grid = batch, min(tiles, WORKERS)
-        redo = table, at, records, tiles, norms, sums, before, slots, TYPES[dtype], ghost
+        redo = (
+            table,
+            at,
+            records,
+            tiles,
+            norms,
+            sums,
+            before,
+            slots,
+            *unsettled,
+            TYPES[dtype],
+            ghost,
+        )
         launch(_float64_norm_tiles, grid, *redo, tile.rows, tile.depth, **tile.options)
         before += grid[1]
-    return bounds.amend(norms, sums)
+    return bounds.amend(norms, sums, compute_dtype(*tensors) if exact else torch.float64)
 
 
 def weighted_sums(pairs: Sequence[Pair], factors: Tensor, *, each: bool = False) -> list[Tensor]:

@@ -33,7 +33,7 @@ class Schedule(NamedTuple):
     launches: list[Launch]
 
     def upload(self, records: Iterable[Iterable[int]], device: torch.device) -> Tensor:
-        return tables.upload([*itertools.chain.from_iterable(records), *self.words], device)
+        return tables.kept([*itertools.chain.from_iterable(records), *self.words], device)
 
 
 def schedule(work: Iterable[tuple[Any, int]], record: int, after: Sequence[int] = ()) -> Schedule:

@@ -128,9 +128,11 @@ def _fits_kernels(std: float) -> bool:
     return std == 0 or 2.0**-100 <= std <= 2.0**100
 
 
-def noise_kernels(family: str, device: torch.device, std: float) -> ModuleType:
+def noise_kernels(
+    family: str, device: torch.device, std: float, dtype: torch.dtype = torch.float32
+) -> ModuleType:
     refuse_noise()
-    return kernels(family, device, None if _fits_kernels(std) else "reference")
+    return kernels(family, device, None if _fits_kernels(std) else "reference", dtype)
 
 
 def _rekey_after_fork() -> None:
@@ -192,7 +194,8 @@ def _add_noise(tensors: list[Tensor], std: float, key: Tensor) -> None:
     if len(set(addresses)) < len(addresses):
         raise ValueError("tensors holds the same memory twice")
     if addresses:
-        noise_kernels(__name__, tensors[0].device, std).add_noise(tensors, std, 1.0, key)
+        backend = noise_kernels(__name__, tensors[0].device, std, tensors[0].dtype)
+        backend.add_noise(tensors, std, 1.0, key)
         torch.autograd.graph.increment_version(tensors)
 
 

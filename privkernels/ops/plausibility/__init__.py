@@ -50,7 +50,8 @@ def _run_ratios(
     check.positive("sigma", sigma)
     out = _ratios(noisy, seed, others)
     if out.numel():
-        kernels(__name__, out.device).log_ratios(noisy, seed, others, sigma, out)
+        backend = kernels(__name__, out.device, dtype=others[0].dtype)
+        backend.log_ratios(noisy, seed, others, sigma, out)
     return out
 
 
@@ -73,7 +74,7 @@ def _run_count(
 ) -> Tensor:
     _check_counting(gamma, counting, offset)
     ratios = _run_ratios(noisy, seed, others, sigma)
-    backend = kernels(__name__, ratios.device)
+    backend = kernels(__name__, ratios.device, dtype=others[0].dtype)
     # An infinite gamma must still leave out infinite ratios.
     return backend.count_similar(ratios, min(gamma, 1e300), counting, offset or 0.0)
 
@@ -180,4 +181,6 @@ def exercise(backend: ModuleType, device: torch.device) -> list[Tensor]:
     ratios = x.new_empty(5, dtype=torch.float64)
     backend.pairwise_sqdist(x, x[2:], distances)
     backend.log_ratios([x[0]], [x[1]], [x[2:]], 2.0, ratios)
-    return [distances, ratios]
+    steps = torch.arange(-3.0, 4.0, dtype=torch.float64, device=device)
+    counts = [backend.count_similar(steps.clone(), 1.5, each, 0.25) for each in COUNTINGS]
+    return [distances, ratios, *counts]

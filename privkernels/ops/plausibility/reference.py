@@ -17,7 +17,12 @@ def log_ratios(
     for y, s, other in zip(noisy, seed, others, strict=True):
         gap, noise = s.double() - other.double(), y.double() - s.double()
         out += (gap * (gap + 2 * noise)).unsqueeze(-1).flatten(1).sum(1)
-    out.div_(sigma).div_(sigma).div_(2)
+    ratios_from(out[:, None], sigma, out)
+
+
+def ratios_from(partial: Tensor, sigma: float, out: Tensor) -> None:
+    """From the parts of each ratio times 2σ²."""
+    torch.div(partial.sum(1) / sigma / sigma, 2, out=out)
 
 
 def count_similar(ratios: Tensor, gamma: float, counting: str, offset: float) -> Tensor:
