@@ -27,7 +27,8 @@ RUNS = (  # of gpu_runs.py, the shortest first
     "run: mlp", "run: gpt-2, 128 tokens", "run: roberta, padded", "run: vit-b", "run: resnet-50",
     "run: wrn-16-4", "run: gpt-2, 1024 tokens", "run: llama 1b, lora", "run: llama 1b",
 )  # fmt: skip
-JOBS = ("tests", "trainer", "sanitizer", *TIMED, *RUNS)
+OPS = ("ops, float32", "ops, bfloat16")  # of gpu_ops.py
+JOBS = ("tests", "trainer", "sanitizer", *OPS, *TIMED, *RUNS)
 TIMING_SHARE = 0.6  # of the deadline
 GOOD = ("ok", "passed", "skipped")
 
@@ -144,6 +145,8 @@ class Check:
         for job in jobs:
             if job == "tests":
                 self.launch(job, *pytest, "-p", "gpu_check", *self._tests())
+            elif job in OPS:
+                self.launch(job, sys.executable, "bench/gpu_ops.py", job, self.device)
             elif job in RUNS:
                 self.launch(job, sys.executable, "bench/gpu_runs.py", job, self.device)
             elif job != "sanitizer":

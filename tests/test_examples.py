@@ -63,7 +63,8 @@ def test_the_lora_example(example, transformers):
 @pytest.mark.parametrize(
     "make",
     [lambda: ops.ghost(3, 4, 20, 21), lambda: ops.sqdist(3, 4, 5), lambda: ops.count(30, 2),
-     lambda: ops.cka(2, 9, 5), lambda: ops.cmi(12, 4, 3), lambda: ops.club(5, 7)],
+     lambda: ops.cka(2, 9, 5), lambda: ops.cmi(12, 4, 3), lambda: ops.club(5, 7),
+     lambda: ops.cka_both_ways(2, 9, 5), lambda: ops.sqdist_by_products(3, 30, 5)],
 )  # fmt: skip
 def test_the_eager_rival_agrees(make):
     case = make()

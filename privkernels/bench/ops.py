@@ -2,12 +2,13 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils._pytree import tree_map_only
 
 from .. import ops
 
@@ -19,12 +20,27 @@ class Case:
     inputs: tuple[Any, ...]
     bytes: float = 0  # the least traffic and arithmetic that any implementation needs
     flops: float = 0
-    backward: bool = False
+    backward: bool = False  # to the first input
+    seed: Tensor | None = None  # the gradient of a result that is no scalar
+    plain: Callable[..., Any] | None = (
+        None  # a second rival, simple enough for torch.compile to fuse
+    )
+    exact: Callable[..., Tensor] | None = None  # in float64, where the rival is less accurate
+    gpu_reads: int = 1  # of the inputs: no cache of a GPU holds them between two passes
 
     def bind(self, function: Callable[..., Any]) -> Callable[[], Any]:
         if self.backward:
-            return lambda: torch.autograd.grad(function(*self.inputs), self.inputs[0])
+            return lambda: torch.autograd.grad(function(*self.inputs), self.inputs[0], self.seed)
         return partial(function, *self.inputs)
+
+    def to(self, device: torch.device, dtype: torch.dtype = torch.float32) -> "Case":
+        def moved(tensor: Tensor) -> Tensor:
+            own = dtype if tensor.is_floating_point() else tensor.dtype
+            return tensor.detach().to(device, own).requires_grad_(tensor.requires_grad)
+
+        inputs = tree_map_only(Tensor, moved, self.inputs)
+        seed = None if self.seed is None else self.seed.to(device)
+        return replace(self, inputs=inputs, seed=seed, bytes=self.bytes * dtype.itemsize / 4)
 
 
 def clip(batch: int, width: int, tensors: int = 1) -> Case:
@@ -36,7 +52,7 @@ def clip(batch: int, width: int, tensors: int = 1) -> Case:
 
     grads = [torch.randn(batch, width) for _ in range(tensors)]
     traffic = 4 * (batch + 1) * width * tensors
-    return Case(lambda g: ops.clip_and_noise(g, 1.0, 1.0), eager, (grads,), traffic)
+    return Case(lambda g: ops.clip_and_noise(g, 1.0, 1.0), eager, (grads,), traffic, gpu_reads=2)
 
 
 def noise(count: int) -> Case:
@@ -65,23 +81,41 @@ def ghost(batch: int, tokens: int, d: int, p: int) -> Case:
 
 
 def _distances(x: Tensor, y: Tensor) -> Tensor:
-    # The form through a matrix product subtracts squared norms, and loses the answer.
-    return torch.cdist(x, y, compute_mode="donot_use_mm_for_euclid_dist").square()
+    return torch.cdist(x.float(), y.float(), compute_mode="donot_use_mm_for_euclid_dist").square()
+
+
+def _summed_differences(x: Tensor, y: Tensor) -> Tensor:
+    return (x[:, None].float() - y).square().sum(2)
 
 
 def sqdist(n: int, m: int, width: int) -> Case:
     inputs = torch.randn(n, width), torch.randn(m, width)
-    return Case(ops.pairwise_sqdist, _distances, inputs, 4 * (n + m) * width, 3 * n * m * width)
+    work = 4 * (n + m) * width, 3 * n * m * width
+    return Case(ops.pairwise_sqdist, _distances, inputs, *work, plain=_summed_differences)
+
+
+def sqdist_by_products(n: int, m: int, width: int, spread: float = 1.0) -> Case:
+    """Beside cdist's default mode, which subtracts a matrix product from squared norms. The rows
+    lie `spread` from a common one of size one, as different batches' gradients or models do."""
+    centre = torch.randn(width)
+    return replace(
+        sqdist(n, m, width),
+        eager=lambda x, y: torch.cdist(x.float(), y.float()).square(),
+        inputs=tuple(centre + spread * torch.randn(rows, width) for rows in (n, m)),
+        plain=None,
+        exact=lambda x, y: torch.stack([(y.double() - row).square().sum(1) for row in x]),
+    )
 
 
 def count(batches: int, width: int) -> Case:
-    def eager(noisy: Tensor, seed: Tensor, others: Tensor) -> Tensor:
-        ratios = (_distances(noisy[None], others)[0] - (noisy - seed).square().sum()) / 2
+    def rival(distances: Callable[..., Tensor], y: Tensor, seed: Tensor, others: Tensor) -> Tensor:
+        ratios = (distances(y[None], others)[0] - (y - seed).square().sum()) / 2
         return (ratios.abs() <= 1).sum() + 1
 
     inputs = torch.randn(width), torch.randn(width), torch.randn(batches, width)
     fused = partial(ops.plausible_count, sigma=1.0, gamma=1.0)
-    return Case(fused, eager, inputs, 4 * (batches + 2) * width)
+    eager, plain = partial(rival, _distances), partial(rival, _summed_differences)
+    return Case(fused, eager, inputs, 4 * (batches + 2) * width, plain=plain)
 
 
 def cka(layers: int, n: int, width: int, kernel: str = "linear") -> Case:
@@ -103,6 +137,14 @@ def cka(layers: int, n: int, width: int, kernel: str = "linear") -> Case:
     inputs = tuple([torch.randn(n, width) for _ in range(layers)] for _ in range(2))
     values = 2 * layers * n * width
     return Case(partial(ops.cka_matrix, kernel=kernel), eager, inputs, 4 * values, values * (n + 1))
+
+
+def cka_both_ways(layers: int, n: int, width: int) -> Case:
+    case = cka(layers, n, width)
+    for layer in case.inputs[0]:
+        layer.requires_grad_()
+    work = {"bytes": 2 * case.bytes, "flops": 2 * case.flops}
+    return replace(case, backward=True, seed=torch.randn(layers, layers), **work)
 
 
 def cmi(batch: int, classes: int, powers: int) -> Case:
@@ -137,10 +179,14 @@ HEADLINE: dict[str, Callable[[], Case]] = {
     "noise 2^24": partial(noise, 2**24),
     "count 64x2^20": partial(count, 64, 2**20),
     "cka 8x8 of 512x4096": partial(cka, 8, 512, 4096),
+    "cka 8x8 of 512x4096, both ways": partial(cka_both_ways, 8, 512, 4096),
     "cmi 256x100x50": partial(cmi, 256, 100, 50),
+    "cmi 256x1000x50": partial(cmi, 256, 1000, 50),
     "ghost 8x128x384x1536": partial(ghost, 8, 128, 384, 1536),
     "sqdist 64x64x2^16": partial(sqdist, 64, 64, 2**16),
     "club 64x150528": partial(club, 64, 3 * 224 * 224),
+    "sqdist, default cdist": partial(sqdist_by_products, 64, 64, 2**16),
+    "sqdist, default cdist, near rows": partial(sqdist_by_products, 64, 64, 2**16, 1e-3),
 }
 
 AWKWARD: dict[str, Callable[[], Case]] = {

@@ -1,5 +1,6 @@
 """Runs a suite and gathers its figures."""
 
+import itertools
 import sys
 from collections.abc import Callable
 from functools import partial
@@ -16,7 +17,7 @@ SUITES: dict[str, dict[str, Callable[[], Any]]] = {
     "steps": steps.SMALL,
     "large": steps.LARGE,
     "overheads": {name: models.MODELS[name] for name in ("gpt-2, tiny", "llama, checkpointed")},
-    "launches": launches.CASES,
+    "launches": launches.OPS | launches.CASES,
     "bands": steps.SMALL | {"gpt, lora": partial(steps.gpt, 8, 8192, 128, 384, 4, lora=8)},
 }
 
@@ -47,8 +48,13 @@ def _op(
     functions = {"fused": case.bind(case.fused), "eager": case.bind(case.eager)}
     if compiled:
         torch.compiler.reset()
-        functions |= _rivals({"compile": lambda: case.bind(torch.compile(case.eager))}, row)
+        traced = case.plain or case.eager
+        functions |= _rivals({"compile": lambda: case.bind(torch.compile(traced))}, row)
     times = measure.interleaved(functions, seconds, device)
+    if case.exact:
+        exact = case.bind(case.exact)()
+        for column, name in (("error", "fused"), ("eager_error", "eager")):
+            row[column] = (functions[name]() / exact - 1).abs().max().item()
     floors = {"memory": case.bytes / peaks["bytes"], "arithmetic": case.flops / peaks["flops"]}
     bound = max(floors, key=floors.__getitem__)
     return {
@@ -131,13 +137,16 @@ def table(result: dict[str, Any]) -> str:
             return f"{value:.3g}" if value < 100 else f"{value:.0f}"
         return "-" if value is None else str(value)
 
-    columns = [name for name in result["results"][0] if name != "failed"]
-    rows = [columns, *[[cell(row[name]) for name in columns] for row in result["results"]]]
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    def columns_of(row: dict[str, Any]) -> list[str]:
+        return [name for name in row if name != "failed"]
+
     lines = [
         ", ".join(f"{name} {cell(value)}" for name, value in result.items() if name != "results")
     ]
-    lines += ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
+    for columns, alike in itertools.groupby(result["results"], columns_of):
+        rows = [columns, *[[cell(row[name]) for name in columns] for row in alike]]
+        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+        lines += ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
     failures = [
         (row["case"], *item) for row in result["results"] for item in row.get("failed", {}).items()
     ]

@@ -75,7 +75,9 @@ def sweep(dtype, batch):
     club.label_covariance(rows, labels := torch.zeros(batch).long())
     for bandwidth in (None, 1.0):
         compared = [new(128, 256)]
-        cka.gradients(compared, [0], *cka.compare(compared, 1, bandwidth, True), bandwidth)
+        cka.gradients(
+            compared, [0], *cka.compare(compared, 1, bandwidth, True), bandwidth, new(128 * 256)
+        )
     for classes, powers, given in [
         (100, 50, False),
         (100, 50, True),
@@ -99,7 +101,7 @@ def ones(dtype, batch):
     club.covariance(rows, rows)
     club.centred(rows, torch.ones(()).double(), rows)
     club.label_covariance(rows, labels)
-    cka.gradients([rows], [0], *cka.compare([rows], 1, None, False), None)
+    cka.gradients([rows], [0], *cka.compare([rows], 1, None, False), None, rows)
     cmi.evaluate(rows, labels, torch.ones(1), None, 25.0, True)
 
 

@@ -99,6 +99,34 @@ def test_an_op_without_noise_replays_in_another_graph(kernels):
         torch.testing.assert_close(norms, expected)
 
 
+@pytest.mark.parametrize("name", ["clip", "count", "ghost", "cka", "cmi", "club", "head"])
+def test_the_ops_replay_in_a_users_graph(monkeypatch, name):
+    monkeypatch.setenv("PRIVKERNELS_BACKEND", "triton")
+    z, labels = torch.randn(6, 4, device=DEVICE), torch.arange(6, device=DEVICE) % 2
+    op = {
+        "clip": lambda z: pk.ops.clip_and_sum(z, 0.5)[0],
+        "count": lambda z: pk.ops.plausible_count(z[0], z[1], z, 1.0, 2.0),
+        "ghost": lambda z: pk.ops.ghost_sq_norm(z.view(2, 3, 4), z.view(2, 3, 4)),
+        "cka": lambda z: pk.ops.cka_matrix(z, z.square()).sum(),
+        "cmi": lambda z: pk.ops.power_cmi(z, labels, [0.5, 1.0]),
+        "club": lambda z: pk.ops.club_categorical(z, labels) + pk.ops.club_gaussian(z, z),
+        "head": lambda z: pk.ops.linear_cross_entropy(z, z, labels).sum(),
+    }[name]
+
+    def work():
+        if name in ("clip", "count", "ghost"):
+            return op(z)
+        value = op(leaf := z.detach().requires_grad_())
+        return value.detach(), *torch.autograd.grad(value, leaf)
+
+    work()
+    graph, replayed = captured(work)
+    z.normal_()[0] *= 1e6  # which takes CKA to float64
+    graph.replay()
+    monkeypatch.setenv("PRIVKERNELS_BACKEND", "reference")
+    torch.testing.assert_close(replayed, work(), rtol=1e-4, atol=1e-5)
+
+
 def classifier(*middle):
     return nn.Sequential(nn.Linear(5, 4), nn.Tanh(), *middle, nn.Linear(4, 3, bias=False))
 

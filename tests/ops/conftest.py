@@ -3,6 +3,7 @@ import os
 import pytest
 import torch
 from helpers import DTYPES, LAYOUTS
+from ops_oracle import FORMS
 
 from privkernels.ops import _dispatch, _native
 
@@ -30,7 +31,7 @@ def backend(request, monkeypatch):
 
 
 def pytest_collection_modifyitems(items):
-    """Interpreted and emulated kernels are slow, so there each dtype meets one layout."""
+    """Interpreted and emulated kernels are slow, so there each dtype meets one layout and one form."""
 
     def redundant(item):
         params = getattr(item, "callspec", None) and item.callspec.params
@@ -38,6 +39,10 @@ def pytest_collection_modifyitems(items):
             return False
         if item.get_closest_marker("large"):
             return True
+        if {"dtype", "kernel", "unbiased"} <= params.keys():
+            form = FORMS.index((params["kernel"], params["unbiased"]))
+            if DTYPES.index(params["dtype"]) != form:
+                return True
         both = "layout" in params and "dtype" in params
         return both and DTYPES.index(params["dtype"]) != LAYOUTS.index(params["layout"])
 

@@ -74,7 +74,16 @@ def test_many_samples_or_features(backend, n, width, kernel):
 
 
 @pytest.mark.parametrize(("kernel", "unbiased"), FORMS)
-@pytest.mark.parametrize(("mean", "scale"), [(1e5, 1), (0, 1e30), (0, 1e-30), (1e22, 1e19)])
+@pytest.mark.parametrize(
+    ("mean", "scale"),
+    [
+        (1e5, 1),
+        *(
+            pytest.param(*each, marks=pytest.mark.large)
+            for each in [(0, 1e30), (0, 1e-30), (1e22, 1e19)]
+        ),
+    ],
+)
 def test_large_mean_or_scale(backend, mean, scale, kernel, unbiased):
     x, y = related(30, [(70,), (9,)])
     x = (x * scale + mean).requires_grad_()
@@ -107,3 +116,17 @@ def test_minibatches_of_unequal_size_and_scale(backend, kernel):
     assert_near(streaming.compute(), oracle(layers[:1], layers[1:], kernel, True, batches), 1e-5)
     with pytest.raises(ValueError, match="same number of layers"):
         streaming.update(layers)
+
+
+def test_many_layers_of_mixed_types(backend):
+    """More than one tile of layers, of which one has no features and only some need a gradient."""
+    layers = related(5, [(4,)] * 17)
+    layers[1], layers[16], layers[2] = layers[1].half(), layers[16].bfloat16(), layers[2][:, :0]
+    exact = [layer.double().requires_grad_() for layer in layers]
+    chosen, weights = [layers[i].requires_grad_() for i in (0, 1, 16)], torch.randn(15, 2)
+    got = ops.cka_matrix(layers[2:], layers[:2])
+    expected = oracle(exact[3:], exact[:2], "linear", True)
+    assert_near(got, torch.cat([expected[:1] * 0, expected]), 4e-6)
+    truths = torch.autograd.grad(expected, [exact[i] for i in (0, 1, 16)], weights[1:].double())
+    for grad, truth in zip(torch.autograd.grad(got, chosen, weights), truths, strict=True):
+        assert_near(grad, truth, max(1e-4, torch.finfo(grad.dtype).eps))

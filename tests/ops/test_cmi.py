@@ -36,7 +36,7 @@ def test_worked_example(backend):
 @pytest.mark.parametrize("given", [False, True])
 @pytest.mark.parametrize(("dtype", "layout"), list(zip(DTYPES, LAYOUTS, strict=True)))
 @pytest.mark.parametrize(
-    ("classes", "powers"), [(2, 1), pytest.param(5, 50, marks=pytest.mark.large), (33, 66)]
+    ("classes", "powers"), [(2, 1), (9, 18), pytest.param(33, 66, marks=pytest.mark.large)]
 )
 @pytest.mark.parametrize("even", [pytest.param(False, marks=pytest.mark.large), True])
 def test_value_and_gradient(backend, even, classes, powers, dtype, layout, given):
@@ -44,6 +44,11 @@ def test_value_and_gradient(backend, even, classes, powers, dtype, layout, given
     grid = torch.linspace(2 / powers, 2, powers).double() if even else 0.5 + 2 * torch.rand(powers)
     log_q = relaid(torch.randn(classes, powers, classes).log_softmax(2), layout) if given else None
     compare(logits, torch.randint(min(classes, 4), (9,), dtype=torch.int32), grid, 25.0, log_q)
+
+
+@pytest.mark.parametrize(("batch", "classes"), [(5, 130), (600, 2)])
+def test_more_classes_or_samples_than_a_tile(backend, batch, classes):
+    compare(2 * torch.randn(batch, classes), torch.arange(batch) % 2, torch.ones(1), 25.0)
 
 
 @pytest.mark.large

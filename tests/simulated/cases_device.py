@@ -62,6 +62,13 @@ def test_triton_kernels_get_tensors_of_one_device(name):
     assert {result.device for result in results} == {OTHER}
 
 
+@pytest.mark.parametrize(("name", "most"), [*zip(launches.OPS, [6, 8, 6, 4, 3, 3, 5], strict=True)])
+def test_an_op_takes_few_launches_and_no_sync(name, most):
+    counts = launches.compare_op(launches.OPS[name](), GPU)
+    assert counts["launches"] <= most
+    assert counts["syncs"] == 0
+
+
 NARROW = {
     "gpt-2": lambda: models.gpt2(4, 16, width=32, heads=2, vocabulary=64),
     "vit": lambda: models.vit(4, side=64, width=32, heads=2),

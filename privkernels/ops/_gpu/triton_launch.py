@@ -95,12 +95,16 @@ def float64_sum(values: tl.tensor, count: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _float64_operand(values: tl.tensor) -> tl.tensor:
-    wide = widened(values, tl.float64)
-    if values.dtype.primitive_bitwidth == 16:
-        # Triton cannot compile a float64 product that it can trace back to a 16-bit load.
+def untraced(wide: tl.tensor, SOURCE: tl.constexpr) -> tl.tensor:
+    """Triton cannot compile a float64 product that it can trace back to a 16-bit load."""
+    if wide.dtype == tl.float64 and SOURCE.primitive_bitwidth == 16:
         wide = tl.sum(tl.join(wide, tl.zeros_like(wide)), 2)
     return wide
+
+
+@triton.jit
+def _float64_operand(values: tl.tensor) -> tl.tensor:
+    return untraced(widened(values, tl.float64), values.dtype)
 
 
 @triton.jit

@@ -1,5 +1,6 @@
 """Centred kernel alignment between layers."""
 
+import functools
 from types import ModuleType
 from typing import Any
 
@@ -50,11 +51,18 @@ def _fake(layers: list[Tensor], rows: int, _: Tensor | None, unbiased: bool) -> 
     )
 
 
+def _gradients(layers: list[Tensor], wanted: list[int], *_: object) -> Tensor:
+    """Those of the wanted layers, end to end."""
+    dtype = functools.reduce(torch.promote_types, [layers[i].dtype for i in wanted])
+    return layers[0].new_empty(sum(layers[i].numel() for i in wanted), dtype=dtype)
+
+
 def _run_gradients(
     layers: list[Tensor], wanted: list[int], grad: Tensor, found: list[Tensor], width: float | None
-) -> list[Tensor]:
-    backend = kernels(__name__, grad.device)
-    return backend.gradients(layers, wanted, grad, Comparison(*found), width)
+) -> Tensor:
+    out = _gradients(layers, wanted)
+    kernels(__name__, out.device).gradients(layers, wanted, grad, Comparison(*found), width, out)
+    return out
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
@@ -69,8 +77,9 @@ def _backward(ctx: Any, grad: Tensor | None, *_: None) -> tuple[Any, ...]:
     bandwidth, *saved = ctx.saved_tensors
     found, layers, grads = saved[:4], saved[4:], {}
     if grad is not None and ctx.wanted:
-        results = _gradients_op(layers, ctx.wanted, grad, found, bandwidth)
-        grads = dict(zip(ctx.wanted, results, strict=True))
+        flat = _gradients_op(layers, ctx.wanted, grad, found, bandwidth)
+        parts = zip(ctx.wanted, flat.split([layers[i].numel() for i in ctx.wanted]), strict=True)
+        grads = {i: part.view(layers[i].shape) for i, part in parts}
     return [grads.get(i) for i in range(len(layers))], None, None, None
 
 
@@ -86,9 +95,9 @@ _op = define(
 )
 _gradients_op = define(
     "cka_matrix_backward(Tensor[] layers, int[] wanted, Tensor grad, Tensor[] found,"
-    " Tensor? bandwidth) -> Tensor[]",
+    " Tensor? bandwidth) -> Tensor",
     _run_gradients,
-    lambda layers, wanted, *_: [layers[i].new_empty(layers[i].shape) for i in wanted],
+    _gradients,
     numbers=["bandwidth"],
 )
 
@@ -181,5 +190,6 @@ def exercise(backend: ModuleType, device: torch.device) -> list[Tensor]:
     layers.append(pattern(9, 12, device=device))
     layers[2][4] *= 1e6  # which takes float64
     linear, found = backend.compare(layers, 3, None, True)
-    grads = backend.gradients(layers, [0, 2], pattern(3, 3, device=device), found, None)
-    return [linear, rbf, *grads]
+    grads = _gradients(layers, [0, 2])
+    backend.gradients(layers, [0, 2], pattern(3, 3, device=device), found, None, grads)
+    return [linear, rbf, grads]

@@ -46,46 +46,36 @@ def _pull_back(
         out[:, columns] = (grad @ block).mul_(2 * unit)
 
 
-def _layer_gradient(
-    layer: Tensor,
-    grams: Tensor,
-    mix: Tensor,
-    scale: Tensor,
-    redone: Tensor,
-    bandwidth: float | None,
-) -> Tensor:
-    """`mix` weights the centred Gram matrices; centring is a projection, so it drops out."""
-    x, unit = features(layer), scale
-    out = x.new_empty(x.shape)
-    with full_precision():
-        grad = (mix @ grams.flatten(1)).view_as(grams[0])
-        if redone:
-            wide, unit = standardised(x)
-            _pull_back(grad.double(), lambda: [(slice(None), wide)], unit, scale, bandwidth, out)
-        else:
-            if bandwidth is not None:
-                unit = power_of_two_against(
-                    (x.amax(0).to(grad.dtype) / 2 - x.amin(0).to(grad.dtype) / 2).max()
-                )
-            _pull_back(grad, lambda: _blocks(x, unit, grad.dtype), unit, scale, bandwidth, out)
-    return out.view(layer.shape)
-
-
 def gradients(
     layers: list[Tensor],
     wanted: list[int],
     grad: Tensor,
     found: Comparison,
     bandwidth: float | None,
-) -> list[Tensor]:
+    out: Tensor,
+) -> None:
+    """A centred Gram matrix's gradient is a mix of them all. Centring is a projection, so it drops
+    out. `out` takes the wanted layers' gradients end to end."""
     weights, inverse = torch.zeros_like(found.products), inverse_norms(found.products)
     weights[: len(grad), len(grad) % len(layers) :] = grad
     weights = ((weights + weights.T) * inverse[:, None] * inverse).fill_diagonal_(0)
     through_norms = (weights * found.products).sum(1) * inverse * inverse
     mixes = (weights - through_norms.diag()).to(found.grams.dtype)
-    return [
-        _layer_gradient(
-            layers[i], found.grams, mixes[i], found.scales[i], found.notes[i], bandwidth
-        )
-        for i in wanted
-    ]
+    with full_precision():
+        for i, part in zip(wanted, out.split([layers[i].numel() for i in wanted]), strict=True):
+            x, mix = features(layers[i]), torch.tensordot(mixes[i], found.grams, 1)
+            _of_layer(x, mix, found.scales[i], bool(found.notes[i]), bandwidth, part.view(x.shape))
+
+
+def _of_layer(
+    x: Tensor, mix: Tensor, scale: Tensor, redone: bool, bandwidth: float | None, out: Tensor
+) -> None:
+    if redone:
+        wide, unit = standardised(x)
+        _pull_back(mix.double(), lambda: [(slice(None), wide)], unit, scale, bandwidth, out)
+        return
+    unit = scale
+    if bandwidth is not None:
+        half_ranges = x.amax(0).to(mix.dtype) / 2 - x.amin(0).to(mix.dtype) / 2
+        unit = power_of_two_against(half_ranges.max())
+    _pull_back(mix, lambda: _blocks(x, unit, mix.dtype), unit, scale, bandwidth, out)

@@ -9,7 +9,7 @@ from .._checks import compute_dtype
 from .._gpu.triton_launch import TYPES, add_product, ceil_div, launch, rounded, span
 from . import matrices, triton_grams
 from .gradient import Comparison
-from .triton_grams import INDEX, OUT, RECORD, TILES, WIDTH, Layers, median_of_three, standardised
+from .triton_grams import COLUMN, INDEX, RECORD, TILES, WIDTH, Layers, median_of_three, standardised
 
 LAYERS, ENTRIES = tl.constexpr(16), tl.constexpr(128)
 SPANS = 256  # the most programs that share an inner product
@@ -107,7 +107,8 @@ def _mixes(
 @triton.jit(do_not_specialize=["at", "n"])
 def _layer_gradient_tiles(
     table: tl.tensor, at: tl.tensor, mixes: tl.tensor, scales: tl.tensor, units: tl.tensor,
-    n: tl.tensor, pitch: tl.tensor, SOURCE: tl.constexpr, SIDE: tl.constexpr, DEPTH: tl.constexpr,
+    out: tl.tensor, n: tl.tensor, pitch: tl.tensor, SOURCE: tl.constexpr, SIDE: tl.constexpr,
+    DEPTH: tl.constexpr,
 ) -> None:  # fmt: skip
     """2 scale² mix @ layer. The mix's rows add up to zero, so the layer may be shifted at will."""
     TYPE: tl.constexpr = mixes.dtype.element_ty
@@ -116,7 +117,7 @@ def _layer_gradient_tiles(
     index, width = tl.load(record + INDEX), tl.load(record + WIDTH)
     unit, scale, i = tl.load(units + index), tl.load(scales + index), span(tl.program_id(0), SIDE)
     mix = mixes + (index * n + i[:, None]) * pitch
-    out = tl.load(record + OUT).to(tl.pointer_type(SOURCE)) + i[:, None] * width
+    out += n * tl.load(record + COLUMN) + i[:, None] * width
     for tile in range(tl.program_id(1), tl.cdiv(width, SIDE), tl.num_programs(1)):
         k = span(tile, SIDE)[None, :]
         shift = median_of_three(x + k, stride, n, k < padded, TYPE)
@@ -128,8 +129,8 @@ def _layer_gradient_tiles(
             right = standardised(x + j[:, None] * stride + k, inside, shift, unit)
             total = add_product(total, left, right)
         values = total.to(tl.float64) * (2 * (scale / unit)) * scale
-        if tl.float64 != SOURCE:
-            values = rounded(values.to(tl.float32), SOURCE)
+        if out.dtype.element_ty != tl.float64:
+            values = rounded(values.to(tl.float32), out.dtype.element_ty)
         tl.store(out + k, values, (i[:, None] < n) & (k < width))
 
 
@@ -139,7 +140,8 @@ def gradients(
     grad: Tensor,
     found: Comparison,
     bandwidth: float | None,
-) -> list[Tensor]:
+    out: Tensor,
+) -> None:
     (count, n, _), scales, units = found.grams.shape, found.scales, found.notes
     pitch = n + -n % 16
     mixes = found.grams.new_empty((count, n, pitch))
@@ -150,10 +152,8 @@ def gradients(
         grams, _ = triton_grams.in_float64(Layers(layers), found.grams.dtype)
         mixes = matrices.through_rbf(mixes[..., :n].double(), grams, bandwidth, scales)
         mixes, scales = F.pad(mixes, (0, pitch - n)).contiguous(), units
-    outs = [layers[i].new_empty(layers[i].shape) for i in wanted]
-    described, tile = Layers([layers[i] for i in wanted], wanted, outs), TILES[mixes.dtype]
+    described, tile = Layers([layers[i] for i in wanted], wanted), TILES[mixes.dtype]
     for source, at, members in described.kinds:
         grid = ceil_div(n, tile.rows), min(ceil_div(described.widest, tile.rows), 1024), members
-        arguments = described.table, at, mixes, scales, units, n, pitch, TYPES[source]
+        arguments = described.table, at, mixes, scales, units, out, n, pitch, TYPES[source]
         launch(_layer_gradient_tiles, grid, *arguments, tile.rows, tile.depth, **tile.options)
-    return outs

@@ -13,14 +13,23 @@ import triton.language as tl
 from torch import Tensor
 
 from .._gpu.table import kept
-from .._gpu.triton_launch import TYPES, add_product, ceil_div, float64_sum, launch, span, widened
+from .._gpu.triton_launch import (
+    TYPES,
+    add_product,
+    ceil_div,
+    float64_sum,
+    launch,
+    span,
+    untraced,
+    widened,
+)
 from ..layers.triton_outer import DOUBLE, SINGLE
 from ..layers.triton_schedule import aligned
 from . import matrices
 
-# A layer's record: its address, row stride and padded width; its first column among all layers';
-# its place in the results; its true width; and the address of its gradient.
-COLUMN, INDEX, WIDTH, OUT, RECORD = map(tl.constexpr, range(3, 8))
+# A layer's record: its address, row stride and padded width; its true width, and its first column
+# among all the layers'; and its place in the results.
+WIDTH, COLUMN, INDEX, RECORD = map(tl.constexpr, range(3, 7))
 RESOLVED, VANISHED = tl.constexpr(matrices.RESOLVED), tl.constexpr(matrices.VANISHED)
 TILES = {torch.float32: SINGLE, torch.float64: DOUBLE}
 SCANNERS = tl.constexpr(256)  # the most programs that share a layer's columns
@@ -30,18 +39,16 @@ BAND, RUN = tl.constexpr(16), tl.constexpr(64)  # the rows and columns that are 
 class Layers:
     """A table of the layers' records, in runs of one dtype."""
 
-    def __init__(
-        self, layers: list[Tensor], places: Sequence[int] = (), outs: Sequence[Tensor] = ()
-    ) -> None:
+    def __init__(self, layers: list[Tensor], places: Sequence[int] = ()) -> None:
         flat = [matrices.features(layer)[None] for layer in layers]
         self._aligned = aligned(flat)  # which must outlive the launches
-        widths = [x.shape[2] for x in self._aligned]
+        widths = [x.shape[2] for x in flat]
         *columns, self.columns = itertools.accumulate(widths, initial=0)
         self.n, self.count, self.widest = len(layers[0]), len(layers), max(widths)
         records: dict[torch.dtype, list[int]] = {}
         for i, x in enumerate(self._aligned):
-            place, out = places[i] if places else i, outs[i].data_ptr() if outs else 0
-            words = x.data_ptr(), x.stride(1), widths[i], columns[i], place, flat[i].shape[2], out
+            place = places[i] if places else i
+            words = x.data_ptr(), x.stride(1), x.shape[2], widths[i], columns[i], place
             records.setdefault(x.dtype, []).extend(words)
         sizes = [len(words) // RECORD.value for words in records.values()]
         starts = itertools.accumulate(sizes, initial=0)
@@ -92,7 +99,7 @@ def standardised(
     """(x - shift) · unit. A unit below one comes first, or the difference could overflow."""
     down, up = tl.minimum(unit, 1).to(shift.dtype), tl.maximum(unit, 1).to(shift.dtype)
     x = widened(tl.load(pointers, inside, 0), shift.dtype)
-    return tl.where(inside, (x * down - shift * down) * up, 0)
+    return untraced(tl.where(inside, (x * down - shift * down) * up, 0), pointers.dtype.element_ty)
 
 
 @triton.jit
@@ -129,7 +136,8 @@ def _scan_columns(
             total += values.to(tl.float64)
             values = tl.where(inside, values, first)
             low, high = tl.minimum(low, values), tl.maximum(high, values)
-        tl.store(means + tl.load(record + COLUMN) + k, (tl.sum(total, 0) / n).to(TYPE), k < width)
+        mean = (tl.sum(total, 0) / n).to(TYPE)
+        tl.store(means + tl.load(record + COLUMN) + k, mean, k < tl.load(record + WIDTH))
         half_range = tl.max(high, 0).to(tl.float64) / 2 - tl.min(low, 0).to(tl.float64) / 2
         spread = tl.maximum(spread, half_range)
     own = spreads + tl.load(record + INDEX) * tl.num_programs(0) + tl.program_id(0)
@@ -257,13 +265,14 @@ def _gram_tiles(
         col = (row + tl.program_id(0) // side) % side  # each unordered pair once
         rows, cols = span(row, SIDE), span(col, SIDE)
         i, j = rows[:, None], cols[None, :]
-        own_means, total = means + tl.load(record + COLUMN), tl.zeros((SIDE, SIDE), TYPE)
+        own_means, features = means + tl.load(record + COLUMN), tl.load(record + WIDTH)
+        total = tl.zeros((SIDE, SIDE), TYPE)
         for step in range(tl.program_id(1), tl.cdiv(width, DEPTH), splits):
             k = span(step, DEPTH)
             if tl.float64 == TYPE:  # one sample that stands out would move the mean
                 shift = median_of_three(x + k, stride, n, k < width, TYPE)
             else:
-                shift = tl.load(own_means + k, k < width, 0)
+                shift = tl.load(own_means + k, k < features, 0)
             across, down = k[None, :], k[:, None]
             left = standardised(
                 x + i * stride + across, (i < n) & (across < width), shift[None, :], unit
@@ -339,7 +348,7 @@ def centred(layers: Layers, dtype: torch.dtype, unbiased: bool) -> tuple[Tensor,
     bands = ceil_div(n, BAND.value)
     first_try = layers.new(count, bands), layers.new(count)
     arguments = work.partial.view(dtype), work.row_sums, grams, *first_try, n, work.splits
-    launch(_centre_bands, (bands, count), *arguments, work.parts(dtype), int(unbiased))
+    launch(_centre_bands, (bands, count), *arguments, work.parts(dtype), int(unbiased), maxnreg=255)
     work.multiply(torch.float64, unbiased, grams, first_try)
     return grams, work.scales, work.units
 
