@@ -9,7 +9,7 @@ import functools
 import math
 import re
 from dataclasses import dataclass
-from datetime import UTC, date, datetime, timedelta
+from datetime import UTC, datetime, timedelta
 
 import numpy as np
 import pyarrow as pa
@@ -42,12 +42,21 @@ YEAR_LAST = re.compile(rf"{WEEKDAY}(\d\d?)(?:[-/]\d\d?[-/](?:\d\d){{1,2}}| \d\d?
 DOTTED = re.compile(rf"{WEEKDAY}(\d\d?)(?:\. ?\d\d?\. ?\d{{4}}|(?<=\d\d)\.\d\d\.\d\d)[ ,.um]*")
 
 
-def days(iso: str) -> int:
-    return (date.fromisoformat(iso) - date(1970, 1, 1)).days
+def days(iso: str) -> float:
+    moment = datetime.fromisoformat(iso)
+    return (moment.replace(tzinfo=moment.tzinfo or UTC) - EPOCH) / DAY
 
 
 def iso(days: float) -> str:
     return str(np.datetime64(int(np.clip(days, -700_000, 2_900_000)), "D"))
+
+
+def span(first: float, last: float) -> list[str]:
+    """A rule's two ends: whole days, or seconds where the times lie within a few days."""
+    if last - first > 10 or not -700_000 < first < 2_900_000:
+        return [iso(first - 1), iso(last + 1)]
+    seconds = math.floor(first * 86_400) - 1, math.ceil(last * 86_400) + 1
+    return [str(np.datetime64(own, "s")) for own in seconds]
 
 
 @dataclass
@@ -94,9 +103,9 @@ class _Words(parser.parserinfo):
         self.MONTHS = _names("months", ("wide", "abbreviated"))
         self.MONTHS[2] += ("mrz",)  # as Excel writes März
         # Spanish shortens Tuesday to mar, so only English weekdays may be short.
-        weekdays = zip(self.WEEKDAYS, _names("days", ("wide",)), strict=True)
+        weekdays = zip(parser.parserinfo.WEEKDAYS, _names("days", ("wide",)), strict=True)
         self.WEEKDAYS = [english + others for english, others in weekdays]
-        self.JUMP = [*self.JUMP, "de", "del", "er", "le", "um", "à"]
+        self.JUMP = [*parser.parserinfo.JUMP, "de", "del", "er", "le", "um", "à"]
         super().__init__()
 
     def convertyear(self, year: int, century_specified: bool = False) -> int:

@@ -7,6 +7,7 @@ an object.
 import dataclasses
 from collections.abc import Callable, Collection, Container, Iterator, Mapping
 from numbers import Real
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -41,8 +42,8 @@ def cells(
             own = normal(str(key).encode(errors="replace").decode())
             yield from cells(f"{name}.{own}", inner, whole, depth + 1)
     elif _is_vector(value) and name not in whole:
-        items = value.ravel().tolist() if isinstance(value, np.ndarray) else value
-        yield from ((f"{name}.{i}", item) for i, item in enumerate(items))  # type: ignore[arg-type]
+        items: Any = value.ravel().tolist() if isinstance(value, np.ndarray) else value
+        yield from ((f"{name}.{i}", item) for i, item in enumerate(items))
     else:
         yield name, value
 
