@@ -57,7 +57,8 @@ class _Copy:
         sharded = hasattr(self._tensor, "device_mesh")
         if not sharded and (now.data_ptr(), now.shape) != (before.data_ptr(), before.shape):
             self._tensor.data = now = before
-        if not _same(now, self._values):
+        # On a GPU a copy is cheaper than the wait for a comparison.
+        if (not now.is_cpu and now.is_contiguous()) or not _same(now, self._values):
             now.copy_(self._values)
 
 

@@ -20,11 +20,29 @@ _kept = WeakTensorKeyDictionary()
 
 def sent(tensor: Tensor, device: torch.device | str) -> Tensor:
     """As `tensor.to(device)`, which would first wait for all the work that the GPU has queued."""
-    uploads = tensor.is_cpu and torch.device(device).type != "cpu"
-    # vmap cannot pin.
-    if not uploads or torch_internals.functorch.is_functorch_wrapped_tensor(tensor):
+    if not tensor.is_cpu or torch.device(device).type == "cpu":
         return tensor.to(device)
+    if torch_internals.functorch.is_functorch_wrapped_tensor(tensor):
+        return _SentUnderVmap.apply(tensor, device)
     return pinned(tensor).to(device, non_blocking=True)
+
+
+class _SentUnderVmap(torch.autograd.Function):
+    """vmap cannot pin, so this sends the tensor that it wraps. That is data, with no gradient."""
+
+    @staticmethod
+    def forward(tensor: Tensor, device: torch.device | str) -> Tensor:
+        return sent(tensor, device)
+
+    @staticmethod
+    def setup_context(ctx: object, inputs: object, output: Tensor) -> None:
+        pass
+
+    @staticmethod
+    def vmap(
+        info: object, dims: tuple[int, None], tensor: Tensor, device: torch.device | str
+    ) -> tuple[Tensor, int]:
+        return sent(tensor, device), dims[0]
 
 
 @functools.cache

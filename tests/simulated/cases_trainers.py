@@ -155,6 +155,38 @@ def test_a_step_goes_through_the_card_whole_unless_it_is_too_large(monkeypatch):
     assert 1 < micro_batch() < 12
 
 
+@pytest.mark.parametrize("group", [None, 1, 4])
+def test_pdsgd_waits_once_for_an_attempt_that_passes_at_once(group):
+    config = pk.PDSGDConfig(
+        data="a.npz", model="resnet8", batch_size=4, gamma=1e12, group=group, device=str(GPU)
+    )
+    setup = registry.prepare(config)
+    assert setup.config.group == (group or setup.config.candidates)
+    trainer = registry.method_of(config).trainer(setup.config, setup.train).fit(1)
+    assert sum(syncs_of(lambda: trainer.step(1)).values()) == 1
+    assert trainer.rule.wrapper.accepted == 2
+
+
+def test_pdsgd_takes_the_same_steps_in_a_gpus_groups_as_streamed_on_the_cpu():
+    settings = {"record": False, "batch_size": 4, "threshold": 3, "epochs": 2}
+    runs = [train("pdsgd", own, out=own.type, **settings) for own in (GPU, torch.device("cpu"))]
+    assert 0 < runs[0]["rejection_rate"] == runs[1]["rejection_rate"] < 1
+    torch.testing.assert_close(*(load_file(f"{run['run']}/model.safetensors") for run in runs))
+
+
+def test_pdsgds_group_is_what_fits_and_runs_under_vmap(monkeypatch):
+    def group(model):
+        config = pk.PDSGDConfig(batch_size=4, device=str(GPU))
+        data = np.zeros((60, 3, 8, 8), np.uint8), np.arange(60) % 3
+        return registry.prepare(config, Given(model, data, data)).config.group
+
+    reading = Convolutions()
+    reading.register_forward_hook(lambda _, __, logits: logits / logits.max().item())
+    assert (group(Convolutions()), group(reading)) == (8, 1)
+    monkeypatch.setattr(machine, "total_memory", 400_000)
+    assert 1 < group(Convolutions()) < 8
+
+
 def test_pdsgd_records_and_replays_with_deterministic_kernels(monkeypatch):
     single, modes = BatchGradients.single, set()
 
@@ -164,7 +196,7 @@ def test_pdsgd_records_and_replays_with_deterministic_kernels(monkeypatch):
 
     monkeypatch.setattr(BatchGradients, "single", watched)
     monkeypatch.setattr(torch.backends.cudnn, "benchmark", True)
-    audit = pk.audit_deniability(train("pdsgd", GPU, gamma=1e9)["run"])
+    audit = pk.audit_deniability(train("pdsgd", GPU, gamma=1e9, group=1)["run"])
     assert audit["verified"]
     assert audit["accepted_steps"]
     assert modes == {(True, False)}

@@ -37,7 +37,7 @@ class PDSGDConfig(TrainConfig):
     run can still have an ε."""
     group: int | None = None
     """The number of batches whose gradients are computed in one pass. 1 streams them, in the least
-    memory."""
+    memory. On a GPU, by default as many as fit."""
     sketch_rank: int = 0
     """Tests low-rank sketches of the gradients, to save memory. No ε is then claimed."""
     record: bool = False

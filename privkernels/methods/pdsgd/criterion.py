@@ -7,11 +7,12 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from ...dp.errors import PrivacyError
 from ...ops import _checks as check
 from ...ops import plausibility
-from ...ops._dispatch import host_kernels
+from ...ops._dispatch import kernels
 
 
 @dataclass(frozen=True)
@@ -47,10 +48,15 @@ class Criterion:
             return self.threshold, offset
         return self.threshold + -math.log1p(-up) // rate - -math.log1p(-down) // rate, offset
 
-    def count(self, ratios: list[float], offset: float) -> int:
-        values = torch.tensor(ratios, dtype=torch.float64, device="cpu")
-        backend = host_kernels(plausibility.__name__)
-        return int(backend.count_similar(values, self.gamma, self.counting, offset))
+    def count(self, ratios: Tensor, offset: float) -> tuple[int, list[float]]:
+        """The similar batches with the seed, and the ratios, after one wait for their device."""
+        if not len(ratios):
+            return 1, []
+        backend = kernels(plausibility.__name__, ratios.device)
+        # The kernel may sort its argument.
+        count = backend.count_similar(ratios.clone(), self.gamma, self.counting, offset)
+        count, *values = torch.cat([count.double()[None], ratios]).tolist()
+        return int(count), values
 
     def step_bounds(self) -> list[tuple[float, float]]:
         """One attempt is (ε, δ)-private for each of these pairs; docs/pdsgd.md has the theorem."""

@@ -119,6 +119,7 @@ class PDSGD:
         )
         self._group, self._stream = group, stream or NoiseStream()
         self._ranks = ALONE  # the trainer's, which share the key and take the batches in turn
+        self._distrusts_model = True  # which may write into its parameters, unlike a built-in one
         self._parameters = [
             p for part in optimizer.param_groups for p in part["params"] if p.requires_grad
         ]
@@ -166,7 +167,8 @@ class PDSGD:
         try:
             noisy = self._test(attempt, batches, compute, stream)
         finally:
-            gradients.check_parameters()
+            if self._distrusts_model:
+                gradients.check_parameters()
         if noisy is not None:
             for parameter, gradient in zip(self._parameters, noisy, strict=True):
                 # In the weight's own layout, which a fused optimizer takes for granted.
@@ -218,7 +220,7 @@ class PDSGD:
         """The noised seed gradient, if it passes."""
         criterion, ranks, testing = self._criterion, self._ranks, attempt.needed > 1
         batches = batches if testing else batches[:1]
-        done = self._group * ranks.size
+        done = each_round = self._group * ranks.size
 
         def own(start: int) -> Tensor:
             return batches[start + ranks.rank * self._group :][: self._group]
@@ -232,32 +234,28 @@ class PDSGD:
         ranks.copy_first_([stack[0] for stack in stacks])
         noisy, tested, seed, stacks = self._noise(stacks, stream)
 
-        def ratios(others: list[Tensor]) -> list[float]:
+        def ratios(others: list[Tensor]) -> Tensor:
             if not others or not len(others[0]):
-                return []
-            return plausibility_log_ratios(tested, seed, others, criterion.sigma).tolist()
+                return seed[0].new_empty(0, dtype=torch.float64)
+            return plausibility_log_ratios(tested, seed, others, criterion.sigma)
 
-        def from_all(others: list[Tensor]) -> list[float]:
-            return [ratio for part in ranks.gather(ratios(others)) for ratio in part]
-
-        found = from_all([stack[1:] for stack in stacks])
+        if not testing:  # its ratio to itself shows whether the seed is finite, as any other would
+            return noisy if math.isfinite(ratios([part[None] for part in seed])) else None
+        parts = ranks.stacked([ratios([stack[1:] for stack in stacks])])
+        count, found = criterion.count(torch.cat(parts), attempt.offset)
         # One more batch raises any of the counts by at most one.
-        while (
-            0
-            < attempt.needed - (count := criterion.count(found, attempt.offset))
-            <= len(batches[done:])
-        ):
-            found += from_all(self._sketched(compute(own(done))[0]) if len(own(done)) else [])
-            done += self._group * ranks.size
+        while 0 < (missing := int(attempt.needed) - count) <= (left := len(batches[done:])):
+            # So fewer than these can neither pass nor fail it, and the host need not wait for them.
+            for _ in range(0, min(missing, left - missing + 1), each_round):
+                others = self._sketched(compute(own(done))[0]) if len(own(done)) else []
+                parts += ranks.stacked([ratios(others)])
+                done += each_round
+                del others  # before the next ones are made
+            count, found = criterion.count(torch.cat(parts), attempt.offset)
         attempt.alternatives = [
             (batches[i], ratio) for i, ratio in enumerate(found, 1) if abs(ratio) <= criterion.gamma
         ]
-        # Any finite ratio shows that the seed is finite; its ratio to itself will do.
-        if count < attempt.needed or not (
-            attempt.alternatives or math.isfinite(ratios([part[None] for part in seed])[0])
-        ):
-            return None
-        return noisy
+        return noisy if count >= attempt.needed else None
 
     def _sketched(self, stacks: list[Tensor]) -> list[Tensor]:
         return self._sketch.gradients(stacks) if self._sketch else stacks
@@ -378,6 +376,7 @@ class PDSGD:
             "_token": tallies.UNNAMED,
             "_ledger": Accountant(),
             "_other_people": False,
+            "_distrusts_model": True,
         }
         vars(self).update(older | state)
         self._loaded, self._token = self._tallies(), os.urandom(8).hex()

@@ -9,21 +9,22 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ... import report
+from ... import models, report
 from ...data import spill
 from ...data.lazy import Lazy
 from ...dp.errors import PrivacyError
 from ...ops.noise import NoiseStream
-from ...runtime import torch_internals
+from ...runtime import memory, torch_internals
+from ...runtime.snapshot import unchanged
 from ...tasks.supervised import Classify
 from ...tasks.task import Batch
 from ...training import inheritance
-from ...training.config import usual_delta
+from ...training.config import FROM_PYTHON, usual_delta
 from ...training.private import check_delta
 from ...training.settings import resolve
 from ...training.trainer import Method, Objective, Rule
 from . import PDSGDConfig
-from .gradients import BatchLoss
+from .gradients import BatchGradients, BatchLoss
 from .optimizer import EARLY, PDSGD, SPENT_BEFORE, Attempt
 
 RECORD = "deniability.jsonl"
@@ -65,6 +66,10 @@ class PlausiblyDeniable(Rule[PDSGDConfig, Classify]):
             **{name: getattr(config, name) for name in shared.split()},
         )
         self.wrapper._ranks = self.ranks
+        name = self.settings.model.model
+        self.wrapper._distrusts_model = (
+            name == FROM_PYTHON or models.is_imported(name) or models.is_pretrained(name)
+        )
         self.seeded, self.rejected = np.zeros((2, len(task)), np.int64)  # times, for each record
         self.record: list[str] = []
         self.largest_gamma = 0.0  # of an accepted step
@@ -232,12 +237,45 @@ def entry(index: int, attempt: Attempt) -> dict[str, Any]:
     }
 
 
+def _takes_vmap(task: Classify) -> bool:
+    """Tried on made-up rows, since the group's size is published."""
+    blank = dataclasses.replace(task, x=task.classifier.made_up(task.x), y=task.y.new_zeros(2))
+    trained = [p for p in task.module.parameters() if p.requires_grad]
+
+    def loss(rows: Any) -> Tensor:
+        return next(blank.losses([Batch(rows)]))
+
+    with unchanged(task.module):
+        task.module.train()
+        task.freeze_statistics()
+        try:
+            BatchGradients(task.module, trained, loss, 0).together(torch.arange(2).repeat(2, 1))
+        except ValueError:
+            return False
+    return True
+
+
+def _usual_group(config: PDSGDConfig, task: Classify, batch: int, candidates: int) -> int:
+    """On a GPU, this rank's share of the candidates, as far as it fits. On a CPU only an MLP gains.
+    vmap can neither index a Dataset nor trim texts, and a sketch is meant to save memory."""
+    device = task.classifier.device
+    if device.type == "cpu":
+        return 4 if config.model == "mlp" and not task.takes_words else 1
+    if isinstance(task.x, Lazy) or task.texts is not None or config.sketch_rank:
+        return 1
+    gradient = sum(p.nbytes for p in task.module.parameters() if p.requires_grad)
+    # A plain step holds half of what rows_that_fit allows for, and the gradients get the rest.
+    room = memory.bytes_for_activations(task.module, device) // 2
+    fitting = min(task.rows_that_fit() // batch, room // gradient) if _takes_vmap(task) else 1
+    return max(1, int(task.ranks.table(min(fitting, -(-candidates // task.ranks.size))).min()))
+
+
 def _complete(config: PDSGDConfig, task: Classify) -> PDSGDConfig:
     records, pretrained = len(task), task.pretrained
     batch = config.batch_size or max(1, min(32 if pretrained else 128, records // 16))
     sigma = config.sigma or (0.001 if pretrained else 0.02)
     optimizer = config.optimizer or ("adamw" if pretrained else "sgd")
-    together = config.model == "mlp" and not task.takes_words  # only there is it faster
+    candidates = config.candidates or min(records // batch, 3 * config.threshold - 1)
     return dataclasses.replace(
         config,
         batch_size=batch,
@@ -249,8 +287,8 @@ def _complete(config: PDSGDConfig, task: Classify) -> PDSGDConfig:
         sigma=sigma,
         gamma=config.gamma or 1 / (batch * sigma**2),
         target_rejection=config.target_rejection or (None if config.gamma else 0.3),
-        candidates=config.candidates or min(records // batch, 3 * config.threshold - 1),
-        group=config.group or (4 if together else 1),
+        candidates=candidates,
+        group=config.group or _usual_group(config, task, batch, candidates),
     )
 
 
