@@ -28,7 +28,8 @@ RUNS = (  # of gpu_runs.py, the shortest first
     "run: wrn-16-4", "run: gpt-2, 1024 tokens", "run: llama 1b, lora", "run: llama 1b",
 )  # fmt: skip
 OPS = ("ops, float32", "ops, bfloat16")  # of gpu_ops.py
-JOBS = ("tests", "trainer", "sanitizer", *OPS, *TIMED, *RUNS)
+LANGUAGE = ("sft: 1b, lora", "sft: 8b, lora")  # of gpu_language.py
+JOBS = ("tests", "trainer", "sanitizer", *OPS, *TIMED, *LANGUAGE, *RUNS)
 TIMING_SHARE = 0.6  # of the deadline
 GOOD = ("ok", "passed", "skipped")
 
@@ -149,6 +150,8 @@ class Check:
                 self.launch(job, sys.executable, "bench/gpu_ops.py", job, self.device)
             elif job in RUNS:
                 self.launch(job, sys.executable, "bench/gpu_runs.py", job, self.device)
+            elif job in LANGUAGE:
+                self.launch(job, sys.executable, "bench/gpu_language.py", job, self.device)
             elif job != "sanitizer":
                 self.launch(job, sys.executable, "bench/gpu_jobs.py", job, self.device)
             elif sanitizer := self.real and shutil.which("compute-sanitizer"):

@@ -254,11 +254,13 @@ def test_labels_still_train_a_classifier(cli, refusal):
     [
         ("dpsgd --data chats.jsonl --task language", "needs --model hf:NAME"),
         ("dpsgd --model hf:tiny --task language", "needs a file"),
-        ("cmim --data chats.jsonl --model hf:tiny --task language", "only plain and dpsgd"),
+        ("cmim --data chats.jsonl --model hf:tiny --task language", "only plain, dpsgd and pdsgd"),
         ("plain --data other.csv --model hf:tiny", "has no column messages"),
         ("plain --data chats.jsonl --model hf:tiny --unit who", "it has no who"),
         ("plain --data chats.jsonl --model hf:tiny --max-tokens 97", "takes 96 at most"),
         ("plain --data chats.jsonl --model hf:tiny --max-tokens 9", "longer than --max-tokens"),
+        ("plain --quantize nf4", "needs the task language"),
+        ("plain --data chats.jsonl --model hf:tiny --quantize nf4 --lora-rank 0", "are frozen"),
         ("plain --data chats.jsonl --model hf:tiny --augment", "does not apply"),
     ],
 )
@@ -402,6 +404,23 @@ def test_it_learns_the_answers_and_writes_them(cli, refusal):
         writer.predict(["hi", too_long])
     assert "this needs a classifier" in refusal("audit membership r")
     assert pk.compare(["r"])["runs"][0]["test_loss"] == metrics["test_loss"]
+
+
+@pytest.mark.parametrize("method", ["dpsgd --unit customer --noise-multiplier 1", "pdsgd"])
+def test_a_quantized_run_keeps_its_adapter_and_loads_again(cli, method):
+    pytest.importorskip("bitsandbytes")
+    save_model("wide", width=64)
+    write("test.jsonl", [{"customer": "x", "messages": chat("who?", "on its way")}])
+    flags = "--data chats.jsonl --test-data test.jsonl --model hf:wide --epochs 1 --batch-size 12"
+    flags += " --accountant rdp" if "dpsgd" in method else " --threshold 1"
+    metrics = cli(f"train {method} {flags} --quantize nf4 --out r")
+    assert abs(metrics["test_loss"] - metrics["untrained_test_loss"]) > 1e-3
+    assert not Path("r/model").exists()
+    writer = pk.load("r")
+    assert sum(type(m).__name__ == "Linear4bit" for m in writer.module.modules()) == 8
+    loss = answer_losses(writer.module, "who?", "on its way").mean().item()
+    assert loss == pytest.approx(metrics["test_loss"], rel=1e-4)
+    assert len(writer.predict(["hi"], max_new_tokens=2)) == 1
 
 
 def test_the_manuals_recipe_for_synthetic_text():

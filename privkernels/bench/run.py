@@ -99,12 +99,20 @@ def _bands(workload: steps.Workload, seconds: float, device: torch.device) -> di
     return {"dp_sgd_ms": 1e3 * usual, **{name: own / usual for name, own in times.items()}}
 
 
+def _language_cases(device: str) -> dict[str, Callable[..., Any]]:
+    from . import language
+
+    cases = language.CASES if device == "cpu" else language.GPU_CASES
+    return {name: partial(language.compare, case) for name, case in cases.items()}
+
+
 def run(
     suite: str, only: str = "", seconds: float = 2.0, *, compiled: bool = True, device: str = "cpu"
 ) -> dict[str, Any]:
-    chosen = {name: make for name, make in SUITES[suite].items() if only in name}
+    cases = _language_cases(device) if suite == "language" else SUITES[suite]
+    chosen = {name: make for name, make in cases.items() if only in name}
     if not chosen:
-        raise ValueError(f"no case contains {only!r}: the suite has {', '.join(SUITES[suite])}")
+        raise ValueError(f"no case contains {only!r}: the suite has {', '.join(cases)}")
     where = _dispatch.choose_device(device)
     if suite == "launches":
         return launches.run(list(chosen), where)
@@ -112,6 +120,9 @@ def run(
     for name, make in chosen.items():
         print(f"timing {name}", file=sys.stderr)
         torch.manual_seed(0)
+        if suite == "language":
+            results.append({"case": name, **make(seconds, where)})
+            continue
         with where:
             case = make()
         row = (

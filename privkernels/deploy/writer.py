@@ -11,7 +11,7 @@ from ..data import corpus
 from ..data.corpus import Corpus
 from ..data.source import Options
 from ..data.statistics import EXACT
-from ..models import language, writing
+from ..models import writing
 from ..training.finished import LanguageRun
 from ..training.trainer import seeded
 from ..training.written import make_task
@@ -30,7 +30,7 @@ class Writer:
 
     def __init__(self, run: LanguageRun) -> None:
         self._run, self._format = run, run.format
-        self.module: Any = language.load(run.saved_model).to(run.settings.device).eval()
+        self.module: Any = run.load()
         run.attach_ledger(self.module)
         self.tokenizer: Any = self._format.tokenizer
 

@@ -7,7 +7,7 @@ from torch import nn
 from ..runtime.ranks import ALONE, Ranks
 from ..training import setup
 from ..training.captioned import Captioned
-from ..training.config import AnyTaskConfig, RunConfig, TrainConfig, VisionConfig
+from ..training.config import LanguageConfig, RunConfig, TrainConfig, VisionConfig
 from ..training.labelled import Labelled
 from ..training.preparation import PreparedData
 from ..training.run import run
@@ -62,8 +62,10 @@ def prepare(
 ) -> Setup:
     reader: setup.Reader
     given, manifest = given or Given(), earlier.manifest if earlier else None
-    if isinstance(config, AnyTaskConfig) and is_language(config, given, manifest):
+    if isinstance(config, LanguageConfig) and is_language(config, given, manifest):
         reader = Written(config, given, manifest, ranks)
+    elif isinstance(config, LanguageConfig) and config.quantize:
+        raise ValueError("quantize needs the task language: a causal hf: model, and no labels")
     elif isinstance(config, TrainConfig):
         reader = Labelled(config, given, manifest)
     else:

@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -9,6 +10,7 @@ from torch import nn
 
 from ..runtime import memory
 from ..runtime.deferred import replace_tensors
+from . import quantized
 from .chat_format import ChatFormat
 from .pretrained import hf_config, hf_tokenizer, lora_layers, require
 
@@ -54,16 +56,24 @@ def chat_format(name: str, max_tokens: int | None) -> ChatFormat:
     return ChatFormat(tokenizer, max_tokens, config.get_text_config().vocab_size)
 
 
-def load(name: str, lora_rank: int = 0) -> Any:
+def load(
+    name: str, lora_rank: int = 0, quantize: str | None = None, device: str = "cpu",
+    bfloat16: bool = False,
+) -> Any:  # fmt: skip
+    """On the CPU, unless it is quantized: that needs its `device` and its precision at once."""
     _config(name)  # which refuses one that names code
+    # The hub's kernels would hide a trained layer from the engine.
+    options: dict[str, Any] = {} if lora_rank else {"use_kernels": False}
     with _loading(name) as transformers:
-        # Layers that are swapped for the hub's kernels would be opaque to the engine.
+        if quantize:
+            require("bitsandbytes", "quantize")
+            dtype = torch.bfloat16 if bfloat16 else torch.float32
+            settings = quantized.nf4_settings(transformers, dtype)
+            options |= {"quantization_config": settings, "device_map": {"": device}}
         model = transformers.AutoModelForCausalLM.from_pretrained(
-            name.removeprefix("hf:"),
-            use_safetensors=True,
-            use_kernels=False,
-            trust_remote_code=False,
+            name.removeprefix("hf:"), use_safetensors=True, trust_remote_code=False, **options
         )
+    quantized.keep_trainable(model)
     replace_tensors(model, lambda t: t.float() if t.is_floating_point() else t)
     model.config.dtype = torch.float32  # or the saved weights would be rounded as they are loaded
     for layer in model.modules():
@@ -74,6 +84,13 @@ def load(name: str, lora_rank: int = 0) -> Any:
     peft, body = require("peft", "hf"), set(model.base_model.modules())
     settings = lora_layers(model, body, lora_rank)
     return peft.get_peft_model(model, peft.LoraConfig(task_type="CAUSAL_LM", **settings))
+
+
+def with_adapter(model: Any, folder: Path) -> Any:
+    """Which is read from safetensors, and never unpickled."""
+    if not (folder / "adapter_model.safetensors").is_file():
+        raise ValueError(f"{folder} has no adapter_model.safetensors")
+    return require("peft", "hf").PeftModel.from_pretrained(model, str(folder))
 
 
 def tokens_that_fit(model: Any, device: torch.device, holders: int = 1) -> int:

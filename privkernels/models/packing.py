@@ -224,20 +224,19 @@ def _register() -> None:
     AttentionMaskInterface.register(ATTENTION, _mask)
 
 
+def inputs(pack: Pack) -> dict[str, Any]:
+    """The model's. With no mask, transformers would wait for the device to find the rows' ends."""
+    ids, positions = pack.ids[None], pack.positions[None]
+    tensors = {"input_ids": ids, "position_ids": positions, "attention_mask": torch.ones_like(ids)}
+    return {**tensors, "pack": pack, "use_cache": False}
+
+
 def pack_losses(
     model: Any, head: Head | None, pack: Pack,
     fused: Callable[[Head, Tensor, Tensor, Tensor], Tensor] = Head.losses,
 ) -> Tensor:  # fmt: skip
     """Each token's, inside `attention_within_rows`. Without a `head` they are from the logits."""
-    # With no mask, transformers would look for the rows' ends itself, and wait for the device.
-    inputs = {
-        "input_ids": pack.ids,
-        "position_ids": pack.positions,
-        "attention_mask": torch.ones_like(pack.ids),
-    }
-    run = functools.partial(
-        model, **{k: v[None] for k, v in inputs.items()}, pack=pack, use_cache=False
-    )
+    run = functools.partial(model, **inputs(pack))
     if head is None:
         return token_losses(run().logits, pack.targets[None])[0]
     found: list[Tensor] = []

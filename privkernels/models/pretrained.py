@@ -177,7 +177,7 @@ def lora_layers(module: nn.Module, body: set[nn.Module], rank: int) -> dict[str,
     return {
         "r": rank,
         "lora_alpha": 2 * rank,
-        "target_modules": named("Linear", "Conv1D") or named("Conv2d"),
+        "target_modules": named("Linear", "Linear4bit", "Conv1D") or named("Conv2d"),
         "fan_in_fan_out": bool(named("Conv1D")),
     }
 

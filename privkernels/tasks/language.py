@@ -170,10 +170,19 @@ class Language(Task):
     def published(self) -> nn.Module:
         return copy.deepcopy(self.model).merge_and_unload() if self._adapted else self.model
 
+    @property
+    def _quantized(self) -> bool:
+        return hasattr(self.model.config, "quantization_config")
+
+    def published_weights(self) -> dict[str, Tensor]:
+        """Merging an adapter into quantized weights would round most of it away."""
+        if not self._quantized:
+            return super().published_weights()
+        return {name: own for name, own in self.model.state_dict().items() if ".lora_" in name}
+
     def export(self, weights: Path, ledger: Accountant | None) -> None:
-        writers = {MODEL: self._write_model} | (
-            {ADAPTER: self._write_adapter} if self._adapted else {}
-        )
+        writers = {} if self._quantized else {MODEL: self._write_model}
+        writers |= {ADAPTER: self._write_adapter} if self._adapted else {}
         for name, write in writers.items():
             folder = weights.with_name(name)
             if ledger is not None:

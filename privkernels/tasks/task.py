@@ -158,6 +158,9 @@ class Task(ABC):
     def published(self) -> nn.Module:
         return self.module
 
+    def published_weights(self) -> dict[str, Tensor]:
+        return self.published().state_dict()
+
     def export(self, weights: Path, ledger: Accountant | None) -> None:  # noqa: B027
         """Writes what other libraries need beside the published weights, with what those spent."""
 

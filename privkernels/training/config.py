@@ -193,7 +193,21 @@ class TrainConfig(RunConfig):
 
 
 @dataclass(kw_only=True)
-class AnyTaskConfig(TrainConfig):
+class LanguageConfig(TrainConfig):
+    """For the methods that also fine-tune language models."""
+
+    micro_batch_tokens: int | None = None
+    """For language models, the most tokens in memory at once. By default what fits the device."""
+    quantize: Literal["nf4"] | None = None
+    """Keep a language model's frozen weights in 4 bits and train LoRA adapters, as QLoRA does."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self._require_positive("micro_batch_tokens")
+
+
+@dataclass(kw_only=True)
+class AnyTaskConfig(LanguageConfig):
     any_task: ClassVar[bool] = True
 
     class_weights: tuple[str, ...] = ()
@@ -202,8 +216,6 @@ class AnyTaskConfig(TrainConfig):
     no_calibration: bool = False
     """Keep the model's raw probabilities. By default they are calibrated with a temperature that is
     fitted on held-out data."""
-    micro_batch_tokens: int | None = None
-    """For language models, the most tokens in memory at once. By default what fits the device."""
     finetune: Literal["head", "lora", "full"] | None = None
     """Which part of a pretrained or scattering model to train: a linear head on frozen features,
     LoRA adapters, or all of it. A private run chooses from the data's size and ε, unless you give
@@ -218,7 +230,6 @@ class AnyTaskConfig(TrainConfig):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        self._require_positive("micro_batch_tokens")
         if (
             self.finetune
             and self.lora_rank is not None

@@ -25,7 +25,7 @@ from ..models.chat_format import ChatFormat
 from ..models.classifier import Classifier
 from ..ops._dispatch import choose_device
 from ..runtime import storage
-from ..tasks.language import MODEL
+from ..tasks.language import ADAPTER, MODEL
 from ..tasks.supervised import Classify, Supervised
 from . import trust
 from .classifiers import build_model, make_task, with_link
@@ -248,10 +248,20 @@ class LanguageRun(OpenedRun):
         super().__init__(path, device=device)
         if self.manifest.task != "language":
             raise ValueError(f"{path} holds no language model, which this needs")
-        if not (self.folder.path / MODEL).is_dir():
-            raise ValueError(f"cannot load {path} without its folder {MODEL}")
-        self.saved_model = f"hf:{self.folder.path / MODEL}"
-        self._recipe = self.config(AnyTaskConfig)
+        self._recipe = recipe = self.config(AnyTaskConfig)
+        if not (self.folder.path / (own := ADAPTER if recipe.quantize else MODEL)).is_dir():
+            raise ValueError(f"cannot load {path} without its folder {own}")
+        self.saved_model = (
+            str(recipe.model) if recipe.quantize else f"hf:{self.folder.path / MODEL}"
+        )
+
+    def load(self) -> Any:
+        """The trained model. A quantized one is its base, quantized anew, with the adapter."""
+        recipe, device = self._recipe, self.settings.device
+        model = language.load(self.saved_model, 0, recipe.quantize, device, recipe.bfloat16)
+        if recipe.quantize:
+            model = language.with_adapter(model, self.folder.path / ADAPTER)
+        return model.to(device).eval()
 
     @functools.cached_property
     def format(self) -> ChatFormat:

@@ -38,6 +38,7 @@ from .config import (
     LORA_RANK,
     AnyTaskConfig,
     DistillationConfig,
+    LanguageConfig,
     StudentConfig,
     TrainConfig,
 )
@@ -64,6 +65,12 @@ def _with_teachers_rules(manifest: Manifest, teacher: Path) -> Manifest:
 
 
 def manifest_of(config: TrainConfig) -> Manifest:
+    found = stated(config)
+    return found.but(task=found.task or (None if config.any_task else "classify"))
+
+
+def stated(config: TrainConfig) -> Manifest:
+    """What the schema and the settings say."""
     found = declared(config)
     if isinstance(config, StudentConfig) and config.is_private and config.teacher:
         teacher = Path(config.teacher).expanduser()
@@ -72,11 +79,14 @@ def manifest_of(config: TrainConfig) -> Manifest:
     found = found.given(
         label=label, task=config.task, unit=config.unit, decimal=config.decimal, dates=config.dates
     )
-    if not config.any_task and found.task not in (None, "classify"):
+    if found.task == "language":
+        if not isinstance(config, LanguageConfig):
+            raise ValueError("only plain, dpsgd and pdsgd take the task language")
+    elif not config.any_task and found.task not in (None, "classify"):
         raise ValueError(f"only plain and dpsgd take the task {found.task}")
     if found.unit and not config.learns_columns:
         raise ValueError("pdsgd protects single records, so it takes no unit")
-    return found.but(task=found.task or (None if config.any_task else "classify"))
+    return found
 
 
 class Labelled(Reader[Config, Supervised]):

@@ -176,7 +176,7 @@ class _RunInProgress(Generic[C, T]):
         for part in trainer.parts:
             metrics |= part.metrics(setup.held_out["test"])
         metrics["guarantee"] = trainer.objective.guarantee() or self.rule.guarantee()
-        weights = setup.train.published().state_dict()  # which first notes what they have spent
+        weights = setup.train.published_weights()  # which first notes what they have spent
         sharding.write_on_first(self.ranks, weights, partial(self._write, metrics, public, exact))
         self.checkpoints.tidy()
         return {**self.ranks.broadcast(metrics), "run": str(self.folder.path)}

@@ -58,6 +58,7 @@ class ModelSettings:
     # Pretrained models.
     finetune: str | None = None
     lora_rank: int = 0
+    quantize: str | None = None
     pooling: str = "own"
     resolution: int = 0
     max_tokens: int = 0  # 0 until it is chosen

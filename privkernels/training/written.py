@@ -23,14 +23,14 @@ from ..models.chat_format import ChatFormat
 from ..runtime.deferred import deferring
 from ..runtime.ranks import ALONE, Ranks
 from ..tasks.language import Language
-from .config import FROM_PYTHON, LORA_RANK, AnyTaskConfig, TrainConfig
-from .labelled import TEST_SHARE, manifest_of
+from .config import FROM_PYTHON, LORA_RANK, AnyTaskConfig, LanguageConfig, TrainConfig
+from .labelled import TEST_SHARE, stated
 from .preparation import PreparedData
-from .settings import ModelSettings, resolve
+from .settings import ModelSettings, PrivacySettings, resolve
 from .setup import Given, Reader
 from .trainer import seeded
 
-Config = TypeVar("Config", bound=AnyTaskConfig)
+Config = TypeVar("Config", bound=LanguageConfig)
 FOR_CLASSIFIERS = ("augment", "class_weights", "label_smoothing")
 
 
@@ -52,7 +52,7 @@ def _is_labelled(framed: Framed, manifest: Manifest) -> bool:
 
 def is_language(config: TrainConfig, given: Given, earlier: Manifest | None) -> bool:
     """If the task says so, or if a model that writes is given data that has no labels."""
-    manifest = earlier or manifest_of(config)
+    manifest = earlier or stated(config)
     if manifest.task or manifest.classes or manifest.target_range:
         return manifest.task == "language"
     if manifest.label != TrainConfig.label or not str(config.model).startswith("hf:"):
@@ -82,10 +82,14 @@ class Written(Reader[Config, Language]):
             raise ValueError("the task language takes no teacher, and its units from a column")
         if unsuited := [name for name in FOR_CLASSIFIERS if vars(config).get(name)]:
             raise ValueError(f"{unsuited[0]} does not apply to the task language")
+        if resolve(PrivacySettings, config).wants_epsilon:
+            raise ValueError(
+                "pdsgd gives a language model no ε: leave out threshold_epsilon, or train dpsgd"
+            )
         if earlier and config.unit and config.unit != earlier.unit:
             raise ValueError(f"the run's unit is {earlier.unit or 'the row'}, and cannot change")
         self.config, self._given, self._ranks = config, given, ranks
-        self.declared = manifest = earlier or manifest_of(config).but(task="language", label=None)
+        self.declared = manifest = earlier or stated(config).but(task="language", label=None)
         self._format = language.chat_format(str(config.model), config.max_tokens)
         self._format.cuts_texts = manifest.revision > 0
         apart = Options(text_column=config.text_column)
@@ -126,14 +130,23 @@ class Written(Reader[Config, Language]):
         config, given = self.config, self._given
         asked = resolve(ModelSettings, config)
         sharded, device = asked.shard, torch.device(asked.device)
-        if config.finetune == "head":
+        if asked.finetune == "head":
             raise ValueError("a language model has no new head: finetune lora or full")
-        usual = 0 if sharded or config.finetune == "full" else LORA_RANK
+        usual = 0 if sharded or asked.finetune == "full" else LORA_RANK
         rank = usual if config.lora_rank is None else config.lora_rank
+        if asked.quantize and not rank:
+            raise ValueError("quantized weights are frozen: leave out quantize, or train LoRA")
         with seeded(config.seed), deferring(sharded):
-            model = language.load(asked.model, rank)
+            model = language.load(asked.model, rank, asked.quantize, asked.device, asked.bfloat16)
+        if not asked.quantize and hasattr(model.config, "quantization_config"):
+            raise ValueError(
+                f"model {asked.model} is stored quantized: pass --quantize nf4 if it is "
+                "bitsandbytes' 4 bits, or else name the original model"
+            )
         model = model if sharded else model.to(device)
         fitting = language.tokens_that_fit(model, device, self._ranks.size if sharded else 1)
+        if isinstance(config, AnyTaskConfig):
+            config = dataclasses.replace(config, finetune="lora" if rank else "full")
         self.config = config = dataclasses.replace(
             config,
             task="language",
@@ -144,7 +157,6 @@ class Written(Reader[Config, Language]):
             schema=reading.absolute(config.schema),
             unit=prepared.manifest.unit,
             lora_rank=rank,
-            finetune="lora" if rank else "full",
             max_tokens=self._format.max_tokens,
             micro_batch_size=config.micro_batch_size or (32 if device.type == "cpu" else 256),
             micro_batch_tokens=config.micro_batch_tokens or int(self._ranks.table(fitting).min()),
@@ -161,7 +173,7 @@ class Written(Reader[Config, Language]):
         tasks["test"].untrained = tasks["test"].outputs()
 
 
-def packer_for(model: Any, config: AnyTaskConfig) -> PackedModel:
+def packer_for(model: Any, config: LanguageConfig) -> PackedModel:
     settings = resolve(ModelSettings, config)
     sizes = settings.micro_batch_tokens, settings.max_tokens
     return PackedModel(model, *sizes, bfloat16=settings.bfloat16)
@@ -171,7 +183,7 @@ def make_task(
     model: Any,
     form: ChatFormat,
     examples: Examples,
-    config: AnyTaskConfig,
+    config: LanguageConfig,
     packer: PackedModel | None = None,
 ) -> Language:
     settings = resolve(ModelSettings, config)

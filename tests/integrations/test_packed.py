@@ -131,6 +131,42 @@ def test_under_autocast():
     assert_exact(build("qwen3"), 0.05, bfloat16=True)
 
 
+def quantized(folder, **settings):
+    pytest.importorskip("bitsandbytes")
+    build(hidden_size=64, intermediate_size=64, num_hidden_layers=1).save_pretrained(folder)
+    settings = hf.BitsAndBytesConfig(**settings)
+    return hf.LlamaForCausalLM.from_pretrained(folder, quantization_config=settings)
+
+
+@pytest.mark.parametrize("packed", [True, False])
+def test_qlora(tmp_path, monkeypatch, packed):
+    model = quantized(
+        tmp_path, load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_compute_dtype=torch.float32
+    )
+    plain = hf.LlamaForCausalLM.from_pretrained(tmp_path)
+    for name, layer in model.train().named_modules():
+        if type(layer).__name__ == "Linear4bit":
+            plain.get_submodule(name).weight.data = layer(torch.eye(64)).T
+    settings = peft.LoraConfig(r=2, target_modules=["q_proj", "down_proj"], init_lora_weights=False)
+    model, plain = (peft.get_peft_model(own, settings) for own in (model, plain))
+    plain.load_state_dict({k: p for k, p in model.named_parameters() if "lora" in k}, strict=False)
+    with torch.no_grad():
+        model.eval()(input_ids=torch.tensor([[2, 3]]))  # after which a CPU may repack the weights
+    assert PackedModel(model).obstacle() is None
+    if not packed:
+        monkeypatch.setattr(pk.NextTokenLosses, "rows", lambda *_: None)
+    assert_exact(model, 1e-4, plain)
+
+
+def test_llm_int8_depends_on_the_batch_and_is_refused(tmp_path):
+    model = quantized(tmp_path, load_in_8bit=True, llm_int8_threshold=6.0)
+    layer, x = model.model.layers[0].mlp.up_proj, torch.randn(2, 64)
+    outlier = torch.stack([x[0], x[1].index_fill(0, torch.arange(8), 20)])
+    assert not torch.equal(layer(x)[0], layer(outlier)[0])
+    with pytest.raises(pk.PrivacyError, match="outlier columns"):
+        private_sum(peft.get_peft_model(model, peft.LoraConfig(r=2)), records(), 1.0)
+
+
 class Fused(torch.autograd.Function):
     """Opaque, as a kernel is."""
 

@@ -45,7 +45,13 @@ def _trained(
 ) -> tuple[Language, dict[str, float]]:
     settings = resolve(ModelSettings, config)
     with seeded(config.seed):
-        model = language.load(settings.model, settings.lora_rank).to(config.device)
+        model = language.load(
+            settings.model,
+            settings.lora_rank,
+            settings.quantize,
+            settings.device,
+            settings.bfloat16,
+        ).to(config.device)
     recipe, method = run.recipe_for(model), method_of(config)
     task = make_task(model, run.format, examples, recipe, packer_for(model, recipe))
     if isinstance(config, DPSGDConfig) and task.owners is not None:

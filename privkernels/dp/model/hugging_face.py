@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from ...models import rotary
+from ...models import quantized, rotary
 from ...ops.tokens import IGNORED, example_means, token_losses
 from ..errors import PrivacyError
 
@@ -64,6 +64,15 @@ def _refuse_unknown_scaling(model: Any) -> None:
         raise PrivacyError(
             f"this model's rotary positions ({kind}) depend on the batch's longest row, in code "
             "that is not transformers' own. Load it without trust_remote_code."
+        )
+
+
+def _refuse_shared_scales(model: Any) -> None:
+    """They change a row by as little as rounding does, so no check would be sure to see them."""
+    if reason := quantized.shared_scales(model):
+        raise PrivacyError(
+            f"this model cannot train privately: {reason}. Load it in 4 bits, with "
+            "BitsAndBytesConfig(load_in_4bit=True)."
         )
 
 
@@ -122,6 +131,7 @@ def _with_own_means(module: nn.Module, forward: Callable[..., Any]) -> Callable[
 
 def rows_apart(module: nn.Module, forward: Callable[..., Any]) -> Callable[..., Any]:
     """For every pass over private rows, with or without gradients: see `models.rotary`."""
+    quantized.keep_trainable(module)
     if (apart := rotary.rows_apart(module, forward)) is forward:
         return forward
 
@@ -143,6 +153,7 @@ def fitted(module: nn.Module, forward: Callable[..., Any]) -> Callable[..., Any]
         return forward
     for model in models:
         _refuse_unknown_scaling(model)
+        _refuse_shared_scales(model)
         if hasattr(type(model), "use_kernels"):
             _switch_off_trained_kernels(model)
     forward = rows_apart(module, forward)

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ...models import rotary
+from ...models import quantized, rotary
 from ...models.packing import Pack, Unpackable, find_head
 from ...ops._dispatch import full_precision
 from ...ops.layers.weights import Weights
@@ -29,6 +29,8 @@ def _check_settings(model: Any) -> None:
         raise Unpackable("it has layers that are not plain attention")
     if rotary.follows_length(model):
         raise Unpackable("its rotary positions depend on the longest row")
+    if reason := quantized.shared_scales(model):
+        raise Unpackable(reason)
     for adapter in getattr(model, "peft_config", {}).values():
         if adapter.is_prompt_learning or getattr(adapter, "alora_invocation_tokens", None):
             raise Unpackable("its adapter depends on where a row starts")
@@ -138,6 +140,7 @@ def probe(model: Any, tokens: int, longest: int, *, bfloat16: bool, half: bool) 
     """For packs of so many `tokens`, in rows of up to `longest`. It reads no record, so its verdict
     is public. Raises Unpackable."""
     _check_settings(model)
+    quantized.keep_trainable(model)
     try:
         with torch.enable_grad():
             own = _Probe(model, bfloat16, half)

@@ -19,6 +19,11 @@ from ..gradients.terms import Dense, Rows, Term
 TILE = {"cpu": 2**21, "cuda": 2**26}  # logits of a trained head that are formed at a time
 
 
+def _product(a: Tensor, b: Tensor) -> Tensor:
+    """Never rounded to half precision."""
+    return a @ b if a.itemsize > 2 else torch.mm(a, b, out_dtype=torch.float32)
+
+
 class Segments:
     """Where each unit's tokens are."""
 
@@ -102,31 +107,35 @@ class Softmax(_OverTokens):
     targets: Tensor
     totals: Tensor  # each token's log of the sum of exp(logits)
     seeded: Tensor  # the states, times the gradient of each one's loss
+    measured: Tensor | None = None
     path: str = "ghost softmax"
 
     @classmethod
     def of(
         cls, segments: Segments, head: Head, weight: Tensor, states: Tensor, targets: Tensor,
         losses: Tensor, seeds: Tensor,
-    ) -> "Softmax":  # fmt: skip
-        labelled = targets != IGNORED
+    ) -> tuple["Softmax", Tensor]:  # fmt: skip
+        """And the gradient of the states, from the `seeds` of the `losses`."""
+        labelled, grad = targets != IGNORED, torch.zeros_like(states)
+        kept: Any = labelled if states.is_cpu else slice(None)
         if states.is_cpu:  # a GPU would have to tell the host how many tokens remain
             counts = segments.owners[labelled].bincount(minlength=len(segments))
             segments, weight = Segments(counts.numpy(), states.device), wide(weight)
             states, targets, losses, seeds = (t[labelled] for t in (states, targets, losses, seeds))
         else:
             states, targets = states.where(labelled[:, None], 0), targets.where(labelled, 0)
-            losses = losses.where(labelled, torch.inf)
+            seeds = seeds.where(labelled, 0)
+            losses = losses.where(labelled, torch.inf)  # which makes its probabilities zero
         states, bias = cast(states, weight.dtype), head.layer.bias
         own = (wide(states) * weight[targets]).sum(1) + (0 if bias is None else bias[targets])
         seeded = cast(states * (seeds * head.scale)[:, None], weight.dtype)
-        return cls(segments, head, weight, states, targets, losses + head.squashed(own), seeded)
+        term = cls(segments, head, weight, states, targets, losses + head.squashed(own), seeded)
+        grad[kept] = cast(term.measure() * (seeds * head.scale)[:, None], grad.dtype)
+        return term, grad
 
     def _errors(self, tokens: slice, classes: slice | Tensor) -> tuple[Tensor, Tensor | None]:
         """The probabilities in a part of D, and the slopes of the cap there."""
-        states, weight, head = self.states[tokens], self.weight[classes].T, self.head
-        half: dict[str, Any] = {"out_dtype": torch.float32} if states.itemsize == 2 else {}
-        logits = torch.mm(states, weight, **half)
+        logits, head = _product(self.states[tokens], self.weight[classes].T), self.head
         if head.layer.bias is not None:
             logits += head.layer.bias[classes]
         if head.cap or head.scale != 1:
@@ -139,26 +148,31 @@ class Softmax(_OverTokens):
 
     def _tiles(self) -> Iterator[tuple[slice, Products]]:
         width = max(
-            64, TILE["cpu" if self.states.is_cpu else "cuda"] // len(self.states) // 64 * 64
+            64, TILE["cpu" if self.states.is_cpu else "cuda"] // max(1, len(self.states)) // 64 * 64
         )
-        for start in range(0, len(self.weight), width):
+        for start in range(0, len(self.weight) if len(self.states) else 0, width):
             errors, slopes = self._errors(slice(None), classes := slice(start, start + width))
             places = self.targets[:, None] - start
             inside = places.clamp(0, errors.shape[1] - 1)
             errors.scatter_add_(1, inside, -(inside == places).to(errors.dtype))
             yield classes, Products(self.segments, self._rounded(errors, slopes), self.seeded)
 
+    def measure(self) -> Tensor:
+        """Takes the norms, and returns D W without the seeds, since both need the same tiles."""
+        self.measured = self.totals.new_zeros(len(self.segments), dtype=torch.float64)
+        pulled = torch.zeros_like(self.states, dtype=self.totals.dtype)
+        for classes, tile in self._tiles():
+            self.measured += tile.sq_norms()
+            pulled += _product(tile.left, self.weight[classes])
+        return pulled
+
     def sq_norms(self) -> Tensor:
-        total = self.totals.new_zeros(len(self.segments), dtype=torch.float64)
-        return (
-            sum((tile.sq_norms() for _, tile in self._tiles()), total)
-            if len(self.states)
-            else total
-        )
+        assert self.measured is not None
+        return self.measured
 
     def weighted_sum(self, weights: Weights) -> Tensor:
         total = self.totals.new_zeros(self.weight.shape)
-        for classes, tile in self._tiles() if len(self.states) else ():
+        for classes, tile in self._tiles():
             total[classes] = tile.weighted_sum(weights)
         return total
 

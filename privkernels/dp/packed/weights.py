@@ -56,8 +56,8 @@ class _Tap(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         saved = [own.detach() for own in ctx.saved_tensors]
         with torch.autocast(grad.device.type, enabled=False):
-            ctx.take(grad, *saved)
-        return grad, *[None] * (2 + len(saved))
+            first = ctx.take(grad, *saved)
+        return grad, None, None, *[first, *[None] * len(saved)][: len(saved)]
 
 
 class Pass:
@@ -87,8 +87,9 @@ class Pass:
         if math.prod(shape[:-1]) != shape[self.token_axis(weight, shape)]:
             raise Unpackable("a trained layer takes each token several times")
 
-    def tap(self, output: Tensor, take: Callable[..., None], *saved: Tensor) -> Tensor:
-        """`output`, such that backward calls take(its gradient, *saved)."""
+    def tap(self, output: Tensor, take: Callable[..., Tensor | None], *saved: Tensor) -> Tensor:
+        """`output`, such that backward calls take(its gradient, *saved). That may return a gradient
+        for the first of those."""
         return _Tap.apply(output, self._anchor, take, *saved)
 
     def add(self, weight: "Weight", term: Term) -> None:
@@ -104,11 +105,13 @@ class Pass:
         if not isinstance(weight, Weight):
             return head.losses(states, weight, targets)
 
-        def take(seeds: Tensor, states: Tensor, losses: Tensor) -> None:
+        def take(seeds: Tensor, states: Tensor, losses: Tensor) -> Tensor:
             table = weight.plain if states.is_cpu else cast(weight.plain, dtype)
-            self.add(weight, Softmax.of(self.segments, head, table, states, targets, losses, seeds))
+            term, grad = Softmax.of(self.segments, head, table, states, targets, losses, seeds)
+            self.add(weight, term)
+            return grad
 
-        dtype, losses = head.dtype(states), head.losses(states, weight.plain, targets)
+        dtype, losses = head.dtype(states), head.losses(states.detach(), weight.plain, targets)
         return self.tap(losses, take, states, losses)
 
     def entries(self) -> list[Entry]:

@@ -19,6 +19,7 @@ from ...dp import PrivacyEngine, PrivacyError, spending
 from ...dp.accounting import advice
 from ...dp.fsdp.sharding import local
 from ...dp.spending import files, publishing
+from ...models import quantized
 from ...runtime import storage, torch_internals
 from ...runtime.loss_log import LossLog
 from ..overlap import refuse_overlap
@@ -84,6 +85,8 @@ class PrivateTrainer(_Base):
         self.args.max_grad_norm = 0.0
         settings.hide_paths(self.args)
         settings.check_trainer(self)
+        if self.model is not None:
+            quantized.keep_trainable(self.model)
         self.callback_handler.callbacks.insert(0, _Events(self))
         self._given = options.get("train_dataset")  # as it was before TRL prepared it
         self._prepared = self.train_dataset

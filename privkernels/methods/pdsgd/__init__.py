@@ -1,11 +1,11 @@
 from dataclasses import dataclass, field
 from typing import ClassVar, Literal
 
-from ...training.config import TrainConfig
+from ...training.config import LanguageConfig
 
 
 @dataclass(kw_only=True)
-class PDSGDConfig(TrainConfig):
+class PDSGDConfig(LanguageConfig):
     """Plausibly deniable training: a noised gradient is used only if other batches explain it."""
 
     method: ClassVar[str] = "pdsgd"

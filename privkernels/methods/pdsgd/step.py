@@ -16,6 +16,7 @@ from ...dp.errors import PrivacyError
 from ...ops.noise import NoiseStream
 from ...runtime import memory, torch_internals
 from ...runtime.snapshot import unchanged
+from ...tasks.language import Language
 from ...tasks.supervised import Classify
 from ...tasks.task import Batch
 from ...training import inheritance
@@ -29,7 +30,7 @@ from .optimizer import EARLY, PDSGD, SPENT_BEFORE, Attempt
 
 RECORD = "deniability.jsonl"
 MEANINGFUL_GAMMA = 5  # beyond which the seed can be over 98% likely among three batches
-Loss = Objective[PDSGDConfig, Classify]
+Loss = Objective[PDSGDConfig, Classify | Language]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -38,9 +39,9 @@ class BoundSettings:
     delta: float
 
 
-class PlausiblyDeniable(Rule[PDSGDConfig, Classify]):
+class PlausiblyDeniable(Rule[PDSGDConfig, Classify | Language]):
     def __init__(
-        self, config: PDSGDConfig, task: Classify, optimizer: torch.optim.Optimizer
+        self, config: PDSGDConfig, task: Classify | Language, optimizer: torch.optim.Optimizer
     ) -> None:
         super().__init__(config, task, optimizer)
         if config.record and config.sketch_rank:
@@ -48,7 +49,10 @@ class PlausiblyDeniable(Rule[PDSGDConfig, Classify]):
                 "a run that tests sketches cannot be audited for deniability: give record or "
                 "sketch_rank, not both"
             )
-        if config.group != 1 and isinstance(task.x, Lazy) and not task.x.random:
+        if isinstance(task, Language):
+            if config.record or config.group != 1:
+                raise ValueError("record and group do not apply to the task language")
+        elif config.group != 1 and isinstance(task.x, Lazy) and not task.x.random:
             task.x = torch.from_numpy(spill.concatenate([task.x]))  # vmap can index only a tensor
         self.stream, self.is_replayed = NoiseStream(config.noise_seed), config.record
         self.bound = resolve(BoundSettings, config)
@@ -58,7 +62,7 @@ class PlausiblyDeniable(Rule[PDSGDConfig, Classify]):
         )
         self.wrapper = PDSGD(
             optimizer,
-            task.classifier.module,
+            task.module,
             records=len(task),
             attempts=self.steps,
             stream=NoiseStream(config.seed),  # only the sketch's public columns come from it
@@ -107,6 +111,7 @@ class PlausiblyDeniable(Rule[PDSGDConfig, Classify]):
             )
 
         def parts(rows: Any) -> Iterator[Tensor]:
+            rows = np.asarray(rows) if isinstance(task, Language) else rows
             for piece in task.pieces(rows, task.micro_batch_size):
                 batch = Batch(rows[piece], None if words is None else words[piece], piece)
                 yield next(objective.losses([batch])) * (len(piece) / len(rows))
@@ -136,7 +141,7 @@ class PlausiblyDeniable(Rule[PDSGDConfig, Classify]):
     def observed(self) -> dict[str, float]:
         return {"rejection_rate": self.wrapper.rejection_rate, "gamma": self.wrapper.gamma}
 
-    def metrics(self, test: Classify) -> dict[str, Any]:
+    def metrics(self, test: Classify | Language) -> dict[str, Any]:
         advice = self.wrapper._advice()
         return {
             "private": bool(self._bound) and not self.stream.seeded,
@@ -255,9 +260,11 @@ def _takes_vmap(task: Classify) -> bool:
     return True
 
 
-def _usual_group(config: PDSGDConfig, task: Classify, batch: int, candidates: int) -> int:
+def _usual_group(config: PDSGDConfig, task: Classify | Language, batch: int, candidates: int) -> int:
     """On a GPU, this rank's share of the candidates, as far as it fits. On a CPU only an MLP gains.
     vmap can neither index a Dataset nor trim texts, and a sketch is meant to save memory."""
+    if isinstance(task, Language):
+        return 1
     device = task.classifier.device
     if device.type == "cpu":
         return 4 if config.model == "mlp" and not task.takes_words else 1
@@ -270,7 +277,7 @@ def _usual_group(config: PDSGDConfig, task: Classify, batch: int, candidates: in
     return max(1, int(task.ranks.table(min(fitting, -(-candidates // task.ranks.size))).min()))
 
 
-def _complete(config: PDSGDConfig, task: Classify) -> PDSGDConfig:
+def _complete(config: PDSGDConfig, task: Classify | Language) -> PDSGDConfig:
     records, pretrained = len(task), task.pretrained
     batch = config.batch_size or max(1, min(32 if pretrained else 128, records // 16))
     sigma = config.sigma or (0.001 if pretrained else 0.02)
@@ -280,7 +287,7 @@ def _complete(config: PDSGDConfig, task: Classify) -> PDSGDConfig:
         config,
         batch_size=batch,
         delta=config.delta or usual_delta(records),
-        hold_out=config.hold_out or "exact",
+        hold_out="by-chance" if isinstance(task, Language) else config.hold_out or "exact",
         epochs=config.epochs or (3 if pretrained else 10 if records > 10_000 else 30),
         optimizer=optimizer,
         lr=config.lr or (0.03 if optimizer == "sgd" else 1e-3),
