@@ -2,6 +2,7 @@
 
 import ast
 import graphlib
+import re
 from pathlib import Path
 
 import pytest
@@ -40,6 +41,22 @@ def test_imports_run_one_way():
             if target.name != "torch_internals.py":  # which imports nothing of ours
                 assert DEPTH.get(own, -1) <= DEPTH.get(other, 99), f"{path} imports {target}"
     graphlib.TopologicalSorter(graph).prepare()
+
+
+def test_one_module_holds_the_private_torch_apis():
+    def paths(node):
+        if isinstance(node, ast.ImportFrom) and not node.level:
+            return [f"{node.module}.{alias.name}" for alias in node.names]
+        return [ast.unparse(node)] if isinstance(node, ast.Attribute | ast.alias) else []
+
+    private = re.compile(r"torch(\.\w+)*\._(?!_)")
+    users = {
+        path.name
+        for path in ROOT.rglob("*.py")
+        if re.search(r"torch[\w.]*(\.| import .*\b)_(?!_)", source := path.read_text())
+        and any(private.match(own) for node in ast.walk(ast.parse(source)) for own in paths(node))
+    }
+    assert users == {"torch_internals.py"}
 
 
 def test_a_missing_private_api_fails_only_the_feature_that_needs_it():

@@ -10,6 +10,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -57,7 +58,7 @@ class Case:
     def rows(self) -> list[np.ndarray]:
         draws = np.random.default_rng(0)
         lengths = draws.lognormal(np.log(self.median), 0.7, ROWS).clip(8, self.longest).astype(int)
-        return [draws.integers(2, self.vocabulary, length) for length in lengths]
+        return [draws.integers(2, self.vocabulary, (length,)) for length in lengths.tolist()]
 
 
 CASES = {
@@ -157,17 +158,13 @@ def _with_liger(case: Case, model: Any, meter: Meter, **changes: Any) -> None:
 
 
 # Checkpointing is TRL's default. Liger patches transformers for good, so it comes last.
-CONTENDERS: dict[str, Callable[..., None]] = {
+CONTENDERS: dict[str, Callable[[Case, Any, Meter], None]] = {
     "plain loop": _plain_loop,
     "stock": _trainer,
-    "private": lambda *given: _trainer(*given, private=True),
-    "private, no checkpoints": lambda *given: _trainer(
-        *given, private=True, activation_checkpointing=False
-    ),
-    "stock at its best": lambda *given: _with_liger(
-        *given, train_sampling_strategy="group_by_length"
-    ),
-    "private at its best": lambda *given: _with_liger(*given, private=True),
+    "private": partial(_trainer, private=True),
+    "private, no checkpoints": partial(_trainer, private=True, activation_checkpointing=False),
+    "stock at its best": partial(_with_liger, train_sampling_strategy="group_by_length"),
+    "private at its best": partial(_with_liger, private=True),
 }
 
 
@@ -176,20 +173,16 @@ def contend(name: str, case: Case, seconds: float, device: torch.device) -> dict
     gc.collect()
     torch.manual_seed(0)
     meter = Meter(model := case.model(device), seconds)
-
-    def train() -> None:
-        CONTENDERS[name](case, model, meter)
-
+    train, peak = partial(CONTENDERS[name], case, model, meter), 0
     # A CPU's tensors are counted by the profiler, which is too slow to be on in a timed run.
-    peak = (
-        measure.peak_tensor_bytes(train, device)
-        if device.type == "cuda" or not seconds
-        else train()
-    )  # type: ignore[func-returns-value]
+    if device.type == "cuda" or not seconds:
+        peak = measure.peak_tensor_bytes(train, device) or 0
+    else:
+        train()
     weights = sum(p.nbytes for p in model.parameters())
     return {
         "tokens_per_second": meter.speed,
-        "peak_mb": (peak or 0) / 1e6,
+        "peak_mb": peak / 1e6,
         "weights_mb": weights / 1e6,
     }
 

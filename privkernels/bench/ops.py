@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_map_only
+from torch_internals.pytree import tree_map_only
 
 from .. import ops
 
@@ -143,8 +143,8 @@ def cka_both_ways(layers: int, n: int, width: int) -> Case:
     case = cka(layers, n, width)
     for layer in case.inputs[0]:
         layer.requires_grad_()
-    work = {"bytes": 2 * case.bytes, "flops": 2 * case.flops}
-    return replace(case, backward=True, seed=torch.randn(layers, layers), **work)
+    seed = torch.randn(layers, layers)
+    return replace(case, backward=True, seed=seed, bytes=2 * case.bytes, flops=2 * case.flops)
 
 
 def cmi(batch: int, classes: int, powers: int) -> Case:

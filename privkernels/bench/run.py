@@ -110,7 +110,9 @@ def run(
     suite: str, only: str = "", seconds: float = 2.0, *, compiled: bool = True, device: str = "cpu"
 ) -> dict[str, Any]:
     cases = _language_cases(device) if suite == "language" else SUITES[suite]
-    chosen = {name: make for name, make in cases.items() if only in name}
+    chosen: dict[str, Callable[..., Any]] = {
+        name: make for name, make in cases.items() if only in name
+    }
     if not chosen:
         raise ValueError(f"no case contains {only!r}: the suite has {', '.join(cases)}")
     where = _dispatch.choose_device(device)

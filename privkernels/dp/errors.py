@@ -6,12 +6,4 @@ TRUST_LOOP = (
 
 
 class PrivacyError(ValueError):
-    """Continuing would break the privacy guarantee. The message gives the cause and the remedy.
-
-    Args:
-        *args: As for any exception.
-        section: Ignored.
-    """
-
-    def __init__(self, *args: object, section: str | None = None) -> None:
-        super().__init__(*args)
+    """Continuing would break the privacy guarantee. The message gives the cause and the remedy."""

@@ -7,9 +7,8 @@ from collections.abc import Callable, Iterable
 from typing import Any, ClassVar, TypeVar
 
 from torch import nn
-from torch.nn.modules.batchnorm import _BatchNorm
-from torch.nn.modules.instancenorm import _InstanceNorm
 
+from ..runtime import torch_internals
 from .errors import PrivacyError
 
 Module = TypeVar("Module", bound=nn.Module)
@@ -46,9 +45,15 @@ class NotYetSupportedModuleError(UnsupportedModuleError):
 
 def _faults(layer: nn.Module) -> list[Exception]:
     setting = IllegalModuleConfigurationError
-    if isinstance(layer, _BatchNorm) and (layer.training or not layer.track_running_stats):
+    if isinstance(layer, torch_internals.BatchNorm) and (
+        layer.training or not layer.track_running_stats
+    ):
         return [ShouldReplaceModuleError("BatchNorm mixes the examples of a batch")]
-    if isinstance(layer, _InstanceNorm) and layer.training and layer.track_running_stats:
+    if (
+        isinstance(layer, torch_internals.InstanceNorm)
+        and layer.training
+        and layer.track_running_stats
+    ):
         return [setting("InstanceNorm's running statistics record the data without noise")]
     if isinstance(layer, nn.Embedding | nn.EmbeddingBag) and layer.max_norm is not None:
         return [setting("an embedding's max_norm rewrites the rows that the data names")]
@@ -60,7 +65,9 @@ def _reason(error: Exception) -> str:
     return str(error.args[0]) if isinstance(error, PrivacyError) else str(error)
 
 
-def _other_norm(layer: _BatchNorm, num_groups: int | None, by_instance: bool) -> nn.Module:
+def _other_norm(
+    layer: torch_internals.BatchNorm, num_groups: int | None, by_instance: bool
+) -> nn.Module:
     norm: nn.Module
     if not by_instance:
         groups = num_groups or math.gcd(32, layer.num_features)
@@ -99,7 +106,7 @@ def freeze_batch_norm(module: Module) -> Module:
     Raises:
         UnsupportedModuleError: a BatchNorm has no running statistics.
     """
-    layers = [layer for layer in module.modules() if isinstance(layer, _BatchNorm)]
+    layers = [layer for layer in module.modules() if isinstance(layer, torch_internals.BatchNorm)]
     if not all(layer.track_running_stats for layer in layers):
         raise UnsupportedModuleError(
             "a BatchNorm without running statistics cannot be frozen: use ModuleValidator.fix"
@@ -134,7 +141,7 @@ class ModuleValidator:
         if strict and errors:
             others = f" (and {len(errors) - 1} more)" if len(errors) > 1 else ""
             remedy = "ModuleValidator.fix(model) mends such layers"
-            if any(isinstance(layer, _BatchNorm) for layer in module.modules()):
+            if any(isinstance(layer, torch_internals.BatchNorm) for layer in module.modules()):
                 remedy += (
                     ", and replaces BatchNorm by GroupNorm. For a pretrained model, "
                     "privkernels.freeze_batch_norm(model) keeps its statistics fixed instead"
@@ -171,9 +178,9 @@ class ModuleValidator:
                     next(layer.parameters(), None),
                 )
                 return new if like is None else new.to(like.device)
-            if isinstance(layer, _BatchNorm):
+            if isinstance(layer, torch_internals.BatchNorm):
                 return _other_norm(layer, groups, by_instance)
-            if isinstance(layer, _InstanceNorm):
+            if isinstance(layer, torch_internals.InstanceNorm):
                 layer.track_running_stats = False
                 layer.running_mean = layer.running_var = layer.num_batches_tracked = None
             elif isinstance(layer, nn.Embedding | nn.EmbeddingBag):

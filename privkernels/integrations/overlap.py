@@ -83,7 +83,7 @@ def _listing(dataset: Any) -> Any:
     """A DataFrame, or texts such as paths, with an entry for each of its rows. Or else None."""
     for value in getattr(dataset, "__dict__", {}).values():
         listed = hasattr(value, "iloc") or isinstance(value, list | np.ndarray)
-        if listed and getattr(value, "ndim", 1) and len(value) == len(dataset):
+        if listed and getattr(value, "ndim", 1) > 0 and len(value) == len(dataset):
             some = [] if hasattr(value, "columns") else [*value[:32]]
             if all(isinstance(own, str | PurePath) for own in some) and len({*some}) == len(some):
                 return value
@@ -174,8 +174,9 @@ def _reader(dataset: Any, *, stored: bool) -> Reader:
         places = range(len(dataset)) if dataset._indices is None else dataset._indices[0].to_numpy()
         return lambda row: dataset.data.fast_slice(int(places[row]), 1).to_pylist()[0]
     kept = _store(dataset) if stored else None
-    kept = kept.to_numpy() if hasattr(kept, "iloc") else kept
-    return (dataset if kept is None else kept).__getitem__
+    if kept is None:
+        return dataset.__getitem__
+    return (kept.to_numpy() if hasattr(kept, "iloc") else kept).__getitem__
 
 
 def _digest(record: Any, fields: list[Any] | None) -> bytes:

@@ -114,11 +114,9 @@ def _ids_before_the_pipeline(table: Table) -> dict[str, Cells]:
     transformers may drop them, or pass them on without their names."""
     found = {}
     for frame, _ in traceback.walk_stack(None):
-        given = (
-            frame.f_locals.get("X")
-            if frame.f_globals.get("__name__") == "sklearn.pipeline"
-            else None
-        )
+        if frame.f_globals.get("__name__") != "sklearn.pipeline":
+            continue
+        given: Any = frame.f_locals.get("X")
         if hasattr(given, "iloc") and given.ndim == 2 and len(given) == len(table):
             for name, values in [*given.items(), *given.index.to_frame().items()]:
                 passed = any(own.split("__")[-1] == normal(name) for own in table.spellings)

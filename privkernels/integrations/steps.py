@@ -56,7 +56,7 @@ class _Without:
 def _length(dataset: Any, row: int) -> int:
     record = dataset[row]
     texts = (v for k, v in record.items() if k.endswith("_ids"))
-    return sum(len(v) for v in texts if isinstance(v, Sized) and getattr(v, "ndim", 1))
+    return sum(len(v) for v in texts if isinstance(v, Sized) and getattr(v, "ndim", 1) > 0)
 
 
 def with_rows(dataset: Any) -> Any:

@@ -126,13 +126,14 @@ def row_by_row(
         for place in {0, len(rows) - 1}:
             with unchanged(teacher.module):
                 alone = teacher.logits(rows[[place]], None if words is None else words[[place]])
-            pair = (own.nan_to_num(0, 0, 0).cpu().numpy() for own in (alone[0], found[place]))
-            if rows_differ(*pair, teacher.classifier.device, bfloat16=teacher.bfloat16):
+            first, second = (
+                own.nan_to_num(0, 0, 0).cpu().numpy() for own in (alone[0], found[place])
+            )
+            if rows_differ(first, second, teacher.classifier.device, bfloat16=teacher.bfloat16):
                 raise PrivacyError(
                     "the teacher's answer for a row is random, or depends on the other rows of its "
                     "batch, as under a BatchNorm without running statistics: use one that answers "
                     "each row by itself in eval mode",
-                    section="unsupported-models",
                 )
         return found
 

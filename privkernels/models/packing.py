@@ -136,7 +136,9 @@ def _attend(
         q, k, v = (own[0].transpose(0, 1).to(dtype) for own in (q, k, v))
         sizes = pack.offsets, pack.offsets, max(pack.lengths), max(pack.lengths)
         window = (mask.size - 1 if mask.size else -1, 0)
-        return varlen_attn(q, k, v, *sizes, scale=scaling, window_size=window)[None], None  # type: ignore[index]
+        output = varlen_attn(q, k, v, *sizes, scale=scaling, window_size=window)
+        assert isinstance(output, Tensor)
+        return output[None], None
     # Cut along the layout that the model uses, so that each gradient is put together in one copy.
     rows = zip(*(own.transpose(1, 2).split(pack.lengths, 1) for own in (q, k, v)), strict=True)
     options = mask.size, scaling, dropout, softcap

@@ -11,8 +11,8 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.nn.modules.batchnorm import _BatchNorm
 
+from ..runtime import torch_internals
 from ..runtime.deferred import replace_tensors
 from ..runtime.transfer import sent
 from . import rotary
@@ -58,7 +58,7 @@ def load(
     if by_mean and not shape:
         pool_by_mean(classifier.module)
     classifier.frozen_statistics = [
-        m for m in classifier.module.modules() if isinstance(m, _BatchNorm)
+        m for m in classifier.module.modules() if isinstance(m, torch_internals.BatchNorm)
     ]
     if lora_rank:
         _add_lora(classifier, lora_rank, source)

@@ -8,6 +8,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ..runtime import torch_internals
+
 Number = float | Tensor
 
 FLOATS = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
@@ -127,7 +129,7 @@ def kernel_indices(value: Tensor, classes: int) -> Tensor:
 def holds(condition: Tensor, message: str) -> None:
     """On a GPU the device asserts it, as in torch's own losses, so that the host need not wait."""
     if not condition.is_cpu:
-        torch._assert_async(condition, message)
+        torch_internals.assert_async(condition, message)
     elif not condition:
         raise ValueError(message)
 

@@ -18,6 +18,7 @@ import torch
 from torch import Tensor
 from torch.nn import Parameter
 
+from ..runtime import torch_internals
 from . import _native, _transforms
 
 BACKENDS = ("reference", "cpu", "triton", "cuda")
@@ -108,14 +109,14 @@ def define(
 
     def call(*args: Any) -> Any:
         """The dispatcher costs more than a small op, so it is used only where it has a part."""
-        if torch.compiler.is_compiling() or _transforms.active():
+        if torch.compiler.is_compiling() or torch_internals.are_transforms_active():
             return op(*converted(_boxed, args))
         plain = _unwatched() and _plain(args)
-        if torch.is_grad_enabled() and torch._C._any_requires_grad(*args):
+        if torch.is_grad_enabled() and torch_internals.any_requires_grad(*args):
             return function.apply(*args) if flat and plain else op(*converted(_boxed, args))
         if plain:
             return direct(*args)
-        with torch._C._AutoDispatchBelowAutograd():
+        with torch_internals.below_autograd():
             return op(*converted(_boxed, args))
 
     return call
@@ -124,11 +125,11 @@ def define(
 def _unwatched() -> bool:
     """Whether no mode, tracer or profiler is waiting to see the op."""
     return not (
-        torch._C._is_torch_function_mode_enabled()
-        or torch._C._len_torch_dispatch_stack()
-        or torch._C._is_tracing()
-        or torch.autograd.profiler._is_profiler_enabled
-        or torch.autograd.forward_ad._current_level >= 0
+        torch_internals.is_torch_function_mode_enabled()
+        or torch_internals.dispatch_modes()
+        or torch_internals.is_tracing()
+        or torch_internals.is_profiling()
+        or torch_internals.is_in_forward_ad()
     )
 
 
@@ -299,14 +300,14 @@ class full_precision:
     _changed: ClassVar[list[tuple[str, str, str]]] = []
 
     def __enter__(self) -> None:
-        read = torch._C._get_fp32_precision_getter
+        read = torch_internals.get_fp32_precision
         with self._lock:
             self._open.append(self)
             for library, op in self._SWITCHES:
                 if (mode := read(library, op)) != "ieee":
                     self._changed.append((library, op, mode))
-                    torch._C._set_fp32_precision_setter(library, op, "ieee")
-        self._no_autocast = torch._C._DisableAutocast()
+                    torch_internals.set_fp32_precision(library, op, "ieee")
+        self._no_autocast = torch_internals.no_autocast()
         self._no_autocast.__enter__()
 
     def __exit__(self, *failure: Any) -> None:
@@ -314,7 +315,7 @@ class full_precision:
         with self._lock:
             self._open.pop()
             while self._changed and not self._open:
-                torch._C._set_fp32_precision_setter(*self._changed.pop())
+                torch_internals.set_fp32_precision(*self._changed.pop())
 
 
 def pattern(*shape: int, device: torch.device) -> torch.Tensor:

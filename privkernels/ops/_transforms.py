@@ -5,16 +5,16 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils import _pytree as pytree
+
+from ..runtime import torch_internals
+from ..runtime.torch_internals import pytree
 
 KEY = "FuncTorchDynamicLayerFrontMode"  # an op's kernel whenever a transform is active
-active = torch._C._are_functorch_transforms_active
-suspended = torch._C._DisableFuncTorch
 
 
 def vmapped() -> bool:
-    stack = torch._C._functorch.get_interpreter_stack() or ()
-    return any(layer.key() == torch._C._functorch.TransformType.Vmap for layer in stack)
+    stack = torch_internals.functorch.get_interpreter_stack() or ()
+    return any(layer.key() == torch_internals.functorch.TransformType.Vmap for layer in stack)
 
 
 def _slice(leaf: Any, dim: int | None, index: int) -> Any:

@@ -4,8 +4,8 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 from torch import Tensor
-from torch.utils import _pytree as pytree
 
+from ..runtime.torch_internals import pytree
 from . import _checks as check
 
 Tree = Any  # a tensor, a pytree of tensors, or another iterable of them, which counts as a list

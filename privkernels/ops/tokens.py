@@ -6,6 +6,8 @@ import torch
 from torch import Tensor
 from torch.overrides import handle_torch_function, has_torch_function_variadic
 
+from ..runtime import torch_internals
+
 IGNORED = -100
 CHUNK = 2**20  # logits that are widened at a time on a CPU, which keeps them in its cache
 
@@ -31,7 +33,7 @@ class _TokenLosses(torch.autograd.Function):
     @torch.autograd.function.once_differentiable
     def backward(ctx: Any, seeds: Tensor) -> tuple[Tensor, None, None]:
         logits, labels, totals = ctx.saved_tensors
-        again = torch._C._autograd._get_current_graph_task_keep_graph()
+        again = torch_internals.keeps_graph()
         flat, counted = logits.detach().flatten(0, -2), labels != IGNORED
         grads = flat if ctx.consume and not again else torch.empty_like(flat)
         rows = labels.where(counted, 0), totals, seeds.reshape(-1, 1).where(counted, 0)

@@ -112,13 +112,18 @@ def curve_of(metrics: Content) -> list[list[float]]:
     return metrics.get("attack_curve") or attack_curve([metrics["epsilon"]], [metrics["delta"]])
 
 
+def most_found(metrics: Content) -> dict[float, float]:
+    """The bound on an attacker's true-positive rate, by the false-positive rate."""
+    return {point[0]: point[1] for point in curve_of(metrics)}
+
+
 def success_of(metrics: Content) -> float:
     loose = 1 - (1 - metrics["delta"]) / (1 + math.exp(min(metrics["epsilon"], 100)))
     return metrics.get("attack_success", loose)
 
 
 def attacker(settings: Content, metrics: Content) -> str:
-    found, thing = dict(curve_of(metrics)), "person" if _unit(settings) else "record"
+    found, thing = most_found(metrics), "person" if _unit(settings) else "record"
     return (
         f"In plain words: someone who holds the model and knows all the other data tries to tell "
         f"whether a given {thing} was used. If they wrongly flag 1% of those that were not, they "

@@ -92,6 +92,11 @@ has_storage = _find("_C._has_storage", _STEP)
 TensorBase = _find("_C.TensorBase", _CHECKS)
 save_to_archive = _find("serialization._save", "Saving a figure from a private batch")
 
+# The base classes of layers
+BatchNorm = _find("nn.modules.batchnorm._BatchNorm", _CHECKS)
+InstanceNorm = _find("nn.modules.instancenorm._InstanceNorm", _CHECKS)
+NormBase = _find("nn.modules.batchnorm._NormBase", _CHECKS)
+
 # Dynamo
 eval_frame = _find("_C._dynamo.eval_frame", _STEP)
 disable_dynamo = _find("_disable_dynamo", _COMPILE)

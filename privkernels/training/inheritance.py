@@ -111,20 +111,17 @@ def _teachers_spending(config: StudentConfig, task: Supervised) -> dict[str, Any
             raise PrivacyError(
                 f"{name} was trained on this same data, so it is not public: take a teacher from "
                 "other people's data, or a private run without --public-teacher or --other-people",
-                section="budget",
             )
     else:
         raise PrivacyError(
             "a private student needs a finished teacher, since one that is trained here would pass "
             "the data on without noise: give --teacher RUN, or a module as teacher=",
-            section="budget",
         )
     if not state and not config.public_teacher:
         raise PrivacyError(
             f"{name} has no ε, so the student could reveal all that it learnt: train it with "
             "dpsgd, or, if it learnt nothing from these people, pass --public-teacher, or "
             "public_teacher=True",
-            section="budget",
         )
     return None if config.public_teacher else state
 

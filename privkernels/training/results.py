@@ -46,7 +46,8 @@ class Results:
 def _sizes(
     tasks: dict[str, T], prepared: PreparedData | None
 ) -> tuple[dict[str, int], dict[str, sizes.Interval]]:
-    found, spans = {}, {}
+    found: dict[str, int] = {}
+    spans: dict[str, sizes.Interval] = {}
     for name, task in tasks.items():
         if prepared is None or task.public is None:
             found[f"{name}_examples"] = len(task)

@@ -31,7 +31,7 @@ def backend(request, monkeypatch):
 
 
 def pytest_collection_modifyitems(items):
-    """Interpreted and emulated kernels are slow, so there each dtype meets one layout and one form."""
+    """Interpreted and emulated kernels are slow, so each dtype meets one layout and one form."""
 
     def redundant(item):
         params = getattr(item, "callspec", None) and item.callspec.params

@@ -17,7 +17,7 @@ def against_guarantee(results: dict[str, Any], metrics: dict[str, Any]) -> dict[
     """What the run's ε allows, and whether each attack's 95% interval reaches down to that."""
     if "epsilon" not in metrics:
         return {}
-    curve = dict(summary.curve_of(metrics))
+    curve = summary.most_found(metrics)
     allowed = {name: curve[rate] for name, rate in roc.RATES.items()}
     allowed["advantage"] = 2 * summary.success_of(metrics) - 1
     attacks = results["attacks"].values()

@@ -111,7 +111,8 @@ def with_even_knots(rule: Rule, units: int) -> Rule:
     pieces = min(ranges.MOST_PIECES, units // 1000)
     if not isinstance(rule, dict) or [*rule] != ["range"] or pieces < ranges.FEWEST_PIECES:
         return rule
-    return rule | {"knots": np.unique(np.linspace(*rule["range"], pieces + 1)).tolist()}
+    low, high = rule["range"]
+    return rule | {"knots": np.unique(np.linspace(low, high, pieces + 1)).tolist()}
 
 
 def category_keys(cells: Cells, decimal: str | None) -> pa.Array:

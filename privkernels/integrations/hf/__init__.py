@@ -43,10 +43,8 @@ def private(trainer: type) -> Any:
     else:
         losses = type(name, (RecordMeans, base), {"__module__": __name__})
     # Ours stand just above the library's class, so that a user's compute_loss still goes first.
-    bases, hooks = (
-        [PrivateTrainer, *[trainer] * (trainer is not base), losses],
-        HOOKS + losses.HOOKS,
-    )
+    bases = (PrivateTrainer, losses) if trainer is base else (PrivateTrainer, trainer, losses)
+    hooks = HOOKS + losses.HOOKS
     if missing := [hook for hook in hooks if not hasattr(base, hook)]:
         raise ImportError(f"this {name} has no {missing[0]}, which privacy relies on: use {TESTED}")
-    return type(f"Private{trainer.__name__}", tuple(bases), {"__module__": __name__})
+    return type(f"Private{trainer.__name__}", bases, {"__module__": __name__})

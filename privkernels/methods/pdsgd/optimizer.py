@@ -12,7 +12,6 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.modules.batchnorm import _NormBase
 
 from ...dp import spending
 from ...dp.accounting import Accountant
@@ -20,6 +19,7 @@ from ...dp.accounting.run_ledger import charge_pdsgd
 from ...dp.errors import PrivacyError
 from ...ops import add_noise_, plausibility_log_ratios
 from ...ops.noise import NoiseStream
+from ...runtime import torch_internals
 from ...runtime.ranks import ALONE
 from . import tallies
 from .criterion import Criterion
@@ -282,7 +282,11 @@ class PDSGD:
         if held != len(self._parameters):
             raise ValueError("the trainable parameters have changed: make a new PDSGD for them")
         for name, layer in self._model.named_modules() if not self.attempted else ():
-            if isinstance(layer, _NormBase) and layer.training and layer.track_running_stats:
+            if (
+                isinstance(layer, torch_internals.NormBase)
+                and layer.training
+                and layer.track_running_stats
+            ):
                 warnings.warn(
                     f"the running statistics of {name} would take in data without noise, so they "
                     "stay as they are: put it in eval mode, or use GroupNorm",

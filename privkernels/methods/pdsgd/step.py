@@ -245,7 +245,7 @@ def entry(index: int, attempt: Attempt) -> dict[str, Any]:
 def _takes_vmap(task: Classify) -> bool:
     """Tried on made-up rows, since the group's size is published."""
     blank = dataclasses.replace(task, x=task.classifier.made_up(task.x), y=task.y.new_zeros(2))
-    trained = [p for p in task.module.parameters() if p.requires_grad]
+    trained: list[Tensor] = [p for p in task.module.parameters() if p.requires_grad]
 
     def loss(rows: Any) -> Tensor:
         return next(blank.losses([Batch(rows)]))
@@ -260,7 +260,9 @@ def _takes_vmap(task: Classify) -> bool:
     return True
 
 
-def _usual_group(config: PDSGDConfig, task: Classify | Language, batch: int, candidates: int) -> int:
+def _usual_group(
+    config: PDSGDConfig, task: Classify | Language, batch: int, candidates: int
+) -> int:
     """On a GPU, this rank's share of the candidates, as far as it fits. On a CPU only an MLP gains.
     vmap can neither index a Dataset nor trim texts, and a sketch is meant to save memory."""
     if isinstance(task, Language):

@@ -154,6 +154,6 @@ def gradients(
         mixes, scales = F.pad(mixes, (0, pitch - n)).contiguous(), units
     described, tile = Layers([layers[i] for i in wanted], wanted), TILES[mixes.dtype]
     for source, at, members in described.kinds:
-        grid = ceil_div(n, tile.rows), min(ceil_div(described.widest, tile.rows), 1024), members
+        tiles = ceil_div(n, tile.rows), min(ceil_div(described.widest, tile.rows), 1024), members
         arguments = described.table, at, mixes, scales, units, out, n, pitch, TYPES[source]
-        launch(_layer_gradient_tiles, grid, *arguments, tile.rows, tile.depth, **tile.options)
+        launch(_layer_gradient_tiles, tiles, *arguments, tile.rows, tile.depth, **tile.options)

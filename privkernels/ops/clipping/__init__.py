@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ...runtime import torch_internals
 from .. import _checks as check
 from .. import _trees, noise
 from .._checks import Number
@@ -71,7 +72,7 @@ def _run_noised(
     for part, bound in groups:
         backend.clip_and_noise(grads[part], bound, 0.0, key, wide[part])
     noise_kernels(noise.__name__, device, std).add_noise(wide, std, 1.0, key)
-    torch._foreach_copy_(sums, wide)
+    torch_internals.foreach_copy_(sums, wide)
     return sums
 
 

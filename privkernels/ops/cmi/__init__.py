@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ...runtime import torch_internals
 from .. import _checks as check
-from .. import _transforms
 from .._checks import Number
 from .._dispatch import define, kernels, pattern
 
@@ -130,7 +130,8 @@ def power_cmi(
         None if log_centroids is None else check.tensor("log_centroids", log_centroids),
         check.operand("omega", omega),
         # Under vmap, a tensor does not tell whether it requires a gradient.
-        torch.is_grad_enabled() and (logits.requires_grad or _transforms.active()),
+        torch.is_grad_enabled()
+        and (logits.requires_grad or torch_internals.are_transforms_active()),
     )[0]
 
 

@@ -14,6 +14,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ...runtime import torch_internals
 from .. import _checks as check
 from .. import _transforms, _trees
 from .._checks import Number
@@ -48,13 +49,13 @@ class NoiseStream:
     def __init__(self, seed: int | None = None) -> None:
         if seed is not None and not isinstance(seed, Integral):
             raise TypeError(f"seed must be an integer or None, not {type(seed).__name__}")
-        with torch.inference_mode(False), _transforms.suspended():
+        with torch.inference_mode(False), torch_internals.no_transforms():
             self._state = torch.zeros(5, dtype=torch.int64, device=CPU)  # the key, then the nonce
         key = os.urandom(32) if seed is None else hashlib.sha256(f"seed {seed}".encode()).digest()
         self._restart(key, seeded=seed is not None)
 
     def _restart(self, key: bytes, *, seeded: bool, draws: int = 0) -> None:
-        with _transforms.suspended():
+        with torch_internals.no_transforms():
             self._state.numpy()[:] = [*np.frombuffer(key, "<i8"), draws]
         self.seeded = seeded
         if seeded:
@@ -87,7 +88,7 @@ class NoiseStream:
 
     def _draw(self) -> Tensor:
         """The key and an unused nonce, as int64 [5]."""
-        if torch.compiler.is_compiling() or _transforms.active():
+        if torch.compiler.is_compiling() or torch_internals.are_transforms_active():
             return _advance_op(self._state)  # an op keeps the count out of the compiled constants
         return _advance(self._state)
 
@@ -154,7 +155,7 @@ def _advance(state: Tensor) -> Tensor:
 def _advance_under_transform(state: Tensor) -> Tensor:
     if _transforms.vmapped():
         raise RuntimeError("noise cannot be drawn under vmap, since every slice would repeat it")
-    with _transforms.suspended():
+    with torch_internals.no_transforms():
         return torch.ops.privkernels.advance_(state)
 
 

@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from ...runtime import torch_internals
 from .._dispatch import kernels
 from .._gpu.capture import Recorder
 from .._gpu.table import settings, upload
@@ -29,14 +30,14 @@ class GraphedNoise:
         def work() -> None:
             backend.add_noise_from(sums, header)
             header[NONCE : NONCE + 1].add_(1)
-            torch._foreach_copy_(outputs, sums)
+            torch_internals.foreach_copy_(outputs, sums)
 
         self._replay = recorder.record(work)
 
     def __call__(self, std: float, scale: float, stream: NoiseStream) -> None:
         if not _fits_kernels(std):
             noise_and_scale_(self._sums, std, scale, stream)
-            torch._foreach_copy_(self._outputs, self._sums)
+            torch_internals.foreach_copy_(self._outputs, self._sums)
             return
         words = settings(stream._draw(), std, scale, stream._bands())
         expected, self._expected = self._expected, []
