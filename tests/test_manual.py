@@ -273,7 +273,7 @@ def test_every_public_name_documents_its_arguments(module):
     for name in module.__all__:
         value = getattr(module, name)
         assert value.__doc__, name
-        if callable(value) and not name.endswith("Config"):
+        if callable(value) and not name.endswith(("Config", "Error")):
             arguments = inspect.signature(value).parameters
             assert not [own for own in arguments if not re.search(rf"\b{own}\b", value.__doc__)], (
                 name

@@ -8,9 +8,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch_internals.pytree import tree_map_only
 
 from .. import ops
+from ..runtime import torch_internals
 
 
 @dataclass
@@ -38,7 +38,7 @@ class Case:
             own = dtype if tensor.is_floating_point() else tensor.dtype
             return tensor.detach().to(device, own).requires_grad_(tensor.requires_grad)
 
-        inputs = tree_map_only(Tensor, moved, self.inputs)
+        inputs = torch_internals.pytree.tree_map_only(Tensor, moved, self.inputs)
         seed = None if self.seed is None else self.seed.to(device)
         return replace(self, inputs=inputs, seed=seed, bytes=self.bytes * dtype.itemsize / 4)
 

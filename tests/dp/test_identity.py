@@ -173,7 +173,7 @@ def test_half_precision_keeps_the_bound(dtype, reduce, count, monkeypatch):
         "privkernels.dp.mechanism.sums.noise_and_scale_",
         lambda totals, *_: sums.append(flat(totals)),
     )
-    records = [(randn(6).to(dtype), torch.tensor(0))] * count
+    records = [(x, torch.tensor(0)) for x in randn(6).to(dtype).repeat(count, 1)]
     bound = (
         1.01
         * flat(torch.autograd.grad(classify(model, *records[0]), [*model.parameters()]))

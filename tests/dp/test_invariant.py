@@ -202,7 +202,7 @@ def test_one_hostile_unit_is_refused_or_moves_the_sum_by_one_clip_norm(seed):
     with contextlib.nullcontext() if all(sound) else contextlib.suppress(pk.PrivacyError):
         larger = total(
             [*records[:place], *hostile, *records[place:]],
-            [*units[:place], *[-1] * most, *units[place:]],
+            [*units[:place], *[99] * most, *units[place:]],
         )
         assert (larger - total(records, units)).norm() <= BOUND * 1.001
 

@@ -144,6 +144,9 @@ def test_qlora(tmp_path, monkeypatch, packed):
         tmp_path, load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_compute_dtype=torch.float32
     )
     plain = hf.LlamaForCausalLM.from_pretrained(tmp_path)
+    with torch.no_grad():  # in eval mode a CPU may repack the weights, which rounds their scales
+        model.eval()(input_ids=torch.tensor([[2, 3]]))
+    model.state_dict()  # unpacks them
     for name, layer in model.train().named_modules():
         if type(layer).__name__ == "Linear4bit":
             plain.get_submodule(name).weight.data = layer(torch.eye(64)).T
@@ -151,7 +154,7 @@ def test_qlora(tmp_path, monkeypatch, packed):
     model, plain = (peft.get_peft_model(own, settings) for own in (model, plain))
     plain.load_state_dict({k: p for k, p in model.named_parameters() if "lora" in k}, strict=False)
     with torch.no_grad():
-        model.eval()(input_ids=torch.tensor([[2, 3]]))  # after which a CPU may repack the weights
+        model.eval()(input_ids=torch.tensor([[2, 3]]))  # the engine must unpack them again
     assert PackedModel(model).obstacle() is None
     if not packed:
         monkeypatch.setattr(pk.NextTokenLosses, "rows", lambda *_: None)

@@ -1,4 +1,6 @@
+import contextlib
 import pickle
+from unittest import SkipTest
 
 import numpy as np
 import onnxruntime
@@ -8,12 +10,13 @@ from joblib import parallel_config
 from scipy import sparse
 from scipy.special import expit
 from sklearn import config_context
+from sklearn.base import clone, is_classifier
 from sklearn.datasets import load_breast_cancer
 from sklearn.metrics import log_loss
 from sklearn.model_selection import GridSearchCV, GroupKFold, cross_val_score, train_test_split
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import FunctionTransformer
-from sklearn.utils.estimator_checks import check_estimator
+from sklearn.utils.estimator_checks import estimator_checks_generator
 
 import privkernels as pk
 from privkernels.sklearn import PrivateClassifier, PrivateRegressor
@@ -23,10 +26,16 @@ pytestmark = pytest.mark.filterwarnings("ignore:.*rows added nothing", "ignore:.
 
 @pytest.mark.parametrize("kind", [PrivateClassifier, PrivateRegressor])
 def test_scikit_learns_own_checks(kind):
-    results = check_estimator(kind(epochs=2, noise_seed=0), on_fail=None, on_skip=None)
-    failed = {r["check_name"]: r["exception"] for r in results if r["status"] == "failed"}
-    assert failed.keys() <= {"check_classifiers_classes"}, failed
-    assert len(results) > 40
+    checks = [*estimator_checks_generator(kind(epochs=2, noise_seed=0))]
+    for estimator, check in checks:
+        name = check.func.__name__
+        # These two want every class of a few dozen rows, which are too few to name them privately.
+        if name.endswith(("sparse_array", "sparse_matrix")) and is_classifier(estimator):
+            estimator = clone(estimator).set_params(classes=range(4))
+        if name != "check_classifiers_classes":
+            with contextlib.suppress(SkipTest):
+                check(estimator)
+    assert len(checks) > 40
 
 
 def test_breast_cancer_unscaled_and_in_a_pipeline():

@@ -14,6 +14,7 @@ from privkernels.methods import registry
 from privkernels.methods.pdsgd.gradients import BatchGradients
 from privkernels.models.pretrained import _image_adapter
 from privkernels.ops import layers
+from privkernels.ops.cmi import cpu as cpu_cmi
 from privkernels.runtime import transfer
 from privkernels.runtime.snapshot import Snapshot
 from privkernels.training.setup import Given
@@ -35,6 +36,14 @@ def test_a_trainer_runs_without_waiting(name, monkeypatch):
         syncs.append(dict(machine.syncs))
         return loss
 
+    def stand_in(*args, evaluate=cpu_cmi.evaluate):
+        """The CPU's kernel reads the labels. The launches' test shows that Triton's does not."""
+        before = machine.syncs.copy()
+        result = evaluate(*args)
+        machine.syncs &= before
+        return result
+
+    monkeypatch.setattr(cpu_cmi, "evaluate", stand_in)
     monkeypatch.setattr(Trainer, "step", watched)
     train(name, GPU, bfloat16=True)
     assert name in WAITING or not syncs[-1], syncs[-1]

@@ -35,8 +35,8 @@ MOST_SEEDS, SEEDS_FOR_ORDER = 512, 24
 
 _SIZE = "a row's share of the loss may depend on the batch's size, through a factor from Python"
 _RANDOM = (
-    "its random numbers change with the batch's size, so two sizes cannot be compared (use "
-    "torch.rand or torch.randn, or generate them in the data set)"
+    "either it mixes rows on a random branch, or its random numbers change with the batch's size "
+    "(draw them with torch.rand or torch.randn, or in the data set)"
 )
 
 
