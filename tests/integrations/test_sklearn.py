@@ -38,6 +38,16 @@ def test_scikit_learns_own_checks(kind):
     assert len(checks) > 40
 
 
+@pytest.mark.parametrize("form", ["times", "texts", "seconds"])
+def test_one_hours_timestamps_are_not_lost(form):
+    seconds = np.random.default_rng(0).integers(0, 3600, 3000)
+    times = pd.Timestamp("2024-03-05") + pd.to_timedelta(seconds, "s")
+    column = {"times": times, "texts": times.astype(str), "seconds": 1_709_596_800 + seconds}[form]
+    x, late = pd.DataFrame({"when": column}), seconds > 1800
+    model = PrivateClassifier(epochs=5, noise_seed=0, random_state=0).fit(x, late)
+    assert model.score(x, late) > 0.95
+
+
 def test_breast_cancer_unscaled_and_in_a_pipeline():
     x, new, y, truth = train_test_split(*load_breast_cancer(return_X_y=True), random_state=0)
     model = make_pipeline(

@@ -215,7 +215,7 @@ class Column:
             return "ignore" if counts[MISSING] > 10 * self._least else "auto"
         if counts[DATE] > max(numbers, texts):
             low, high = (self.range(share, dated=True) or (-25_000, 0))[:2]
-            return {"dates": [dates.iso(EPOCH + low - 1), dates.iso(EPOCH + high + 1)]}
+            return {"dates": dates.span(EPOCH + low, EPOCH + high)}
         if counts[NEGATIVE : POSITIVE + 1].sum() > counts[NAME:].sum():
             if (found := self.range(share, self._pieces())) is None:
                 return "number"
