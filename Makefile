@@ -37,9 +37,12 @@ OUT ?= gpu-check
 gpu-check:
 	$(PYTHON) bench/gpu_check.py --out $(OUT) $(GPU_CHECK)
 
-# What a GPU's image seldom has. Run it where there is a network, and take wheels/ along.
+# What a GPU's image seldom has, or has too old. Run it where there is a network, under the same
+# version of Python, and take wheels/ along.
+GPU_WHEELS ?= dp-accounting dm-tree opacus transformers trl peft accelerate liger-kernel kernels \
+	tomlkit datasets dill multiprocess xxhash huggingface-hub hf-xet httpx2 httpcore2 truststore
 gpu-wheels:
-	$(PYTHON) -m pip download -q --no-deps --only-binary :all: -d wheels dp-accounting dm-tree opacus
+	$(PYTHON) -m pip download -q --no-deps --only-binary :all: -d wheels $(GPU_WHEELS)
 
 install-check: $(VENV)/.dev
 	bash .ci/install-check $(BIN)/python

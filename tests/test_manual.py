@@ -80,7 +80,7 @@ def test_every_page_with_python_is_run():
         "tables",
         "training",
     }
-    here |= {"distributed", "dpcap", "recipes", *METHODS}
+    here |= {"distributed", "dpcap", "ops", "recipes", *METHODS}
     elsewhere = "".join(path.read_text() for path in ROOT.glob("tests/**/*.py"))
     for page in PAGES.keys() - here:
         assert not blocks(page, "python") or f'"docs/{page}.md").read_text' in elsewhere, page
@@ -191,6 +191,12 @@ def test_method_pages(page, pictures):
     others = {"x_test": -x, "y_test": 1 - y, "train_like_it": lambda x, y: network()}
     scope = run(page, **pictures, **others, model=model, teacher=network(), loader=loader)
     assert "result" in scope or not torch.equal(before, model[1].weight)
+
+
+def test_the_page_on_the_ops():
+    scope = run("ops")
+    assert scope["weights"].keys() == scope["noised"].keys() == {"weight", "bias"}
+    torch.testing.assert_close(scope["similarities"].diag(), torch.ones(3))
 
 
 def test_the_captioning_page():

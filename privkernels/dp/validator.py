@@ -12,6 +12,7 @@ from ..runtime import torch_internals
 from .errors import PrivacyError
 
 Module = TypeVar("Module", bound=nn.Module)
+SUPPORTED = "See docs/engine.md in the repository for the kinds of model that work."
 _INSTANCE_NORMS = (
     (nn.BatchNorm1d, nn.InstanceNorm1d),
     (nn.BatchNorm2d, nn.InstanceNorm2d),
@@ -146,7 +147,7 @@ class ModuleValidator:
                     ", and replaces BatchNorm by GroupNorm. For a pretrained model, "
                     "privkernels.freeze_batch_norm(model) keeps its statistics fixed instead"
                 )
-            raise UnsupportedModuleError(f"{_reason(errors[0])}{others}. {remedy}.")
+            raise UnsupportedModuleError(f"{_reason(errors[0])}{others}. {remedy}. {SUPPORTED}")
         return errors
 
     @classmethod
