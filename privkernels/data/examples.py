@@ -119,6 +119,14 @@ class Examples:
         digest.update(b"" if self.units is None else self.units.tobytes())
         return digest.hexdigest()
 
+    def sketch(self) -> list[float]:
+        """The smallest hashes of the records, most of which another split of the same data has too.
+        It is empty where records repeat, since other people's would then match as well."""
+        hashes = np.unique(
+            dataclasses.replace(self, units=None, copies_apart=False).hashes("sketch")
+        )
+        return hashes[:64].tolist() if len(hashes) > 0.9 * len(self) else []
+
     def hashes(self, purpose: str) -> np.ndarray:
         """A number in [0, 1] for each record, from the purpose and its own unit or content."""
         salt = hashlib.sha256(purpose.encode()).digest()

@@ -54,6 +54,12 @@ class Manifest:
     spent: dict[str, Any] | None = None  # by `describe`: mu, delta, and the unit that it protects
     version: int = VERSION  # 0 reads a table as the runs of format 1 did
     revision: int = REVISION  # of the readers: a run keeps the units and split it began with
+    borrowed: frozenset[str] = field(default=frozenset(), compare=False)  # columns, from a teacher
+
+    @property
+    def decisions(self) -> dict[str, Rule]:
+        """The rules that the user gave for this data."""
+        return {name: rule for name, rule in self.columns.items() if name not in self.borrowed}
 
     def but(self, **changes: Any) -> "Manifest":
         return dataclasses.replace(self, **changes)
@@ -73,6 +79,7 @@ class Manifest:
 
     def content(self) -> dict[str, Any]:
         content = dataclasses.asdict(self)
+        del content["borrowed"]
         if not self.revision:  # a resumed run compares this with what it stored
             content = {k: v for k, v in content.items() if k not in SINCE_REVISION_1}
         return {"manifest": content.pop("version"), **content}

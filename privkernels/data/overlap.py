@@ -176,9 +176,22 @@ def _spares_a_class(examples: Examples, firsts: np.ndarray, counts: np.ndarray) 
     return bool(((distinct >= len(firsts) / 4) & (rows - distinct <= STRAYS * rows)).any())
 
 
+def _multiplies_a_class(examples: Examples, firsts: np.ndarray, counts: np.ndarray) -> bool:
+    """Whether most rows of one class repeat, while few do in a class that has more kinds of row."""
+    if not examples.classes:
+        return False
+    labels = np.unique(examples.y[firsts], return_inverse=True)[1]
+    distinct, repeated = np.bincount(labels), np.bincount(labels, counts > 1)
+    largest = distinct.argmax()
+    multiplied = (repeated >= 30) & (repeated > 2 / 3 * distinct)
+    return bool(multiplied.any() and repeated[largest] < distinct[largest] / 5)
+
+
 def _are_copied(examples: Examples, firsts: np.ndarray, counts: np.ndarray) -> bool:
     """Rows that are equal by chance have many neighbours that are partly equal. If repeated rows
     have too few, they were copied, as oversampling does."""
+    if _multiplies_a_class(examples, firsts, counts):
+        return True
     repeated = counts[counts > 1]
     some = _inputs(examples, np.sort(firsts[counts > 1])[:100])
     few = np.count_nonzero((some != some[0]).any(0)) <= 3  # so one may settle the others

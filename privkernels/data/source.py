@@ -102,7 +102,7 @@ class Source(ABC):
 
     def find_undecided(self, manifest: Manifest) -> None:
         self.undecided = people.undecided(
-            self.id_columns, manifest.columns, manifest.unit, self.units
+            self.id_columns, manifest.decisions, manifest.unit, self.units
         )
 
     def ids_under(self, names: Iterable[str]) -> dict[str, Cells]:
@@ -118,7 +118,9 @@ class Source(ABC):
         unit = normal(manifest.unit)
         theirs = test.ids_under([unit]).get(unit) if test.ids is None else test.ids
         if self.ids is None:
-            people.refuse_shared(self.id_columns, test.ids_under(self.id_columns), manifest.columns)
+            people.refuse_shared(
+                self.id_columns, test.ids_under(self.id_columns), manifest.decisions
+            )
         elif theirs is not None:
             ours = named_units(self.ids)
             overlap.refuse_shared_people(ours, named_units(theirs), manifest.unit or "unit")

@@ -99,9 +99,22 @@ COMMON_NAMES = (
 GIVEN_NAMES = frozenset(COMMON_NAMES.split())
 
 
+def _own_name(header: str) -> str:
+    """Without the step that scikit-learn puts before it, as in num__patient. In product__name, as
+    nested fields are flattened, the first part is needed."""
+    step, _, own = normal(header).strip("_").rpartition("__")
+    names_thing = THINGS.search(step) and "categor" not in step
+    needed = names_thing and re.fullmatch(f"{IDS}|{NUMBERS}|{NAMES}|code", own)
+    return (
+        normal(header)
+        if not step or needed or re.search(rf"(^|_)({ROLES}|{EVENTS})s?(_|$)", step)
+        else own
+    )
+
+
 @functools.lru_cache(maxsize=2**12)
 def _all_words(header: str) -> str:
-    found = re.findall(r"[^\W\d_]+|#", normal(header))
+    found = re.findall(r"[^\W\d_]+|#", _own_name(header))
     return "_".join(word for word in found if not re.fullmatch(FILLERS, word))
 
 
@@ -124,7 +137,7 @@ def is_persons_name(header: str) -> bool:
 
 def names_people(header: str) -> bool:
     """Whatever the column holds."""
-    if normal(header) == "id" or PERSONS_ADDRESS.search(words(header)):
+    if _own_name(header) == "id" or PERSONS_ADDRESS.search(words(header)):
         return True
     return is_persons_number(header) or is_persons_name(header)
 

@@ -81,7 +81,7 @@ def look_up(config: RunConfig, task: Task) -> Accountant:
     if isinstance(config, StudentConfig) and isinstance(task, Supervised):
         # On resuming too, since another teacher may have taken the place of the first.
         state = task.ranks.on_first(lambda: _teachers_spending(config, task))
-        if state and privacy.other_people:
+        if state and (privacy.other_people or config.public_teacher):
             ledger.put_aside(state)
         elif state:
             ledger.load_state_dict(state)
@@ -89,7 +89,7 @@ def look_up(config: RunConfig, task: Task) -> Accountant:
     return ledger
 
 
-def _is_same_data(one: str | None, other: str) -> bool:
+def is_same_data(one: str | None, other: str) -> bool:
     """The same file or folder, or a copy of the file. Built-in data is nobody's."""
     if not one or other in (FROM_PYTHON, *reading.BUILT_IN):
         return False
@@ -97,7 +97,7 @@ def _is_same_data(one: str | None, other: str) -> bool:
 
 
 def _teachers_spending(config: StudentConfig, task: Supervised) -> dict[str, Any] | None:
-    """An accountant's state, or None for a public teacher. Any other teacher is refused."""
+    """An accountant's state, or None for a public teacher that has none. Any other is refused."""
     if task.teacher:
         spending.look_up(found := Accountant(), task.teacher.module)
         name, state = "the teacher", found.state_dict() if found.has_spent() else None
@@ -107,7 +107,7 @@ def _teachers_spending(config: StudentConfig, task: Supervised) -> dict[str, Any
         charged = state and not (config.public_teacher or config.other_people)
         if not run.finished:
             raise ValueError(f"{name} is no finished run")
-        if not charged and _is_same_data(run.read_config().get("data"), config.data):
+        if not charged and is_same_data(run.read_config().get("data"), config.data):
             raise PrivacyError(
                 f"{name} was trained on this same data, so it is not public: take a teacher from "
                 "other people's data, or a private run without --public-teacher or --other-people",
@@ -123,7 +123,7 @@ def _teachers_spending(config: StudentConfig, task: Supervised) -> dict[str, Any
             "dpsgd, or, if it learnt nothing from these people, pass --public-teacher, or "
             "public_teacher=True",
         )
-    return None if config.public_teacher else state
+    return state
 
 
 def starts_of(config: PrivateConfig) -> str:

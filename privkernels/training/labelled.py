@@ -61,7 +61,8 @@ def _with_teachers_rules(manifest: Manifest, teacher: Path) -> Manifest:
         return manifest
     if not manifest.classes:
         manifest = manifest.but(classes=theirs.classes, class_names=theirs.class_names)
-    return manifest.but(columns=theirs.columns | manifest.columns)
+    borrowed = frozenset(theirs.columns.keys() - manifest.columns.keys())
+    return manifest.but(columns=theirs.columns | manifest.columns, borrowed=borrowed)
 
 
 def manifest_of(config: TrainConfig) -> Manifest:

@@ -22,7 +22,7 @@ from ..runtime.loss_log import LossLog
 from ..runtime.ranks import Ranks
 from ..runtime.snapshot import unchanged
 from ..tasks.task import Scores
-from . import published, results, trust
+from . import noiseless, published, results, trust
 from .checkpoints import FREE_ON_RESUME, Checkpoints
 from .config import VisionConfig
 from .finished import saved_values
@@ -55,6 +55,10 @@ def run(
             _check_terms(setup, folder)
         trainer = method.trainer(setup.config, setup.train)
         stack.callback(trainer.rule.close)
+        if trainer.rule.ledger is None:
+            stack.enter_context(noiseless.noted(setup))
+        elif not config.resume:
+            ranks.on_each(lambda: noiseless.refuse(setup))
         running = _RunInProgress(method, trainer, setup, folder)
         ranks.on_first(lambda: stack.enter_context(folder.claimed(config.resume)))
         return running.finish()

@@ -13,7 +13,7 @@ from torch import nn
 from .._version import __version__
 from ..data import manifest as manifests
 from ..data import overlap
-from ..data.examples import Problem
+from ..data.examples import Examples, Problem
 from ..data.manifest import Manifest
 from ..data.statistics import EXACT, Statistics
 from ..dp.fsdp import sharding
@@ -21,7 +21,7 @@ from ..ops._dispatch import choose_device
 from ..runtime.ranks import ALONE, Ranks
 from ..tasks.task import Public, Task
 from . import preparation, published
-from .config import PrivateConfig, RunConfig
+from .config import FROM_PYTHON, PrivateConfig, RunConfig
 from .preparation import PreparedData
 from .run_folder import FORMAT_VERSION
 from .settings import BatchSettings, ModelSettings, PrivacySettings, resolve
@@ -47,6 +47,7 @@ class Setup(Generic[C, T]):
     prepared: PreparedData
     facts: dict[str, Any]  # about the data, all of them public
     fingerprint: str
+    sketch: list[float]  # of data that was given in Python
     problems: list[Problem]
     is_public: bool
     notices: Sequence[str] = ()
@@ -230,6 +231,7 @@ def prepare(
     reader.placed(tasks)
     problems = [*reader.problems, *(p for task in tasks.values() for p in task.problems())]
     facts, fingerprint = reader.facts(splits["train"], manifest), splits["train"].fingerprint()
+    nameless = config.data == FROM_PYTHON and isinstance(splits["train"], Examples)
     del tasks["train"]
     return Setup(
         config,
@@ -238,6 +240,7 @@ def prepare(
         prepared,
         facts,
         fingerprint,
+        splits["train"].sketch() if nameless else [],
         [*dict.fromkeys(problems)],
         reader.is_public,
         reader.notices,

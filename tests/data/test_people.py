@@ -462,3 +462,23 @@ def test_oversampled_texts_and_narrow_tables():
     places = DRAWS.zipf(1.3, 1500) % 1500  # whose coordinates go together
     for x in (texts([*"ab"]), X[places, :2]):
         overlap.refuse_copies(Examples(x, labels, [0, 1]))
+
+
+@pytest.mark.parametrize("step", ["remainder", "num", "categorical", "pipeline-1", "outer__scale"])
+def test_people_under_the_name_of_a_pipelines_step(step):
+    assert all(asks(f"{step}__{name}", range(100, 200)) for name in ("patient", "id", "user_id"))
+    assert not asks(f"{step}__age", range(100, 200))
+
+
+def test_a_nested_field_keeps_its_owner():
+    assert asks("patient__id", range(100, 200))
+    assert not asks("product__id", range(100, 200))
+
+
+def test_an_oversampled_class_is_found_in_a_narrow_table():
+    random = np.random.default_rng(0)
+    x, y = random.normal(50, 10, (2100, 3)).round(), np.r_[np.zeros(2000, int), np.ones(100, int)]
+    overlap.refuse_copies(Examples(x, y, [0, 1]))
+    rows = np.r_[:2000, random.integers(2000, 2100, 2000)]
+    with pytest.raises(ValueError, match="exact copies"):
+        overlap.refuse_copies(Examples(x[rows], y[rows], [0, 1]))

@@ -169,3 +169,42 @@ def test_it_resumes_as_a_private_run_and_with_the_same_teacher_only(monkeypatch)
 def test_settings_that_do_not_go_with_the_budget_are_refused(kind, settings, message):
     with pytest.raises(ValueError, match=message):
         kind(**settings)
+
+
+def test_a_teachers_rules_decide_nothing_about_the_students_people():
+    for name, seed in (("public.csv", 0), ("own.csv", 1)):
+        x, y = examples(600, seed)
+        table = pd.DataFrame(x).add_prefix("x").assign(label=y)
+        table.assign(patient_id=1000 * seed + np.arange(600) // 3).to_csv(name, index=False)
+    pk.train(pk.PlainConfig(data="public.csv", unit="patient_id", epochs=1, out="teacher"))
+    usual = {"data": "own.csv", "teacher": "teacher", "public_teacher": True, "epsilon": 8, **QUICK}
+    with pytest.raises(ValueError, match="'patient_id' looks like a person's id"):
+        pk.train(pk.KDConfig(**usual))
+    assert pk.train(pk.KDConfig(**usual, unit="patient_id"))["private"]
+
+
+def test_a_private_teacher_that_is_declared_public_is_charged_by_later_runs():
+    pk.train(pk.DPSGDConfig(data=saved("a.npz", 0), epsilon=4, **QUICK, out="teacher"))
+    usual = {"teacher": "teacher", "public_teacher": True, "epsilon": 1, **QUICK}
+    assert pk.train(pk.KDConfig(data=saved("b.npz", 1), **usual, out="student"))["epsilon"] <= 1
+    with pytest.raises(pk.PrivacyError, match="leaves nothing"):
+        pk.train(pk.DPSGDConfig(data="a.npz", epsilon=2, **QUICK), model=pk.load("student").module)
+
+
+@pytest.mark.parametrize("in_python", [False, True])
+def test_weights_that_learnt_the_same_data_without_noise_are_refused(in_python):
+    def train(kind, seed, settings, **given):
+        if in_python:
+            return pk.train(kind(**settings), data=examples(seed=seed), **given)
+        return pk.train(kind(data=saved(f"{seed}.npz", seed), **settings), **given)
+
+    model, private = network(), {"epsilon": 8, **QUICK}
+    train(pk.DPSGDConfig, 0, private | {"epsilon": 1}, model=model)
+    train(pk.PlainConfig, 0, {"epochs": 1}, model=model)
+    twin = network()
+    twin.load_state_dict(model.state_dict())
+    with pytest.raises(pk.PrivacyError, match=r"the model has .* without noise"):
+        train(pk.DPSGDConfig, 0, private, model=twin)
+    with pytest.raises(pk.PrivacyError, match=r"the teacher has .* without noise"):
+        train(pk.KDConfig, 0, private, teacher=model)
+    assert train(pk.DPSGDConfig, 1, private, model=model)["private"]

@@ -16,6 +16,7 @@ from ..randomness.holders import held_by
 from ..trees import leaves
 
 SAMPLED = 32
+FACTORS = (2, 3, 5, 7, 11, 13)  # one of these divides any usual number of repeats
 
 
 def _checksum(record: Any) -> int:
@@ -52,6 +53,23 @@ def marks(dataset: Any) -> dict[str, list[int]]:
 def agree(before: dict[str, list[int]], now: dict[str, list[int]]) -> bool:
     same = [a == b for a, b in zip(before["records"], now["records"], strict=False)]
     return before["indices"] == now["indices"] and sum(same) >= 0.75 * len(same)
+
+
+def period(dataset: Any) -> int | None:
+    """After how many rows the records come again, as those of `data[index % len(data)]` do in a
+    data set whose length is a multiple of its data's."""
+
+    def checksum(row: int) -> int:
+        with SecretGenerators(NoiseStream(0), held_by(dataset)):  # so that augmentations agree
+            return _checksum(dataset[row])
+
+    count = len(dataset)
+    for shift in (count // factor for factor in FACTORS if count % factor == 0):
+        rows = range(0, shift, max(1, shift // 8))
+        # Records that are all alike are a stand-in for data, or random whatever their index.
+        if shift >= 8 and all(checksum(row) == checksum(row + shift) for row in rows):
+            return shift if len({*map(checksum, rows)}) == len(rows) else None
+    return None
 
 
 class RowOrder:

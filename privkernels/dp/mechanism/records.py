@@ -16,6 +16,7 @@ from ..python_state import PythonState
 from ..randomness.generators import SecretGenerators
 from ..randomness.holders import Generator, held_by
 from ..trees import leaves, map_leaves, tensors
+from .order import period
 from .sampling import Units
 
 
@@ -125,6 +126,9 @@ def _holds_objects(records: list[Any]) -> bool:
 def refuse_repeats(dataset: Any, units: Units | None) -> None:
     """A record that stands twice in the data set is sampled, and counts, twice."""
     if not (isinstance(dataset, Subset | ConcatDataset | list) or is_arrow(dataset)):
+        shift = None if isinstance(dataset, TensorDataset | Tensor) else period(dataset)
+        if shift and (not units or (units.codes[shift:] != units.codes[:-shift]).any()):
+            raise _repeated(0, shift)
         return
     stores: dict[Hashable, int] = {}
 
@@ -152,9 +156,12 @@ def refuse_repeats(dataset: Any, units: Units | None) -> None:
     if units:
         repeated &= np.diff(units.codes[order]) != 0
     if repeated.any():
-        first, second = order[repeated.argmax() :][:2]
-        raise PrivacyError(
-            f"rows {first} and {second} of the data set are the same record, which would count "
-            "twice. List each index once, and weight its loss to oversample; or give all copies of "
-            "a record one id in units."
-        )
+        raise _repeated(*order[repeated.argmax() :][:2])
+
+
+def _repeated(first: int, second: int) -> PrivacyError:
+    return PrivacyError(
+        f"rows {first} and {second} of the data set are the same record, which would count "
+        "twice. List each index once, and weight its loss to oversample; or give all copies of "
+        "a record one id in units."
+    )

@@ -14,7 +14,7 @@ from ..errors import PrivacyError
 MOST_BYTES = 2**28
 _TABLES = """
 CREATE TABLE IF NOT EXISTS saves (
-    id INTEGER PRIMARY KEY AUTOINCREMENT, frequent INTEGER, ledger TEXT, journal TEXT);
+    id INTEGER PRIMARY KEY AUTOINCREMENT, frequent INTEGER, ledger TEXT, journal TEXT, seen TEXT);
 CREATE TABLE IF NOT EXISTS digests (digest BLOB PRIMARY KEY, save INTEGER) WITHOUT ROWID;
 """
 
@@ -22,6 +22,7 @@ CREATE TABLE IF NOT EXISTS digests (digest BLOB PRIMARY KEY, save INTEGER) WITHO
 class Save(NamedTuple):
     ledger: dict[str, Any]
     journal: Path | None  # the folder in which its run notes later steps
+    seen: dict[str, Any] | None = None  # in place of a ledger: data that was learnt without noise
 
 
 def _path() -> Path:
@@ -37,12 +38,13 @@ def _transaction() -> Iterator[sqlite3.Connection]:
 
 def add(digests: Collection[bytes], save: Save, *, frequent: bool) -> None:
     """When the index is full, it first forgets the saves of runs that make `frequent` ones."""
-    row = frequent, json.dumps(save.ledger), save.journal and str(save.journal)
+    journal = save.journal and str(save.journal)
+    row = frequent, json.dumps(save.ledger), journal, json.dumps(save.seen)
     try:
         _path().parent.mkdir(parents=True, exist_ok=True)
         with _transaction() as database:
             _make_room(database)
-            number = database.execute("INSERT INTO saves VALUES (NULL, ?, ?, ?)", row).lastrowid
+            number = database.execute("INSERT INTO saves VALUES (NULL, ?, ?, ?, ?)", row).lastrowid
             database.executemany(
                 "REPLACE INTO digests VALUES (?, ?)", [(digest, number) for digest in digests]
             )
@@ -75,11 +77,14 @@ def find(digests: Collection[bytes]) -> list[Save]:
             return []
     except (OSError, RuntimeError):  # there is no home to have written to
         return []
-    query = "SELECT ledger, journal FROM digests JOIN saves ON save = id WHERE digest = ?"
+    query = "SELECT ledger, journal, seen FROM digests JOIN saves ON save = id WHERE digest = ?"
     try:
         with _transaction() as database:
             rows = {row: None for digest in digests for row in database.execute(query, [digest])}
-        return [Save(json.loads(ledger), journal and Path(journal)) for ledger, journal in rows]
+        return [
+            Save(json.loads(ledger), journal and Path(journal), json.loads(seen))
+            for ledger, journal, seen in rows
+        ]
     except (sqlite3.Error, ValueError) as error:
         raise PrivacyError(
             f"cannot read {_path()}, which says what saved weights have spent ({error}). Restore "

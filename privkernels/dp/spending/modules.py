@@ -19,6 +19,7 @@ from . import files, index, marks
 # A loop may call state_dict() in every step. After so many calls, two layers stand for the model.
 FULL_SAVES = 100
 _SAVES: "weakref.WeakKeyDictionary[Accountant, int]" = weakref.WeakKeyDictionary()
+HOLDERS: "weakref.WeakSet[nn.Module]" = weakref.WeakSet()  # the modules that were given a record
 
 
 class _Beginning(NamedTuple):
@@ -92,7 +93,7 @@ class _LoadHook:
     """Looks up the weights that are loaded into a module while its run is under way."""
 
     def __init__(self, record: _Record, *, looks_up: bool, aside: bool = False) -> None:
-        self._record, self._looks_up, self._aside = record, looks_up, aside
+        self._record, self.looks_up, self._aside = record, looks_up, aside
 
     def __call__(self, state: Mapping[str, object], prefix: str, *_: object) -> None:
         record = self._record
@@ -100,10 +101,18 @@ class _LoadHook:
         record.reloaded |= bool(loaded)
         if not record.trained:  # it is not this run that has moved them
             record.start |= loaded
-        if self._looks_up:
+        if self.looks_up:
             charge_saved(record.ledger, loaded.values(), aside=self._aside)
             if not self._aside:
                 record.ledger.charge_aside()
+
+    def charge(self, state: Mapping[str, Any]) -> None:
+        ledger = self._record.ledger
+        if self._aside:
+            ledger.put_aside(state)
+        else:
+            ledger.load_state_dict(state)
+            ledger.charge_aside()
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "_LoadHook":
         return _LoadHook(copy.deepcopy(self._record, memo), looks_up=False)
@@ -124,6 +133,17 @@ def _record(module: nn.Module) -> _Record | None:
 
 def has_record(module: nn.Module) -> bool:
     return files.SPENT in _hooks(module)[0]
+
+
+def looks_up(module: nn.Module) -> bool:
+    """Whether its run looks up the weights that it meets on the way. Our trainers do so before."""
+    hook = _hooks(module)[1].get(files.SPENT)
+    return isinstance(hook, _LoadHook) and hook.looks_up
+
+
+def charge(module: nn.Module, state: Mapping[str, Any]) -> None:
+    """To the run of a module that `looks_up`."""
+    _hooks(module)[1][files.SPENT].charge(state)
 
 
 def was_loaded(module: nn.Module) -> bool:
@@ -203,6 +223,7 @@ def attach(
             count = len(holders.intersection(part.modules()))
             beginning = None if resumed else _Beginning(before, _checksums(part), count)
             record = _Record(ledger, earlier, part._parameters, start, trained, beginning)
+        HOLDERS.add(part)
         saving, loading = _hooks(part)
         saving[files.SPENT] = record
         loading[files.SPENT] = _LoadHook(record, looks_up=looks_up, aside=other_people)
@@ -232,6 +253,7 @@ def carry(module: nn.Module, states: list[Mapping[str, Any]]) -> None:
     for part in module.modules():
         known = [*(ledger.state_dict() for ledger in ledgers_of(part)), *states]
         _hooks(part)[0][files.SPENT] = functools.partial("".format, json.dumps(known))
+        HOLDERS.add(part)
 
 
 def _samples(tensors: Mapping[str, object]) -> dict[str, marks.Sample]:

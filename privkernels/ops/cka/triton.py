@@ -20,8 +20,8 @@ def _product_tiles(grams: tl.tensor, partial: tl.tensor, count: tl.tensor, size:
     """partial[span, a, b] = a span's part of the inner product of two centred Gram matrices."""
     a, b = span(tl.program_id(1), LAYERS)[:, None], span(tl.program_id(2), LAYERS)[None, :]
     total = tl.zeros((LAYERS, LAYERS), tl.float64)
-    for step in range(tl.program_id(0), tl.cdiv(size, 64), tl.num_programs(0)):
-        k = span(step, 64)
+    for step in range(tl.program_id(0), tl.cdiv(size, 32), tl.num_programs(0)):
+        k = span(step, 32)
         left = tl.load(grams + a * size + k[None, :], (a < count) & (k[None, :] < size), 0)
         right = tl.load(grams + b * size + k[:, None], (b < count) & (k[:, None] < size), 0)
         total = add_product(total, left, right)

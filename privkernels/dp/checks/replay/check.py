@@ -10,7 +10,9 @@ import numpy as np
 from ....ops.noise import NoiseStream
 from ...errors import PrivacyError
 from ...mechanism.origin import Origin
+from ...spending import modules, teachers
 from ..model import CheckedModel, Replaying
+from ..tape.nodes import constants
 from ..tape.trace import Trace
 from ..tape.tracked import SILENT
 from .experiment import Experiment
@@ -69,22 +71,30 @@ class Check:
     def _jointly(
         self, due: bool, trace: Trace, origin: Origin, signature: Signature, test: Any
     ) -> None:
-        def act() -> tuple[Signature, Verdict, dict[str, str]]:
+        def act() -> tuple[Signature, Verdict, dict[str, str], dict[str, Any] | None]:
             verdict = self._verdicts[signature]
             experiment = Experiment(self._model, trace, origin, verdict, self._random)
             try:
-                with self._replaying(trace):
+                with self._replaying(trace), teachers.parameters_in_use() as used:
                     test(experiment)
             except PrivacyError:
                 del self._verdicts[signature]
                 raise
-            return signature, verdict, experiment.caveats
+            used.update(tensor for node in trace.nodes for tensor in constants(node))
+            return (
+                signature,
+                verdict,
+                experiment.caveats,
+                teachers.spent_by(used, self._model.module),
+            )
 
         units = len(origin.counts) if len(origin.rows) > 1 else 0
         if found := self._model.jointly(units if due and units > 1 else 0, act):
             try:
                 for caveat, reason in found[2].items():
                     self._model.consumer.unchecked(caveat, reason)
+                if found[3]:
+                    modules.charge(self._model.module, found[3])
             except PrivacyError:
                 del self._verdicts[signature]
                 raise

@@ -1,0 +1,90 @@
+"""Other models that a loss uses, and data sets that hold each record several times."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.utils.data import DataLoader, Dataset, TensorDataset
+
+import privkernels as pk
+
+X = torch.randn(200, 6, generator=torch.Generator().manual_seed(0))
+RATE, STEPS = 0.1, 10
+
+
+def network():
+    return nn.Sequential(nn.Linear(6, 8), nn.Tanh(), nn.Linear(8, 2))
+
+
+def private(data, **options):
+    model, engine = network(), pk.PrivacyEngine(accountant="rdp")
+    return engine, *engine.make_private(
+        module=model,
+        optimizer=torch.optim.SGD(model.parameters(), 0.1),
+        data_loader=DataLoader(data, 20),
+        noise_multiplier=1.0,
+        max_grad_norm=1.0,
+        **options,
+    )
+
+
+def fit(teacher, own_loop=True, **options):
+    engine, model, optimizer, loader = private(TensorDataset(X), **options)
+
+    def losses(batch):
+        with torch.no_grad():
+            targets = teacher(batch[0])
+        return F.mse_loss(model(batch[0]), targets, reduction="none").mean(1)
+
+    step = None if own_loop else pk.PrivateStep(optimizer, losses)
+    for batch in loader:
+        if step:
+            step(batch)
+        else:
+            optimizer.zero_grad()
+            losses(batch).mean().backward()
+            optimizer.step()
+    return engine, model.eval()
+
+
+def epsilon_of(runs):
+    return pk.get_epsilon(
+        noise_multiplier=1.0, sample_rate=RATE, steps=runs * STEPS, delta=1e-5, accountant="rdp"
+    )
+
+
+@pytest.mark.parametrize("own_loop", [True, False])
+@pytest.mark.parametrize("reloaded", [False, True])
+def test_a_private_teacher_is_charged_once(own_loop, reloaded):
+    engine, teacher = fit(network(), own_loop)
+    if reloaded:
+        weights, teacher = teacher.state_dict().values(), network()
+        teacher.load_state_dict(dict(zip(teacher.state_dict(), weights, strict=True)))
+    assert fit(teacher, own_loop)[0].get_epsilon(1e-5) == pytest.approx(epsilon_of(2))
+    assert engine.get_epsilon(1e-5) == pytest.approx(epsilon_of(1))
+
+
+def test_a_teacher_of_other_people_is_charged_only_by_later_runs():
+    engine, student = fit(fit(network())[1], other_people=True)
+    assert engine.get_epsilon(1e-5) == pytest.approx(epsilon_of(1))
+    assert fit(student)[0].get_epsilon(1e-5) == pytest.approx(epsilon_of(3))
+
+
+class Stretched(Dataset):
+    def __init__(self, repeats, jitter):
+        self.repeats, self.jitter = repeats, jitter
+
+    def __len__(self):
+        return self.repeats * len(X)
+
+    def __getitem__(self, index):
+        return X[index % len(X)] + self.jitter * torch.randn(6)
+
+
+@pytest.mark.parametrize("jitter", [0, 0.1])
+@pytest.mark.parametrize("repeats", [2, 7, 50])
+def test_a_data_set_that_goes_round_its_records_is_refused(repeats, jitter):
+    with pytest.raises(pk.PrivacyError, match="same record"):
+        private(Stretched(repeats, jitter))
+    private(Stretched(repeats, jitter), units=[*range(len(X))] * repeats)
+    private(Stretched(1, jitter))
