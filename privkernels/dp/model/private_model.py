@@ -11,6 +11,7 @@ from ...runtime import torch_internals
 from ..checks.dynamo import is_compiled
 from ..checks.model import tracks_data
 from ..checks.probe.planner import Planner
+from ..checks.sandbox import rewinder
 from ..checks.scripts import Scripts
 from ..checks.tape.nodes import Tape
 from ..errors import PrivacyError
@@ -81,6 +82,8 @@ class PrivateModel(WrappedModel):
         plan, rows = self._plan(wrapper.planner, boxed)
         forward: BatchedPass | LoopPass
         lost = plan.lost
+        # Replays are compared, so one that starts again must skip the same layers as the others.
+        rewind = rewinder() if self.replaying else None
         while not lost:
             forward = BatchedPass(self.scripts.recorder(plan, self._collector(rows), call), boxed)
             try:
@@ -88,6 +91,8 @@ class PrivateModel(WrappedModel):
                 wrapper.planner.notice(forward)
                 break
             except Unplanned as reason:
+                if rewind:
+                    rewind()
                 if self.may_run_alone and wrapper.planner.extend(plan, boxed):
                     continue
                 if not wrapper.planner.may_differ(plan, boxed):

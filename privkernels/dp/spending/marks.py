@@ -36,6 +36,8 @@ def sample(tensor: object) -> Sample | None:
     own = local(tensor.detach())
     if not own.is_floating_point() or own.is_meta or own.layout != torch.strided:
         return None
+    if own.numel() and type(own) is Tensor and not own.untyped_storage().size():  # freed by FSDP
+        return None
     flat = own.reshape(-1)
     ends = torch.stack([flat[:LENGTH].float(), flat[-LENGTH:].float()]).cpu()
     casts = torch.stack([ends, ends.bfloat16().float(), ends.half().float()])

@@ -13,11 +13,14 @@ from . import marks, modules
 
 
 @contextlib.contextmanager
-def parameters_in_use() -> Iterator[set[Tensor]]:
-    """Those of every module that is called meanwhile."""
+def parameters_in_use(student: nn.Module) -> Iterator[set[Tensor]]:
+    """Those of every other module that is called meanwhile, once that is over."""
     used: set[Tensor] = set()
-    with register_module_forward_pre_hook(lambda part, _: used.update(part.parameters(False))):
+    called: set[nn.Module] = set()
+    with register_module_forward_pre_hook(lambda part, _: called.add(part)):
         yield used
+    # Not before, since a sharded module holds other tensors during its call.
+    used.update(p for part in called - {*student.modules()} for p in part.parameters(False))
 
 
 def spent_by(used: Iterable[Tensor], student: nn.Module) -> dict[str, Any] | None:

@@ -20,8 +20,8 @@ def _product_tiles(grams: tl.tensor, partial: tl.tensor, count: tl.tensor, size:
     """partial[span, a, b] = a span's part of the inner product of two centred Gram matrices."""
     a, b = span(tl.program_id(1), LAYERS)[:, None], span(tl.program_id(2), LAYERS)[None, :]
     total = tl.zeros((LAYERS, LAYERS), tl.float64)
-    for step in range(tl.program_id(0), tl.cdiv(size, 32), tl.num_programs(0)):
-        k = span(step, 32)
+    for step in range(tl.program_id(0), tl.cdiv(size, 64), tl.num_programs(0)):
+        k = span(step, 64)
         left = tl.load(grams + a * size + k[None, :], (a < count) & (k[None, :] < size), 0)
         right = tl.load(grams + b * size + k[:, None], (b < count) & (k[:, None] < size), 0)
         total = add_product(total, left, right)
@@ -70,7 +70,8 @@ def compare(
     spans = min(ceil_div(size, 1024), ceil_div(SPANS, side))
     partial, products = scales.new_empty((spans, count, count)), scales.new_empty((count, count))
     cka = grams.new_empty((rows, count - rows % count))
-    launch(_product_tiles, (spans, side, side), grams, partial, count, size)
+    # Left to choose, Triton 3.6's ptxas takes too few registers, and spills.
+    launch(_product_tiles, (spans, side, side), grams, partial, count, size, maxnreg=128)
     launch(_similarities, (count, side), partial, products, cka, spans, count, rows)
     return cka, Comparison(products, grams, scales, units)
 

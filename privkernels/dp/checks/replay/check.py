@@ -75,7 +75,7 @@ class Check:
             verdict = self._verdicts[signature]
             experiment = Experiment(self._model, trace, origin, verdict, self._random)
             try:
-                with self._replaying(trace), teachers.parameters_in_use() as used:
+                with self._replaying(trace), teachers.parameters_in_use(self._model.module) as used:
                     test(experiment)
             except PrivacyError:
                 del self._verdicts[signature]
