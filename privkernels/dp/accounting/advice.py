@@ -4,7 +4,7 @@ import math
 
 from .correlation import Plan
 
-# Of noise on a step's mean gradient, in clip norms. docs/language.md has a run on either side.
+# Of noise on a step's mean gradient, in clip norms.
 MOST_NOISE = 0.02
 FEWEST_STEPS = 30
 
