@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from ..dp.mechanism.order import period
 from . import spill
 from .arrays import as_array, as_inputs, from_arrays
 from .examples import digests
@@ -67,13 +68,16 @@ def _items(dataset: Any) -> np.ndarray:
         return _items(dataset.dataset)[as_array(dataset.indices)]
     if isinstance(dataset, torch.utils.data.ConcatDataset):
         return np.concatenate([*map(_items, dataset.datasets)])
-    return np.stack([np.full(len(dataset), id(dataset)), np.arange(len(dataset))], 1)
+    places = np.arange(len(dataset)) % (period(dataset) or len(dataset) or 1)
+    return np.stack([np.full(len(dataset), id(dataset)), places], 1)
 
 
 def refuse_repeated_items(data: Any) -> None:
-    if isinstance(data, torch.utils.data.Subset | torch.utils.data.ConcatDataset) and (
-        copies := len(data) - len(np.unique(_items(data), axis=0))
-    ):
+    composed = isinstance(data, torch.utils.data.Subset | torch.utils.data.ConcatDataset)
+    indexed = isinstance(data, torch.utils.data.Dataset) and hasattr(data, "__len__")
+    if isinstance(data, torch.utils.data.IterableDataset) or not indexed:
+        return
+    if (composed or period(data)) and (copies := len(data) - len(np.unique(_items(data), axis=0))):
         raise ValueError(
             f"data repeats {copies} of its items, and ε is for one copy. Give each once "
             "(class_weights does the work of oversampling), or say whose they are with units="

@@ -119,13 +119,13 @@ class Examples:
         digest.update(b"" if self.units is None else self.units.tobytes())
         return digest.hexdigest()
 
-    def sketch(self) -> list[float]:
-        """The smallest hashes of the records, most of which another split of the same data has too.
-        It is empty where records repeat, since other people's would then match as well."""
-        hashes = np.unique(
-            dataclasses.replace(self, units=None, copies_apart=False).hashes("sketch")
+    def input_digests(self) -> np.ndarray:
+        """The same for a file and an array, and for a Dataset whose items need no conversion."""
+        if isinstance(self.x, Lazy):
+            return self.x.digests
+        return digests(
+            x.encode(errors="replace") if isinstance(x, str) else x.tobytes() for x in self.x
         )
-        return hashes[:64].tolist() if len(hashes) > 0.9 * len(self) else []
 
     def hashes(self, purpose: str) -> np.ndarray:
         """A number in [0, 1] for each record, from the purpose and its own unit or content."""

@@ -109,6 +109,12 @@ def _caller_has_groups() -> bool:
     return False
 
 
+def _passes(table: Table, name: str) -> bool:
+    """Whether the column has come through with its name, and as ids: a scaler makes fractions."""
+    own = next((own for own in table.spellings if own.split("__")[-1] == name), None)
+    return own is not None and not (table.cells(own).values(None) % 1 > 0).any()
+
+
 def _ids_before_the_pipeline(table: Table) -> dict[str, Cells]:
     """The columns of the DataFrame that a calling pipeline was given, if they may name people. Its
     transformers may drop them, or pass them on without their names."""
@@ -119,9 +125,11 @@ def _ids_before_the_pipeline(table: Table) -> dict[str, Cells]:
         given: Any = frame.f_locals.get("X")
         if hasattr(given, "iloc") and given.ndim == 2 and len(given) == len(table):
             for name, values in [*given.items(), *given.index.to_frame().items()]:
-                passed = any(own.split("__")[-1] == normal(name) for own in table.spellings)
-                if wording.may_name_people(str(name)) and not passed:
-                    found[normal(name)] = from_python("X", {"": values}).cells("")
+                if wording.may_name_people(str(name)) and not _passes(table, normal(name)):
+                    own = normal(name)
+                    found[f"original {own}" if own in table.spellings else own] = from_python(
+                        "X", {"": values}
+                    ).cells("")
     return found
 
 

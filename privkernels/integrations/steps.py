@@ -167,6 +167,7 @@ class PrivateSteps:
         """And whether it is that of the run so far."""
         privacy, ledger = self.privacy, self.engine.accountant
         target, delta = privacy.epsilon, privacy.delta
+        ledger.has_fixed_total = target is not None
 
         def planned(before: Accountant, steps: int) -> Plan:
             if target is None or not steps:

@@ -21,7 +21,7 @@ from ..ops._dispatch import choose_device
 from ..runtime.ranks import ALONE, Ranks
 from ..tasks.task import Public, Task
 from . import preparation, published
-from .config import FROM_PYTHON, PrivateConfig, RunConfig
+from .config import PrivateConfig, RunConfig
 from .preparation import PreparedData
 from .run_folder import FORMAT_VERSION
 from .settings import BatchSettings, ModelSettings, PrivacySettings, resolve
@@ -47,7 +47,7 @@ class Setup(Generic[C, T]):
     prepared: PreparedData
     facts: dict[str, Any]  # about the data, all of them public
     fingerprint: str
-    sketch: list[float]  # of data that was given in Python
+    digests: np.ndarray  # of the inputs, with those that were held out of the training data
     problems: list[Problem]
     is_public: bool
     notices: Sequence[str] = ()
@@ -231,7 +231,7 @@ def prepare(
     reader.placed(tasks)
     problems = [*reader.problems, *(p for task in tasks.values() for p in task.problems())]
     facts, fingerprint = reader.facts(splits["train"], manifest), splits["train"].fingerprint()
-    nameless = config.data == FROM_PYTHON and isinstance(splits["train"], Examples)
+    parts = [splits[name] for name in reader.shares() if isinstance(splits[name], Examples)]
     del tasks["train"]
     return Setup(
         config,
@@ -240,7 +240,7 @@ def prepare(
         prepared,
         facts,
         fingerprint,
-        splits["train"].sketch() if nameless else [],
+        np.concatenate([np.zeros(0, np.uint64), *(part.input_digests() for part in parts)]),
         [*dict.fromkeys(problems)],
         reader.is_public,
         reader.notices,

@@ -4,7 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
-from torch.utils.data import DataLoader, Dataset, TensorDataset
+from torch.utils.data import DataLoader, Dataset, Subset, TensorDataset
 
 import privkernels as pk
 
@@ -64,6 +64,41 @@ def test_a_private_teacher_is_charged_once(own_loop, reloaded):
     assert engine.get_epsilon(1e-5) == pytest.approx(epsilon_of(1))
 
 
+@pytest.mark.parametrize("form", ["functional", "compiled", "scripted"])
+def test_a_teacher_in_another_form_is_charged(form):
+    weights, teacher = fit(network())[1].state_dict().values(), network()
+    state = dict(zip(teacher.state_dict(), weights, strict=True))
+    if form == "functional":
+        engine, _ = fit(lambda x: torch.func.functional_call(teacher, state, (x,)))
+    else:
+        teacher.load_state_dict(state)
+        compiled = torch.compile(teacher, backend="eager") if form == "compiled" else None
+        engine, _ = fit(torch.jit.script(teacher) if compiled is None else compiled, own_loop=False)
+    assert engine.get_epsilon(1e-5) == pytest.approx(epsilon_of(2))
+
+
+def test_a_teacher_cannot_take_a_trainer_past_its_total(tmp_path):
+    transformers = pytest.importorskip("transformers")
+    teacher = fit(network())[1]
+
+    class Distiller(transformers.Trainer):
+        def compute_loss(self, model, inputs, **_):
+            with torch.no_grad():
+                targets = teacher(inputs["input"])
+            return F.mse_loss(model(inputs["input"]), targets)
+
+    trainer = pk.private(Distiller)(
+        model=network(),
+        args=transformers.TrainingArguments(
+            tmp_path, per_device_train_batch_size=20, max_steps=2, use_cpu=True
+        ),
+        train_dataset=[{"input": row} for row in X],
+        privacy=pk.Privacy(epsilon=8),
+    )
+    with pytest.raises(pk.PrivacyError, match="past epsilon"):
+        trainer.train()
+
+
 def test_a_teacher_of_other_people_is_charged_only_by_later_runs():
     engine, student = fit(fit(network())[1], other_people=True)
     assert engine.get_epsilon(1e-5) == pytest.approx(epsilon_of(1))
@@ -72,19 +107,21 @@ def test_a_teacher_of_other_people_is_charged_only_by_later_runs():
 
 class Stretched(Dataset):
     def __init__(self, repeats, jitter):
-        self.repeats, self.jitter = repeats, jitter
+        self.rows, self.repeats, self.jitter = X, repeats, jitter
 
     def __len__(self):
-        return self.repeats * len(X)
+        return int(self.repeats * len(X))
 
     def __getitem__(self, index):
         return X[index % len(X)] + self.jitter * torch.randn(6)
 
 
 @pytest.mark.parametrize("jitter", [0, 0.1])
-@pytest.mark.parametrize("repeats", [2, 7, 50])
+@pytest.mark.parametrize("repeats", [2, 3.515, 50])
 def test_a_data_set_that_goes_round_its_records_is_refused(repeats, jitter):
     with pytest.raises(pk.PrivacyError, match="same record"):
         private(Stretched(repeats, jitter))
-    private(Stretched(repeats, jitter), units=[*range(len(X))] * repeats)
+    private(Stretched(repeats, jitter), units=[i % len(X) for i in range(int(repeats * len(X)))])
     private(Stretched(1, jitter))
+    with pytest.raises(pk.PrivacyError, match="same record"):
+        private(Subset(Stretched(repeats, jitter), range(300)))

@@ -11,11 +11,12 @@ from scipy import sparse
 from scipy.special import expit
 from sklearn import config_context
 from sklearn.base import clone, is_classifier
+from sklearn.compose import make_column_transformer
 from sklearn.datasets import load_breast_cancer
 from sklearn.metrics import log_loss
 from sklearn.model_selection import GridSearchCV, GroupKFold, cross_val_score, train_test_split
 from sklearn.pipeline import make_pipeline
-from sklearn.preprocessing import FunctionTransformer
+from sklearn.preprocessing import FunctionTransformer, StandardScaler
 from sklearn.utils.estimator_checks import estimator_checks_generator
 
 import privkernels as pk
@@ -177,3 +178,12 @@ def test_an_estimator_is_calibrated_and_is_served_and_reported_as_a_run(scratch)
     session = onnxruntime.InferenceSession(model.export_onnx()["model"])
     feed = {name.lower(): column.to_numpy() for name, column in frame.items()}
     np.testing.assert_allclose(session.run(None, feed)[0], found, atol=1e-5)
+
+
+@pytest.mark.parametrize("prefixed", [False, True])
+def test_ids_that_a_pipeline_has_scaled_still_need_a_decision(prefixed):
+    x = pd.DataFrame({"a": np.linspace(0, 1, 300), "patient": 1000 + np.arange(300) // 10})
+    scaler = make_column_transformer((StandardScaler(), [*x])) if prefixed else StandardScaler()
+    pipeline = make_pipeline(scaler.set_output(transform="pandas"), PrivateClassifier(epochs=1))
+    with pytest.raises(ValueError, match="looks like a person's id"):
+        pipeline.fit(x, np.arange(300) % 2)

@@ -208,3 +208,17 @@ def test_weights_that_learnt_the_same_data_without_noise_are_refused(in_python):
     with pytest.raises(pk.PrivacyError, match=r"the teacher has .* without noise"):
         train(pk.KDConfig, 0, private, teacher=model)
     assert train(pk.DPSGDConfig, 1, private, model=model)["private"]
+
+
+def test_the_same_records_are_known_in_another_form():
+    (x, y), model = examples(), network()
+    pk.train(pk.PlainConfig(epochs=1), data=(x, y), model=model)
+    dataset = torch.utils.data.TensorDataset(torch.tensor(x).float(), torch.tensor(y))
+    for data in (dataset, (x[:90], y[:90])):
+        with pytest.raises(pk.PrivacyError, match="without noise"):
+            pk.train(pk.DPSGDConfig(**QUICK), data=data, model=model)
+    with pytest.raises(pk.PrivacyError, match="without noise"):
+        pk.train(pk.DPSGDConfig(data=saved("a.npz", 0), **QUICK), model=model)
+    folder = pk.train(pk.PlainConfig(epochs=1), data=(x, y))["run"]
+    with pytest.raises(pk.PrivacyError, match="without noise"):
+        pk.train(pk.KDConfig(teacher=folder, public_teacher=True, epsilon=3), data=(x, y))

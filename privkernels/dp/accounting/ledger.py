@@ -84,6 +84,7 @@ class Accountant:
         self.unit: str | None = None  # "row" or "person"
         self.unit_name: str | None = None  # the column that says whose a row is, where it is known
         self.caveats: set[str] = set()
+        self.has_fixed_total = False  # by a budget for all that the weights have spent
         # Steps on other people stay with the weights, but are not in this ε: one ledger a unit.
         self.aside: list[Accountant] = []
         self.loaded: list[Mapping[str, Any]] = []  # the states that have added steps to this one
@@ -364,7 +365,7 @@ class Accountant:
         """A copy signs its own steps."""
         changing = "history", "caveats", "runs", "prepared", "aside"
         own = copy.deepcopy({name: vars(self)[name] for name in changing})
-        local = "optimizers", "carriers", "journal", "loaded"
+        local = "optimizers", "carriers", "journal", "loaded", "has_fixed_total"
         kept = {name: value for name, value in vars(self).items() if name not in local}
         return {**kept, **own, "_inherited": self._signed(), "name": os.urandom(8).hex()}
 

@@ -1,13 +1,13 @@
 """Evidence that a data set has the order that it had, on which its units and their bins depend."""
 
 import zlib
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence, Sized
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils.data import ConcatDataset, Subset
+from torch.utils.data import ConcatDataset, Subset, TensorDataset
 
 from ...ops.noise import NoiseStream
 from ..errors import PrivacyError
@@ -55,19 +55,30 @@ def agree(before: dict[str, list[int]], now: dict[str, list[int]]) -> bool:
     return before["indices"] == now["indices"] and sum(same) >= 0.75 * len(same)
 
 
+def _length(value: object) -> int:
+    try:
+        return len(value) if isinstance(value, Sized) else 0
+    except TypeError:  # a scalar tensor
+        return 0
+
+
 def period(dataset: Any) -> int | None:
-    """After how many rows the records come again, as those of `data[index % len(data)]` do in a
-    data set whose length is a multiple of its data's."""
+    """After how many rows the records come again, as those of `data[index % len(data)]` do. It
+    tries the lengths of what the data set holds, and the simple fractions of its own."""
+    if isinstance(dataset, TensorDataset | Tensor | np.ndarray | Sequence):
+        return None
 
     def checksum(row: int) -> int:
         with SecretGenerators(NoiseStream(0), held_by(dataset)):  # so that augmentations agree
             return _checksum(dataset[row])
 
     count = len(dataset)
-    for shift in (count // factor for factor in FACTORS if count % factor == 0):
-        rows = range(0, shift, max(1, shift // 8))
+    held = {_length(own) for own in getattr(dataset, "__dict__", {}).values()}
+    for shift in sorted(held | {count // factor for factor in FACTORS if count % factor == 0}):
+        span = min(shift, count - shift)
+        rows = [*range(7), span - 1]
         # Records that are all alike are a stand-in for data, or random whatever their index.
-        if shift >= 8 and all(checksum(row) == checksum(row + shift) for row in rows):
+        if span >= 8 and all(checksum(row) == checksum(row + shift) for row in rows):
             return shift if len({*map(checksum, rows)}) == len(rows) else None
     return None
 

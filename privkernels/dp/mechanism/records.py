@@ -125,10 +125,8 @@ def _holds_objects(records: list[Any]) -> bool:
 
 def refuse_repeats(dataset: Any, units: Units | None) -> None:
     """A record that stands twice in the data set is sampled, and counts, twice."""
-    if not (isinstance(dataset, Subset | ConcatDataset | list) or is_arrow(dataset)):
-        shift = None if isinstance(dataset, TensorDataset | Tensor) else period(dataset)
-        if shift and (not units or (units.codes[shift:] != units.codes[:-shift]).any()):
-            raise _repeated(0, shift)
+    composed = isinstance(dataset, Subset | ConcatDataset | list) or is_arrow(dataset)
+    if not (composed or period(dataset)):
         return
     stores: dict[Hashable, int] = {}
 
@@ -144,7 +142,7 @@ def refuse_repeats(dataset: Any, units: Units | None) -> None:
         if isinstance(part, list) and _holds_objects(part):
             return -np.array([*map(id, part)])
         if not is_arrow(part):
-            return numbers(id(part), 0, len(part))
+            return np.resize(numbers(id(part), 0, period(part) or len(part)), len(part))
         # Selecting, joining and interleaving data sets share the chunks' memory.
         chunks = part.data.column(0).chunks
         rows = np.concatenate([numbers(chunk_memory(own), own.offset, len(own)) for own in chunks])
@@ -156,12 +154,9 @@ def refuse_repeats(dataset: Any, units: Units | None) -> None:
     if units:
         repeated &= np.diff(units.codes[order]) != 0
     if repeated.any():
-        raise _repeated(*order[repeated.argmax() :][:2])
-
-
-def _repeated(first: int, second: int) -> PrivacyError:
-    return PrivacyError(
-        f"rows {first} and {second} of the data set are the same record, which would count "
-        "twice. List each index once, and weight its loss to oversample; or give all copies of "
-        "a record one id in units."
-    )
+        first, second = order[repeated.argmax() :][:2]
+        raise PrivacyError(
+            f"rows {first} and {second} of the data set are the same record, which would count "
+            "twice. List each index once, and weight its loss to oversample; or give all copies of "
+            "a record one id in units."
+        )

@@ -14,6 +14,7 @@ import torch
 from torch import Tensor, nn
 
 from ..accounting import Accountant
+from ..errors import PrivacyError
 from . import files, index, marks
 
 # A loop may call state_dict() in every step. After so many calls, two layers stand for the model.
@@ -111,6 +112,8 @@ class _LoadHook:
         if self._aside:
             ledger.put_aside(state)
         else:
+            if ledger.has_fixed_total:
+                _refuse_more(ledger, state)
             ledger.load_state_dict(state)
             ledger.charge_aside()
 
@@ -119,6 +122,18 @@ class _LoadHook:
 
     def __reduce__(self) -> tuple[Any, ...]:
         return functools.partial, ("".format,)
+
+
+def _refuse_more(ledger: Accountant, state: Mapping[str, Any]) -> None:
+    (together := copy.deepcopy(ledger)).load_state_dict(state)
+    together.charge_aside()
+    if len(together) > len(ledger):
+        raise PrivacyError(
+            "the loss uses another privately trained model, such as a teacher, whose steps would "
+            "take the total past epsilon. Make it a frozen part of the trained model, so that the "
+            "noise allows for them, or give noise_multiplier in place of epsilon. If it learnt "
+            "from other people only, pass other_people=True"
+        )
 
 
 def _hooks(module: nn.Module) -> tuple[dict[Any, Any], dict[Any, Any]]:
