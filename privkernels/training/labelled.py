@@ -19,6 +19,7 @@ from ..data.manifest import MOST_CLASSES, Manifest
 from ..data.source import Arrays, Options, Source, lacks_target
 from ..data.statistics import Statistics
 from ..data.tables import features
+from ..dp.mechanism.order import period
 from ..models.classifier import Classifier, Shape
 from ..models.probe import NoHead, Probe
 from ..models.split import SplitModel
@@ -204,7 +205,7 @@ class Labelled(Reader[Config, Supervised]):
 
     def refuse_copies(self, train: Examples) -> None:
         if train.units is None:
-            datasets.refuse_repeated_items(self._given.data)
+            datasets.refuse_repeated_items(self._given.data, period)
             overlap.refuse_copies(train)
 
     def split(self, prepared: PreparedData) -> dict[str, Examples]:
