@@ -103,13 +103,12 @@ def _own_name(header: str) -> str:
     """Without the step that scikit-learn puts before it, as in num__patient. In product__name, as
     nested fields are flattened, the first part is needed."""
     step, _, own = normal(header).strip("_").rpartition("__")
+    if not step or re.search(rf"(^|_)({ROLES}|{EVENTS})s?(_|$)", step):
+        return normal(header)
     names_thing = THINGS.search(step) and "categor" not in step
-    needed = names_thing and re.fullmatch(f"{IDS}|{NUMBERS}|{NAMES}|code", own)
-    return (
-        normal(header)
-        if not step or needed or re.search(rf"(^|_)({ROLES}|{EVENTS})s?(_|$)", step)
-        else own
-    )
+    if names_thing and re.fullmatch(f"{IDS}|{NUMBERS}|{NAMES}|code", own):
+        return normal(header)
+    return own
 
 
 @functools.lru_cache(maxsize=2**12)

@@ -125,11 +125,10 @@ def _ids_before_the_pipeline(table: Table) -> dict[str, Cells]:
         given: Any = frame.f_locals.get("X")
         if hasattr(given, "iloc") and given.ndim == 2 and len(given) == len(table):
             for name, values in [*given.items(), *given.index.to_frame().items()]:
-                if wording.may_name_people(str(name)) and not _passes(table, normal(name)):
-                    own = normal(name)
-                    found[f"original {own}" if own in table.spellings else own] = from_python(
-                        "X", {"": values}
-                    ).cells("")
+                own = normal(name)
+                if wording.may_name_people(str(name)) and not _passes(table, own):
+                    key = f"original {own}" if own in table.spellings else own
+                    found[key] = from_python("X", {"": values}).cells("")
     return found
 
 

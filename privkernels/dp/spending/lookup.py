@@ -56,9 +56,8 @@ def look_here(
     take, parts = ledger.put_aside if aside else ledger.load_state_dict, list(module.modules())
 
     def take_from(holders: Iterable[nn.Module]) -> None:
-        for own in dict.fromkeys(each for part in holders for each in modules.ledgers_of(part)):
-            if own.has_spent() or own.aside:
-                take(own.state_dict())
+        for state in modules.states_of(holders):
+            take(state)
 
     take_from(part for part in parts if not modules.was_loaded(part))
     modules.charge_saved(ledger, map(marks.sample, module.parameters()), aside=aside)

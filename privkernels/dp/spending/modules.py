@@ -177,6 +177,13 @@ def ledgers_of(module: nn.Module) -> tuple[Accountant, ...]:
     return found.ledgers() if found else ()
 
 
+def states_of(parts: Iterable[nn.Module]) -> Iterator[dict[str, Any]]:
+    """Of the ledgers behind these parts, each once, but for those with nothing in them."""
+    for own in dict.fromkeys(each for part in parts for each in ledgers_of(part)):
+        if own.has_spent() or own.aside:
+            yield own.state_dict()
+
+
 def _is_reset(module: nn.Module, record: _Record) -> bool:
     """Whether it was given back all the weights that the run began with. Adapters may have been
     removed, but any other part that is gone may live on in another form, as when quantised."""

@@ -50,8 +50,7 @@ def spent_by(used: Iterable[Tensor], student: nn.Module) -> dict[str, Any] | Non
         for part in modules.HOLDERS
         if any(_address(p) in others for p in part.parameters(recurse=False))
     ]
-    for ledger in dict.fromkeys(own for part in holders for own in modules.ledgers_of(part)):
-        if ledger.has_spent() or ledger.aside:
-            found.load_state_dict(ledger.state_dict())
+    for state in modules.states_of(holders):
+        found.load_state_dict(state)
     modules.charge_saved(found, map(marks.sample, others.values()))
     return found.state_dict() if found.has_spent() or found.aside else None

@@ -81,12 +81,8 @@ class Check:
                 del self._verdicts[signature]
                 raise
             used.update(tensor for node in trace.nodes for tensor in constants(node))
-            return (
-                signature,
-                verdict,
-                experiment.caveats,
-                teachers.spent_by(used, self._model.module),
-            )
+            spent = teachers.spent_by(used, self._model.module)
+            return signature, verdict, experiment.caveats, spent
 
         units = len(origin.counts) if len(origin.rows) > 1 else 0
         if found := self._model.jointly(units if due and units > 1 else 0, act):
