@@ -12,6 +12,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
 from oracle import flat, relative_error
 from safetensors.torch import load_file
 
@@ -135,6 +136,15 @@ def test_a_full_disk_keeps_the_last_checkpoint(cli, break_at, monkeypatch, capsy
     assert "No space left" in capsys.readouterr().err
     assert storage.load(CHECKPOINT)["step"] == 5
     assert not list(Path("r").rglob("*.partial"))
+    assert "lost_steps" not in cli("train dpsgd --out r --resume")
+
+
+@pytest.mark.parametrize("allocate", [bytearray, torch.empty])
+def test_a_lack_of_memory_gets_one_line_and_the_run_resumes(cli, break_at, capsys, allocate):
+    assert break_at(7, LINE, lambda: allocate(2**58), SystemExit).code == 2
+    said = capsys.readouterr().err
+    assert said.splitlines()[-1].startswith("privkernels: out of memory")
+    assert "Traceback" not in said
     assert "lost_steps" not in cli("train dpsgd --out r --resume")
 
 

@@ -99,6 +99,31 @@ def test_a_teacher_cannot_take_a_trainer_past_its_total(tmp_path):
         trainer.train()
 
 
+def test_a_teacher_that_is_a_frozen_part_of_the_model_is_within_the_total(tmp_path):
+    transformers = pytest.importorskip("transformers")
+
+    class Pair(nn.Module):
+        def __init__(self, teacher):
+            super().__init__()
+            self.student, self.teacher = network(), teacher.requires_grad_(False)
+
+        def forward(self, input):
+            return {"loss": F.mse_loss(self.student(input), self.teacher(input))}
+
+    trainer = pk.private(transformers.Trainer)(
+        model=Pair(fit(network())[1]),
+        args=transformers.TrainingArguments(
+            tmp_path, per_device_train_batch_size=20, max_steps=2, use_cpu=True
+        ),
+        train_dataset=[{"input": row} for row in X],
+        privacy=pk.Privacy(epsilon=8, delta=1e-5),
+    )
+    teachers_steps = len(trainer.privacy_engine.accountant)
+    trainer.train()
+    assert len(trainer.privacy_engine.accountant) == teachers_steps + 2 > 2
+    assert 7.9 < trainer.privacy_engine.get_epsilon(1e-5) <= 8
+
+
 def test_a_teacher_of_other_people_is_charged_only_by_later_runs():
     engine, student = fit(fit(network())[1], other_people=True)
     assert engine.get_epsilon(1e-5) == pytest.approx(epsilon_of(1))
