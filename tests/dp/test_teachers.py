@@ -1,5 +1,7 @@
 """Other models that a loss uses, and data sets that hold each record several times."""
 
+import io
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -75,6 +77,32 @@ def test_a_teacher_in_another_form_is_charged(form):
         compiled = torch.compile(teacher, backend="eager") if form == "compiled" else None
         engine, _ = fit(torch.jit.script(teacher) if compiled is None else compiled, own_loop=False)
     assert engine.get_epsilon(1e-5) == pytest.approx(epsilon_of(2))
+
+
+@pytest.mark.parametrize("own_loop", [True, False])
+@pytest.mark.parametrize("form", ["folder", "pickle"])
+def test_a_teacher_from_another_machine_is_charged(own_loop, form, tmp_path, monkeypatch):
+    transformers = pytest.importorskip("transformers")
+    config = transformers.GPT2Config(n_layer=1, n_head=1, n_embd=2, vocab_size=8)
+    tokens = (X > 0).long()
+    trainer = pk.private(transformers.Trainer)(
+        model=transformers.GPT2LMHeadModel(config),
+        args=transformers.TrainingArguments(
+            tmp_path / "run", per_device_train_batch_size=20, max_steps=3, use_cpu=True
+        ),
+        train_dataset=[{"input_ids": row, "labels": row} for row in tokens],
+        privacy=pk.Privacy(noise_multiplier=1.0, accountant="rdp"),
+    )
+    trainer.train()
+    trainer.save_model(tmp_path / "saved")
+    torch.save(trainer.model, stored := io.BytesIO())
+    monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path / "elsewhere"))
+    if form == "folder":
+        teacher = transformers.GPT2LMHeadModel.from_pretrained(tmp_path / "saved").eval()
+    else:
+        teacher = torch.load(io.BytesIO(stored.getvalue()), weights_only=False).eval()
+    engine, _ = fit(lambda x: teacher((x > 0).long()).logits[:, -1, :2], own_loop)
+    assert len(engine.accountant) == STEPS + 3
 
 
 def test_a_teacher_cannot_take_a_trainer_past_its_total(tmp_path):

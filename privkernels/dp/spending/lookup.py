@@ -1,8 +1,9 @@
 """The one look-up of what a model has behind it, which every entry point makes."""
 
 import copy
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
+from typing import Any
 
 from torch import nn
 
@@ -62,17 +63,24 @@ def look_here(
     take_from(part for part in parts if not modules.was_loaded(part))
     modules.charge_saved(ledger, map(marks.sample, module.parameters()), aside=aside)
     take_from(filter(modules.was_loaded, parts))  # after the index, which knows their later steps
+    for state in in_files(parts, folders, checked=not aside):
+        take(state)
+
+
+def in_files(
+    parts: Iterable[nn.Module], folders: Iterable[Path] = (), *, checked: bool
+) -> Iterator[Mapping[str, Any]]:
+    """The ledgers in the configs and folders that these modules were loaded from."""
     # A module with a record has had its files looked at, and they may have been overwritten since.
     loaded = [part for part in parts if not modules.has_record(part)]
     fresh = {inner for part in loaded if files.is_from_config(part) for inner in part.modules()}
     loaded = [part for part in loaded if part not in fresh]
-    for state in (state for part in loaded for state in files.in_configs(part)):
-        take(state)
+    for part in loaded:
+        yield from files.in_configs(part)
     for folder in dict.fromkeys([*folders, *filter(None, map(files.origin, loaded))]):
         if (folder / files.STATEMENT).is_file():
-            saved = files.read_record(folder, checked=not aside)["ledger"]
-            for later in files.with_later(saved, [folder, folder.parent]):
-                take(later)
+            saved = files.read_record(folder, checked=checked)["ledger"]
+            yield from files.with_later(saved, [folder, folder.parent])
         # A run of our trainers, or its model/, which had no record up to version 0.3.0.
         elif stored := ledger_of(folder.parent if folder.name == "model" else folder):
-            take(stored)
+            yield stored

@@ -94,7 +94,7 @@ class _LoadHook:
     """Looks up the weights that are loaded into a module while its run is under way."""
 
     def __init__(self, record: _Record, *, looks_up: bool, aside: bool = False) -> None:
-        self._record, self.looks_up, self._aside = record, looks_up, aside
+        self._record, self.looks_up, self.aside = record, looks_up, aside
 
     def __call__(self, state: Mapping[str, object], prefix: str, *_: object) -> None:
         record = self._record
@@ -103,13 +103,13 @@ class _LoadHook:
         if not record.trained:  # it is not this run that has moved them
             record.start |= loaded
         if self.looks_up:
-            charge_saved(record.ledger, loaded.values(), aside=self._aside)
-            if not self._aside:
+            charge_saved(record.ledger, loaded.values(), aside=self.aside)
+            if not self.aside:
                 record.ledger.charge_aside()
 
     def charge(self, state: Mapping[str, Any]) -> None:
         ledger = self._record.ledger
-        if self._aside:
+        if self.aside:
             ledger.put_aside(state)
         else:
             if ledger.has_fixed_total:
@@ -154,6 +154,11 @@ def looks_up(module: nn.Module) -> bool:
     """Whether its run looks up the weights that it meets on the way. Our trainers do so before."""
     hook = _hooks(module)[1].get(files.SPENT)
     return isinstance(hook, _LoadHook) and hook.looks_up
+
+
+def puts_aside(module: nn.Module) -> bool:
+    """Whether the run of a module that `looks_up` takes them for other people's."""
+    return bool(_hooks(module)[1][files.SPENT].aside)
 
 
 def charge(module: nn.Module, state: Mapping[str, Any]) -> None:

@@ -2,7 +2,8 @@
 can reveal whatever those do, so it is charged with their private steps too."""
 
 import contextlib
-from collections.abc import Iterable, Iterator
+import gc
+from collections.abc import Container, Iterable, Iterator
 from typing import Any
 
 import torch
@@ -12,6 +13,7 @@ from torch.nn.modules.module import register_module_forward_pre_hook
 from ..accounting import Accountant
 from ..fsdp.sharding import local
 from . import marks, modules
+from .lookup import in_files
 
 
 @contextlib.contextmanager
@@ -36,21 +38,41 @@ def _address(tensor: Tensor) -> int:
     return own.data_ptr() if type(own) is Tensor and own.layout == torch.strided else 0
 
 
+def _may_be_weight(tensor: Tensor) -> bool:
+    return isinstance(tensor, nn.Parameter) or (tensor.is_floating_point() and tensor.ndim > 1)
+
+
+def _holders(addresses: Container[int]) -> tuple[list[nn.Module], list[nn.Module]]:
+    """The modules that have these parameters as their own, and with them those around them.
+
+    A recorded loop shows tensors alone, and a tensor does not know its module, so every module
+    in the process is asked. `gc.freeze` hides them, but for those that were given a record.
+    """
+    alive = [own for own in gc.get_objects() if issubclass(type(own), nn.Module)]
+    alive = [own for own in (*alive, *modules.HOLDERS) if "_modules" in vars(own)]  # initialised
+    direct = [
+        part
+        for part in alive
+        if any(p is not None and _address(p) in addresses for p in part._parameters.values())
+    ]
+    around, added = dict.fromkeys(direct), {*direct}
+    while added := {own for own in alive if added & {*own._modules.values()}} - around.keys():
+        around |= dict.fromkeys(added)
+    return direct, [*around]
+
+
 def spent_by(used: Iterable[Tensor], student: nn.Module) -> dict[str, Any] | None:
     """A ledger's state, of what those weights that are not the student's have behind them."""
     if not modules.looks_up(student):
         return None
     students = {*map(_address, student.parameters())}
     others = {at: own for own in used if (at := _address(own)) and at not in students}
-    if not others:
-        return None
     found = Accountant()
-    holders = [
-        part
-        for part in modules.HOLDERS
-        if any(_address(p) in others for p in part.parameters(recurse=False))
-    ]
-    for state in modules.states_of(holders):
-        found.load_state_dict(state)
     modules.charge_saved(found, map(marks.sample, others.values()))
+    # The search takes tens of milliseconds, so masks and class weights do not set it off.
+    if any(map(_may_be_weight, others.values())):
+        direct, around = _holders(others)
+        checked = not modules.puts_aside(student)
+        for state in (*modules.states_of(direct), *in_files(around, checked=checked)):
+            found.load_state_dict(state)
     return found.state_dict() if found.has_spent() or found.aside else None
