@@ -22,8 +22,8 @@ from .inheritance import is_same_data, modules_of
 from .setup import Setup
 
 KIND = b"noiseless "  # before each digest, since the same weights may have a ledger too
-SAMPLED = 256  # records
-MOST_SHARED = 0.05  # of those, since public data sets have a few records in common
+SAMPLED = 2048  # records
+FEWEST_SHARED, MOST_SHARED = 3, 0.05  # of those, since public data sets have a few in common
 
 
 @dataclass(frozen=True)
@@ -32,23 +32,41 @@ class _Seen:
 
     path: str
     total: int  # of all its records' digests
-    some: list[int]  # none where records repeat, since other people's would then match as well
+    size: int
+    some: list[int]  # the lowest digests of the records that stand once
+    chance: float  # that as many other people have such a record too, as in a narrow table
 
     @classmethod
     def of(cls, setup: Setup) -> "_Seen":
-        distinct = np.unique(setup.digests)
-        some = distinct[:SAMPLED].tolist() if len(distinct) > 0.9 * len(setup.digests) else []
-        return cls(setup.config.data, int(setup.digests.sum()), some)
+        digests = setup.digests
+        distinct, counts = np.unique(digests, return_counts=True)
+        single = distinct[counts == 1]
+        chance = 2 * int((counts == 2).sum()) / max(1, len(single))  # by Good and Turing
+        some = single[:SAMPLED].tolist()
+        return cls(setup.config.data, int(digests.sum()), len(digests), some, chance)
+
+    def _shares_records(self, digests: np.ndarray) -> bool:
+        """As a share of the smaller set, since either may be a small part of the other."""
+        some = np.array(self.some, np.uint64)
+        theirs = np.unique(digests[digests <= some.max(initial=0)])
+        shared = np.isin(some, theirs).sum()
+        allowed = MOST_SHARED + 2 * self.chance * max(1, len(digests) / max(1, self.size))
+        return bool(shared >= FEWEST_SHARED and shared > allowed * min(len(some), len(theirs)))
 
     def is_in(self, setup: Setup) -> bool:
         if setup.config.data in reading.BUILT_IN:  # which is nobody's
             return False
-        shared = np.isin(np.array(self.some, np.uint64), setup.digests).sum()
         return bool(
-            shared > MOST_SHARED * len(self.some)
+            self._shares_records(setup.digests)
             or (self.total and self.total == int(setup.digests.sum()))
             or is_same_data(self.path, setup.config.data)
         )
+
+
+def _seen_by(samples: Iterable[marks.Sample]) -> list[_Seen]:
+    saves = index.find({KIND + digest for own in samples for digest in marks.to_find(own)})
+    found = (_Seen(**seen) for save in saves for seen in save.seen or ())
+    return [*{(seen.path, seen.total): seen for seen in found}.values()]
 
 
 def _samples(modules: list[nn.Module]) -> dict[Tensor, marks.Sample]:
@@ -64,25 +82,26 @@ def _teachers_weights(setup: Setup) -> Iterable[Tensor]:
 
 
 @contextlib.contextmanager
-def noted(setup: Setup) -> Iterator[None]:
-    """Around a run without noise. One that is interrupted has changed the module too."""
-    start, seen = _samples(modules_of(setup.train)), _Seen.of(setup)
+def noted(setup: Setup, *, private: bool) -> Iterator[None]:
+    """Around a run, whose weights keep what they had seen before it. One that is interrupted has
+    changed the module too."""
+    start = _samples(modules_of(setup.train))
+    seen = _seen_by(start.values()) + ([] if private else [_Seen.of(setup)])
     try:
         yield
     finally:
-        now = _samples(modules_of(setup.train))
-        digests = {
-            KIND + own for p in now.keys() & start for own in marks.to_keep(now[p], start[p])
-        }
-        index.add(digests, index.Save({}, None, asdict(seen)), frequent=False)
+        if seen:
+            now = _samples(modules_of(setup.train))
+            digests = {
+                KIND + own for p in now.keys() & start for own in marks.to_keep(now[p], start[p])
+            }
+            index.add(digests, index.Save({}, None, [*map(asdict, seen)]), frequent=False)
 
 
 def refuse(setup: Setup) -> None:
     model = (p for part in modules_of(setup.train) for p in part.parameters())
     for name, weights in {"the model": model, "the teacher": _teachers_weights(setup)}.items():
-        samples = filter(None, map(marks.sample, weights))
-        saves = index.find({KIND + digest for own in samples for digest in marks.to_find(own)})
-        if any(save.seen and _Seen(**save.seen).is_in(setup) for save in saves):
+        if any(seen.is_in(setup) for seen in _seen_by(filter(None, map(marks.sample, weights)))):
             raise PrivacyError(
                 f"{name} has already been trained on this same data without noise, so no ε would "
                 "hold. Training changes a module in place: build a new one for the private run"

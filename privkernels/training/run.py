@@ -55,10 +55,10 @@ def run(
             _check_terms(setup, folder)
         trainer = method.trainer(setup.config, setup.train)
         stack.callback(trainer.rule.close)
-        if trainer.rule.ledger is None:
-            stack.enter_context(noiseless.noted(setup))
-        elif not config.resume:
+        private = trainer.rule.ledger is not None
+        if private and not config.resume:
             ranks.on_each(lambda: noiseless.refuse(setup))
+        stack.enter_context(noiseless.noted(setup, private=private))
         running = _RunInProgress(method, trainer, setup, folder)
         ranks.on_first(lambda: stack.enter_context(folder.claimed(config.resume)))
         return running.finish()

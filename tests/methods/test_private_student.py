@@ -222,3 +222,28 @@ def test_the_same_records_are_known_in_another_form():
     folder = pk.train(pk.PlainConfig(epochs=1), data=(x, y))["run"]
     with pytest.raises(pk.PrivacyError, match="without noise"):
         pk.train(pk.KDConfig(teacher=folder, public_teacher=True, epsilon=3), data=(x, y))
+
+
+@pytest.mark.parametrize(
+    "habit", ["oversampled", "a small part", "plain between", "private between"]
+)
+def test_a_baseline_is_known_through_ordinary_changes(habit):
+    (x, y), model = examples(6000 if habit == "a small part" else 300), network()
+    rows = np.r_[: len(x), np.tile(np.flatnonzero(y == 0), 4 * (habit == "oversampled"))]
+    pk.train(pk.PlainConfig(epochs=1, batch_size=100), data=(x[rows], y[rows]), model=model)
+    if habit.endswith("between"):
+        config = (
+            pk.PlainConfig(epochs=1) if "plain" in habit else pk.DPSGDConfig(epsilon=1, **QUICK)
+        )
+        pk.train(config, data=examples(seed=1), model=model)
+    with pytest.raises(pk.PrivacyError, match="without noise"):
+        pk.train(pk.DPSGDConfig(**QUICK), data=(x[:150], y[:150]), model=model)
+
+
+@pytest.mark.parametrize("levels", [2, 3, 4, 6])
+def test_other_people_with_equal_rows_are_other_data(levels):
+    draws, model = np.random.default_rng(0), network()
+    public, private = (draws.integers(levels, size=(n, 6)).astype("f") for n in (600, 2000))
+    pk.train(pk.PlainConfig(epochs=1), data=(public, public[:, 0].astype(int) % 3), model=model)
+    data = private, private[:, 0].astype(int) % 3
+    assert pk.train(pk.DPSGDConfig(**QUICK), data=data, model=model)["private"]

@@ -22,7 +22,7 @@ CREATE TABLE IF NOT EXISTS digests (digest BLOB PRIMARY KEY, save INTEGER) WITHO
 class Save(NamedTuple):
     ledger: dict[str, Any]
     journal: Path | None  # the folder in which its run notes later steps
-    seen: dict[str, Any] | None = None  # in place of a ledger: data that was learnt without noise
+    seen: list[dict[str, Any]] | None = None  # in place of a ledger: data learnt without noise
 
 
 def _path() -> Path:
