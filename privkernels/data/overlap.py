@@ -130,8 +130,8 @@ def refuse_rounded_records(kept: Sequence[Examples], test: Examples) -> None:
             )
 
 
-def _equal_by_chance(distinct: Examples, counts: np.ndarray) -> Iterator[float]:
-    """Estimates of how many records equal another by chance. Each cuts the columns in two, and
+def _equal_by_chance(distinct: Examples, counts: np.ndarray) -> Iterator[np.ndarray]:
+    """Estimates of how many others equal each row by chance. Each cuts the columns in two, and
     takes the sides to be independent: the records that share just one side of a row then tell how
     many should share both. No row's own copies count for it."""
     first = next(_rows(distinct))
@@ -148,8 +148,7 @@ def _equal_by_chance(distinct: Examples, counts: np.ndarray) -> Iterator[float]:
         for start in range(0, len(starts), max(1, width // 2)):
             inside = blocks[:, start : start + width].sum(1)
             one, other = others(inside), others(whole - inside)
-            expected = one * other / np.maximum(1, total - counts - one - other)
-            yield counts @ -np.expm1(-expected)
+            yield one * other / np.maximum(1, total - counts - one - other)
 
 
 def copied_texts(texts: Iterable[np.ndarray]) -> int:
@@ -177,14 +176,23 @@ def _spares_a_class(examples: Examples, firsts: np.ndarray, counts: np.ndarray) 
 
 
 def _multiplies_a_class(examples: Examples, firsts: np.ndarray, counts: np.ndarray) -> bool:
-    """Whether most rows of one class repeat, while few do in a class that has more kinds of row."""
+    """Whether most rows of one class repeat, while few do in a class that has more kinds of row,
+    and far more often than that class's own columns explain."""
     if not examples.classes:
         return False
     labels = np.unique(examples.y[firsts], return_inverse=True)[1]
     distinct, repeated = np.bincount(labels), np.bincount(labels, counts > 1)
     largest = distinct.argmax()
     multiplied = (repeated >= 30) & (repeated > 2 / 3 * distinct)
-    return bool(multiplied.any() and repeated[largest] < distinct[largest] / 5)
+    if repeated[largest] >= distinct[largest] / 5:
+        return False
+    order = firsts.argsort()
+    for label in np.flatnonzero(multiplied):
+        rows = order[labels[order] == label]
+        expected = _equal_by_chance(examples[firsts[rows]], counts[rows])
+        if all(np.median(counts[rows] - 1) > 3 * np.median(own) for own in expected):
+            return True
+    return False
 
 
 def _are_copied(examples: Examples, firsts: np.ndarray, counts: np.ndarray) -> bool:
@@ -200,7 +208,8 @@ def _are_copied(examples: Examples, firsts: np.ndarray, counts: np.ndarray) -> b
     # A few very common rows, such as one of all zeros, must not outweigh the rest.
     counts = np.minimum(counts, np.sort(repeated)[-10])
     order, seen = firsts.argsort(), counts[counts > 1].sum()
-    estimates = _equal_by_chance(examples[firsts[order]], counts[order])
+    expected = _equal_by_chance(examples[firsts[order]], counts[order])
+    estimates = (counts[order] @ -np.expm1(-own) for own in expected)
     return all(seen > 3 * chance + MOST_COPIES * counts.sum() for chance in estimates)
 
 

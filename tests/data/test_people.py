@@ -482,3 +482,14 @@ def test_an_oversampled_class_is_found_in_a_narrow_table():
     rows = np.r_[:2000, random.integers(2000, 2100, 2000)]
     with pytest.raises(ValueError, match="exact copies"):
         overlap.refuse_copies(Examples(x[rows], y[rows], [0, 1]))
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_a_class_whose_people_are_alike_is_not_taken_for_oversampled(seed):
+    random = np.random.default_rng(seed)
+    alike = random.random(3000) < 0.4
+    survey = np.where(alike[:, None], *(random.integers(low, 6, (3000, 6)) for low in (4, 1)))
+    balance = np.where(alike, 0, random.gamma(2, 500, 3000))
+    churn = np.c_[random.integers(18, 80, 3000), random.integers(2, size=3000), balance]
+    for x in (survey, churn):
+        overlap.refuse_copies(Examples(x.astype("f"), alike.astype(int), [0, 1]))
