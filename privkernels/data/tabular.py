@@ -45,12 +45,12 @@ def _with_target(manifest: Manifest) -> Manifest:
 
 
 def _plain_columns(table: Table, names: Iterable[str]) -> dict[str, Cells]:
-    """These, and the levels of an index."""
-    found = dict(table.index)
+    """These, and the levels of an index, which stand for ids that a pipeline has changed too."""
+    found = {}
     for name in names:
         with contextlib.suppress(ValueError):  # nested, which is refused if it is to be used
             found[name] = table.cells(name)
-    return found
+    return found | table.index
 
 
 def _listed(table: Table) -> str:

@@ -20,7 +20,6 @@ from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import check_array, check_is_fitted, validate_data
 
 from ..data import manifest as manifests
-from ..data import wording
 from ..data.examples import Examples
 from ..data.ids import as_cells, number_units
 from ..data.labels import Labels
@@ -47,6 +46,7 @@ from ..training.preparation import PreparedData, budget_of
 from ..training.results import sizes_of
 from ..training.run_folder import RunFolder
 from ..training.settings import DataSettings, ModelSettings
+from .pipelines import Pipeline
 
 # Of the budget, in μ². On all the rows that tells more than the command learns from a fifth.
 FOR_CALIBRATION = 0.01
@@ -109,29 +109,6 @@ def _caller_has_groups() -> bool:
     return False
 
 
-def _passes(table: Table, name: str) -> bool:
-    """Whether the column has come through with its name, and as ids: a scaler makes fractions."""
-    own = next((own for own in table.spellings if own.split("__")[-1] == name), None)
-    return own is not None and not (table.cells(own).values(None) % 1 > 0).any()
-
-
-def _ids_before_the_pipeline(table: Table) -> dict[str, Cells]:
-    """The columns of the DataFrame that a calling pipeline was given, if they may name people. Its
-    transformers may drop them, or pass them on without their names."""
-    found = {}
-    for frame, _ in traceback.walk_stack(None):
-        if frame.f_globals.get("__name__") != "sklearn.pipeline":
-            continue
-        given: Any = frame.f_locals.get("X")
-        if hasattr(given, "iloc") and given.ndim == 2 and len(given) == len(table):
-            for name, values in [*given.items(), *given.index.to_frame().items()]:
-                own = normal(name)
-                if wording.may_name_people(str(name)) and not _passes(table, own):
-                    key = f"original {own}" if own in table.spellings else own
-                    found[key] = from_python("X", {"": values}).cells("")
-    return found
-
-
 class _Private(BaseEstimator):
     _task: str
     _searched_by_groups = False
@@ -190,7 +167,9 @@ class _Private(BaseEstimator):
         names = getattr(self, "feature_names_in_", range(len(columns)))
         return from_python("X", dict(zip(map(str, names), columns, strict=True)))
 
-    def _ids(self, X: Any, table: Table, groups: Any) -> tuple[str | None, Cells | None]:
+    def _ids(
+        self, X: Any, table: Table, groups: Any, pipeline: Pipeline
+    ) -> tuple[str | None, Cells | None]:
         """The name of the unit's column, and each row's id."""
         if self.unit is None:
             declined = self.get_metadata_routing().fit.requests["groups"] is False
@@ -205,14 +184,13 @@ class _Private(BaseEstimator):
             name = names[own.index(self.unit)]
         elif normal(self.unit) in table.index:
             name = normal(self.unit)
+        elif normal(self.unit) in pipeline.given:
+            name = pipeline.follow(normal(self.unit))
         elif isinstance(self.unit, int) and -len(names) <= self.unit < len(names):
             name = names[self.unit]
         else:
-            raise ValueError(
-                f"X has no column {self.unit!r}, which unit names. A pipeline must pass it on, "
-                'with set_output(transform="pandas") to keep its name'
-            )
-        ids = table.index[name] if name in table.index else table.cells(name)
+            raise ValueError(f"X has no column {self.unit!r}, which unit names")
+        ids = table.index[name] if name in table.index else pipeline.ids(name)
         if groups is not None:
             ours, theirs = number_units(ids.distinct.to_pylist())[ids.codes], number_units(groups)
             if len({*zip(ours, theirs, strict=True)}) > len({*ours}) or ours.max() != theirs.max():
@@ -238,8 +216,9 @@ class _Private(BaseEstimator):
         table = self._table(X, reset=True)
         if len(y) != len(table) or (groups is not None and len(groups) != len(y)):
             raise ValueError("X, y and groups have inconsistent numbers of samples")
-        unit, ids = self._ids(X, table, groups)
-        table.index |= _ids_before_the_pipeline(table)
+        pipeline = Pipeline(table)
+        unit, ids = self._ids(X, table, groups, pipeline)
+        table.index |= pipeline.hidden_ids()
         manifest = self._manifest(unit, ids is not None).given(**declared)
         source = Tabular.of(table, manifest, Options(training=True, labelled=False))
         source = dataclasses.replace(source, labels=Labels.of(y, "y"), ids=ids, patient=True)

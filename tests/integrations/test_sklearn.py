@@ -1,5 +1,6 @@
 import contextlib
 import pickle
+import re
 from unittest import SkipTest
 
 import numpy as np
@@ -16,7 +17,13 @@ from sklearn.datasets import load_breast_cancer
 from sklearn.metrics import log_loss
 from sklearn.model_selection import GridSearchCV, GroupKFold, cross_val_score, train_test_split
 from sklearn.pipeline import make_pipeline
-from sklearn.preprocessing import FunctionTransformer, StandardScaler
+from sklearn.preprocessing import (
+    FunctionTransformer,
+    OneHotEncoder,
+    OrdinalEncoder,
+    StandardScaler,
+    TargetEncoder,
+)
 from sklearn.utils.estimator_checks import estimator_checks_generator
 
 import privkernels as pk
@@ -187,3 +194,34 @@ def test_ids_that_a_pipeline_has_scaled_still_need_a_decision(prefixed):
     pipeline = make_pipeline(scaler.set_output(transform="pandas"), PrivateClassifier(epochs=1))
     with pytest.raises(ValueError, match="looks like a person's id"):
         pipeline.fit(x, np.arange(300) % 2)
+
+
+def visits_pipeline(encoder, prefixed=False, name="patient", **options):
+    x = pd.DataFrame({"a": np.linspace(0, 1, 2000), name: np.arange(2000) % 200})
+    x[name] = "user_" + x[name].astype(str)
+    columns = make_column_transformer(
+        (encoder, [name]), remainder="passthrough", verbose_feature_names_out=prefixed
+    )
+    steps = columns.set_output(transform="pandas"), PrivateRegressor(8, epochs=1, **options)
+    model = make_pipeline(*steps).fit(x, np.random.default_rng(0).random(2000))
+    assert model.predict(x).shape == (2000,)
+    return model[-1]
+
+
+@pytest.mark.parametrize("prefixed", [False, True])
+@pytest.mark.parametrize("encoder", ["drop", "passthrough", OrdinalEncoder(), TargetEncoder()])
+def test_the_unit_is_the_person_whatever_a_pipeline_makes_of_the_id(encoder, prefixed):
+    with pytest.raises(ValueError, match=r"--unit '(\w+__)?patient'") as refusal:
+        visits_pipeline(encoder, prefixed)
+    for unit in {"patient", re.search("--unit '(.*?)'", str(refusal.value))[1]}:
+        model = visits_pipeline(encoder, prefixed, unit=unit)
+        assert model._learnt.size == pytest.approx(200, abs=40)
+
+
+def test_a_pipeline_may_merge_ids_but_not_publish_them():
+    merge = FunctionTransformer(lambda ids: ids.map(lambda own: own[-2:].replace("_", "0")))
+    assert visits_pipeline(merge, unit="patient")._learnt.size == pytest.approx(100, abs=40)
+    with pytest.raises(ValueError, match="a column for each patient"):
+        visits_pipeline(OneHotEncoder(sparse_output=False), unit="patient")
+    with pytest.raises(ValueError, match="'who' looks like"):
+        visits_pipeline("drop", name="who")
