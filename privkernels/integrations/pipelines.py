@@ -7,6 +7,7 @@ from typing import Any
 from pandas.api.types import infer_dtype
 
 from ..data import wording
+from ..data.ids import units_of
 from ..data.tables.cells import Cells, normal
 from ..data.tables.table import Table, from_python
 
@@ -18,16 +19,31 @@ def _without_step(name: str) -> str:
 class Pipeline:
     """The one that is calling with `table`. If none is, nothing was `given`."""
 
-    def __init__(self, table: Table) -> None:
+    def __init__(self, X: object, table: Table) -> None:
         self._table = table
         self.given: dict[str, Any] = {}  # Series, by their names
+        # A search, a calibration or bagging within the pipeline hands on other rows than it got.
+        self.same_rows = True
         for frame, _ in traceback.walk_stack(None):
-            if frame.f_globals.get("__name__") != "sklearn.pipeline":
+            names = frame.f_locals if frame.f_globals.get("__name__") == "sklearn.pipeline" else {}
+            if "X" not in names:
                 continue
-            X: Any = frame.f_locals.get("X")
-            if hasattr(X, "iloc") and X.ndim == 2 and len(X) == len(table):
-                levels = X.index.to_frame()[[name for name in X.index.names if name is not None]]
-                self.given |= {normal(name): own for name, own in [*X.items(), *levels.items()]}
+            self.same_rows &= names.get("Xt") is X
+            given: Any = names["X"]
+            X = given
+            if hasattr(given, "iloc") and given.ndim == 2:
+                self.given |= {normal(name): own for name, own in given.items()}
+                for level, name in enumerate(given.index.names):
+                    if name is not None:
+                        self.given[normal(name)] = given.index.get_level_values(level).to_series()
+
+    def _require_same_rows(self, unit: str) -> None:
+        if not self.same_rows:
+            raise ValueError(
+                f"the pipeline drops or changes {unit!r}, and the estimator around this one picks "
+                "its own rows, so their people are not known. Put the whole pipeline inside that "
+                "estimator, or pass the column through unchanged"
+            )
 
     def _cells(self, name: str) -> Cells:
         return from_python("X", {"": self.given[name]}).cells("")
@@ -45,7 +61,7 @@ class Pipeline:
         return {
             name: self._cells(name)
             for name, values in self.given.items()
-            if wording.may_name_people(name) or infer_dtype(values) in ("string", "categorical")
+            if wording.may_name_people(name) or infer_dtype(values.to_numpy()) == "string"
             if not self._passes(name)
         }
 
@@ -58,15 +74,19 @@ class Pipeline:
                 "published. Drop that column from the pipeline, or pass it through"
             )
         if (name := self._passed_as(unit)) is None:
+            self._require_same_rows(unit)
             self._table.index[unit] = self._cells(unit)
         return name or unit
 
     def ids(self, name: str) -> Cells:
-        """The table's column, unless it gives one person several ids, as a target encoder does.
-        A pipeline that only merges ids may be mending their spelling."""
-        passed = self._table.cells(name)
-        if _without_step(name) not in self.given:
+        """The table's column, unless it gives one person several ids, as an encoder may. A pipeline
+        that only merges ids may be mending their spelling."""
+        passed, unit = self._table.cells(name), _without_step(name)
+        if unit not in self.given:
             return passed
-        given = self._cells(_without_step(name))
-        splits = len({*zip(given.codes, passed.codes, strict=True)}) > len({*given.codes})
-        return given if splits else passed
+        given = self._cells(unit)
+        before, after = (units_of(own)[0][own.codes].tolist() for own in (given, passed))
+        if not self.same_rows and {*after} <= {*before}:
+            return passed
+        self._require_same_rows(unit)
+        return given if len({*zip(before, after, strict=True)}) > len({*before}) else passed

@@ -216,9 +216,10 @@ class _Private(BaseEstimator):
         table = self._table(X, reset=True)
         if len(y) != len(table) or (groups is not None and len(groups) != len(y)):
             raise ValueError("X, y and groups have inconsistent numbers of samples")
-        pipeline = Pipeline(table)
+        pipeline = Pipeline(X, table)
         unit, ids = self._ids(X, table, groups, pipeline)
-        table.index |= pipeline.hidden_ids()
+        if pipeline.same_rows or ids is None:
+            table.index |= pipeline.hidden_ids()
         manifest = self._manifest(unit, ids is not None).given(**declared)
         source = Tabular.of(table, manifest, Options(training=True, labelled=False))
         source = dataclasses.replace(source, labels=Labels.of(y, "y"), ids=ids, patient=True)

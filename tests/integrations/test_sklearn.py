@@ -14,6 +14,7 @@ from sklearn import config_context
 from sklearn.base import clone, is_classifier
 from sklearn.compose import make_column_transformer
 from sklearn.datasets import load_breast_cancer
+from sklearn.ensemble import BaggingRegressor
 from sklearn.metrics import log_loss
 from sklearn.model_selection import GridSearchCV, GroupKFold, cross_val_score, train_test_split
 from sklearn.pipeline import make_pipeline
@@ -196,13 +197,15 @@ def test_ids_that_a_pipeline_has_scaled_still_need_a_decision(prefixed):
         pipeline.fit(x, np.arange(300) % 2)
 
 
-def visits_pipeline(encoder, prefixed=False, name="patient", **options):
+def visits_pipeline(
+    encoder, prefixed=False, name="patient", around=lambda own: own, later="USER_", **options
+):
     x = pd.DataFrame({"a": np.linspace(0, 1, 2000), name: np.arange(2000) % 200})
-    x[name] = "user_" + x[name].astype(str)
+    x[name] = np.where(x.a < 0.5, "user_", later) + x[name].astype(str)
     columns = make_column_transformer(
         (encoder, [name]), remainder="passthrough", verbose_feature_names_out=prefixed
     )
-    steps = columns.set_output(transform="pandas"), PrivateRegressor(8, epochs=1, **options)
+    steps = columns.set_output(transform="pandas"), around(PrivateRegressor(8, epochs=1, **options))
     model = make_pipeline(*steps).fit(x, np.random.default_rng(0).random(2000))
     assert model.predict(x).shape == (2000,)
     return model[-1]
@@ -222,6 +225,33 @@ def test_a_pipeline_may_merge_ids_but_not_publish_them():
     merge = FunctionTransformer(lambda ids: ids.map(lambda own: own[-2:].replace("_", "0")))
     assert visits_pipeline(merge, unit="patient")._learnt.size == pytest.approx(100, abs=40)
     with pytest.raises(ValueError, match="a column for each patient"):
-        visits_pipeline(OneHotEncoder(sparse_output=False), unit="patient")
+        visits_pipeline(OneHotEncoder(sparse_output=False), later="user_", unit="patient")
     with pytest.raises(ValueError, match="'who' looks like"):
         visits_pipeline("drop", name="who")
+
+
+def in_search(estimator):
+    return GridSearchCV(estimator, {}, cv=2, error_score="raise")
+
+
+@pytest.mark.parametrize("around", [BaggingRegressor, in_search])
+def test_ids_are_not_matched_to_rows_that_another_estimator_picked(around):
+    with pytest.raises(ValueError, match="'patient' looks like"):
+        visits_pipeline("drop", around=around)
+    for encoder in ("drop", TargetEncoder()):
+        with pytest.raises(ValueError, match="picks its own rows"):
+            visits_pipeline(encoder, around=around, unit="patient")
+
+
+def test_a_search_within_a_pipeline_takes_ids_that_are_passed_through():
+    search = visits_pipeline("passthrough", around=in_search, unit="patient")
+    assert search.best_estimator_._learnt.size == pytest.approx(200, abs=40)
+
+
+def test_categories_of_mixed_types():
+    x = FRAME.assign(kind=pd.Categorical(pd.Series(["a", 0, "b"] * len(FRAME))[: len(FRAME)]))
+    mixed, texts = (
+        PrivateRegressor(**QUICK, random_state=0).fit(own, FRAME.a).predict(own)
+        for own in (x, x.astype({"kind": str}))
+    )
+    np.testing.assert_array_equal(mixed, texts)

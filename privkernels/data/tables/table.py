@@ -132,6 +132,8 @@ def from_python(where: str, data: Any) -> Table:
         if str(getattr(getattr(dtype, "categories", None), "dtype", "")).startswith("interval"):
             # By their numbers, since pd.cut and pd.qcut may take the ends from single records.
             return typed([None if code < 0 else f"bin {code}" for code in values.array.codes])
+        if getattr(getattr(dtype, "categories", None), "inferred_type", "").startswith("mixed"):
+            values, dtype = values.astype(object), "object"  # which Arrow cannot take
         if (
             str(dtype).startswith(("object", "interval", "period"))
             or getattr(values, "ndim", 1) > 1
