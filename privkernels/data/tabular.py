@@ -4,15 +4,18 @@ import contextlib
 import dataclasses
 import re
 import sys
+import zlib
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+import pyarrow.compute as pc
 
-from . import people, spill, wording
+from . import ids, people, spill, wording
 from .examples import Problem, check_framing
 from .labels import Labels
+from .lazy import scrambled
 from .legacy import conventions_of
 from .manifest import ONLY_TEXT, UNUSED, Manifest, Rule
 from .source import Options, Source
@@ -51,6 +54,17 @@ def _plain_columns(table: Table, names: Iterable[str]) -> dict[str, Cells]:
         with contextlib.suppress(ValueError):  # nested, which is refused if it is to be used
             found[name] = table.cells(name)
     return found | table.index
+
+
+def _cell_digests(cells: Cells) -> np.ndarray:
+    """Of each row's cell: a number in float32, so that a file agrees with its DataFrame, and a text
+    by its beginning."""
+    numbers = cells.values(None)
+    with np.errstate(over="ignore"):
+        found = np.nan_to_num(numbers).astype(np.float32).view(np.uint32).astype(np.uint64)
+    if (texts := np.isnan(numbers) & ~cells.missing).any():
+        found[texts] = ids.digests(pc.utf8_slice_codeunits(cells.keys.filter(texts), 0, 32))
+    return scrambled(found)[cells.codes]
 
 
 def _listed(table: Table) -> str:
@@ -146,6 +160,15 @@ class Tabular(Source):
 
     def ids_under(self, names: Iterable[str]) -> dict[str, Cells]:
         return _plain_columns(self.table, (name for name in names if name in self.table.spellings))
+
+    def row_digests(self, manifest: Manifest) -> np.ndarray:
+        """The same in every run, whatever rules it learns. One run may lack another's ids."""
+        names = [n for n in self._beside_labels(manifest) if not wording.may_name_people(n)]
+        total = np.zeros(len(self), np.uint64)
+        for name, cells in _plain_columns(self.table, names).items():
+            if name not in self.table.index and not ROW_NAMES.fullmatch(name):
+                total += scrambled(_cell_digests(cells) + np.uint64(zlib.crc32(name.encode())))
+        return total
 
     def __len__(self) -> int:
         return len(self.table)

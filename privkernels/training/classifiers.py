@@ -122,9 +122,13 @@ def try_out(task: Supervised, name: str | None) -> None:
         with torch.no_grad():
             shape = task.made_up_logits(2).shape
     except (RuntimeError, TypeError, AttributeError, IndexError) as error:
-        raise ValueError(
-            f"model {name} fails on examples of shape {tuple(task.x.shape[1:])}: {error}"
-        ) from error
+        message = f"model {name} fails on examples of shape {tuple(task.x.shape[1:])}: {error}"
+        if task.manifest.columns and task.x.shape[1:]:
+            message += (
+                ". A table's width follows the rules that each run learns: to go on from a run, "
+                "copy the columns of the manifest in its config.json into --schema FILE"
+            )
+        raise ValueError(message) from error
     if len(shape) != 2 or shape[1] < outputs:
         raise ValueError(
             f"model {name} must return logits of shape [B, {outputs}], not {list(shape)}"

@@ -19,6 +19,7 @@ from ..data.manifest import MOST_CLASSES, Manifest
 from ..data.source import Arrays, Options, Source, lacks_target
 from ..data.statistics import Statistics
 from ..data.tables import features
+from ..data.tabular import Tabular
 from ..dp.mechanism.order import period
 from ..models.classifier import Classifier, Shape
 from ..models.probe import NoHead, Probe
@@ -225,6 +226,8 @@ class Labelled(Reader[Config, Supervised]):
         train = self._train.examples(manifest)
         test = None if self._test is None else self._test.examples(manifest)
         self.problems = train.problems + (test.problems if test else [])
+        if isinstance(self._train, Tabular) and train.kind != "text":
+            self.row_digests = self._train.row_digests(manifest)
         del self._train, self._test
         return sized(train, self.config), test and sized(test, self.config)
 

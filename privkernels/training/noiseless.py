@@ -5,6 +5,7 @@ So the index learns which data such weights have seen, and a private run asks it
 """
 
 import contextlib
+import itertools
 from collections.abc import Iterable, Iterator
 from dataclasses import asdict, dataclass
 from pathlib import Path
@@ -33,33 +34,34 @@ class _Seen:
     path: str
     total: int  # of all its records' digests
     size: int
-    some: list[int]  # the lowest digests of the records that stand once
-    chance: float  # that as many other people have such a record too, as in a narrow table
+    some: list[int]  # the lowest of the distinct digests
+    single: list[bool]  # whether each of those stands once
+    chance: float  # that as many other people have a single record too, as in a narrow table
 
     @classmethod
     def of(cls, setup: Setup) -> "_Seen":
         digests = setup.digests
         distinct, counts = np.unique(digests, return_counts=True)
-        single = distinct[counts == 1]
-        chance = 2 * int((counts == 2).sum()) / max(1, len(single))  # by Good and Turing
-        some = single[:SAMPLED].tolist()
-        return cls(setup.config.data, int(digests.sum()), len(digests), some, chance)
+        once, twice = (int((counts == times).sum()) for times in (1, 2))
+        chance = 2 * (twice + 1) / max(1, once)  # by Good and Turing
+        some, single = distinct[:SAMPLED].tolist(), (counts[:SAMPLED] == 1).tolist()
+        return cls(setup.config.data, int(digests.sum()), len(digests), some, single, chance)
 
-    def _shares_records(self, digests: np.ndarray) -> bool:
-        """As a share of the smaller set, since either may be a small part of the other."""
-        some = np.array(self.some, np.uint64)
-        theirs = np.unique(digests[digests <= some.max(initial=0)])
-        shared = np.isin(some, theirs).sum()
-        allowed = MOST_SHARED + 2 * self.chance * max(1, len(digests) / max(1, self.size))
-        return bool(shared >= FEWEST_SHARED and shared > allowed * min(len(some), len(theirs)))
+    def _recurs_in(self, other: "_Seen") -> bool:
+        """Whether more of its single records do than chance explains, as a share of the smaller
+        set. Copies look like chance, so it is for the set that has none to tell."""
+        top = min(max(self.some, default=0), max(other.some, default=0))
+        ours = {own for own in itertools.compress(self.some, self.single) if own <= top}
+        theirs = {own for own in other.some if own <= top}
+        allowed = MOST_SHARED + 2 * self.chance * max(1, other.size / max(1, self.size))
+        return len(ours & theirs) >= max(FEWEST_SHARED, allowed * min(len(ours), len(theirs)))
 
-    def is_in(self, setup: Setup) -> bool:
-        if setup.config.data in reading.BUILT_IN:  # which is nobody's
-            return False
+    def overlaps(self, other: "_Seen") -> bool:
         return bool(
-            self._shares_records(setup.digests)
-            or (self.total and self.total == int(setup.digests.sum()))
-            or is_same_data(self.path, setup.config.data)
+            self._recurs_in(other)
+            or other._recurs_in(self)
+            or (len(self.some) > 1 and self.total == other.total)
+            or is_same_data(self.path, other.path)
         )
 
 
@@ -99,9 +101,12 @@ def noted(setup: Setup, *, private: bool) -> Iterator[None]:
 
 
 def refuse(setup: Setup) -> None:
+    if setup.config.data in reading.BUILT_IN:  # which is nobody's
+        return
+    data = _Seen.of(setup)
     model = (p for part in modules_of(setup.train) for p in part.parameters())
     for name, weights in {"the model": model, "the teacher": _teachers_weights(setup)}.items():
-        if any(seen.is_in(setup) for seen in _seen_by(filter(None, map(marks.sample, weights)))):
+        if any(map(data.overlaps, _seen_by(filter(None, map(marks.sample, weights))))):
             raise PrivacyError(
                 f"{name} has already been trained on this same data without noise, so no ε would "
                 "hold. Training changes a module in place: build a new one for the private run"

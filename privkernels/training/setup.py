@@ -88,6 +88,7 @@ class Reader(ABC, Generic[C, T]):
     test_share: float  # of the records, or zero if the test data is apart
     problems: Sequence[Problem] = ()  # records that were left out
     notices: Sequence[str] = ()  # of what was chosen for the user
+    row_digests: np.ndarray | None = None  # where the examples depend on rules that a run learns
     ranks = ALONE
     is_public = False  # as generated and built-in data are
 
@@ -181,6 +182,13 @@ def _split(reader: Reader[C, T], prepared: PreparedData, is_new: bool) -> dict[s
     return splits
 
 
+def _input_digests(reader: Reader[C, T], splits: dict[str, Any]) -> np.ndarray:
+    if reader.row_digests is not None:
+        return reader.row_digests
+    parts = [splits[name] for name in reader.shares() if isinstance(splits[name], Examples)]
+    return np.concatenate([np.zeros(0, np.uint64), *(part.input_digests() for part in parts)])
+
+
 def _useful_micro_batch(config: RunConfig, train: Task) -> int:
     """On a CPU the reader's choice, which suits the cache. A GPU is fastest with all of a step's
     rows at once, of which a Poisson draw seldom has twice the expected number."""
@@ -231,7 +239,6 @@ def prepare(
     reader.placed(tasks)
     problems = [*reader.problems, *(p for task in tasks.values() for p in task.problems())]
     facts, fingerprint = reader.facts(splits["train"], manifest), splits["train"].fingerprint()
-    parts = [splits[name] for name in reader.shares() if isinstance(splits[name], Examples)]
     del tasks["train"]
     return Setup(
         config,
@@ -240,7 +247,7 @@ def prepare(
         prepared,
         facts,
         fingerprint,
-        np.concatenate([np.zeros(0, np.uint64), *(part.input_digests() for part in parts)]),
+        _input_digests(reader, splits),
         [*dict.fromkeys(problems)],
         reader.is_public,
         reader.notices,

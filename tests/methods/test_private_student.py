@@ -225,11 +225,13 @@ def test_the_same_records_are_known_in_another_form():
 
 
 @pytest.mark.parametrize(
-    "habit", ["oversampled", "a small part", "plain between", "private between"]
+    "habit", ["oversampled", "doubled", "a small part", "plain between", "private between"]
 )
 def test_a_baseline_is_known_through_ordinary_changes(habit):
     (x, y), model = examples(6000 if habit == "a small part" else 300), network()
-    rows = np.r_[: len(x), np.tile(np.flatnonzero(y == 0), 4 * (habit == "oversampled"))]
+    rows = np.r_[
+        : len(x), np.tile(np.flatnonzero(y == 0), {"oversampled": 4, "doubled": 1}.get(habit, 0))
+    ]
     pk.train(pk.PlainConfig(epochs=1, batch_size=100), data=(x[rows], y[rows]), model=model)
     if habit.endswith("between"):
         config = (
@@ -247,3 +249,17 @@ def test_other_people_with_equal_rows_are_other_data(levels):
     pk.train(pk.PlainConfig(epochs=1), data=(public, public[:, 0].astype(int) % 3), model=model)
     data = private, private[:, 0].astype(int) % 3
     assert pk.train(pk.DPSGDConfig(**QUICK), data=data, model=model)["private"]
+
+
+def test_a_table_is_known_whatever_rules_each_run_learns():
+    def table(seed):
+        x, y = examples(1000, seed)
+        return pd.DataFrame(x, columns=[*"abcdef"]).assign(kind=np.array([*"uvw"])[y], label=y)
+
+    model = nn.Sequential(nn.AdaptiveAvgPool1d(5), nn.Linear(5, 3))  # for any width
+    pk.train(pk.PlainConfig(epochs=1), data=table(0), model=model)
+    table(0).assign(patient=range(1000)).sample(frac=1).iloc[:, ::-1].to_csv("a.csv", index=False)
+    for config, data in ({}, table(0)), ({"data": "a.csv"}, None):
+        with pytest.raises(pk.PrivacyError, match="without noise"):
+            pk.train(pk.DPSGDConfig(**config, **QUICK), data=data, model=model)
+    assert pk.train(pk.DPSGDConfig(**QUICK), data=table(1), model=model)["private"]
