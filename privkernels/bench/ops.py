@@ -160,9 +160,13 @@ def cmi(batch: int, classes: int, powers: int) -> Case:
         return ((25 * means).logsumexp(1) - math.log(powers)) @ sizes / (25 * batch)
 
     logits = torch.randn(batch, classes, requires_grad=True)
-    inputs = logits, torch.randint(classes, (batch,)), torch.linspace(2 / powers, 2, powers)
-    # In each direction: an exponential of 22 operations, and about eight around it.
-    return Case(ops.power_cmi, eager, inputs, flops=60 * batch * classes * powers, backward=True)
+    labels = torch.randint(classes, (batch,))
+    inputs = logits, labels, torch.linspace(2 / powers, 2, powers)
+    # A sample that is alone in its class takes no work. The others take 14 operations for each
+    # probability, since even powers make an exponential one product, and a centroid's log takes 20.
+    shared = [size for size in labels.bincount().tolist() if size > 1]
+    flops = (14 * sum(shared) + 20 * len(shared)) * classes * powers
+    return Case(ops.power_cmi, eager, inputs, flops=flops, backward=True)
 
 
 def club(batch: int, width: int) -> Case:
