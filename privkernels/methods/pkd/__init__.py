@@ -19,7 +19,7 @@ OF_STAGES = (
 )  # fmt: skip
 # With those of the stages, these measure something on the data, which a private run would leak.
 OF_PROBES = ("warmup_share", "distance_threshold", "probe_per_class", "keep", "keep_level")
-PRIVATE = {"variant": "hinted", "partition": "even", "pairing": "depth", "hint_weight": 3.0}
+PRIVATE = {"variant": "hinted", "partition": "even", "pairing": "depth", "hint_weight": 0.3}
 
 
 @dataclass(kw_only=True)
