@@ -93,7 +93,8 @@ def is_same_data(one: str | None, other: str) -> bool:
     """The same file or folder, or a copy of the file. Built-in data is nobody's."""
     if not one or other in (FROM_PYTHON, *reading.BUILT_IN):
         return False
-    return one == other or (Path(one).is_file() and filecmp.cmp(one, other, shallow=False))
+    are_files = Path(one).is_file() and Path(other).is_file()
+    return one == other or (are_files and filecmp.cmp(one, other, shallow=False))
 
 
 def _teachers_spending(config: StudentConfig, task: Supervised) -> dict[str, Any] | None:

@@ -56,7 +56,8 @@ class _Seen:
         allowed = MOST_SHARED + 2 * self.chance * max(1, other.size / max(1, self.size))
         return len(ours & theirs) >= max(FEWEST_SHARED, allowed * min(len(ours), len(theirs)))
 
-    def overlaps(self, other: "_Seen") -> bool:
+    def is_in(self, other: "_Seen") -> bool:
+        """`other` is at hand, while this one's file may be gone."""
         return bool(
             self._recurs_in(other)
             or other._recurs_in(self)
@@ -106,7 +107,7 @@ def refuse(setup: Setup) -> None:
     data = _Seen.of(setup)
     model = (p for part in modules_of(setup.train) for p in part.parameters())
     for name, weights in {"the model": model, "the teacher": _teachers_weights(setup)}.items():
-        if any(map(data.overlaps, _seen_by(filter(None, map(marks.sample, weights))))):
+        if any(seen.is_in(data) for seen in _seen_by(filter(None, map(marks.sample, weights)))):
             raise PrivacyError(
                 f"{name} has already been trained on this same data without noise, so no ε would "
                 "hold. Training changes a module in place: build a new one for the private run"
