@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from ..runtime.rewind import rewinder
 from . import spill
 from .arrays import as_array, as_inputs, from_arrays
 from .examples import digests
@@ -33,13 +34,11 @@ def pair(item: Any, where: object) -> tuple[Any, Any]:
 
 @contextlib.contextmanager
 def _own_randomness() -> Iterator[None]:
-    states = random.getstate(), np.random.get_state(), torch.get_rng_state()
+    rewind = rewinder()
     try:
         yield
     finally:
-        random.setstate(states[0])
-        np.random.set_state(states[1])
-        torch.set_rng_state(states[2])
+        rewind()
 
 
 def _drawn(dataset: Any, row: int, word: int, where: object) -> tuple[Any, Any]:

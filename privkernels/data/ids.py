@@ -60,3 +60,9 @@ def number_units(ids: Iterable[object]) -> np.ndarray:
     numbers = np.full(len(cells), NOBODY)
     numbers[named] = np.unique(found[named], return_inverse=True)[1]
     return numbers[cells.codes]
+
+
+def splits(people: np.ndarray, units: np.ndarray) -> bool:
+    """Whether any person's rows lie in several units. Each array has a number for each row."""
+    _, firsts, places = np.unique(people, return_index=True, return_inverse=True)
+    return bool((units[firsts][places] != units).any())

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from . import overlap, wording
-from .ids import named_units, units_of
+from .ids import named_units, splits, units_of
 from .manifest import Rule
 from .statistics import NOBODY
 from .tables.cells import Cells, normal
@@ -91,10 +91,7 @@ def _open(columns: Mapping[str, Cells], rules: Mapping[str, Rule]) -> list[str]:
 def _spans_units(cells: Cells, units: np.ndarray) -> bool:
     digests, named = units_of(cells)
     rows = named[cells.codes] & (units != NOBODY)
-    people = np.unique(digests, return_inverse=True)[1][cells.codes[rows]]
-    some_unit = np.zeros(len(cells), units.dtype)
-    some_unit[people] = units[rows]
-    return bool((some_unit[people] != units[rows]).any())
+    return splits(digests[cells.codes[rows]], units[rows])
 
 
 def undecided(

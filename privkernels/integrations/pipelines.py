@@ -4,10 +4,11 @@ may drop, rename or encode them before a private estimator sees the rows."""
 import traceback
 from typing import Any
 
+import numpy as np
 from pandas.api.types import infer_dtype
 
 from ..data import wording
-from ..data.ids import units_of
+from ..data.ids import splits, units_of
 from ..data.tables.cells import Cells, normal
 from ..data.tables.table import Table, from_python
 
@@ -16,10 +17,19 @@ def _without_step(name: str) -> str:
     return name.split("__")[-1]
 
 
+def _columns(frame: Any) -> dict[str, Any]:
+    """With the named levels of its index."""
+    found = {normal(name): own for name, own in frame.items()}
+    for level, name in enumerate(frame.index.names):
+        if name is not None:
+            found[normal(name)] = frame.index.get_level_values(level).to_series()
+    return found
+
+
 class Pipeline:
     """The one that is calling with `table`. If none is, nothing was `given`."""
 
-    def __init__(self, X: object, table: Table) -> None:
+    def __init__(self, X: Any, table: Table) -> None:
         self._table = table
         self.given: dict[str, Any] = {}  # Series, by their names
         # A search, a calibration or bagging within the pipeline hands on other rows than it got.
@@ -29,13 +39,9 @@ class Pipeline:
             if "X" not in names:
                 continue
             self.same_rows &= names.get("Xt") is X
-            given: Any = names["X"]
-            X = given
-            if hasattr(given, "iloc") and given.ndim == 2:
-                self.given |= {normal(name): own for name, own in given.items()}
-                for level, name in enumerate(given.index.names):
-                    if name is not None:
-                        self.given[normal(name)] = given.index.get_level_values(level).to_series()
+            X = names["X"]  # which an outer pipeline has handed to this one
+            if hasattr(X, "iloc") and X.ndim == 2:
+                self.given |= _columns(X)
 
     def _require_same_rows(self, unit: str) -> None:
         if not self.same_rows:
@@ -85,8 +91,8 @@ class Pipeline:
         if unit not in self.given:
             return passed
         given = self._cells(unit)
-        before, after = (units_of(own)[0][own.codes].tolist() for own in (given, passed))
-        if not self.same_rows and {*after} <= {*before}:
+        before, after = (units_of(own)[0][own.codes] for own in (given, passed))
+        if not self.same_rows and np.isin(after, before).all():
             return passed
         self._require_same_rows(unit)
-        return given if len({*zip(before, after, strict=True)}) > len({*before}) else passed
+        return given if splits(before, after) else passed

@@ -21,7 +21,7 @@ from sklearn.utils.validation import check_array, check_is_fitted, validate_data
 
 from ..data import manifest as manifests
 from ..data.examples import Examples
-from ..data.ids import as_cells, number_units
+from ..data.ids import as_cells, number_units, splits
 from ..data.labels import Labels
 from ..data.manifest import Manifest
 from ..data.source import Options
@@ -193,7 +193,7 @@ class _Private(BaseEstimator):
         ids = table.index[name] if name in table.index else pipeline.ids(name)
         if groups is not None:
             ours, theirs = number_units(ids.distinct.to_pylist())[ids.codes], number_units(groups)
-            if len({*zip(ours, theirs, strict=True)}) > len({*ours}) or ours.max() != theirs.max():
+            if splits(ours, theirs) or ours.max() != theirs.max():
                 raise ValueError(
                     f"the groups differ from the column {self.unit!r}, and only one can be "
                     "protected. If the groups are for a splitter, set_fit_request(groups=False)"

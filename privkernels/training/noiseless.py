@@ -104,10 +104,13 @@ def noted(setup: Setup, *, private: bool) -> Iterator[None]:
 def refuse(setup: Setup) -> None:
     if setup.config.data in reading.BUILT_IN:  # which is nobody's
         return
-    data = _Seen.of(setup)
     model = (p for part in modules_of(setup.train) for p in part.parameters())
     for name, weights in {"the model": model, "the teacher": _teachers_weights(setup)}.items():
-        if any(seen.is_in(data) for seen in _seen_by(filter(None, map(marks.sample, weights)))):
+        earlier = _seen_by(filter(None, map(marks.sample, weights)))
+        if not earlier:  # as is usual, so the records need no sorting
+            continue
+        data = _Seen.of(setup)
+        if any(seen.is_in(data) for seen in earlier):
             raise PrivacyError(
                 f"{name} has already been trained on this same data without noise, so no ε would "
                 "hold. Training changes a module in place: build a new one for the private run"

@@ -4,7 +4,7 @@ import contextlib
 import inspect
 import itertools
 import random
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -174,22 +174,6 @@ class Sandbox:
                 if value is not attributes.get(name) and arrays(value):
                     self.changed_attributes.add(f"{path}.{name}".lstrip("."))
         self._containers.restore()
-
-
-def rewinder() -> Callable[[], None]:
-    """A function that puts the host's generators back to where they are now."""
-    python_state, numpy_state, torch_state = (
-        random.getstate(),
-        np.random.get_state(),
-        torch.get_rng_state(),
-    )
-
-    def rewind() -> None:
-        random.setstate(python_state)
-        np.random.set_state(numpy_state)
-        torch.set_rng_state(torch_state)
-
-    return rewind
 
 
 def arrays(value: Any) -> list[Tensor]:

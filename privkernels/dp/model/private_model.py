@@ -8,10 +8,10 @@ from typing import Any
 from torch import Tensor, nn
 
 from ...runtime import torch_internals
+from ...runtime.rewind import rewinder
 from ..checks.dynamo import is_compiled
 from ..checks.model import tracks_data
 from ..checks.probe.planner import Planner
-from ..checks.sandbox import rewinder
 from ..checks.scripts import Scripts
 from ..checks.tape.nodes import Tape
 from ..errors import PrivacyError

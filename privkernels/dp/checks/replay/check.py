@@ -86,17 +86,18 @@ class Check:
 
         units = len(origin.counts) if len(origin.rows) > 1 else 0
         if found := self._model.jointly(units if due and units > 1 else 0, act):
+            checked, verdict, caveats, spent = found
             try:
-                for caveat, reason in found[2].items():
+                for caveat, reason in caveats.items():
                     self._model.consumer.unchecked(caveat, reason)
-                if found[3]:
-                    modules.charge(self._model.module, found[3])
+                if spent:
+                    modules.charge(self._model.module, spent)
             except PrivacyError:
                 del self._verdicts[signature]
                 raise
-            if found[0] == signature:
-                self._verdicts[signature] = found[1]
-                SILENT.update(found[1].silent)
+            if checked == signature:
+                self._verdicts[signature] = verdict
+                SILENT.update(verdict.silent)
 
     @contextlib.contextmanager
     def _replaying(self, trace: Trace) -> Iterator[None]:
