@@ -25,6 +25,11 @@ def hashed_words(texts: Sequence[str], max_tokens: int) -> list[list[int]]:
     return [[zlib.crc32(word.encode()) % WORD_BUCKETS for word in row] for row in words]
 
 
+def padded_width(lengths: np.ndarray) -> np.ndarray:
+    """Texts are padded to few distinct lengths, since the engine probes each once."""
+    return -(-lengths.clip(min=1) // 8) * 8
+
+
 def _standard_call(module: nn.Module, x: Tensor) -> Tensor:
     return module(x)
 
@@ -71,9 +76,9 @@ class Classifier:
     def inputs(self, x: Tensor) -> Tensor:
         """Encoded rows -> the model's input, on its device."""
         parameter = next(self.module.parameters())
-        if self.tokenise:  # few distinct lengths, since the engine probes each once
-            longest = max(1, int((x != PADDING).any(0).sum()))
-            return sent(x[:, : -(-longest // 8) * 8], parameter.device).long()
+        if self.tokenise:
+            longest = (x != PADDING).any(0).sum().numpy()
+            return sent(x[:, : int(padded_width(longest))], parameter.device).long()
         scaled = prefetched(x, parameter.device).to(parameter.dtype)
         return scaled / 64 - 2 if x.dtype == torch.uint8 else scaled
 

@@ -30,6 +30,7 @@ from ..runtime import paths, storage
 from ..runtime.ranks import ALONE, Ranks
 from ..runtime.snapshot import unchanged
 from ..runtime.transfer import sent
+from . import padding
 from .estimates import Estimate, Survey, summary
 from .task import Batch, Scores, Task
 
@@ -83,17 +84,8 @@ class Language(Task):
         if packed := self.packed:
             sizes = self._lengths[rows].clip(min=packed.tokens // (most + 1) + 1)
             return cut(np.add.reduceat(sizes, counts.cumsum() - counts), packed.tokens, ranks)
-        widths = np.maximum.reduceat(self.widths[rows], counts.cumsum() - counts)
-        most, parts, room = min(most, -(-len(rows) // ranks.size)), list[list[int]](), 0
-        for unit in (-widths).argsort(kind="stable").tolist():
-            if counts[unit] > room:
-                parts.append([])
-                room = min(most, self.micro_batch_tokens // widths[unit])
-            parts[-1].append(unit)
-            room -= counts[unit]
-        parts += [[]] * (-len(parts) % ranks.size)
-        # Back in the draw's order, in which units with equally many rows are clipped together.
-        return [np.array(sorted(part), np.int64) for part in parts[ranks.rank :: ranks.size]]
+        tokens, device = self.micro_batch_tokens, self.model.device
+        return padding.by_width(self.widths[rows], counts, most, tokens, device, ranks)
 
     @functools.cached_property
     def _needs_mask(self) -> bool:

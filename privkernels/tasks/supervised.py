@@ -21,14 +21,14 @@ from ..data.statistics import Statistics
 from ..dp.checks.partners import refuse_partners
 from ..dp.randomness.generators import SecretGenerators
 from ..dp.randomness.holders import Generator, held_by
-from ..models.classifier import PADDING, Classifier, Shape
+from ..models.classifier import PADDING, Classifier, Shape, padded_width
 from ..models.probe import Probe
 from ..ops.noise import NoiseStream
 from ..runtime import memory
-from ..runtime.ranks import ALONE
+from ..runtime.ranks import ALONE, Ranks
 from ..runtime.snapshot import unchanged
 from ..runtime.transfer import keep_on, sent, take
-from . import importance, scores, whitening
+from . import importance, padding, scores, whitening
 from .task import Batch, Scores, Task
 
 
@@ -44,6 +44,7 @@ class Supervised(Task):
     texts: Any = None  # kept, since another model may cut them into other tokens
     teacher: Classifier | None = None  # one that was given in Python
     augment: bool = field(default=False, kw_only=True)
+    micro_batch_tokens: int = field(default=0, kw_only=True)  # or only the rows are limited
     class_weights: Tensor | None = field(default=None, kw_only=True)
     whitened: bool = field(default=False, kw_only=True)  # or a probe's features are so as needed
 
@@ -125,12 +126,34 @@ class Supervised(Task):
     def shape(self) -> Shape:
         return tuple(self.x.shape[1:]) if self.texts is None else ()
 
+    @property
+    def padded_length(self) -> int:
+        return self.classifier.max_tokens if self.pretrained and self.classifier.tokenise else 0
+
+    def _lengths(self, rows: np.ndarray) -> np.ndarray:
+        lengths = [(self.x[part] != PADDING).sum(1) for part in ALONE.cut(rows, 2**16)]
+        return torch.cat(lengths).numpy()
+
     def _order(self, rows: np.ndarray, most: int, words: np.ndarray | None) -> np.ndarray:
         """Texts of like length go together, to save padding."""
         if not self.classifier.tokenise or len(rows) <= most:
             return np.arange(len(rows))
-        lengths = [(self.x[part] != PADDING).sum(1) for part in ALONE.cut(rows, 2**16)]
-        return torch.cat(lengths).argsort(stable=True).numpy()
+        return self._lengths(rows).argsort(kind="stable")
+
+    def pieces(
+        self, rows: np.ndarray, most: int, ranks: Ranks = ALONE, words: np.ndarray | None = None
+    ) -> list[np.ndarray]:
+        if not (self.micro_batch_tokens and self.padded_length):
+            return super().pieces(rows, most, ranks, words)
+        return self.unit_pieces(rows, np.ones(len(rows), np.int64), most, ranks)
+
+    def unit_pieces(
+        self, rows: np.ndarray, counts: np.ndarray, most: int, ranks: Ranks = ALONE
+    ) -> list[np.ndarray]:
+        if not (self.micro_batch_tokens and self.padded_length):
+            return super().unit_pieces(rows, counts, most, ranks)
+        widths, device = padded_width(self._lengths(rows)), self.classifier.device
+        return padding.by_width(widths, counts, most, self.micro_batch_tokens, device, ranks)
 
     @functools.cached_property
     def _generators(self) -> list[Generator]:

@@ -175,6 +175,11 @@ class Task(ABC):
     def keep_on_device(self) -> None:  # noqa: B027
         """Moves the examples to the model's GPU, if they fit."""
 
+    @property
+    def padded_length(self) -> int:
+        """The most tokens in a row, if shorter rows take less of the model's time and memory."""
+        return 0
+
     def rows_that_fit(self) -> int | None:
         """In a micro-batch, by public sizes alone. None if the task has a limit of its own."""
         return None

@@ -107,6 +107,7 @@ def make_task(
         examples.x if examples.kind == "text" else None,
         bfloat16=model.bfloat16 and not isinstance(classifier, Probe),
         micro_batch_size=model.micro_batch_size,
+        micro_batch_tokens=model.micro_batch_tokens,
         units=None if examples.units is None else UnitCodes.of(examples.units).codes,
         pretrained=models.is_pretrained(model.model),
         augment=data.augment,

@@ -197,7 +197,7 @@ class LanguageConfig(TrainConfig):
     """For the methods that also fine-tune language models."""
 
     micro_batch_tokens: int | None = None
-    """For language models, the most tokens in memory at once. By default what fits the device."""
+    """For pretrained text models, the most tokens in memory at once. By default what fits."""
     quantize: Literal["nf4"] | None = None
     """Keep a language model's frozen weights in 4 bits and train LoRA adapters, as QLoRA does."""
 

@@ -52,7 +52,7 @@ class ModelSettings:
     bfloat16: bool = False
     shard: bool = False
     micro_batch_size: int = 512
-    micro_batch_tokens: int = 0  # 0 unless the task is language
+    micro_batch_tokens: int = 0  # 0 where only the rows are limited
     out: str | None = None
     feature_cache: str | None = None
     # Pretrained models.

@@ -21,11 +21,13 @@ from ..ops._dispatch import choose_device
 from ..runtime.ranks import ALONE, Ranks
 from ..tasks.task import Public, Task
 from . import preparation, published
-from .config import PrivateConfig, RunConfig
+from .config import LanguageConfig, PrivateConfig, RunConfig
 from .preparation import PreparedData
 from .run_folder import FORMAT_VERSION
 from .settings import BatchSettings, ModelSettings, PrivacySettings, resolve
 from .trainer import C, Method, T
+
+TOKENS_IN_CACHE = 2048
 
 
 @dataclass
@@ -189,16 +191,26 @@ def _input_digests(reader: Reader[C, T], splits: dict[str, Any]) -> np.ndarray:
     return np.concatenate([np.zeros(0, np.uint64), *(part.input_digests() for part in parts)])
 
 
-def _useful_micro_batch(config: RunConfig, train: Task) -> int:
-    """On a CPU the reader's choice, which suits the cache. A GPU is fastest with all of a step's
-    rows at once, of which a Poisson draw seldom has twice the expected number."""
-    if config.device == "cpu":
-        return train.micro_batch_size
+def _rows_in_a_step(config: RunConfig, train: Task) -> int:
+    """A Poisson draw seldom has twice the expected number."""
     rows = 2 * resolve(BatchSettings, config).batch_size
     if isinstance(config, PrivateConfig):
         rows *= config.augmentation_multiplicity
         rows *= 1 if train.units is None else config.rows_per_unit
     return max(rows, train.micro_batch_size)
+
+
+def _micro_batch(config: RunConfig, train: Task, fitting: int) -> dict[str, Any]:
+    """Its settings, if `fitting` rows of the largest shape fit. A CPU is fastest with as much as
+    suits its cache, and a GPU with all of a step at once. Texts are limited by their tokens, since
+    most are far shorter than the longest that is allowed."""
+    on_cpu, length = config.device == "cpu", train.padded_length
+    if length and isinstance(config, LanguageConfig):
+        rows = min(fitting, max(1, TOKENS_IN_CACHE // length)) if on_cpu else fitting
+        tokens = config.micro_batch_tokens or rows * length
+        return {"micro_batch_size": _rows_in_a_step(config, train), "micro_batch_tokens": tokens}
+    useful = train.micro_batch_size if on_cpu else _rows_in_a_step(config, train)
+    return {"micro_batch_size": min(fitting, useful)}
 
 
 def prepare(
@@ -232,10 +244,10 @@ def prepare(
     else:
         ranks.copy_first_([*train.module.parameters(), *train.module.buffers()])
         if not has_micro_batch and (fitting := train.rows_that_fit()):
-            most = int(ranks.table(min(fitting, _useful_micro_batch(config, train))).min())
-            config = dataclasses.replace(config, micro_batch_size=most)
+            limits = _micro_batch(config, train, int(ranks.table(fitting).min()))
+            config = dataclasses.replace(config, **limits)
             for task in tasks.values():
-                task.micro_batch_size = most
+                vars(task).update(limits)
     reader.placed(tasks)
     problems = [*reader.problems, *(p for task in tasks.values() for p in task.problems())]
     facts, fingerprint = reader.facts(splits["train"], manifest), splits["train"].fingerprint()
