@@ -1,3 +1,4 @@
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -59,3 +60,10 @@ def test_plain_runs_report_the_test_cmi(scratch):
     groups = [model(x[y == label]).double().softmax(1) for label in range(3)]
     expected = sum((p * (p / p.mean(0)).log()).sum(1).mean().item() for p in groups) / 3
     assert metrics["cmi"] == pytest.approx(expected, rel=1e-4)
+
+
+def test_the_default_teacher_fits_pictures_with_random_labels(cli):
+    draws = np.random.default_rng(0)
+    x, y = draws.integers(256, size=(120, 16, 16, 3), dtype=np.uint8), np.arange(120) % 20
+    np.savez("a.npz", x=x, y=y)
+    assert cli("train cmim --data a.npz")["train_accuracy"] == 1

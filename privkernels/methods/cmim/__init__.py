@@ -1,7 +1,7 @@
 from dataclasses import dataclass
 from typing import ClassVar, Literal
 
-from ...training.config import TrainConfig
+from ...training.config import TrainConfig, is_picture
 
 FITTED = 0.99  # accuracy on the training set
 
@@ -33,3 +33,7 @@ class CMIMConfig(TrainConfig):
         self._require_non_negative("cmi_weight")
         if not 0 <= self.centroid_momentum <= 1:
             raise ValueError(f"centroid_momentum must be from 0 to 1, not {self.centroid_momentum}")
+
+    def _default_model(self, shape: tuple[int, ...]) -> str | None:
+        """The defence works only on examples that the teacher fits, and `cnn` fits too few."""
+        return "convnet" if is_picture(shape) else None
