@@ -28,7 +28,7 @@ CASES = [("pretrained", "small"), ("pretrained", "transformer"), ("scratch", "sm
 RATES = {"small": (1e-2, 3e-2), "transformer": (3e-3, 1e-2)}
 # Each is tuned over the two rates, and then over the values of its own main setting.
 METHODS: dict[str, tuple[Any, dict[str, Any], str, tuple[float, float]]] = {
-    "PKD, hinted": (pk.PKDConfig, {}, "hint_weight", (100, 30)),
+    "PKD, hinted": (pk.PKDConfig, {}, "hint_weight", (30, 10)),
     "PKD, paper": (pk.PKDConfig, {"variant": "paper"}, "stage_share", (0.4, 0.2)),
     "KD": (pk.KDConfig, {}, "temperature", (4, 8)),
     "OFA-KD": (pk.KDConfig, {"loss": "ofa"}, "temperature", (1, 4)),
@@ -37,6 +37,7 @@ METHODS: dict[str, tuple[Any, dict[str, Any], str, tuple[float, float]]] = {
 STAGED = {"variant": "hinted", "stage_share": 0.27}
 ABLATIONS: dict[str, dict[str, Any]] = {
     "hinted": {},
+    "hints in every step": {"hint_share": 1.0},
     "with stages, forward": STAGED,
     "with stages, reverse": STAGED | {"order": "reverse"},
     "with stages, simultaneous": STAGED | {"order": "simultaneous"},

@@ -57,6 +57,8 @@ def saved_values(kind: type[RunConfig], settings: Mapping[str, Any]) -> dict[str
         "link_bits": 0,
         "lambda_s": 0.0,
         "hint_weight": 0.0,
+        "hint_share": 1.0,
+        "kd_weight": 1.0,
         "heads": "zeros",
         "pairing": "cka",
         "hold_out": "by-chance",

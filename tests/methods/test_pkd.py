@@ -10,6 +10,7 @@ from torch import nn
 
 import privkernels as pk
 from privkernels.methods.pkd import plan
+from privkernels.training.finished import saved_config
 from privkernels.training.trainer import Trainer
 
 pytestmark = pytest.mark.usefixtures("scratch")
@@ -153,6 +154,43 @@ def unexplained(**options):
 
 def test_hints_teach_the_teachers_maps():
     assert unexplained() < unexplained(variant="hinted", hint_weight=0) - 0.3
+
+
+@pytest.mark.parametrize(
+    ("modules", "teachers", "partners"),
+    [(5, 5, [0, 1, 2, 3, 4]), (3, 5, [1, 3, 4]), (4, 2, [0, 0, 1, 1])],
+)
+def test_a_partner_ends_at_least_as_deep(modules, teachers, partners):
+    assert plan.by_depth([*range(modules)], modules, teachers) == partners
+
+
+@pytest.mark.parametrize(("share", "scale"), [(0.5, 0.1), (1.0, 1.0)])
+def test_hints_lead_and_a_teacher_counts_as_often_as_it_is_right(monkeypatch, share, scale):
+    x, y = torch.randn(30, 5), torch.arange(30) % 3
+    student, teacher = (
+        nn.Sequential(nn.Linear(5, 8), nn.Tanh(), nn.Linear(8, 8), nn.Tanh(), nn.Linear(8, 3))
+        for _ in range(2)
+    )
+    with torch.no_grad():
+        own, theirs = student(x).double(), teacher(x).double()
+    soft, right = (theirs / 4).softmax(1), (theirs.argmax(1) == y).double().mean()
+    kd = 16 * (soft * (soft.log() - (own / 4).log_softmax(1))).sum(1).mean()
+    base = (nn.functional.cross_entropy(own, y) + right * kd).item()
+    losses, step = [], Trainer.step
+    monkeypatch.setattr(Trainer, "step", lambda *args: losses.append(step(*args)) or losses[-1])
+    config = pk.PKDConfig(
+        epochs=4, batch_size=30, lr=1e-12, hint_share=share, student_boundaries=("1",)
+    )
+    pk.train(config, model=student, teacher=teacher, data=(x, y), test_data=(x, y))
+    # Each of the two heads starts at zero, and its hint has a variance of 1.
+    hinted = scale * (base + 30 * 2)
+    expected = [hinted if index < 4 * share else base for index in range(4)]
+    assert [loss.item() for loss in losses] == pytest.approx(expected, rel=1e-4)
+
+
+def test_a_run_from_before_hints_ended_keeps_its_loss():
+    config = saved_config(pk.PKDConfig, {"variant": "hinted", "hint_weight": 100.0})
+    assert (config.hint_weight, config.hint_share, config.kd_weight) == (100, 1, 1)
 
 
 def test_a_stages_head_starts_from_a_fitted_probe(monkeypatch):

@@ -54,11 +54,12 @@ def test_a_step_clips_each_rows_pull_on_the_student_and_its_heads_together():
     for row, label in zip(torch.from_numpy(x).double(), torch.from_numpy(y), strict=True):
         with torch.no_grad():
             wide = copy.deepcopy(teacher).double()
-            soft, hint = (wide(row) / 4).softmax(0), wide[:2](row)
-            hint = (hint - hint.mean()) / (hint.var(correction=0) + 1e-5).sqrt()
+            soft = (wide(row) / 4).softmax(0)
         loss = F.cross_entropy(twin(row), label)
         loss += 16 * (soft * (soft.log() - (twin(row) / 4).log_softmax(0))).sum()
         for head, depth in zip(twin_heads, (2, 3), strict=True):
+            hint = wide[:depth](row).detach()
+            hint = (hint - hint.mean()) / (hint.var(correction=0) + 1e-5).sqrt()
             loss += 2 * (head(twin[:depth](row)) - hint).square().mean()
         rows.append(flat(torch.autograd.grad(loss, weights)))
     norms = torch.stack(rows).norm(dim=1)

@@ -6,11 +6,13 @@ from ...training.config import StudentConfig
 VARIANTS: dict[str, dict[str, Any]] = {
     "hinted": {
         "partition": "even", "pairing": "depth", "min_selected": 16, "order": "forward",
-        "warmup_share": 0.0, "stage_share": 0.0, "hint_weight": 100.0, "heads": "zeros",
+        "warmup_share": 0.0, "stage_share": 0.0, "hint_weight": 30.0, "hint_share": 0.3,
+        "heads": "zeros",
     },
     "paper": {
         "partition": "cka", "pairing": "cka", "min_selected": 1, "order": "forward",
-        "warmup_share": 0.05, "stage_share": 0.4, "hint_weight": 0.0, "heads": "fitted",
+        "warmup_share": 0.05, "stage_share": 0.4, "hint_weight": 0.0, "hint_share": 1.0,
+        "heads": "fitted", "kd_weight": 1.0,
     },
 }  # fmt: skip
 OF_STAGES = (
@@ -19,7 +21,10 @@ OF_STAGES = (
 )  # fmt: skip
 # With those of the stages, these measure something on the data, which a private run would leak.
 OF_PROBES = ("warmup_share", "distance_threshold", "probe_per_class", "keep", "keep_level")
-PRIVATE = {"variant": "hinted", "partition": "even", "pairing": "depth", "hint_weight": 0.3}
+PRIVATE = {
+    "variant": "hinted", "partition": "even", "pairing": "depth", "hint_weight": 0.3,
+    "kd_weight": 1.0,
+}  # fmt: skip
 
 
 @dataclass(kw_only=True)
@@ -30,10 +35,15 @@ class PKDConfig(StudentConfig):
 
     variant: Literal["hinted", "paper"] | None = None
     """paper trains module by module, as published. hinted, our addition, has every module predict a
-    teacher module's feature map throughout, with no stages. It is the default unless a setting of
-    the stages is given. The variant chooses the flags that you leave out."""
+    teacher module's feature map, with no stages. It is the default unless a setting of the stages
+    is given. The variant chooses the flags that you leave out."""
     hint_weight: float | None = None
     """For `hinted`, the weight of the squared error of the predicted feature maps."""
+    hint_share: float | None = None
+    """The share of the steps, from the first on, in which the hints count."""
+    kd_weight: float | None = None
+    """The weight of --loss beside cross-entropy. For `hinted` without privacy, by default the
+    teacher's accuracy on the training data."""
     heads: Literal["fitted", "zeros"] | None = None
     """How a stage's temporary heads start. By default from a probe that is fitted to the module."""
     loss: Literal["kd", "dkd"] = "kd"
@@ -45,7 +55,7 @@ class PKDConfig(StudentConfig):
     teacher_boundaries: tuple[str, ...] = ()
     """The block that ends each module, in place of CKA's choice."""
     student_boundaries: tuple[str, ...] = ()
-    """The student's layers whose outputs are compared. By default they are found."""
+    """The same for the student."""
     partition: Literal["cka", "resolution", "even"] | None = None
     """How the teacher is cut into modules. `even` gives five modules of equal length."""
     pairing: Literal["cka", "depth"] | None = None
@@ -89,8 +99,12 @@ class PKDConfig(StudentConfig):
             "stop_similarity",
         )  # fmt: skip
         self._require_non_negative(
-            "cka_weight", "guidance", "hint_weight", "warmup_share", "stage_share"
+            "cka_weight", "guidance", "hint_weight", "kd_weight", "warmup_share", "stage_share"
         )
+        if self.hint_share is not None and not 0 < self.hint_share <= 1:
+            raise ValueError(f"hint_share must be over 0 and at most 1, not {self.hint_share}")
+        if self.is_private and (self.hint_share or 1) < 1:
+            raise ValueError("a private student has its hints in every step: leave out hint_share")
         if (self.warmup_share or 0) + (self.stage_share or 0) >= 1:
             raise ValueError("warmup_share and stage_share must leave some of the epochs")
         if self.heads == "fitted" and self.warmup_share == 0:

@@ -1,6 +1,7 @@
 """From the blocks' similarities to modules, and to the pairs that are trained."""
 
 import itertools
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -72,6 +73,6 @@ def evenly(blocks: int, modules: int = 5) -> list[int]:
 
 
 def by_depth(picked: list[int], modules: int, teachers: int) -> list[int]:
-    """A teacher module for each picked one of the student's `modules`. The teacher's last is left
-    out, since its logits teach that already."""
-    return [int((module + 0.5) / modules * (teachers - 1)) for module in picked]
+    """For each picked one of the student's `modules`, the first teacher module that ends at least
+    as deep. Shallower hints hold a student back, since they say little of the classes."""
+    return [math.ceil((module + 1) * teachers / modules) - 1 for module in picked]

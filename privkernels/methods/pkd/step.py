@@ -31,6 +31,8 @@ from .probe import Network, in_batches, probe_rows
 from .targets import GRID, Answer, Targets
 
 KEEP_LEVELS = {"variance": 1e-4, "fraction": 0.25, "share": 0.99}
+# Hints of this weight have about the gradient of the loss on the logits.
+EVEN_HINT_WEIGHT = 3.0
 
 
 @dataclasses.dataclass(frozen=True)
@@ -42,6 +44,8 @@ class VariantSettings:
     order: str
     warmup_share: float
     stage_share: float
+    hint_weight: float
+    hint_share: float
 
 
 @dataclasses.dataclass
@@ -101,6 +105,15 @@ class PKD(Distillation[PKDConfig]):
             hints=bool(config.hint_weight),
             folder=config.teacher_cache,
         )
+        # A student can pass a weak teacher, whose answers would then hold it back.
+        self._kd_weight = self._teacher_accuracy() if config.kd_weight is None else config.kd_weight
+
+    def _teacher_accuracy(self) -> float:
+        right = [
+            self._targets(rows, None).logits.argmax(1) == self.task.labels(rows)
+            for rows in self._probe_batches()
+        ]
+        return torch.cat(right).float().mean().item()
 
     def _compare(self, teacher: list[str], student: list[str]) -> Tensor:
         batches = (
@@ -229,7 +242,10 @@ class PKD(Distillation[PKDConfig]):
                 layer.training = True
 
     def stepping(self, index: int, rows: np.ndarray) -> contextlib.AbstractContextManager[None]:
-        epoch, position = divmod(index, self.settings.batches.steps_per_epoch(len(self.task)))
+        steps = self.settings.batches.steps_per_epoch(len(self.task))
+        epoch, position = divmod(index, steps)
+        has_hints = index < self._variant.hint_share * self._epochs * steps
+        self._hint_weight = self._variant.hint_weight if has_hints else 0.0
         if not position:
             self._begin_epoch(epoch)
         if not self._stage:
@@ -239,23 +255,28 @@ class PKD(Distillation[PKDConfig]):
     def _base_loss(self, logits: Tensor, target: Tensor, labels: Tensor) -> Tensor:
         heat, plain = self.teaching.temperature, self.config.loss == "kd"
         term = kd_loss(logits, target, heat) if plain else dkd_loss(logits, target, labels, heat)
-        return F.cross_entropy(logits, labels) + term
+        return F.cross_entropy(logits, labels) + self._kd_weight * term
 
     def loss(self, rows: np.ndarray, words: np.ndarray | None) -> Tensor:
         config, stage, labels = self.config, self._stage, self.task.labels(rows)
         answer, weight = self._targets(rows, words), 1 if stage else config.guidance
-        goes_on = self._progress and (config.guidance or config.hint_weight)
+        goes_on = self._progress and (config.guidance or self._hint_weight)
         guided = stage or (range(len(self._taps)) if goes_on else [])
         names = [self._taps[i] for i in guided]
         outputs, logits = self._student.tap(names, rows, words, stop=bool(stage))
         terms = [] if stage else [self._base_loss(logits, answer.logits, labels)]
         for i, output in zip(guided, outputs, strict=True):
-            if config.hint_weight:
+            if self._hint_weight:
                 hint = answer.hints[self._partners[i]]
-                terms.append(config.hint_weight * self._heads.hint_loss(i, output, hint))
+                terms.append(self._hint_weight * self._heads.hint_loss(i, output, hint))
             if weight:
                 terms.append(weight * self._stage_loss(i, pooled(output, GRID), answer, labels))
-        return torch.stack(terms).sum()
+        total = torch.stack(terms).sum()
+        if self._variant.hint_share == 1:
+            return total
+        # Adam remembers large gradients for thousands of steps. Those of the hints would leave it
+        # with short steps when they end.
+        return total / max(1, self._hint_weight / EVEN_HINT_WEIGHT)
 
     def _stage_loss(self, index: int, summary: Tensor, answer: Answer, labels: Tensor) -> Tensor:
         partner, weight = self._partners[index], self.config.cka_weight
@@ -316,8 +337,6 @@ def _fill(config: PKDConfig) -> PKDConfig:
     staged = config.given(OF_STAGES)
     variant = config.variant or ("paper" if staged and not config.hint_weight else "hinted")
     open_ = {k: v for k, v in VARIANTS[variant].items() if getattr(config, k) is None}
-    if config.optimizer == "sgd" and "hint_weight" in open_:  # whose steps grow with the loss
-        open_["hint_weight"] /= 10
     return dataclasses.replace(config, variant=variant, keep_level=level, temperature=heat, **open_)
 
 
