@@ -52,8 +52,9 @@ def test_texts_are_cut_by_tokens_and_give_the_step_of_one_at_a_time(unit):
 
     def step(**options):
         config = pk.DPSGDConfig(
-            data="a.csv", schema="schema.json", text_column="text", model="hf:tiny", unit=unit, optimizer="sgd", lr=1,
-            batch_size=40, noise_multiplier=1e-6, noise_seed=0, accountant="rdp", **options,
+            data="a.csv", schema="schema.json", text_column="text", model="hf:tiny", unit=unit,
+            optimizer="sgd", lr=1, batch_size=40, noise_multiplier=1e-6, noise_seed=0,
+            accountant="rdp", **options,
         )  # fmt: skip
         setup = registry.prepare(config)
         before = flat(setup.train.module.parameters())
