@@ -18,6 +18,7 @@ from privkernels.ops.noise import cpu, reference
 
 _CPU = torch._C.DispatchKeySet(torch._C.DispatchKey.CPU)
 _READS = {"_local_scalar_dense", "nonzero", "equal", "masked_select", "is_nonzero"}
+_MAY_COPY = {"to", "contiguous", "reshape", "flatten"}  # below autograd these arrive whole
 
 
 def _tensors(tree):
@@ -69,7 +70,9 @@ class _Capture(TorchDispatchMode):
             with self:
                 return op.redispatch(_CPU, *args, **kwargs)
         if op.is_view or torch.Tag.inplace_view in op.tags or name == "_unsafe_view":
-            return op(*args, **kwargs)
+            result = op(*args, **kwargs)
+            if name not in _MAY_COPY or _address(result) == _address(args[0]):
+                return result
         frozen = tree_map_only(torch.Tensor, _memory, (args, kwargs))
         given = dict(zip((a.name for a in op._schema.arguments), args, strict=False)) | kwargs
         written = [given.get(a.name) for a in op._schema.arguments if a.is_write]
@@ -78,6 +81,8 @@ class _Capture(TorchDispatchMode):
             if all(_address(tensor) in self.pool for tensor in _tensors(written)):
                 return op(*args, **kwargs)
             return written[0] if op._schema.returns else None
+        if name == "native_batch_norm":  # whose schema does not say that it moves the statistics
+            args = *args[:3], *tree_map_only(torch.Tensor, torch.clone, args[3:])
         result = op(*args, **kwargs)
         outputs = [_memory(tensor) for tensor in _tensors(result)]
         self.pool |= {_address(tensor): tensor for tensor in outputs}

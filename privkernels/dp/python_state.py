@@ -6,6 +6,7 @@ import functools
 import types
 from argparse import Namespace
 from collections import deque
+from collections.abc import Iterable
 from itertools import chain
 from operator import call, is_, itemgetter
 from typing import Any
@@ -22,9 +23,10 @@ _CONTAINERS = (dict, list, set, deque)
 
 class PythonState:
     """A snapshot of what `root` leads to: modules' attributes, containers, settings, the user's
-    own objects, and the variables that the user's own functions read."""
+    own objects, and the variables that the user's own functions read. The values of the tensors
+    `may_change` are not part of it."""
 
-    def __init__(self, root: object) -> None:
+    def __init__(self, root: object, may_change: Iterable[Tensor] = ()) -> None:
         self._views: list[Any] = []  # of small containers' values
         self._sized: list[Any] = []  # containers whose length is followed
         self._attributes: list[dict[str, Any]] = []  # of modules
@@ -32,7 +34,8 @@ class PythonState:
         self._names: list[tuple[dict[str, Any], str]] = []
         self._cells: list[types.CellType] = []
         self._tensors: list[Tensor] = []
-        seen, pending = dict[int, object](), [root]
+        seen: dict[int, object] = {id(tensor): tensor for tensor in may_change}
+        pending = [root]
         while pending:
             if id(value := pending.pop()) not in seen:
                 seen[id(value)] = value

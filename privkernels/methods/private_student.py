@@ -5,7 +5,7 @@ sees to. Its answer for a row depends on that row alone. And all that is fitted,
 learns through the private step.
 """
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 import numpy as np
@@ -20,7 +20,6 @@ from ..models.classifier import PADDING, Classifier
 from ..models.probe import rows_differ
 from ..runtime.snapshot import unchanged
 from ..tasks.supervised import Classify
-from ..tasks.task import Batch
 from ..training.config import StudentConfig
 from ..training.plain import Plain
 from ..training.private import Private
@@ -84,17 +83,11 @@ class PrivateStudent(Distillation[Config]):
     def meet_teacher(self) -> None:
         self.targets = row_by_row(self.teacher, self.config.teacher_cache)
 
-    def fetch(self, batch: Batch) -> tuple[Tensor, Tensor, Tensor]:
-        return *self.task.fetch(batch), self.targets(batch.rows, batch.words)
-
     def row_losses(self, fetched: tuple[Tensor, Tensor, Tensor]) -> Tensor:
         (x, labels, targets), task = fetched, self.task
         with task.autocast():
             outputs = task.scaffold(x) if task.scaffold else [task.classifier.call(task.module, x)]
         return self.criterion([output.float() for output in outputs], targets, labels)
-
-    def losses(self, batches: Iterable[Batch]) -> Iterator[Tensor]:
-        return (self.row_losses(self.fetch(batch)).mean() for batch in batches)
 
     def notices(self) -> list[str]:
         return []  # the split is secret, and does not follow the seed

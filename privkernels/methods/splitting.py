@@ -75,6 +75,9 @@ class Split(Objective[Config, Classify]):
         order = self.stream._child(f"order {self.turn} {visit // count}")._words(len(own)).argsort()
         return np.array_split(own[order], count)[visit % count]
 
+    def phase(self) -> int:
+        return self.turn
+
     def metrics(self, test: Classify) -> dict[str, Any]:
         first = self.splits[0]
         metrics: dict[str, Any] = {"head_end": first.head_end, "encoder_end": first.encoder_end}

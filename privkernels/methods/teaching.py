@@ -14,6 +14,7 @@ from ..models import cache
 from ..models.classifier import Classifier
 from ..runtime.transfer import sent
 from ..tasks.supervised import Classify
+from ..tasks.task import Batch
 from ..training.classifiers import build_model, choose_layout, try_out
 from ..training.config import DistillationConfig
 from ..training.finished import FinishedRun
@@ -122,6 +123,10 @@ class Distillation(Objective[Config, Classify]):
     def meet_teacher(self) -> None:
         """Runs once in a process, when the teacher is trained."""
         self.targets = frozen_outputs(self.teacher, self.config.teacher_cache)
+
+    def fetch(self, batch: Batch) -> tuple[Tensor, Tensor, Any]:
+        """The inputs, their labels and the teacher's answers."""
+        return *self.task.fetch(batch), self.targets(batch.rows, batch.words)
 
     def metrics(self, test: Classify) -> dict[str, Any]:
         teacher = test.with_model(self.teacher.classifier)

@@ -1,4 +1,4 @@
-"""Undoes draws from the global generators of Python, NumPy and torch."""
+"""Notices and undoes draws from the global generators of Python, NumPy and torch."""
 
 import random
 from collections.abc import Callable
@@ -21,3 +21,10 @@ def rewinder() -> Callable[[], None]:
         torch.set_rng_state(torch_state)
 
     return rewind
+
+
+def host_states(*, with_torch: bool) -> object:
+    """A value that differs after any draw from those generators."""
+    _, words, *positions = np.random.get_state()
+    torch_state = torch.get_rng_state().tolist() if with_torch else None
+    return random.getstate(), np.asarray(words).tolist(), positions, torch_state

@@ -80,7 +80,7 @@ class Supervised(Task):
 
     def made_up_logits(self, rows: int) -> Tensor:
         """For rows of the examples' largest shape, and none of their values."""
-        return self._call(self.classifier.inputs(self.classifier.made_up(self.x, rows)))
+        return self.call(self.classifier.inputs(self.classifier.made_up(self.x, rows)))
 
     def rows_that_fit(self) -> int:
         return memory.rows_that_fit(self.module, self.made_up_logits)
@@ -190,9 +190,10 @@ class Supervised(Task):
         return sent(self.y[rows], self.classifier.device)
 
     def logits(self, rows: np.ndarray, words: np.ndarray | None = None) -> Tensor:
-        return self._call(self.inputs(rows, words))
+        return self.call(self.inputs(rows, words))
 
-    def _call(self, x: Tensor) -> Tensor:
+    def call(self, x: Tensor) -> Tensor:
+        """The logits of what `inputs` gave."""
         x = self.classifier.laid_out(x)  # again, after a CUDA graph's buffer
         with self.autocast():
             return self.classifier.call(self.classifier.module, x).float()
@@ -205,7 +206,7 @@ class Supervised(Task):
         return self.inputs(batch.rows, batch.words), self.labels(batch.rows)
 
     def row_losses(self, fetched: tuple[Tensor, Tensor]) -> Tensor:
-        return self.criterion(self._call(fetched[0]), fetched[1])
+        return self.criterion(self.call(fetched[0]), fetched[1])
 
     def losses(self, batches: Iterable[Batch]) -> Iterator[Tensor]:
         return (self.row_losses(self.fetch(batch)).mean() for batch in batches)

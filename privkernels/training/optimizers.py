@@ -23,11 +23,15 @@ def make_optimizer(settings: OptimizerSettings, module: nn.Module) -> Optimizer:
     return optimizer
 
 
+def has_sparse_gradients(module: nn.Module) -> bool:
+    tables = (part for part in module.modules() if isinstance(part, nn.Embedding | nn.EmbeddingBag))
+    return any(table.sparse for table in tables)
+
+
 def _takes_fused_sgd(module: nn.Module) -> bool:
     """The kernel has no form for sharded weights or sparse gradients. On a CPU it rounds otherwise
     than the loop, by which the records of PD-SGD runs are replayed."""
-    tables = (part for part in module.modules() if isinstance(part, nn.Embedding | nn.EmbeddingBag))
-    return not any(table.sparse for table in tables) and all(
+    return not has_sparse_gradients(module) and all(
         type(p) is nn.Parameter and p.is_floating_point() and not p.is_cpu
         for p in module.parameters()
         if p.requires_grad

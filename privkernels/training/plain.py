@@ -10,10 +10,12 @@ from torch.optim import Optimizer
 
 from ..data.statistics import EXACT
 from ..ops import power_cmi
+from ..ops._gpu.capture import Recorder
 from ..tasks.supervised import Classify
-from ..tasks.task import Task
+from ..tasks.task import Batch, Task
 from .config import TrainConfig
-from .trainer import C, Method, Objective, Rule, T, seeded
+from .graphs import LossGraphs
+from .trainer import CHANGING_SHAPES, C, Method, Objective, Rule, T, seeded
 
 Config = TypeVar("Config", bound=TrainConfig)
 
@@ -22,6 +24,8 @@ class Plain(Rule[C, T]):
     def __init__(self, config: C, task: T, optimizer: Optimizer) -> None:
         super().__init__(config, task, optimizer)
         self._epoch, self._batches = -1, list[np.ndarray]()
+        self._graphs: LossGraphs | None = None
+        self._may_capture = Recorder.takes(torch.device(self.settings.model.device))
 
     def start(self) -> None:
         self.task.whiten(EXACT)
@@ -40,19 +44,50 @@ class Plain(Rule[C, T]):
     def step(self, index: int, objective: Objective[C, T]) -> Tensor:
         if (rows := objective.rows(index)) is None:
             rows = self._shuffled(index, objective.members())
-        share, parts = self.pieces(index, rows, self.task.micro_batch_size), []
+        share = self.pieces(index, rows, self.task.micro_batch_size)
         # A rank with nothing to do repeats the first example, so that a loss may communicate.
         pieces = [piece if len(piece) else np.zeros(1, np.int64) for piece in share]
         with objective.stepping(index, rows):
             self.optimizer.zero_grad()
             with self.batches(index, rows, pieces) as batches:
                 own = [b._replace(positions=p) for b, p in zip(batches, share, strict=True)]
-                for loss, piece in zip(objective.losses(own), share, strict=True):
-                    (part := loss * (len(piece) / len(rows))).backward()
-                    parts.append(part.detach())
+                parts = self._backward(objective, own, [len(piece) / len(rows) for piece in share])
             self.ranks.sum_gradients(self.optimizer)
             self.optimizer.step()
         return torch.stack(parts).sum() * len(rows) / sum(map(len, share))
+
+    def _backward(
+        self, objective: Objective[C, T], batches: list[Batch], shares: list[float]
+    ) -> list[Tensor]:
+        """Adds up the micro-batches' gradients, and returns their parts of the loss."""
+        parts = []
+        if graphs := self._graphs_for(objective):
+            for objective.batch, share in zip(batches, shares, strict=True):
+                fetched = objective.fetch(objective.batch)
+                parts.append(graphs.backward(fetched, objective.phase(), share))
+            return parts
+        for loss, share in zip(objective.losses(batches), shares, strict=True):
+            (part := loss * share).backward()
+            parts.append(part.detach())
+        return parts
+
+    def _graphs_for(self, objective: Objective[C, T]) -> LossGraphs | None:
+        if not self._may_capture:
+            return None
+        obstacle: str | None = CHANGING_SHAPES
+        if self.ranks.size > 1:
+            obstacle = "a loss may communicate between the ranks"
+        elif self.task.has_fixed_shapes:
+            module = self.task.module
+            self._graphs = self._graphs or LossGraphs(module, self.optimizer, objective.loss)
+            obstacle = self._graphs.obstacle
+        if obstacle:
+            self.say(f"The step runs eagerly, and not as a CUDA graph: {obstacle}.")
+            self._graphs, self._may_capture = None, False
+        return self._graphs
+
+    def close(self) -> None:
+        self._graphs = None
 
     def metrics(self, test: T) -> dict[str, Any]:
         if not isinstance(test, Classify):

@@ -33,7 +33,7 @@ from .guarantee import guarantee
 from .guard import WriteGuard
 from .preparation import budget_of
 from .settings import BatchSettings, NoiseSettings, PrivacySettings, resolve
-from .trainer import Objective, Rule, T
+from .trainer import CHANGING_SHAPES, Objective, Rule, T
 
 P = TypeVar("P", bound=PrivateConfig)
 
@@ -255,12 +255,7 @@ class Private(Rule[P, T]):
     def _new_step(self, objective: Objective[P, T]) -> PrivateStep:
         most = max(1, self.task.micro_batch_size // self._sampler.views)
         step = PrivateStep(self._private, objective.row_losses, most)
-        if type(objective).loss is not Objective.loss:
-            step.try_graphs(obstacle="this method's loss is not computed from fixed tensors")
-        elif not self.task.has_fixed_shapes:
-            step.try_graphs(obstacle="its micro-batches keep changing their shapes")
-        else:
-            step.try_graphs()
+        step.try_graphs(obstacle=None if self.task.has_fixed_shapes else CHANGING_SHAPES)
         return step
 
     def step(self, index: int, objective: Objective[P, T]) -> Tensor:

@@ -3,7 +3,7 @@
 import contextlib
 import sys
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
 
@@ -24,6 +24,8 @@ from .settings import OptimizerSettings, Settings, resolve
 
 C = TypeVar("C", bound=RunConfig)
 T = TypeVar("T", bound=Task)
+
+CHANGING_SHAPES = "its micro-batches keep changing their shapes"  # why a task gets no CUDA graph
 
 
 class Diverged(ValueError):
@@ -80,18 +82,24 @@ class Objective(Part[C, T]):
     batch: Batch  # while `loss` runs. A rank with nothing to do has a row but no positions.
 
     def losses(self, batches: Iterable[Batch]) -> Iterator[Tensor]:
-        if type(self).loss is Objective.loss:
+        if not self.task.has_fixed_shapes:
             yield from self.task.losses(batches)
             return
         for self.batch in batches:
-            yield self.loss(self.batch.rows, self.batch.words)
-
-    def loss(self, rows: np.ndarray, words: np.ndarray | None) -> Tensor:
-        raise NotImplementedError
+            yield self.loss(self.fetch(self.batch))
 
     def fetch(self, batch: Batch) -> Any:
-        """As the task's, for a rule that replays CUDA graphs."""
+        """The tensors that `loss` takes, on the model's device."""
         return self.task.fetch(batch)
+
+    def loss(self, fetched: Any) -> Tensor:
+        """A CUDA graph may replay this without its Python. So it takes the batch from `fetched`
+        alone, and whatever else it chooses by is in `phase`."""
+        return self.row_losses(fetched).mean()
+
+    def phase(self) -> Hashable:
+        """Equal for micro-batches on which `loss` does the same. None forbids a graph."""
+        return ()
 
     def row_losses(self, fetched: Any) -> Tensor:
         return self.task.row_losses(fetched)

@@ -8,7 +8,6 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 from torch import Tensor
 from tqdm import tqdm
 
@@ -16,7 +15,9 @@ from ..._version import __version__
 from ...methods import PlainConfig
 from ...models import cache
 from ...runtime import storage
+from ...runtime.transfer import take
 from ...tasks.supervised import Classify
+from ...tasks.task import Batch
 from ...training.checkpoints import FREE_ON_RESUME
 from ...training.classifiers import build_model
 from ...training.plain import Plain, complete
@@ -37,12 +38,16 @@ class _Student(Objective[PlainConfig, Classify]):
             self._targets = attack.targets(answers, self.task.y).to(self.config.device)
         self._loss, self._ask = attack.loss, ask
 
-    def loss(self, rows: np.ndarray, words: np.ndarray | None) -> Tensor:
-        task, targets = self.task, self._targets[rows]
+    def fetch(self, batch: Batch) -> tuple[Tensor, Tensor, Tensor]:
+        (x, labels), targets = self.task.fetch(batch), take(self._targets, batch.rows)
         if self._ask:
-            views = dataclasses.replace(task, x=task.inputs(rows, words).cpu(), y=task.y[rows])
+            views = dataclasses.replace(self.task, x=x.cpu(), y=self.task.y[batch.rows])
             targets = self._ask(views).to(targets)
-        return self._loss(task.logits(rows, words), targets, task.labels(rows))
+        return x, labels, targets
+
+    def loss(self, fetched: tuple[Tensor, Tensor, Tensor]) -> Tensor:
+        x, labels, targets = fetched
+        return self._loss(self.task.call(x), targets, labels)
 
 
 @dataclass

@@ -1,6 +1,5 @@
 """The graph from a micro-batch to its clipped sum, for any number of examples up to its size."""
 
-import warnings
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
@@ -9,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ...ops._gpu.capture import Recorder
+from ...ops._gpu.capture import Recorder, on_waiting
 from ...runtime import torch_internals
 from ..checks import tolerances
 from ..checks.backward import unit_gradients
@@ -61,7 +60,9 @@ class MicroBatchGraph:
         before = sums.flat()
         try:
             if tries_first and device.type == "cuda":
-                _refuse_waits(lambda: self._work(losses, reduction))
+                self._work(losses, reduction)  # which compiles and checks the kernels
+                with on_waiting(device, "error"):
+                    self._work(losses, reduction)
             self._replay = recorder.record(lambda: self._work(losses, reduction))
             self._check_padding(len(given[0]) // rows_each)
         except RuntimeError as error:
@@ -134,18 +135,6 @@ def _room_for(rows: int, like: Tensor, device: torch.device) -> Tensor:
     layout = torch.channels_last if last else torch.contiguous_format
     shape = rows, *like.shape[1:]
     return torch.empty(shape, dtype=like.dtype, device=device, memory_format=layout)
-
-
-def _refuse_waits(work: Callable[[], object]) -> None:
-    """Raises if `work` waits for the GPU. A capture would raise too, but can spoil the process."""
-    work()  # which compiles and checks the kernels
-    before = torch.cuda.get_sync_debug_mode()
-    with warnings.catch_warnings(action="ignore"):  # that the mode is a prototype
-        torch.cuda.set_sync_debug_mode("error")
-    try:
-        work()
-    finally:
-        torch.cuda.set_sync_debug_mode(before)
 
 
 def _check_repeatable(trace: Trace, origin: Origin) -> None:

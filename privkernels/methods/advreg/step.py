@@ -6,8 +6,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from ...ops._gpu.capture import step_within_loss
 from ...ops.noise import NoiseStream
 from ...tasks.supervised import Classify
+from ...tasks.task import Batch
 from ...training.plain import Plain, complete
 from ...training.trainer import Method, Objective, seeded
 from . import AdvRegConfig
@@ -55,18 +57,22 @@ class AdvReg(Objective[AdvRegConfig, Classify]):
         self._others = picks.choice(self._reference, len(rows))
         yield
 
-    def loss(self, rows: np.ndarray, words: np.ndarray | None) -> Tensor:
-        logits, labels = self.task.logits(rows, words), self.task.labels(rows)
+    def fetch(self, batch: Batch) -> tuple[Tensor, ...]:
         others = self._others[self.positions if len(self.positions) else [0]]
+        return *self.task.fetch(batch), *self.task.fetch(Batch(others, batch.words))
+
+    def loss(self, fetched: tuple[Tensor, ...]) -> Tensor:
+        x, labels, others, other_labels = fetched
+        logits = self.task.call(x)
         with torch.no_grad():
-            outside = self.task.logits(others, words)
+            outside = self.task.call(others)
         guesses = self._adversary(
-            torch.cat([logits.detach(), outside]), torch.cat([labels, self.task.labels(others)])
+            torch.cat([logits.detach(), outside]), torch.cat([labels, other_labels])
         )
         inside, beyond = guesses.chunk(2)
         self._fitter.zero_grad()
         (F.softplus(-inside) + F.softplus(beyond)).mean().backward()
-        self._fitter.step()
+        step_within_loss(self._fitter)
         # The gain as a probability: its logarithm has no floor, which lets the model run away.
         gain = self._adversary(logits, labels).sigmoid().mean()
         return F.cross_entropy(logits, labels) + self.config.adversary_weight * gain

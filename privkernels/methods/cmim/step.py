@@ -1,6 +1,6 @@
 import contextlib
 import dataclasses
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from typing import Any
 
 import numpy as np
@@ -30,9 +30,7 @@ class CMIM(Objective[CMIMConfig, Classify]):
             powers=config.powers,
             omega=config.omega,
         )
-        self._loss.to(
-            config.device
-        ).eval()  # `stepping` moves the centroids, once for the whole batch
+        self._loss.to(config.device).eval()  # the centroids move once, for the whole batch
         self.saved = {"loss": self._loss}
         self._seen = self._loss.seen.cpu()  # the host's copy, read again only for a new class
         self._by_class = task.y.argsort(stable=True).numpy()
@@ -47,10 +45,10 @@ class CMIM(Objective[CMIMConfig, Classify]):
             if (new := ~self._seen[labels].numpy()).any():
                 self._place(rows[new], index)
         self._answers: list[tuple[Tensor, Tensor]] = []
+        self._rows = len(rows)
         yield
-        if not self._balanced and self.config.centroid_momentum < 1:
-            logits, labels = map(torch.cat, zip(*self._answers, strict=True))
-            self._loss.update(logits, labels, self.config.centroid_momentum)
+        if self._answers:
+            self._move_centroids()
 
     def _draw(self, rows: np.ndarray, index: int) -> np.ndarray:
         """A few examples of each class that is among `rows`."""
@@ -72,10 +70,26 @@ class CMIM(Objective[CMIMConfig, Classify]):
         # The ranks exchange logits, which are far smaller than the centroids.
         self._loss.update(*self.ranks.stacked([torch.cat(logits), torch.cat(labels)]))  # type: ignore[arg-type]
 
-    def loss(self, rows: np.ndarray, words: np.ndarray | None) -> Tensor:
-        logits, labels = self.together(self.task.logits(rows, words), self.task.labels(rows))
-        self._answers.append((logits.detach(), labels))
-        return self._loss(logits, labels)
+    def phase(self) -> Hashable:
+        """A step in several micro-batches gathers their logits in Python."""
+        return () if self._balanced or self._is_whole() else None
+
+    def _is_whole(self) -> bool:
+        return self.ranks.size == 1 and len(self.positions) == self._rows
+
+    def loss(self, fetched: tuple[Tensor, Tensor]) -> Tensor:
+        logits, labels = self.together(self.task.call(fetched[0]), fetched[1])
+        loss = self._loss(logits, labels)
+        if not self._balanced and self.config.centroid_momentum < 1:
+            self._answers.append((logits.detach(), labels))
+            if self._is_whole():
+                self._move_centroids()
+        return loss
+
+    def _move_centroids(self) -> None:
+        logits, labels = map(torch.cat, zip(*self._answers, strict=True))
+        self._loss.update(logits, labels, self.config.centroid_momentum)
+        self._answers = []
 
     def metrics(self, test: Classify) -> dict[str, Any]:
         fit = self.task.accuracy()

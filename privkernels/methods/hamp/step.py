@@ -32,10 +32,10 @@ class Hamp(Objective[HampConfig, Classify]):
         super().__init__(config, task, optimizer)
         self._smoothing = smoothing_for(config.entropy, task.width())
 
-    def loss(self, rows: np.ndarray, words: np.ndarray | None) -> Tensor:
-        logits = self.task.logits(rows, words)
+    def loss(self, fetched: tuple[Tensor, Tensor]) -> Tensor:
+        logits, labels = self.task.call(fetched[0]), fetched[1]
         entropy = -(logits.softmax(1) * logits.log_softmax(1)).sum(1).mean()
-        fit = F.cross_entropy(logits, self.task.labels(rows), label_smoothing=self._smoothing)
+        fit = F.cross_entropy(logits, labels, label_smoothing=self._smoothing)
         return fit - self.config.entropy_bonus * entropy
 
 

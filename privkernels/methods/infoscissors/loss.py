@@ -10,6 +10,7 @@ from ...models.blocks import evaluating
 from ...models.split import SplitModel
 from ...ops import _checks as check
 from ...ops import club_categorical, club_gaussian
+from ...ops._gpu.capture import step_within_loss
 from .variational import Adversary, Generator, LabelGuesser
 
 USUAL_FAN_IN = 720
@@ -127,7 +128,7 @@ class InfoScissorsLoss(nn.Module):
                 F.cross_entropy(self.guesser(z), labels).backward()
             if self.adversary:
                 (-self.adversary(r, x).mean()).backward()
-            self._optimizer.step()
+            step_within_loss(self._optimizer)
             torch.clear_autocast_cache()  # it holds the weights from before the step
 
     def _clamped(self, bound: Tensor) -> Tensor:

@@ -12,16 +12,20 @@ from torch import Tensor, nn
 from ...models.blocks import tap
 from ...models.classifier import Classifier
 from ...tasks.supervised import Classify
+from ...tasks.task import Batch
 from ...training.plain import Plain, complete
 from ...training.settings import resolve
 from ...training.trainer import Method, seeded
 from ..splitting import Split, outputs
 from ..teaching import frozen_outputs
 from . import InfoScissorsConfig
-from .loss import InfoScissorsLoss
+from .loss import InfoScissorsLoss, Negatives
 
 LINK_RATE = 3e-3
 IMITATION = 10.0  # beside cross-entropy
+
+# The inputs, their labels, and what the layers that a link replaces would put out.
+Fetched = tuple[Tensor, Tensor, Negatives, Tensor | None]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -91,20 +95,23 @@ class InfoScissors(Split[InfoScissorsConfig]):
         self._picks = words.reshape(2, -1)
         yield
 
-    def loss(self, rows: np.ndarray, words: np.ndarray | None) -> Tensor:
+    def fetch(self, batch: Batch) -> Fetched:
         task, negatives = self.task, None
         if self.config.bound == "sampled":
             own = self.shares[self.turn]
             picks = self._picks[:, self.positions if len(self.positions) else [0]]
             for_x, for_y = own[picks % np.uint64(len(own))]
-            negatives = task.inputs(for_x, words), task.labels(for_y)
-        x = task.inputs(rows, words)
-        run = functools.partial(self._losses[self.turn], x, task.labels(rows), negatives)
-        with task.autocast():
-            if not self._imitates:
+            negatives = task.inputs(for_x, batch.words), task.labels(for_y)
+        wanted = self._replaced(batch.rows, batch.words) if self._imitates else None
+        return *task.fetch(batch), negatives, wanted
+
+    def loss(self, fetched: Fetched) -> Tensor:
+        x, labels, negatives, wanted = fetched
+        run = functools.partial(self._losses[self.turn], x, labels, negatives)
+        with self.task.autocast():
+            if wanted is None:
                 return run()
             (adapted,), loss = tap(self.splits[self.turn], ["encoder.0"], run)
-        wanted = self._replaced(rows, words)
         return loss + IMITATION * F.mse_loss(adapted.float(), wanted) / self._variance
 
     def start(self) -> None:

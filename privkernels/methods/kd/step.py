@@ -73,10 +73,10 @@ class KD(Distillation[KDConfig]):
             optimizer.add_param_group({"params": self._branches.to(config.device).parameters()})
             self.saved = {"branches": self._branches}
 
-    def loss(self, rows: np.ndarray, words: np.ndarray | None) -> Tensor:
+    def loss(self, fetched: tuple[Tensor, Tensor, Tensor]) -> Tensor:
         config, module, heat = self.config, self.task.classifier.module, self.teaching.temperature
-        outputs, logits = tap(module, self._stages, lambda: self.task.logits(rows, words))
-        teacher, labels = self.targets(rows, words), self.task.labels(rows)
+        x, labels, teacher = fetched
+        outputs, logits = tap(module, self._stages, lambda: self.task.call(x))
         if config.loss == "dist":
             return F.cross_entropy(logits, labels) + dist_loss(logits, teacher, heat)
         exits = [logits, *(f(out) for f, out in zip(self._branches, outputs, strict=True))]

@@ -1,6 +1,5 @@
 import dataclasses
 
-import numpy as np
 import torch.nn.functional as F
 from torch import Tensor
 
@@ -12,11 +11,12 @@ from . import NastyConfig
 
 
 class Nasty(Distillation[NastyConfig]):
-    def loss(self, rows: np.ndarray, words: np.ndarray | None) -> Tensor:
-        logits, heat = self.task.logits(rows, words), self.teaching.temperature
-        own, usual = ((z / heat).log_softmax(1) for z in (logits, self.targets(rows, words)))
+    def loss(self, fetched: tuple[Tensor, Tensor, Tensor]) -> Tensor:
+        x, labels, targets = fetched
+        logits, heat = self.task.call(x), self.teaching.temperature
+        own, usual = ((z / heat).log_softmax(1) for z in (logits, targets))
         reward = heat**2 * F.kl_div(usual, own, reduction="batchmean", log_target=True)
-        fit = F.cross_entropy(logits, self.task.labels(rows))
+        fit = F.cross_entropy(logits, labels)
         return fit - self.config.divergence_weight * reward
 
 

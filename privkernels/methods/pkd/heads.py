@@ -43,7 +43,7 @@ class Heads:
         features, hinted = [], []
         for rows in pieces:
             with torch.no_grad():  # as in training: a short warm-up leaves BatchNorm unsettled
-                outputs = student.tap(taps, rows, None, stop=True)[0]
+                outputs = student.tap(taps, student.task.inputs(rows), stop=True)[0]
             features.append([pooled(output, GRID) for output in outputs])
             hints = targets(rows, None).hints if self.hints else []
             hinted.append([*map(_side_by_side, outputs, (hints[p] for p in partners if hints))])

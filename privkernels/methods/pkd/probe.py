@@ -37,11 +37,9 @@ class Network:
         network.read(rows)  # a wrong name fails here, before anything is written
         return network
 
-    def tap(
-        self, names: Sequence[str], rows: np.ndarray, words: np.ndarray | None, stop: bool
-    ) -> tuple[list[Tensor], Tensor]:
+    def tap(self, names: Sequence[str], x: Tensor, stop: bool) -> tuple[list[Tensor], Tensor]:
         module = self.task.classifier.module
-        outputs, logits = tap(module, names, lambda: self.task.logits(rows, words), stop=stop)
+        outputs, logits = tap(module, names, lambda: self.task.call(x), stop=stop)
         return self.masked(names, outputs), logits
 
     def masked(self, names: Sequence[str], outputs: list[Tensor]) -> list[Tensor]:

@@ -4,7 +4,7 @@ start of an epoch."""
 import contextlib
 import dataclasses
 import math
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from typing import Any
 
 import numpy as np
@@ -20,6 +20,7 @@ from ...similarity import grouped
 from ...similarity.boundaries import THRESHOLDS, partition
 from ...similarity.streaming import informative, similarities, variances
 from ...tasks.supervised import Classify
+from ...tasks.task import Batch
 from ...training.settings import resolve
 from ...training.trainer import seeded
 from ..private_student import either_way
@@ -257,13 +258,19 @@ class PKD(Distillation[PKDConfig]):
         term = kd_loss(logits, target, heat) if plain else dkd_loss(logits, target, labels, heat)
         return F.cross_entropy(logits, labels) + self._kd_weight * term
 
-    def loss(self, rows: np.ndarray, words: np.ndarray | None) -> Tensor:
-        config, stage, labels = self.config, self._stage, self.task.labels(rows)
-        answer, weight = self._targets(rows, words), 1 if stage else config.guidance
+    def fetch(self, batch: Batch) -> tuple[Tensor, Tensor, Answer]:
+        return *self.task.fetch(batch), self._targets(batch.rows, batch.words)
+
+    def phase(self) -> Hashable:
+        return self._progress is None, self._hint_weight, *self._stage
+
+    def loss(self, fetched: tuple[Tensor, Tensor, Answer]) -> Tensor:
+        config, stage, (x, labels, answer) = self.config, self._stage, fetched
+        weight = 1 if stage else config.guidance
         goes_on = self._progress and (config.guidance or self._hint_weight)
         guided = stage or (range(len(self._taps)) if goes_on else [])
         names = [self._taps[i] for i in guided]
-        outputs, logits = self._student.tap(names, rows, words, stop=bool(stage))
+        outputs, logits = self._student.tap(names, x, stop=bool(stage))
         terms = [] if stage else [self._base_loss(logits, answer.logits, labels)]
         for i, output in zip(guided, outputs, strict=True):
             if self._hint_weight:

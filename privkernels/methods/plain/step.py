@@ -1,6 +1,5 @@
 import dataclasses
 
-import numpy as np
 from torch import Tensor
 from torch.optim import Optimizer
 
@@ -15,9 +14,9 @@ LANGUAGE_BATCH = 8  # records, each of which has many tokens to learn from
 
 
 class Smoothed(Objective[PlainConfig, Classify]):
-    def loss(self, rows: np.ndarray, words: np.ndarray | None) -> Tensor:
-        task, smoothing = self.task, self.config.label_smoothing
-        return task.criterion(task.logits(rows, words), task.labels(rows), smoothing).mean()
+    def loss(self, fetched: tuple[Tensor, Tensor]) -> Tensor:
+        (x, labels), task = fetched, self.task
+        return task.criterion(task.call(x), labels, self.config.label_smoothing).mean()
 
 
 def _objective(config: PlainConfig, task: Task, optimizer: Optimizer) -> Objective:

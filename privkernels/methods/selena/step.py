@@ -1,13 +1,13 @@
 import dataclasses
 from typing import Any
 
-import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from ...runtime.transfer import sent
 from ...tasks.supervised import Classify
+from ...tasks.task import Batch
 from ...training.plain import ORDINARY, Plain, complete
 from ...training.trainer import Method, Objective
 from . import SelenaConfig
@@ -37,10 +37,13 @@ class Selena(Objective[SelenaConfig, Classify]):
             labels[unseen] += learner[unseen].outputs().softmax(1)
         return labels / config.left_out
 
-    def loss(self, rows: np.ndarray, words: np.ndarray | None) -> Tensor:
+    def fetch(self, batch: Batch) -> tuple[Tensor, Tensor]:
         assert self.soft_labels is not None
-        logits = self.task.logits(rows, words)
-        return F.cross_entropy(logits, sent(self.soft_labels[rows], logits.device))
+        x = self.task.inputs(batch.rows, batch.words)
+        return x, sent(self.soft_labels[batch.rows], x.device)
+
+    def loss(self, fetched: tuple[Tensor, Tensor]) -> Tensor:
+        return F.cross_entropy(self.task.call(fetched[0]), fetched[1])
 
     def state_dict(self) -> dict[str, Any]:
         return {"soft_labels": self.soft_labels}

@@ -1,7 +1,6 @@
 import dataclasses
 from typing import Any
 
-import numpy as np
 import torch.nn.functional as F
 from torch import Tensor
 
@@ -14,18 +13,18 @@ from .channels import CHANNELS
 
 
 class Baseline(Split[SplitConfig]):
-    def loss(self, rows: np.ndarray, words: np.ndarray | None) -> Tensor:
-        config, x = self.config, self.task.inputs(rows, words)
+    def loss(self, fetched: tuple[Tensor, Tensor]) -> Tensor:
+        config, (x, labels) = self.config, fetched
         split: Any = self.splits[self.turn]
         with self.task.autocast():
             if config.defence == "none":
-                return F.cross_entropy(split(x).float(), self.task.labels(rows))
+                return F.cross_entropy(split(x).float(), labels)
             head, channel = split.head
             clean = head(x)
             z = split.encoder(channel(clean)).clone()
             if config.defence != "mid":
                 z.register_hook(channel.on_gradient)
-            loss = F.cross_entropy(split.classifier(z).float(), self.task.labels(rows))
+            loss = F.cross_entropy(split.classifier(z).float(), labels)
         # KL(N(r, I) ‖ N(0, I)), for each value of r.
         if config.defence == "mid":
             return loss + self.settings.model.strength * clean.square().mean() / 2
