@@ -29,7 +29,7 @@ RUNS = (  # of gpu_runs.py, the shortest first
 )  # fmt: skip
 OPS = ("ops, float32", "ops, bfloat16")  # of gpu_ops.py
 LANGUAGE = ("sft: 1b, lora", "sft: 8b, lora")  # of gpu_language.py
-JOBS = ("tests", "trainer", "sanitizer", *OPS, *TIMED, *LANGUAGE, *RUNS)
+JOBS = ("tests", "trainer", "sanitizer", *OPS, *TIMED, "methods", *LANGUAGE, *RUNS)
 TIMING_SHARE = 0.6  # of the deadline
 GOOD = ("ok", "passed", "skipped")
 
@@ -148,6 +148,8 @@ class Check:
                 self.launch(job, *pytest, "-p", "gpu_check", *self._tests())
             elif job in OPS:
                 self.launch(job, sys.executable, "bench/gpu_ops.py", job, self.device)
+            elif job == "methods":
+                self.launch(job, sys.executable, "bench/gpu_methods.py", job, self.device)
             elif job in RUNS:
                 self.launch(job, sys.executable, "bench/gpu_runs.py", job, self.device)
             elif job in LANGUAGE:

@@ -1,9 +1,8 @@
-"""What PD-SGD, CMIM, PKD and InfoScissors cost: the figures of docs/benchmarks.md.
+"""What PD-SGD's groups, CMIM's centroids and PKD's probe cost: figures of docs/benchmarks.md.
 
 python bench/methods.py [CASE...]
 """
 
-import copy
 import json
 import sys
 import time
@@ -21,34 +20,11 @@ from privkernels.bench.measure import interleaved, peak_bytes
 from privkernels.methods.registry import method_of, prepare
 from privkernels.training.setup import Given
 
-CPU, SECONDS = torch.device("cpu"), 15
+CPU = torch.device("cpu")
 
 
 def built(name: str, classes: int = 10) -> nn.Module:
     return models.build(name, (3, 32, 32), classes).module
-
-
-def stepper(model: nn.Module, loss: Callable[[], Tensor]) -> Callable[[], None]:
-    optimizer = torch.optim.SGD(model.parameters(), 1e-3, momentum=0.9)
-
-    def step() -> None:
-        optimizer.zero_grad()
-        loss().backward()
-        optimizer.step()
-
-    return step
-
-
-def over_plain(
-    model: nn.Module, x: Tensor, y: Tensor, loss: Callable[[], Tensor]
-) -> dict[str, float]:
-    twin = copy.deepcopy(model)
-    steps = {
-        "plain": stepper(twin, lambda: F.cross_entropy(twin(x), y)),
-        "own": stepper(model, loss),
-    }
-    times = interleaved(steps, SECONDS, CPU)
-    return {"plain_ms": 1e3 * times["plain"], "over_plain": times["own"] / times["plain"]}
 
 
 def attempter(model: nn.Module, loss: Any, records: int, **settings: Any) -> Callable[[], Any]:
@@ -58,25 +34,6 @@ def attempter(model: nn.Module, loss: Any, records: int, **settings: Any) -> Cal
         inner, model, records=records, attempts=10**6, sigma=0.01, gamma=1e12, **settings
     )
     return partial(optimizer.step, loss)
-
-
-def pdsgd() -> dict[str, float]:
-    model, x, y = built("wrn-16-4"), torch.randn(256, 3, 32, 32), torch.randint(10, (256,))
-    passes: list[float] = []
-
-    def loss(rows: Tensor) -> Any:
-        start = time.perf_counter()
-        yield F.cross_entropy(model(x[rows]), y[rows])  # resumed after its backward pass
-        passes.append(time.perf_counter() - start)
-
-    step = attempter(model, loss, 256, batch_size=32, threshold=3)
-    step()
-    passes.clear()
-    start = time.perf_counter()
-    for _ in range(5):
-        step()
-    total = time.perf_counter() - start
-    return {"attempt_ms": 200 * total, "share_outside_passes": 1 - sum(passes) / total}
 
 
 def pdsgd_groups() -> dict[str, float]:
@@ -89,12 +46,6 @@ def pdsgd_groups() -> dict[str, float]:
     make = partial(attempter, model, loss, 4096, batch_size=128, threshold=8)
     times = interleaved({f"group_{n}_ms": make(group=n) for n in (1, 4, 8)}, 5, CPU)
     return {name: 1e3 * seconds for name, seconds in times.items()}
-
-
-def cmim() -> dict[str, float]:
-    model, x, y = built("resnet20", 100), torch.randn(128, 3, 32, 32), torch.randint(100, (128,))
-    loss = pk.CMIMLoss(100)
-    return over_plain(model, x, y, lambda: loss(model(x), y))
 
 
 def cmim_memory() -> dict[str, float]:
@@ -118,13 +69,7 @@ def pkd_probe() -> dict[str, float]:
     return {"peak_mb": peak / 1e6, "seconds": time.perf_counter() - start}
 
 
-def infoscissors() -> dict[str, float]:
-    model, x, y = built("resnet18"), torch.randn(32, 3, 32, 32), torch.randint(10, (32,))
-    loss = pk.InfoScissorsLoss(pk.SplitModel(model, x), lambda_d=0.3, lambda_l=0.1)
-    return over_plain(model, x, y, lambda: loss(x, y))
-
-
-CASES = {f.__name__: f for f in (pdsgd, pdsgd_groups, cmim, cmim_memory, pkd_probe, infoscissors)}
+CASES = {f.__name__: f for f in (pdsgd_groups, cmim_memory, pkd_probe)}
 
 if __name__ == "__main__":
     for case in sys.argv[1:] or CASES:

@@ -269,3 +269,6 @@ def test_info_and_bench(cli):
     assert cli("info")["isa"] in ("baseline", "avx2", "avx512")
     (row,) = cli("bench --suite awkward --only 3x17 --seconds 0 --no-compile")["results"]
     assert row["vs_eager"] == pytest.approx(row["eager_ms"] / row["ms"])
+    (row,) = cli("bench --suite methods --only infoscissors --seconds 0")["results"]
+    rates = row["rival_examples_per_second"], row["examples_per_second"]
+    assert row["times_rival"] == pytest.approx(rates[0] / rates[1])

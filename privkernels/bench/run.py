@@ -99,7 +99,12 @@ def _bands(workload: steps.Workload, seconds: float, device: torch.device) -> di
     return {"dp_sgd_ms": 1e3 * usual, **{name: own / usual for name, own in times.items()}}
 
 
-def _language_cases(device: str) -> dict[str, Callable[..., Any]]:
+def _trainer_cases(suite: str, device: str) -> dict[str, Callable[..., Any]]:
+    """Each makes its own row. Their imports are slow, and TRL is optional."""
+    if suite == "methods":
+        from . import methods
+
+        return {name: partial(methods.compare, name) for name in methods.CASES}
     from . import language
 
     cases = language.CASES if device == "cpu" else language.GPU_CASES
@@ -109,7 +114,7 @@ def _language_cases(device: str) -> dict[str, Callable[..., Any]]:
 def run(
     suite: str, only: str = "", seconds: float = 2.0, *, compiled: bool = True, device: str = "cpu"
 ) -> dict[str, Any]:
-    cases = _language_cases(device) if suite == "language" else SUITES[suite]
+    cases = SUITES.get(suite) or _trainer_cases(suite, device)
     chosen: dict[str, Callable[..., Any]] = {
         name: make for name, make in cases.items() if only in name
     }
@@ -122,7 +127,7 @@ def run(
     for name, make in chosen.items():
         print(f"timing {name}", file=sys.stderr)
         torch.manual_seed(0)
-        if suite == "language":
+        if suite not in SUITES:
             results.append({"case": name, **make(seconds, where)})
             continue
         with where:

@@ -66,12 +66,13 @@ class Bench:
     """Measures the time and memory of the ops and of DP-SGD steps, beside the alternatives."""
 
     suite: Literal[
-        "ops", "awkward", "steps", "large", "overheads", "launches", "bands", "language"
+        "ops", "awkward", "steps", "large", "overheads", "launches", "bands", "language", "methods"
     ] = "ops"
     """What to measure. `ops` and `awkward`: the ops at usual and at odd shapes. `steps` and
     `large`: training steps of small and large models. `overheads`: host time, and memory under
     checkpointing. `launches`: kernel launches and host syncs, on a simulated GPU unless --device is
-    cuda. `bands`: correlated noise. `language`: TRL's SFTTrainer, with and without privacy."""
+    cuda. `bands`: correlated noise. `language`: TRL's SFTTrainer, with and without privacy.
+    `methods`: a step of each published method's trainer, beside the one that it adds to."""
     only: str = ""
     """Run only the cases whose name contains this."""
     seconds: float = 2.0

@@ -110,6 +110,7 @@ class PrivatePKD(PrivateStudent[PKDConfig]):
             losses = kd_loss(logits, teacher, heat, reduction="none")
         else:
             losses = dkd_loss(logits, teacher, labels, heat, reduction="none")
+        assert self.config.kd_weight is not None
         losses = self.config.kd_weight * losses
         for guess, hint in zip(guesses, hints, strict=True):
             losses = losses + self.config.hint_weight * (guess.flatten(1) - hint).square().mean(1)
