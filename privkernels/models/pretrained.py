@@ -102,6 +102,13 @@ def _hf_model(kind: str, model_id: str, classes: int) -> Any:
     return module
 
 
+def _reserved_positions(module: nn.Module) -> int:
+    """RoBERTa and its like count the positions on from their padding's index."""
+    tables = (m for name, m in module.named_modules() if name.endswith(".position_embeddings"))
+    index = getattr(next(tables, None), "padding_idx", None)
+    return 0 if index is None else index + 1
+
+
 def _hf_text(model_id: str, classes: int, max_tokens: int) -> Classifier:
     module = _hf_model("AutoModelForSequenceClassification", model_id, classes)
     tokenizer = hf_tokenizer(model_id)
@@ -110,7 +117,7 @@ def _hf_text(model_id: str, classes: int, max_tokens: int) -> Classifier:
     scaled = rotary.follows_length(module)
     limit = min(max_tokens, tokenizer.model_max_length)
     if not scaled and (positions := getattr(module.config, "max_position_embeddings", 0)) > 0:
-        limit = min(limit, positions)
+        limit = min(limit, positions - _reserved_positions(module))
 
     def tokenise(texts: Sequence[str]) -> list[list[int]]:
         return [

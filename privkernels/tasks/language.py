@@ -98,6 +98,15 @@ class Language(Task):
         apart = rotary.rows_apart(self.model, self.model)
         return apart(input_ids=ids, attention_mask=mask, use_cache=False).logits
 
+    def check_padding(self) -> None:
+        def logits(width: int) -> Tensor:
+            mask = torch.arange(width) < torch.tensor(padding.TRIAL_LENGTHS)[:, None]
+            ids = (2 + torch.arange(width) % 3) * mask
+            found = self._logits(*(sent(own.long(), self.model.device) for own in (ids, mask)))
+            return found.cpu()[mask]
+
+        padding.refuse_if_seen(self.model, logits, self.format.max_tokens)
+
     def example_losses(self, rows: np.ndarray) -> Tensor:
         """Each one's mean over its own answers."""
         if packed := self.packed:

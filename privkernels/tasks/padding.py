@@ -1,12 +1,21 @@
-"""Cuts a batch of texts into padded micro-batches."""
+"""Cuts a batch of texts into padded micro-batches, and refuses a model that sees the padding."""
+
+from collections.abc import Callable
 
 import numpy as np
 import torch
+from torch import Tensor, nn
 
+from ..dp.checks import tolerances
+from ..dp.checks.arithmetic import true_float32
+from ..dp.errors import PrivacyError
 from ..runtime.ranks import Ranks
+from ..runtime.snapshot import unchanged
 
 # About as many tokens as take the time that one more pass through a model costs.
 PASS_ON_CPU, PASS_ON_GPU = 128, 4096
+# The made-up rows that test a model. The first has no padding at the lesser width.
+TRIAL_LENGTHS, TRIAL_WIDTH = (8, 7, 6, 5), 64
 
 
 def by_width(
@@ -40,3 +49,25 @@ def by_width(
     parts += [[]] * (-len(parts) % ranks.size)
     # Back in the draw's order, in which units with equally many rows are clipped together.
     return [np.array(sorted(part), np.int64) for part in parts[ranks.rank :: ranks.size]]
+
+
+def refuse_if_seen(module: nn.Module, outputs: Callable[[int], Tensor], longest: int) -> None:
+    """`outputs(width)` are the module's on made-up rows of TRIAL_LENGTHS, padded to that width.
+
+    The longest text of a micro-batch sets the others' padding. A step's own check can miss what
+    that does, since most micro-batches hold texts of one padded length.
+    """
+    if longest <= TRIAL_LENGTHS[0]:
+        return
+    with unchanged(module), torch.no_grad(), true_float32():
+        module.eval()
+        widths = TRIAL_LENGTHS[0], min(longest, TRIAL_WIDTH)
+        narrow, wide = (outputs(width).double().flatten() for width in widths)
+    half = any(p.dtype in (torch.bfloat16, torch.float16) for p in module.parameters())
+    tolerance = tolerances.MOST_HALF_RESHAPED if half else tolerances.MOST_SINGLE
+    if tolerances.change(narrow, wide, narrow.norm()) > tolerance:
+        raise PrivacyError(
+            "this model's output for a text changes with the padding after it, so one long text "
+            "would change other people's gradients. Choose a model that masks its padding, such as "
+            "BERT, or a causal language model. A classifier can also train with --finetune head."
+        )

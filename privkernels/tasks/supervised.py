@@ -164,6 +164,19 @@ class Supervised(Task):
         if isinstance(self.x, Lazy) and self.x.dataset is not None:
             refuse_partners(self.x.dataset, self._generators)
 
+    def check_padding(self) -> None:
+        classifier = self.classifier
+
+        def logits(width: int) -> Tensor:
+            ids = torch.full((len(padding.TRIAL_LENGTHS), width), PADDING)
+            text = classifier.made_up(self.x, 1)[0]
+            text = text[text != PADDING]
+            for row, length in zip(ids, padding.TRIAL_LENGTHS, strict=True):
+                row[: length - 1], row[length - 1] = text[: length - 1], text[-1]  # its end mark
+            return classifier.call(self.module, sent(ids, classifier.device))
+
+        padding.refuse_if_seen(self.module, logits, self.padded_length)
+
     def _drawn(self, rows: np.ndarray, words: np.ndarray | None) -> np.ndarray:
         """Each row's augmentation follows its own word, whatever stands before it in the batch."""
         if not self._generators or not len(rows):

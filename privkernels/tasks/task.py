@@ -187,6 +187,9 @@ class Task(ABC):
     def check_records(self) -> None:  # noqa: B027
         """Refuses examples that are made from other examples."""
 
+    def check_padding(self) -> None:  # noqa: B027
+        """Refuses a model whose output for a row depends on how far the row is padded."""
+
     def freeze_statistics(self) -> None:  # noqa: B027
         """Keeps the layers with running statistics from taking in private data."""
 

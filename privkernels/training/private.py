@@ -119,9 +119,10 @@ class Private(Rule[P, T]):
         self._generation = "" if self._earlier is None else f" after {len(self._earlier)} steps"
         self.plan = plan = plan or plan_of(config, task)
         self.needs_checkpoint = bool(plan.correlation or task.probe)
+        task.check_records()
+        task.check_padding()
         task.module.train()
         task.freeze_statistics()
-        task.check_records()
         module = to_standard_module(task.scaffold or task.module)
         ModuleValidator.validate(module, strict=True)
         units = None if task.owners is None else Units(task.owners, len(task), config.rows_per_unit)
