@@ -15,7 +15,7 @@ from ..models.classifier import PADDING
 from ..models.probe import Probe
 from ..ops import tokens
 from ..runtime.ranks import ALONE
-from . import whitening
+from . import padding, whitening
 from .caption import Captioning
 
 REPEAT = 3  # no run of this many tokens is written twice
@@ -64,6 +64,12 @@ class BridgedCaptioning(Captioning):
     def rows_that_fit(self) -> int:
         blank = dataclasses.replace(self, features=torch.zeros_like(self.features[:1]))
         return Captioning.rows_that_fit(blank)
+
+    def check_padding(self) -> None:
+        def logits(ids: Tensor, _mask: Tensor) -> Tensor:
+            return self.logits(self.model.mean.expand(len(ids), -1), ids)
+
+        padding.refuse_if_looking_ahead(self.model, logits, self.tokenizer.limit - 1)
 
     def token_losses(self, images: Tensor, ids: Tensor, **options: bool) -> Tensor:
         labels = ids[:, 1:].where(ids[:, 1:] != PADDING, tokens.IGNORED)

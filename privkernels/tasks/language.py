@@ -99,13 +99,7 @@ class Language(Task):
         return apart(input_ids=ids, attention_mask=mask, use_cache=False).logits
 
     def check_padding(self) -> None:
-        def logits(width: int) -> Tensor:
-            mask = torch.arange(width) < torch.tensor(padding.TRIAL_LENGTHS)[:, None]
-            ids = (2 + torch.arange(width) % 3) * mask
-            found = self._logits(*(sent(own.long(), self.model.device) for own in (ids, mask)))
-            return found.cpu()[mask]
-
-        padding.refuse_if_seen(self.model, logits, self.format.max_tokens)
+        padding.refuse_if_looking_ahead(self.model, self._logits, self.format.max_tokens)
 
     def example_losses(self, rows: np.ndarray) -> Tensor:
         """Each one's mean over its own answers."""

@@ -11,6 +11,7 @@ from ..dp.checks.arithmetic import true_float32
 from ..dp.errors import PrivacyError
 from ..runtime.ranks import Ranks
 from ..runtime.snapshot import unchanged
+from ..runtime.transfer import sent
 
 # About as many tokens as take the time that one more pass through a model costs.
 PASS_ON_CPU, PASS_ON_GPU = 128, 4096
@@ -71,3 +72,17 @@ def refuse_if_seen(module: nn.Module, outputs: Callable[[int], Tensor], longest:
             "would change other people's gradients. Choose a model that masks its padding, such as "
             "BERT, or a causal language model. A classifier can also train with --finetune head."
         )
+
+
+def refuse_if_looking_ahead(
+    module: nn.Module, logits: Callable[[Tensor, Tensor], Tensor], longest: int
+) -> None:
+    """The same for a model that writes. `logits` takes ids and their mask."""
+    device = next(module.parameters()).device
+
+    def outputs(width: int) -> Tensor:
+        mask = torch.arange(width) < torch.tensor(TRIAL_LENGTHS)[:, None]
+        ids = (2 + torch.arange(width) % 3) * mask
+        return logits(sent(ids, device), sent(mask.long(), device)).cpu()[mask]
+
+    refuse_if_seen(module, outputs, longest)

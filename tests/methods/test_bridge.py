@@ -11,6 +11,7 @@ import pytest
 import timm
 import torch
 import torch.nn.functional as F
+import transformers
 from oracle import flat, relative_error
 from PIL import Image
 from safetensors.torch import load_file
@@ -186,3 +187,12 @@ def test_under_a_bridge_a_users_encoder_stays_frozen():
     features = encoder(normalised(pixels)).mean((2, 3))
     torch.testing.assert_close(task.features[:1], features, atol=1e-4, rtol=0)
     assert not {*encoder.parameters()} & {*task.module.parameters()}
+
+
+def test_a_language_model_that_looks_ahead_is_refused(refusal):
+    sizes = {"hidden_size": 16, "intermediate_size": 16, "num_attention_heads": 2}
+    config = transformers.BertConfig(
+        vocab_size=257, num_hidden_layers=1, initializer_range=0.3, **sizes
+    )
+    transformers.BertLMHeadModel(config).save_pretrained("tiny")
+    assert "changes with the padding" in refusal(f"{LINE} --max-tokens 20 --steps 1")
