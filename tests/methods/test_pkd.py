@@ -164,7 +164,7 @@ def test_a_partner_ends_at_least_as_deep(modules, teachers, partners):
     assert plan.by_depth([*range(modules)], modules, teachers) == partners
 
 
-@pytest.mark.parametrize(("share", "scale"), [(0.5, 0.1), (1.0, 1.0)])
+@pytest.mark.parametrize(("share", "scale"), [(None, 0.1), (0.75, 0.1), (1.0, 1.0)])
 def test_hints_lead_and_a_teacher_counts_as_often_as_it_is_right(monkeypatch, share, scale):
     x, y = torch.randn(30, 5), torch.arange(30) % 3
     student, teacher = (
@@ -184,6 +184,7 @@ def test_hints_lead_and_a_teacher_counts_as_often_as_it_is_right(monkeypatch, sh
     pk.train(config, model=student, teacher=teacher, data=(x, y), test_data=(x, y))
     # Each of the two heads starts at zero, and its hint has a variance of 1.
     hinted = scale * (base + 30 * 2)
+    share = share or right.clamp(0.3, 0.7)
     expected = [hinted if index < 4 * share else base for index in range(4)]
     assert [loss.item() for loss in losses] == pytest.approx(expected, rel=1e-4)
 

@@ -6,8 +6,7 @@ from ...training.config import StudentConfig
 VARIANTS: dict[str, dict[str, Any]] = {
     "hinted": {
         "partition": "even", "pairing": "depth", "min_selected": 16, "order": "forward",
-        "warmup_share": 0.0, "stage_share": 0.0, "hint_weight": 30.0, "hint_share": 0.3,
-        "heads": "zeros",
+        "warmup_share": 0.0, "stage_share": 0.0, "hint_weight": 30.0, "heads": "zeros",
     },
     "paper": {
         "partition": "cka", "pairing": "cka", "min_selected": 1, "order": "forward",
@@ -40,7 +39,8 @@ class PKDConfig(StudentConfig):
     hint_weight: float | None = None
     """For `hinted`, the weight of the squared error of the predicted feature maps."""
     hint_share: float | None = None
-    """The share of the steps, from the first on, in which the hints count."""
+    """The share of the steps, from the first on, in which the hints count. By default the
+    teacher's accuracy on the training data, kept between 0.3 and 0.7."""
     kd_weight: float | None = None
     """The weight of --loss beside cross-entropy. For `hinted` without privacy, by default the
     teacher's accuracy on the training data."""

@@ -34,6 +34,7 @@ from .targets import GRID, Answer, Targets
 KEEP_LEVELS = {"variance": 1e-4, "fraction": 0.25, "share": 0.99}
 # Hints of this weight have about the gradient of the loss on the logits.
 EVEN_HINT_WEIGHT = 3.0
+LEAST_HINT_SHARE, MOST_HINT_SHARE = 0.3, 0.7
 
 
 @dataclasses.dataclass(frozen=True)
@@ -46,7 +47,6 @@ class VariantSettings:
     warmup_share: float
     stage_share: float
     hint_weight: float
-    hint_share: float
 
 
 @dataclasses.dataclass
@@ -106,8 +106,11 @@ class PKD(Distillation[PKDConfig]):
             hints=bool(config.hint_weight),
             folder=config.teacher_cache,
         )
-        # A student can pass a weak teacher, whose answers would then hold it back.
-        self._kd_weight = self._teacher_accuracy() if config.kd_weight is None else config.kd_weight
+        # A student can pass a weak teacher, whose answers and hints would then hold it back.
+        accuracy = self._teacher_accuracy()
+        self._kd_weight = accuracy if config.kd_weight is None else config.kd_weight
+        usual_share = min(max(accuracy, LEAST_HINT_SHARE), MOST_HINT_SHARE)
+        self._hint_share = config.hint_share or usual_share
 
     def _teacher_accuracy(self) -> float:
         right = [
@@ -245,7 +248,7 @@ class PKD(Distillation[PKDConfig]):
     def stepping(self, index: int, rows: np.ndarray) -> contextlib.AbstractContextManager[None]:
         steps = self.settings.batches.steps_per_epoch(len(self.task))
         epoch, position = divmod(index, steps)
-        has_hints = index < self._variant.hint_share * self._epochs * steps
+        has_hints = index < self._hint_share * self._epochs * steps
         self._hint_weight = self._variant.hint_weight if has_hints else 0.0
         if not position:
             self._begin_epoch(epoch)
@@ -279,7 +282,7 @@ class PKD(Distillation[PKDConfig]):
             if weight:
                 terms.append(weight * self._stage_loss(i, pooled(output, GRID), answer, labels))
         total = torch.stack(terms).sum()
-        if self._variant.hint_share == 1:
+        if self._hint_share == 1:
             return total
         # Adam remembers large gradients for thousands of steps. Those of the hints would leave it
         # with short steps when they end.
