@@ -3,7 +3,7 @@ from typing import ClassVar
 
 from ...training.config import AnyTaskConfig, PrivateTrainConfig, is_picture
 
-# In units × ε. On SST-2 at 144,000, LoRA was still two points behind the head.
+# In units × ε. At 144,000 on SST-2, LoRA only ties with the head: docs/accuracy.md.
 ENOUGH_FOR_LORA = 1_000_000
 FACTORS, SHARE = (0.04, 0.2, 1.0, 5.0, 25.0), 0.2  # a search's rates, and its part of the budget
 
