@@ -16,7 +16,7 @@ from ..data import spill
 from ..runtime.ranks import ALONE, Ranks
 from ..runtime.snapshot import Snapshot, unchanged
 from . import cache
-from .classifier import PADDING, Classifier
+from .classifier import PADDING, Classifier, padded_width
 from .scattering import Scattering
 
 IMAGES, TOKENS = 32, 2048  # at once
@@ -154,7 +154,7 @@ class Probe(Classifier):
         order, groups, most = None, [np.arange(len(x))], [IMAGES]
         if self.body.tokenise:
             lengths = torch.cat([(part != PADDING).sum(1) for part in x.split(2**16)]).numpy()
-            widths = -(-lengths.clip(min=1) // 8) * 8
+            widths = padded_width(lengths)
             groups = [np.flatnonzero(widths == width) for width in np.unique(widths)]
             order, most = np.concatenate(groups), [max(1, TOKENS // w) for w in np.unique(widths)]
         pieces = [
