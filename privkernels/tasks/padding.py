@@ -13,7 +13,7 @@ from ..runtime.ranks import Ranks
 from ..runtime.snapshot import unchanged
 from ..runtime.transfer import sent
 
-# About as many tokens as take the time that one more pass through a model costs.
+# What one more pass through a model costs, in tokens. These are estimates, and are not tuned.
 PASS_ON_CPU, PASS_ON_GPU = 128, 4096
 # The made-up rows that test a model. The first has no padding at the lesser width.
 TRIAL_LENGTHS, TRIAL_WIDTH = (8, 7, 6, 5), 64

@@ -32,8 +32,8 @@ from .probe import Network, in_batches, probe_rows
 from .targets import GRID, Answer, Targets
 
 KEEP_LEVELS = {"variance": 1e-4, "fraction": 0.25, "share": 0.99}
-# Hints of this weight have about the gradient of the loss on the logits.
-EVEN_HINT_WEIGHT = 3.0
+# While heavier hints count, the whole loss is scaled down until they have this weight.
+SCALED_HINT_WEIGHT = 3.0
 LEAST_HINT_SHARE, MOST_HINT_SHARE = 0.3, 0.7
 
 
@@ -286,7 +286,7 @@ class PKD(Distillation[PKDConfig]):
             return total
         # Adam remembers large gradients for thousands of steps. Those of the hints would leave it
         # with short steps when they end.
-        return total / max(1, self._hint_weight / EVEN_HINT_WEIGHT)
+        return total / max(1, self._hint_weight / SCALED_HINT_WEIGHT)
 
     def _stage_loss(self, index: int, summary: Tensor, answer: Answer, labels: Tensor) -> Tensor:
         partner, weight = self._partners[index], self.config.cka_weight
