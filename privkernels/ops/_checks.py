@@ -141,6 +141,11 @@ def compute_dtype(*values: Tensor) -> torch.dtype:
     return torch.float32
 
 
+def new_result(shape: Sequence[int], *operands: Tensor) -> Tensor:
+    """Empty, in their compute dtype. Torch parses a shape in half the time if it is named."""
+    return operands[0].new_empty(size=shape, dtype=compute_dtype(*operands))
+
+
 def scalar(op: str, value: Tensor | float, out: Tensor) -> Tensor:
     """Stores a float64 result. On a GPU, one too large for float32 is left infinite, since reading
     it would stall the device."""

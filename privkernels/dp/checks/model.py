@@ -61,6 +61,10 @@ class CheckedModel:
     def stored_weights(self) -> dict[str, Tensor]:
         return dict(self.module.named_parameters())
 
+    def plain_forwards(self) -> dict[nn.Module, Callable[..., Any]]:
+        """What its trained parts' forward methods come to inside a call of the model."""
+        return {}
+
     def check_state(self) -> None:
         """Refuses a model into which the loop has written from a batch."""
         with torch_internals.no_subclass_dispatch():

@@ -10,7 +10,7 @@ from ..gradients.collector import Collector
 from ..gradients.plan import Func, Plan
 from ..gradients.recorder import Recorder
 from ..gradients.routing import RoutingRecorder
-from ..gradients.sparse import Fingerprint, Marks, Rehearsal, SparseRecorder, unmark
+from ..gradients.sparse import Fingerprint, Layers, Marks, Rehearsal, SparseRecorder, unmark
 from ..python_state import PythonState
 from ..trees import leaves, reachable_tensors, tensors
 from .model import CheckedModel
@@ -28,6 +28,7 @@ class Script:
     arguments: list[Any]
     funcs: list[Func]
     fingerprint: Fingerprint
+    layers: Layers
     half_precision: bool
     needs_mode: bool
 
@@ -55,12 +56,12 @@ class Scripts:
         self._changes = self._changes + 1 if changed else 0
         if model.python_state is None:
             model.python_state = PythonState(model.module)
-            self._marks = Marks([*model.state.values()], model.modules)
+            self._marks = Marks([*model.state.values()], model.modules, model.plain_forwards())
         if changed or script is None or script.state is not model.python_state:
             return Rehearsal(plan, collector, self._marks)
         if script.needs_mode or not all(type(t) in (Tensor, Tracked) for t in tensors(call)):
             return Recorder(plan, collector)
-        return SparseRecorder(plan, collector, self._marks)
+        return SparseRecorder(plan, collector, self._marks, script.layers)
 
     def ran(self, recorder: Recorder, call: Any, result: Any) -> None:
         """After the call, for which `recorder` came from here."""
@@ -78,6 +79,7 @@ class Scripts:
                 self._arguments(call) or [],
                 recorder.funcs.copy(),  # a checkpoint's second run adds to them
                 recorder.fingerprint,
+                recorder.layers,
                 recorder.half_precision,
                 needs_mode or not state.holds(),
             )

@@ -17,7 +17,7 @@ from ..gradients.passes import parameter_gradients
 from ..gradients.precision import HALVES
 from ..gradients.terms import Term
 from ..gradients.units import Gradients
-from ..mechanism.clipping import FlatClipping, add_clipped
+from ..mechanism.clipping import FlatClipping, add_weighted, example_weights
 from ..mechanism.consumer import GradientConsumer
 from ..model.private_model import PrivateModel
 from ..trees import map_leaves, tensors
@@ -170,7 +170,9 @@ def verify(
                 term.weighted_sum(Weights(term.sq_norms().clamp(0, 1), None)).sum().item()
                 report.seconds += time.perf_counter() - start
                 report.path, report.bytes = term.path, max(report.bytes, _held_bytes(term))
-            add_clipped(sums, gradients, FlatClipping(), bound)
+            if gradients.entries:
+                (weights,) = example_weights(gradients, FlatClipping(), bound)
+                add_weighted(sums, gradients.entries, weights)
 
     PrivateModel(model, Reporter(), loss_reduction=loss_reduction, batch_first=batch_first)
     loss = loss_fn(model, batch)

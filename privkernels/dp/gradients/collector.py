@@ -2,7 +2,6 @@
 
 import itertools
 import weakref
-from collections import defaultdict
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from operator import itemgetter
@@ -178,28 +177,28 @@ class Collector:
 
 def merged(parameters: list[Tensor], uses: list[Use]) -> list[Entry]:
     """Terms whose norms add up: no two cover the same part of a parameter. Empties `uses`."""
-    if len({root for root, _, _ in uses}) == len(uses):
-        uses.sort(key=itemgetter(0))
-        entries = [Entry(parameters[root], rows, term) for root, rows, term in uses]
-        uses.clear()
-        return entries
-    parts: defaultdict[int, defaultdict[range | None, list[Term]]]
-    parts = defaultdict(lambda: defaultdict(list))
-    for root, rows, term in uses:
-        parts[root][rows].append(term)
-    uses.clear()
     entries = []
-    for root in sorted(parts):
-        parameter, regions = parameters[root], parts.pop(root)
-        pairs = itertools.combinations(regions, 2)
-        if len(regions) > 1 and any(
-            not a or not b or (a[0] <= b[-1] and b[0] <= a[-1]) for a, b in pairs
-        ):
-            whole = [_padded(t, rows, parameter) for rows, ts in regions.items() for t in ts]
-            entries.append(Entry(parameter, None, with_penalties(whole)))
-        else:
-            entries += [Entry(parameter, rows, with_penalties(ts)) for rows, ts in regions.items()]
+    uses.sort(key=itemgetter(0))
+    uses.reverse()
+    while uses:
+        root, rows, term = uses.pop()
+        if not uses or uses[-1][0] != root:
+            entries.append(Entry(parameters[root], rows, term))
+            continue
+        regions = {rows: [term]}
+        while uses and uses[-1][0] == root:
+            _, rows, term = uses.pop()
+            regions.setdefault(rows, []).append(term)
+        entries += _shared(parameters[root], regions)
     return entries
+
+
+def _shared(parameter: Tensor, regions: dict[range | None, list[Term]]) -> list[Entry]:
+    pairs = itertools.combinations(regions, 2)
+    if any(not a or not b or (a[0] <= b[-1] and b[0] <= a[-1]) for a, b in pairs):
+        whole = [_padded(term, rows, parameter) for rows, own in regions.items() for term in own]
+        regions = {None: whole}
+    return [Entry(parameter, rows, with_penalties(own)) for rows, own in regions.items()]
 
 
 class Tapped(Protocol):
@@ -245,9 +244,8 @@ class _Tap(torch.autograd.Function):
                     grads[0] = None
                     (grads[3],) = torch.autograd.grad(output, data, seed, True, True)
                 else:
-                    tapped.on_grad(
-                        collector, grad, *[t if t is None else t.detach() for t in saved]
-                    )
+                    detached = [t if t is None else t.detach() for t in saved]
+                    tapped.on_grad(collector, grad, *detached)
         return tuple(grads)
 
 

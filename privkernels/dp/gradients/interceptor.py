@@ -47,10 +47,15 @@ def results(func: Func, args: tuple[Any, ...], result: Any) -> list[Tensor]:
     return [args[0]] if func is Tensor.__setitem__ else operands(result)
 
 
+def weights_of(parameters: list[Tensor]) -> dict[int, Weight]:
+    return {id(p): Weight(p, (index,)) for index, p in enumerate(parameters)}
+
+
 class Interceptor(TorchFunctionMode):
-    def __init__(self, parameters: list[Tensor]) -> None:
+    def __init__(self, weights: dict[int, Weight]) -> None:
+        """`weights` are the parameters', from `weights_of`."""
         super().__init__()
-        self.sources = {id(p): Weight(p, (index,)) for index, p in enumerate(parameters)}
+        self.sources = weights.copy()
 
     def __torch_function__(
         self, func: Func, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None

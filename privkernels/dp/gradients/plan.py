@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from .collector import Weight
 from .layout import Slot, fits
 
 Func = Callable[..., Any]
@@ -50,6 +51,7 @@ class Plan:
     edits_ids: bool = False  # in place, so that its integer inputs may not be valid a second time
     numbers: tuple[int, ...] = ()  # among the inputs, which may choose a branch
     gathers: dict[Gather, list[Slot]] = field(default_factory=dict)  # if it routes tokens
+    weights: dict[int, Weight] = field(default_factory=dict)  # the trainable parameters, by id
     shortcuts: dict[int, Any] = field(default_factory=dict)  # by the id of a call's first weight
     # Of a watched call, which later ones may repeat. One row has its own, since it is contiguous in
     # more ways, and so makes other autograd nodes.

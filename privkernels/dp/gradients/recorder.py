@@ -17,7 +17,7 @@ from ..trees import map_leaves
 from . import divisors
 from .call import Call
 from .collector import Collector
-from .interceptor import METADATA, WATCHED, Interceptor
+from .interceptor import METADATA, WATCHED, Interceptor, weights_of
 from .plan import Func, Key, Plan, Unplanned, name_of
 from .precision import HALVES, may_average, widened
 from .rules import RULES, example_by_example
@@ -44,7 +44,8 @@ _routes = _Routes({F.dropout: _DROPOUT})
 
 class Recorder(Interceptor):
     def __init__(self, plan: Plan, collector: Collector) -> None:
-        super().__init__(collector.parameters)
+        plan.weights = plan.weights or weights_of(collector.parameters)
+        super().__init__(plan.weights)
         self.plan, self.collector = plan, collector
         self.first_node = torch_internals.sequence_number()
         self.funcs: list[Func] = []
@@ -80,7 +81,8 @@ class Recorder(Interceptor):
                 if kind in PLAIN_KINDS:
                     if id(value) in sources:
                         shortcut = self.plan.shortcuts.get(id(value))
-                        result = shortcut and self.repeat(shortcut, func, args, kwargs or {})
+                        data = shortcut and shortcut.data(func, args, kwargs or {})
+                        result = shortcut and self.repeat(shortcut, data)
                         if result is None:
                             break
                         return result
@@ -101,10 +103,10 @@ class Recorder(Interceptor):
                 return result
         return super().__torch_function__(func, types, args, kwargs)
 
-    def repeat(self, shortcut: Shortcut, func: Func, args: Any, kwargs: Any) -> Tensor | None:
+    def repeat(self, shortcut: Shortcut, data: Any) -> Tensor | None:
+        """None if the shortcut is not for such data."""
         collector = self.collector
-        data = shortcut.data(func, args, kwargs, collector.rows)
-        if data is None or type(data) not in PLAIN_KINDS:
+        if type(data) not in PLAIN_KINDS or not shortcut.fits(data, collector.rows):
             return None
         if id(data) in self.sources or not torch.is_grad_enabled():
             return None
@@ -112,8 +114,8 @@ class Recorder(Interceptor):
             collector.recomputed += data.numel()
         result = shortcut.run(collector, data, data if shortcut.saves else None)
         if self.hold:
-            self.funcs.append(func)
-            self._made[func].append(self.hold(result))
+            self.funcs.append(shortcut.func)
+            self._made[shortcut.func].append(self.hold(result))
             self.half_precision |= result.dtype in HALVES
         return result
 
@@ -186,7 +188,7 @@ class Idle(Interceptor):
     """For an empty batch: whatever the model computes leads to the collector, and adds nothing."""
 
     def __init__(self, collector: Collector) -> None:
-        super().__init__(collector.parameters)
+        super().__init__(weights_of(collector.parameters))
         self._collector = collector
 
     def consume(self, key: Key, args: Any, kwargs: Any, tensors: list[Tensor]) -> Any:

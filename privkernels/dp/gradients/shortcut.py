@@ -38,13 +38,13 @@ class Shortcut:
         on_grad: OnGrad,
     ) -> None:
         """`slots` are the data's and the output's."""
-        self._func, self._count, self._names = func, len(args), tuple(kwargs)
+        self.func, self._count, self._names = func, len(args), tuple(kwargs)
         given = [*args, *kwargs.values()]
         self._place = next(i for i, value in enumerate(given) if value is data)
         self._weights = [(i, sources[id(v)]) for i, v in enumerate(given) if id(v) in sources]
         given[self._place] = None
         self._given, self._slots, self.on_grad = given, slots, on_grad
-        self._rows, self._shape = -1, slots[0].shape
+        self._shapes: dict[int, tuple[int, ...]] = {}  # of the data, by the batch size
         self.saves = True  # the data, which a bias alone does not need
         self.narrows = func in PRODUCTS
 
@@ -60,16 +60,18 @@ class Shortcut:
     def first_weight(self) -> Tensor:
         return self._weights[0][1].tensor
 
-    def data(self, func: Func, args: Any, kwargs: Any, rows: int) -> Tensor | None:
+    def data(self, func: Func, args: Any, kwargs: Any) -> Any:
         """The data of another call, if the rest of it is this one."""
-        if func is not self._func or len(args) != self._count or tuple(kwargs) != self._names:
+        if func is not self.func or len(args) != self._count or tuple(kwargs) != self._names:
             return None
         given = [*args, *kwargs.values()]
         data, given[self._place] = given[self._place], None
-        if rows != self._rows:
-            self._rows, self._shape = rows, self._slots[0].shape_at(rows)
-        same = all(map(is_, given, self._given))
-        return data if same and isinstance(data, Tensor) and data.shape == self._shape else None
+        return data if all(map(is_, given, self._given)) else None
+
+    def fits(self, data: Tensor, rows: int) -> bool:
+        if rows not in self._shapes:
+            self._shapes[rows] = self._slots[0].shape_at(rows)
+        return data.shape == self._shapes[rows]
 
     def run(self, collector: Collector, data: Tensor, saved: Tensor | None) -> Tensor:
         """With detached weights, so that autograd skips their ordinary gradient."""
@@ -83,9 +85,9 @@ class Shortcut:
 
     def _call(self, given: list[Any]) -> Tensor:
         if not self._names:
-            return self._func(*given)
+            return self.func(*given)
         named = dict(zip(self._names, given[self._count :], strict=True))
-        return self._func(*given[: self._count], **named)
+        return self.func(*given[: self._count], **named)
 
     def again(self, collector: Collector, data: Tensor) -> Tensor:
         """The output, with a gradient for each row's own view of the weights."""

@@ -191,14 +191,3 @@ def add_weighted(sums: dict[Tensor, Tensor], entries: list[Entry], weights: Weig
         add_terms(sums, some, grouped_norms.weighted_sums(terms, devices, weights))
 
 
-def add_clipped(
-    sums: dict[Tensor, Tensor], gradients: Gradients, rule: FlatClipping, bound: float
-) -> None:
-    """Adds the clipped examples to `sums`, letting go of each entry as soon as it is used."""
-    entries = gradients.entries
-    weights = example_weights(gradients, rule, bound) if entries else []
-    if len(weights) == 1:
-        add_weighted(sums, entries, weights[0])
-    while entries:
-        entry = entries.pop()
-        add_weighted(sums, [entry], weights[rule.group(entry.parameter)])

@@ -314,11 +314,13 @@ def unsampled_sensitivity(sampler: Sampler) -> int:
 def _top_of_heap(gradients: Gradients) -> Tensor | None:
     """A step frees all its terms at once. glibc would hand that memory back, for the next step to
     fault in again at 5% of a ViT's time, unless the last block stays. It maps larger ones apart."""
+    if not (gradients.entries and gradients.entries[0].parameter.is_cpu):
+        return None
     held = (
         value
         for entry in gradients.entries
         for value in vars(entry.term).values()
-        if type(value) is Tensor and 2**18 <= value.nbytes < 2**25 and value.is_cpu
+        if type(value) is Tensor and 2**18 <= value.nbytes < 2**25
     )
     return max(held, key=Tensor.data_ptr, default=None)
 

@@ -68,6 +68,9 @@ class WrappedModel(CheckedModel, ABC):
         if module not in self._wrappers:
             self._wrappers[module] = ForwardWrapper(self, module, path, self.ENTRY)
 
+    def plain_forwards(self) -> dict[nn.Module, Callable[..., Any]]:
+        return {part: own.inner for part, own in self._wrappers.items() if own.is_alone()}
+
     def release(self) -> None:
         self.released = self.paused = True  # another wrapper may have taken a stand-in's place
         for wrapper in self._wrappers.values():
@@ -194,6 +197,10 @@ class ForwardWrapper:
             )
         vars(module).update({**self._added, method: self})
         _WRAPPERS[module] = weakref.ref(self)
+
+    def is_alone(self) -> bool:
+        """Whether no other library has wrapped the class's forward, before or since."""
+        return self._own is None and vars(self.module).get("forward") is self
 
     def remove(self) -> None:
         self._strip(vars(self.module))

@@ -1,7 +1,9 @@
 """Fits a Hugging Face model to privacy: its loss becomes the mean of each example's own mean, and
 whatever else it shares between the rows of a batch is set apart or refused."""
 
+import contextlib
 import functools
+import inspect
 from collections.abc import Callable
 from typing import Any
 
@@ -11,6 +13,7 @@ from torch.overrides import TorchFunctionMode
 
 from ...models import quantized, rotary
 from ...ops.tokens import IGNORED, example_means, token_losses
+from ...runtime import torch_internals
 from ..errors import PrivacyError
 
 ROW_ROUTER = "SwitchTransformersTop1Router"  # whose experts have a capacity for each row
@@ -37,6 +40,13 @@ class _TokenMeans(TorchFunctionMode):
         plain = options["reduction"] == "mean" and options["weight"] is None
         flat = (logits.ndim, target.ndim) == (2, 1) and not len(target) % self._rows
         return plain and flat and options["ignore_index"] == IGNORED
+
+
+def _without_token_means() -> contextlib.AbstractContextManager[object]:
+    """For a model's backbone, which gets no labels, and to which a mode would add a fifth."""
+    if isinstance(torch_internals.current_function_mode(), _TokenMeans):
+        return torch_internals.without_current_function_mode()
+    return contextlib.nullcontext()
 
 
 def _is_a(module: nn.Module, *names: str) -> bool:
@@ -112,17 +122,16 @@ def _with_own_means(module: nn.Module, forward: Callable[..., Any]) -> Callable[
         # That drops the mask of a batch with no padding, and so changes how the bias is used.
         config._attn_implementation = "eager"
     fills_experts = any(_is_a(part, ROW_ROUTER) for part in module.modules())
+    is_backbone = "labels" not in inspect.signature(forward).parameters
+    usual = _without_token_means if is_backbone else contextlib.nullcontext
 
     @functools.wraps(forward, updated=())
     def run(*args: Any, **kwargs: Any) -> Any:
         if fills_experts:
             _refuse_left_padding(kwargs)
         labels: Any = kwargs.get("labels")
-        if getattr(labels, "ndim", 0) != 2:
+        with _TokenMeans(max(1, len(labels))) if getattr(labels, "ndim", 0) == 2 else usual():
             outputs = forward(*args, **kwargs)
-        else:
-            with _TokenMeans(max(1, len(labels))):
-                outputs = forward(*args, **kwargs)
         _refuse_balancing(config, outputs)
         return outputs
 

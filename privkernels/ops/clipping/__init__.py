@@ -81,8 +81,8 @@ def _sums_and_norms(grads: list[Tensor], per_tensor: bool) -> list[Tensor]:
     rows = check.batch("grads", grads, "[B, ...]")
     groups = [[grad] for grad in grads] if per_tensor else [grads]
     return [
-        *(grad.new_empty(grad.shape[1:], dtype=check.compute_dtype(grad)) for grad in grads),
-        *(group[0].new_empty(rows, dtype=check.compute_dtype(*group)) for group in groups),
+        *(check.new_result(grad.shape[1:], grad) for grad in grads),
+        *(check.new_result([rows], *group) for group in groups),
     ]
 
 
@@ -191,7 +191,7 @@ def sq_norms(grads: list[Tensor]) -> Tensor:
 
 def weighted_sums(grads: list[Tensor], factors: Tensor) -> list[Tensor]:
     """[B, ...] each and [B] -> sums in float32 or wider. A row with factor zero may hold NaN."""
-    sums = [grad.new_empty(grad.shape[1:], dtype=check.compute_dtype(grad)) for grad in grads]
+    sums = [check.new_result(grad.shape[1:], grad) for grad in grads]
     kernels(__name__, factors.device).weighted_sums(grads, factors.double().contiguous(), sums)
     return sums
 

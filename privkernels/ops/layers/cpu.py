@@ -3,7 +3,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from .._checks import compute_dtype
+from .._checks import new_result
 from .._native import run
 from . import reference
 from .reference import ConvGeometry, Pair
@@ -23,7 +23,7 @@ def _norms(kernel: str, x: Tensor, *args: object) -> Tensor:
 
 
 def _grads(kernel: str, shape: tuple[int, ...], x: Tensor, g: Tensor, *args: object) -> Tensor:
-    out = x.new_empty(shape, dtype=compute_dtype(x, g))
+    out = new_result(shape, x, g)
     run(kernel, x, g, *args, out)
     return out
 
@@ -45,9 +45,9 @@ def outer_sq_norms(pairs: Sequence[Pair]) -> Tensor:
 def outer_sums(pairs: Sequence[Pair], weights: Weights) -> list[Tensor]:
     sums, small = [], []
     for left, right in pairs:
-        if left.numel() * right.shape[2] < LARGE_PRODUCT:
-            shape = left.shape[2], right.shape[2]
-            sums.append(left.new_empty(shape, dtype=compute_dtype(left, right)))
+        shape = left.shape[2], right.shape[2]
+        if left.numel() * shape[1] < LARGE_PRODUCT:
+            sums.append(new_result(shape, left, right))
             small.append((left, right, sums[-1]))
         else:
             sums += reference.outer_sums([(left, right)], weights)
@@ -57,7 +57,7 @@ def outer_sums(pairs: Sequence[Pair], weights: Weights) -> list[Tensor]:
 
 
 def token_sums(grads: Sequence[Tensor]) -> list[Tensor]:
-    sums = [g.new_empty(g.shape[::2], dtype=compute_dtype(g)) for g in grads]
+    sums = [new_result(g.shape[::2], g) for g in grads]
     run("token_sums", grads, sums)
     return sums
 

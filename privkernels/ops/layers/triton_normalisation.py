@@ -6,7 +6,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from .._checks import compute_dtype
+from .._checks import new_result
 from .._gpu.triton_launch import ceil_div, launch, span, widened
 
 ROWS, COLS = tl.constexpr(16), tl.constexpr(256)
@@ -145,14 +145,14 @@ def _group_norm_grads(
 
 def layer_norm_grads(x: Tensor, g: Tensor, eps: float, centre: bool) -> Tensor:
     (batch, tokens, width), norm = x.shape, (_bits(eps), int(centre))
-    dtype, shapes = compute_dtype(x, g), (tokens, width, *x.stride(), *g.stride())
+    shapes = tokens, width, *x.stride(), *g.stride()
     if width <= WIDEST:
         parts, features = ceil_div(tokens, PART.value), max(256, 1 << (width - 1).bit_length())
-        out, tile = x.new_empty((2, batch, parts, width), dtype=dtype), (4096 // features, features)
+        out, tile = new_result((2, batch, parts, width), x, g), (4096 // features, features)
         arguments = x, g, out, *shapes, *norm, *tile
         launch(_whole_row_grads, (batch * parts,), *arguments, num_warps=8, maxnreg=255)
         return out[:, :, 0] if parts == 1 else out.sum(2)
-    out = x.new_empty((2, batch, width), dtype=dtype)
+    out = new_result((2, batch, width), x, g)
     moments, grid = out.new_empty((batch, tokens, 2)), (batch * ceil_div(tokens, ROWS.value),)
     launch(_token_moments, grid, x, moments, tokens, width, *x.stride(), *norm, num_warps=8)
     grid = (batch * ceil_div(width, COLS.value),)
@@ -162,7 +162,7 @@ def layer_norm_grads(x: Tensor, g: Tensor, eps: float, centre: bool) -> Tensor:
 
 def group_norm_grads(x: Tensor, g: Tensor, groups: int, eps: float) -> Tensor:
     batch, channels, cells = x.shape
-    out = x.new_empty((2, batch, channels), dtype=compute_dtype(x, g))
+    out = new_result((2, batch, channels), x, g)
     arguments = x, g, out, groups, channels // groups, cells, *x.stride(), *g.stride(), _bits(eps)
     launch(_group_norm_grads, (batch * groups,), *arguments, num_warps=8)
     return out

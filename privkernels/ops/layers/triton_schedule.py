@@ -12,7 +12,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from .._checks import compute_dtype
+from .._checks import new_result
 from .._gpu import table as tables
 from .._gpu.triton_launch import TYPES, ceil_div, launch, span, widened
 
@@ -162,7 +162,7 @@ def token_sums(grads: Sequence[Tensor]) -> list[Tensor]:
     if not grads:
         return []
     batch = grads[0].shape[0]
-    sums = [g.new_empty((batch, g.shape[2]), dtype=compute_dtype(g)) for g in grads]
+    sums = [new_result(g.shape[::2], g) for g in grads]
     plan = _sums_schedule(
         tuple((g.dtype, is_aligned(g), g.stride(2) == 1, g.shape[2]) for g in grads)
     )

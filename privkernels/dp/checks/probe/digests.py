@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from ....runtime import torch_internals
-from ...gradients.interceptor import Interceptor, results
+from ...gradients.interceptor import Interceptor, results, weights_of
 from ...gradients.layout import Layout, Slot
 from ...gradients.plan import Func, Key, Plan, Step, Unplanned, name_of
 from ...trees import map_leaves, operands
@@ -102,7 +102,7 @@ class Watcher(Interceptor):
     """Digests every tensor that the recorder would split by example."""
 
     def __init__(self, parameters: list[Tensor], plan: Plan) -> None:
-        super().__init__(parameters)
+        super().__init__(weights_of(parameters))
         self.plan = plan
         self.observations: list[Observation] = []
         self.calls: int | None = None if plan.gathers else 0  # a hash of them and their shapes

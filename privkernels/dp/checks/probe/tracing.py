@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
 from ....runtime import torch_internals
-from ...gradients.interceptor import Interceptor, mutates, results
+from ...gradients.interceptor import Interceptor, mutates, results, weights_of
 from ...gradients.layout import slot_from_growth
 from ...gradients.plan import Func, Gather, Key, Step, name_of
 from ...gradients.precision import HALVES
@@ -25,7 +25,7 @@ class Tracer(Interceptor):
     of three follows it call for call, and so knows at once which results have met the batch."""
 
     def __init__(self, parameters: list[Tensor], earlier: list[Shapes] | None = None) -> None:
-        super().__init__(parameters)
+        super().__init__(weights_of(parameters))
         self.log: list[Shapes] = []
         self.steps: dict[Key, list[Step]] = {}
         self.gathers: list[tuple[Gather, torch.Size]] = []
