@@ -312,12 +312,13 @@ def test_padded_micro_batches_hold_whole_units_of_like_length(size):
     assert len(set(map(len, shares))) == 1
     pieces, padded = [piece for share in shares for piece in share if len(piece)], 0
     assert sorted(np.concatenate(pieces)) == [*range(32)]
+    padded_widths = task._widths(task._lengths)
     for piece in pieces:
-        widths = task.widths[rows[np.isin(np.repeat(np.arange(32), counts), piece)]]
+        widths = padded_widths[rows[np.isin(np.repeat(np.arange(32), counts), piece)]]
         assert len(widths) <= 8
         assert len(widths) * widths.max() <= 300
         padded += len(widths) * widths.max()
-    assert padded < 1.1 * task.widths.sum()
+    assert padded < 1.1 * padded_widths.sum()
 
 
 def test_the_micro_batch_follows_the_memory(monkeypatch):

@@ -34,6 +34,7 @@ class PythonState:
         self._names: list[tuple[dict[str, Any], str]] = []
         self._cells: list[types.CellType] = []
         self._tensors: list[Tensor] = []
+        self.has_users_code = False
         seen: dict[int, object] = {id(tensor): tensor for tensor in may_change}
         pending = [root]
         while pending:
@@ -94,6 +95,7 @@ class PythonState:
         if isinstance(value, type):
             own = [vars(kind) for kind in value.__mro__ if is_users(kind)]
             self._views += [attributes.values() for attributes in own]
+            self.has_users_code |= bool(own)
             return [part for attributes in own for part in attributes.values()]
         if isinstance(value, types.ModuleType) or not hasattr(value, "__dict__"):
             return []
@@ -102,6 +104,9 @@ class PythonState:
         return [vars(value), type(value)] if settings or is_users(value) else []
 
     def _variables(self, function: types.FunctionType) -> list[object]:
+        self.has_users_code |= not function.__globals__.get("__name__", "").startswith(
+            "privkernels."
+        )
         found: list[object] = [function.__defaults__]
         for cell in function.__closure__ or ():
             self._cells.append(cell)

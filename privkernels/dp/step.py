@@ -22,8 +22,9 @@ from .checks.tape.escapes import read_before
 from .checks.tape.memory import last_write, mark_data
 from .checks.tape.nodes import Node, Ref, Tape
 from .checks.tape.tracked import Tracked, track
-from .cuda_graphs.graphs import Graphs, can_capture, check_batch
+from .cuda_graphs.graphs import Graphs, can_capture, check_batch, users_code
 from .cuda_graphs.micro_batch import MicroBatchGraph
+from .cuda_graphs.packs import PackGraph
 from .errors import PrivacyError
 from .mechanism.gaussian import Mechanism
 from .mechanism.origin import whole
@@ -31,6 +32,7 @@ from .mechanism.sampling import Piece
 from .model.private_model import PrivateModel
 from .packed import NextTokenLosses, PackedModel
 from .packed.batches import Rows
+from .packed.model import Reduce, row_means
 from .randomness.generators import Lease, SecretGenerators, refuse_capture
 from .randomness.holders import Generator, held_by
 
@@ -46,6 +48,8 @@ class PrivateOptimizer(Protocol):
     def _check_in_use(self) -> None: ...
 
     def zero_grad(self) -> None: ...
+
+    def signal_skip_step(self) -> None: ...
 
     def step(self) -> Any: ...
 
@@ -91,6 +95,8 @@ class PrivateStep:
         self._must_capture = False
         alone = self._model.may_run_alone
         self._may_choose_size = micro_batch_size is None and alone and can_capture(self._model)
+        if isinstance(losses, NextTokenLosses):
+            self.try_graphs(losses.packed.graph_obstacle() or users_code(self._model.module))
 
     @classmethod
     def graphed(
@@ -150,35 +156,16 @@ class PrivateStep:
         Raises:
             PrivacyError: One row's loss depends on another row, or the batch is not the loader's.
         """
-        tape, devices = self._identify(batch)
-        piece = tape.piece
-        assert piece is not None
-        if self._graphs:
-            with torch_internals.no_subclass_dispatch():
-                check_batch(batch, tape.rows)
-            devices = [self._graphs.device]
-        if self._may_choose_size and len(piece.rows):
-            self._may_choose_size, self._most = False, self._units_that_fit(batch, piece)
-        tape.touch()
+        tape = self._identify(batch)[0]
         with self.taking():
-            if reason := read_before(tape):
-                self._mechanism.unchecked("exported", reason)
-            for part, rows in () if self._takes_packed(piece, batch) else self._parts(batch, piece):
-                part.loss = partial(self._loss, devices)
-                self.add_rows(part, rows, tape.lease)
+            self.add_batch(batch)
         return from_data(self.mean_loss(), tape)
 
     @contextlib.contextmanager
     def taking(self) -> Iterator[None]:
         """One step, on the micro-batches that are added within. It ends with the update."""
-        refuse_capture()
-        self._optimizer._check_in_use()
-        self._optimizer.zero_grad()
-        self._total, self._rows = torch.zeros((), device=self._model.parameters[0].device), 0
+        self.begin()
         try:
-            if self._graphs:
-                with self._or_eagerly():
-                    self._graphs.begin_step()
             with torch.enable_grad():
                 yield
         except BaseException as error:
@@ -187,7 +174,48 @@ class PrivateStep:
             cut_short = PrivacyError(f"this step was cut short by {error!r}")
             self._mechanism.refuse(cut_short)
             raise
+        self.end()
+
+    def begin(self) -> None:
+        """With `end`, for a trainer that spreads a step over several hooks."""
+        refuse_capture()
+        self._optimizer._check_in_use()
+        self._optimizer.zero_grad()
+        self._total, self._rows = torch.zeros((), device=self._model.parameters[0].device), 0
+        if self._graphs:
+            with self._or_eagerly():
+                self._graphs.begin_step()
+
+    def end_micro_batch(self) -> None:
+        """After a trainer's own backward pass, if more will come. Until the step ends, the
+        trainer's code can then neither discard the sums nor change the learning rate."""
+        self._optimizer.signal_skip_step()
         self._optimizer.step()
+
+    def end(self) -> None:
+        """Charges the step, noises its sums and updates the weights."""
+        self._optimizer.step()
+
+    def add_batch(self, batch: Any) -> None:
+        """Adds a batch as the private loader gave it, by the function of the losses."""
+        tape, devices = self._identify(batch)
+        piece = tape.piece
+        assert piece is not None
+        if self._graphs:
+            with self._or_eagerly(), torch_internals.no_subclass_dispatch():
+                check_batch(batch, tape.rows)
+                devices = [self._graphs.device]
+        if self._may_choose_size and len(piece.rows):
+            self._may_choose_size, self._most = False, self._units_that_fit(batch, piece)
+        tape.touch()
+        if reason := read_before(tape):
+            self._mechanism.unchecked("exported", reason)
+        own = self._losses
+        if isinstance(own, NextTokenLosses) and (rows := own.rows(self._mechanism, piece, batch)):
+            return self.add_packed([piece], own.packed, rows)
+        for part, own_rows in self._parts(batch, piece):
+            part.loss = partial(self._loss, devices)
+            self.add_rows(part, own_rows, tape.lease)
 
     def add_rows(self, piece: Piece, batch: Any, lease: Lease | None = None) -> None:
         """Adds a micro-batch by the function of the losses. Its piece can compute that again."""
@@ -210,26 +238,33 @@ class PrivateStep:
         if self._graphs:
             self._graphs.ran_eagerly()
 
-    def _takes_packed(self, piece: Piece, batch: Any) -> bool:
-        own = self._losses
-        if isinstance(own, NextTokenLosses) and (rows := own.rows(self._mechanism, piece, batch)):
-            self.add_packed(piece, own.packed, rows)
-            return True
-        return False
-
-    def add_packed(self, piece: Piece, model: PackedModel, rows: Rows) -> None:
+    def add_packed(
+        self, pieces: list[Piece], model: PackedModel, rows: Rows, reduce: Reduce = row_means
+    ) -> None:
         """Adds a language model's records, which it takes end to end."""
-        self._total += model.add_to(self._mechanism, [piece], rows, most_rows=self._most)
-        self._rows += len(piece.rows)
+        for piece in pieces:
+            self._mechanism.admit(whole(piece))
+            self._rows += len(piece.rows)
+        for units in model.cut(pieces, rows, self._most):
+            graph: PackGraph | None = None
+            if self._graphs:
+                with self._or_eagerly():
+                    graph = self._graphs.graph_for_pack(model, units, reduce)
+            self._total += graph(units) if graph else model.add(self._mechanism, units, reduce)
+        self._mechanism.finish(False)
 
     def add_loss(self, piece: Piece, loss: Tensor) -> None:
         """Adds a micro-batch by its loss, which is reduced as the model's `loss_reduction` says."""
-        sampler, rows = self._mechanism.sampler, len(piece.rows)
+        sampler = self._mechanism.sampler
         sampler.announced = piece  # the loss need not use any tensor of the batch
         try:
             loss.backward()
         finally:
             sampler.announced = None
+        self.count_loss(loss, len(piece.rows))
+
+    def count_loss(self, loss: Tensor, rows: int) -> None:
+        """Towards `mean_loss`, for a micro-batch whose backward pass has run."""
         if rows:
             with torch_internals.no_subclass_dispatch():
                 weight = rows if self._model.loss_reduction == "mean" else 1
@@ -321,6 +356,26 @@ class PrivateStep:
             drawn = generators.drawn()
         if not drawn:  # so that the check knows that nothing is random
             random.setstate(before)
+
+
+class TrainerStep(PrivateStep):
+    """For another library's trainer, which may also run a micro-batch's backward pass itself.
+
+    Its `loss` is already the mean over the batch's rows. So in a CUDA graph, `mean_loss` counts
+    twice the few rows that fill up a micro-batch.
+    """
+
+    def __init__(
+        self, optimizer: PrivateOptimizer, loss: Callable[[Any], Tensor] | None, most: int | None
+    ) -> None:
+        super().__init__(optimizer, Tensor.mean, most or sys.maxsize)
+        self._mean_loss = loss
+
+    def _reduced(self, batch: Any, rows: int) -> tuple[Tensor, Tensor]:
+        assert self._mean_loss is not None
+        loss = self._mean_loss(batch)
+        with torch_internals.no_subclass_dispatch():
+            return loss, loss.detach().expand(rows)
 
 
 def _map_tensors(function: Callable[[Tensor], Tensor], batch: Any) -> Any:

@@ -183,6 +183,9 @@ class PrivacyCallback(Callback):
             )
         log(hook, name, value, *arguments, **options)
 
+    def on_train_batch_start(self, *_: Any, **__: Any) -> None:
+        self._draws.steps.begin_micro_batch()
+
     def on_after_backward(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if self._ready:
             raise PrivacyError(WHOLE_DRAWS)

@@ -1,15 +1,16 @@
-"""The engine, for a trainer that keeps its own loop and optimizer: it only finds the noised
-gradient in `p.grad`."""
+"""A `PrivateStep` and its batches, for a trainer that keeps its own loop and optimizer: that only
+finds the noised gradient in `p.grad`."""
 
 import functools
 import itertools
 import math
 import warnings
+from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sized
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.utils.data import DataLoader, IterableDataset
 
@@ -19,10 +20,11 @@ from ..dp.accounting.correlation import Plan
 from ..dp.loader import PrivateLoader, options_of, own_iteration, refuse_seeded
 from ..dp.mechanism import records
 from ..dp.mechanism.gaussian import Mechanism
-from ..dp.mechanism.sampling import PoissonSampler, Units
+from ..dp.mechanism.sampling import Piece, PoissonSampler, Units
 from ..dp.model.forward_wrapper import to_standard_module
 from ..dp.optimizer import refuse_settings_from_data
 from ..dp.spending.pretrained import wrap_saving
+from ..dp.step import TrainerStep
 from ..ops.noise import NoiseStream
 from ..runtime import torch_internals
 from ..runtime.ranks import Ranks
@@ -31,7 +33,12 @@ from .privacy import Privacy
 
 
 class _NoUpdate(torch.optim.SGD):
+    """The trainer steps its own optimizer, and clears the gradients."""
+
     def step(self, closure: Any = None) -> None:  # type: ignore[override]
+        pass
+
+    def zero_grad(self, set_to_none: bool = True) -> None:
         pass
 
 
@@ -116,13 +123,15 @@ class PrivateSteps:
         done: int,
         saved: Mapping[str, Any] | None,
         *,
+        loss: Callable[[Any], Tensor] | None = None,
         most: int | None = None,
         pieces: int = 1,
         scale: float = 1.0,
     ) -> None:
         """A run of `steps`, which goes on after `done` of them, from a checkpoint whose ledger was
         `saved`. Draws come in `pieces` or more micro-batches of at most `most` units. `scale` is
-        what the trainer multiplies each one's mean loss by."""
+        what the trainer multiplies each one's mean loss by. `loss` gives that mean for a batch, if
+        it may be called again."""
         privacy, ledger = self.privacy, self.engine.accountant
         self._module, self._scale, self.steps = module, scale, steps
         ledger.protect("person" if privacy.unit else "row", privacy.unit)
@@ -158,10 +167,17 @@ class PrivateSteps:
         sampler.steps, sampler.least_pieces = self.per_epoch, pieces
         if isinstance(self.source.dataset[0], Mapping):
             sampler.length_of = functools.cache(functools.partial(_length, self.source.dataset))
+        self.step = TrainerStep(self._optimizer, loss, most)
         most = most and most * privacy.rows_per_unit
-        streams = loader._stream, loader._augmentation
-        cut = PrivateLoader(self.source, sampler, *streams, most, self._optimizer)
-        self.batches: Iterator[Any] = itertools.chain.from_iterable(itertools.repeat(cut))
+        cut = PrivateLoader(self.source, sampler, loader._stream, loader._augmentation, most)
+        self._pieces = deque[Piece]()  # of the micro-batches that were fetched and have not ended
+        self.batches: Iterator[Any] = self._fetch(cut)
+
+    def _fetch(self, loader: PrivateLoader) -> Iterator[Any]:
+        for batch in itertools.chain.from_iterable(itertools.repeat(loader)):
+            assert loader._sampler.in_hand is not None
+            self._pieces.append(loader._sampler.in_hand)
+            yield batch
 
     def _plan(self, done: int, position: Mapping[str, Any] | None) -> tuple[Plan, bool]:
         """And whether it is that of the run so far."""
@@ -203,21 +219,27 @@ class PrivateSteps:
         return self._optimizer._mechanism
 
     @property
-    def is_last(self) -> bool:
-        """Whether the micro-batch in hand is its draw's last."""
-        return not self._optimizer._skips[0]
+    def piece(self) -> Piece:
+        """That of the micro-batch in hand."""
+        return self._pieces[0]
+
+    def begin_micro_batch(self) -> None:
+        if self.piece.first:
+            self.step.begin()
 
     def end_micro_batch(self, optimizer: Optimizer) -> bool:
         """After its backward pass. True if it was a draw's last, and `p.grad` is ready for the
         trainer's `optimizer`."""
         refuse_settings_from_data(optimizer.param_groups)  # before it is taken for a schedule
         self._optimizer.param_groups = optimizer.param_groups  # so that the engine checks those
-        last = self.is_last
-        self._optimizer.step()
-        if last and self._scale != 1:
+        if not self._pieces.popleft().last:
+            self.step.end_micro_batch()
+            return False
+        self.step.end()
+        if self._scale != 1:
             grads = [p.grad for p in self._module.parameters() if p.grad is not None]
             torch_internals.foreach_div_(grads, self._scale)
-        return last
+        return True
 
     def epsilon(self) -> float:
         """Quicker than the engine's, which matters when every step is logged."""

@@ -30,7 +30,8 @@ class Unpackable(ValueError):
 class Pack:
     """Rows end to end. `ids`, `positions`, `targets` and `rows` have one value for each token."""
 
-    lengths: list[int]
+    host_lengths: list[int] | None  # None in a CUDA graph
+    longest: int  # no row has more tokens
     ids: Tensor
     positions: Tensor  # which start anew in each row
     targets: Tensor  # the next token's label, within the row
@@ -56,11 +57,20 @@ class Pack:
         )
         whole = sent(torch.from_numpy(np.concatenate(parts).astype(np.int64)), device)
         *tokens, offsets, labelled = whole.split([*map(len, parts)])
-        return cls(lengths.tolist(), *tokens, offsets.int(), labelled)  # type: ignore[call-arg]
+        return cls(lengths.tolist(), int(lengths.max()), *tokens, offsets.int(), labelled)  # type: ignore[call-arg]
+
+    @property
+    def lengths(self) -> list[int]:
+        if self.host_lengths is None:
+            raise RuntimeError(
+                "it takes the rows one by one, as attention does in float32, with dropout or with "
+                "a soft cap"
+            )
+        return self.host_lengths
 
     def means(self, losses: Tensor) -> Tensor:
         """Each row's over its own labelled tokens, or zero if it has none."""
-        totals = losses.new_zeros(len(self.lengths)).index_add(0, self.rows, losses)
+        totals = losses.new_zeros(len(self.labelled)).index_add(0, self.rows, losses)
         return totals / self.labelled.clamp(min=1)
 
 
@@ -134,7 +144,7 @@ def _attend(
 
         k, v = (own.repeat_interleave(q.shape[1] // own.shape[1], 1) for own in (k, v))
         q, k, v = (own[0].transpose(0, 1).to(dtype) for own in (q, k, v))
-        sizes = pack.offsets, pack.offsets, max(pack.lengths), max(pack.lengths)
+        sizes = pack.offsets, pack.offsets, pack.longest, pack.longest
         window = (mask.size - 1 if mask.size else -1, 0)
         output = varlen_attn(q, k, v, *sizes, scale=scaling, window_size=window)
         assert isinstance(output, Tensor)

@@ -33,10 +33,13 @@ class CaptionPrediction(VisionTask):
         """What the model takes of the images."""
         return self.images(batch.pixels)
 
-    def example_losses(self, batch: Decoded) -> Tensor:
+    def on_device(self, batch: Decoded) -> tuple[Tensor, ...]:
         ids = self.tokenizer(batch.captions)
         ids[~self.usable(batch), 1:] = PADDING
-        return self.token_losses(self.seen(batch), self.tensor(ids))
+        return self.seen(batch), self.tensor(ids)
+
+    def row_losses(self, fetched: tuple[Tensor, ...]) -> Tensor:
+        return self.token_losses(*fetched)
 
     def logits(self, images: Tensor, ids: Tensor | None = None, **options: bool) -> Tensor:
         with self.autocast():

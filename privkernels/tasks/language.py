@@ -6,10 +6,9 @@ import json
 import math
 import os
 import shutil
-from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 import numpy as np
 import torch
@@ -39,6 +38,8 @@ MODEL, ADAPTER = "model", "adapter"  # folders of a run
 
 @dataclass
 class Language(Task):
+    has_fixed_shapes: ClassVar[bool] = False
+
     model: Any
     format: ChatFormat
     examples: np.ndarray  # each is ids and labels [2, tokens]
@@ -64,11 +65,10 @@ class Language(Task):
     def _lengths(self) -> np.ndarray:
         return np.array([example.shape[1] for example in self.examples], np.int64)
 
-    @functools.cached_property
-    def widths(self) -> np.ndarray:
-        """Each example's padded length. Eight in an octave, since the engine probes each once."""
-        grain = 2 ** np.maximum(3, np.log2(self._lengths).astype(int) - 3)
-        return np.minimum(-(-self._lengths // grain) * grain, self.format.max_tokens)
+    def _widths(self, lengths: np.ndarray) -> np.ndarray:
+        """Padded lengths. There are eight in an octave, since the engine probes each once."""
+        grain = 2 ** np.maximum(3, np.log2(lengths).astype(int) - 3)
+        return np.minimum(-(-lengths // grain) * grain, self.format.max_tokens)
 
     def pieces(
         self, rows: np.ndarray, most: int, ranks: Ranks = ALONE, words: np.ndarray | None = None
@@ -84,8 +84,8 @@ class Language(Task):
         if packed := self.packed:
             sizes = self._lengths[rows].clip(min=packed.tokens // (most + 1) + 1)
             return cut(np.add.reduceat(sizes, counts.cumsum() - counts), packed.tokens, ranks)
-        tokens, device = self.micro_batch_tokens, self.model.device
-        return padding.by_width(self.widths[rows], counts, most, tokens, device, ranks)
+        widths, device = self._widths(self._lengths[rows]), self.model.device
+        return padding.by_width(widths, counts, most, self.micro_batch_tokens, device, ranks)
 
     @functools.cached_property
     def _needs_mask(self) -> bool:
@@ -101,13 +101,14 @@ class Language(Task):
     def check_padding(self) -> None:
         padding.refuse_if_looking_ahead(self.model, self._logits, self.format.max_tokens)
 
-    def example_losses(self, rows: np.ndarray) -> Tensor:
+    def row_losses(self, fetched: list[np.ndarray]) -> Tensor:
         """Each one's mean over its own answers."""
         if packed := self.packed:
-            return packed.row_losses(Pack.of([*self.examples[rows]], self.model.device))
-        padded = np.zeros((3, len(rows), self.widths[rows].max(initial=2)), np.int64)
+            return packed.row_losses(Pack.of(fetched, self.model.device))
+        widths = self._widths(np.array([example.shape[1] for example in fetched]))
+        padded = np.zeros((3, len(fetched), int(widths.max(initial=2))), np.int64)
         padded[1] = IGNORED
-        for place, example in enumerate(self.examples[rows]):
+        for place, example in enumerate(fetched):
             padded[:2, place, : example.shape[1]] = example
             padded[2, place, : example.shape[1]] = 1
         ids, labels, mask = (sent(torch.from_numpy(part), self.model.device) for part in padded)
@@ -115,9 +116,6 @@ class Language(Task):
             logits = self._logits(ids, mask)
         labels = shifted(labels)
         return example_means(token_losses(logits, labels, consume=True), labels)
-
-    def losses(self, batches: Iterable[Batch]) -> Iterator[Tensor]:
-        return (self.example_losses(batch.rows).mean() for batch in batches)
 
     @torch.no_grad()
     def outputs(self, most: int | None = None) -> Tensor:
@@ -128,7 +126,7 @@ class Language(Task):
         bar = tqdm(pieces, bar_format="scoring: {l_bar}{bar}|", leave=False, disable=None)
         with unchanged(self.model.eval()) as snapshot:
             for rows in bar:
-                found[rows] = self.example_losses(rows).cpu().double()
+                found[rows] = self.row_losses(self.fetch(Batch(rows))).cpu().double()
                 snapshot.restore_buffers()
         return found
 

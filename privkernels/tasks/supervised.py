@@ -4,9 +4,9 @@ import copy
 import dataclasses
 import functools
 from abc import abstractmethod
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any, ClassVar, Self
+from typing import Any, Self
 
 import numpy as np
 import torch
@@ -34,8 +34,6 @@ from .task import Batch, Scores, Task
 
 @dataclass
 class Supervised(Task):
-    has_fixed_shapes: ClassVar[bool] = True
-
     classifier: Classifier
     x: Any  # a tensor, or Lazy
     y: Tensor
@@ -220,9 +218,6 @@ class Supervised(Task):
 
     def row_losses(self, fetched: tuple[Tensor, Tensor]) -> Tensor:
         return self.criterion(self.call(fetched[0]), fetched[1])
-
-    def losses(self, batches: Iterable[Batch]) -> Iterator[Tensor]:
-        return (self.row_losses(self.fetch(batch)).mean() for batch in batches)
 
     @torch.no_grad()
     def outputs(self, most: int | None = None) -> Tensor:

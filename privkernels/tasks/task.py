@@ -54,7 +54,7 @@ class Public:
 @dataclass(kw_only=True)
 class Task(ABC):
     sorts_by_words: ClassVar[bool] = False  # since they decide how long an example is
-    has_fixed_shapes: ClassVar[bool] = False  # a few, and then it has `fetch` and `row_losses`
+    has_fixed_shapes: ClassVar[bool] = True  # a few, and `row_losses` runs on the device alone
 
     bfloat16: bool = False
     micro_batch_size: int = 512
@@ -96,22 +96,22 @@ class Task(ABC):
         """Even without augmentation."""
         return False
 
-    @abstractmethod
     def losses(self, batches: Iterable[Batch]) -> Iterator[Tensor]:
         """Each one's mean."""
+        return (self.row_losses(self.fetch(batch)).mean() for batch in batches)
 
     @property
     def packed(self) -> PackedModel | None:
         """Its model, if that takes the rows end to end. `fetch` then gives those rows."""
         return None
 
+    @abstractmethod
     def fetch(self, batch: Batch) -> Any:
         """Its tensors, on the model's device."""
-        raise NotImplementedError
 
+    @abstractmethod
     def row_losses(self, fetched: Any) -> Tensor:
-        """This runs on the device alone, so that a CUDA graph can hold it."""
-        raise NotImplementedError
+        """A CUDA graph may replay this without its Python."""
 
     @abstractmethod
     def outputs(self, most: int | None = None) -> Tensor:

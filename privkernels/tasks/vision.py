@@ -67,8 +67,18 @@ class VisionTask(Task):
         return batch.readable
 
     @abstractmethod
+    def on_device(self, batch: Decoded) -> tuple[Tensor, ...]:
+        """What `row_losses` takes. The loss of an example that is not usable is a constant zero."""
+
     def example_losses(self, batch: Decoded) -> Tensor:
-        """That of an example which is not usable is a constant zero."""
+        return self.row_losses(self.on_device(batch))
+
+    def fetch(self, batch: Batch) -> tuple[Tensor, ...]:
+        return self.on_device(self.loader.load(batch.rows, batch.words))
+
+    def fetched(self, batches: Iterable[Batch]) -> Iterator[tuple[Tensor, ...]]:
+        """The next ones are decoded meanwhile."""
+        return map(self.on_device, self.loader.ahead((own.rows, own.words) for own in batches))
 
     def made_up(self, rows: int) -> Decoded:
         """Blank images, with captions that any tokenizer cuts to its limit."""
@@ -78,10 +88,6 @@ class VisionTask(Task):
 
     def rows_that_fit(self) -> int:
         return memory.rows_that_fit(self.model, lambda n: self.example_losses(self.made_up(n)))
-
-    def losses(self, batches: Iterable[Batch]) -> Iterator[Tensor]:
-        decoded = self.loader.ahead((batch.rows, batch.words) for batch in batches)
-        return (self.example_losses(batch).mean() for batch in decoded)
 
     def batches(self, most: int | None = None, share: float = 1.0) -> Iterator[Decoded]:
         """For evaluation, in which it leaves the model. No image decides whether another is in
@@ -140,10 +146,13 @@ class Reconstruction(VisionTask):
     score_name: ClassVar[str] = "reconstruction_loss"
     largest_loss: ClassVar[float] = 4.0
 
-    def example_losses(self, batch: Decoded) -> Tensor:
-        size, images = self.model.size, self.images(batch.pixels)
-        order = self.tensor(uniforms(batch.words, size.grid**2, 1).argsort(1))
+    def on_device(self, batch: Decoded) -> tuple[Tensor, ...]:
+        order = uniforms(batch.words, self.model.size.grid**2, 1).argsort(1)
+        return self.images(batch.pixels), self.tensor(order), self.tensor(batch.readable)
+
+    def row_losses(self, fetched: tuple[Tensor, ...]) -> Tensor:
+        images, order, readable = fetched
         with self.autocast():
             predicted = self.model(images, order)
-        errors = predicted.to(images.dtype) - masked_pixels(images, order, size.patch)
-        return errors.square().mean((1, 2)) * self.tensor(batch.readable)
+        errors = predicted.to(images.dtype) - masked_pixels(images, order, self.model.size.patch)
+        return errors.square().mean((1, 2)) * readable

@@ -6,11 +6,8 @@ host and never waited for the card. Every one of those runs is a step's own work
 move statistics or fit models of its own.
 """
 
-import warnings
-from collections.abc import Callable, Hashable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
 import torch
@@ -20,9 +17,9 @@ from torch.optim import Optimizer
 from ..dp.python_state import PythonState
 from ..dp.randomness.holders import held_by
 from ..dp.trees import map_leaves, tensors, with_tensors
-from ..ops._gpu.capture import Recorder, on_waiting
+from ..ops._gpu.capture import Recorder
 from ..runtime import torch_internals
-from ..runtime.rewind import host_states
+from ..runtime.capturable import obstacles
 from .optimizers import has_sparse_gradients
 
 MOST_GRAPHS = 32  # further kinds of micro-batch run eagerly
@@ -90,26 +87,15 @@ class LossGraphs:
         if kind.runs == 1 or sum(bool(own.replay) for own in self._kinds.values()) >= MOST_GRAPHS:
             return self._eagerly(fetched, share)  # the first run compiles and checks the kernels
         if kind.runs == 2:
-            with self._watching():
-                return self._eagerly(fetched, share)
+            with obstacles(self._device) as found:
+                part = self._eagerly(fetched, share)
+            self.obstacle = found[0] if found else self.obstacle
+            return part
         return self._add(self._capture(kind, fetched, trained), share)
 
     def _eagerly(self, fetched: Any, share: float) -> Tensor:
         (part := self._loss(fetched) * share).backward()
         return part.detach()
-
-    @contextmanager
-    def _watching(self) -> Iterator[None]:
-        # Dropout draws from the generator of the model's device, which a graph does follow.
-        states = partial(host_states, with_torch=self._device.type != "cpu")
-        before = states()
-        with on_waiting(self._device, "warn"), warnings.catch_warnings(record=True) as caught:
-            warnings.simplefilter("always")
-            yield
-        if any("synchronizing" in str(warning.message) for warning in caught):
-            self.obstacle = "the model reads a value back from the GPU"
-        elif states() != before:
-            self.obstacle = "the model draws random numbers on the host"
 
     def _capture(self, kind: _Kind, fetched: Any, trained: list[Tensor]) -> Result:
         """The result is that of the recorder's rehearsal, since a capture itself runs nothing."""

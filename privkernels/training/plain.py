@@ -15,7 +15,7 @@ from ..tasks.supervised import Classify
 from ..tasks.task import Batch, Task
 from .config import TrainConfig
 from .graphs import LossGraphs
-from .trainer import CHANGING_SHAPES, C, Method, Objective, Rule, T, seeded
+from .trainer import C, Method, Objective, Rule, T, seeded
 
 Config = TypeVar("Config", bound=TrainConfig)
 
@@ -62,8 +62,7 @@ class Plain(Rule[C, T]):
         """Adds up the micro-batches' gradients, and returns their parts of the loss."""
         parts = []
         if graphs := self._graphs_for(objective):
-            for objective.batch, share in zip(batches, shares, strict=True):
-                fetched = objective.fetch(objective.batch)
+            for fetched, share in zip(objective.fetched(batches), shares, strict=True):
                 parts.append(graphs.backward(fetched, objective.phase(), share))
             return parts
         for loss, share in zip(objective.losses(batches), shares, strict=True):
@@ -74,7 +73,7 @@ class Plain(Rule[C, T]):
     def _graphs_for(self, objective: Objective[C, T]) -> LossGraphs | None:
         if not self._may_capture:
             return None
-        obstacle: str | None = CHANGING_SHAPES
+        obstacle: str | None = "its micro-batches keep changing their shapes"
         if self.ranks.size > 1:
             obstacle = "a loss may communicate between the ranks"
         elif self.task.has_fixed_shapes:

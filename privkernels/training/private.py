@@ -33,7 +33,7 @@ from .guarantee import guarantee
 from .guard import WriteGuard
 from .preparation import budget_of
 from .settings import BatchSettings, NoiseSettings, PrivacySettings, resolve
-from .trainer import CHANGING_SHAPES, Objective, Rule, T
+from .trainer import Objective, Rule, T
 
 P = TypeVar("P", bound=PrivateConfig)
 
@@ -248,7 +248,7 @@ class Private(Rule[P, T]):
             parts = self.pieces(index, rows, most, self._sampler.views)
         else:
             parts = self.task.unit_pieces(rows, counts, most, self.ranks)
-        if self._step and self._step.has_graphs:  # which take units of one size
+        if self._step and self._step.has_graphs and not self.task.packed:  # units of one size
             parts = [run for part in parts for run in np.split(part, changes(counts[part]))]
         # A sharded model communicates in every pass, so there no rank may skip an empty piece.
         return [part for part in parts if len(part) or self._sharded]
@@ -256,7 +256,10 @@ class Private(Rule[P, T]):
     def _new_step(self, objective: Objective[P, T]) -> PrivateStep:
         most = max(1, self.task.micro_batch_size // self._sampler.views)
         step = PrivateStep(self._private, objective.row_losses, most)
-        step.try_graphs(obstacle=None if self.task.has_fixed_shapes else CHANGING_SHAPES)
+        if packed := self.task.packed:
+            step.try_graphs(packed.graph_obstacle())
+        else:
+            step.try_graphs(None if self.task.has_fixed_shapes else "its rows are padded")
         return step
 
     def step(self, index: int, objective: Objective[P, T]) -> Tensor:
@@ -283,11 +286,11 @@ class Private(Rule[P, T]):
                     piece.again = partial(again, batch)
                 if packed := self.task.packed:
                     for piece, batch in work:
-                        step.add_packed(piece, packed, self.task.fetch(batch))
+                        step.add_packed([piece], packed, self.task.fetch(batch))
                 elif step.has_graphs:
-                    for piece, batch in work:
-                        step.add_rows(piece, objective.fetch(batch))
-                else:  # which lets a task decode the next micro-batch meanwhile
+                    for piece, fetched in zip(pieces, objective.fetched(batches), strict=False):
+                        step.add_rows(piece, fetched)
+                else:
                     for piece, loss in zip(pieces, objective.losses(batches), strict=False):
                         step.add_loss(piece, loss)
             self._name = self._name_from_key()

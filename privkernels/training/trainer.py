@@ -25,8 +25,6 @@ from .settings import OptimizerSettings, Settings, resolve
 C = TypeVar("C", bound=RunConfig)
 T = TypeVar("T", bound=Task)
 
-CHANGING_SHAPES = "its micro-batches keep changing their shapes"  # why a task gets no CUDA graph
-
 
 class Diverged(ValueError):
     pass
@@ -82,11 +80,11 @@ class Objective(Part[C, T]):
     batch: Batch  # while `loss` runs. A rank with nothing to do has a row but no positions.
 
     def losses(self, batches: Iterable[Batch]) -> Iterator[Tensor]:
-        if not self.task.has_fixed_shapes:
-            yield from self.task.losses(batches)
-            return
+        return map(self.loss, self.fetched(batches))
+
+    def fetched(self, batches: Iterable[Batch]) -> Iterator[Any]:
         for self.batch in batches:
-            yield self.loss(self.fetch(self.batch))
+            yield self.fetch(self.batch)
 
     def fetch(self, batch: Batch) -> Any:
         """The tensors that `loss` takes, on the model's device."""

@@ -175,3 +175,43 @@ def hooked():
 def test_a_model_that_could_change_unseen_stays_watched(model, repeats):
     Case(classify, model).assert_exact(steps=7)
     assert not repeats
+
+
+def test_a_librarys_layers_skip_their_forward_and_a_users_own_do_not(repeats, monkeypatch):
+    conv1d = pytest.importorskip("transformers.pytorch_utils").Conv1D
+
+    class Own(nn.Linear):
+        def forward(self, x):
+            print("own")
+            return super().forward(x)
+
+    layers = nn.Linear(5, 5), nn.LayerNorm(5), conv1d(6, 5), nn.ReLU(inplace=True), Own(6, 3)
+    twin = copy.deepcopy(model := nn.Sequential(*layers).double())
+    optimizer = private(model, 0.5)
+    for rows in (6, 4, 7):
+        x = torch.randn(rows, 4, 5).double()
+        expected, _ = loop_sum(twin, wavy, (x,), 0.5)
+        assert relative_error(step(model, optimizer, wavy, (x,)), expected) < 1e-11
+    taken, take = [], SparseRecorder.take
+    monkeypatch.setattr(SparseRecorder, "take", lambda *a: taken.append(a[1]) or take(*a))
+    model(x)
+    assert taken == [F.linear, F.linear]  # on the model's input, and in the user's class
+
+
+@pytest.mark.parametrize("change", ["eps", "weight", "data", "frozen"])
+def test_a_skipped_forward_follows_its_layer(change, repeats):
+    model = nn.Sequential(nn.Linear(5, 5), nn.LayerNorm(5), nn.Linear(5, 3)).double()
+    optimizer, x = private(model, 0.5), torch.randn(6, 5).double()
+    for turn in range(6):
+        if turn == 3 and change == "eps":
+            model[1].eps = 0.5
+        elif turn == 3 and change == "weight":
+            model[1].weight = model[1].bias
+        elif turn == 3 and change == "data":
+            model[2].weight.data = torch.randn(3, 5).double()
+        elif turn == 3:
+            model[2].bias.requires_grad_(False)
+        optimizer.param_groups[0]["params"] = [*model.parameters()]
+        found = step(model, optimizer, wavy, (x,))
+        assert relative_error(found, loop_sum(copy.deepcopy(model), wavy, (x,), 0.5)[0]) < 1e-11
+    assert len(repeats) >= 4

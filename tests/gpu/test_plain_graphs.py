@@ -1,6 +1,5 @@
 """The CUDA graphs of training without privacy: real ones on a GPU, else emulated."""
 
-import gc
 import os
 import random
 
@@ -16,30 +15,11 @@ import privkernels as pk
 from privkernels.ops._gpu.capture import Recorder
 
 pytest.importorskip("triton")
-import emulated_graphs
 
 DEVICE = torch.device(os.environ.get("TEST_DEVICE", "cpu"))
 ON_GPU = DEVICE.type != "cpu"
 
 pytestmark = pytest.mark.usefixtures("images")
-
-
-@pytest.fixture
-def replays(monkeypatch):
-    if ON_GPU:
-        gc.collect()  # earlier tests' graphs must not be destroyed in a capture
-    else:
-        emulated_graphs.install(monkeypatch)
-    seen, record = [], Recorder.record
-
-    def counting(self, work):
-        replay = record(self, work)
-        return lambda: seen.append(1) or replay()
-
-    monkeypatch.setattr(Recorder, "record", counting)
-    torch.set_default_device(None)
-    yield seen
-    torch.set_default_device(DEVICE if ON_GPU else None)
 
 
 def both_ways(run, monkeypatch):

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from ...ops._gpu.capture import Recorder
 from ..checks.replay.verdict import Verdict
@@ -16,11 +16,16 @@ from ..mechanism.gaussian import Mechanism
 from ..mechanism.sampling import Piece
 from ..mechanism.static_sums import StaticSums
 from ..model.private_model import PrivateModel
+from ..packed.model import PackedModel, Reduce
+from ..packed.units import UnitRows
+from ..python_state import PythonState
 from ..trees import leaves, map_leaves, tensors
-from .micro_batch import Losses, MicroBatchGraph
+from .micro_batch import Losses, MicroBatchGraph, padded_size
+from .packs import PackGraph, PackShape
 
 MOST_KINDS = 32  # of micro-batches: shapes, rows for each unit, and the model's modes
 PATIENCE = 100  # eager micro-batches in a row, before a warning
+MOST_CHANGES = 4  # of the model's Python state, in steps that follow each other
 
 
 @dataclass
@@ -29,21 +34,21 @@ class _Kind:
     graphs: dict[int, MicroBatchGraph] = field(default_factory=dict)  # by their number of units
 
 
-def padded_size(units: int, rows_each: int) -> int:
-    """At most an eighth more, so that the sizes of Poisson batches share a few graphs."""
-    step = max(1, 8 // rows_each, 2 ** (units.bit_length() - 4))
-    return -(-units // step) * step
-
-
 def can_capture(model: PrivateModel) -> bool:
     return Recorder.takes(model.parameters[0].device)
+
+
+def users_code(module: nn.Module) -> str | None:
+    """An obstacle beside another's loop, whose state such code may read and a graph would freeze."""
+    return "the model has code of your own" if PythonState(module).has_users_code else None
 
 
 class Graphs:
     """Raises where a graph cannot be made. `most` is the largest micro-batch, in units.
 
     A graph freezes Python's numbers, branches and random draws. With `vouched`, the user answers
-    for those. Otherwise the model's latest call must have shown that none of them changes.
+    for those. Otherwise the model's latest call must have shown that none of them changes, and its
+    attributes and settings must still be what they were.
     """
 
     def __init__(
@@ -60,9 +65,11 @@ class Graphs:
                 f"a CUDA graph does not support {what}: use pk.PrivateStep or the ordinary loop"
             )
         self.device = self._only_device()
-        self.replays = self._eager_in_a_row = 0
+        self.replays = self._eager_in_a_row = self._changes = 0
         self._captured_for: Hashable = None
+        self._python_state: PythonState | None = None
         self._kinds: dict[Hashable, _Kind] = {}
+        self._packs: dict[Hashable, PackGraph | None] = {}  # None: the shape has come once
 
     def _only_device(self) -> torch.device:
         devices = {p.device for p in self._model.module.parameters()}
@@ -78,14 +85,26 @@ class Graphs:
         addresses = [tensor.data_ptr() for tensor in model.state.values()]
         state = (*map(id, model.parameters), *addresses)
         if state != self._captured_for:
-            self.device, self._kinds, self._bound = self._only_device(), {}, bound
+            self.device, self._kinds, self._packs, self._bound = self._only_device(), {}, {}, bound
             self._recorder = Recorder(self.device)
             self._sums = StaticSums(model.parameters, self._recorder)
             self._captured_for = state
         elif bound != self._bound:
             self._kinds = {name: _Kind(kind.verdict) for name, kind in self._kinds.items()}
-            self._bound = bound
+            self._packs, self._bound = {}, bound
+        if not self._vouched:
+            self._follow_python_state()
         self._mechanism.gather_in(self._sums)
+
+    def _follow_python_state(self) -> None:
+        """A callback may set a temperature or a rate of dropout between steps."""
+        if self._python_state and self._python_state.holds():
+            self._changes = 0
+            return
+        self._kinds, self._packs, self._changes = {}, {}, self._changes + 1
+        self._python_state = PythonState(self._model.module, self._model.state.values())
+        if self._changes > MOST_CHANGES:
+            raise ValueError("the model changes from step to step")
 
     def forget(self) -> None:
         self._captured_for = None
@@ -119,6 +138,23 @@ class Graphs:
             )
         self.replays, self._eager_in_a_row = self.replays + 1, 0
         return kind.graphs[size]
+
+    def graph_for_pack(
+        self, model: PackedModel, units: UnitRows, reduce: Reduce
+    ) -> PackGraph | None:
+        """None if it must run eagerly, as the first of each shape does."""
+        if len(units.rows) != len(units.records):
+            raise ValueError("its loss takes a record's rows one by one")
+        name = PackShape.around(units), self._model.modes
+        if name not in self._packs:
+            if len(self._packs) < MOST_KINDS:
+                self._packs[name] = None
+            return None
+        self._packs[name] = graph = self._packs[name] or PackGraph(
+            self._mechanism, model, self._sums, self._recorder, reduce, units
+        )
+        self.replays += 1
+        return graph
 
     def ran_eagerly(self) -> None:
         kind, covered = self._kind, self._model.loop.check.covered

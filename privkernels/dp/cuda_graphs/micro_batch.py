@@ -2,14 +2,16 @@
 
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from ...ops._gpu.capture import Recorder, on_waiting
+from ...ops._gpu.capture import Recorder
 from ...runtime import torch_internals
+from ...runtime.capturable import refuse_obstacles
 from ..checks import tolerances
 from ..checks.backward import unit_gradients
 from ..checks.model import CheckedModel
@@ -25,6 +27,12 @@ from ..trees import tensors, with_tensors
 
 # From a batch and its number of rows: the loss to differentiate, and each row's.
 Losses = Callable[[Any, int], tuple[Tensor, Tensor]]
+
+
+def padded_size(units: int, rows_each: int) -> int:
+    """At most an eighth more, so that the sizes of Poisson batches share a few graphs."""
+    step = max(1, 8 // rows_each, 2 ** (units.bit_length() - 4))
+    return -(-units // step) * step
 
 
 class MicroBatchGraph:
@@ -57,14 +65,13 @@ class MicroBatchGraph:
             Draw(size * rows_each), np.arange(size * rows_each), np.full(size, rows_each)
         )
         self._load(given)
-        before = sums.flat()
+        work = partial(self._work, losses, reduction)
         try:
-            if tries_first and device.type == "cuda":
-                self._work(losses, reduction)  # which compiles and checks the kernels
-                with on_waiting(device, "error"):
-                    self._work(losses, reduction)
-            self._replay = recorder.record(lambda: self._work(losses, reduction))
-            self._check_padding(len(given[0]) // rows_each)
+            with sums.unchanged():
+                if tries_first:
+                    refuse_obstacles(work, device)
+                self._replay = recorder.record(work)
+                self._check_padding(len(given[0]) // rows_each)
         except RuntimeError as error:
             error.add_note(
                 "This happened while the step was captured in a CUDA graph, where neither the "
@@ -72,8 +79,6 @@ class MicroBatchGraph:
                 "boolean index) or copy one from the CPU."
             )
             raise
-        finally:
-            sums.restore(before)
 
     def __call__(self, batch: Any, piece: Piece) -> Tensor:
         """Adds the piece to the mechanism's step, and returns the sum of its rows' losses."""
@@ -115,15 +120,16 @@ class MicroBatchGraph:
     def _check_padding(self, examples: int) -> None:
         """Libraries take other branches under capture than the eager checks saw. So half of the
         examples are counted twice: beside the other half, and beside copies of themselves."""
-        half, found = examples // 2 * self._rows_each, []
-        gpus = [self._counts.device] if self._counts.is_cuda else []
-        for filled in (examples * self._rows_each, half):
+        half = examples // 2 * self._rows_each
+
+        def replay(filled: int) -> None:
             self._counts.copy_(torch.tensor([filled, half], device="cpu"))
-            self._sums.clear()
-            with torch.random.fork_rng(gpus):
-                self._replay()
-            found.append(self._sums.flat())
-        if not tolerances.change(found[0], found[1], found[0].norm()) <= tolerances.GRAPH:
+            self._replay()
+
+        together, alone = self._sums.of_each(
+            partial(replay, examples * self._rows_each), partial(replay, half)
+        )
+        if not tolerances.change(together, alone, together.norm()) <= tolerances.GRAPH:
             raise PrivacyError(
                 "in the CUDA graph one example changes another's gradient, though not outside it: "
                 "the model or the loss must not mix examples while it is captured"

@@ -189,5 +189,3 @@ def add_weighted(sums: dict[Tensor, Tensor], entries: list[Entry], weights: Weig
             size += some[-1].parameter.numel()
         terms, devices = [e.term for e in some], [e.parameter.device for e in some]
         add_terms(sums, some, grouped_norms.weighted_sums(terms, devices, weights))
-
-

@@ -207,7 +207,7 @@ class Sampler:
         self.announced: Piece | None = None  # the next loss's, from a loop that knows
         self.drawn = 0
         self.waiting: deque[Draw] = deque(maxlen=1024)  # handed out and not yet stepped on
-        self._latest_size: int | None = None
+        self.in_hand: Piece | None = None  # the latest that the loop has received
         self.most_rows = 0  # in any piece so far
         self.settled = 0  # the number of the last step's draw, if its identity was known
 
@@ -244,12 +244,13 @@ class Sampler:
 
     def hand_out(self, piece: Piece) -> None:
         """Called as the loop receives a piece."""
-        self.most_rows, self._latest_size = max(self.most_rows, len(piece.rows)), piece.draw.size
+        self.most_rows, self.in_hand = max(self.most_rows, len(piece.rows)), piece
         if piece.first:
             self.waiting.append(piece.draw)
 
     def check_public(self, expected: float) -> None:
-        if self.amplifies and expected != self.expected and expected == self._latest_size:
+        is_drawn = self.in_hand is not None and expected == self.in_hand.draw.size
+        if self.amplifies and expected != self.expected and is_drawn:
             raise PrivacyError(
                 "expected_batch_size was set to the size of the sampled batch, which must stay "
                 "secret: leave it at the expected size"

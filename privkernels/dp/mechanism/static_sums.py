@@ -1,5 +1,8 @@
 """Sums at fixed addresses, and the graph that noises them."""
 
+import contextlib
+from collections.abc import Callable, Iterator
+
 import torch
 from torch import Tensor
 
@@ -25,13 +28,28 @@ class StaticSums:
     def clear(self) -> None:
         torch_internals.foreach_zero_([*self.totals.values()])
 
-    def flat(self) -> Tensor:
+    def _flat(self) -> Tensor:
         return torch.cat([total.flatten() for total in self.totals.values()])
 
-    def restore(self, flat: Tensor) -> None:
-        parts = flat.split([total.numel() for total in self.totals.values()])
-        for total, part in zip(self.totals.values(), parts, strict=True):
-            total.copy_(part.view_as(total))
+    @contextlib.contextmanager
+    def unchanged(self) -> Iterator[None]:
+        """Whatever is added within is taken out again."""
+        totals = [*self.totals.values()]
+        before = [total.clone() for total in totals]
+        try:
+            yield
+        finally:
+            torch_internals.foreach_copy_(totals, before)
+
+    def of_each(self, *runs: Callable[[], object]) -> list[Tensor]:
+        """What each adds, as one vector. All get the same random numbers."""
+        device, found = next(iter(self.totals)).device, []
+        for run in runs:
+            self.clear()
+            with torch.random.fork_rng([device] if device.type == "cuda" else []):
+                run()
+            found.append(self._flat())
+        return found
 
     def noised(
         self, trainable: list[Tensor], std: float, scale: float, stream: NoiseStream

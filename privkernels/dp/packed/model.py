@@ -12,15 +12,16 @@ from ...models.packing import Pack, Unpackable, cut
 from ...ops._dispatch import full_precision
 from ...runtime import torch_internals
 from ...runtime.ranks import ALONE
-from ...runtime.transfer import sent
 from ..gradients.units import Gradients
 from ..mechanism.gaussian import Mechanism
-from ..mechanism.origin import whole
 from ..mechanism.sampling import Piece, ranges
 from ..model.forward_wrapper import private_models
-from ..randomness.generators import LOCK, SecretGenerators, reseeded
+from ..randomness.generators import SecretGenerators, reseeded
+from .batches import Rows
 from .passes import Runner
 from .probe import probe
+from .terms import ONE_BY_ONE
+from .units import PackedUnits, UnitRows
 
 # From a pack, its tokens' losses and its records' numbers, to one loss for each record. That must
 # depend on the record's own tokens alone.
@@ -28,9 +29,11 @@ Reduce = Callable[[Pack, Tensor, np.ndarray], Tensor]
 
 MOST_TOKENS = {"cpu": 2048, "cuda": 8192}  # more in a pack are no faster
 MANY_UNITS = 32  # in a pack
+# An estimate of the weights from which a pack keeps a card busy for longer than its host.
+MOST_FOR_GRAPHS = 2 * 10**9
 
 
-def _means(pack: Pack, losses: Tensor, _: np.ndarray) -> Tensor:
+def row_means(pack: Pack, losses: Tensor, _: np.ndarray) -> Tensor:
     return pack.means(losses)
 
 
@@ -74,6 +77,14 @@ class PackedModel:
             self._probed, self._found = trained, self._probe()
         return self._found if isinstance(self._found, str) else None
 
+    def graph_obstacle(self) -> str | None:
+        """Why no CUDA graph should be tried."""
+        if self.model.get_input_embeddings().weight.requires_grad:
+            return ONE_BY_ONE
+        if self.model.num_parameters() > MOST_FOR_GRAPHS:
+            return "a model of this size keeps the card busy without one"
+        return None
+
     def _probe(self) -> Runner | str:
         if any(type(p) is not torch.nn.Parameter or p.is_meta for p in self._trained):
             return "its weights are sharded"
@@ -105,50 +116,39 @@ class PackedModel:
         with self._unwatched():
             return pack.means(self._runner.losses(pack))
 
-    def add_to(
-        self, mechanism: Mechanism, pieces: Sequence[Piece], rows: Sequence[np.ndarray],
-        reduce: Reduce = _means, most_rows: int | None = None,
-    ) -> Tensor:  # fmt: skip
-        """Clips the pieces' units into the step, and returns the sum of their records' losses.
-
-        `rows` are those records' in their order, equally many for each. No pack has more tokens
-        than `most_rows` padded rows would.
-        """
-        for piece in pieces:
-            mechanism.admit(whole(piece))
+    def cut(self, pieces: Sequence[Piece], rows: Rows, most_rows: int | None) -> Iterator[UnitRows]:
+        """The pieces' units, a pack at a time. `rows` are their records' in order, equally many
+        for each. No pack has more tokens than `most_rows` padded rows would."""
         counts = np.concatenate([piece.counts for piece in pieces])
-        total, starts = torch.zeros((), device=self.model.device), counts.cumsum() - counts
         if not len(counts):
-            return total
+            return
         lengths = np.array([row.shape[1] for row in rows]).reshape(counts.sum(), -1)
-        most, each = self.tokens, lengths.shape[1]
+        most, each, starts = self.tokens, lengths.shape[1], counts.cumsum() - counts
         if most_rows:
             most = min(most, most_rows * each * int(lengths.max()))
         for units in filter(len, cut(np.add.reduceat(lengths.sum(1), starts), most, ALONE)):
             records = ranges(starts[units], counts[units])
             own = [row for record in records for row in rows[record * each : (record + 1) * each]]
-            pack = Pack.of(own, self.model.device)
-            total += self._add_pack(mechanism, pack, counts[units], records, reduce)
-        mechanism.finish(False)
-        return total
+            yield UnitRows(own, counts[units], records)
 
-    def _add_pack(
-        self,
-        mechanism: Mechanism,
-        pack: Pack,
-        counts: np.ndarray,
-        records: np.ndarray,
-        reduce: Reduce,
-    ) -> Tensor:
+    def gradients(self, packed: PackedUnits, reduce: Reduce) -> tuple[Gradients, Tensor]:
+        """Each unit's, and the sum of the records' losses."""
+
         def each_record(pack: Pack, losses: Tensor) -> Tensor:
-            return reduce(pack, losses, records)
+            return reduce(pack, losses, packed.records)
 
-        rows = counts * (len(pack.lengths) // len(records))
-        with LOCK, self._unwatched(), SecretGenerators(mechanism.randomness.stream) as generators:
-            entries, losses = self._runner.gradients(pack, rows, each_record, self._trained)
+        with self._unwatched():
+            entries, losses = self._runner.gradients(
+                packed.pack, packed.segments, each_record, self._trained
+            )
+        return Gradients(entries, np.arange(len(packed.segments)), packed.means), losses.sum()
+
+    def add(self, mechanism: Mechanism, units: UnitRows, reduce: Reduce) -> Tensor:
+        """Clips them into the step, and returns the sum of their records' losses."""
+        with SecretGenerators(mechanism.randomness.stream) as generators:
+            gradients, total = self.gradients(PackedUnits.of(units, self.model.device), reduce)
             if generators.reseeded():
                 raise reseeded()
-        means = sent(torch.from_numpy(1 / counts), pack.ids.device)  # over a unit's records
         with torch.no_grad(), full_precision():
-            mechanism.add(Gradients(entries, np.arange(len(counts)), means))
-        return losses.sum()
+            mechanism.add(gradients)
+        return total

@@ -4,7 +4,6 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -31,16 +30,15 @@ class Runner:
 
     @torch.enable_grad()
     def gradients(
-        self, pack: Pack, rows: np.ndarray, reduce: Callable[[Pack, Tensor], Tensor],
+        self, pack: Pack, segments: Segments, reduce: Callable[[Pack, Tensor], Tensor],
         weights: Mapping[Tensor, Tensor], *, learn: bool = False,
     ) -> tuple[list[Entry], Tensor]:  # fmt: skip
         """Each unit's, for the sum of its records' losses, and those losses.
 
-        A unit is so many `rows`. `reduce` makes the records' losses from the tokens', and `weights`
-        has each trained parameter's values.
+        `reduce` makes the records' losses from the tokens', and `weights` has each trained
+        parameter's values.
         """
-        lengths = np.add.reduceat(pack.lengths, rows.cumsum() - rows)
-        own = Pass(Segments(lengths, pack.ids.device), self.axes, learn=learn)
+        own = Pass(segments, self.axes, learn=learn)
         followed = {p: own.weight(p, values) for p, values in weights.items()}
         with attention_within_rows(self.model), replaced(self.model, followed):
             with self.autocast():

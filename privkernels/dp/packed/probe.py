@@ -16,6 +16,7 @@ from ..checks.sandbox import Sandbox
 from ..gradients import grouped_norms
 from ..gradients.collector import Entry
 from .passes import Runner
+from .terms import Segments
 from .weights import replaced
 
 BEFORE, OWN, AFTER = 7, 11, 5  # tokens. No model's width or number of heads is their sum.
@@ -63,7 +64,7 @@ class _Probe:
 
     def _gradients(self, pack: Pack) -> tuple[list[Entry], Tensor]:
         """With each row as a unit, and each token's loss."""
-        rows = np.ones(len(pack.lengths), np.int64)
+        rows = Segments.of(np.array(pack.lengths), self._model.device)
         return self.runner.gradients(pack, rows, lambda _, each: each, self._weights, learn=True)
 
     def _compare(self, found: Tensor, expected: Tensor, tolerance: float, fault: str) -> None:

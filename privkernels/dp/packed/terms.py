@@ -17,6 +17,7 @@ from ...runtime.transfer import sent
 from ..gradients.terms import Dense, Rows, Term
 
 TILE = {"cpu": 2**21, "cuda": 2**26}  # logits of a trained head that are formed at a time
+ONE_BY_ONE = "the norms of a trained embedding take the units one by one"
 
 
 def _product(a: Tensor, b: Tensor) -> Tensor:
@@ -24,17 +25,29 @@ def _product(a: Tensor, b: Tensor) -> Tensor:
     return a @ b if a.itemsize > 2 else torch.mm(a, b, out_dtype=torch.float32)
 
 
+@dataclass(frozen=True)
 class Segments:
     """Where each unit's tokens are."""
 
-    def __init__(self, lengths: np.ndarray, device: torch.device) -> None:
-        self.lengths, ends = lengths, np.r_[0, lengths.cumsum()]
-        self.slices = [slice(*pair) for pair in itertools.pairwise(ends.tolist())]
+    offsets: Tensor
+    owners: Tensor  # each token's unit
+    ends: list[int] | None  # the offsets on the host, unless they are a CUDA graph's
+
+    @classmethod
+    def of(cls, lengths: np.ndarray, device: torch.device) -> "Segments":
+        ends = np.r_[0, lengths.cumsum()]
         both = np.r_[ends, np.arange(len(lengths)).repeat(lengths)]
-        self.offsets, self.owners = sent(torch.from_numpy(both), device).tensor_split([len(ends)])
+        offsets, owners = sent(torch.from_numpy(both), device).tensor_split([len(ends)])
+        return cls(offsets, owners, ends.tolist())
 
     def __len__(self) -> int:
-        return len(self.lengths)
+        return len(self.offsets) - 1
+
+    @property
+    def slices(self) -> list[slice]:
+        if self.ends is None:
+            raise RuntimeError(ONE_BY_ONE)
+        return [slice(*pair) for pair in itertools.pairwise(self.ends)]
 
     def sums(self, values: Tensor) -> Tensor:
         """[units, d] from [tokens, d]."""
@@ -120,7 +133,7 @@ class Softmax(_OverTokens):
         kept: Any = labelled if states.is_cpu else slice(None)
         if states.is_cpu:  # a GPU would have to tell the host how many tokens remain
             counts = segments.owners[labelled].bincount(minlength=len(segments))
-            segments, weight = Segments(counts.numpy(), states.device), wide(weight)
+            segments, weight = Segments.of(counts.numpy(), states.device), wide(weight)
             states, targets, losses, seeds = (t[labelled] for t in (states, targets, losses, seeds))
         else:
             states, targets = states.where(labelled[:, None], 0), targets.where(labelled, 0)

@@ -11,8 +11,24 @@ from transformers import Trainer
 from ...dp.packed.batches import Rows, unpadded
 from ...dp.trees import tensors
 from ...models.packing import Pack
+from .settings import LIBRARIES
 
 _Base: Any = Trainer if TYPE_CHECKING else object
+LOSS_HOOKS = {"compute_loss", "_compute_loss", "training_step", "_prepare_inputs", "_prepare_input"}
+
+
+def is_ours(kind: type) -> bool:
+    return kind.__module__.split(".")[0] in ("privkernels", *LIBRARIES)
+
+
+def own_step_reason(trainer: Any) -> str | None:
+    """Why the trainer's `training_step` must run, and not only the library's loss."""
+    theirs = [trainer, *(kind for kind in type(trainer).__mro__ if not is_ours(kind))]
+    if trainer.compute_loss_func or any(vars(own).keys() & LOSS_HOOKS for own in theirs):
+        return "the trainer has a loss or a step of your own"
+    if getattr(trainer.args, "activation_offloading", False):
+        return "activations are offloaded"
+    return None
 
 
 def is_learning(trainer: Any) -> bool:

@@ -11,13 +11,12 @@ from ...dp.mechanism.gaussian import Mechanism
 from ...dp.mechanism.sampling import Piece
 from ...dp.packed import PackedModel
 from ...dp.packed.batches import Rows, collates_each_alone
-from ...dp.step import loaded
+from ...dp.step import PrivateStep, loaded
 from ...dp.trees import tensors
 from ...models.packing import Pack
 from ...runtime import torch_internals
-from .settings import LIBRARIES
+from .losses import is_ours, own_step_reason
 
-LOSS_HOOKS = {"compute_loss", "_compute_loss", "training_step", "_prepare_inputs", "_prepare_input"}
 # These only pad, unless they mask at random.
 PADDING_COLLATORS = (
     "DataCollatorForLanguageModeling", "DataCollatorForPreference", "DataCollatorForSeq2Seq",
@@ -27,15 +26,6 @@ PADDING_COLLATORS = (
 
 def writes(model: Any) -> bool:
     return hasattr(model, "can_generate") and model.can_generate()
-
-
-def _is_ours(kind: type) -> bool:
-    return kind.__module__.split(".")[0] in ("privkernels", *LIBRARIES)
-
-
-def _has_own_loss(trainer: Any) -> bool:
-    theirs = [trainer, *(kind for kind in type(trainer).__mro__ if not _is_ours(kind))]
-    return bool(trainer.compute_loss_func) or any(vars(own).keys() & LOSS_HOOKS for own in theirs)
 
 
 class Packer:
@@ -49,7 +39,7 @@ class Packer:
         self._trainer, self._mechanism, self._told = trainer, mechanism, ""
         self._pieces, self._rows, self._batches = list[Piece](), Rows(), list[Any]()
         kind, mlm = type(trainer.data_collator), getattr(trainer.data_collator, "mlm", False)
-        self._only_pads = _is_ours(kind) and kind.__name__ in PADDING_COLLATORS and not mlm
+        self._only_pads = is_ours(kind) and kind.__name__ in PADDING_COLLATORS and not mlm
         self._usable, self._packed = False, None
         if writes(model := trainer.model) and not model.config.is_encoder_decoder:
             longest = getattr(trainer.args, "max_length", None)
@@ -57,10 +47,8 @@ class Packer:
             self._packed = PackedModel(model, longest=longest, half=half)
 
     def _obstacle(self, packed: PackedModel) -> str | None:
-        if _has_own_loss(self._trainer):
-            return "the trainer has a loss or a step of your own"
-        if getattr(self._trainer.args, "activation_offloading", False):
-            return "activations are offloaded"
+        if reason := own_step_reason(self._trainer):
+            return reason
         if self._trainer.is_fsdp_enabled:
             return "the model's weights are sharded"
         return packed.obstacle()
@@ -72,6 +60,9 @@ class Packer:
         if obstacle and obstacle != self._told and self._trainer.is_world_process_zero():
             print(f"The model's rows stay padded, since {obstacle}.", file=sys.stderr)
         self._usable, self._told = not obstacle, obstacle or ""
+
+    def graph_obstacle(self) -> str | None:
+        return self._packed.graph_obstacle() if self._packed and self._usable else None
 
     def takes(self, batch: Any) -> bool:
         """If it does not, the batch goes through the trainer's own step, which is checked."""
@@ -88,12 +79,12 @@ class Packer:
         self._batches.append(batch)
         return True
 
-    def run(self) -> tuple[Tensor, int] | None:
-        """The mean loss of the records that it took, and their number."""
+    def add_to(self, step: PrivateStep) -> None:
+        """The records that it has taken."""
         pieces, rows, batches = self._pieces, self._rows, self._batches
         self._pieces, self._rows, self._batches = [], [], []
         if not pieces or self._packed is None:
-            return None
+            return
         records = [
             (batch, i)
             for batch, piece in zip(batches, pieces, strict=True)
@@ -103,9 +94,7 @@ class Packer:
         def reduce(pack: Pack, losses: Tensor, own: np.ndarray) -> Tensor:
             return self._trainer.record_losses(pack, losses, (_record(*records[i]) for i in own))
 
-        most = self._trainer.args.per_device_train_batch_size
-        total = self._packed.add_to(self._mechanism, pieces, rows, reduce, most)
-        return total / max(1, len(records)), len(records)
+        step.add_packed(pieces, self._packed, rows, reduce)
 
 
 def _record(batch: Mapping[str, Tensor], row: int) -> dict[str, Tensor]:

@@ -17,16 +17,17 @@ from transformers import Trainer, TrainerCallback
 
 from ...dp import PrivacyEngine, PrivacyError, spending
 from ...dp.accounting import advice
+from ...dp.cuda_graphs.graphs import users_code
 from ...dp.fsdp.sharding import local
 from ...dp.spending import files, publishing
 from ...models import quantized
-from ...runtime import storage, torch_internals
+from ...runtime import storage
 from ...runtime.loss_log import LossLog
 from ..overlap import refuse_overlap
 from ..privacy import Privacy
 from ..steps import PrivateSteps, with_rows
 from . import checkpoints, settings
-from .losses import items
+from .losses import items, own_step_reason
 from .packing import Packer, writes
 
 HOOKS = (
@@ -178,8 +179,12 @@ class PrivateTrainer(_Base):
     def _begin(self) -> None:
         assert self._steps is not None
         steps, most = self.state.max_steps, self.args.per_device_train_batch_size
-        self._steps.begin(self.model_wrapped, steps, self.state.global_step, self._saved, most=most)
+        obstacle = own_step_reason(self) or users_code(self.model)  # before its forward is wrapped
+        run = steps, self.state.global_step, self._saved
+        self._steps.begin(self.model_wrapped, *run, loss=self._library_loss, most=most)
         self._running, self._packer = True, Packer(self, self._steps.mechanism)
+        self._packer.begin_step()
+        self._steps.step.try_graphs(obstacle or self._packer.graph_obstacle())
         if self.args.should_save:
             self.privacy_engine.accountant.journal = Path(self.args.output_dir).absolute()
         if self.is_world_process_zero():
@@ -210,19 +215,28 @@ class PrivateTrainer(_Base):
 
     def _take_step(self, model: nn.Module, steps: PrivateSteps) -> None:
         self.current_gradient_accumulation_steps = 1  # the engine takes each micro-batch's mean
-        note_loss = functools.partial(self._losses.add, self.state.global_step + 1)
         model.train()
         getattr(self.optimizer, "train", bool)()  # a schedule-free one
         self._packer.begin_step()
+        step, packer, own_step = steps.step, self._packer, own_step_reason(self)
         for batch in steps.batches:
-            if not self._packer.takes(batch):
-                loss = super().training_step(model, batch, count := items(dict(batch)))
-                with torch_internals.no_subclass_dispatch():
-                    note_loss(loss.detach(), count)
-            if steps.is_last and (packed := self._packer.run()):
-                note_loss(*packed)
+            steps.begin_micro_batch()
+            if packer.takes(batch):
+                pass  # until the draw's last
+            elif own_step:  # which cannot be run again, and so is followed on the tape
+                loss = super().training_step(model, batch, items(dict(batch)))
+                step.count_loss(loss, len(steps.piece.rows))
+            else:
+                step.add_batch(batch)
+            if steps.piece.last:
+                packer.add_to(step)
             if steps.end_micro_batch(self.optimizer):
-                return
+                return self._losses.add(self.state.global_step + 1, step.mean_loss())
+
+    def _library_loss(self, batch: Any) -> Tensor:
+        inputs = self._prepare_inputs(batch)
+        with self.compute_loss_context_manager():
+            return self.compute_loss(self.model_wrapped, inputs, num_items_in_batch=items(inputs))
 
     def log(self, logs: dict[str, float], *arguments: Any, **options: Any) -> None:
         """Of the training data it keeps nothing, not even the time that it took."""

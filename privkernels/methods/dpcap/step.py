@@ -12,15 +12,15 @@ from ...training.captioned import SMALL
 from ...training.plain import Plain
 from ...training.private import Private, with_budget
 from ...training.settings import BatchSettings, resolve
-from ...training.trainer import Method, Objective
+from ...training.trainer import Method
 from . import PrivateVisionConfig, start
-from .synthetic import complete, with_recipe
+from .synthetic import OnImages, complete, with_recipe
 
 Config = TypeVar("Config", bound=PrivateVisionConfig)
 BRIDGE_EPOCHS, BRIDGE_RATE = 2, 4e-2
 
 
-class FromPublicStart(Objective[Config, VisionTask]):
+class FromPublicStart(OnImages[Config]):
     def __init__(self, config: Config, task: VisionTask, optimizer: Optimizer) -> None:
         super().__init__(config, task, optimizer)
         self._pretrains = config.init == "synthetic"

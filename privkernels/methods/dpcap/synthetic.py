@@ -1,8 +1,12 @@
 """Ordinary training on images, which are generated unless the user has public ones."""
 
 import dataclasses
+from collections.abc import Iterable, Iterator
 from typing import TypeVar
 
+from torch import Tensor
+
+from ...tasks.task import Batch
 from ...tasks.vision import VisionTask
 from ...training.captioned import SMALL
 from ...training.config import VisionConfig
@@ -27,7 +31,12 @@ def complete(config: Config, task: VisionTask) -> Config:
     return with_recipe(config, min(len(task), 64), 600, 3e-3 if config.model in SMALL else 3e-4)
 
 
-class Pretraining(Objective[SyntheticConfig, VisionTask]):
+class OnImages(Objective[Config, VisionTask]):
+    def fetched(self, batches: Iterable[Batch]) -> Iterator[tuple[Tensor, ...]]:
+        return self.task.fetched(batches)
+
+
+class Pretraining(OnImages[SyntheticConfig]):
     def guarantee(self) -> str | None:
         generated = self.task.loader.pairs.generated
         return (

@@ -1,9 +1,7 @@
 """CUDA graphs. A replay runs the kernels again, but none of the Python that launched them."""
 
-import contextlib
 import gc
-import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any, TypeVar
 
 import torch
@@ -32,22 +30,6 @@ def refuse_noise() -> None:
         raise RuntimeError(
             f"noise cannot be drawn in a CUDA graph, since every replay would repeat it. {REMEDY}"
         )
-
-
-@contextlib.contextmanager
-def on_waiting(device: torch.device, reaction: str) -> Iterator[None]:
-    """Has torch "warn" or raise an "error" when code waits for this device. A capture would raise
-    too, but can spoil the process."""
-    if device.type != "cuda":
-        yield
-        return
-    before = torch.cuda.get_sync_debug_mode()
-    with warnings.catch_warnings(action="ignore"):  # that the mode is a prototype
-        torch.cuda.set_sync_debug_mode(reaction)
-    try:
-        yield
-    finally:
-        torch.cuda.set_sync_debug_mode(before)
 
 
 def step_within_loss(optimizer: torch.optim.Adam) -> None:
