@@ -48,7 +48,7 @@ class Epsilon:
     """A new .png, .svg or .pdf file for the comparison's errors against the batch size."""
 
     def run(self) -> dict[str, Any]:
-        from ..dp.accounting.ledger import check_target
+        from ..dp.accounting.calculators import check_target
 
         if (self.epsilon is None) == (self.noise_multiplier is None):
             raise ValueError("give either --noise-multiplier or --epsilon")

@@ -1,7 +1,7 @@
 """DP-SGD for the user's own training loop, under Opacus's names."""
 
 from . import pickled_names
-from .accounting.ledger import get_epsilon, get_noise_multiplier
+from .accounting.calculators import get_epsilon, get_noise_multiplier
 from .checks.verify import verify
 from .engine import PrivacyEngine
 from .errors import PrivacyError

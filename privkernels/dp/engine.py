@@ -15,8 +15,9 @@ from ..ops.noise import NoiseStream
 from ..runtime import storage
 from ..runtime.ranks import Ranks
 from .accounting import planning
+from .accounting.calculators import check_target
 from .accounting.correlation import Plan
-from .accounting.ledger import Accountant, check_target
+from .accounting.ledger import Accountant
 from .accounting.statement import statement
 from .checks.dynamo import unwrapped
 from .errors import PrivacyError

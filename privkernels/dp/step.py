@@ -17,7 +17,7 @@ from torch import Tensor
 from ..ops.noise import NoiseStream
 from ..runtime import torch_internals
 from ..runtime.memory import rows_that_fit
-from .checks.tape.batches import batch_leaves, identified
+from .checks.tape.batches import batch_leaves, identified, leaves_of
 from .checks.tape.escapes import read_before
 from .checks.tape.memory import last_write, mark_data
 from .checks.tape.nodes import Node, Ref, Tape
@@ -292,8 +292,7 @@ class PrivateStep:
 
     def _identify(self, batch: Any) -> tuple[Tape, list[torch.device]]:
         """The batch's tape, and the device of each of its tensors."""
-        found: list[Tensor] = []
-        _map_tensors(lambda tensor: found.append(tensor) or tensor, batch)  # type: ignore[func-returns-value]
+        found = [leaf for leaf in leaves_of(batch, 0) if isinstance(leaf, Tensor)]
         tapes = {loaded(tensor).node.tape for tensor in found}
         for draw in () if found else self._mechanism.sampler.waiting:
             tapes |= {tape for own, tape in draw.plain if own is batch}
@@ -305,11 +304,8 @@ class PrivateStep:
         """Micro-batches of whole units. Any but the default collator must make each by itself,
         unless a graph wants them in the batch's shape."""
         most, ranks = self._most or max(1, len(piece.counts)), self._mechanism.sampler.ranks
-        parts, records, start = (
-            self._mechanism.cut(piece, most, alike=self.has_graphs),
-            piece.records,
-            0,
-        )
+        parts = self._mechanism.cut(piece, most, alike=self.has_graphs)
+        records, start = piece.records, 0
         assert records is not None
         if not self._model.may_run_alone:  # every rank must take as many passes
             count = int(ranks.table(len(parts)).max())

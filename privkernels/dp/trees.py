@@ -71,6 +71,12 @@ def with_tensors(tree: Any, replacements: list[Tensor]) -> Any:
     return map_leaves(lambda leaf: next(remaining) if isinstance(leaf, Tensor) else leaf, tree)
 
 
+def set_class(tensors: list[Any], kind: type) -> None:
+    """In place, so that whatever refers to them sees the change."""
+    for tensor in tensors:
+        tensor.__class__ = kind
+
+
 def reachable_tensors(tree: Any) -> list[Tensor]:
     """`tensors`, or where there are none, those of the objects in it, such as a distribution."""
     objects = [vars(leaf) for leaf in leaves(tree) if hasattr(leaf, "__dict__")]

@@ -1,4 +1,4 @@
-"""The ledger of what was spent, and the public calculators of ε and of the noise."""
+"""The ledger of what was spent."""
 
 import copy
 import itertools
@@ -19,10 +19,8 @@ from . import bins
 from .bins import Release
 from .composition import (
     Entry,
-    calibrate,
     checked_delta,
     checked_probability,
-    epsilon_of,
     joint_epsilon,
     parts_of,
     privacy_profile,
@@ -168,7 +166,7 @@ class Accountant:
     def cover(self, run: str, plan: Plan, span: str, first: int, end: int) -> None:
         """Charges these steps of a correlated run, if they are not yet charged."""
         spans = self.runs.setdefault(run, CorrelatedRun(plan, {})).spans
-        if _steps(end) > _steps(first):
+        if checked_steps(end) > checked_steps(first):
             spans[span] = max(spans.get(span, (0, 0)), (first, end))
 
     def mechanism(self) -> str:
@@ -382,7 +380,7 @@ def _other_unit(before: str | None, now: str | None) -> PrivacyError:
 
 
 def _checked(history: Iterable[Any]) -> list[Entry]:
-    entries = [(float(sigma), float(rate), _steps(steps)) for sigma, rate, steps in history]
+    entries = [(float(sigma), float(rate), checked_steps(steps)) for sigma, rate, steps in history]
     for sigma, rate, _ in entries:
         check.non_negative("noise_multiplier", sigma)
         checked_probability("sample_rate", rate, allow_one=True)
@@ -397,92 +395,7 @@ def _extends(history: list[Entry], start: list[Entry]) -> bool:
     return same_before and last[:2] == counterpart[:2] and last[2] <= counterpart[2]
 
 
-def _steps(steps: int) -> int:
+def checked_steps(steps: int) -> int:
     if not 0 <= steps < math.inf or steps != int(steps):
         raise ValueError(f"steps must be a whole number, at least zero, not {steps}")
     return int(steps)
-
-
-def get_epsilon(
-    *,
-    noise_multiplier: float,
-    sample_rate: float,
-    steps: int,
-    delta: float,
-    accountant: str = "pld",
-) -> float:
-    """ε after `steps` of DP-SGD with Poisson sampling, for adding or removing one record.
-
-    Args:
-        noise_multiplier: The noise's standard deviation divided by the clip norm.
-        sample_rate: The chance that a step uses a given unit, which is the expected batch size
-            divided by the number of units.
-        steps: The number of steps.
-        delta: The δ at which ε is wanted.
-        accountant: "pld", or the looser "rdp".
-
-    Returns:
-        An upper bound on ε.
-
-    Raises:
-        ValueError: An argument is out of range.
-    """
-    check.non_negative("noise_multiplier", noise_multiplier)
-    entry = (
-        noise_multiplier,
-        checked_probability("sample_rate", sample_rate, allow_one=True),
-        _steps(steps),
-    )
-    return epsilon_of((entry,), checked_delta("delta", delta), accountant_name(accountant))
-
-
-def check_target(epsilon: float, delta: float, tolerance: float | None = None) -> float:
-    """Returns the share of ε by which a run may fall short of it."""
-    check.positive("target_epsilon", epsilon)
-    checked_delta("target_delta", delta)
-    if tolerance is None:
-        return 1e-3
-    check.positive("epsilon_tolerance", tolerance)
-    return min(1e-3, tolerance / epsilon)
-
-
-def get_noise_multiplier(
-    *,
-    target_epsilon: float,
-    target_delta: float,
-    sample_rate: float,
-    epochs: float | None = None,
-    steps: int | None = None,
-    accountant: str = "pld",
-    epsilon_tolerance: float | None = None,
-) -> float:
-    """The noise multiplier whose ε is at most the target, and within 0.1% of it.
-
-    Args:
-        target_epsilon: The budget, for adding or removing one unit under Poisson sampling.
-        target_delta: Its δ.
-        sample_rate: The chance that a step uses a given unit, which is the expected batch size
-            divided by the number of units.
-        epochs: Give this or `steps`.
-        steps: The number of steps.
-        accountant: "pld", or the looser "rdp".
-        epsilon_tolerance: The most by which ε may fall short of the target, if that is under 0.1%.
-
-    Returns:
-        The noise's standard deviation divided by the clip norm.
-
-    Raises:
-        ValueError: An argument is out of range, or no noise reaches the target.
-    """
-    slack = check_target(target_epsilon, target_delta, epsilon_tolerance)
-    checked_probability("sample_rate", sample_rate, allow_one=True)
-    if (epochs is None) == (steps is None):
-        raise ValueError("give either epochs or steps")
-    count = math.ceil(epochs / sample_rate - 1e-9) if epochs is not None else steps or 0
-    check.positive("steps" if epochs is None else "epochs", count)
-
-    def spent(sigma: float) -> float:
-        return epsilon_of(((sigma, float(sample_rate), count),), target_delta, kind)
-
-    kind, count = accountant_name(accountant), _steps(count)
-    return calibrate(spent, target_epsilon, slack)

@@ -11,6 +11,7 @@ from torch.optim.optimizer import Optimizer, register_optimizer_step_pre_hook
 from torch.utils.weak import WeakIdKeyDictionary
 
 from ..errors import PrivacyError
+from ..trees import set_class
 from .tape.shared import outside
 from .tape.statements import writes_grad
 
@@ -65,13 +66,13 @@ class GradGuard:
 
     def watch(self, parameters: list[Tensor]) -> None:
         self._awaiting = [p for p in parameters if type(p) is nn.Parameter]
-        _set_class(self._awaiting, _Awaiting)
+        set_class(self._awaiting, _Awaiting)
 
     def pause(self) -> None:
         """Whenever the engine runs, its parameters are plain ones."""
         if self._awaiting:
             self._assigned |= not all(type(p) is _Awaiting for p in self._awaiting)
-            _set_class(self._awaiting, nn.Parameter)
+            set_class(self._awaiting, nn.Parameter)
             self._awaiting = []
 
     def reset(self) -> None:
@@ -113,8 +114,3 @@ class OtherLearners:
         for p in (p for group in optimizer.param_groups for p in group["params"]):
             if p.grad is not None and p.grad in self._grads and p.grad.any():
                 raise outside(p)
-
-
-def _set_class(parameters: list[Any], kind: type) -> None:
-    for p in parameters:
-        p.__class__ = kind

@@ -3,8 +3,8 @@
 import contextlib
 import inspect
 import itertools
-import random
 from collections.abc import Iterator, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from ...runtime import torch_internals
+from ...runtime.rewind import host_states, rewinder
 from ...runtime.snapshot import Container, Contents
 from ..gradients.layout import Layout, Slot
 from ..trees import leaves, tensors, with_tensors
@@ -133,29 +134,25 @@ class Sandbox:
         self.changed_buffers: dict[str, Tensor] = {}
         self.changed_attributes: set[str] = set()  # that now hold a tensor, in any run so far
 
-    def _random_state(self) -> list[Tensor]:
-        return [torch.get_rng_state(), *map(torch.cuda.get_rng_state, self._devices)]
+    def _device_states(self) -> list[bytes]:
+        """Of the generators that the model's dropout draws from."""
+        states = [*map(torch.cuda.get_rng_state, self._devices)] or [torch.get_rng_state()]
+        return [state.numpy().tobytes() for state in states]
 
     @contextlib.contextmanager
     def run(self, *, evaluating: bool = False) -> Iterator[None]:
         """Every run starts from the same generators, so dropout draws the same masks."""
-        python_state, numpy_state = random.getstate(), np.random.get_state()
-        start = self._random_state()
+        on_host = partial(host_states, with_torch=bool(self._devices))
+        rewind, host, devices = rewinder(), on_host(), self._device_states()
         try:
             with torch.random.fork_rng(self._devices), true_float32():
                 for _, module, _ in self._attributes if evaluating else ():
                     module.training = False
                 yield
-                kept = [*map(torch.equal, start, self._random_state())]
-                self.drew_on_host = not (
-                    (kept[0] or not self._devices)
-                    and python_state == random.getstate()
-                    and all(map(np.array_equal, numpy_state, np.random.get_state()))
-                )
-                self.was_random = self.drew_on_host or not all(kept)
+                self.drew_on_host = on_host() != host
+                self.was_random = self.drew_on_host or self._device_states() != devices
         finally:
-            random.setstate(python_state)
-            np.random.set_state(numpy_state)
+            rewind()
             with torch.no_grad(), torch_internals.no_torch_function():
                 self._restore()
 

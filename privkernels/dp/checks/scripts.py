@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from ..gradients.collector import Collector
-from ..gradients.plan import Func, Plan
+from ..gradients.plan import CallPlan, Func
 from ..gradients.recorder import Recorder
 from ..gradients.routing import RoutingRecorder
 from ..gradients.sparse import Fingerprint, Layers, Marks, Rehearsal, SparseRecorder, unmark
@@ -43,7 +43,7 @@ class Scripts:
         self._changes = 0
         self.steady = False  # the latest call did as the one before, and drew nothing on the host
 
-    def recorder(self, plan: Plan, collector: Collector, call: Any) -> Recorder:
+    def recorder(self, plan: CallPlan, collector: Collector, call: Any) -> Recorder:
         model, script = self._model, plan.scripts.get(collector.rows == 1)
         if plan.gathers:
             return RoutingRecorder(plan, collector)

@@ -15,6 +15,13 @@ MOST_HALF, MOST_HALF_RESHAPED, FEW_HALF = 0.02, 0.1, 0.5
 LEAST_GRADIENT = 1e-2  # of the clipping bound; a smaller gradient is measured as if it were this
 MOST_GAIN = 30  # on a parameter whose gradient is small now, and may grow
 
+# A packed row against the same row alone, on its losses and its gradient.
+PACKED_SINGLE, PACKED_HALF = 1e-3, 0.1
+OWN_LOSS = 1e-5  # the model's own loss against the cross-entropy of its logits
+
+# A gradient in half precision, against the batch's size that it may have been multiplied by.
+UNDIVIDED = 0.02
+
 # Two replays of a CUDA graph, on the clipped sum. Attention adds half-precision terms in any order.
 GRAPH = 0.02
 

@@ -39,7 +39,7 @@ def can_capture(model: PrivateModel) -> bool:
 
 
 def users_code(module: nn.Module) -> str | None:
-    """An obstacle beside another's loop, whose state such code may read and a graph would freeze."""
+    """An obstacle in another's loop, whose state such code may read and a graph would freeze."""
     return "the model has code of your own" if PythonState(module).has_users_code else None
 
 

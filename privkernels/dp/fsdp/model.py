@@ -20,7 +20,7 @@ from ..checks.tape.trace import Trace
 from ..errors import PrivacyError
 from ..gradients.collector import Collector
 from ..gradients.passes import Pass
-from ..gradients.plan import Plan
+from ..gradients.plan import CallPlan
 from ..gradients.ragged import unboxed
 from ..mechanism.gaussian import Mechanism
 from ..model.forward_wrapper import ForwardWrapper
@@ -104,7 +104,7 @@ class ShardedModel(PrivateModel):
         collector.void, collector.prompt = self._void, self.ordinary_gradients
         return collector
 
-    def _plan(self, planner: Planner, call: Any, *, anew: bool = False) -> tuple[Plan, int]:
+    def _plan(self, planner: Planner, call: Any, *, anew: bool = False) -> tuple[CallPlan, int]:
         inputs = tensors(call)
         if anew:
             self._run_slowly("its calls change from batch to batch")

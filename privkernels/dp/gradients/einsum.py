@@ -12,8 +12,9 @@ from ...ops.layers.weights import cast, wide
 from ..trees import with_tensors
 from .blocks import Blocks
 from .call import Call
+from .rules import named, rule
 from .terms import Dense, Outer, Term
-from .vectorised import named, on_copies, otherwise, vectorised
+from .vectorised import on_copies, vectorised
 
 Labels = Sequence[Hashable]  # one for each axis, as in an einsum equation
 
@@ -95,7 +96,7 @@ def _labels(subscripts: str, ndim: int) -> list[Hashable]:
     return [*before, *range(len(before) + len(after) - ndim, 0), *after]
 
 
-@otherwise(torch.einsum)
+@rule(torch.einsum)
 def einsum(call: Call, equation: Any, *operands: Any) -> Any:
     if not isinstance(equation, str) or len(call.tensors) != 2:
         return vectorised(call)
@@ -113,17 +114,17 @@ def _matrices(call: Call, a: Tensor, b: Tensor, bias: Tensor | None = None) -> A
     return _contract(call, operands, _labels(f"...{rows}{columns}", len(call.output_shape)), bias)
 
 
-@otherwise(*named("matmul", "__matmul__", "mm", "bmm", "mv"))
+@rule(*named("matmul", "__matmul__", "mm", "bmm", "mv"))
 def matmul(call: Call, *args: Tensor, **kwargs: Any) -> Any:
     return vectorised(call) if kwargs else _matrices(call, *args)
 
 
-@otherwise(*named("addmm", "baddbmm"))
+@rule(*named("addmm", "baddbmm"))
 def matmul_with_bias(call: Call, *args: Tensor, **kwargs: Any) -> Any:
     return vectorised(call) if kwargs else _matrices(call, args[1], args[2], args[0])
 
 
-@otherwise(torch.tensordot)
+@rule(torch.tensordot)
 def tensordot(call: Call, a: Tensor, b: Tensor, dims: Any = 2, out: None = None) -> Any:
     if isinstance(dims, Tensor) or out is not None:
         return NotImplemented
@@ -135,10 +136,10 @@ def tensordot(call: Call, a: Tensor, b: Tensor, dims: Any = 2, out: None = None)
     return _contract(call, ((a, of_a), (b, of_b)), [i for i in both if both.count(i) == 1])
 
 
-otherwise(F.linear)(vectorised)
+rule(F.linear)(vectorised)
 
 
-@otherwise(F.bilinear)
+@rule(F.bilinear)
 def bilinear(
     call: Call, input1: Tensor, input2: Tensor, weight: Tensor, bias: Tensor | None = None
 ) -> Any:

@@ -15,7 +15,7 @@ from ..errors import PrivacyError
 from ..trees import leaves, map_leaves, tensors, with_tensors
 from .collector import Collector, Use
 from .layout import Slot
-from .plan import Func, Plan, name_of
+from .plan import CallPlan, Func, name_of
 from .ragged import unboxed
 from .recorder import Recorder
 from .terms import Dense
@@ -124,7 +124,7 @@ class LoopPass(Pass):
 
     collector: RowCollector
 
-    def __init__(self, collector: RowCollector, call: Any, plan: Plan, reduction: str) -> None:
+    def __init__(self, collector: RowCollector, call: Any, plan: CallPlan, reduction: str) -> None:
         super().__init__(collector, call, plan.inputs)
         self._outputs, self._reduction = plan.outputs, reduction
         self.half_precision = plan.half_precision

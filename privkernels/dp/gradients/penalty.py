@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from ...ops.layers.weights import Weights, wide
-from .terms import Dense, Term, combine
+from .terms import Dense, Term, combine, with_cross_term
 
 
 @dataclass
@@ -23,18 +23,14 @@ class Penalised(Term):
     path: str = "pulled back"
 
     def sq_norms(self) -> Tensor:
-        shares, flat = (
-            self.shares.double(),
-            self.directions.reshape(len(self.directions), -1).double(),
-        )
+        shares = self.shares.double()
+        flat = self.directions.reshape(len(self.directions), -1).double()
         total = (shares @ (flat @ flat.T) * shares).sum(1)
         if self.own is None:
             return total
-        total = total + self.own.sq_norms()
         products = torch.stack([self.own.inner(each) for each in self.directions], 1)
-        # If the two cancel, what is left is rounding: never claim less than that.
-        floor = total * 64 * torch.finfo(products.dtype).eps
-        return (total + 2 * (shares * products).sum(1)).maximum(floor)
+        own = total + self.own.sq_norms()
+        return with_cross_term(own, (shares * products).sum(1), products.dtype)
 
     def weighted_sum(self, weights: Weights) -> Tensor:
         shares = weights.scale(self.shares).sum(0).to(self.directions.dtype)

@@ -38,7 +38,7 @@ class Gather(NamedTuple):
 
 
 @dataclass
-class Plan:
+class CallPlan:
     inputs: list[Slot]
     outputs: list[Slot | None] = field(default_factory=list)  # None: not in proportion to the batch
     steps: dict[Key, list[Step]] = field(default_factory=dict)

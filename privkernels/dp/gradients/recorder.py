@@ -18,9 +18,9 @@ from . import divisors
 from .call import Call
 from .collector import Collector
 from .interceptor import METADATA, WATCHED, Interceptor, weights_of
-from .plan import Func, Key, Plan, Unplanned, name_of
+from .plan import CallPlan, Func, Key, Unplanned, name_of
 from .precision import HALVES, may_average, widened
-from .rules import RULES, example_by_example
+from .rules import run_by_rule
 from .shortcut import Shortcut
 
 _METADATA, _PLAIN, _DROPOUT, _WATCHED = range(4)
@@ -43,7 +43,7 @@ _routes = _Routes({F.dropout: _DROPOUT})
 
 
 class Recorder(Interceptor):
-    def __init__(self, plan: Plan, collector: Collector) -> None:
+    def __init__(self, plan: CallPlan, collector: Collector) -> None:
         plan.weights = plan.weights or weights_of(collector.parameters)
         super().__init__(plan.weights)
         self.plan, self.collector = plan, collector
@@ -150,10 +150,10 @@ class Recorder(Interceptor):
         if not step.meets_batch:
             return self.derive(key, args, kwargs)
         call = Call(func, args, kwargs, tensors, step, self.sources, self.collector)
-        result = RULES[func](call, *args, **kwargs) if func in RULES else NotImplemented
+        result = run_by_rule(call)
         if call.shortcut and len(self.plan.steps[key]) == 1:  # or two might come to look alike
             self.plan.shortcuts[id(call.shortcut.first_weight)] = call.shortcut
-        return self._noted(func, example_by_example(call) if result is NotImplemented else result)
+        return self._noted(func, result)
 
     def _noted(self, func: Func, result: Any) -> Any:
         self.funcs.append(func)

@@ -20,8 +20,9 @@ from .collector import Collector, Weight
 from .interceptor import mutates
 from .plan import Func, name_of
 from .routes import Route, Routes, ranks_within
-from .terms import Dense, Outer
-from .vectorised import is_index, lookup_term, named
+from .rules import ARITHMETIC, add_product, named
+from .terms import Dense
+from .vectorised import is_index, lookup_term
 
 # Experts that share a term, and so are padded to one width. More would pad more, fewer launch more.
 NEIGHBOURS = 8
@@ -87,16 +88,10 @@ def _product(call: RoutedCall, x: Tensor, weight: Tensor, bias: Any, transposed:
         return NotImplemented
 
     def on_grad(grad: Tensor, x: Tensor | None) -> None:
-        if not grad.numel():
-            return
-        grad = route.by_example(grad).flatten(1, -2)
-        if x is not None:
-            x = route.by_example(cast(x, grad.dtype)).flatten(1, -2)
-            collector.add(
-                weight_source, (Outer(x, grad) if transposed else Outer(grad, x)).cheapest()
-            )
-        if bias_source:
-            collector.add(bias_source, Dense(wide(grad).sum(1)))
+        if grad.numel():
+            x = None if x is None else route.by_example(x).flatten(1, -2)
+            grad = route.by_example(grad).flatten(1, -2)
+            add_product(collector, weight_source, bias_source, grad, x, transposed)
 
     if not weight_source:
         return collector.tap(call.run(), on_grad, None)
@@ -170,10 +165,7 @@ def grouped_product(
     return collector.tap(call.run(), on_grad, x, again=(x, again))
 
 
-@_rule(*named(*(form.format(op) for op in ("add", "sub", "mul", "div") for form in ("{}", "{}_"))))
-@_rule(
-    *named(*(f"__{way}{op}__" for op in ("add", "sub", "mul", "truediv") for way in ("", "r", "i")))
-)
+@_rule(*ARITHMETIC)
 def broadcast(call: RoutedCall, a: Any, b: Any = None, **_: Any) -> Any:
     x, weight = (b, a) if call.source(a) else (a, b)
     route, source = call.routes.of(x), call.source(weight)
@@ -220,12 +212,8 @@ def rms_norm(
 
 @_rule(Tensor.__getitem__)
 def lookup(call: RoutedCall, table: Tensor, ids: Any, skipped: int | None = None) -> Any:
-    route, collector, source, shape = (
-        call.routes.of(ids),
-        call.collector,
-        call.source(table),
-        table.shape,
-    )
+    route, collector = call.routes.of(ids), call.collector
+    source, shape = call.source(table), table.shape
     if not route or not source or not is_index(ids):
         return NotImplemented
 

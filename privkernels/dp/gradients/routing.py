@@ -8,7 +8,7 @@ from torch import Tensor
 from ..trees import operands
 from .collector import Collector
 from .interceptor import FIRST_ONLY, METADATA, Interceptor
-from .plan import Func, Key, Plan
+from .plan import CallPlan, Func, Key
 from .recorder import Recorder
 from .routed import RoutedCall, record
 from .routes import Routes
@@ -19,7 +19,7 @@ class Following(Interceptor):
 
     routes: Routes
     collector: Collector
-    plan: Plan
+    plan: CallPlan
 
     def __torch_function__(
         self, func: Func, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
@@ -58,7 +58,7 @@ class Following(Interceptor):
 
 
 class RoutingRecorder(Following, Recorder):
-    def __init__(self, plan: Plan, collector: Collector) -> None:
+    def __init__(self, plan: CallPlan, collector: Collector) -> None:
         super().__init__(plan, collector)
         self.routes = Routes(plan.gathers, collector.rows)
 

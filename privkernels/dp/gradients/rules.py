@@ -1,7 +1,8 @@
 """How each operation's per-example gradients are recorded.
 
 A rule takes the Call and the operation's own arguments, and returns the operation's result. It
-returns NotImplemented for a form that it does not cover, which then runs example by example.
+returns NotImplemented for a form that it does not cover. A form that no rule covers runs example
+by example.
 """
 
 from collections.abc import Callable, Mapping, Sequence
@@ -19,25 +20,41 @@ from ...ops.layers.weights import cast, wide
 from ..errors import PrivacyError
 from ..trees import map_leaves, with_tensors
 from .call import Call
-from .collector import Collector
+from .collector import Collector, Weight
 from .interceptor import mutates, results
 from .layout import fits
 from .plan import Func, Unplanned, name_of
 from .terms import Dense, Outer, Patches, Rows
 
 Rule = TypeVar("Rule", bound=Callable[..., Any])
-RULES: dict[Func, Callable[..., Any]] = {}
+RULES: dict[Func, list[Callable[..., Any]]] = {}
 
 
 def rule(*funcs: Func) -> Callable[[Rule], Rule]:
+    """Decorator: a rule for the forms of these functions that their earlier rules do not cover."""
+
     def register(function: Rule) -> Rule:
-        RULES.update(dict.fromkeys(funcs, function))
+        for func in funcs:
+            RULES[func] = [*RULES.get(func, ()), function]
         return function
 
     return register
 
 
-def example_by_example(call: Call) -> Any:
+def named(*names: str) -> list[Func]:
+    """The functions and the methods of these names."""
+    return [getattr(at, name) for name in names for at in (torch, Tensor) if hasattr(at, name)]
+
+
+def run_by_rule(call: Call) -> Any:
+    """The call's result, by the first rule that covers it."""
+    for candidate in RULES.get(call.func, ()):
+        if (result := candidate(call, *call.args, **call.kwargs)) is not NotImplemented:
+            return result
+    return _example_by_example(call)
+
+
+def _example_by_example(call: Call) -> Any:
     """Any operation: run once per example on that example's own view of the weights."""
     func, rows = call.func, call.collector.rows
     slices: dict[int, Sequence[Tensor]] = {}
@@ -73,25 +90,33 @@ def _no_second_derivative(_: Tensor) -> Tensor:
     )
 
 
+def add_product(
+    collector: Collector, weight: Weight | None, bias: Weight | None, grad: Tensor,
+    x: Tensor | None, transposed: bool,
+) -> None:  # fmt: skip
+    """A linear layer's terms, from [B, T, features]. `x` is None if the weight is frozen."""
+    term = None
+    if x is not None:
+        x = cast(x, grad.dtype)  # as autocast did
+        term = (Outer(x, grad) if transposed else Outer(grad, x)).cheapest()
+    if bias:
+        collector.add_bias(bias, grad, held=type(term) is Outer)
+    if term:
+        collector.add(weight, term)
+
+
 def _product(call: Call, x: Tensor, weight: Tensor, bias: Tensor | None, transposed: bool) -> Any:
     if not call.has_form(x, weight, bias, axes=x.ndim - 1) or weight.ndim != 2:
         return NotImplemented
     if bias is not None and bias.shape != call.output_shape[-1:]:
         return NotImplemented
-    tokens = call.output_layout.tokens
-    weight_source, bias_source = call.source(weight), call.source(bias)
+    tokens, sources = call.output_layout.tokens, (call.source(weight), call.source(bias))
 
     def on_grad(collector: Collector, grad: Tensor, x: Tensor | None) -> None:
-        grad, term = tokens(grad, collector.rows), None
-        if x is not None:
-            x = cast(tokens(x, collector.rows), grad.dtype)  # as autocast did
-            term = (Outer(x, grad) if transposed else Outer(grad, x)).cheapest()
-        if bias_source:
-            collector.add_bias(bias_source, grad, held=type(term) is Outer)
-        if term:
-            collector.add(weight_source, term)
+        x = None if x is None else tokens(x, collector.rows)
+        add_product(collector, *sources, tokens(grad, collector.rows), x, transposed)
 
-    return call.repeatable(on_grad, x, x if weight_source else None)
+    return call.repeatable(on_grad, x, x if sources[0] else None)
 
 
 @rule(F.linear)
@@ -188,12 +213,8 @@ def embedding(
 ) -> Any:
     if not call.has_form(input, weight, axes=input.ndim) or options.get("scale_grad_by_freq"):
         return NotImplemented
-    collector, split, source, size = (
-        call.collector,
-        call.splitter(),
-        call.source(weight),
-        len(weight),
-    )
+    collector, split = call.collector, call.splitter()
+    source, size = call.source(weight), len(weight)
 
     def on_grad(grad: Tensor, ids: Tensor) -> None:
         ids = _skipping(split(ids).flatten(1), padding_idx, size)
@@ -212,12 +233,8 @@ def embedding_bag(call: Call, input: Tensor, weight: Tensor, **options: Any) -> 
     again = None if scales is None else (scales, _no_second_derivative)
     if options["mode"] == "max" or options["scale_grad_by_freq"]:
         return NotImplemented
-    collector, split, source, size = (
-        call.collector,
-        call.splitter(),
-        call.source(weight),
-        len(weight),
-    )
+    collector, split = call.collector, call.splitter()
+    source, size = call.source(weight), len(weight)
     padding_idx, mean = options["padding_idx"], options["mode"] == "mean"
 
     def on_grad(grad: Tensor, ids: Tensor, scales: Tensor | None) -> None:
@@ -322,15 +339,13 @@ def batch_norm(
     return _normalise(call, input, weight, bias, grads)
 
 
-_ARITHMETIC = [
-    getattr(owner, name)
-    for op, operator in (("add", "add"), ("sub", "sub"), ("mul", "mul"), ("div", "truediv"))
-    for owner, name in [(torch, op), (Tensor, op), (Tensor, f"{op}_")]
-    + [(Tensor, f"__{form}{operator}__") for form in ("", "r", "i")]
-]
+ARITHMETIC = named(
+    *(form.format(op) for op in ("add", "sub", "mul", "div") for form in ("{}", "{}_")),
+    *(f"__{way}{op}__" for op in ("add", "sub", "mul", "truediv") for way in ("", "r", "i")),
+)
 
 
-@rule(*_ARITHMETIC)
+@rule(*ARITHMETIC)
 def broadcast(call: Call, *args: Any, **kwargs: Any) -> Any:
     if len(call.tensors) != 2 or (mutates(call.func) and call.source(args[0])):
         return NotImplemented
@@ -406,7 +421,7 @@ def register_rule(func: Func) -> Callable[[Rule], Rule]:
         raise TypeError(f"register_rule takes the function that consumes the weights, not {func!r}")
 
     def register(gradients: Rule) -> Rule:
-        RULES[func] = partial(_user_rule, gradients)
+        RULES[func] = [partial(_user_rule, gradients)]
         return gradients
 
     return register

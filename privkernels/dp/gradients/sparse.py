@@ -10,7 +10,7 @@ A library's layer whose forward is one such call goes straight to that call's sh
 import contextlib
 import threading
 from abc import abstractmethod
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Hashable, Iterator
 from functools import partial
 from typing import Any
 
@@ -21,16 +21,16 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from ...runtime import torch_internals
 from ..randomness.dropout import dropout
-from ..trees import operands
+from ..trees import operands, set_class
 from .collector import Collector
 from .interceptor import BRANCHES, METADATA, READS, results
-from .plan import Func, Plan, name_of
+from .passes import Forward
+from .plan import CallPlan, Func, name_of
 from .recorder import PLAIN_KINDS, Recorder
 from .shortcut import Shortcut
 
 # The calls on marked tensors, the branches that were taken on them, and the autograd nodes made.
 Fingerprint = tuple[Hashable, ...]
-Forward = Callable[..., Any]
 # Each one's only call, and whether its input is flattened to [tokens, features] for it.
 Layers = dict[nn.Module, tuple[Shortcut, bool]]
 _SAMPLERS = ("rand", "bernoulli", "uniform", "normal", "multinomial", "exponential", "_sample")
@@ -117,7 +117,7 @@ class Marks:
 
 
 class _Fingerprinting(Recorder):
-    def __init__(self, plan: Plan, collector: Collector, marks: Marks, layers: Layers) -> None:
+    def __init__(self, plan: CallPlan, collector: Collector, marks: Marks, layers: Layers) -> None:
         super().__init__(plan, collector)
         self._marks, self.layers, self._taken = marks, layers, list[Hashable]()
         self.fingerprint: Fingerprint = ()
@@ -162,7 +162,7 @@ class _Fingerprinting(Recorder):
 class Rehearsal(_Fingerprinting):
     """Watches every call, and finds the fingerprint that a sparse recording would give."""
 
-    def __init__(self, plan: Plan, collector: Collector, marks: Marks) -> None:
+    def __init__(self, plan: CallPlan, collector: Collector, marks: Marks) -> None:
         super().__init__(plan, collector, marks, {})
         self._calls: list[Shortcut | Func] = []
         self._marked = WeakIdKeyDictionary()
@@ -233,14 +233,14 @@ class SparseRecorder(_Fingerprinting):
     def run(self, forward: Any, call: Any, inputs: list[Tensor]) -> Any:
         marks, kinds = self._marks, [type(tensor) for tensor in inputs]
         self.hold = None
-        _set_class(marks.parameters, _MarkedParameter)
-        _set_class([*marks.buffers, *inputs], _MarkedTensor)
+        set_class(marks.parameters, _MarkedParameter)
+        set_class([*marks.buffers, *inputs], _MarkedTensor)
         try:
             with marks.calling(self), torch_internals.with_torch_function():
                 return forward(*call[0], **call[1])
         finally:
-            _set_class(marks.parameters, nn.Parameter)
-            _set_class(marks.buffers, Tensor)
+            set_class(marks.parameters, nn.Parameter)
+            set_class(marks.buffers, Tensor)
             for tensor, kind in zip(inputs, kinds, strict=True):
                 tensor.__class__ = kind
             self._finish()
@@ -265,9 +265,4 @@ class SparseRecorder(_Fingerprinting):
 
 
 def unmark(outputs: list[Tensor]) -> None:
-    _set_class([tensor for tensor in outputs if type(tensor) is _MarkedTensor], Tensor)
-
-
-def _set_class(tensors: list[Any], kind: type) -> None:
-    for tensor in tensors:
-        tensor.__class__ = kind
+    set_class([tensor for tensor in outputs if type(tensor) is _MarkedTensor], Tensor)

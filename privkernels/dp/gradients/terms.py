@@ -26,6 +26,12 @@ def worth_a_call(tensor: Tensor) -> bool:
     return tensor.is_cpu and tensor.numel() >= 2**13
 
 
+def with_cross_term(own: Tensor, cross: Tensor, dtype: torch.dtype) -> Tensor:
+    """The squared norm of a sum of two terms, from their own and their inner product, which was
+    computed in `dtype`. If they cancel, what is left is rounding: never claim less than that."""
+    return (own + 2 * cross).maximum(own * 64 * torch.finfo(dtype).eps)
+
+
 class Term(ABC):
     path: str  # how `verify` names it
 
@@ -182,9 +188,7 @@ class Tied(Term):
         hits = left.gather(2, ids[:, None].expand(-1, left.shape[1], -1))
         overlaps = wide(self.outer.right) @ self.rows.kept().mT
         cross = (hits * overlaps).sum((1, 2), dtype=torch.float64)
-        own = self.outer.sq_norms() + self.rows.sq_norms()
-        # If the two uses cancel, what is left is rounding: never claim less than that.
-        return (own + 2 * cross).maximum(own * 64 * torch.finfo(overlaps.dtype).eps)
+        return with_cross_term(self.outer.sq_norms() + self.rows.sq_norms(), cross, overlaps.dtype)
 
     def weighted_sum(self, weights: Weights) -> Tensor:
         total = self.outer.weighted_sum(weights)

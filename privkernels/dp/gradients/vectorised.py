@@ -11,31 +11,8 @@ from torch import Tensor
 from ..trees import with_tensors
 from .blocks import Reshaped
 from .call import Call
-from .plan import Func
-from .rules import RULES, Rule
+from .rules import named, rule
 from .terms import Dense, Rows, Term
-
-
-def otherwise(*funcs: Func) -> Callable[[Rule], Rule]:
-    """Like `rule`, for the forms that these functions' earlier rules do not cover."""
-
-    def register(second: Rule) -> Rule:
-        def after(first: Callable[..., Any]) -> Callable[..., Any]:
-            def either(*args: Any, **kwargs: Any) -> Any:
-                result = first(*args, **kwargs)
-                return second(*args, **kwargs) if result is NotImplemented else result
-
-            return either
-
-        RULES.update({func: after(RULES[func]) if func in RULES else second for func in funcs})
-        return second
-
-    return register
-
-
-def named(*names: str) -> list[Func]:
-    """The functions and the methods of these names."""
-    return [getattr(at, name) for name in names for at in (torch, Tensor) if hasattr(at, name)]
 
 
 def on_copies(call: Call, path: str) -> Callable[[Sequence[Tensor]], Tensor]:
@@ -74,10 +51,10 @@ def vectorised(call: Call, *_: Any, **__: Any) -> Any:
     return result.contiguous() if result.shape == call.output_shape else NotImplemented
 
 
-otherwise(
+rule(
     *named("where", "lerp", "addcmul", "addcdiv", "maximum", "minimum", "clamp", "clip", "pow"),
     *named("cat", "concat", "concatenate", "stack", "prelu", "__pow__", "__rpow__", "masked_fill"),
-    *named("gather", "cdist", "cosine_similarity"),
+    *named("gather", "index_select", "cdist", "cosine_similarity"),
 )(vectorised)
 
 
@@ -93,7 +70,7 @@ def is_index(value: Any) -> bool:
     return isinstance(value, Tensor) and value.dtype in (torch.int32, torch.int64)
 
 
-@otherwise(Tensor.__getitem__)
+@rule(Tensor.__getitem__)
 def lookup(call: Call, table: Tensor, ids: Any) -> Any:
     source = call.source(table)
     if not source or not all(map(is_index, call.tensors[1:])):
@@ -109,10 +86,7 @@ def lookup(call: Call, table: Tensor, ids: Any) -> Any:
     return collector.tap(call.run(), on_grad, ids)
 
 
-otherwise(*named("index_select"))(vectorised)
-
-
-@otherwise(Tensor.__setitem__)
+@rule(Tensor.__setitem__)
 def assign(call: Call, target: Tensor, index: Any, value: Any) -> Any:
     """A learnt token, written to some places of every example."""
     source = call.source(value)
@@ -142,7 +116,7 @@ def assign(call: Call, target: Tensor, index: Any, value: Any) -> Any:
     return target
 
 
-@otherwise(Tensor.repeat, *named("tile"))
+@rule(Tensor.repeat, *named("tile"))
 def repeat(call: Call, tensor: Tensor, *_: Any, **__: Any) -> Any:
     """A table once for each example, along an axis that has entries of its own, such as heads."""
     source, shape, layout = call.source(tensor), call.step.outputs[0].shape, call.output_layout
@@ -154,7 +128,7 @@ def repeat(call: Call, tensor: Tensor, *_: Any, **__: Any) -> Any:
     return layout.join(copies.repeat(1, *counts)).contiguous()
 
 
-@otherwise(F.scaled_dot_product_attention)
+@rule(F.scaled_dot_product_attention)
 def attention(call: Call, query: Tensor, key: Tensor, value: Tensor, *_: Any, **__: Any) -> Any:
     """With a learnt bias as its mask."""
     shared = any(call.layout(tensor) != call.output_layout for tensor in (query, key, value))

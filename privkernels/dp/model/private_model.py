@@ -19,7 +19,7 @@ from ..gradients import divisors
 from ..gradients.collector import Collector
 from ..gradients.layout import slot_from_growth
 from ..gradients.passes import BatchedPass, LoopPass, Pass, RowCollector
-from ..gradients.plan import Plan, Unplanned
+from ..gradients.plan import CallPlan, Unplanned
 from ..gradients.ragged import batch_size, unboxed
 from ..gradients.recorder import Idle
 from ..mechanism.consumer import GradientConsumer
@@ -167,7 +167,7 @@ class PrivateModel(WrappedModel):
         collector.refuse_unseen_backward()
         return collector
 
-    def _plan(self, planner: Planner, call: Any, *, anew: bool = False) -> tuple[Plan, int]:
+    def _plan(self, planner: Planner, call: Any, *, anew: bool = False) -> tuple[CallPlan, int]:
         if known := None if anew else planner.known(call):
             return known
         if any(map(is_compiled, self.modules)):

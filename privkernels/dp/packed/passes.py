@@ -10,7 +10,7 @@ from torch import Tensor
 from ...models.packing import Head, Pack, attention_within_rows, pack_losses
 from ..gradients.collector import Entry
 from .terms import Segments
-from .weights import Axes, Pass, replaced
+from .weights import Axes, PackPass, replaced
 
 
 @dataclass
@@ -38,7 +38,7 @@ class Runner:
         `reduce` makes the records' losses from the tokens', and `weights` has each trained
         parameter's values.
         """
-        own = Pass(segments, self.axes, learn=learn)
+        own = PackPass(segments, self.axes, learn=learn)
         followed = {p: own.weight(p, values) for p, values in weights.items()}
         with attention_within_rows(self.model), replaced(self.model, followed):
             with self.autocast():

@@ -13,6 +13,7 @@ from ...ops._dispatch import full_precision
 from ...ops.layers.weights import Weights
 from ...ops.tokens import IGNORED, token_losses
 from ..checks.sandbox import Sandbox
+from ..checks.tolerances import OWN_LOSS, PACKED_HALF, PACKED_SINGLE, change
 from ..gradients import grouped_norms
 from ..gradients.collector import Entry
 from .passes import Runner
@@ -20,7 +21,6 @@ from .terms import Segments
 from .weights import replaced
 
 BEFORE, OWN, AFTER = 7, 11, 5  # tokens. No model's width or number of heads is their sum.
-TOLERANCE, HALF_TOLERANCE = 1e-3, 0.1
 
 
 def _check_settings(model: Any) -> None:
@@ -41,7 +41,7 @@ class _Probe:
     def __init__(self, model: Any, bfloat16: bool, half: bool) -> None:
         self._model, self._sandbox, self._random = model, Sandbox(model), np.random.default_rng(0)
         half |= bfloat16 or model.get_input_embeddings().weight.itemsize == 2
-        self._tolerance = HALF_TOLERANCE if half else TOLERANCE
+        self._tolerance = PACKED_HALF if half else PACKED_SINGLE
         self._vocabulary = len(model.get_input_embeddings().weight)
         self._own = self._row(OWN, labelled=True)
         # A weight that starts at zero, as half of LoRA's do, would hide all that lies before it.
@@ -70,7 +70,7 @@ class _Probe:
     def _compare(self, found: Tensor, expected: Tensor, tolerance: float, fault: str) -> None:
         """The last token has no loss. All the others' are near ln(vocabulary) in a new model."""
         found, expected = found[: OWN - 1], expected[: OWN - 1]
-        if not (found - expected).norm() <= tolerance * (expected - expected.mean()).norm():
+        if not change(expected, found, (expected - expected.mean()).norm()) <= tolerance:
             raise Unpackable(fault)
 
     def check_neighbours(self) -> None:
@@ -88,7 +88,7 @@ class _Probe:
             others = self._gradients(self._between_others())[1]
         # Equal shapes round alike, but an expert's share of the tokens changes with the neighbours.
         routed = any("expert" in name for name, _ in self._model.named_parameters())
-        tolerance = self._tolerance if routed else TOLERANCE
+        tolerance = self._tolerance if routed else PACKED_SINGLE
         self._compare(
             others[BEFORE:], losses[BEFORE:], tolerance, "a row's loss depends on its neighbours"
         )
@@ -101,7 +101,7 @@ class _Probe:
         with replaced(self._model, leaves), self.runner.autocast():
             outputs = self._model(input_ids=ids, attention_mask=mask, labels=ids, use_cache=False)
         losses = token_losses(outputs.logits, pack.targets[None])[0]
-        if not math.isclose(outputs.loss.item(), pack.means(losses).item(), rel_tol=1e-5):
+        if not math.isclose(outputs.loss.item(), pack.means(losses).item(), rel_tol=OWN_LOSS):
             raise Unpackable("its loss is not the next token's cross-entropy alone")
         grads = torch.autograd.grad(losses.sum(), [*leaves.values()], allow_unused=True)
         return losses.detach(), {p: g for p, g in zip(leaves, grads, strict=True) if g is not None}

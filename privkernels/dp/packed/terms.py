@@ -14,7 +14,7 @@ from ...ops import layers
 from ...ops.layers.weights import Weights, cast, wide
 from ...ops.tokens import IGNORED
 from ...runtime.transfer import sent
-from ..gradients.terms import Dense, Rows, Term
+from ..gradients.terms import Dense, Rows, Term, with_cross_term
 
 TILE = {"cpu": 2**21, "cuda": 2**26}  # logits of a trained head that are formed at a time
 ONE_BY_ONE = "the norms of a trained embedding take the units one by one"
@@ -211,9 +211,8 @@ class TiedSoftmax(_OverTokens):
 
     def sq_norms(self) -> Tensor:
         own = self.softmax.sq_norms() + self.lookups.sq_norms()
-        # If the two uses cancel, what is left is rounding: never claim less than that.
-        least = own * 64 * torch.finfo(self.softmax.totals.dtype).eps
-        return (own + 2 * self.softmax.inner_with(self.lookups)).maximum(least)
+        cross = self.softmax.inner_with(self.lookups)
+        return with_cross_term(own, cross, self.softmax.totals.dtype)
 
     def weighted_sum(self, weights: Weights) -> Tensor:
         total, lookups = self.softmax.weighted_sum(weights), self.lookups

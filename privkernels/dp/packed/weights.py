@@ -1,8 +1,8 @@
 """Follows the trained weights through one pass over a pack.
 
-Each is replaced in its module by a `Weight`, which has no gradient of its own and lets only known
-calls use it. Such a call runs on the plain values, and its output's gradient becomes a term. So no
-mode has to watch the model's other calls.
+Each is replaced in its module by a `TrainedWeight`, which has no gradient of its own and lets only
+known calls use it. Such a call runs on the plain values, and its output's gradient becomes a term.
+So no mode has to watch the model's other calls.
 """
 
 import contextlib
@@ -60,7 +60,7 @@ class _Tap(torch.autograd.Function):
         return grad, None, None, *[first, *[None] * len(saved)][: len(saved)]
 
 
-class Pass:
+class PackPass:
     """Collects the terms of one pack. Only the probe's pass may `learn` new `axes`: it has a number
     of tokens that no other size equals."""
 
@@ -69,12 +69,12 @@ class Pass:
         self._anchor = torch.empty(0, requires_grad=True)  # gives every tapped output a gradient
         self._terms: defaultdict[Tensor, list[Term]] = defaultdict(list)
 
-    def weight(self, parameter: Tensor, values: Tensor) -> "Weight":
-        weight: Any = values.detach().as_subclass(Weight)
+    def weight(self, parameter: Tensor, values: Tensor) -> "TrainedWeight":
+        weight: Any = values.detach().as_subclass(TrainedWeight)
         vars(weight).update(parameter=parameter, plain=values.detach(), owner=self)
         return weight
 
-    def token_axis(self, weight: "Weight", shape: torch.Size) -> int:
+    def token_axis(self, weight: "TrainedWeight", shape: torch.Size) -> int:
         """Of a tensor whose last axis has the features."""
         key, tokens = (weight.parameter, len(shape)), len(self.segments.owners)
         if self._learn and tokens in shape[:-1]:
@@ -83,7 +83,7 @@ class Pass:
             raise Unpackable("a trained layer takes only some of the tokens")
         return self._axes[key]
 
-    def check_one_per_token(self, weight: "Weight", shape: torch.Size) -> None:
+    def check_one_per_token(self, weight: "TrainedWeight", shape: torch.Size) -> None:
         if math.prod(shape[:-1]) != shape[self.token_axis(weight, shape)]:
             raise Unpackable("a trained layer takes each token several times")
 
@@ -92,17 +92,17 @@ class Pass:
         for the first of those."""
         return _Tap.apply(output, self._anchor, take, *saved)
 
-    def add(self, weight: "Weight", term: Term) -> None:
+    def add(self, weight: "TrainedWeight", term: Term) -> None:
         self._terms[weight.parameter].append(term)
 
-    def add_sums(self, weight: "Weight", values: Tensor, axis: int) -> None:
+    def add_sums(self, weight: "TrainedWeight", values: Tensor, axis: int) -> None:
         """Of a vector that was broadcast to the shape of `values`."""
         values = values.movedim(axis, 0).reshape(values.shape[axis], -1, values.shape[-1])
         values = values[:, 0] if values.shape[1] == 1 else wide(values).sum(1)
         self.add(weight, Dense(self.segments.sums(values)))
 
     def head_losses(self, head: Head, states: Tensor, weight: Tensor, targets: Tensor) -> Tensor:
-        if not isinstance(weight, Weight):
+        if not isinstance(weight, TrainedWeight):
             return head.losses(states, weight, targets)
 
         def take(seeds: Tensor, states: Tensor, losses: Tensor) -> Tensor:
@@ -130,19 +130,19 @@ class Pass:
         return Dense(sum((term.dense() for term in terms[1:]), terms[0].dense()))
 
 
-class Weight(Tensor):
+class TrainedWeight(Tensor):
     """A trained parameter, or a tensor that has the same gradient, as its cast has."""
 
     parameter: Tensor
     plain: Tensor
-    owner: Pass
+    owner: PackPass
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if func in METADATA:
             return func(args[0].plain, *args[1:], **kwargs)
-        if func in _CASTS and isinstance(args[0], Weight):
+        if func in _CASTS and isinstance(args[0], TrainedWeight):
             weight, *rest = args
             return weight.like(func(weight.plain, *map(_plain, rest), **kwargs))
         if func in _CASTS:  # which only asks for its dtype
@@ -151,26 +151,26 @@ class Weight(Tensor):
             raise Unpackable(f"it passes a trained weight to {getattr(func, '__name__', func)}")
         return _RULES[func](*args, **kwargs)
 
-    def like(self, values: Tensor) -> "Weight":
+    def like(self, values: Tensor) -> "TrainedWeight":
         return self.owner.weight(self.parameter, values)
 
 
 def _plain(value: Any) -> Any:
-    return value.plain if isinstance(value, Weight) else value
+    return value.plain if isinstance(value, TrainedWeight) else value
 
 
 def _product(
     output: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None, *, transposed: bool
 ) -> Tensor:
-    if isinstance(x, Weight) or weight.ndim != 2:
+    if isinstance(x, TrainedWeight) or weight.ndim != 2:
         raise Unpackable("it multiplies two weights")
-    trained = weight if isinstance(weight, Weight) else bias
-    assert isinstance(trained, Weight)
+    trained = weight if isinstance(weight, TrainedWeight) else bias
+    assert isinstance(trained, TrainedWeight)
     (owner := trained.owner).check_one_per_token(trained, x.shape)
 
     def take(grad: Tensor, x: Tensor | None = None) -> None:
         grad = grad.flatten(0, -2)
-        if isinstance(bias, Weight):
+        if isinstance(bias, TrainedWeight):
             owner.add_sums(bias, grad, 0)
         if x is not None:
             x = cast(x.flatten(0, -2), grad.dtype)  # as autocast did
@@ -191,7 +191,7 @@ def _addmm(bias: Tensor, x: Tensor, weight: Tensor) -> Tensor:
 
 
 def _embedding(
-    ids: Tensor, weight: Weight, padding_idx: int | None = None, **options: Any
+    ids: Tensor, weight: TrainedWeight, padding_idx: int | None = None, **options: Any
 ) -> Tensor:
     if options["max_norm"] is not None or options["scale_grad_by_freq"]:
         raise Unpackable("its embedding has max_norm or scale_grad_by_freq")
@@ -205,9 +205,9 @@ def _embedding(
     return owner.tap(output, take, ids)
 
 
-def _vector_and_data(a: Any, b: Any) -> tuple[Weight, Tensor, int]:
-    weight, x = (a, b) if isinstance(a, Weight) else (b, a)
-    if not isinstance(x, Tensor) or isinstance(x, Weight) or weight.shape != x.shape[-1:]:
+def _vector_and_data(a: Any, b: Any) -> tuple[TrainedWeight, Tensor, int]:
+    weight, x = (a, b) if isinstance(a, TrainedWeight) else (b, a)
+    if not isinstance(x, Tensor) or isinstance(x, TrainedWeight) or weight.shape != x.shape[-1:]:
         raise Unpackable("it computes with a trained weight before that meets the tokens")
     return weight, x, weight.owner.token_axis(weight, x.shape)
 

@@ -11,9 +11,9 @@ from torch import Tensor
 from ....runtime import torch_internals
 from ...gradients.interceptor import Interceptor, results, weights_of
 from ...gradients.layout import Layout, Slot
-from ...gradients.plan import Func, Key, Plan, Step, Unplanned, name_of
+from ...gradients.plan import CallPlan, Func, Key, Step, Unplanned, name_of
 from ...trees import map_leaves, operands
-from ..tolerances import PROBE_DOUBLE, PROBE_HALF, PROBE_SINGLE, change
+from ..tolerances import OTHER_BATCH_SIZE, PROBE_DOUBLE, PROBE_HALF, PROBE_SINGLE, change
 
 ROWS = 3
 # Rows of the pool in three runs. The first change spares only the last row and the second only the
@@ -22,7 +22,7 @@ RUNS = ((0, 2, 5), (1, 3, 5), (1, 4, 6))
 SPARED = (2, 0)
 
 
-def tolerance(tensor: Tensor, plan: Plan) -> float:
+def tolerance(tensor: Tensor, plan: CallPlan) -> float:
     if tensor.dtype == torch.float64 or not tensor.is_floating_point():
         return PROBE_DOUBLE
     return PROBE_HALF if plan.half_precision or tensor.dtype != torch.float32 else PROBE_SINGLE
@@ -37,7 +37,7 @@ class Digest(NamedTuple):
 
     @classmethod
     def of(
-        cls, tensor: Tensor, slot: Slot | None, plan: Plan, calls: int | None = None
+        cls, tensor: Tensor, slot: Slot | None, plan: CallPlan, calls: int | None = None
     ) -> "Digest":
         with torch.no_grad(), torch_internals.no_torch_function():
             slack, rows = tolerance(tensor, plan), tensor.to_dense()
@@ -60,6 +60,13 @@ class Digest(NamedTuple):
         if self.calls is not None and self.calls == other.calls:
             slack = slack * (PROBE_SINGLE / PROBE_HALF)
         return change(self.values, other.values, slack, math.inf) > 1
+
+    def changed_with_size(self, other: "Digest") -> bool:
+        """Against a batch of another size, which takes other kernels."""
+        return bool(self.changed(other._replace(slack=OTHER_BATCH_SIZE * other.slack)).any())
+
+    def first_row(self) -> "Digest":
+        return Digest(self.values[:1], self.slack)
 
 
 def possible_layouts(slot: Slot, digests: list[Digest]) -> set[Layout | None]:
@@ -101,7 +108,7 @@ class _Drop(torch.autograd.Function):
 class Watcher(Interceptor):
     """Digests every tensor that the recorder would split by example."""
 
-    def __init__(self, parameters: list[Tensor], plan: Plan) -> None:
+    def __init__(self, parameters: list[Tensor], plan: CallPlan) -> None:
         super().__init__(weights_of(parameters))
         self.plan = plan
         self.observations: list[Observation] = []
@@ -161,7 +168,7 @@ class Watcher(Interceptor):
         return result
 
 
-def settle_steps(plan: Plan, runs: list[list[Observation]]) -> dict[Key, list[Step]]:
+def settle_steps(plan: CallPlan, runs: list[list[Observation]]) -> dict[Key, list[Step]]:
     """The plan's steps with the order inside merged dimensions filled in."""
     if any([seen[:3] for seen in run] != [seen[:3] for seen in runs[0]] for run in runs):
         raise Unplanned("the operations that it runs depend on the data")

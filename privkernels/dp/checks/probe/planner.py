@@ -8,7 +8,7 @@ import torch
 from ....ops._gpu.capture import capturing
 from ...errors import PrivacyError
 from ...gradients.passes import BatchedPass, Forward, Pass
-from ...gradients.plan import Func, Plan
+from ...gradients.plan import CallPlan, Func
 from ...gradients.ragged import BagFinder, Bags, RowLists, boxed, unboxed
 from ...trees import leaves, reachable_tensors, tensors
 from ..model import CheckedModel
@@ -33,7 +33,7 @@ class Planner:
         self.forget()
 
     def forget(self) -> None:
-        self._plans: dict[Any, list[Plan]] = {}
+        self._plans: dict[Any, list[CallPlan]] = {}
         self._bags: dict[Any, list[Bags]] = {}
 
     def box(self, call: Any) -> Any:
@@ -53,7 +53,7 @@ class Planner:
     def _may_look(self, inputs: list[torch.Tensor]) -> bool:
         return self._model.may_run_alone and all(t.numel() for t in inputs)
 
-    def known(self, call: Any) -> tuple[Plan, int] | None:
+    def known(self, call: Any) -> tuple[CallPlan, int] | None:
         """A plan that fits, and the batch size."""
         inputs, numbers = tensors(call), _numbers(call)
         fitting = ((plan, plan.rows(inputs)) for plan in self._plans_for(call))
@@ -62,7 +62,7 @@ class Planner:
             next((pair for pair in found if pair[0].numbers == numbers), found and found[0]) or None
         )
 
-    def probe(self, call: Any) -> tuple[Plan, int]:
+    def probe(self, call: Any) -> tuple[CallPlan, int]:
         plans = self._plans_for(call)
         plan = self._probed(call, plans, fixed=self._skips_layers)
         if plan.lost and plan.is_random and not self._skips_layers and self._model.may_run_alone:
@@ -74,7 +74,7 @@ class Planner:
         plans.append(plan)
         return plan, plan.rows(tensors(call)) or 0
 
-    def extend(self, plan: Plan, call: Any) -> bool:
+    def extend(self, plan: CallPlan, call: Any) -> bool:
         """Looks for layers that were skipped at random while `plan` was made. False if no more
         can be found that way."""
         if not (plan.is_random or self._skips_layers) or plan.extensions == MOST_EXTENSIONS:
@@ -89,7 +89,9 @@ class Planner:
         plan.coupled_totals |= more.coupled_totals
         return True
 
-    def _probed(self, call: Any, earlier: list[Plan], *, fixed: bool, coins: bool = False) -> Plan:
+    def _probed(
+        self, call: Any, earlier: list[CallPlan], *, fixed: bool, coins: bool = False
+    ) -> CallPlan:
         """A `fixed` probe has no dropout. Unless it draws `coins`, it keeps the usual layers."""
         self._model.probing = True
         try:
@@ -134,16 +136,16 @@ class Planner:
             and not same(buffer, self._buffers[name][1].to(buffer))
         ]
 
-    def may_differ(self, plan: Plan, call: Any) -> bool:
+    def may_differ(self, plan: CallPlan, call: Any) -> bool:
         """Whether an integer among the inputs may have chosen another branch than the plan's."""
         branches = {each.numbers for each in self._plans_for(call)}
         return plan.numbers != _numbers(call) and len(branches) < MOST_BRANCHES
 
-    def describes(self, plan: Plan, forward: Pass, result: Any) -> bool:
+    def describes(self, plan: CallPlan, forward: Pass, result: Any) -> bool:
         outputs = reachable_tensors(result)
         return len(outputs) == len(plan.outputs) or not self.may_differ(plan, forward.call)
 
-    def _plans_for(self, call: Any) -> list[Plan]:
+    def _plans_for(self, call: Any) -> list[CallPlan]:
         key = (
             self._model.modes,
             tuple(call[1]),

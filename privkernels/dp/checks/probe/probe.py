@@ -13,14 +13,13 @@ from ...errors import PrivacyError
 from ...gradients.interceptor import undispatched
 from ...gradients.layout import Layout, Slot, slot_from_growth
 from ...gradients.passes import Forward, assemble, row_calls
-from ...gradients.plan import Plan, Step, Unplanned
+from ...gradients.plan import CallPlan, Step, Unplanned
 from ...gradients.ragged import unboxed
 from ...trees import reachable_tensors, tensors
 from ..model import CheckedModel
 from ..no_randomness import DisableRandomness
 from ..sandbox import RowPool, Sandbox, arrays, input_layouts, same
 from ..tape.memory import mark_data
-from ..tolerances import OTHER_BATCH_SIZE
 from .digests import ROWS, RUNS, Digest, Watcher, possible_layouts, settle_steps, with_outer
 from .routing import SHIFTED, RoutingTracer, RoutingWatcher, check_routes
 from .tracing import Tracer
@@ -49,7 +48,7 @@ class ModelProbe:
         self._inner, self._output_varies, self._edits_ids = forward, False, False
         self._sandbox = Sandbox(model.module)
 
-    def plan(self, earlier: list[Plan]) -> Plan:
+    def plan(self, earlier: list[CallPlan]) -> CallPlan:
         """`earlier` holds the plans for the same model on inputs of other shapes."""
         # The first probe meets any layer that initialises itself from its first batch.
         snapshot = (
@@ -62,7 +61,7 @@ class ModelProbe:
                 snapshot.restore()
             raise
 
-    def _plan(self, earlier: list[Plan]) -> Plan:
+    def _plan(self, earlier: list[CallPlan]) -> CallPlan:
         checksums = self._checksums()
         guesses = []
         for plan in self._guesses():
@@ -85,7 +84,7 @@ class ModelProbe:
         plan.draws_on_host = self._drew_on_host
         return plan
 
-    def check_writes(self, plan: Plan, changed: list[str]) -> None:
+    def check_writes(self, plan: CallPlan, changed: list[str]) -> None:
         """For a model that has just run other operations than before, on real rows, and has
         `changed` these buffers. A write that it does not repeat may have been from the data."""
         if plan.edits_ids:
@@ -141,13 +140,13 @@ class ModelProbe:
         ):
             yield
 
-    def _guesses(self) -> Iterator[Plan]:
+    def _guesses(self) -> Iterator[CallPlan]:
         """Plans that fit how the tensors grow: a plain one, then any that follow routed tokens."""
         plain, gathers = self._trace()
         yield plain
         yield from self._trace_routes(plain) if gathers else ()
 
-    def _trace(self) -> tuple[Plan, bool]:
+    def _trace(self) -> tuple[CallPlan, bool]:
         """Also whether the model gathers along an axis that grows with the batch."""
         failure = None
         for slots in input_layouts(tensors(self._call), self._model.batch_first):
@@ -168,7 +167,7 @@ class ModelProbe:
             self._equal_rows, self._is_random = (two, three), self._sandbox.was_random
             self._drew_on_host = self._sandbox.drew_on_host
             outputs = [slot_from_growth(a.shape, b.shape) for a, b in zip(two, three, strict=True)]
-            plan = Plan(slots, outputs, second.steps, lost=second.lost)
+            plan = CallPlan(slots, outputs, second.steps, lost=second.lost)
             plan.half_precision = second.half_precision
             return plan, _gathered_sizes(first) != _gathered_sizes(second)
         with self._sandbox.run():
@@ -178,7 +177,7 @@ class ModelProbe:
             "tensors with one row per example (pad ragged inputs; see also batch_first)"
         ) from failure
 
-    def _trace_routes(self, plain: Plan) -> list[Plan]:
+    def _trace_routes(self, plain: CallPlan) -> list[CallPlan]:
         with self._trial(routed=True), Tracer(self._parameters) as first:
             self._run((2, 2))
         with self._trial(routed=True), RoutingTracer(self._parameters, first) as second:
@@ -192,14 +191,14 @@ class ModelProbe:
         }
         orders = [examples_first, examples_last][: 1 + (examples_first != examples_last)]
         return [
-            Plan(
+            CallPlan(
                 plain.inputs, [*plain.outputs], second.steps, gathers=order,
                 half_precision=plain.half_precision,
             )
             for order in orders
         ]  # fmt: skip
 
-    def _first_that_holds(self, guesses: list[Plan]) -> Plan:
+    def _first_that_holds(self, guesses: list[CallPlan]) -> CallPlan:
         """Or else one that is lost. Mixing is refused unless randomness alone looked like it."""
         refusal = None
         for plan in guesses:
@@ -218,7 +217,7 @@ class ModelProbe:
             raise refusal
         return guesses[0]
 
-    def _check_size_independence(self, plan: Plan) -> None:
+    def _check_size_independence(self, plan: CallPlan) -> None:
         """Equal rows must give equal outputs, whatever their number and place."""
         two, three = self._equal_rows
         if self._is_random:
@@ -230,12 +229,12 @@ class ModelProbe:
             slot = slot_from_growth(a.shape, b.shape)
             if slot and slot.layout and a.is_floating_point() and slot.shape[slot.layout.axis] == 1:
                 digest = Digest.of(torch.cat([a, b], slot.layout.axis), slot, plan)
-                if digest.changed(Digest(digest.values[:1], OTHER_BATCH_SIZE * digest.slack)).any():
+                if digest.changed_with_size(digest.first_row()):
                     raise _mixing(
                         "an example's output depends on the batch's size or its place in it"
                     )
 
-    def _follow_changes(self, plan: Plan) -> None:
+    def _follow_changes(self, plan: CallPlan) -> None:
         has_rows = any(slot and slot.layout for slot in plan.outputs)
         has_totals = any(slot and not slot.layout for slot in plan.outputs)
         for with_totals in (True, False) if has_rows and has_totals else (True,):
@@ -257,7 +256,7 @@ class ModelProbe:
                 lost = str(reason)
         plan.lost = lost
 
-    def _watch(self, plan: Plan, rows: tuple[int, ...], with_totals: bool) -> tuple[Any, ...]:
+    def _watch(self, plan: CallPlan, rows: tuple[int, ...], with_totals: bool) -> tuple[Any, ...]:
         watcher = (RoutingWatcher if plan.gathers else Watcher)(self._parameters, plan)
         with self._trial(bool(plan.gathers)), watcher:
             outputs = self._run(rows)
@@ -288,7 +287,7 @@ class ModelProbe:
                     )
         return watcher, digests, self._sandbox.changed_buffers
 
-    def _check_capacity(self, plan: Plan) -> None:
+    def _check_capacity(self, plan: CallPlan) -> None:
         """Two batches' worth of one row crowd its experts, as other data might later on."""
         count = 2 * (plan.rows(tensors(self._call)) or 1)
         with self._trial(routed=True), torch.no_grad(), warnings.catch_warnings():
@@ -300,10 +299,10 @@ class ModelProbe:
             if slot and slot.layout and output.is_floating_point():
                 ends = slot.layout.split(output, count)[:: count - 1]
                 digest = Digest.of(ends, Slot((), Layout(0)), plan)
-                if digest.changed(Digest(digest.values[:1], OTHER_BATCH_SIZE * digest.slack)).any():
+                if digest.changed_with_size(digest.first_row()):
                     raise _mixing("they compete for its experts, as under a capacity for the batch")
 
-    def _check_memory(self, plan: Plan) -> None:
+    def _check_memory(self, plan: CallPlan) -> None:
         """An attribute may keep an activation, as long as no later call reads it."""
         names, after = sorted(self._sandbox.changed_attributes), []
         paths = (name.rpartition(".") for name in names)
@@ -330,7 +329,7 @@ class ModelProbe:
                 "(track_running_stats=False), or keep its module in eval mode"
             )
 
-    def _settle_outputs(self, plan: Plan, runs: tuple[list[Digest], ...]) -> None:
+    def _settle_outputs(self, plan: CallPlan, runs: tuple[list[Digest], ...]) -> None:
         for index, slot in enumerate(plan.outputs):
             digests = [run[index] for run in runs]
             if slot and slot.layout and len({digest.values.shape for digest in digests}) == 1:
@@ -349,7 +348,7 @@ class ModelProbe:
         if plan.outputs and not any(plan.outputs):
             raise _mixing("its output has no batch axis")
 
-    def check_alone(self, plan: Plan) -> None:
+    def check_alone(self, plan: CallPlan) -> None:
         """Running the examples one at a time must not change what the model computes."""
         call = self._pool.call(RUNS[0])
         with self._sandbox.run(evaluating=True):
@@ -363,11 +362,7 @@ class ModelProbe:
             together, zip(*alone, strict=True), plan.outputs, strict=True
         ):
             digest = Digest.of(assemble(list(parts), slot, self._model.loss_reduction), slot, plan)
-            if (
-                Digest.of(whole, slot, plan)
-                .changed(digest._replace(slack=OTHER_BATCH_SIZE * digest.slack))
-                .any()
-            ):
+            if Digest.of(whole, slot, plan).changed_with_size(digest):
                 plan.coupled_totals = True
                 if slot and slot.layout:
                     raise _mixing("an example alone gives another output than in a batch")
@@ -386,7 +381,7 @@ def _gathered_sizes(tracer: Tracer) -> set[tuple[int, ...]]:
     return {tuple(shape[axis] for axis in gather.axes) for gather, shape in tracer.gathers}
 
 
-def _likely_reorders(plan: Plan) -> bool:
+def _likely_reorders(plan: CallPlan) -> bool:
     """Indices for several axes, as in x[arange(B), last], tend to keep the examples in order."""
     return any(
         slot.layout and gather.axes == (slot.layout.axis,)
@@ -395,13 +390,13 @@ def _likely_reorders(plan: Plan) -> bool:
     )
 
 
-def _order(plan: Plan) -> bool | None:
+def _order(plan: CallPlan) -> bool | None:
     """Whether routed tokens come from tensors with the examples first; None if there are none."""
     slots = [slot for slots in plan.gathers.values() for slot in slots]
     return all(slot.layout.outer == 1 for slot in slots if slot.layout) if slots else None
 
 
-def _inherit(plan: Plan, verified: Plan) -> bool:
+def _inherit(plan: CallPlan, verified: CallPlan) -> bool:
     """Spares a new sequence length the slower half of the probe, if nothing else differs."""
 
     def carried(new: Slot | None, old: Slot | None) -> Slot:

@@ -9,7 +9,7 @@ from torch import Tensor
 from ....runtime import torch_internals
 from ...gradients.collector import Collector
 from ...gradients.layout import Layout, Slot, slot_from_growth
-from ...gradients.plan import Func, Key, Plan, Unplanned, name_of
+from ...gradients.plan import CallPlan, Func, Key, Unplanned, name_of
 from ...gradients.routed import RoutedCall, record
 from ...gradients.routes import Routes, gather_of
 from ...gradients.routing import Following
@@ -52,7 +52,7 @@ class RoutingTracer(Following, Tracer):
 class RoutingWatcher(Following, Watcher):
     """Adds up, for each example, the routed tokens that meet a weight, and their gradients."""
 
-    def __init__(self, parameters: list[Tensor], plan: Plan) -> None:
+    def __init__(self, parameters: list[Tensor], plan: CallPlan) -> None:
         super().__init__(parameters, plan)
         self.routes, self.collector = Routes(plan.gathers, ROWS), Collector(parameters, ROWS)
         # By call, place (negative for a result's gradient) and width.

@@ -14,7 +14,7 @@ from ...randomness.generators import SecretGenerators
 from ...trees import map_leaves, tensors
 from ..no_randomness import DisableRandomness
 from ..sandbox import same
-from ..tape.batches import batch_leaves
+from ..tape.batches import leaves_of
 
 SEEDS = 24  # tried on a random collator, which may mix only now and then
 
@@ -97,10 +97,8 @@ class Collation:
 
     def mixes_on_the_side(self, a: np.ndarray, b: np.ndarray) -> bool:
         """Whether a spared row's numbers differ outside the tensors, where no replay looks."""
-        spared, pairs = (
-            np.flatnonzero(a == b),
-            list(zip(self.leaves(a), self.leaves(b), strict=False)),
-        )
+        spared = np.flatnonzero(a == b)
+        pairs = list(zip(self.leaves(a), self.leaves(b), strict=False))
         sides = [pair for pair in pairs if not isinstance(pair[0], Tensor)]
         return (
             not (self.random or self.unrepeatable)
@@ -141,9 +139,3 @@ def _rows_differ(one: Any, other: Any, rows: int, spared: np.ndarray) -> bool:
     if one.shape != other.shape or one.shape[:1] != (rows,):
         return False
     return not np.array_equal(one[spared], other[spared], equal_nan=one.dtype.kind == "f")
-
-
-def leaves_of(batch: Any, rows: int) -> list[Any]:
-    found: list[Any] = []
-    batch_leaves(lambda leaf: found.append(leaf) or leaf, batch, rows)  # type: ignore[func-returns-value]
-    return found

@@ -17,12 +17,12 @@ from ...mechanism.sampling import Piece
 from ...trees import leaves, map_leaves, tensors
 from ..model import CheckedModel
 from ..sandbox import same
-from ..tape.batches import identified
+from ..tape.batches import identified, leaves_of
 from ..tape.memory import holds_data
 from ..tape.nodes import Node, Operand, Tape, constants, recorded
 from ..tape.shared import graph_leaves
 from ..tape.trace import Trace
-from .collation import Collation, leaves_of
+from .collation import Collation
 from .resizing import Resizer
 
 _LOOKUPS = {"__getitem__", "__setitem__", "embedding", "index_select"}

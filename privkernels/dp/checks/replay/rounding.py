@@ -13,6 +13,7 @@ from torch import Tensor
 
 from ....runtime import torch_internals
 from ...gradients.precision import HALVES
+from ..tolerances import UNDIVIDED
 
 # For each place where gradients first come to be in half precision: the type, and three sizes.
 Arrivals = dict[int, tuple[torch.dtype, Tensor]]
@@ -51,5 +52,5 @@ def undivided(more: Arrivals, fewer: Arrivals, ratio: float) -> set[torch.dtype]
         for place, (dtype, sizes) in more.items()
         if place in fewer
         and sizes.any()
-        and torch.allclose(sizes, ratio * fewer[place][1], rtol=0.02, atol=0)
+        and torch.allclose(sizes, ratio * fewer[place][1], rtol=UNDIVIDED, atol=0)
     }

@@ -37,6 +37,13 @@ def batch_leaves(function: Callable[[Any], Any], batch: Any, rows: int) -> Any:
     return map_leaves(visit, batch, is_leaf)
 
 
+def leaves_of(batch: Any, rows: int) -> list[Any]:
+    """Those that `batch_leaves` visits, in its order."""
+    found: list[Any] = []
+    batch_leaves(lambda leaf: found.append(leaf) or leaf, batch, rows)  # type: ignore[func-returns-value]
+    return found
+
+
 def identified(batch: Any, piece: Piece, lease: Lease | None = None) -> Any:
     """The batch, with tensors that know their piece."""
     tape = Tape(piece, len(piece.rows), lease)

@@ -12,7 +12,7 @@ from ...gradients.interceptor import mutates
 from ...gradients.layout import Layout, Slot
 from ...gradients.passes import LoopPass
 from ...gradients.plan import Func, Step, Unplanned, name_of
-from ...gradients.rules import RULES, example_by_example
+from ...gradients.rules import run_by_rule
 from ...trees import map_leaves, operands
 from .nodes import Node, ancestors
 
@@ -92,10 +92,8 @@ def meet(func: Func, args: Any, kwargs: Any, given: list[Tensor], shared: dict[i
             return Slot((1, *tensor.shape[1:]), Layout(0))
 
         step = Step(tuple(map(slot, given)), tuple(map(slot, plain)))
-        call = Call(func, args, kwargs, given, step, sources, collector)
         try:
-            result = RULES[func](call, *args, **kwargs) if func in RULES else NotImplemented
-            return example_by_example(call) if result is NotImplemented else result
+            return run_by_rule(Call(func, args, kwargs, given, step, sources, collector))
         except Unplanned:
             raise _unsupported(func) from None
     like = batched[0]  # a loss function, which broadcasts its arguments and then reduces
