@@ -296,31 +296,37 @@ def _refuse_monitors(trainer: Any, name: str) -> None:
 
 
 def _check(trainer: Any, module: LightningModule) -> None:
-    loop, strategy = trainer.fit_loop, trainer.strategy
+    loop = trainer.fit_loop
     if not (hasattr(loop, "_data_source") and hasattr(loop, "_combined_loader")):
         raise ImportError(f"this Lightning has no way to replace the training loader: use {TESTED}")
     if not any(kind is Trainer for kind in type(trainer).__mro__):
         raise TypeError("PrivacyCallback needs the package lightning, not pytorch_lightning")
-    tuners = callbacks.LearningRateFinder, callbacks.BatchSizeFinder
-    refused = {
-        "the tuner, which chooses by the exact loss": any(
-            isinstance(each, tuners) for each in trainer.callbacks
-        ),
-        "reload_dataloaders_every_n_epochs": trainer.reload_dataloaders_every_n_epochs,
-        f"the strategy {type(strategy).__name__}: use one device, or ddp": type(strategy)
-        not in (strategies.SingleDeviceStrategy, strategies.DDPStrategy),
-        "spawned processes, whose ε never reaches this one: use strategy='ddp'": "MultiProcessing"
-        in type(strategy.launcher).__name__,
-        "manual optimization: use PrivacyEngine there": not module.automatic_optimization,
-        "gradient_clip_val: the bound is Privacy's max_grad_norm": trainer.gradient_clip_val,
-        f"the precision {trainer.precision}, which skips or scales steps by the data: use "
-        "bf16-mixed": trainer.precision not in PRECISIONS,
-        "overfit_batches, which repeats batches": trainer.overfit_batches,
-    }
+    for what in _unsupported(trainer, module):
+        raise PrivacyError(f"a private run cannot have {what}")
+
+
+def _unsupported(trainer: Any, module: LightningModule) -> Iterator[str]:
+    """The trainer's settings that would void the guarantee, each with its remedy."""
+    strategy, tuners = trainer.strategy, (callbacks.LearningRateFinder, callbacks.BatchSizeFinder)
+    if any(isinstance(each, tuners) for each in trainer.callbacks):
+        yield "the tuner, which chooses by the exact loss: set the learning rate and batch size"
+    if trainer.reload_dataloaders_every_n_epochs:
+        yield "reload_dataloaders_every_n_epochs, since ε is planned for one data set: leave it out"
+    if type(strategy) not in (strategies.SingleDeviceStrategy, strategies.DDPStrategy):
+        yield f"the strategy {type(strategy).__name__}: use one device, or ddp"
+    if "MultiProcessing" in type(strategy.launcher).__name__:
+        yield "spawned processes, whose ε never reaches this one: use strategy='ddp'"
+    if not module.automatic_optimization:
+        yield "manual optimization: use PrivacyEngine for a loop of your own"
+    if trainer.gradient_clip_val:
+        yield "gradient_clip_val: leave it out, and set Privacy's max_grad_norm instead"
+    if trainer.precision not in PRECISIONS:
+        yield (
+            f"the precision {trainer.precision}, which skips or scales steps by the data: use "
+            "bf16-mixed"
+        )
+    if trainer.overfit_batches:
+        yield "overfit_batches, which repeats batches: leave it out"
     for kind in (kind for each in trainer.callbacks for kind in type(each).__mro__):
         if kind.__module__.startswith("lightning.pytorch.") and kind.__name__ not in CALLBACKS:
-            refused[f"{kind.__name__}, which is not known to keep the guarantee: leave it out"] = (
-                True
-            )
-    for what in (what for what, found in refused.items() if found):
-        raise PrivacyError(f"a private run cannot have {what}")
+            yield f"{kind.__name__}, which is not known to keep the guarantee: leave it out"

@@ -52,6 +52,8 @@ def frozen_outputs(
 class Distillation(Objective[Config, Classify]):
     """`config.teacher` is a run folder, or the name of a model that is first trained here."""
 
+    targets: Callable[[np.ndarray, np.ndarray | None], Any]  # set by `meet_teacher`
+
     def __init__(self, config: Config, task: Classify, optimizer: torch.optim.Optimizer) -> None:
         super().__init__(config, task, optimizer)
         self._notices: list[str] = []

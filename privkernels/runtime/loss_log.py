@@ -6,7 +6,6 @@ import sys
 import time
 from pathlib import Path
 
-import torch
 from torch import Tensor
 from tqdm import tqdm
 
@@ -26,24 +25,22 @@ class LossLog:
 
     def __init__(self, path: Path | None) -> None:
         self.path, self._written = path, -math.inf
-        self._waiting: dict[int, list[tuple[Tensor, int]]] = {}
+        self._waiting: dict[int, Tensor] = {}
         self._unshown: list[float] = []
 
-    def add(self, step: int, loss: Tensor, rows: int = 1) -> None:
-        """The mean over so many rows. A step may come in parts."""
+    def add(self, step: int, loss: Tensor) -> None:
         if self.path is None:
             return
-        if step not in self._waiting and time.monotonic() - self._written > SECONDS:
+        if time.monotonic() - self._written > SECONDS:
             self.flush()
-        self._waiting.setdefault(step, []).append((loss, rows))
+        self._waiting[step] = loss
 
     def flush(self) -> None:
         if self.path is None or not self._waiting:
             return
         lines = [] if self.path.exists() else ["step,loss\n"]
-        for step, parts in self._waiting.items():
-            total = torch.stack([loss.float() * rows for loss, rows in parts]).sum().item()
-            self._unshown.append(total / max(1, sum(rows for _, rows in parts)))
+        for step, loss in self._waiting.items():
+            self._unshown.append(loss.item())
             lines.append(f"{step},{self._unshown[-1]:.6g}\n")
         self._waiting, self._written = {}, time.monotonic()
         try:

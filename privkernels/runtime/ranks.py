@@ -80,6 +80,20 @@ def _unpack(work: Any, bucket: list[Tensor], flat: Tensor) -> None:
         torch_internals.foreach_copy_(bucket, [part.view(tensor.shape) for tensor, part in parts])
 
 
+def _result_or_error(action: Callable[[], object]) -> Any:
+    """A rank that raised at once would leave the others waiting in the next collective."""
+    try:
+        return action()
+    except (ValueError, OSError) as error:
+        return error
+
+
+def _raise_first_error(results: Iterable[object]) -> None:
+    for result in results:
+        if isinstance(result, Exception):
+            raise result
+
+
 @dataclass(frozen=True)
 class Ranks:
     """Every rank must make the same calls in the same order."""
@@ -155,14 +169,9 @@ class Ranks:
         if self.size == 1:
             return [action() for action in actions]
         _patient_group()  # joining it must not wait for the actions
-        own: Any
-        try:
-            own = [action() for action in actions[self.rank :: self.size]]
-        except (ValueError, OSError) as error:
-            own = error
+        own = _result_or_error(lambda: [action() for action in actions[self.rank :: self.size]])
         parts = [self.broadcast(own, rank) for rank in range(min(self.size, len(actions)))]
-        if errors := [part for part in parts if isinstance(part, Exception)]:
-            raise errors[0]
+        _raise_first_error(parts)
         return [parts[i % self.size][i // self.size] for i in range(len(actions))]
 
     def on_first(self, action: Callable[[], T]) -> T:
@@ -171,14 +180,8 @@ class Ranks:
 
     def on_each(self, action: Callable[[], T]) -> list[T]:
         """Every rank's result, or the first error."""
-        own: Any
-        try:
-            own = action()
-        except (ValueError, OSError) as error:
-            own = error
-        results = self.gather(own)
-        if errors := [result for result in results if isinstance(result, Exception)]:
-            raise errors[0]
+        results = self.gather(_result_or_error(action))
+        _raise_first_error(results)
         return results
 
     def require_same(self, facts: Mapping[str, Any]) -> None:

@@ -9,11 +9,9 @@ import torch
 
 def rewinder() -> Callable[[], None]:
     """A function that puts the host's generators back to where they are now."""
-    python_state, numpy_state, torch_state = (
-        random.getstate(),
-        np.random.get_state(),
-        torch.get_rng_state(),
-    )
+    python_state = random.getstate()
+    numpy_state = np.random.get_state()
+    torch_state = torch.get_rng_state()
 
     def rewind() -> None:
         random.setstate(python_state)

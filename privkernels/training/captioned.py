@@ -33,7 +33,7 @@ from .config import FROM_PYTHON, VisionConfig
 from .preparation import PreparedData
 from .run_folder import RunFolder
 from .settings import ModelSettings, resolve
-from .setup import Given, Reader, declared
+from .setup import Given, Reader, data_paths, declared
 from .trainer import seeded
 
 Config = TypeVar("Config", bound=VisionConfig)
@@ -143,12 +143,8 @@ class Captioned(Reader[Config, VisionTask]):
         return dataclasses.replace(
             config,
             micro_batch_size=config.micro_batch_size or MICRO_BATCHES.get(name, 16),
-            data=FROM_PYTHON if given.data is not None else _located(config.data),
-            test_data=FROM_PYTHON
-            if given.test_data is not None
-            else config.test_data and _located(config.test_data),
             images=self.declared.images,
-            schema=reading.absolute(config.schema),
+            **data_paths(config, given, _located),
             **more,
         )
 

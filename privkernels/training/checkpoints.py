@@ -23,6 +23,7 @@ FREE_ON_RESUME = {
     "checkpoint_minutes", "tensorboard", "shard", "workers", "images", "class_names",
     "encoding", "micro_batch_tokens", "feature_cache", "teacher_cache",
 }  # fmt: skip
+SEEDED_ONCE = "noise_seed must be given both times or neither, at the start and on resuming"
 
 
 def environment(model: ModelSettings, ranks: Ranks = ALONE) -> list[str]:
@@ -95,7 +96,7 @@ class Checkpoints:
             self._folder.keep(RELEASED, note)
 
     def _noted(self) -> dict[str, Any] | None:
-        return self._folder.read_json(RELEASED) if (self._folder.path / RELEASED).exists() else None
+        return self._folder.read_optional_json(RELEASED)
 
     def _write(self, state: dict[str, Any]) -> None:
         try:
@@ -205,9 +206,7 @@ class Checkpoints:
     def _load(self, state: dict[str, Any]) -> None:
         trainer = self._trainer
         if state["stream"]["seeded"] != trainer.rule.stream.seeded:
-            raise ValueError(
-                f"cannot resume {self._folder.path}: noise_seed must be given both times or neither"
-            )
+            raise ValueError(f"cannot resume {self._folder.path}: {SEEDED_ONCE}")
         try:
             sharding.load_weights(trainer.task.module, state["model"])
         except RuntimeError as error:

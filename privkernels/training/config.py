@@ -95,11 +95,7 @@ class RunConfig:
 
     def __post_init__(self) -> None:
         self._require_positive("epochs", "batch_size", "micro_batch_size", "lr")
-        for name in ("validation", "momentum", "warmup"):
-            if not 0 <= getattr(self, name) < 1:
-                raise ValueError(
-                    f"{name} must be at least 0 and under 1, not {getattr(self, name)}"
-                )
+        self._require_share("validation", "momentum", "warmup")
         self._require_non_negative("weight_decay", "seed", "checkpoint_minutes")
         self._check_choices()
         for name, limit in LIMITS.items():
@@ -117,6 +113,11 @@ class RunConfig:
         for name in names:
             if not 0 <= (getattr(self, name) or 0) < 2**62:
                 raise ValueError(f"{name} must be at least 0, not {getattr(self, name)}")
+
+    def _require_share(self, *names: str) -> None:
+        for name in names:
+            if not 0 <= (value := getattr(self, name)) < 1:
+                raise ValueError(f"{name} must be at least 0 and under 1, not {value}")
 
     def _require_probability(self, name: str) -> None:
         if (value := getattr(self, name)) is not None and not 0 < value < 1:

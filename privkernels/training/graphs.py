@@ -41,6 +41,13 @@ def _obstacle_in(module: nn.Module) -> str | None:
     return "the model has a generator of its own" if held_by(module) else None
 
 
+def backward_eagerly(loss: Tensor, share: float) -> Tensor:
+    """Adds `share` times the loss's gradient to each `grad`, and returns that share of the loss."""
+    part = loss * share
+    part.backward()
+    return part.detach()
+
+
 class LossGraphs:
     """`loss` takes a micro-batch's tensors. `obstacle` says why it runs eagerly for good."""
 
@@ -71,10 +78,10 @@ class LossGraphs:
         self._start_again()
 
     def backward(self, fetched: Any, phase: Hashable, share: float) -> Tensor:
-        """Adds `share` times the loss's gradient to each `grad`, and returns that share of the
-        loss. `phase` tells apart whatever else the loss depends on, and None forbids a graph."""
+        """As `backward_eagerly`, from a graph where possible. `phase` identifies the Python state
+        that the loss branches on, and None forbids a graph."""
         if self.obstacle or phase is None:
-            return self._eagerly(fetched, share)
+            return backward_eagerly(self._loss(fetched), share)
         self._follow_model()
         groups = self._optimizer.param_groups
         trained = [p for group in groups for p in group["params"] if p.requires_grad]
@@ -85,17 +92,14 @@ class LossGraphs:
             torch_internals.foreach_copy_(kind.inputs, tensors(fetched))
             return self._add(kind.replay(), share)
         if kind.runs == 1 or sum(bool(own.replay) for own in self._kinds.values()) >= MOST_GRAPHS:
-            return self._eagerly(fetched, share)  # the first run compiles and checks the kernels
+            # The first run compiles and checks the kernels.
+            return backward_eagerly(self._loss(fetched), share)
         if kind.runs == 2:
             with obstacles(self._device) as found:
-                part = self._eagerly(fetched, share)
+                part = backward_eagerly(self._loss(fetched), share)
             self.obstacle = found[0] if found else self.obstacle
             return part
         return self._add(self._capture(kind, fetched, trained), share)
-
-    def _eagerly(self, fetched: Any, share: float) -> Tensor:
-        (part := self._loss(fetched) * share).backward()
-        return part.detach()
 
     def _capture(self, kind: _Kind, fetched: Any, trained: list[Tensor]) -> Result:
         """The result is that of the recorder's rehearsal, since a capture itself runs nothing."""

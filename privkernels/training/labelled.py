@@ -47,7 +47,7 @@ from .config import (
 from .preparation import PreparedData
 from .run_folder import RunFolder
 from .settings import DataSettings, ModelSettings, resolve
-from .setup import Given, Reader, declared
+from .setup import Given, Reader, data_paths, declared
 from .trainer import seeded
 
 Config = TypeVar("Config", bound=TrainConfig)
@@ -270,11 +270,7 @@ class Labelled(Reader[Config, Supervised]):
             resolution = min(224, (4 if name.startswith("timm:") else 6) * max(shape[1:]))
         settled = dataclasses.replace(
             config,
-            data=FROM_PYTHON if given.data is not None else reading.absolute(config.data) or "",
-            test_data=FROM_PYTHON
-            if given.test_data is not None
-            else reading.absolute(config.test_data),
-            schema=reading.absolute(config.schema),
+            **data_paths(config, given),
             model=name,
             resolution=resolution or 0,
             max_tokens=config.max_tokens or MAX_TOKENS,

@@ -14,7 +14,7 @@ from ..ops._gpu.capture import Recorder
 from ..tasks.supervised import Classify
 from ..tasks.task import Batch, Task
 from .config import TrainConfig
-from .graphs import LossGraphs
+from .graphs import LossGraphs, backward_eagerly
 from .trainer import C, Method, Objective, Rule, T, seeded
 
 Config = TypeVar("Config", bound=TrainConfig)
@@ -33,10 +33,8 @@ class Plain(Rule[C, T]):
     def _shuffled(self, index: int, members: np.ndarray | None) -> np.ndarray:
         count = self.settings.batches.steps_per_epoch(len(self.task))
         if self._epoch != index // count:
-            self._epoch, rows = (
-                index // count,
-                np.arange(len(self.task)) if members is None else members,
-            )
+            self._epoch = index // count
+            rows = np.arange(len(self.task)) if members is None else members
             order = self.stream._child(f"order {self._epoch}")._words(len(rows)).argsort()
             self._batches = np.array_split(np.resize(rows[order], max(len(order), count)), count)
         return self._batches[index % count]
@@ -60,14 +58,12 @@ class Plain(Rule[C, T]):
         self, objective: Objective[C, T], batches: list[Batch], shares: list[float]
     ) -> list[Tensor]:
         """Adds up the micro-batches' gradients, and returns their parts of the loss."""
-        parts = []
-        if graphs := self._graphs_for(objective):
-            for fetched, share in zip(objective.fetched(batches), shares, strict=True):
+        graphs, parts = self._graphs_for(objective), []
+        for fetched, share in zip(objective.fetched(batches), shares, strict=True):
+            if graphs:
                 parts.append(graphs.backward(fetched, objective.phase(), share))
-            return parts
-        for loss, share in zip(objective.losses(batches), shares, strict=True):
-            (part := loss * share).backward()
-            parts.append(part.detach())
+            else:
+                parts.append(backward_eagerly(objective.loss(fetched), share))
         return parts
 
     def _graphs_for(self, objective: Objective[C, T]) -> LossGraphs | None:

@@ -241,9 +241,14 @@ class Private(Rule[P, T]):
         finally:
             model.evaluating = False
 
+    @property
+    def _micro_batch_rows(self) -> int:
+        """Each row takes up one place for each of its augmented views."""
+        return max(1, self.task.micro_batch_size // self._sampler.views)
+
     def _pieces(self, rows: np.ndarray, counts: np.ndarray, index: int = 0) -> list[np.ndarray]:
         """This rank's micro-batches, as places among the units."""
-        most = max(1, self.task.micro_batch_size // self._sampler.views)
+        most = self._micro_batch_rows
         if self.task.owners is None:
             parts = self.pieces(index, rows, most, self._sampler.views)
         else:
@@ -254,8 +259,7 @@ class Private(Rule[P, T]):
         return [part for part in parts if len(part) or self._sharded]
 
     def _new_step(self, objective: Objective[P, T]) -> PrivateStep:
-        most = max(1, self.task.micro_batch_size // self._sampler.views)
-        step = PrivateStep(self._private, objective.row_losses, most)
+        step = PrivateStep(self._private, objective.row_losses, self._micro_batch_rows)
         if packed := self.task.packed:
             step.try_graphs(packed.graph_obstacle())
         else:
@@ -316,9 +320,7 @@ class Private(Rule[P, T]):
     def epsilon(self, steps: int) -> float:
         """Steps that were lost with a checkpoint stay charged, so ε goes by the step's number."""
         if self._earlier is not None:
-            ledger = self._new_ledger()
-            ledger.charge_run("this run", self.plan, steps, self._spent)
-            return ledger.get_epsilon(self._delta)
+            return self._trained_on(steps).get_epsilon(self._delta)
         return total_epsilon(self._spent, self.plan, steps, self._delta, self.config.accountant)
 
     @cached_property
@@ -331,14 +333,19 @@ class Private(Rule[P, T]):
             lambda sigma: self._held_out(1 / sigma).get_epsilon(self._delta), epsilon, 0.01
         )
 
+    def _trained_on(self, steps: int) -> Accountant:
+        """The ledger of a unit in the training data, after this many steps."""
+        ledger = self._new_ledger()
+        ledger.charge_run("this run", self.plan, steps, self._spent)
+        return ledger
+
     def _held_out(self, scores: float) -> Accountant:
         """The ledger of a unit that this run only scores."""
         return inheritance.with_preparation(self._new_ledger(), _prepared(self.task).then(scores))
 
     def _attacks(self) -> dict[str, Any]:
         """For a unit that is trained on or one that is held out, whichever is higher."""
-        trained = self._new_ledger()
-        trained.charge_run("this run", self.plan, self.steps, self._spent)
+        trained = self._trained_on(self.steps)
         deltas = [*map(max, trained._profile(), self._held_out(self._scores)._profile())]
         return attacks.figures(deltas, self.epsilon(self.steps), self.noise.delta)
 

@@ -23,7 +23,7 @@ from ..runtime.ranks import Ranks
 from ..runtime.snapshot import unchanged
 from ..tasks.task import Scores
 from . import noiseless, published, results, trust
-from .checkpoints import FREE_ON_RESUME, Checkpoints
+from .checkpoints import FREE_ON_RESUME, SEEDED_ONCE, Checkpoints
 from .config import VisionConfig
 from .finished import saved_values
 from .preparation import PreparedData
@@ -79,11 +79,10 @@ def _check_caches(data: DataSettings, folder: RunFolder) -> None:
 def _begun(config: C, folder: RunFolder, ranks: Ranks) -> tuple[C, PreparedData | None]:
     """A run keeps the choices that it made, and is never prepared twice: that would be unpaid."""
 
-    def read(name: str) -> Any:
-        return folder.read_json(name) if (folder.path / name).exists() else None
-
-    settings = ranks.on_first(lambda: read("config.json") and folder.read_config())
-    kept = next(filter(None, ranks.on_each(lambda: read(PREPARED))), None)
+    settings = ranks.on_first(
+        lambda: folder.read_optional_json("config.json") and folder.read_config()
+    )
+    kept = next(filter(None, ranks.on_each(lambda: folder.read_optional_json(PREPARED))), None)
     if not settings:
         return config, kept and PreparedData.of(kept)
     if settings.get("method") != config.method:
@@ -110,9 +109,7 @@ def _check_terms(setup: Setup[C, T], folder: RunFolder) -> None:
         raise ValueError(f"cannot resume {folder.path}: its data was prepared {how} privacy")
     seeded = prepared.search["seeded"] if prepared.search else prepared.seeded
     if (private or prepared.search) and seeded != (privacy.noise_seed is not None):
-        raise ValueError(
-            f"cannot resume {folder.path}: noise_seed must be given both times or neither"
-        )
+        raise ValueError(f"cannot resume {folder.path}: {SEEDED_ONCE}")
 
 
 class _RunInProgress(Generic[C, T]):
@@ -269,12 +266,12 @@ class _RunInProgress(Generic[C, T]):
     def _pause(self, signals: Signals, *, saved: bool) -> None:
         """Between steps: checkpoints if it is time, and stops if any rank was told to."""
         late = time.monotonic() - self._saved_at >= 60 * self.config.checkpoint_minutes
-        number, due = self.ranks.table(signals.received, late).max(0)
-        if not saved and (number or due or self.rule.findings):
+        signal_number, any_late = self.ranks.table(signals.received, late).max(0)
+        if not saved and (signal_number or any_late or self.rule.findings):
             self._save()
-        if number:
+        if signal_number:
             self.rule.say(f"Stopped and saved at step {self.step} in {self.folder.path}.")
-            signals.obey(int(number))
+            signals.obey(int(signal_number))
 
     def _train(self) -> None:
         trainer, steps = self.trainer, self.trainer.steps

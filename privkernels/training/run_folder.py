@@ -138,6 +138,10 @@ class RunFolder:
         except (ValueError, RecursionError) as error:
             raise ValueError(f"{self.path / name} is damaged: {error}") from error
 
+    def read_optional_json(self, name: str) -> Any:
+        """None if the file does not exist."""
+        return self.read_json(name) if (self.path / name).exists() else None
+
     def write_config(self, settings: dict[str, Any]) -> None:
         home = {"code": str(Path.cwd())} if trust.names_code(settings) else {}
         self.write_json(PATHS, published.withheld(settings) | home)

@@ -2,7 +2,7 @@
 
 import dataclasses
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, Generic
@@ -12,7 +12,7 @@ from torch import nn
 
 from .._version import __version__
 from ..data import manifest as manifests
-from ..data import overlap
+from ..data import overlap, reading
 from ..data.examples import Examples, Problem
 from ..data.manifest import Manifest
 from ..data.statistics import EXACT, Statistics
@@ -21,7 +21,7 @@ from ..ops._dispatch import choose_device
 from ..runtime.ranks import ALONE, Ranks
 from ..tasks.task import Public, Task
 from . import preparation, published
-from .config import LanguageConfig, PrivateConfig, RunConfig
+from .config import FROM_PYTHON, LanguageConfig, PrivateConfig, RunConfig
 from .preparation import PreparedData
 from .run_folder import FORMAT_VERSION
 from .settings import BatchSettings, ModelSettings, PrivacySettings, resolve
@@ -80,6 +80,18 @@ def declared(config: RunConfig) -> Manifest:
     multiline = config.multiline and config.multiline == "yes"
     found = found.given(sheet=config.sheet, encoding=config.encoding, multiline=multiline)
     return found.with_header(config.columns)
+
+
+def data_paths(
+    config: RunConfig, given: Given, locate: Callable[[str], str | None] = reading.absolute
+) -> dict[str, Any]:
+    """The settings that name the data, as absolute paths, so that the run opens from any folder."""
+    test_data = config.test_data and locate(config.test_data)
+    return {
+        "data": locate(config.data) if given.data is None else FROM_PYTHON,
+        "test_data": test_data if given.test_data is None else FROM_PYTHON,
+        "schema": reading.absolute(config.schema),
+    }
 
 
 class Reader(ABC, Generic[C, T]):

@@ -166,26 +166,27 @@ class Rule(Part[C, T], ABC):
     def step(self, index: int, objective: Objective[C, T]) -> Tensor:
         """Updates the weights, and returns the mean loss of this rank's examples."""
 
-    def _words(self, index: int, count: int) -> np.ndarray:
+    def _seeds(self, index: int, count: int) -> np.ndarray:
+        """Random 64-bit integers for a step: one for dropout, then `count` for augmentation."""
         return self.stream._child(f"augmentation and dropout {index}")._words(1 + count)
 
     def pieces(self, index: int, rows: np.ndarray, most: int, views: int = 1) -> list[np.ndarray]:
         """This rank's micro-batches, as positions in `rows`."""
         drawn = self.task.sorts_by_words
-        words = self._words(index, len(rows) * views)[1::views] if drawn else None
-        return self.task.pieces(rows, most, self.ranks, words)
+        seeds = self._seeds(index, len(rows) * views)[1::views] if drawn else None
+        return self.task.pieces(rows, most, self.ranks, seeds)
 
     @contextlib.contextmanager
     def batches(
         self, index: int, rows: np.ndarray, pieces: list[np.ndarray], views: int = 1
     ) -> Iterator[list[Batch]]:
         """These positions of `rows`, to be run within the context, which seeds their dropout."""
-        words = self._words(index, len(rows) * views)
-        seed, words = int(words[0]), words[1:].reshape(-1, views)
+        drawn = self._seeds(index, len(rows) * views)
+        seed, seeds = int(drawn[0]), drawn[1:].reshape(-1, views)
         random = self.config.augment or self.task.takes_words
         with seeded((seed + self.ranks.rank) % 2**64):
             yield [
-                Batch(rows[p].repeat(views), words[p].ravel() if random else None, p.repeat(views))
+                Batch(rows[p].repeat(views), seeds[p].ravel() if random else None, p.repeat(views))
                 for p in pieces
             ]
 

@@ -23,11 +23,11 @@ from ..models.chat_format import ChatFormat
 from ..runtime.deferred import deferring
 from ..runtime.ranks import ALONE, Ranks
 from ..tasks.language import Language
-from .config import FROM_PYTHON, LORA_RANK, AnyTaskConfig, LanguageConfig, TrainConfig
+from .config import LORA_RANK, AnyTaskConfig, LanguageConfig, TrainConfig
 from .labelled import TEST_SHARE, stated
 from .preparation import PreparedData
 from .settings import ModelSettings, PrivacySettings, resolve
-from .setup import Given, Reader
+from .setup import Given, Reader, data_paths
 from .trainer import seeded
 
 Config = TypeVar("Config", bound=LanguageConfig)
@@ -150,11 +150,7 @@ class Written(Reader[Config, Language]):
         self.config = config = dataclasses.replace(
             config,
             task="language",
-            data=FROM_PYTHON if given.data is not None else reading.absolute(config.data) or "",
-            test_data=FROM_PYTHON
-            if given.test_data is not None
-            else reading.absolute(config.test_data),
-            schema=reading.absolute(config.schema),
+            **data_paths(config, given),
             unit=prepared.manifest.unit,
             lora_rank=rank,
             max_tokens=self._format.max_tokens,

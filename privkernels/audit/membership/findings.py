@@ -30,7 +30,7 @@ def against_guarantee(results: dict[str, Any], metrics: dict[str, Any]) -> dict[
 
 
 def _verdict(results: dict[str, Any]) -> tuple[str, bool]:
-    """The words, and whether they are good news."""
+    """The verdict, and whether they are good news."""
     if "canaries" in results:
         # A part of the run's ε may be for its preparation, which the canaries do not see.
         claimed = min(results["epsilon"], results["epsilon_of_steps"])
@@ -40,26 +40,26 @@ def _verdict(results: dict[str, Any]) -> tuple[str, bool]:
                 f"{claimed:.3g} for its steps. The claim is false, with 95% confidence."
             ), False
     leaks = results["auc_interval"][0] > 0.5
-    words = "These attacks did no better than chance overall. Stronger ones might."
+    text = "These attacks did no better than chance overall. Stronger ones might."
     if leaks:
-        words = (
+        text = (
             f"Membership leaks: the {results['strongest_attack']} attack ranks a training record "
             f"above a stranger {results['auc']:.1%} of the time, where chance is 50%."
         )
     if "allowed" not in results:
-        return f"{words} There is no ε to compare that with.", not leaks
+        return f"{text} There is no ε to compare that with.", not leaks
     allowed, within = results["allowed"], results["within_guarantee"]
-    words += (
+    text += (
         f" That lies {'within' if within else 'outside'} the guarantee: at 1% false positives they "
         f"found {results['tpr_at_1%_fpr']:.1%} of the members, where it allows "
         f"{allowed['tpr_at_1%_fpr']:.1%}, and their advantage is {results['advantage']:.3f}, where "
         f"it allows {allowed['advantage']:.3f}."
     )
     if not within:
-        words += " Either the claim is false, or the test data differs from the training data."
+        text += " Either the claim is false, or the test data differs from the training data."
     elif any(results[name] > most for name, most in allowed.items()):
-        words += " With so few records, chance explains the excess."
-    return words, within
+        text += " With so few records, chance explains the excess."
+    return text, within
 
 
 def write(

@@ -11,19 +11,15 @@ from transformers import Trainer
 from ...dp.packed.batches import Rows, unpadded
 from ...dp.trees import tensors
 from ...models.packing import Pack
-from .settings import LIBRARIES
+from .settings import is_library_class
 
 _Base: Any = Trainer if TYPE_CHECKING else object
 LOSS_HOOKS = {"compute_loss", "_compute_loss", "training_step", "_prepare_inputs", "_prepare_input"}
 
 
-def is_ours(kind: type) -> bool:
-    return kind.__module__.split(".")[0] in ("privkernels", *LIBRARIES)
-
-
 def own_step_reason(trainer: Any) -> str | None:
     """Why the trainer's `training_step` must run, and not only the library's loss."""
-    theirs = [trainer, *(kind for kind in type(trainer).__mro__ if not is_ours(kind))]
+    theirs = [trainer, *(kind for kind in type(trainer).__mro__ if not is_library_class(kind))]
     if trainer.compute_loss_func or any(vars(own).keys() & LOSS_HOOKS for own in theirs):
         return "the trainer has a loss or a step of your own"
     if getattr(trainer.args, "activation_offloading", False):

@@ -15,7 +15,8 @@ from ...dp.step import PrivateStep, loaded
 from ...dp.trees import tensors
 from ...models.packing import Pack
 from ...runtime import torch_internals
-from .losses import is_ours, own_step_reason
+from .losses import own_step_reason
+from .settings import is_library_class
 
 # These only pad, unless they mask at random.
 PADDING_COLLATORS = (
@@ -24,7 +25,7 @@ PADDING_COLLATORS = (
 )  # fmt: skip
 
 
-def writes(model: Any) -> bool:
+def generates_text(model: Any) -> bool:
     return hasattr(model, "can_generate") and model.can_generate()
 
 
@@ -39,9 +40,9 @@ class Packer:
         self._trainer, self._mechanism, self._told = trainer, mechanism, ""
         self._pieces, self._rows, self._batches = list[Piece](), Rows(), list[Any]()
         kind, mlm = type(trainer.data_collator), getattr(trainer.data_collator, "mlm", False)
-        self._only_pads = is_ours(kind) and kind.__name__ in PADDING_COLLATORS and not mlm
+        self._only_pads = is_library_class(kind) and kind.__name__ in PADDING_COLLATORS and not mlm
         self._usable, self._packed = False, None
-        if writes(model := trainer.model) and not model.config.is_encoder_decoder:
+        if generates_text(model := trainer.model) and not model.config.is_encoder_decoder:
             longest = getattr(trainer.args, "max_length", None)
             half = trainer.accelerator.mixed_precision != "no"
             self._packed = PackedModel(model, longest=longest, half=half)

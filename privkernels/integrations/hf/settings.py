@@ -31,6 +31,11 @@ OTHER_CHOICE = {
 }
 
 
+def is_library_class(kind: type) -> bool:
+    """Whether privkernels, transformers or TRL defines it, rather than the user."""
+    return kind.__module__.split(".")[0] in ("privkernels", *LIBRARIES)
+
+
 def refuse(setting: str, why: str) -> None:
     raise PrivacyError(f"a private run cannot have {setting}: it {why}")
 
@@ -71,7 +76,7 @@ def check_trainer(trainer: Any) -> None:
     """Also what its launcher has set."""
     check_arguments(trainer.args)
     for kind in type(trainer).__mro__:
-        if kind.__module__.split(".")[0] not in ("privkernels", *LIBRARIES):
+        if not is_library_class(kind):
             for hook in vars(kind).keys() & DRAWING:
                 refuse(f"{kind.__name__}.{hook}", "must draw the batches itself")
     accelerator = trainer.accelerator

@@ -28,7 +28,7 @@ from ..privacy import Privacy
 from ..steps import PrivateSteps, with_rows
 from . import checkpoints, settings
 from .losses import items, own_step_reason
-from .packing import Packer, writes
+from .packing import Packer, generates_text
 
 HOOKS = (
     "get_batch_samples", "get_resumed_dataloader", "training_step", "floating_point_ops",
@@ -197,7 +197,7 @@ class PrivateTrainer(_Base):
         self._losses = LossLog(storage.state_folder() / "losses" / name)
         print(f"The training loss has no noise, and goes to {self._losses.path}.", file=sys.stderr)
         lr = None
-        if "adam" in self.args.optim and writes(self.model):
+        if "adam" in self.args.optim and generates_text(self.model):
             lr = advice.language_lr(adapters=hasattr(self.model, "peft_config"))
         if text := advice.about_noise(self._steps.plan, self._steps.units, lr):
             print(
@@ -216,7 +216,8 @@ class PrivateTrainer(_Base):
     def _take_step(self, model: nn.Module, steps: PrivateSteps) -> None:
         self.current_gradient_accumulation_steps = 1  # the engine takes each micro-batch's mean
         model.train()
-        getattr(self.optimizer, "train", bool)()  # a schedule-free one
+        if train := getattr(self.optimizer, "train", None):  # schedule-free optimizers have modes
+            train()
         self._packer.begin_step()
         step, packer, own_step = steps.step, self._packer, own_step_reason(self)
         for batch in steps.batches:
@@ -317,10 +318,10 @@ class PrivateTrainer(_Base):
         self._note_seen()
         ledger, folder = self.privacy_engine.accountant, Path(output_dir or self.args.output_dir)
         ledger.saving()
-        if writes := self.args.should_save and ledger.has_spent():
+        if has_statement := self.args.should_save and ledger.has_spent():
             files.announce(folder, ledger)
         super().save_model(output_dir, _internal_call=True)
-        if writes:
+        if has_statement:
             publishing.write_statement(folder, ledger, self.privacy.published())
         self._hide_paths(folder)
         if self.args.push_to_hub and not _internal_call:

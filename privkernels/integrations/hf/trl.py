@@ -109,9 +109,8 @@ class SFTTrainer(trl.SFTTrainer):
             loss = own(outputs, labels, num_items_in_batch=items(labels)) if own else outputs.loss
             return (loss, outputs) if return_outputs else loss
         losses = self._weighted(_losses(model, labels, inputs))
-        return example_means(
-            losses, shifted(labels)
-        ).mean()  # as TRL counts, with a tuned prompt too
+        # The tokens are counted as TRL counts them, also under prompt tuning.
+        return example_means(losses, shifted(labels)).mean()
 
 
 def _paired(collate: Callable[[Any], Any], records: Any) -> dict[str, Tensor]:

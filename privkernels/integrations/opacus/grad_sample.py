@@ -100,9 +100,8 @@ class Samples(GradientConsumer):
             before = getattr(p, "grad_sample", None)
             earlier = [before] if isinstance(before, Tensor) else before
             p.grad_sample = [*earlier, grads] if earlier else grads  # type: ignore[attr-defined]
-            if (
-                self.model.consumer is self
-            ):  # under a DPOptimizer, p.grad is only ever the private one
+            # Under a DPOptimizer, p.grad is only ever the private gradient.
+            if self.model.consumer is self:
                 mean = self.model.loss_reduction == "mean"
                 total = grads.sum(0) / (max(1, count) if mean else 1)
                 p.grad = total if p.grad is None else p.grad.add_(total)

@@ -62,8 +62,8 @@ class TraceableSampler(PoissonSampler):
         unused draws, another loader's batches would often find one of their size."""
         known = draw
         if draw is None and rows:
-            due = next((d for d in self.waiting if d.number > self.passed and d.size), None)
-            draw = due if due and due.size == rows else self._last
+            oldest = next((d for d in self.waiting if d.number > self.passed and d.size), None)
+            draw = oldest if oldest and oldest.size == rows else self._last
         fresh = super().settle(draw, rows)
         self.passed = max(self.passed, draw.number if draw else 0)
         self.settled = known.number if known else 0

@@ -18,7 +18,4 @@ class AdvRegConfig(TrainConfig):
     def __post_init__(self) -> None:
         super().__post_init__()
         self._require_positive("adversary_weight")
-        if not 0 < self.reference_share < 1:
-            raise ValueError(
-                f"reference_share must lie between 0 and 1, not {self.reference_share}"
-            )
+        self._require_probability("reference_share")

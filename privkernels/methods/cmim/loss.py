@@ -62,13 +62,10 @@ class CMIMLoss(nn.Module):
     ) -> None:
         super().__init__()
         check.non_negative("weight", weight)
-        for name, value in {
-            "classes": classes,
-            "beta": beta,
-            "powers": powers,
-            "omega": omega,
-        }.items():
-            check.positive(name, value)
+        check.positive("classes", classes)
+        check.positive("beta", beta)
+        check.positive("powers", powers)
+        check.positive("omega", omega)
         if not 0 <= momentum <= 1:
             raise ValueError(f"momentum must be from 0 to 1, not {momentum}")
         self.weight, self.omega, self.momentum = weight, omega, momentum

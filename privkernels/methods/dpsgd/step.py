@@ -86,11 +86,8 @@ def complete(config: Config, task: Supervised | Language) -> Config:
         if tabular and size > LARGE_TABLE and task.manifest.task != "regress":
             bound, drift, longest = LARGE_TABLE_BOUND, LARGE_TABLE_NOISE_DRIFT, LONGEST_STEP
         elif tabular or task.manifest.task != "classify":
-            bound, drift, longest = (
-                TABLE_BOUND,
-                TABLE_NOISE_DRIFT if tabular else drift,
-                LONGEST_STEP,
-            )
+            bound, longest = TABLE_BOUND, LONGEST_STEP
+            drift = TABLE_NOISE_DRIFT if tabular else drift
     filled = dataclasses.replace(
         with_budget(config, task),
         epochs=config.epochs or (3 if pretrained else 20 if size > LARGE else 40),

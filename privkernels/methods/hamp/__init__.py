@@ -18,5 +18,4 @@ class HampConfig(TrainConfig):
     def __post_init__(self) -> None:
         super().__post_init__()
         self._require_non_negative("entropy_bonus")
-        if not 0 < self.entropy < 1:
-            raise ValueError(f"entropy must lie between 0 and 1, not {self.entropy}")
+        self._require_probability("entropy")

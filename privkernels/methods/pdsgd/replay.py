@@ -55,11 +55,8 @@ class _Replay:
             if attempt := self.rule.attempt(self.index, self.trainer.objective):
                 entry = self.record[self.index]
                 unseen.remove(self.index)
-                if entry["claim"] != (
-                    attempt.needed,
-                    attempt.offset,
-                    attempt.gamma,
-                ) or not torch.equal(entry["batches"][0], attempt.seed_rows):
+                same_claim = entry["claim"] == (attempt.needed, attempt.offset, attempt.gamma)
+                if not same_claim or not torch.equal(entry["batches"][0], attempt.seed_rows):
                     raise _Mismatch(
                         f"attempt {self.index} had another seed, threshold, offset or gamma"
                     )

@@ -13,9 +13,8 @@ from ...tasks.supervised import Classify
 KEPT_BYTES = 2**28  # of a frozen network's outputs on the probe set
 
 
-def probe_rows(labels: np.ndarray, per_class: int, words: np.ndarray) -> np.ndarray:
-    """Up to `per_class` rows of each class, in random order."""
-    order = words.argsort()
+def probe_rows(labels: np.ndarray, per_class: int, order: np.ndarray) -> np.ndarray:
+    """The first `per_class` rows of each class in `order`, a permutation of the rows."""
     kept = [np.flatnonzero(labels[order] == label)[:per_class] for label in np.unique(labels)]
     return order[np.sort(np.concatenate(kept))]
 

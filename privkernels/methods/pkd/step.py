@@ -20,7 +20,6 @@ from ...similarity import grouped
 from ...similarity.boundaries import THRESHOLDS, partition
 from ...similarity.streaming import informative, similarities, variances
 from ...tasks.supervised import Classify
-from ...tasks.task import Batch
 from ...training.settings import resolve
 from ...training.trainer import seeded
 from ..private_student import either_way
@@ -60,6 +59,8 @@ class Progress:
 
 
 class PKD(Distillation[PKDConfig]):
+    targets: Targets
+
     def __init__(self, config: PKDConfig, task: Classify, optimizer: torch.optim.Optimizer) -> None:
         super().__init__(config, task, optimizer)
         self._variant, self._epochs = resolve(VariantSettings, config), self.settings.batches.epochs
@@ -70,8 +71,8 @@ class PKD(Distillation[PKDConfig]):
         self._student = Network.of(task, config.student_blocks)
         plan.named_ends(self._teacher.blocks, config.teacher_boundaries, "teacher")
         plan.named_ends(self._student.blocks, config.student_boundaries, "student")
-        self._words = self.stream._child("probe")._words(len(task))
-        self._probe = probe_rows(task.y.numpy(), config.probe_per_class, self._words)
+        self._order = self.stream._child("probe")._words(len(task)).argsort()
+        self._probe = probe_rows(task.y.numpy(), config.probe_per_class, self._order)
         if len(self._probe) < 4:
             raise ValueError("the probe set needs four examples: raise probe_per_class")
         self._progress: Progress | None = None
@@ -98,11 +99,11 @@ class PKD(Distillation[PKDConfig]):
             cka = similarities(map(teacher.read, self._probe_batches()), names)
             ends = plan.by_cka(cka, config.distance_threshold)
         self._teacher_ends = ends
-        self._targets = Targets(
+        self.targets = Targets(
             teacher,
             [teacher.blocks[i] for i in ends],
             self._probe,
-            self._words.argsort(),
+            self._order,
             hints=bool(config.hint_weight),
             folder=config.teacher_cache,
         )
@@ -114,7 +115,7 @@ class PKD(Distillation[PKDConfig]):
 
     def _teacher_accuracy(self) -> float:
         right = [
-            self._targets(rows, None).logits.argmax(1) == self.task.labels(rows)
+            self.targets(rows, None).logits.argmax(1) == self.task.labels(rows)
             for rows in self._probe_batches()
         ]
         return torch.cat(right).float().mean().item()
@@ -166,8 +167,8 @@ class PKD(Distillation[PKDConfig]):
         self._owned = [owned[module] for module, _ in progress.pairs]
         self._partners = [partner for _, partner in progress.pairs]
         if self.config.stage_share or self.config.guidance:
-            self._targets.fit_probes(self._partners)
-        hints = self._targets(rows, None).hints
+            self.targets.fit_probes(self._partners)
+        hints = self.targets(rows, None).hints
         self._heads = heads = Heads(
             student.read(rows, self._taps),
             self.task.width(),
@@ -183,7 +184,7 @@ class PKD(Distillation[PKDConfig]):
             self._adopt(self._make_plan())
             if self.config.heads == "fitted":
                 with seeded(self.config.seed):
-                    self._heads.fit(self._student, self._taps, self._targets, self._partners)
+                    self._heads.fit(self._student, self._taps, self.targets, self._partners)
             self.task.module.train()
         elif (progress := self._progress) and progress.waiting:
             progress.trace.append(self._similarity(progress))
@@ -261,9 +262,6 @@ class PKD(Distillation[PKDConfig]):
         term = kd_loss(logits, target, heat) if plain else dkd_loss(logits, target, labels, heat)
         return F.cross_entropy(logits, labels) + self._kd_weight * term
 
-    def fetch(self, batch: Batch) -> tuple[Tensor, Tensor, Answer]:
-        return *self.task.fetch(batch), self._targets(batch.rows, batch.words)
-
     def phase(self) -> Hashable:
         return self._progress is None, self._hint_weight, *self._stage
 
@@ -290,7 +288,7 @@ class PKD(Distillation[PKDConfig]):
 
     def _stage_loss(self, index: int, summary: Tensor, answer: Answer, labels: Tensor) -> Tensor:
         partner, weight = self._partners[index], self.config.cka_weight
-        target = self._targets.logits(answer, partner)
+        target = self.targets.logits(answer, partner)
         loss = self._base_loss(self._heads.logits[index](summary), target, labels)
         compared = self.together(summary, answer.features[partner]) if weight else None
         if compared and len(compared[0]) >= 4:

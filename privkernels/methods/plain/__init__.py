@@ -15,7 +15,4 @@ class PlainConfig(AnyTaskConfig):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if not 0 <= self.label_smoothing < 1:
-            raise ValueError(
-                f"label_smoothing must be at least 0 and under 1, not {self.label_smoothing}"
-            )
+        self._require_share("label_smoothing")
