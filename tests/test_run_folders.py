@@ -98,6 +98,8 @@ def test_a_signal_saves_the_step(cli, break_at, number):
     cli("train dpsgd --out r --resume --noise-seed 0")
     cli(f"{LINE} --noise-seed 0 --out whole")
     assert same_weights("r", "whole")
+    losses = [Path(run, "private/losses.csv").read_text() for run in ("r", "whole")]
+    assert losses[0] == losses[1]
 
 
 @pytest.mark.parametrize(("change", "replayed"), [("", True), ("--micro-batch-size 7", False)])

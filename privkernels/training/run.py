@@ -263,13 +263,14 @@ class _RunInProgress(Generic[C, T]):
         while self.rule.findings:
             self.rule.say(self.rule.findings.pop(0))
 
-    def _pause(self, signals: Signals, *, saved: bool) -> None:
+    def _pause(self, signals: Signals, log: LossLog, *, saved: bool) -> None:
         """Between steps: checkpoints if it is time, and stops if any rank was told to."""
         late = time.monotonic() - self._saved_at >= 60 * self.config.checkpoint_minutes
         signal_number, any_late = self.ranks.table(signals.received, late).max(0)
         if not saved and (signal_number or any_late or self.rule.findings):
             self._save()
         if signal_number:
+            log.flush()
             self.rule.say(f"Stopped and saved at step {self.step} in {self.folder.path}.")
             signals.obey(int(signal_number))
 
@@ -299,10 +300,10 @@ class _RunInProgress(Generic[C, T]):
                     log.add(self.step, loss)
                     self._advance(bar, log)
                     if self.step < stop:
-                        self._pause(signals, saved=False)
+                        self._pause(signals, log, saved=False)
                 self._evaluate(stop / per_epoch, figures, time.perf_counter() - start)
                 log.show()
-                self._pause(signals, saved=True)
+                self._pause(signals, log, saved=True)
 
     def _advance(self, bar: tqdm, log: LossLog) -> None:
         bar.update()
