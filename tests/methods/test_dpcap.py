@@ -278,3 +278,13 @@ def test_tokenizers():
     assert tokenizers.load("bytes", 5)(["É"]).tolist() == [[256, 195, 169, 257, -1]]
     with pytest.raises(ValueError, match="--tokenizer bytes"):
         tokenizers.load("./nowhere/at/all", 5)
+
+
+def test_evaluating_names_the_runs_test_data_when_none_of_it_is_usable(cli, refusal):
+    for row in range(8):
+        Scenes(8).get(row, 20).image.save(f"{row}.png")
+    Path("a.csv").write_text("\n".join(["image,caption", *(f"{i}.png,a {i}" for i in range(6))]))
+    Path("b.csv").write_text("image,caption\n6.png,a cat\n7.png,a dog\n")
+    cli("train dpcap --data a.csv --test-data b.csv --no-privacy --init random --steps 1 --out r")
+    Path("b.csv").write_text("image,caption\n6.png,\n7.png,\n")
+    assert f"no image of {Path('b.csv').resolve()} can be used" in refusal("eval r")

@@ -92,7 +92,8 @@ class VisionRun(OpenedRun):
             reader = captioned.Captioned(recipe, Given())
             task = captioned.on_images(self.task, reader.split(self.with_secret())["test"], recipe)
         if len(unusable := task.loader.pairs.problems(task.captioned)) == len(task):
-            raise ValueError(f"no image of {data} can be used; {': '.join(unusable[0])}")
+            source = data or recipe.test_data or recipe.data
+            raise ValueError(f"no image of {source} can be used; {': '.join(unusable[0])}")
         scores = task.scores(task.outputs(), EXACT).figures
         return {**scores, "test_examples": len(task), "unusable_examples": len(unusable)}
 
