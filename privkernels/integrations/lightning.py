@@ -171,8 +171,8 @@ class PrivacyCallback(Callback):
         *arguments: Any,
         **options: Any,
     ) -> None:
-        """Stands for whatever is logged during the fit. Outside validation, any of it may come
-        from the training data."""
+        """Wraps all logging during the fit. Outside validation, any value may come from the
+        training data."""
         if name not in self._logged and (not trainer.validating or _is_of_training(value)):
             _refuse_monitors(trainer, name)
             self._logged.add(name)
@@ -266,7 +266,7 @@ def _results(trainer: Trainer) -> list[Any]:
 
 
 def _is_of_training(value: object) -> bool:
-    """A tensor or a metric."""
+    """Whether a logged tensor or metric was computed from training batches."""
     if isinstance(value, nn.Module):
         return any(map(keeps_data, value.modules()))
     return is_data(value)
@@ -281,7 +281,8 @@ def _rows_of(loader: DataLoader) -> Any:
 
 
 def _refuse_monitors(trainer: Any, name: str) -> None:
-    """Of a figure that has no noise. Lightning also logs it under two longer names."""
+    """Refuses callbacks and schedulers that monitor the un-noised figure `name`, which Lightning
+    also logs as NAME_step and NAME_epoch."""
     uses = [(type(own.scheduler), own.monitor) for own in trainer.lr_scheduler_configs]
     for each in trainer.callbacks:
         in_filename = re.findall(r"\{(.*?)[:}]", str(getattr(each, "filename", "")))

@@ -31,7 +31,7 @@ def refuse_data_in_hyperparameters(trainer: Trainer, training_rows: Callable[[],
 
 
 def _lengths(tree: object) -> list[int]:
-    """Of the arrays, tables, data sets and long containers in it."""
+    """The lengths of the arrays, tables, data sets and long containers in `tree`."""
     found = []
 
     def is_long(value: object) -> bool:
@@ -48,7 +48,8 @@ def _lengths(tree: object) -> list[int]:
 def with_ledger(
     dump: Callable[..., dict[str, Any]], state: Callable[[], object], *args: Any, **kwargs: Any
 ) -> dict[str, Any]:
-    """`save_weights_only` leaves out the callbacks' states."""
+    """Dumps a checkpoint, and adds the ledger even if `save_weights_only` leaves out the callbacks'
+    states."""
     checkpoint = dump(*args, **kwargs)
     if "callbacks" not in checkpoint:
         checkpoint["callbacks"] = {CALLBACK: state()}

@@ -44,7 +44,8 @@ def _has_rows(dataset: object) -> bool:
 
 
 def _unwrapped(dataset: Any) -> Any:
-    """The one data set that a user's own holds row for row, as to add a transform."""
+    """The data set inside a user's wrapper of the same length, such as one that adds a
+    transform."""
     if isinstance(dataset, Subset | ConcatDataset):
         return dataset
     held = getattr(dataset, "__dict__", {}).values()
@@ -55,8 +56,8 @@ def _unwrapped(dataset: Any) -> Any:
 
 
 def _store(dataset: Any) -> Any:
-    """What holds its records before any transform, row for row, or None. Positions and labels do
-    not count, since an honest split may have the same."""
+    """The array, list or DataFrame that holds the data set's untransformed records, or None. Arrays
+    of indices or labels do not count, since a proper split may share those."""
     own = getattr(dataset, "__dict__", {})
     arrays = [
         value

@@ -1,4 +1,4 @@
-"""Whose the rows of another library's data set are."""
+"""Finds the people behind the rows of another library's data set."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -28,7 +28,7 @@ def column(dataset: Any, name: str) -> list[Any] | None:
 
 
 def unit_ids(dataset: Any, name: str) -> list[Any]:
-    """Each row's id. The engine joins the spellings of one."""
+    """Each row's id. The engine later merges different spellings of one id."""
     if (ids := column(dataset, name)) is None:
         raise ValueError(f"the training data has no column {name!r}, which unit names")
     if len(missing := np.flatnonzero(number_units(ids) == NOBODY)):
@@ -68,7 +68,8 @@ def refuse_undecided(dataset: Any, unit: str | None, ids: list[Any] | None) -> N
 
 
 def refuse_copies(dataset: Any) -> None:
-    """Of texts. Those that were oversampled before they were tokenised share no memory."""
+    """Refuses duplicated texts by their content, since copies that were made before tokenising
+    share no memory."""
     if hasattr(dataset, "column_names"):
         first = dataset.with_format(None)[0]
     elif not (isinstance(dataset, list) and isinstance(first := dataset[0], Mapping)):
@@ -85,7 +86,7 @@ def refuse_copies(dataset: Any) -> None:
         raise PrivacyError(
             f"at least {copies} training records are exact copies of others, and ε is for one "
             "copy. Remove them, and weight the loss in place of oversampling; or pass as unit a "
-            "column that says whose each is.",
+            "column that identifies the person behind each row.",
         )
 
 

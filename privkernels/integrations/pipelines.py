@@ -18,7 +18,7 @@ def _without_step(name: str) -> str:
 
 
 def _columns(frame: Any) -> dict[str, Any]:
-    """With the named levels of its index."""
+    """A DataFrame's columns, and the named levels of its index."""
     found = {normal(name): own for name, own in frame.items()}
     for level, name in enumerate(frame.index.names):
         if name is not None:
@@ -27,7 +27,8 @@ def _columns(frame: Any) -> dict[str, Any]:
 
 
 class Pipeline:
-    """The one that is calling with `table`. If none is, nothing was `given`."""
+    """The scikit-learn pipeline that is fitting the estimator, found on the call stack. `given` has
+    the columns of its input, and is empty if there is no pipeline."""
 
     def __init__(self, X: Any, table: Table) -> None:
         self._table = table

@@ -48,7 +48,8 @@ from ..training.run_folder import RunFolder
 from ..training.settings import DataSettings, ModelSettings
 from .pipelines import Pipeline
 
-# Of the budget, in μ². On all the rows that tells more than the command learns from a fifth.
+# The calibration's share of the budget, in μ². It is small, but uses all the rows, and so gives a
+# better temperature than the command line gets from its held-out fifth.
 FOR_CALIBRATION = 0.01
 OUTSIDE_THE_FIT = (
     "Steps of a pipeline that were fitted before this estimator, the other fits of a search, and "
@@ -153,7 +154,7 @@ class _Private(BaseEstimator):
         if hasattr(X, "iloc") and X.ndim == 2 and X.size:
             known = [*getattr(self, "feature_names_in_", ())]
             if not reset and self.unit in known and self.unit not in X.columns:
-                X = X.copy(deep=False)  # to predict takes no ids
+                X = X.copy(deep=False)  # predicting needs no ids
                 X.insert(min(known.index(self.unit), X.shape[1]), self.unit, None)
             validate_data(self, X, reset=reset, skip_check_array=True)
             columns = [X.iloc[:, place] for place in range(X.shape[1])]
@@ -233,8 +234,9 @@ class _Private(BaseEstimator):
         found = setup.prepare(METHOD, reader := _Reader(config, setup.Given(data=source)))
         if found.problems:
             warnings.warn(
-                f"{len(found.problems)} rows added nothing, such as {found.problems[0]}. A class "
-                "that too few rows have is not learnt unless it is declared.",
+                f"{len(found.problems)} rows added nothing to the training, such as "
+                f"{found.problems[0]}. A class that too few rows have is not learnt unless it is "
+                "declared.",
                 stacklevel=3,
             )
         rule: Any = METHOD.trainer(found.config, found.train).fit().rule

@@ -1,5 +1,5 @@
-"""A `PrivateStep` and its batches, for a trainer that keeps its own loop and optimizer: that only
-finds the noised gradient in `p.grad`."""
+"""A `PrivateStep` and its batches, for a trainer that keeps its own loop and optimizer. The
+optimizer only ever sees the noised gradient in `p.grad`."""
 
 import functools
 import itertools
@@ -107,12 +107,13 @@ class PrivateSteps:
         )
         if privacy.delta * self.units >= 1:
             warnings.warn(
-                "delta is at least 1 / units: that permits publishing whole ones, so lower delta",
+                "delta is at least 1 / units, which permits publishing whole records: lower delta",
                 stacklevel=2,
             )
 
     def refuse_repeats(self, earlier: Any) -> None:
-        """In an earlier form of the data set, if that has the same rows."""
+        """Refuses repeated records in an earlier form of the data set, if that has the same
+        rows."""
         if isinstance(earlier, Sized) and len(earlier) == self._rows:
             records.refuse_repeats(earlier, self._people)
 
@@ -180,7 +181,8 @@ class PrivateSteps:
             yield batch
 
     def _plan(self, done: int, position: Mapping[str, Any] | None) -> tuple[Plan, bool]:
-        """And whether it is that of the run so far."""
+        """The noise plan for the remaining steps, and whether it continues the checkpoint's
+        plan."""
         privacy, ledger = self.privacy, self.engine.accountant
         target, delta = privacy.epsilon, privacy.delta
         ledger.has_fixed_total = target is not None
@@ -220,7 +222,7 @@ class PrivateSteps:
 
     @property
     def piece(self) -> Piece:
-        """That of the micro-batch in hand."""
+        """The part of the Poisson draw that the current micro-batch holds."""
         return self._pieces[0]
 
     def begin_micro_batch(self) -> None:
@@ -228,8 +230,8 @@ class PrivateSteps:
             self.step.begin()
 
     def end_micro_batch(self, optimizer: Optimizer) -> bool:
-        """After its backward pass. True if it was a draw's last, and `p.grad` is ready for the
-        trainer's `optimizer`."""
+        """Call it after the backward pass. It returns True after a draw's last micro-batch, when
+        `p.grad` is ready for the trainer's `optimizer`."""
         refuse_settings_from_data(optimizer.param_groups)  # before it is taken for a schedule
         self._optimizer.param_groups = optimizer.param_groups  # so that the engine checks those
         if not self._pieces.popleft().last:

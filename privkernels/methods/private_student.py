@@ -1,8 +1,8 @@
 """Distillation under DP-SGD's step.
 
-The guarantee rests on three things. The teacher is public or paid for, as `training/inheritance.py`
-sees to. Its answer for a row depends on that row alone. And all that is fitted, the heads included,
-learns through the private step.
+The guarantee rests on three things. The teacher is public, or its ε is added to the student's
+(`training/inheritance.py` checks that). Its answer for a row depends on that row alone. And all
+that is fitted, the heads included, learns through the private step.
 """
 
 from collections.abc import Callable, Sequence
@@ -93,14 +93,14 @@ class PrivateStudent(Distillation[Config]):
         return []  # the split is secret, and does not follow the seed
 
     def metrics(self, test: Classify) -> dict[str, Any]:
-        """The teacher's accuracy is exact, so it is only for test data that was given apart."""
+        """The teacher's accuracy is exact, so it is only reported for separate test data."""
         return {} if test.public else super().metrics(test)
 
     def state_dict(self) -> dict[str, Any]:
         return {**super().state_dict(), "teacher_digest": self._digest}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        if state["teacher_digest"] != self._digest:  # its noise would meet other gradients
+        if state["teacher_digest"] != self._digest:  # noise would be reused on other gradients
             raise ValueError("cannot resume with this teacher: the run began with other weights")
         super().load_state_dict(state)
 

@@ -19,7 +19,8 @@ Config = TypeVar("Config", bound=SplitModelConfig)
 
 
 def deployed(config: SplitModelConfig, task: Classify) -> SplitModel:
-    """With whatever the device does to its representation before sending it."""
+    """The split model as it is deployed, with any defence that the device applies before
+    sending."""
     if task.texts is not None:
         raise ValueError("split models take images or vectors, not text")
     model = resolve(ModelSettings, config)

@@ -34,8 +34,11 @@ class TeacherSettings:
 def frozen_outputs(
     task: Classify, folder: str | None = None, kind: Any = "logits"
 ) -> Callable[[np.ndarray, np.ndarray | None], Tensor]:
-    """(rows, words) -> the model's outputs, computed once if the inputs never vary, and then kept
-    in `folder`. `kind` tells apart the outputs that one model can give."""
+    """A function from row numbers and their augmentation seeds to the model's outputs.
+
+    If the inputs never vary, the outputs are computed once and cached in `folder`. `kind` is part
+    of the cache's key, for a model that is asked for several kinds of output.
+    """
     module, path = task.module.eval(), None
     if task.augment or task.takes_words:
         return torch.no_grad()(task.logits)
@@ -61,7 +64,9 @@ class Distillation(Objective[Config, Classify]):
         self._own = self._untrained = task.teacher is None and not _is_folder(self.teaching.teacher)
         self.teacher = task.with_model(task.teacher or self._find_teacher())
         if self.teacher.classifier.module is task.classifier.module:
-            raise ValueError("the teacher and the student must be two modules")
+            raise ValueError(
+                "the teacher and the student must be two modules: pass a copy as the teacher"
+            )
         with seeded(config.seed):
             try_out(self.teacher, config.teacher)
         choose_layout(self.teacher)
@@ -69,7 +74,8 @@ class Distillation(Objective[Config, Classify]):
         self.teacher.micro_batch_size = min(task.micro_batch_size, fitting)
         if self.teacher.width() != task.width():
             raise ValueError(
-                f"the teacher has {self.teacher.width()} logits, and the student {task.width()}"
+                f"the teacher has {self.teacher.width()} logits, and the student {task.width()}: "
+                "use a teacher for the same classes"
             )
         self._ready = False
 
@@ -87,9 +93,15 @@ class Distillation(Objective[Config, Classify]):
                 raise ValueError(f"teacher is neither a run folder nor a model: {error}") from error
         run = FinishedRun(self.teaching.teacher, device=config.device, trust_code=config.trust_code)
         if (run.settings.classes, run.shape) != (task.classes, task.shape):
-            raise ValueError(f"{config.teacher} was trained on other classes, or another shape")
+            raise ValueError(
+                f"{config.teacher} was trained on other classes, or another shape of input: use a "
+                "teacher that matches this data"
+            )
         if run.manifest.columns != task.manifest.columns or run.manifest.task != "classify":
-            raise ValueError(f"{config.teacher} has another task, or reads a table by other rules")
+            raise ValueError(
+                f"{config.teacher} has another task, or reads a table by other rules: use a "
+                "classifier that was trained with this data's schema"
+            )
         if (run.settings.data, run.settings.test_data) == (config.data, None) and (
             run.settings.seed != config.seed
         ):
@@ -123,7 +135,7 @@ class Distillation(Objective[Config, Classify]):
             self._ready = True
 
     def meet_teacher(self) -> None:
-        """Runs once in a process, when the teacher is trained."""
+        """Sets `targets`. It is called once in each process, when the teacher is ready."""
         self.targets = frozen_outputs(self.teacher, self.config.teacher_cache)
 
     def fetch(self, batch: Batch) -> tuple[Tensor, Tensor, Any]:

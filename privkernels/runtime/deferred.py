@@ -23,7 +23,7 @@ _ORDER, _HOST = itertools.count(), torch.device("cpu")
 
 @dataclass(eq=False)
 class _Memory:
-    """A storage that is not there."""
+    """Stands in for the storage of a deferred tensor."""
 
     writer: "_Operation | None" = None  # the latest
 
@@ -147,7 +147,7 @@ def _refusal(func: Any) -> ValueError:
 
 
 def _run(func: Any, args: Any, kwargs: Any) -> Any:
-    """At once, on real values."""
+    """Runs an operation immediately, on real values, without recording it."""
     if any(isinstance(t, Deferred) for t in _written(func, args, kwargs)):
         raise _refusal(func)
     args, kwargs = torch_internals.pytree.tree_map_only(Deferred, value, (args, kwargs))

@@ -219,7 +219,7 @@ class Ranks:
                 _unpack(*rest)
 
     def summed(self, tensor: Tensor) -> Tensor:
-        """Differentiably. The backward pass communicates too."""
+        """The sum over the ranks, differentiably. The backward pass communicates too."""
         return _Summed.apply(tensor, self)
 
     def stacked(self, tensors: Sequence[Tensor]) -> list[Tensor]:
@@ -234,7 +234,8 @@ class Ranks:
         return wholes
 
     def sum_gradients(self, optimizer: torch.optim.Optimizer, weight: float = 1.0) -> None:
-        """With this rank's `weight`. A parameter that no rank has used keeps None, and stays."""
+        """Sums the gradients over the ranks, with this rank's scaled by `weight`. A parameter that
+        no rank has used keeps a `grad` of None."""
         if self.size == 1:
             return
         held = [p for group in optimizer.param_groups for p in group["params"] if p.requires_grad]

@@ -63,7 +63,8 @@ class _Copy:
 
 
 class _Sums:
-    """Of a parameter that is too large to copy."""
+    """Detects writes into a parameter that is too large to copy, by its sums. It cannot undo
+    them."""
 
     def __init__(self, tensor: Tensor, name: str) -> None:
         self._tensor, self._name, self._sums = tensor, name, _memory(tensor).sum(-1)
@@ -130,7 +131,8 @@ def _has_values(tensor: Tensor) -> bool:
 
 
 def _saved_tensors(module: nn.Module) -> dict[str, Tensor]:
-    """As `state_dict` has them, whose hooks would take this for a save."""
+    """The tensors of `state_dict()`, without calling it, since its hooks would take that for a
+    save."""
     return {
         f"{path}.{name}".lstrip("."): tensor
         for path, part in module.named_modules()
@@ -168,7 +170,7 @@ class Snapshot:
 
     @torch.no_grad()
     def restore_buffers(self) -> None:
-        """And the attributes. It is quick enough to follow every batch."""
+        """Restores the buffers and attributes. It is quick enough to follow every batch."""
         self._containers.restore()
         for copy in self._buffers.values():
             copy.restore()

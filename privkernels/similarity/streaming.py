@@ -12,7 +12,7 @@ Batches = Iterable[list[Tensor]]  # for each batch, every layer's output
 
 
 def variances(batches: Batches) -> list[Tensor]:
-    """Each feature's. It equals the feature's share of all principal components, so ranking
+    """Each feature's variance. That equals its share of all principal components, so ranking
     features by it needs no PCA."""
     count, origins, sums = 0, [], []
     for layers in batches:

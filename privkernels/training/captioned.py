@@ -55,7 +55,8 @@ def _bridge_settings(asked: ModelSettings) -> dict[str, Any]:
 
 
 class Captioned(Reader[Config, VisionTask]):
-    """Several `holders` shard the model, and all do its work as one process would."""
+    """Reads images with captions. With several ranks as `holders`, the model is sharded over them,
+    and all run the same batches."""
 
     def __init__(
         self, config: Config, given: Given, ranks: Ranks = ALONE, holders: Ranks = ALONE
@@ -102,9 +103,9 @@ class Captioned(Reader[Config, VisionTask]):
         # Its draws would follow the public seed, and one more image would shift the others'.
         if statistics.noised and self._given.data is not None and self._train.is_random():
             raise ValueError(
-                "data gives other pixels or captions each time that it is read, by random numbers "
-                "that are not secret. Leave out its random transforms and pass augment=True, and "
-                "give each image with all its captions"
+                "data gives other pixels or captions each time that it is read, and the random "
+                "numbers behind them are not secret. Leave out its random transforms and pass "
+                "augment=True, and give each image with all its captions"
             )
         return manifest
 
@@ -199,8 +200,8 @@ def _own_encoder(settings: ModelSettings, side: int, given: nn.Module | None) ->
 def make_task(
     config: VisionConfig, images: Pairs, encoder: nn.Module | None = None, *, deferred: bool = False
 ) -> VisionTask:
-    """With an untrained model, on the CPU unless it is `deferred`, to be sharded. `encoder` is one
-    that was given in Python."""
+    """A task with an untrained model, on the CPU, or without values yet if `deferred` for sharding.
+    `encoder` is a module that was given in Python."""
     model = resolve(ModelSettings, config)
     shared: dict[str, Any] = {
         "bfloat16": model.bfloat16,

@@ -1,4 +1,4 @@
-"""Saving and restoring a run, such that no noise serves twice and no released step is free."""
+"""Saves and restores a run, so that no noise is used twice and every released step is charged."""
 
 import json
 from functools import partial
@@ -63,7 +63,7 @@ class Checkpoints:
         self._latest = folder.checkpoint
         self._previous = self._latest.with_stem("checkpoint-previous")
         self._next = self._latest.with_stem("checkpoint-next")
-        self.may_hold_key = True  # the latest one
+        self.may_hold_key = True  # whether the latest checkpoint may hold the secret key
 
     def save(self, step: int, progress: dict[str, Any]) -> None:
         trainer, module = self._trainer, self._trainer.task.module
@@ -89,8 +89,8 @@ class Checkpoints:
         self.may_hold_key = step < trainer.steps
 
     def _note(self, step: int) -> None:
-        """On a node with a disk of its own, so that the run's steps stay charged if the first
-        rank's disk is lost."""
+        """Records the step on this node's disk too, so that the run's steps stay charged if the
+        first rank's disk is lost."""
         note = json.loads(json.dumps({**self._identity, "step": step}))
         if self._noted() != note:
             self._folder.keep(RELEASED, note)
@@ -117,7 +117,8 @@ class Checkpoints:
             path.unlink(missing_ok=True)
 
     def tidy(self) -> None:
-        """Once the run has finished. Other nodes' notes would count against its successor."""
+        """Deletes the other nodes' notes after a finished run, or they would be charged to the next
+        run in this folder."""
         if not self._ranks.first and not self._folder.private.joinpath("lock").exists():
             for name in (RELEASED, PREPARED):
                 (self._folder.path / name).unlink(missing_ok=True)
@@ -192,11 +193,12 @@ class Checkpoints:
         lost = max(0, released["step"] - step) if released else 0
         if lost and not state and trainer.rule.needs_checkpoint:
             raise ValueError(
-                f"cannot resume {self._folder.path} without a checkpoint, which holds its bins or "
-                "its whitening: start another run, whose ε adds to what this one has spent"
+                f"cannot resume {self._folder.path} without a checkpoint, which holds the state "
+                "of its correlated noise or the whitening of its features: start another run, "
+                "whose ε adds to what this one has spent"
             )
-        # The same noise on gradients that were rounded otherwise would not be one release, and a
-        # GPU's rounding varies from run to run.
+        # Reusing noise is safe only on bit-identical gradients, since the difference of the two
+        # results would have none. A GPU's rounding varies from run to run.
         repeatable = state and state["environment"] == self._environment
         replay = repeatable and not lost and trainer.config.device == "cpu"
         key = state["stream"] if state and replay else NoiseStream().state_dict()

@@ -28,7 +28,7 @@ MAX_TOKENS = 128
 def with_link(
     classifier: Classifier, shape: Shape, settings: ModelSettings, seed: int
 ) -> Classifier:
-    """With a link in place of its first blocks, if the settings have one."""
+    """Replaces the model's first blocks with InfoScissors' noisy link, if `link_bits` is set."""
     if not (bits := settings.link_bits) or isinstance(classifier.module, SplitModel):
         return classifier
     model, ends = classifier.module, (settings.head_end, settings.encoder_end)
@@ -68,7 +68,8 @@ def _class_weights(wishes: tuple[str, ...], manifest: Manifest) -> list[float]:
     if wishes == ("balanced",):
         if not shares:
             raise ValueError(
-                "balanced needs the classes' shares, which declared classes lack: give weights"
+                "balanced needs the classes' shares, which are not learnt when the schema "
+                "declares the classes: give weights as CLASS=WEIGHT"
             )
         return [1 / (len(shares) * max(share, 0.01 / len(shares))) for share in shares]
     weights = [1.0] * len(classes)
@@ -116,7 +117,8 @@ def make_task(
 
 
 def try_out(task: Supervised, name: str | None) -> None:
-    """On made-up rows, since a lazy layer keeps what it makes of its first batch."""
+    """Checks that the model runs and returns logits of the right shape. The rows are made up, since
+    a lazy layer would initialise itself from real ones."""
     outputs = 1 if task.manifest.task == "regress" else len(task.classes)
     task.module.eval()
     try:
@@ -137,9 +139,11 @@ def try_out(task: Supervised, name: str | None) -> None:
 
 
 def choose_layout(task: Supervised) -> None:
-    """A GPU's convolutions work on images with their channels last, and otherwise transpose each
-    one there and back. CUDA's GroupNorm and InstanceNorm know only the other layout, so between
-    those nothing is gained."""
+    """Switches to channels-last images where that is faster.
+
+    A GPU's convolutions otherwise transpose each image there and back. CUDA's GroupNorm and
+    InstanceNorm support only channels-first, so a model with those gains nothing.
+    """
     classifier, layers = task.classifier, list(task.module.modules())
     if (
         classifier.device.type == "cpu"
@@ -158,7 +162,8 @@ def choose_layout(task: Supervised) -> None:
 
 
 def copier(module: nn.Module) -> Callable[[int], Classifier]:
-    """A user's module has no recipe, so other models of its kind start from its own weights."""
+    """A function that returns copies of `module` with its current weights. A module that was given
+    in Python cannot be rebuilt, so shadow models and trials start from such copies."""
     initial = {name: value.to("cpu", copy=True) for name, value in module.state_dict().items()}
 
     def fresh(seed: int) -> Classifier:

@@ -102,7 +102,7 @@ class RunConfig:
             if limit < (getattr(self, name, None) or 0) < math.inf:
                 raise ValueError(f"{name} is {getattr(self, name)}, over the limit of {limit:,}")
         if self.resume and self.out is None:
-            raise ValueError("resume needs out, the folder of the run to go on with")
+            raise ValueError("resume needs out, the folder of the run to continue")
 
     def _require_positive(self, *names: str) -> None:
         for name in names:
@@ -111,8 +111,8 @@ class RunConfig:
 
     def _require_non_negative(self, *names: str) -> None:
         for name in names:
-            if not 0 <= (getattr(self, name) or 0) < 2**62:
-                raise ValueError(f"{name} must be at least 0, not {getattr(self, name)}")
+            if not 0 <= (value := getattr(self, name) or 0) < 2**62:
+                raise ValueError(f"{name} must be at least 0 and under 2**62, not {value}")
 
     def _require_share(self, *names: str) -> None:
         for name in names:
@@ -124,7 +124,7 @@ class RunConfig:
             raise ValueError(f"{name} must lie between 0 and 1, not {value}")
 
     def _check_choices(self) -> None:
-        """Holds every setting whose type lists its values to that list."""
+        """Checks each setting whose type is a Literal against the values that it lists."""
         for entry in fields(self):
             kinds = [entry.type, *get_args(entry.type)]
             choices = [c for kind in kinds if get_origin(kind) is Literal for c in get_args(kind)]
@@ -137,8 +137,8 @@ class RunConfig:
 class TrainConfig(RunConfig):
     """For the methods that learn from labels."""
 
-    any_task: ClassVar[bool] = False  # or it takes classes alone
-    learns_columns: ClassVar[bool] = True  # or it reads a table by fixed rules
+    any_task: ClassVar[bool] = False  # False if the method only classifies
+    learns_columns: ClassVar[bool] = True  # False if it reads a table by fixed rules
 
     task: Literal["classify", "multilabel", "regress", "language"] | None = None
     """What to predict: a class, a set of tags, a number, or the text of chats and documents. By
@@ -181,15 +181,16 @@ class TrainConfig(RunConfig):
         return None
 
     def _for_examples(self, shape: tuple[int, ...]) -> Self:
-        """With the method's choices that shape the model, once that has a name."""
+        """Fills in the method's defaults that affect the architecture, once the model is chosen."""
         return self
 
     def _for_split_model(self, link_bits: float) -> Self:
-        """For a model that was given already split, with this link or with none."""
+        """Adapts the config to a SplitModel that was given in Python. 0 means that it has no
+        link."""
         return self
 
     def _default_finetune(self, units: int) -> str | None:
-        """A method's own choice for a model with features to freeze, where no setting decides."""
+        """The method's default for `finetune`, for a pretrained model and this many units."""
         return None
 
 
@@ -262,8 +263,9 @@ class PrivateConfig(RunConfig):
     """The noise's standard deviation divided by the clip norm. Give this or --epsilon."""
     noise: Literal["independent", "correlated", "auto"] | None = None
     """`independent` is standard DP-SGD. `correlated` cancels most of the earlier steps' noise,
-    which helps with few epochs of many steps. `auto` picks the lower predicted error. It is the
-    default for SGD from scratch on over 10,000 units, with up to 5 epochs of 32 steps or more."""
+    which helps with few epochs of many steps. `auto` picks the lower predicted error. The default
+    is `auto` for SGD from scratch on over 10,000 units with up to 5 epochs of 32 steps or more, and
+    otherwise `independent`."""
     average: float | None = None
     """The share of the last steps whose weights are averaged for the final model."""
     max_grad_norm: float | None = None
@@ -306,7 +308,7 @@ class PrivateConfig(RunConfig):
 
     @property
     def is_private(self) -> bool:
-        """But for a seed."""
+        """Whether the run takes private steps. It stays True under `noise_seed`."""
         return True
 
     def delta_for(self, units: int) -> float:
@@ -315,7 +317,7 @@ class PrivateConfig(RunConfig):
 
 @dataclass(kw_only=True)
 class PrivateTrainConfig(PrivateConfig, TrainConfig):
-    """For those of them that learn from labels."""
+    """For the methods that take DP-SGD's step and learn from labels."""
 
 
 @dataclass(kw_only=True)
@@ -343,8 +345,8 @@ class StudentConfig(PrivateTrainConfig, DistillationConfig):
     """Train the student privately, with this budget. It includes what a private teacher and the
     initial weights have spent. Without it or --noise-multiplier, the run is NOT private."""
     public_teacher: bool = False
-    """The teacher learnt nothing from the people in this data, so it costs no ε. The statement
-    records that. Without it, a private student needs a private teacher."""
+    """Declare that the teacher was not trained on the people in this data, so that it costs no ε.
+    The privacy statement records that. Without it, a private student needs a private teacher."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -356,7 +358,8 @@ class StudentConfig(PrivateTrainConfig, DistillationConfig):
             raise ValueError(f"{given[0]} is for a private student: give epsilon too")
 
     def _privacy_settings(self) -> list[str]:
-        """Those that were given. An audit seeds any config's noise."""
+        """The privacy settings that are not at their defaults. `noise_seed` does not count, since
+        audits set it on every config."""
         shared = {"noise_seed", *(entry.name for entry in fields(RunConfig))}
         names = [entry.name for entry in fields(PrivateConfig) if entry.name not in shared]
         values = {name: getattr(self, name) for name in (*names, "public_teacher")}
@@ -410,7 +413,8 @@ class VisionConfig(RunConfig):
     warmup: float = 0.1
     """The share of the steps over which the learning rate rises from zero."""
     horizon: float = 1.0
-    """The learning rate would reach zero after this many times the steps."""
+    """Stretch the learning rate schedule over this multiple of the steps. Above 1, the run ends
+    before the rate reaches zero."""
     augment: bool = False
     """Crop, resize and mirror images at random."""
     workers: int | None = None
@@ -424,6 +428,6 @@ class VisionConfig(RunConfig):
         if self.steps and self.epochs:
             raise ValueError("give steps or epochs, not both")
         if not 1 <= self.horizon < 1e6:
-            raise ValueError(f"horizon must be at least 1, not {self.horizon}")
+            raise ValueError(f"horizon must be at least 1 and under 1e6, not {self.horizon}")
         if not 0 <= (self.workers or 0) <= 1024:
             raise ValueError(f"workers must lie between 0 and 1024, not {self.workers}")

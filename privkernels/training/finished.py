@@ -39,12 +39,15 @@ from .written import Written
 
 Config = TypeVar("Config", bound=RunConfig)
 
-OF_ONE_FILE = dict.fromkeys(("sheet", "encoding", "multiline"))  # so unset for another
+OF_ONE_FILE = dict.fromkeys(("sheet", "encoding", "multiline"))  # reset when other data is read
 
 
 def saved_values(kind: type[RunConfig], settings: Mapping[str, Any]) -> dict[str, Any]:
-    """As far as `kind` has these settings. Those that it has gained since keep their defaults, or
-    else say what runs did before there was a choice."""
+    """The values in a run's config.json for the fields of the config class `kind`.
+
+    A setting that was added after the run was stored gets the value that reproduces the old
+    behaviour, or else is left to its default.
+    """
     finetune = "lora" if settings.get("lora_rank") else "full"
     header = (settings.get("manifest") or {}).get("header")
     settings = {
@@ -74,7 +77,7 @@ def saved_config(kind: type[Config], settings: Mapping[str, Any]) -> Config:
 
 
 class OpenedRun:
-    trust_code = False  # the user's word, which also covers the run of a teacher
+    trust_code = False  # set by the user; it also applies to a teacher's run
 
     def __init__(self, path: str | Path, *, device: str | None = None) -> None:
         self.folder = RunFolder(path)
@@ -87,12 +90,13 @@ class OpenedRun:
         self._exact_hold_out = vars(self.settings).get("hold_out") == "exact"
 
     def with_secret(self) -> PreparedData:
-        """Which says who was held out."""
+        """The prepared data, with the secret key that decides which records were held out."""
         if self.prepared.cost is None:
             return self.prepared
         if not (self.folder.path / PREPARED).exists():
             raise ValueError(
-                f"only {self.folder.path / PREPARED} says who was held out, and it is gone"
+                f"only {self.folder.path / PREPARED} says who was held out, and it is gone: "
+                "restore that file, or give other data"
             )
         return PreparedData.of(self.folder.read_json(PREPARED))
 
@@ -107,7 +111,7 @@ class OpenedRun:
         return ledger
 
     def attach_ledger(self, module: nn.Module) -> None:
-        """So that whoever trains the module on is charged for this run too."""
+        """Marks the module with this run's ε, so that any further training adds to it."""
         if (ledger := self.ledger()) is not None:
             spending.attach(ledger, module, looks_up=False)
 
@@ -118,7 +122,11 @@ class OpenedRun:
         raise NotImplementedError
 
     def splits(self, *, checked: bool = True, blanks: bool = False) -> dict[str, Examples]:
-        """The data, cut as it was for training. `blanks` keep the places of unusable records."""
+        """The run's data, split as it was for training.
+
+        `checked` refuses training data that has changed. `blanks` keeps a placeholder for each
+        unusable record, as PD-SGD's training set has.
+        """
         if FROM_PYTHON in (self.settings.data, self.settings.test_data):
             raise ValueError("the run's data was given in Python, so it cannot be read again")
         splits = self._reader().split(self.with_secret())
@@ -134,7 +142,7 @@ class OpenedRun:
 
 
 class FinishedRun(OpenedRun):
-    """Of a model that learnt from labels."""
+    """A finished run of a model that was trained on labels."""
 
     def __init__(
         self,
@@ -174,8 +182,12 @@ class FinishedRun(OpenedRun):
     def read(
         self, data: Any, *, labelled: bool = True, whole: bool = False, **dialect: str | None
     ) -> tuple[Source, Manifest]:
-        """Other data, or its test part, and how to read it: by the rules of the training data, but
-        in the `dialect` that is given, or that its own cells prove."""
+        """Opens `data`, and returns it with the manifest to parse it by.
+
+        If it has a test part, only that is read, unless `whole` is set. The columns follow the
+        training data's rules. The file's format (encoding, decimal mark, dates) comes from
+        `dialect`, or is inferred from its cells.
+        """
         manifest, recipe = self.manifest, self._recipe
         options = Options(labelled=labelled, image_size=recipe.image_size or SIDE)
         own = isinstance(data, str) and reading.absolute(data) in (recipe.data, recipe.test_data)
@@ -203,7 +215,7 @@ class FinishedRun(OpenedRun):
         return source.examples(manifest, lenient=self.prepared.cost is not None)
 
     def use_float32(self) -> None:
-        """Even if the run computed in bfloat16."""
+        """Computes in float32, even if the run was trained in bfloat16."""
         self.model_settings = dataclasses.replace(self.model_settings, bfloat16=False)
 
     def fresh(self, seed: int) -> Classifier:
@@ -270,7 +282,7 @@ class LanguageRun(OpenedRun):
         return language.chat_format(self.saved_model, self._recipe.max_tokens)
 
     def recipe_for(self, model: Any) -> AnyTaskConfig:
-        """With a micro-batch that fits this machine."""
+        """The run's config, with a micro-batch size that fits this machine."""
         fitting = language.tokens_that_fit(model, model.device)
         tokens = min(fitting, self._recipe.micro_batch_tokens or fitting)
         return dataclasses.replace(self._recipe, micro_batch_tokens=tokens)
@@ -284,7 +296,8 @@ class LanguageRun(OpenedRun):
         sheet: str | None = None,
         **_: Any,
     ) -> Manifest:
-        """How to read `data`. Only the run's own files are in the run's dialect."""
+        """The manifest to parse `data` by. The run's sheet, encoding and line breaks apply only to
+        the run's own files."""
         files = self._recipe.data, self._recipe.test_data
         own = isinstance(data, str) and reading.absolute(data) in files
         manifest = self.manifest if own else self.manifest.but(**OF_ONE_FILE)

@@ -23,7 +23,7 @@ class WriteGuard:
 
     @contextlib.contextmanager
     def step(self, batches: list[Batch]) -> Iterator[None]:
-        """Around the passes over these. After a refusal the model is as it was."""
+        """Wraps a step's passes over `batches`. If it raises, the model is restored."""
         before = Snapshot(self._module)
         try:
             yield
@@ -46,7 +46,8 @@ class WriteGuard:
 
     @torch.no_grad()
     def _follows_data(self, name: str, before: Snapshot, batches: list[Batch]) -> bool:
-        """Repeats the passes on other rows. A write that does not recur cannot be cleared."""
+        """Whether a buffer's new value depends on the data, found by repeating the passes on other
+        rows. A write that does not recur cannot be tested, and counts as dependent."""
 
         def value_after(row: int | None) -> Tensor | None:
             before.restore_buffers()

@@ -28,7 +28,7 @@ REMEDY = "If they learnt from other people only, pass --other-people, or other_p
 
 
 def modules_of(task: Task) -> list[nn.Module]:
-    """A head on frozen features is published inside its body."""
+    """The modules whose weights are published: the model, and a linear head's frozen backbone."""
     return [task.module, *([task.probe.body.module] if task.probe else [])]
 
 
@@ -40,7 +40,7 @@ def _folders(model: ModelSettings) -> list[Path]:
 
 
 def _check_starts(config: RunConfig, folders: list[Path], other_people: bool) -> None:
-    """Weights count as public unless they are charged. A run's files can show that to be false."""
+    """Refuses initial weights from a run on this same data, unless its ε is added to this run's."""
     for run in (RunFolder(own.parent if own.name == MODEL else own) for own in folders):
         metrics = run.read_json("metrics.json") if run.finished else {}
         if "guarantee" not in metrics:  # as in another library's folder
@@ -54,7 +54,7 @@ def _check_starts(config: RunConfig, folders: list[Path], other_people: bool) ->
 
 
 def begun_with(config: RunConfig, ranks: Ranks) -> dict[str, Any] | None:
-    """The settings of the run that `config` resumes, once its steps have fixed them."""
+    """The settings of the run that `config` resumes, or None if it has saved no step yet."""
 
     def noted() -> dict[str, Any] | None:
         folder = RunFolder(config.out or "")
@@ -65,8 +65,10 @@ def begun_with(config: RunConfig, ranks: Ranks) -> dict[str, Any] | None:
 
 
 def look_up(config: RunConfig, task: Task) -> Accountant:
-    """All ranks call this together. A run that has taken steps keeps what it found at its start,
-    since its noise was set by that."""
+    """A ledger of what the initial weights and any teacher have spent. All ranks must call it.
+
+    A resumed run keeps what it found at its start, since its noise was calibrated to that.
+    """
     privacy = resolve(PrivacySettings, config)
     ledger = Accountant(privacy.accountant)
     ledger.protect("row" if task.units is None else "person", column_named(task.unit))
@@ -90,7 +92,8 @@ def look_up(config: RunConfig, task: Task) -> Accountant:
 
 
 def is_same_data(one: str | None, other: str) -> bool:
-    """The same file or folder, or a copy of the file. Built-in data is nobody's."""
+    """Whether both are one file or folder, or equal files. Built-in data is public, and never
+    counts."""
     if not one or other in (FROM_PYTHON, *reading.BUILT_IN):
         return False
     are_files = Path(one).is_file() and Path(other).is_file()
@@ -98,7 +101,8 @@ def is_same_data(one: str | None, other: str) -> bool:
 
 
 def _teachers_spending(config: StudentConfig, task: Supervised) -> dict[str, Any] | None:
-    """An accountant's state, or None for a public teacher that has none. Any other is refused."""
+    """The state of the teacher's ledger, or None for a public teacher without one. It refuses a
+    teacher that is neither private nor public."""
     if task.teacher:
         spending.look_up(found := Accountant(), task.teacher.module)
         name, state = "the teacher", found.state_dict() if found.has_spent() else None
@@ -107,7 +111,7 @@ def _teachers_spending(config: StudentConfig, task: Supervised) -> dict[str, Any
         name, state = f"the teacher {run.path}", ledger_of(run.path)
         charged = state and not (config.public_teacher or config.other_people)
         if not run.finished:
-            raise ValueError(f"{name} is no finished run")
+            raise ValueError(f"{name} is no finished run: finish it with --resume, or give another")
         if not charged and is_same_data(run.read_config().get("data"), config.data):
             raise PrivacyError(
                 f"{name} was trained on this same data, so it is not public: take a teacher from "

@@ -56,8 +56,11 @@ SIDE, PRETRAINED_SIDE = 32, 128  # of a folder's images
 
 
 def _with_teachers_rules(manifest: Manifest, teacher: Path) -> Manifest:
-    """A student must read records as its teacher does, and noise would give it other classes and
-    ranges. The teacher's are public or paid for, as its weights are."""
+    """Adopts the teacher's classes and column rules, so that both models read a record alike.
+
+    Learning them again under noise would give other values. The teacher's cost no further ε: like
+    its weights, they are public or already charged.
+    """
     theirs = PreparedData.published(RunFolder(teacher).read_config()).manifest
     if theirs.task != "classify" or not theirs.version:
         return manifest
@@ -73,7 +76,7 @@ def manifest_of(config: TrainConfig) -> Manifest:
 
 
 def stated(config: TrainConfig) -> Manifest:
-    """What the schema and the settings say."""
+    """The manifest that the schema and the settings declare, before any data is read."""
     found = declared(config)
     if isinstance(config, StudentConfig) and config.is_private and config.teacher:
         teacher = Path(config.teacher).expanduser()
@@ -84,11 +87,13 @@ def stated(config: TrainConfig) -> Manifest:
     )
     if found.task == "language":
         if not isinstance(config, LanguageConfig):
-            raise ValueError("only plain, dpsgd and pdsgd take the task language")
+            raise ValueError("only plain, dpsgd and pdsgd take the task language: use one of them")
     elif not config.any_task and found.task not in (None, "classify"):
-        raise ValueError(f"only plain and dpsgd take the task {found.task}")
+        raise ValueError(f"only plain and dpsgd take the task {found.task}: use one of them")
     if found.unit and not config.learns_columns:
-        raise ValueError("pdsgd protects single records, so it takes no unit")
+        raise ValueError(
+            "pdsgd protects single records, so it takes no unit: use dpsgd to protect people"
+        )
     return found
 
 
@@ -107,7 +112,10 @@ class Labelled(Reader[Config, Supervised]):
         if given.teacher is not None and not isinstance(config, DistillationConfig):
             raise ValueError(f"the method {config.method} takes no teacher")
         if given.units is not None and (given.data is None or not config.learns_columns):
-            raise ValueError("units goes with data that is given in Python, and not with pdsgd")
+            raise ValueError(
+                "units goes with data that is given in Python, and not with pdsgd. For a file, "
+                "name the column of ids with unit, and to protect people use dpsgd"
+            )
         by_unit = config.unit or given.units is not None
         if earlier and by_unit and (config.unit or earlier.unit or "unit") != earlier.unit:
             raise ValueError(f"the run's unit is {earlier.unit or 'the row'}, and cannot change")
@@ -133,13 +141,16 @@ class Labelled(Reader[Config, Supervised]):
         self.declared = self._train.declared
         if self._bounded and self._train.names_own_columns and not features.used(self.declared):
             raise ValueError(
-                f"{self._train.where} has no header, so one record's keys would be published: for "
-                "an ε, declare the columns in --schema"
+                f"{self._train.where} has no header, so one record's keys would be published as "
+                "the column names: for an ε, declare the columns in --schema"
             )
         if given.units is not None:
             self.declared = self.declared.but(unit=self.declared.unit or "unit")
         if manifest.unit and self._train.ids is None:
-            raise ValueError(f"the run protects each {manifest.unit}, so it needs those ids again")
+            raise ValueError(
+                f"the run protects each {manifest.unit}, so it needs those ids again: pass the "
+                "same units as when it began"
+            )
         if given.test_data is not None or config.test_data:
             self._test = self._test_data(self.declared)
         self.test_share = 0.0 if self._test is not None else TEST_SHARE
@@ -161,7 +172,7 @@ class Labelled(Reader[Config, Supervised]):
         return columns if columns or lacks_target(self.declared) else None
 
     def _width(self) -> int:
-        """A given model says how many classes it has."""
+        """The number of outputs of a model that was given in Python, or else 2."""
         module, train = self._given.model, self._train
         if module is None or not isinstance(train, Arrays):
             return 2
@@ -232,7 +243,8 @@ class Labelled(Reader[Config, Supervised]):
         return sized(train, self.config), test and sized(test, self.config)
 
     def _finetuning(self, name: str, size: int, redrawn: bool) -> dict[str, Any]:
-        """`redrawn` says that an example differs from draw to draw."""
+        """The settings for fine-tuning. `redrawn` means that the data set applies random
+        transforms, so its features cannot be cached."""
         config, rank = self.config, self.config.lora_rank
         if not isinstance(config, AnyTaskConfig):
             return {"lora_rank": rank or 0}
@@ -292,7 +304,8 @@ class Labelled(Reader[Config, Supervised]):
         if any(p.is_meta for p in module.parameters()):
             raise ValueError(
                 "the model is on the meta device, so it has no weights: name the function that "
-                "builds it, as model='MODULE:FUNCTION', and shard keeps it from ever being whole"
+                "builds it, as model='MODULE:FUNCTION'. With shard=True, no process then holds "
+                "all of it"
             )
         classifier = Classifier(module if model.shard else module.to(model.device))
         return with_link(classifier, shape, model, model.seed)
@@ -374,7 +387,7 @@ def _choices(model: ModelSettings, classifier: Classifier) -> list[str]:
 
 
 def sized(examples: Examples, config: TrainConfig) -> Examples:
-    """With images at the run's resolution. A pretrained model resizes its own."""
+    """Resizes images to the run's resolution. A pretrained model resizes its input itself."""
     if (
         not config.resolution
         or examples.kind != "image"
@@ -388,5 +401,5 @@ def check_like(examples: Examples, shape: Shape, dtype: str) -> None:
     if (examples.x.shape[1:], examples.x.dtype.name) != (shape, dtype):
         raise ValueError(
             f"the held-out examples are {examples.x.dtype} of shape {examples.x.shape[1:]}, but "
-            f"the training examples {dtype} of shape {shape}"
+            f"the training examples are {dtype} of shape {shape}: convert them to match"
         )

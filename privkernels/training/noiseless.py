@@ -1,7 +1,8 @@
-"""Weights that one of our trainers trained without noise are no public start on the same data.
+"""Refuses a private run whose initial weights were trained on the same data without noise.
 
-A baseline and a private run are often given the same module, which the first has changed in place.
-So the index learns which data such weights have seen, and a private run asks it.
+Users often pass one module to a baseline and then to a private run, but the baseline has changed it
+in place. So every run without noise records in this machine's index of weights which data they have
+seen, and a private run looks its weights up there.
 """
 
 import contextlib
@@ -29,14 +30,15 @@ FEWEST_SHARED, MOST_SHARED = 3, 0.05  # of those, since public data sets have a 
 
 @dataclass(frozen=True)
 class _Seen:
-    """Data, by its path and by its records, since it may be given in another form next time."""
+    """Identifies a data set by its path and by its records, since it may come in another format
+    next time."""
 
     path: str
-    total: int  # of all its records' digests
+    total: int  # the sum of its records' digests
     size: int
     some: list[int]  # the lowest of the distinct digests
-    single: list[bool]  # whether each of those stands once
-    chance: float  # that as many other people have a single record too, as in a narrow table
+    single: list[bool]  # whether each of those occurs only once
+    chance: float  # that unrelated data has one of those unique records, as in a narrow table
 
     @classmethod
     def of(cls, setup: Setup) -> "_Seen":
@@ -48,8 +50,8 @@ class _Seen:
         return cls(setup.config.data, int(digests.sum()), len(digests), some, single, chance)
 
     def _recurs_in(self, other: "_Seen") -> bool:
-        """Whether more of its single records do than chance explains, as a share of the smaller
-        set. Copies look like chance, so it is for the set that has none to tell."""
+        """Whether more of its unique records occur in `other` than chance explains. Duplicates
+        inflate `chance`, so `is_in` tries both directions."""
         top = min(max(self.some, default=0), max(other.some, default=0))
         ours = {own for own in itertools.compress(self.some, self.single) if own <= top}
         theirs = {own for own in other.some if own <= top}
@@ -57,7 +59,7 @@ class _Seen:
         return len(ours & theirs) >= max(FEWEST_SHARED, allowed * min(len(ours), len(theirs)))
 
     def is_in(self, other: "_Seen") -> bool:
-        """`other` is at hand, while this one's file may be gone."""
+        """Whether the two overlap. `other` is the current data; this one's file may be gone."""
         return bool(
             self._recurs_in(other)
             or other._recurs_in(self)
@@ -86,8 +88,8 @@ def _teachers_weights(setup: Setup) -> Iterable[Tensor]:
 
 @contextlib.contextmanager
 def noted(setup: Setup, *, private: bool) -> Iterator[None]:
-    """Around a run, whose weights keep what they had seen before it. One that is interrupted has
-    changed the module too."""
+    """Wraps a run, and then records which data its weights have seen without noise, in this run or
+    before. It also does so for an interrupted run, which has changed the module too."""
     start = _samples(modules_of(setup.train))
     seen = _seen_by(start.values()) + ([] if private else [_Seen.of(setup)])
     try:
@@ -102,7 +104,7 @@ def noted(setup: Setup, *, private: bool) -> Iterator[None]:
 
 
 def refuse(setup: Setup) -> None:
-    if setup.config.data in reading.BUILT_IN:  # which is nobody's
+    if setup.config.data in reading.BUILT_IN:  # public data
         return
     model = (p for part in modules_of(setup.train) for p in part.parameters())
     for name, weights in {"the model": model, "the teacher": _teachers_weights(setup)}.items():

@@ -29,8 +29,8 @@ def has_sparse_gradients(module: nn.Module) -> bool:
 
 
 def _takes_fused_sgd(module: nn.Module) -> bool:
-    """The kernel has no form for sharded weights or sparse gradients. On a CPU it rounds otherwise
-    than the loop, by which the records of PD-SGD runs are replayed."""
+    """The fused kernel supports neither sharded weights nor sparse gradients. On a CPU it rounds
+    differently from the plain loop, which would break the replay of stored PD-SGD runs."""
     return not has_sparse_gradients(module) and all(
         type(p) is nn.Parameter and p.is_floating_point() and not p.is_cpu
         for p in module.parameters()

@@ -13,8 +13,8 @@ from ..dp.preparation import Preparation, gaussian_mu
 from ..ops.noise import NoiseStream
 from .config import PrivateConfig
 
-# Shares of the budget, in μ², for the count and for all the rest. Training then needs about half
-# as many per cent more noise.
+# Shares of the budget, in Gaussian DP's μ², for counting the units and for learning the labels and
+# columns. Each 1% that is spent here raises the training noise by about 0.5%.
 COUNT, FOR_LABELS, FOR_A_TABLE = 0.01, (0.03, 0.12), (0.1, 0.25)  # the least and the most
 FOR_THE_COUNT = 0.04  # in `describe`, which has no training to save for
 RARE_VALUES = 0.05  # their share of δ
@@ -33,7 +33,8 @@ class Learner(Protocol):
 
 @dataclass
 class PreparedData:
-    """All that must be the same when a run goes on."""
+    """What was learnt about the data before training. A resumed run must reuse it, since learning
+    it again would cost ε."""
 
     manifest: Manifest
     cost: Preparation | None = None  # None for data that is treated as public
@@ -81,7 +82,8 @@ def budget_of(config: PrivateConfig) -> float:
 def privately(
     learner: Learner, config: PrivateConfig, delta_of: Callable[[int], float]
 ) -> PreparedData:
-    """The count comes first, at a fixed cost, and decides what the rest may cost."""
+    """Completes the manifest under noise. The units are counted first, at a fixed cost, and their
+    number decides how much the labels and columns may cost."""
     manifest, stream = learner.declared, NoiseStream(config.noise_seed)._child("preparation")
     spent = manifest.spent or {"mu": 0.0, "delta": 0.0, "unit": manifest.unit}
     if spent["unit"] != manifest.unit:
@@ -102,7 +104,8 @@ def privately(
     rare = RARE_VALUES * delta if later else 0.0
     if spent["delta"] + rare > delta / 2:
         raise ValueError(
-            f"the schema has spent δ = {spent['delta']:g}: delta must be 2.5 times that"
+            f"the schema has spent δ = {spent['delta']:g}: delta must be 2.5 times that or more, "
+            "so raise it"
         )
     manifest = learner.learn(manifest, NoisedStatistics(later, rare, stream))
     order = 4.3 / math.hypot(budget, spent["mu"] if config.noise_multiplier else 0)

@@ -57,7 +57,7 @@ def _spent(config: PrivateConfig, task: Task) -> Preparation:
 
 
 def check_delta(config: RunConfig, task: Task) -> None:
-    """A run that has begun with such a δ may finish."""
+    """Refuses a δ of 1 / records or more, unless the run is resumed and began with that δ."""
     delta = resolve(PrivacySettings, config).delta
     if delta and delta * task.size >= 1 and not inheritance.begun_with(config, task.ranks):
         raise ValueError(
@@ -67,7 +67,8 @@ def check_delta(config: RunConfig, task: Task) -> None:
 
 
 def with_budget(config: P, task: Task) -> P:
-    """Also looks up what the task's weights have spent, on which every plan depends."""
+    """Fills in the privacy defaults, and sets `task.earlier` to what the initial weights have
+    spent. Call it before `plan_of`, which depends on that."""
     check_delta(config, task)
     task.earlier = inheritance.look_up(config, task)
     epsilon = config.epsilon or (None if config.noise_multiplier else config.usual_epsilon)
@@ -101,14 +102,14 @@ def plan_of(config: PrivateConfig, task: Task) -> Plan:
 
 
 class Private(Rule[P, T]):
-    """With `config.simulate`, the batch and the noise shrink, which voids the guarantee."""
+    """DP-SGD. With `config.simulate` the batch and the noise shrink, which voids the guarantee."""
 
     def __init__(self, config: P, task: T, optimizer: Optimizer, plan: Plan | None = None) -> None:
         """An audit gives the `plan` of the run that it tests."""
         super().__init__(config, task, optimizer)
         self.stream, self._spent = NoiseStream(config.noise_seed), _spent(config, task)
         self.stream.load_state_dict(self.ranks.broadcast(self.stream.state_dict()))
-        self._scores = 0.0  # the μ of a held-out unit's
+        self._scores = 0.0  # the μ that noised scores cost a held-out unit
         self.noise = resolve(NoiseSettings, config)
         self._delta, self._shrink = self.noise.delta, self.settings.privacy.simulate
         self.preparation_epsilon = self._spent.epsilon(self._delta)
@@ -175,13 +176,15 @@ class Private(Rule[P, T]):
         return ledger
 
     def _name_from_key(self) -> str:
-        """Public. A copy of the run that goes on with other noise and bins is another run."""
+        """The run's public name in ledgers. It derives from the secret key, so a copy of the run
+        that continues with other noise is charged as another run."""
         if self.plan.correlation:
             return self._mechanism.run
         return self.stream._child(f"name{self._generation}")._words(2).tobytes().hex()
 
     def charge(self, steps: int, *, scored: bool = False) -> None:
-        """Before the weights take these steps, or the held-out units get their noised scores."""
+        """Records the cost in the ledger. Call it before the weights take these steps, or before
+        noised scores are released."""
         self._scores = self.mu_for_scores if scored else 0.0
         scores = self._spent.beyond(self._scores, _prepared(self.task))
         self.ledger.charge_run(self._name, self.plan, steps, self._spent, scores)
@@ -225,8 +228,8 @@ class Private(Rule[P, T]):
         task.freeze_statistics()
         if task.search and task.probe and not task.probe.whitening:
             raise ValueError(
-                "the whitening that this run was tuned on is lost: tune another run, whose ε "
-                "adds to what this one has spent"
+                "the whitening of the features that this run was tuned on is lost with its "
+                "checkpoint: tune another run, whose ε adds to what this one has spent"
             )
         mu = whitening_mu(self.config, task)
         task.whiten(NoisedStatistics(mu, 0, self.stream._child("whitening")))
@@ -247,7 +250,7 @@ class Private(Rule[P, T]):
         return max(1, self.task.micro_batch_size // self._sampler.views)
 
     def _pieces(self, rows: np.ndarray, counts: np.ndarray, index: int = 0) -> list[np.ndarray]:
-        """This rank's micro-batches, as places among the units."""
+        """This rank's micro-batches, as indices into the sampled units."""
         most = self._micro_batch_rows
         if self.task.owners is None:
             parts = self.pieces(index, rows, most, self._sampler.views)
@@ -304,7 +307,8 @@ class Private(Rule[P, T]):
 
     @torch.no_grad()
     def _average(self, index: int) -> None:
-        """The mean lives in the optimizer's state, which is saved and sharded with the weights."""
+        """Averages the last steps' weights. The mean is kept in the optimizer's state, so that it
+        is checkpointed and sharded with that."""
         count = math.ceil((self.config.average or 0) * self.steps)
         taken = index + 1 - (self.steps - count)
         if taken <= 0:
@@ -328,7 +332,7 @@ class Private(Rule[P, T]):
         prepared, epsilon = _prepared(self.task), self.epsilon(self.steps)
         if self._earlier is None:
             return mu_for_scores(prepared, epsilon, self._delta)
-        # These ε are dear, so it stops within a hundredth of the budget.
+        # Each ε is slow to compute, so the search stops within 1% of the budget.
         return 1 / calibrate(
             lambda sigma: self._held_out(1 / sigma).get_epsilon(self._delta), epsilon, 0.01
         )
@@ -344,7 +348,7 @@ class Private(Rule[P, T]):
         return inheritance.with_preparation(self._new_ledger(), _prepared(self.task).then(scores))
 
     def _attacks(self) -> dict[str, Any]:
-        """For a unit that is trained on or one that is held out, whichever is higher."""
+        """Bounds on attacks, for a training unit or a held-out one, whichever is more exposed."""
         trained = self._trained_on(self.steps)
         deltas = [*map(max, trained._profile(), self._held_out(self._scores)._profile())]
         return attacks.figures(deltas, self.epsilon(self.steps), self.noise.delta)

@@ -19,7 +19,7 @@ TEXTS = (
     "encoder_end", "class_weights", "teacher_blocks", "student_blocks", "teacher_boundaries",
     "student_boundaries",
 )  # fmt: skip
-# These are for one command, and count for nothing in a file. The first is the key.
+# These apply to one command only, and are ignored in a config.json. noise_seed is a secret.
 UNSAVED = ("noise_seed", "out", "resume", "trust_code")
 
 
@@ -30,7 +30,7 @@ def _is_free_text(kind: Any) -> bool:
 
 
 def saved(config: RunConfig) -> dict[str, Any]:
-    """Its numbers, switches and choices, and the texts that are listed above."""
+    """The settings to store: numbers, flags, choices, and the texts in PATHS and TEXTS."""
     fields = [each for each in dataclasses.fields(config) if each.name not in UNSAVED]
     known = (
         each.name for each in fields if each.name in PATHS + TEXTS or not _is_free_text(each.type)
@@ -49,7 +49,7 @@ def _changed(settings: Mapping[str, Any], change: Callable[[str, str], str]) -> 
 
 
 def located(settings: Mapping[str, Any]) -> dict[str, Any]:
-    """With paths that hold from any folder. The readers have seen to those of the data."""
+    """Makes the paths of models and caches absolute. The readers do so for the data's paths."""
     found = _changed(settings, lambda _, value: paths.located(value))
     if cache := found.get("teacher_cache"):
         found["teacher_cache"] = str(Path(cache).expanduser().absolute())
@@ -57,7 +57,7 @@ def located(settings: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def public(settings: Mapping[str, Any]) -> dict[str, Any]:
-    """With files and folders by their names alone."""
+    """Strips the folders from every path, so that the settings may be published."""
     return _changed(settings, lambda _, value: paths.without_folders(value))
 
 
@@ -78,7 +78,7 @@ def restored(settings: Mapping[str, Any], whole: Mapping[str, str]) -> dict[str,
 
 
 def guarantee(settings: Mapping[str, Any], metrics: Mapping[str, Any]) -> str:
-    """A run's, to be quoted. Version 0.3.0 named the initial weights by their whole path."""
+    """A run's privacy statement without local paths, which version 0.3.0 left in it."""
     text: str = metrics["guarantee"]
     for path in sorted(withheld(settings).values(), key=len, reverse=True):
         text = text.replace(path, paths.without_folders(path))

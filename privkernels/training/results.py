@@ -93,11 +93,11 @@ def for_the_owner(exact: Results, tasks: dict[str, T]) -> str:
 def score(
     method: Method[C, T], trainer: Trainer[C, T], setup: Setup[C, T]
 ) -> tuple[Results, Results]:
-    """Those that may be published, and the exact ones. No unit is in two parts of the data, so each
-    part has the whole budget."""
+    """Returns the scores that may be published, and the exact ones. No unit is in two held-out
+    parts, so each part may use the whole budget."""
     config, rule, ranks = setup.config, trainer.rule, trainer.task.ranks
     outputs = {name: method.outputs(config, task) for name, task in setup.held_out.items()}
-    # Not from the run's key, so that no noise meets other figures if the run is finished twice.
+    # A fresh key, since a run that is finished twice must not add the same noise to other figures.
     stream = NoiseStream(trainer.settings.privacy.noise_seed)._child("scores")
 
     def statistics_for(task: Task) -> Statistics:

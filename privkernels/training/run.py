@@ -77,7 +77,8 @@ def _check_caches(data: DataSettings, folder: RunFolder) -> None:
 
 
 def _begun(config: C, folder: RunFolder, ranks: Ranks) -> tuple[C, PreparedData | None]:
-    """A run keeps the choices that it made, and is never prepared twice: that would be unpaid."""
+    """Loads the settings and the prepared data of the run to resume. Preparing the data again would
+    release new statistics that ε does not count."""
 
     settings = ranks.on_first(
         lambda: folder.read_optional_json("config.json") and folder.read_config()
@@ -86,10 +87,14 @@ def _begun(config: C, folder: RunFolder, ranks: Ranks) -> tuple[C, PreparedData 
     if not settings:
         return config, kept and PreparedData.of(kept)
     if settings.get("method") != config.method:
-        raise ValueError(f"{folder.path} holds a {settings.get('method')} run")
+        raise ValueError(
+            f"{folder.path} holds a {settings.get('method')} run: resume it with that method, or "
+            "choose another --out"
+        )
     if settings.get("preparation") and not kept:
         raise ValueError(
-            f"cannot resume {folder.path} without {PREPARED}, which says who was held out"
+            f"cannot resume {folder.path} without {PREPARED}, which says who was held out: "
+            "restore that file"
         )
     open_ = {k for k, v in vars(config).items() if v is None and k not in FREE_ON_RESUME}
     if not config.trust_code:
@@ -113,7 +118,7 @@ def _check_terms(setup: Setup[C, T], folder: RunFolder) -> None:
 
 
 class _RunInProgress(Generic[C, T]):
-    """Every rank takes each step and evaluates; the first one writes and speaks."""
+    """Every rank takes each step and evaluates. Only the first writes files and prints."""
 
     def __init__(
         self, method: Method[C, T], trainer: Trainer[C, T], setup: Setup[C, T], folder: RunFolder
@@ -121,7 +126,7 @@ class _RunInProgress(Generic[C, T]):
         self.method, self.trainer, self.setup, self.folder = method, trainer, setup, folder
         self.config, self.rule, self.ranks = setup.config, trainer.rule, setup.train.ranks
         self.step = self.lost = 0
-        # PD-SGD's ε has no room for scores, so those of records that it covers stay private.
+        # PD-SGD's ε does not cover scores, so those on records that it protects stay private.
         bounded = self.config.method == "pdsgd" and self.rule.ledger is not None
         self.withheld = setup.cut if bounded and not setup.is_public else ()
         self.curve: list[dict[str, float]] = []  # what may be published
@@ -146,7 +151,7 @@ class _RunInProgress(Generic[C, T]):
         self.checkpoints = Checkpoints(folder, trainer, self.settings, setup.fingerprint)
 
     def _keep_preparation(self) -> None:
-        """On every rank's disk, before anything that it holds is shown."""
+        """Saves the prepared data on every rank's disk, before any of its figures is shown."""
         if self.setup.prepared.cost is not None or self.setup.prepared.search:
             self.ranks.on_each(lambda: self.folder.keep(PREPARED, self.setup.prepared.content()))
 
@@ -187,8 +192,9 @@ class _RunInProgress(Generic[C, T]):
             self.folder.remember()
         except OSError as error:
             self.rule.say(
-                f"This machine can keep no record of the run ({error}), so opening it needs its "
-                "private/, and --trust-code for a model of your own. XDG_STATE_HOME moves it."
+                f"This machine can keep no record of the run ({error}). Opening the run will need "
+                "its private/ folder, and --trust-code for a model of your own. To keep such "
+                "records, set XDG_STATE_HOME to a writable folder."
             )
 
     def _begin(self) -> None:

@@ -103,7 +103,8 @@ class RunFolder:
         self.write(name, json.dumps(content, indent=2, ensure_ascii=False, allow_nan=False) + "\n")
 
     def keep(self, name: str, content: Any) -> None:
-        """JSON under private/, also on a node whose disk does not hold the run."""
+        """Writes JSON under private/, and creates the folders on a node that does not share the
+        run's disk."""
         self.path.mkdir(parents=True, exist_ok=True)
         self.private.mkdir(mode=0o700, exist_ok=True)
         self.write_json(name, content)
@@ -116,7 +117,7 @@ class RunFolder:
         return folder
 
     def page(self, title: str) -> Page:
-        """For an audit's findings."""
+        """A report page for an audit, which starts with a summary of the audited run."""
         from ..report import runs
 
         page = Page(title)
@@ -148,7 +149,8 @@ class RunFolder:
         self.write_json("config.json", published.public(settings))
 
     def _machine_record(self) -> Path:
-        """Of a finished run's paths, which outlasts private/ and follows the folder."""
+        """Where this machine keeps a finished run's absolute paths. The file is named by the run's
+        digest, so it is found after the folder has moved or private/ was deleted."""
         content = b"".join(
             (self.path / name).read_bytes() for name in ("config.json", "metrics.json")
         )
@@ -172,11 +174,11 @@ class RunFolder:
         return {}
 
     def code_folders(self) -> list[Path]:
-        """Where it was trained, if a model of the user's own may have imported from there."""
+        """The working directory of the training, if the run imported a model of the user's own."""
         return [Path(folder) for folder in [self._paths().get("code")] if folder]
 
     def read_config(self) -> dict[str, Any]:
-        """With whole paths, as far as private/ or this machine knows them."""
+        """config.json, with the absolute paths restored where private/ or this machine has them."""
         try:
             config: dict[str, Any] = self.read_json("config.json")
             newer = config["format_version"] > FORMAT_VERSION

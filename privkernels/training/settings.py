@@ -168,7 +168,7 @@ class Settings:
 
     @classmethod
     def of(cls, config: RunConfig) -> Self:
-        """`config` leaves nothing to choose."""
+        """`config` must have been through its method's `complete`."""
         return cls(
             resolve(DataSettings, config),
             resolve(ModelSettings, config),

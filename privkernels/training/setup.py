@@ -43,13 +43,13 @@ class Given:
 
 @dataclass
 class Setup(Generic[C, T]):
-    config: C  # with nothing left to choose
+    config: C  # with every default filled in
     train: T
     held_out: dict[str, T]  # "test", and "validation" if there is one
     prepared: PreparedData
     facts: dict[str, Any]  # about the data, all of them public
     fingerprint: str
-    digests: np.ndarray  # of the inputs, with those that were held out of the training data
+    digests: np.ndarray  # of each input in the training data, before any was held out
     problems: list[Problem]
     is_public: bool
     notices: Sequence[str] = ()
@@ -75,7 +75,7 @@ class Setup(Generic[C, T]):
 
 
 def declared(config: RunConfig) -> Manifest:
-    """A setting goes before the schema."""
+    """The schema's manifest, overridden by the settings that describe the file."""
     found = manifests.read(config.schema) if config.schema else Manifest()
     multiline = config.multiline and config.multiline == "yes"
     found = found.given(sheet=config.sheet, encoding=config.encoding, multiline=multiline)
@@ -99,10 +99,10 @@ class Reader(ABC, Generic[C, T]):
 
     config: C
     declared: Manifest
-    test_share: float  # of the records, or zero if the test data is apart
+    test_share: float  # the share to hold out, or zero if there is separate test data
     problems: Sequence[Problem] = ()  # records that were left out
-    notices: Sequence[str] = ()  # of what was chosen for the user
-    row_digests: np.ndarray | None = None  # where the examples depend on rules that a run learns
+    notices: Sequence[str] = ()  # tell the user which defaults were chosen
+    row_digests: np.ndarray | None = None  # of a table's raw rows, which each run encodes anew
     ranks = ALONE
     is_public = False  # as generated and built-in data are
 
@@ -121,32 +121,34 @@ class Reader(ABC, Generic[C, T]):
 
     @abstractmethod
     def parse(self, manifest: Manifest) -> tuple[Any, Any]:
-        """The records for training, and for testing if they are apart. Each can `hold_out` a share
-        and give its `fingerprint`."""
+        """The training records, and the separate test records or None. Each has the methods
+        `hold_out` and `fingerprint`."""
 
     @abstractmethod
     def tasks(self, splits: dict[str, Any], prepared: PreparedData, size: int) -> dict[str, T]:
-        """Also settles the model and the paths in `config`."""
+        """A task for each split. It also fills in the model and the paths in `self.config`."""
 
     def facts(self, train: Any, manifest: Manifest) -> dict[str, Any]:
         return {}
 
     def refuse_shared_people(self) -> None:
-        """If the test data is apart. Called before the records are parsed."""
+        """Refuses separate test data that shares people with the training data. It is called before
+        the records are parsed."""
 
     def refuse_shared_records(self, kept: Sequence[Any], test: Any) -> None:
-        """If the test data is apart. `kept` are the parts of the training data."""
+        """Refuses separate test data that shares records with `kept`, the training data's
+        splits."""
         *ours, theirs = (part.digests(same_draw=True) for part in (*kept, test))
         overlap.refuse_shared_records(np.concatenate(ours), theirs, images=test.kind == "image")
 
     def refuse_copies(self, train: Any) -> None:
-        """Of a record, if records are the units."""
+        """Refuses duplicated records, where the guarantee is for a single record."""
 
     def placed(self, tasks: dict[str, T]) -> None:
         """Called once the model is on its devices."""
 
     def shares(self) -> dict[str, float]:
-        """Of the records, for each part that is cut from them."""
+        """Each split's share of the training data's records."""
         rest, validation = 1 - self.test_share, self.config.validation
         found = {
             "train": rest * (1 - validation),
@@ -213,9 +215,11 @@ def _rows_in_a_step(config: RunConfig, train: Task) -> int:
 
 
 def _micro_batch(config: RunConfig, train: Task, fitting: int) -> dict[str, Any]:
-    """Its settings, if `fitting` rows of the largest shape fit. A CPU is fastest with as much as
-    suits its cache, and a GPU with all of a step at once. Texts are limited by their tokens, since
-    most are far shorter than the longest that is allowed."""
+    """The micro-batch settings, given that `fitting` rows of the largest shape fit in memory.
+
+    A CPU is fastest with as much as suits its cache, and a GPU with a whole step at once. Texts are
+    limited by their tokens, since most are far shorter than the longest that is allowed.
+    """
     on_cpu, length = config.device == "cpu", train.padded_length
     if length and isinstance(config, LanguageConfig):
         rows = min(fitting, max(1, TOKENS_IN_CACHE // length)) if on_cpu else fitting

@@ -9,7 +9,7 @@ Interval = list[int] | None
 
 
 def _count_mu(prepared: PreparedData) -> float:
-    """Zero if the size was declared."""
+    """The μ of the noise in the count of units, or zero if the schema declared the size."""
     assert prepared.cost is not None
     described = (prepared.manifest.spent or {}).get("mu", 0.0)
     own = math.sqrt(max(0.0, prepared.cost.first**2 - described**2))

@@ -56,7 +56,7 @@ class Part(Generic[C, T]):
         return {}
 
     def guarantee(self) -> str | None:
-        """In plain words. An objective's goes before the rule's."""
+        """The privacy statement. If the objective gives one, it replaces the rule's."""
         return None
 
     def illustrate(self, public: Page, private: Page) -> None:
@@ -77,7 +77,7 @@ class Part(Generic[C, T]):
 class Objective(Part[C, T]):
     """What is minimised: here the task's own loss, and in a subclass what `loss` returns."""
 
-    batch: Batch  # while `loss` runs. A rank with nothing to do has a row but no positions.
+    batch: Batch  # the current micro-batch; an idle rank gets a dummy row and no positions
 
     def losses(self, batches: Iterable[Batch]) -> Iterator[Tensor]:
         return map(self.loss, self.fetched(batches))
@@ -91,8 +91,11 @@ class Objective(Part[C, T]):
         return self.task.fetch(batch)
 
     def loss(self, fetched: Any) -> Tensor:
-        """A CUDA graph may replay this without its Python. So it takes the batch from `fetched`
-        alone, and whatever else it chooses by is in `phase`."""
+        """The micro-batch's mean loss.
+
+        A CUDA graph may replay it without running any Python. So it must take the batch from
+        `fetched` alone, and `phase` must return any Python state that it branches on.
+        """
         return self.row_losses(fetched).mean()
 
     def phase(self) -> Hashable:
@@ -120,12 +123,12 @@ class Objective(Part[C, T]):
         return self.batch.positions
 
     def counts(self) -> np.ndarray:
-        """Each rank's examples in the micro-batch in hand."""
+        """The number of examples that each rank has in the current micro-batch."""
         return self.ranks.table(len(self.positions))[:, 0].astype(int)
 
     def together(self, *tensors: Tensor) -> list[Tensor]:
-        """All ranks' rows of the micro-batch in hand, for a loss that compares examples. This
-        rank's rows get the gradient that one process would give them."""
+        """Gathers all ranks' rows of the current micro-batch, for a loss that compares examples.
+        This rank's rows get the gradient that a single process would give them."""
         if self.ranks.size == 1:
             return list(tensors)
         counts, own = self.counts(), [t[: len(self.positions)] for t in tensors]
@@ -151,8 +154,8 @@ class Objective(Part[C, T]):
 class Rule(Part[C, T], ABC):
     """How batches are drawn, and how their gradients become an update."""
 
-    needs_checkpoint = False  # it holds something secret or paid for, which cannot be made again
-    is_replayed = False  # by an audit that the user has asked for, which needs the key
+    needs_checkpoint = False  # it cannot restart from step 0: its state is secret, or has cost ε
+    is_replayed = False  # an audit will replay the run, so the last checkpoint keeps the key
     ledger: Accountant | None = None  # all that the weights have spent, if the rule has an ε
 
     def __init__(self, config: C, task: T, optimizer: Optimizer) -> None:
@@ -180,7 +183,8 @@ class Rule(Part[C, T], ABC):
     def batches(
         self, index: int, rows: np.ndarray, pieces: list[np.ndarray], views: int = 1
     ) -> Iterator[list[Batch]]:
-        """These positions of `rows`, to be run within the context, which seeds their dropout."""
+        """Yields a Batch for each of `pieces`, which index `rows`. Run them within the context,
+        since it seeds their dropout."""
         drawn = self._seeds(index, len(rows) * views)
         seed, seeds = int(drawn[0]), drawn[1:].reshape(-1, views)
         random = self.config.augment or self.task.takes_words
@@ -250,7 +254,8 @@ class Trainer(Generic[C, T]):
             raise Diverged("training diverged, and the weights are not finite: lower lr")
 
     def fit(self, steps: int | None = None) -> "Trainer[C, T]":
-        """In memory and in silence: a shadow model, a student, a trial. `steps` stops early."""
+        """Trains without checkpoints or output, as for a shadow model or a trial. `steps` stops
+        early."""
         try:
             for _ in self.advance(range(min(self.steps, steps or self.steps))):
                 pass
@@ -276,7 +281,7 @@ class Method(Generic[C, T]):
     outputs: Callable[[C, T], Tensor] = lambda config, task: task.outputs()  # as it is deployed
 
     def trainer(self, config: C, task: T) -> Trainer[C, T]:
-        """`config` leaves nothing to choose."""
+        """`config` must have been through `complete`."""
         optimizer = make_optimizer(resolve(OptimizerSettings, config), task.module)
         objective = self.objective(config, task, optimizer)  # which may add parameters
         return Trainer(task, objective, self.rule(config, task, optimizer))

@@ -35,7 +35,8 @@ def _mark(settings: Mapping[str, Any], code: str) -> Path:
 
 
 def record(settings: Mapping[str, Any]) -> None:
-    """This machine trains with these settings, as `RunFolder.read_config` gives them."""
+    """Marks the code that these settings name as trusted. Pass them as `RunFolder.read_config`
+    returns them."""
     for code in _code(settings, NAMING_CODE):
         (mark := _mark(settings, code)).parent.mkdir(mode=0o700, parents=True, exist_ok=True)
         mark.touch()

@@ -35,8 +35,8 @@ FOR_CLASSIFIERS = ("augment", "class_weights", "label_smoothing")
 
 
 def _is_labelled(framed: Framed, manifest: Manifest) -> bool:
-    """Without a header, most units must agree. The shares between the two answers are refused, so
-    that no unit can turn one task into the other."""
+    """Whether the records have labels. Without a header most units must agree, and a share between
+    the two answers is refused, so that no single unit can change the task."""
     if framed.header is not None:
         return TrainConfig.label in framed.header
     has, owners = [TrainConfig.label in own for own in framed.fields], np.arange(len(framed.fields))
@@ -51,7 +51,8 @@ def _is_labelled(framed: Framed, manifest: Manifest) -> bool:
 
 
 def is_language(config: TrainConfig, given: Given, earlier: Manifest | None) -> bool:
-    """If the task says so, or if a model that writes is given data that has no labels."""
+    """Whether to train a language model: the task says so, or a causal model gets unlabelled
+    data."""
     manifest = earlier or stated(config)
     if manifest.task or manifest.classes or manifest.target_range:
         return manifest.task == "language"
@@ -79,7 +80,10 @@ class Written(Reader[Config, Language]):
         if given.model is not None or not str(config.model).startswith("hf:"):
             raise ValueError("the task language needs --model hf:NAME, or hf:FOLDER for your own")
         if given.teacher is not None or given.units is not None:
-            raise ValueError("the task language takes no teacher, and its units from a column")
+            raise ValueError(
+                "the task language takes no teacher and no units argument: name the column of "
+                "ids with unit"
+            )
         if unsuited := [name for name in FOR_CLASSIFIERS if vars(config).get(name)]:
             raise ValueError(f"{unsuited[0]} does not apply to the task language")
         if resolve(PrivacySettings, config).wants_epsilon:
@@ -131,7 +135,7 @@ class Written(Reader[Config, Language]):
         asked = resolve(ModelSettings, config)
         sharded, device = asked.shard, torch.device(asked.device)
         if asked.finetune == "head":
-            raise ValueError("a language model has no new head: finetune lora or full")
+            raise ValueError("a language model has no new head to train: use finetune lora or full")
         usual = 0 if sharded or asked.finetune == "full" else LORA_RANK
         rank = usual if config.lora_rank is None else config.lora_rank
         if asked.quantize and not rank:

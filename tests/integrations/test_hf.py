@@ -686,7 +686,7 @@ def test_other_refusals(monkeypatch):
     with pytest.raises(pk.PrivacyError, match="stream"):
         trainer(data=datasets.Dataset.from_list(tiny.records()).to_iterable_dataset()).train()
     for base in (hf.Trainer, pk.private(hf.Trainer)):
-        with pytest.raises(pk.PrivacyError, match="draw the batches"):
+        with pytest.raises(pk.PrivacyError, match="bypass Poisson sampling"):
             trainer(kind=type("Own", (base,), {"_get_train_sampler": lambda _: None}))
     (words := tiny.tokenizer()).mask_token = "j"
     (own := trainer()).data_collator = hf.DataCollatorForLanguageModeling(words, seed=1)

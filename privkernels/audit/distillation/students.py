@@ -29,8 +29,8 @@ Ask = Callable[[Classify], Tensor]
 
 
 class _Student(Objective[PlainConfig, Classify]):
-    """Asks about each query once, so that an augmented image keeps its original's answer, unless
-    it may `ask` about each view."""
+    """Learns from the teacher's stored `answers`, so an augmented image keeps its original's
+    answer. With `ask`, the teacher is queried on every augmented view instead."""
 
     def __init__(self, *shared: Any, attack: Attack, answers: Tensor, ask: Ask | None) -> None:
         super().__init__(*shared)
@@ -52,7 +52,8 @@ class _Student(Objective[PlainConfig, Classify]):
 
 @dataclass
 class Students:
-    """Each one's accuracy is kept in `folder`, under a name for all that it depends on."""
+    """Trains the students. Each one's accuracy is cached in `folder`, under a digest of all that it
+    depends on."""
 
     recipe: PlainConfig
     attacks: dict[str, Attack]

@@ -117,7 +117,7 @@ def audit_membership(
     config, splits = finished.config(CONFIGS[finished.settings.method]), finished.splits()
     method, train, test = method_of(config), splits["train"], splits["test"]
     pool = train.followed_by(test)
-    # Records that the recipe set aside are neither members nor strangers.
+    # Records that the recipe set aside are neither members nor non-members.
     rows = np.concatenate([_members(config, len(train)), np.arange(len(train), len(pool))])
     _check(rows < len(train), shadows)
     # In an order that says nothing of the split, so that runs with other seeds share shadows.

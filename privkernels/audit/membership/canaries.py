@@ -56,7 +56,8 @@ def _task(config: DPSGDConfig, included: np.ndarray, rows_per_unit: int) -> _Can
 
 
 def scores_of(sums: Iterable[Tensor], plan: Plan) -> np.ndarray:
-    """How much each weight's noised sums, in clip norms, speak for its canary having been in.
+    """Each canary's evidence of having been included, from its weight's noised sums in units of the
+    clip norm.
 
     For independent noise that is the log-likelihood ratio, less a constant. Correlated noise mostly
     cancels over the steps, so there it is their total.

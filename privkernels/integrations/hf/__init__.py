@@ -42,7 +42,7 @@ def private(trainer: type) -> Any:
         losses = getattr(importlib.import_module(".trl", __name__), name)
     else:
         losses = type(name, (RecordMeans, base), {"__module__": __name__})
-    # Ours stand just above the library's class, so that a user's compute_loss still goes first.
+    # Our losses come just before the library's class in the MRO, so a user's compute_loss wins.
     bases = (PrivateTrainer, losses) if trainer is base else (PrivateTrainer, trainer, losses)
     hooks = HOOKS + losses.HOOKS
     if missing := [hook for hook in hooks if not hasattr(base, hook)]:

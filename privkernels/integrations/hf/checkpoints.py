@@ -17,7 +17,8 @@ def _is_whole(folder: Path) -> bool:
 
 
 def last_whole(output: Path) -> Path:
-    """The steps of a later one stay charged, by the run's journal."""
+    """The latest complete checkpoint. The steps of a half-written one stay charged through the
+    run's journal."""
     matches = (NAME.fullmatch(path.name) for path in output.glob("checkpoint-*"))
     for match in sorted(filter(None, matches), key=lambda match: -int(match[1])):
         if _is_whole(folder := output / match[0]):

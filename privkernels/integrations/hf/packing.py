@@ -66,7 +66,8 @@ class Packer:
         return self._packed.graph_obstacle() if self._packed and self._usable else None
 
     def takes(self, batch: Any) -> bool:
-        """If it does not, the batch goes through the trainer's own step, which is checked."""
+        """Queues the batch for packing, if it can be packed. Otherwise returns False, and the batch
+        goes through the trainer's own step, which is checked."""
         unpad = self._trainer.unpadded
         if not self._usable or (rows := unpad(batch)) is None:
             return False
@@ -81,7 +82,7 @@ class Packer:
         return True
 
     def add_to(self, step: PrivateStep) -> None:
-        """The records that it has taken."""
+        """Runs the queued records, and adds their gradients to `step`."""
         pieces, rows, batches = self._pieces, self._rows, self._batches
         self._pieces, self._rows, self._batches = [], [], []
         if not pieces or self._packed is None:
@@ -99,6 +100,6 @@ class Packer:
 
 
 def _record(batch: Mapping[str, Tensor], row: int) -> dict[str, Tensor]:
-    """As a batch of one."""
+    """One row of a batch, as a batch of one."""
     with torch_internals.no_subclass_dispatch():
         return {name: own[row : row + 1] for name, own in batch.items()}

@@ -43,7 +43,7 @@ def refuse(setting: str, why: str) -> None:
 def check_arguments(args: Any) -> None:
     for name, why in REFUSED.items():
         if (value := getattr(args, name, None)) and value != "no":
-            refuse(name, why)
+            refuse(name, f"{why}. Leave it out")
     for field in _fields_of_libraries(args):
         value = getattr(args, field.name, None)
         if field.name in known.CHOICES:
@@ -55,7 +55,7 @@ def check_arguments(args: Any) -> None:
 
 
 def _fields_of_libraries(args: Any) -> list[dataclasses.Field[Any]]:
-    """No library acts on those that a user's own subclass adds."""
+    """The fields that transformers or TRL define. They ignore any that a user's subclass adds."""
     kinds = (kind for kind in type(args).__mro__ if kind.__module__.split(".")[0] in LIBRARIES)
     return [
         field
@@ -73,24 +73,29 @@ def _default(field: dataclasses.Field[Any]) -> object:
 
 
 def check_trainer(trainer: Any) -> None:
-    """Also what its launcher has set."""
+    """Checks the arguments, the subclass's overrides, and what accelerate's launcher has set."""
     check_arguments(trainer.args)
     for kind in type(trainer).__mro__:
         if not is_library_class(kind):
             for hook in vars(kind).keys() & DRAWING:
-                refuse(f"{kind.__name__}.{hook}", "must draw the batches itself")
+                refuse(
+                    f"{kind.__name__}.{hook}", "would bypass Poisson sampling. Remove that override"
+                )
     accelerator = trainer.accelerator
     if trainer.is_deepspeed_enabled or accelerator.mixed_precision == "fp16":
         name = "deepspeed" if trainer.is_deepspeed_enabled else "fp16"
-        refuse(name, REFUSED[name])
+        refuse(name, f"{REFUSED[name]}. Leave it out")
     if trainer.is_fsdp_enabled and accelerator.state.fsdp_plugin.fsdp_version != 2:
         refuse("FSDP 1", "flattens the parameters; FSDP2 does not")
     if trainer.args.n_gpu > 1:
-        refuse("several GPUs in one process", "needs one for each, as torchrun starts them")
+        refuse("several GPUs in one process", "needs one process for each GPU. Use torchrun")
     if getattr(getattr(accelerator, "parallelism_config", None), "non_data_parallel_size", 1) > 1:
-        refuse("tensor, context or sequence parallelism", "spreads one example over ranks")
+        refuse(
+            "tensor, context or sequence parallelism",
+            "spreads one example over ranks. Use DDP or FSDP2",
+        )
     if "Flattening" in type(trainer.data_collator).__name__:
-        refuse(type(trainer.data_collator).__name__, JOINS)
+        refuse(type(trainer.data_collator).__name__, f"{JOINS}. Use a collator that pads")
     if getattr(trainer.data_collator, "padding_free", False):
         refuse("a collator with padding_free", f"{JOINS}. Leave it out: the trainer pads no row")
     if getattr(trainer, "aux_loss_enabled", False):

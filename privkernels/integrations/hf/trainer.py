@@ -34,12 +34,13 @@ HOOKS = (
     "get_batch_samples", "get_resumed_dataloader", "training_step", "floating_point_ops",
     "_push_from_checkpoint",
 )  # fmt: skip
-PUBLIC = ("learning_rate", "epoch")  # of what is logged about the training data
+PUBLIC = ("learning_rate", "epoch")  # the only training figures that may be logged
 _Base: Any = Trainer if TYPE_CHECKING else object
 
 
 class _Turns:
-    """Stands for the training loader. A step's last turn draws and runs all its micro-batches."""
+    """Replaces the training loader, and yields a placeholder for each accumulation turn. A step's
+    last turn draws the Poisson batch and runs all its micro-batches."""
 
     def __init__(self, dataset: Any, steps: int, each: int) -> None:
         self.dataset, self._steps, self._each = dataset, steps, each
@@ -64,7 +65,7 @@ class _Events(TrainerCallback):
         self._trainer._keep_public(logs)
 
     def on_push_begin(self, *_: Any, **__: Any) -> None:
-        """By now it is certain that a checkpoint will be pushed, if one was on offer."""
+        """By now it is certain that the checkpoint in `_offered`, if any, will be pushed."""
         self._trainer._bring_statement()
 
 
@@ -134,7 +135,8 @@ class PrivateTrainer(_Base):
         return itertools.islice(dataloader, num_batches, None)
 
     def get_batch_samples(self, epoch_iterator: Any, num_batches: int, *_: Any) -> Any:
-        """Without the batch's number of tokens, which no example's loss may depend on."""
+        """Unlike the library's, it counts no tokens, since no example's loss may depend on that
+        count."""
         return [*itertools.islice(epoch_iterator, num_batches)], None
 
     def floating_point_ops(self, inputs: Any) -> int:
@@ -240,7 +242,7 @@ class PrivateTrainer(_Base):
             return self.compute_loss(self.model_wrapped, inputs, num_items_in_batch=items(inputs))
 
     def log(self, logs: dict[str, float], *arguments: Any, **options: Any) -> None:
-        """Of the training data it keeps nothing, not even the time that it took."""
+        """Drops all figures about the training data, even timings, and adds ε."""
         for name in () if self._evaluating else logs.keys() - PUBLIC:
             del logs[name]
         if self._running and self._steps:

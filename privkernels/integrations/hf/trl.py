@@ -29,7 +29,7 @@ PAIRED = ("input_ids", "attention_mask", "completion_mask")  # of DPO's two answ
 
 
 def _losses(model: Any, labels: Tensor, inputs: dict[str, Any]) -> Tensor:
-    """Of each position's next token."""
+    """The loss of predicting each position's next token."""
     logits = model(**inputs | {"use_cache": False}).logits
     return token_losses(logits, shifted(labels, logits.shape[1]), consume=True)
 
@@ -122,7 +122,7 @@ def _paired(collate: Callable[[Any], Any], records: Any) -> dict[str, Tensor]:
 
 
 def _as_from_fused_head(log_probs: Tensor) -> Any:
-    """As TRL's fused head answers, but for the figures that it only logs."""
+    """Mimics the output of TRL's fused head, with zeros for the figures that are only logged."""
     unknown = torch.zeros(log_probs.shape, device=log_probs.device)
     return SimpleNamespace(
         log_probs=log_probs, entropy=unknown, mean_logits=unknown, is_top1=unknown.bool()
@@ -172,7 +172,7 @@ class DPOTrainer(trl.DPOTrainer):
         return functools.partial(_paired, collate)
 
     def _by_formulas(self, pairs: dict[str, Tensor], head: Callable[..., Any]) -> Tensor:
-        """TRL's own, on a twin whose figures go nowhere."""
+        """TRL's DPO loss, computed on a copy of the trainer that discards the logged figures."""
         inputs = {k: torch.cat([v[:, 0], v[:, 1]]) if v.ndim > 1 else v for k, v in pairs.items()}
         twin: Any = copy.copy(self)
         twin._metrics = collections.defaultdict(lambda: collections.defaultdict(list))

@@ -44,7 +44,7 @@ class IAccountant(Accountant):
     def get_epsilon(
         self, delta: float, *, eps_error: float | None = None, delta_error: float | None = None
     ) -> float:
-        """An upper bound, on a grid that follows ε: the two errors have no say in it."""
+        """An upper bound on ε. `eps_error` and `delta_error` are ignored: the grid adapts to ε."""
         self._catch_up()
         return super().get_epsilon(delta)
 

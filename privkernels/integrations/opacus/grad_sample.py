@@ -54,7 +54,7 @@ class Samples(GradientConsumer):
 
     @staticmethod
     def of(parameters: list[Tensor]) -> "Samples":
-        """Of the wrapper around these parameters."""
+        """The Samples of the GradSampleModule that holds these parameters."""
         wanted = set(map(id, parameters))
         for samples in list(_SAMPLES):
             if not samples.released and wanted & set(map(id, samples.module.parameters())):

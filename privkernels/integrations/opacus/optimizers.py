@@ -64,7 +64,8 @@ class _LateBound(Mechanism):
         self._begun = self._warned = False
 
     def _declared(self) -> TraceableSampler | None:
-        """For a batch with no identity. The sampler then holds its size against the draws."""
+        """The sampler to assume for an untracked batch. It then checks the batch's size against its
+        draws."""
         return TraceableSampler.latest(self.declared_rate) if self.declared_rate else None
 
     def _follow(self, source: TraceableSampler | None) -> None:

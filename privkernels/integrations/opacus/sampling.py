@@ -58,8 +58,9 @@ class TraceableSampler(PoissonSampler):
         _SOURCE_OF[piece.draw], _LAST_USE[self] = weakref.ref(self), next(_CLOCK)
 
     def settle(self, draw: Draw | None, rows: int) -> bool:
-        """A batch with no identity must be the next in turn, or the last drawn. Among all the
-        unused draws, another loader's batches would often find one of their size."""
+        """Matches a batch to its draw. An untracked batch may only be the next unused draw or the
+        last one drawn: among all the unused draws, another loader's batch would often find one of
+        its size."""
         known = draw
         if draw is None and rows:
             oldest = next((d for d in self.waiting if d.number > self.passed and d.size), None)
@@ -71,7 +72,8 @@ class TraceableSampler(PoissonSampler):
 
 
 def same_rate(one: float, other: float) -> bool:
-    """One over an epoch's steps passes too, since that is how Opacus's scripts find the rate."""
+    """Also true if `other` is 1 / steps per epoch, which is how Opacus's scripts compute the
+    rate."""
     return math.isclose(one, other) or math.isclose(1 / int(1 / one + 1e-6), other)
 
 

@@ -71,7 +71,8 @@ class CMIM(Objective[CMIMConfig, Classify]):
         self._loss.update(*self.ranks.stacked([torch.cat(logits), torch.cat(labels)]))  # type: ignore[arg-type]
 
     def phase(self) -> Hashable:
-        """A step in several micro-batches gathers their logits in Python."""
+        """A step with several micro-batches collects their logits in Python, which forbids a
+        graph."""
         return () if self._balanced or self._is_whole() else None
 
     def _is_whole(self) -> bool:

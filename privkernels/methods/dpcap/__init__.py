@@ -13,7 +13,8 @@ class SyntheticConfig(VisionConfig):
     method: ClassVar[str] = "synthetic"
 
     data: str = "textures"
-    """textures:N has N images. Public images in any of dpcap's formats do as well."""
+    """The training images: `textures` or `textures:N` for N generated ones, or public images in any
+    format that dpcap reads."""
     decoder: Literal["dpcap", "vip"] = "dpcap"
     """The method whose decoder is trained with the encoder."""
 
@@ -38,7 +39,7 @@ class PrivateVisionConfig(VisionConfig, PrivateConfig):
         super().__post_init__()
         self._require_positive("init_steps")
         if not 1 <= self.simulate < 1e9:
-            raise ValueError(f"simulate must be at least 1, not {self.simulate}")
+            raise ValueError(f"simulate must be at least 1 and under 1e9, not {self.simulate}")
         private = ("epsilon", "delta", "noise_multiplier", "noise_seed", "shard")
         given = [k for k in private if getattr(self, k) is not getattr(PrivateConfig, k)]
         given += [k for k in ("simulate", "augmentation_multiplicity") if getattr(self, k) > 1]
@@ -65,7 +66,8 @@ class DPCapConfig(PrivateVisionConfig):
     """bert, bytes, or any Hugging Face tokenizer's name or folder. By default bert for the
     published sizes, and for the others bytes, which needs no download."""
     max_tokens: int | None = None
-    """Captions are cut to this length, with their start and end: 40, or 65 bytes."""
+    """Captions are cut to this many tokens, including the start and end tokens. By default 40, or
+    65 for the tokenizer bytes."""
     encoder: str | None = None
     """A public image model, as timm:NAME or hf:NAME, which stays frozen. With this or
     --language-model, only a small bridge between the two is trained, which suits thousands of

@@ -23,7 +23,8 @@ class DPSGDConfig(PrivateTrainConfig, AnyTaskConfig):
 
     @property
     def _trains_all(self) -> bool:
-        """A rate or an optimizer that was given without --finetune was chosen for that."""
+        """Whether the settings imply full fine-tuning. A learning rate or an optimizer that is
+        given without --finetune is taken to be meant for that."""
         given = self.lr or self.optimizer or self.augment or self.shard
         return self.finetune != "head" and bool(given or self.finetune)
 

@@ -1,4 +1,4 @@
-"""A search for the learning rate that is paid for, by linear scaling (Panda et al., 2024).
+"""A search for the learning rate within the run's ε, by linear scaling (Panda et al., 2024).
 
 Trials take a small share of the budget each. The best rate grows in proportion to the budget, so
 the winner's is scaled up for the one run that is released.
@@ -110,7 +110,7 @@ def tune_dpsgd(
     """
     if config.noise_multiplier or config.shard:
         raise ValueError(
-            "a search needs epsilon and a whole model: leave out noise_multiplier and shard"
+            "a search needs epsilon and an unsharded model: leave out noise_multiplier and shard"
         )
     if not 0.01 <= share <= 0.8:
         raise ValueError(f"share must lie between 0.01 and 0.8, not {share}")

@@ -53,7 +53,8 @@ def _for_probe(config: Config, task: Supervised) -> Config:
 
 
 def _rate(config: Config, task: Task, drift: float, longest: float) -> float:
-    """SGD's. `longest` bounds a step, with momentum, in which all examples pull the same way."""
+    """SGD's default learning rate, at which the run's total noise moves a weight by `drift`.
+    `longest` caps the length of a step, with momentum, in which all examples pull the same way."""
     usual = plan_of(dataclasses.replace(config, noise="independent"), task)
     bound, batches = resolve(NoiseSettings, config).max_grad_norm, resolve(BatchSettings, config)
     sigma, root = max(0.7, usual.sigma), usual.steps**0.5
@@ -72,7 +73,8 @@ def _gains_from_correlation(config: Config, task: Task) -> bool:
 
 
 def complete(config: Config, task: Supervised | Language) -> Config:
-    """The batch, the steps and so the noise follow from the count and the header alone."""
+    """Fills in the defaults. They depend on no private data, only on the noised count and the
+    manifest."""
     size, pretrained = task.size, task.pretrained and not task.probe
     drift, longest = LARGE_NOISE_DRIFT if size > LARGE else NOISE_DRIFT, math.inf
     bound = 0.1

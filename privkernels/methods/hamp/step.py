@@ -40,7 +40,8 @@ class Hamp(Objective[HampConfig, Classify]):
 
 
 def ranks_alone(config: HampConfig, task: Classify) -> Tensor:
-    """The scores of random inputs, put in the order of the real ones."""
+    """HAMP's test-time defence: each answer gets the logits of a random input, reordered so that
+    the classes keep their true ranking."""
     draws, like = np.random.default_rng(config.seed), torch.as_tensor(task.x[np.zeros(1, int)])
     if like.is_floating_point():
         noise = torch.from_numpy(draws.standard_normal(task.x.shape, np.float32))

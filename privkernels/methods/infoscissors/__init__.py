@@ -30,8 +30,8 @@ class InfoScissorsConfig(SplitModelConfig):
     """Weight of the bound on what the encoder's output tells of the label: 0.05 for paper, else
     0."""
     bound: Literal["pairs", "sampled"] = "pairs"
-    """Negatives are all pairs of the batch, or one sample from the training set for each
-    example."""
+    """Where the bounds get their negative examples: `pairs` uses all pairs of the batch, and
+    `sampled` one sample from the training set for each example."""
     reduction: Literal["mean", "sum"] = "mean"
     """How the input bound is reduced over the pixels."""
     variational_steps: int = 1
@@ -43,7 +43,7 @@ class InfoScissorsConfig(SplitModelConfig):
     unstandardised: bool = False
     """Show the variational models raw features, as published, so that shrinking them fools them."""
     max_grad_norm: float | None = None
-    """Clips each batch's gradient."""
+    """Clip the norm of each batch's gradient to this. It gives no privacy guarantee."""
 
     def __post_init__(self) -> None:
         super().__post_init__()

@@ -68,7 +68,7 @@ class InfoScissorsLoss(nn.Module):
         check.positive("steps", steps)
         self._split = (split,)  # in a tuple, so that its weights are not this module's
         self.lambda_d, self.lambda_l, self._steps, self._clamp = lambda_d, lambda_l, steps, clamp
-        self._together: Any = lambda *rows: rows  # a trainer's adds the other ranks' rows
+        self._together: Any = lambda *rows: rows  # replaced to gather all ranks' rows
         x, r, z = split._crossing()
         with evaluating(split), torch.no_grad():
             classes = split.classifier(z.clone()).shape[1]

@@ -13,7 +13,7 @@ class KDConfig(StudentConfig):
     loss: Literal["kd", "dkd", "dist", "ofa"] = "kd"
     """The distillation loss."""
     ofa_exponent: float = 1.0
-    """Over 1, OFA-KD stresses the true class."""
+    """For --loss ofa. A value above 1 gives the true class more weight."""
 
     def __post_init__(self) -> None:
         super().__post_init__()

@@ -11,7 +11,8 @@ class NastyConfig(DistillationConfig):
     method: ClassVar[str] = "nasty"
 
     divergence_weight: float = 0.005
-    """Reward for the divergence from --teacher, by default this model trained plainly."""
+    """The weight of the reward for diverging from --teacher, which by default is the same model
+    trained normally."""
 
     def __post_init__(self) -> None:
         super().__post_init__()

@@ -9,7 +9,7 @@ class PDSGDConfig(LanguageConfig):
     """Plausibly deniable training: a noised gradient is used only if other batches explain it."""
 
     method: ClassVar[str] = "pdsgd"
-    learns_columns: ClassVar[bool] = False  # its bound has no room for their statistics
+    learns_columns: ClassVar[bool] = False  # its ε would not cover learning their statistics
 
     sigma: float | None = None
     """The noise's standard deviation on each coordinate of a batch's mean gradient."""
@@ -43,8 +43,8 @@ class PDSGDConfig(LanguageConfig):
     record: bool = False
     """Keeps each accepted step's alternative batches, for `privkernels audit deniability`."""
     hold_out: Literal["exact", "by-chance"] | None = None
-    """exact, the default, trains on a number of records that replacing one cannot change, as the
-    bound assumes. by-chance splits as the other methods do, and gives no ε."""
+    """How test records are held out. `exact`, the default, holds out a fixed number, as the bound
+    on ε assumes. `by-chance` decides for each record, as the other methods do, and gives no ε."""
     noise_seed: int | None = field(default=None, repr=False)
     """Seeds the privacy noise, for tests. The run is then NOT private."""
 
@@ -61,5 +61,6 @@ class PDSGDConfig(LanguageConfig):
 
     @property
     def wants_epsilon(self) -> bool:
-        """Then no record may decide how the others are read."""
+        """Whether the settings ask for an ε. If so, no record may affect how the others are
+        parsed."""
         return bool(self.threshold_epsilon) and self.ceiling < 1

@@ -40,7 +40,8 @@ class Criterion:
             )
 
     def draw(self, words: np.ndarray) -> tuple[float, float]:
-        """From four random words: the count that an attempt needs, and its bins' offset."""
+        """From four random 64-bit integers: the number of similar batches that an attempt needs,
+        and the offset of the bins that they are counted in."""
         coin, offset, up, down = ((words >> np.uint64(11)) / 2.0**53).tolist()
         if coin >= self.ceiling:
             return math.inf, offset
@@ -49,7 +50,8 @@ class Criterion:
         return self.threshold + -math.log1p(-up) // rate - -math.log1p(-down) // rate, offset
 
     def count(self, ratios: Tensor, offset: float) -> tuple[int, list[float]]:
-        """The similar batches with the seed, and the ratios, after one wait for their device."""
+        """The number of similar batches, including the seed batch, and the ratios as a list. It
+        waits for the device once."""
         if not len(ratios):
             return 1, []
         backend = kernels(plausibility.__name__, ratios.device)

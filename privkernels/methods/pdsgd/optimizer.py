@@ -119,7 +119,7 @@ class PDSGD:
         )
         self._group, self._stream = group, stream or NoiseStream()
         self._ranks = ALONE  # the trainer's, which share the key and take the batches in turn
-        self._distrusts_model = True  # which may write into its parameters, unlike a built-in one
+        self._distrusts_model = True  # a user's model may write into its parameters
         self._parameters = [
             p for part in optimizer.param_groups for p in part["params"] if p.requires_grad
         ]
@@ -187,7 +187,8 @@ class PDSGD:
         return bool(self._criterion.threshold_epsilon) and self._criterion.ceiling < 1
 
     def _charge(self) -> None:
-        """Has the weights carry the attempts, so that no later run starts its ε from zero."""
+        """Records the attempts in the weights' ledger, so that no later run starts its ε from
+        zero."""
         if not self._wants_epsilon:
             return
         if not self._ledger.has_spent():
@@ -277,7 +278,10 @@ class PDSGD:
 
     def _check_ready(self) -> None:
         if self.attempted >= self.attempts:
-            raise PrivacyError(f"all {self.attempts} attempts have been made")
+            raise PrivacyError(
+                f"all {self.attempts} attempts have been made, and the budget allows no more: "
+                "stop training, or plan for more with PDSGD's attempts"
+            )
         held = sum(p.requires_grad for part in self.optimizer.param_groups for p in part["params"])
         if held != len(self._parameters):
             raise ValueError("the trainable parameters have changed: make a new PDSGD for them")

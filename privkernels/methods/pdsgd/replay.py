@@ -138,7 +138,10 @@ def audit_deniability(
     except _Mismatch as mismatch:
         problem = str(mismatch)
         if state["environment"] != environment(trainer.settings.model):
-            problem += f"; the run rounded otherwise, on {', '.join(state['environment'])}"
+            problem += (
+                "; floating-point rounding may differ here, since the run was trained on "
+                f"{', '.join(state['environment'])}"
+            )
     return {
         "verified": problem is None,
         "problem": problem,

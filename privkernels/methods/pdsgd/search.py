@@ -42,7 +42,9 @@ def tune_pdsgd(
         ValueError: A setting is out of range.
     """
     if not 0 <= tolerance <= 1 or trial_attempts < 1 or not thresholds:
-        raise ValueError("give a tolerance from 0 to 1, a trial of some attempts, and a threshold")
+        raise ValueError(
+            "give a tolerance from 0 to 1, trial_attempts of at least 1, and at least one threshold"
+        )
     config = dataclasses.replace(config, validation=config.validation or 0.2, record=False)
     setup: Any = prepare(METHOD, Labelled(config, Given()))  # type: ignore[arg-type]
     # These follow from the settings that are searched, unless the user fixed them.

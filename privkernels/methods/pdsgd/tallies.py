@@ -1,4 +1,4 @@
-"""Attempts, counted by the optimizer that made them, so that states merge and refund nothing."""
+"""Counts attempts by the optimizer that made them, so that merging states never loses any."""
 
 import copy
 from collections.abc import Mapping

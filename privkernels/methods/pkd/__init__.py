@@ -55,7 +55,7 @@ class PKDConfig(StudentConfig):
     teacher_boundaries: tuple[str, ...] = ()
     """The block that ends each module, in place of CKA's choice."""
     student_boundaries: tuple[str, ...] = ()
-    """The same for the student."""
+    """The block that ends each of the student's modules, in place of CKA's choice."""
     partition: Literal["cka", "resolution", "even"] | None = None
     """How the teacher is cut into modules. `even` gives five modules of equal length."""
     pairing: Literal["cka", "depth"] | None = None
@@ -66,7 +66,8 @@ class PKDConfig(StudentConfig):
     probe_per_class: int = 25
     """Examples of each class that variances and CKA are measured on."""
     keep: Literal["variance", "fraction", "share"] = "variance"
-    """Teacher features that count: over a variance, the top fraction, or a share of variance."""
+    """Which of the teacher's features are compared: those whose variance exceeds --keep-level, that
+    fraction with the highest variance, or the fewest that explain that share of the variance."""
     keep_level: float | None = None
     """The level for --keep. By default 1e-4, 0.25 or 0.99 for its three choices."""
     one_to_one: bool = False
@@ -86,7 +87,7 @@ class PKDConfig(StudentConfig):
     warmup_share: float | None = None
     """Share of the epochs in which the whole student trains before it is partitioned."""
     stage_share: float | None = None
-    """The most that all stages together may take of the epochs."""
+    """The largest share of the epochs that all stages together may take."""
     cka_weight: float = 0.0
     """Weight of 1 - CKA between a student module and its teacher module, in the stages."""
     guidance: float = 0.0
@@ -118,7 +119,7 @@ class PKDConfig(StudentConfig):
             )
 
     def given(self, names: tuple[str, ...]) -> list[str]:
-        """Those of these settings that are not at their defaults."""
+        """The settings among `names` that are not at their defaults."""
         return [name for name in names if getattr(self, name) != getattr(PKDConfig, name)]
 
     def _measuring_settings(self) -> list[str]:

@@ -35,7 +35,9 @@ def select(cka: Tensor, fewest: int) -> list[int]:
     consecutive ones. Ties go to more modules, then to deeper ones."""
     count, distance = len(cka), (1 - cka).tolist()
     if count > MOST_MODULES:
-        raise ValueError(f"{count} student modules are too many to search: raise the threshold")
+        raise ValueError(
+            f"{count} student modules are too many to search: raise distance_threshold"
+        )
     if fewest >= count:
         return list(range(count))
 

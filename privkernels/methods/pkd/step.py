@@ -38,7 +38,7 @@ LEAST_HINT_SHARE, MOST_HINT_SHARE = 0.3, 0.7
 
 @dataclasses.dataclass(frozen=True)
 class VariantSettings:
-    """Those that the variant fills in."""
+    """The settings whose defaults depend on the variant."""
 
     keep_level: float
     min_selected: int
@@ -66,7 +66,7 @@ class PKD(Distillation[PKDConfig]):
         self._variant, self._epochs = resolve(VariantSettings, config), self.settings.batches.epochs
         self._warmup = math.ceil(self._variant.warmup_share * self._epochs)
         if self._epochs < (least := self._warmup + 1 + bool(config.stage_share)):
-            raise ValueError(f"pkd needs at least {least} epochs, for its phases")
+            raise ValueError(f"pkd needs at least {least} epochs, for its phases: raise epochs")
         self._teacher = Network.of(self.teacher, config.teacher_blocks)
         self._student = Network.of(task, config.student_blocks)
         plan.named_ends(self._teacher.blocks, config.teacher_boundaries, "teacher")
@@ -202,7 +202,7 @@ class PKD(Distillation[PKDConfig]):
                 progress.waiting = []
 
     def _similarity(self, progress: Progress) -> float:
-        """The least among the current stage's modules."""
+        """The lowest CKA between a module of the current stage and its teacher module."""
         stage, last = progress.waiting[0], self.config.stop_against == "last"
         ends = [self._teacher_ends[-1 if last else progress.pairs[i][1]] for i in stage]
         cka = self._compare(

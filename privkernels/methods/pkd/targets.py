@@ -76,7 +76,7 @@ class Targets:
         return Answer(logits, rest[: self._count], rest[self._count :])
 
     def pieces(self) -> list[np.ndarray]:
-        """Of the rows that probes are fitted on."""
+        """Micro-batches of the rows that the linear probes are fitted on."""
         return [self.rows[p] for p in self._task.pieces(self.rows, self._task.micro_batch_size)]
 
     def fit_probes(self, modules: list[int]) -> None:

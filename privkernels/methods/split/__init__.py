@@ -11,7 +11,7 @@ class SplitConfig(SplitModelConfig):
     method: ClassVar[str] = "split"
 
     defence: Literal["none", "noise", "laplace", "compression", "ppdl", "mid"] = "none"
-    """What degrades the head's output."""
+    """How the device degrades the features that it sends to the server."""
     strength: float | None = None
     """The noise's scale (noise, laplace), the share withheld (compression, ppdl), or the weight
     of the bottleneck (mid)."""
