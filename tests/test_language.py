@@ -211,7 +211,7 @@ def test_a_bad_record_costs_itself_alone():
         '{"customer": "x", "text": "caf\udce9"}': "not UTF-8",
         json.dumps({"customer": "x", "messages": "[" * 10**5}): "not a list",
         json.dumps({"customer": "x", "messages": [{"role": "bot", "content": "a"}]}): "role",
-        json.dumps({"customer": "x", "messages": chat("a", None)}): "no text",
+        json.dumps({"customer": "x", "messages": chat("a", None)}): "not text",
         json.dumps({"customer": "x", "messages": chat("a")}): "no answer",
         json.dumps({"customer": "x", "prompt": "a", "completion": "b" * 90}): "--max-tokens 96",
         json.dumps({"customer": "x", "prompt": "b" * 10**6, "completion": "c"}): "--max-tokens 96",

@@ -13,7 +13,7 @@ from scipy import sparse
 
 from . import spill, wording
 from .labels import Labels
-from .lazy import Lazy, scrambled
+from .lazy import Lazy, sparse_digests
 from .source import Arrays, Sources
 from .tables.cells import Cells
 from .tables.table import typed
@@ -37,7 +37,8 @@ def _converted(x: np.ndarray, dtype: Any) -> np.ndarray:
 
 
 def _refuse_mixed(items: Sequence[Any], where: object) -> None:
-    """NumPy would convert them all to suit the odd one."""
+    """Refuses a list whose items differ in kind, since NumPy would convert all of them to suit the
+    odd one."""
 
     def kind(item: Any) -> str:
         if isinstance(item, str):
@@ -49,7 +50,10 @@ def _refuse_mixed(items: Sequence[Any], where: object) -> None:
     for row, item in enumerate(items):
         is_gap = item is None or (isinstance(item, float) and np.isnan(item))
         if kind(item) != first and not is_gap:
-            raise ValueError(f"{where}: item {row} of x is {kind(item)}, but the first is {first}")
+            raise ValueError(
+                f"{where}: item {row} of x is {kind(item)}, but the first is {first}. Give all "
+                "items the same type"
+            )
 
 
 def _sparse(x: Any, where: object) -> Lazy:
@@ -63,8 +67,7 @@ def _sparse(x: Any, where: object) -> Lazy:
     if len(bad := np.flatnonzero(~np.isfinite(matrix.data))):
         row = matrix.indptr.searchsorted(bad[0], "right") - 1
         raise ValueError(f"{where}: row {row} of x has a NaN or an infinity")
-    words = matrix.indices.astype(np.uint64) << np.uint64(32) | matrix.data.view(np.uint32)
-    digests = np.diff(np.r_[np.uint64(0), scrambled(words).cumsum()][matrix.indptr])
+    digests = sparse_digests(matrix.indptr, matrix.indices, matrix.data)
     return Lazy(lambda rows, _: matrix[rows].toarray(), x.shape[1:], matrix.dtype, digests)
 
 
@@ -98,13 +101,15 @@ def as_inputs(x: Any, where: object) -> Any:
     bad = np.flatnonzero(~np.concatenate(finite))
     if len(bad):
         raise ValueError(
-            f"{where}: row {bad[0]} of x has a NaN or an infinity ({len(bad)} rows in all)"
+            f"{where}: row {bad[0]} of x has a NaN or an infinity ({len(bad)} rows in all). Fill "
+            "these in, or remove the rows"
         )
     return x
 
 
 def _as_labels(y: Any) -> tuple[np.ndarray, bool]:
-    """Also whether texts and numbers are mixed. A None among numbers leaves them numbers."""
+    """The labels as an array, and whether they mix texts and numbers. A None among numbers leaves
+    them numbers."""
     if (found := as_array(y)).dtype.kind not in "OU":
         return found, False
     cells = np.asarray(y, object).ravel()
@@ -156,7 +161,7 @@ def _stem(name: str) -> str:
 
 
 def npz(path: Path, labelled: bool, unit: str | None) -> Sources:
-    """`unit` names an array of ids."""
+    """Reads an .npz file. `unit` names its array of people's ids."""
     unit = unit.lower() if unit and labelled else None
     try:
         with zipfile.ZipFile(path) as archive:

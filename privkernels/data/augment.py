@@ -1,4 +1,5 @@
-"""Resizing images, and augmenting them from random words that a private run keeps secret."""
+"""Resizes images, and augments them from one random seed per image. A private run keeps the seeds
+secret."""
 
 import dataclasses
 import math
@@ -32,12 +33,12 @@ def resized(images: Any, side: int) -> Any:
     return spill.gather(parts, images.dtype, (len(images), *each))
 
 
-def shift_and_flip(images: Tensor, words: np.ndarray) -> Tensor:
+def shift_and_flip(images: Tensor, seeds: np.ndarray) -> Tensor:
     """Moves each of [B, C, H, W] by up to an eighth of its side, and mirrors half of them. The
     result is laid out channels last."""
     count, _, height, width = images.shape
     reach = min(height, width) // 8
-    parts = torch.from_numpy(words.view(np.uint16).astype(np.int64).reshape(count, 4))
+    parts = torch.from_numpy(seeds.view(np.uint16).astype(np.int64).reshape(count, 4))
     parts = sent(parts, images.device)
     rows = torch.arange(height, device=images.device) + parts[:, :1] % (2 * reach + 1)
     columns = torch.arange(width, device=images.device) + parts[:, 1:2] % (2 * reach + 1)

@@ -26,11 +26,11 @@ Message = dict[str, Any]
 
 class Chat(NamedTuple):
     messages: list[Message]
-    given: int = 0  # so many are the prompt, whoever speaks in them
+    given: int = 0  # this many messages are the prompt, and are not trained on
     tools: list[Any] | None = None
 
     def answers(self) -> list[int]:
-        """The turns to learn."""
+        """The indices of the assistant's turns that the model is trained on."""
         return [
             i
             for i, own in enumerate(self.messages[self.given :], self.given)
@@ -40,7 +40,7 @@ class Chat(NamedTuple):
         ]
 
     def question(self) -> "Chat":
-        """Without the last answer, if it has one."""
+        """The chat without its last answer, if it has one."""
         answered = self.messages[-1]["role"] == "assistant"
         return self._replace(messages=self.messages[: self.given or (-1 if answered else None)])
 
@@ -59,7 +59,8 @@ def filled(value: Any) -> bool:
 
 
 def _first(fields: Mapping[str, Any], *names: str) -> Any:
-    """Parquet and pandas give a record the fields of all the others, with no value."""
+    """The first of these fields that has a value. Parquet and pandas give each record the fields of
+    all the others too, empty."""
     return next((fields[name] for name in names if filled(fields.get(name))), None)
 
 
@@ -67,12 +68,13 @@ def _text(value: Any, name: str) -> str:
     if is_list(value) and all(isinstance(part, Mapping) for part in value):  # OpenAI's parts
         return "".join(_text(part.get("text"), name) for part in value)
     if not isinstance(value, str | int | float | decimal.Decimal | datetime.date):
-        raise ValueError(f"its {name} is no text")
+        raise ValueError(f"its {name} is not text")
     return str(value).encode(errors="replace").decode()  # JSON can hold half a character
 
 
 def _written(value: Any) -> Any:
-    """A list or an object that may be written as JSON, or as pandas writes one to a CSV file."""
+    """Parses a list or a dict that was written as JSON or as a Python literal, as pandas does in a
+    CSV file. None if that fails."""
     if not isinstance(value, str):
         return value
     for read in (json.loads, ast.literal_eval):
@@ -84,7 +86,8 @@ def _written(value: Any) -> Any:
 
 
 def _plain(value: Any) -> Any:
-    """As JSON would hold it, without the empty fields that other records have lent it."""
+    """Converts arrays to lists, and drops the None fields that Parquet adds for other records'
+    keys."""
     if isinstance(value, Mapping):
         return {key: _plain(item) for key, item in value.items() if item is not None}
     return [*map(_plain, value)] if is_list(value) else value
@@ -98,7 +101,8 @@ def objects(value: Any, complaint: str) -> list[Any]:
 
 
 def _call(call: Mapping[str, Any]) -> dict[str, Any]:
-    """As chat templates take it. OpenAI's files hold the arguments as JSON in a string."""
+    """Converts a tool call to the form that chat templates take. OpenAI's files hold the arguments
+    as JSON in a string."""
     function = call.get("function", call)
     if not isinstance(function, Mapping) or not isinstance(function.get("name"), str):
         raise ValueError("one of its tool calls has no name")
@@ -170,7 +174,7 @@ def _chat(fields: Mapping[str, Any]) -> Chat | None:
 
 
 def parse(fields: Mapping[str, Any]) -> Record:
-    """By its own fields alone. Raises ValueError with the cause."""
+    """Parses one record from its own fields alone. Raises ValueError with the cause."""
     if (chat := _chat(fields)) is None:
         if filled(fields.get("text")):
             return _text(fields["text"], "text")

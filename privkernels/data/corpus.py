@@ -27,12 +27,13 @@ ADDED_TO_A_CELL = re.compile(r"^(-?\d+\.\d{3})e0$|^(\d{4}-\d\d-\d\d) 00:00:00$")
 
 @dataclass
 class Framed:
-    """Records that are told apart but not yet read, each with its wanted fields."""
+    """Records that have been split from each other but not yet parsed, each with the fields that
+    are needed."""
 
     where: str
     header: list[str] | None = None  # None where each record names its own fields
     fields: list[dict[str, Any]] = field(default_factory=list)
-    places: list[tuple[str, int]] = field(default_factory=list)  # in words, and as a row from 0
+    places: list[tuple[str, int]] = field(default_factory=list)  # for messages, and the row's index
     malformed: list[Problem] = field(default_factory=list)
     first_rows: list[headers.Row] = field(default_factory=list)  # from the header on
 
@@ -42,7 +43,7 @@ class Framed:
         self.places.append((place, row))
 
     def rename(self, old: str, new: str) -> None:
-        """A record that has the field `old` is then that alone."""
+        """Renames a field. A record that has the field `old` loses its other fields."""
         old = normal(old)
         self.header = self.header and [new if name == old else name for name in self.header]
         self.fields = [{new: own[old]} if old in own else own for own in self.fields]
@@ -82,7 +83,9 @@ def _joined(where: Path, parts: list[Framed]) -> Framed:
     whole, start = Framed(str(where), parts[0].header, first_rows=parts[0].first_rows), 0
     for part in parts:
         if set(part.header or ()) != set(whole.header or ()):
-            raise ValueError(f"{parts[0].where} and {part.where} have no common header")
+            raise ValueError(
+                f"{parts[0].where} and {part.where} have no common header: name one file"
+            )
         whole.fields += part.fields
         whole.places += [(place, start + row) for place, row in part.places]
         whole.malformed += [each._replace(row=start + each.row) for each in part.malformed]
@@ -108,7 +111,7 @@ def _given(data: Any, where: str, wanted: list[str]) -> Framed:
         if isinstance(record, Mapping):
             found.add(f"{where}, row {row}", row, record, wanted)
         else:
-            found.malformed.append(Problem(f"{where}, row {row}", "it is no dict", row))
+            found.malformed.append(Problem(f"{where}, row {row}", "it is not a dict", row))
     return found
 
 
@@ -139,7 +142,8 @@ def frame(
 
 
 def _whole(value: Any) -> Any:
-    """One gap makes pandas turn a column's 3 into 3.0, and no record may change another's text."""
+    """Turns 3.0 back into 3. One missing cell makes pandas convert a whole column to floats, and no
+    record may change another's text."""
     return int(value) if isinstance(value, float) and value.is_integer() else value
 
 
@@ -153,7 +157,8 @@ def _lacks(where: object, instead: str) -> str:
 
 @dataclass(kw_only=True)
 class Corpus(Source):
-    """Its inputs are what `encode` makes of each record, or refuses with a ValueError."""
+    """The language task's records. Each input is `encode(record)`, and a record for which that
+    raises ValueError is left out."""
 
     places: list[tuple[str, int]]
     encoded: np.ndarray  # of objects
@@ -164,7 +169,7 @@ class Corpus(Source):
         unit = normal(manifest.unit) if options.labelled else ""
         only, header = normal(options.text_column), framed.header
         if only and only == unit:
-            raise ValueError("unit and text_column must be two columns")
+            raise ValueError("unit and text_column must be two columns, but they name the same one")
         named = set(map(normal, manifest.header or ()))
         if options.training and named and not named & set(header or ()):
             raise ValueError(f"{framed.where} names its own fields: leave out --columns")

@@ -41,11 +41,12 @@ def _own_randomness() -> Iterator[None]:
         rewind()
 
 
-def _drawn(dataset: Any, row: int, word: int, where: object) -> tuple[Any, Any]:
-    """The word fixes its augmentation, so that a step can be replayed, however its batch is cut."""
-    random.seed(word)
-    np.random.seed((word ^ word >> 32) % 2**32)
-    torch.default_generator.manual_seed(word)
+def _seeded_item(dataset: Any, row: int, seed: int, where: object) -> tuple[Any, Any]:
+    """Reads an item after seeding the global generators. Its random augmentation is then the same
+    when a step is replayed, however the batch is split."""
+    random.seed(seed)
+    np.random.seed((seed ^ seed >> 32) % 2**32)
+    torch.default_generator.manual_seed(seed)
     return pair(dataset[row], where)
 
 
@@ -61,7 +62,7 @@ def _checked(items: Iterator[Any], like: np.ndarray, where: object) -> Iterator[
 
 
 def _items(dataset: Any, period: Callable[[Any], int | None]) -> np.ndarray:
-    """For each of its items, the Dataset that holds it and its place there."""
+    """For each item, the id of the underlying Dataset and the item's index in it."""
     if isinstance(dataset, torch.utils.data.Subset):
         return _items(dataset.dataset, period)[as_array(dataset.indices)]
     if isinstance(dataset, torch.utils.data.ConcatDataset):
@@ -86,8 +87,9 @@ def refuse_repeated_items(data: Any, period: Callable[[Any], int | None]) -> Non
 
 
 def given(data: Any, where: object, ids: Any = None, *, once: bool = False) -> Arrays:
-    """A Dataset of arrays that can be indexed is read again on each draw, unless `once`. Its labels
-    are those of a first pass."""
+    """Reads arrays (x, y) or a Dataset. An indexable Dataset of arrays is read again for every
+    batch, so that its augmentation varies, unless `once` is set. Its labels always come from the
+    first pass."""
     if isinstance(data, tuple | list) and len(data) == 2:
         return from_arrays(data[0], data[1], where, ids)
     if hasattr(data, "batch_sampler"):
@@ -99,7 +101,7 @@ def given(data: Any, where: object, ids: Any = None, *, once: bool = False) -> A
     labels: list[Any] = []
 
     def inputs() -> Iterator[Any]:
-        drawn = (_drawn(data, row, row, where) for row in range(0 if streamed else len(data)))
+        drawn = (_seeded_item(data, row, row, where) for row in range(0 if streamed else len(data)))
         for x, y in (pair(item, where) for item in data) if streamed else drawn:
             labels.append(as_array(y).tolist())
             yield x
@@ -119,14 +121,14 @@ def given(data: Any, where: object, ids: Any = None, *, once: bool = False) -> A
             return from_arrays(rows.finish((-1, *like.shape)), labels, where, ids)
         found = digests(x.tobytes() for x in _checked(items, like, where))
 
-    def fetch(rows: np.ndarray, words: np.ndarray | None) -> np.ndarray:
+    def fetch(rows: np.ndarray, seeds: np.ndarray | None) -> np.ndarray:
         if not len(rows):
             return example[:0]
         pairs = zip(
-            rows.tolist(), [0] * len(rows) if words is None else words.tolist(), strict=True
+            rows.tolist(), [0] * len(rows) if seeds is None else seeds.tolist(), strict=True
         )
         with _own_randomness():
-            drawn = [as_array(_drawn(data, row, word, where)[0]) for row, word in pairs]
+            drawn = [as_array(_seeded_item(data, row, seed, where)[0]) for row, seed in pairs]
         return as_inputs(np.stack(drawn).astype(like.dtype, copy=False), where)
 
     example = as_inputs(like[None], where)

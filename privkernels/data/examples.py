@@ -12,11 +12,11 @@ from . import spill
 from .lazy import Lazy, scrambled
 from .manifest import Label
 
-BLANK = -100  # the label of a record that only keeps a place
+BLANK = -100  # the label of a placeholder record
 
 
 class Problem(NamedTuple):
-    """A record that adds no gradient."""
+    """A record that cannot be used for training: where it is, and why."""
 
     place: str
     cause: str
@@ -27,9 +27,13 @@ class Problem(NamedTuple):
 
 
 def check_framing(where: object, unreadable: Sequence[Problem], records: int) -> None:
-    """A tenth is too many for slips: the file is probably being misread."""
+    """Refuses data with no records, or with over a tenth unreadable, since the file is then
+    probably being misread."""
     if len(unreadable) > records / 9:
-        raise ValueError(f"{unreadable[0]} ({len(unreadable)} such records, {records} readable)")
+        raise ValueError(
+            f"{unreadable[0]} ({len(unreadable)} such records, {records} readable). That is too "
+            "many to leave out, so correct the file or how it is read"
+        )
     if not records:
         raise ValueError(f"{where} holds no examples")
 
@@ -49,13 +53,17 @@ def digests(contents: Iterable[bytes], key: bytes = b"") -> np.ndarray:
     return np.frombuffer(b"".join(found), "<u8")
 
 
-def _told_apart(words: np.ndarray) -> np.ndarray:
-    """Each repetition of a word gets another, by its number. One more record still adds one word
-    and changes none, since it does not matter which of equal records has which."""
-    order = words.argsort(kind="stable")
-    numbers = np.empty(len(words), np.uint64)
-    numbers[order] = np.arange(len(words)) - words[order].searchsorted(words[order])
-    return np.where(numbers > 0, scrambled(words ^ scrambled(numbers)), words)
+def _as_bytes(x: str | np.ndarray) -> bytes:
+    return x.encode(errors="replace") if isinstance(x, str) else x.tobytes()
+
+
+def _told_apart(keys: np.ndarray) -> np.ndarray:
+    """Rehashes the nth copy of each key with n, so that all keys differ. Adding a record still adds
+    one key and changes no other, since equal records are interchangeable."""
+    order = keys.argsort(kind="stable")
+    numbers = np.empty(len(keys), np.uint64)
+    numbers[order] = np.arange(len(keys)) - keys[order].searchsorted(keys[order])
+    return np.where(numbers > 0, scrambled(keys ^ scrambled(numbers)), keys)
 
 
 @dataclass
@@ -96,7 +104,7 @@ class Examples:
             inputs = (x for part in spill.chunks(self.x) for x in self.x[part])
         for x, y in zip(inputs, self.y.tolist(), strict=True):
             label = f"{self.classes[y] if self.classes and y != BLANK else y!r}:".encode()
-            yield label + (x.encode(errors="replace") if isinstance(x, str) else x.tobytes())
+            yield label + _as_bytes(x)
 
     def _digests(self) -> np.ndarray:
         labels = self.y.astype(np.float64).reshape(len(self), -1).view(np.uint64)
@@ -106,8 +114,8 @@ class Examples:
         return total
 
     def digests(self, *, same_draw: bool = False) -> np.ndarray:
-        """Of each record's content. With `same_draw`, a Dataset is read again with one seed for all
-        its items, so that equal items stay equal under random transforms."""
+        """A hash of each record's input and label. With `same_draw`, a Dataset is read again with
+        one seed for all its items, so that equal items stay equal under random transforms."""
         if isinstance(self.x, Lazy) and not (same_draw and self.x.random):
             return self._digests()
         return digests(self._records())
@@ -120,26 +128,27 @@ class Examples:
         return digest.hexdigest()
 
     def input_digests(self) -> np.ndarray:
-        """The same for a file and an array, and for a Dataset whose items need no conversion."""
+        """A hash of each input, without its label. A file, an array and a Dataset whose items need
+        no conversion all give the same hashes."""
         if isinstance(self.x, Lazy):
             return self.x.digests
-        return digests(
-            x.encode(errors="replace") if isinstance(x, str) else x.tobytes() for x in self.x
-        )
+        return digests(map(_as_bytes, self.x))
 
     def hashes(self, purpose: str) -> np.ndarray:
-        """A number in [0, 1] for each record, from the purpose and its own unit or content."""
+        """A pseudo-random number in [0, 1] for each record. It depends only on `purpose` and on the
+        record's own unit or content."""
         salt = hashlib.sha256(purpose.encode()).digest()
         if self.units is None and not isinstance(self.x, Lazy):
-            words = digests(self._records(), salt)
+            keys = digests(self._records(), salt)
         else:
-            words = self._digests() if self.units is None else self.units
-            for key in np.frombuffer(salt, "<u8"):
-                words = scrambled(words ^ key)
-        return (_told_apart(words) if self.copies_apart and self.units is None else words) / 2.0**64
+            keys = self._digests() if self.units is None else self.units
+            for part in np.frombuffer(salt, "<u8"):
+                keys = scrambled(keys ^ part)
+        return (_told_apart(keys) if self.copies_apart and self.units is None else keys) / 2.0**64
 
     def hold_out(self, share: float, purpose: str) -> tuple["Examples", "Examples"]:
-        """(kept, held out). Going by position would let one added record move many others."""
+        """Splits into (kept, held out) by each record's hash. Splitting by position would let one
+        added record move many others."""
         held = self.hashes(purpose) < share
         return self[~held], self[held]
 
@@ -151,7 +160,7 @@ class Examples:
         return self[~held], self[held]
 
     def with_blanks(self, count: int) -> "Examples":
-        """Followed by records whose label cross-entropy ignores."""
+        """Appends `count` placeholder records, whose label cross-entropy ignores."""
         if not count:
             return self
         if isinstance(self.x, Lazy):

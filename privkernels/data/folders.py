@@ -19,7 +19,8 @@ PARTS = ("train(?:ing)?", "test(?:ing)?", "val(?:id(?:ation)?)?|dev|eval(?:uatio
 
 
 def parts(paths: Iterable[Path]) -> tuple[list[Path], list[Path]]:
-    """Those named for training, and those for testing or else for validation."""
+    """The paths that are named for training, and those named for testing or, failing that, for
+    validation."""
     paths = sorted(path for path in paths if "=" not in path.name)  # that names a cell, as in Hive
     train, test, validation = (
         [
@@ -37,7 +38,8 @@ def subfolders(folder: Path) -> list[Path]:
 
 
 def image_files(folder: Path, pattern: str = "**/*", beside: str | None = None) -> list[Path]:
-    """`beside` is the ending of files that belong to the images."""
+    """The images under `folder`, as relative paths. Files that end in `beside`, such as captions,
+    are skipped without a warning."""
     files = sorted(path.relative_to(folder) for path in folder.glob(pattern) if path.is_file())
     for name in {path.parts[0] for path in files if len(path.parts) > 1}:
         if name.lower() in ("thumbs", "thumbnails"):
@@ -75,9 +77,10 @@ def _unwrapped(folder: Path) -> Path:
 
 
 def _whose(image: Path) -> str:
-    """By a code such as patient_17 below its class, or else by its folder there."""
+    """The person whom an image belongs to: a code such as patient_17 in its path below the class,
+    or else its subfolder there. Empty if it has neither."""
     label, *below = (part.lower() for part in image.parts)
-    found = re.search(rf"(?<![a-z]){wording.PERSONS_CODE}", "/".join(below))
+    found = wording.CODE_IN_A_PATH.search("/".join(below))
     if found and found[1] not in label:  # person_17.png in the class person is only numbered
         return found[0]
     return below[0] if len(below) > 1 else ""

@@ -1,4 +1,4 @@
-"""Whose a row is: the ids that name one person, and those that name nobody."""
+"""Normalises the ids that say which person a row belongs to, and recognises missing ones."""
 
 from collections.abc import Iterable
 

@@ -19,12 +19,16 @@ WHOLE = re.compile(r"([-+]?(?:0|[1-9]\d{0,17}))([.,]0+(?=e)|[.,]0{1,2})?(e\+?0+)
 NOT_LABELS = set(MISSING) - {"none", "na", "-", "unknown", "nil", "not applicable", "undefined"}
 TAGS_OF_A_UNIT = 32
 TRUTHS = ("true", "false")
+KNOWN_CLASS = "one of the model's classes"
 
 
 @dataclass
 class Labels:
-    """Several columns hold a tag each. `verbatim` labels, unlike a table's, are never missing, and
-    differ by their case."""
+    """The label column, or for multilabel data several columns with one tag each.
+
+    Labels from an array are `verbatim`: unlike a table's, they are case-sensitive and never count
+    as missing.
+    """
 
     where: str
     columns: dict[str, Cells]
@@ -51,11 +55,12 @@ class Labels:
         return self.verbatim and self.cells.is_text
 
     def key(self, label: Label) -> str:
-        """Equal for two spellings of a class."""
+        """A normal form, which is equal for two spellings of one class."""
         return str(label) if self._as_given else self._canonical(spelling(label)).casefold()
 
     def _occurrences(self, manifest: Manifest) -> tuple[list[str], np.ndarray, np.ndarray]:
-        """The spellings, and for each occurrence of one its row and its place among them."""
+        """The distinct spellings, and for each occurrence of a label its row and the index of its
+        spelling."""
         cells = self.cells
         texts = (cells.distinct if self._as_given else cells.spelled).to_pylist()
         split = manifest.task == "multilabel"
@@ -84,19 +89,22 @@ class Labels:
         return {spellings[place]: count for place, count in found.items()}
 
     def blank(self, manifest: Manifest) -> np.ndarray | bool:
-        """The rows whose label is empty, where that leaves a row out."""
+        """A mask of the rows that are left out because their label is empty. False if that never
+        leaves a row out."""
         if self.verbatim or manifest.task == "multilabel":
             return False
         return flags(pc.equal(self.cells.keys, ""))[self.cells.codes]
 
     def fractions(self, decimal: str | None) -> np.ndarray:
-        """For each row, whether its label is a number but no whole one. 08:30 may be a class."""
+        """For each row, whether its label is a number with a fractional part. A time such as 08:30
+        does not count, since it may be a class."""
         cells = self.cells
         spans = np.isfinite(durations.parse(cells.keys)) if cells.is_text else np.False_
         return ((cells.values(decimal) % 1 > 0) & ~spans)[cells.codes]
 
     def refuse_measurements(self, decimal: str | None) -> None:
-        """Whole numbers may be classes or amounts. Only the owner sees this, so it looks at all."""
+        """Refuses labels with so many distinct values that they are probably not classes. Only the
+        data's owner sees the error, so this may read the labels without noise."""
         cells = self.cells
         sizes, values = np.bincount(cells.codes)[~cells.missing], cells.values(decimal)
         values = values[np.isfinite(values)]
@@ -113,7 +121,8 @@ class Labels:
             )
 
     def refuse_token_tags(self, decimal: str | None) -> None:
-        """A tag for each token reads as a list in which tags repeat, which no class's name does."""
+        """Refuses labels that look like one tag per token: lists in which an item repeats, as in no
+        class's name."""
         cells, tagged = self.cells, []
         if not cells.is_text:
             return
@@ -129,7 +138,8 @@ class Labels:
             )
 
     def with_declared(self, manifest: Manifest) -> Manifest:
-        """A table's classes are kept in lower case, with their spelling beside them."""
+        """Normalises the classes that the user declared. A table's classes are stored in lower
+        case, with their spelling in `class_names`."""
         names = [*map(str, manifest.classes or ())]
         keys = [*map(self.key, names)]
         if len(set(keys)) < len(keys) or len(keys) < 1 + (manifest.task != "multilabel"):
@@ -145,8 +155,9 @@ class Labels:
         spare: Callable[[], int] | None,
         statistics: Statistics,
     ) -> Manifest:
-        """`counts` are by spelling. Where they fall short, `spare` says how many class indices to
-        assume instead."""
+        """Sets the manifest's classes from `counts`, which has a count for each spelling. If
+        integer labels were found for too few records, `spare()` says how many class indices to
+        assume."""
         merged: dict[str, float] = {}
         names: dict[str, str] = {}
         for spelled, count in sorted(counts.items(), key=lambda item: (-item[1], item[0])):
@@ -176,8 +187,8 @@ class Labels:
         )
 
     def refuse_numbers_as_texts(self, manifest: Manifest) -> None:
-        """One word among numbers makes pandas and NumPy keep them all as texts. The classes would
-        then be published as "01" and not 1, which gives that record away."""
+        """One word among numbers makes pandas and NumPy store them all as texts. The classes would
+        then be published as "01" and not 1, which reveals that record."""
         names = [name for name in manifest.classes or () if isinstance(name, str)]
         if not (self.inferred and names and self.cells.is_text):
             return
@@ -192,7 +203,8 @@ class Labels:
             )
 
     def _settle_doubts(self, counts: dict[str, float], names: dict[str, str]) -> None:
-        """NA is a class among other codes, as of continents, and - beside +."""
+        """Drops NA and - as missing values, unless NA stands among other codes, as of continents,
+        or - beside +. Refuses a few words among integer labels."""
         others = [name for key, name in names.items() if key != "na"]
         codes = all(re.fullmatch("[A-Z]{2,5}", name) for name in others) and "yes" not in names
         for key, is_class in (("na", codes), ("-", "+" in counts)):
@@ -200,13 +212,15 @@ class Labels:
                 counts.pop(key, None)
         words = [key for key in counts if not WHOLE.fullmatch(key) and not key.isdigit()]
         if 0 < sum(counts[key] for key in words) < sum(counts.values()) / 10:
-            raise ValueError(f"{self.where}: the labels are whole numbers, except {words[0]!r}")
+            raise ValueError(
+                f"{self.where}: the labels are whole numbers, except {words[0]!r}. Correct those "
+                "rows, or declare the classes in --schema"
+            )
 
     def with_range(
         self, manifest: Manifest, units: np.ndarray | None, statistics: Statistics, share: float
     ) -> Manifest:
-        size = (manifest.size if statistics.noised else manifest.rows) or 1
-        column = Column(self.cells, manifest, size, units, statistics)
+        column = Column(self.cells, manifest, units, statistics)
         column.count_kinds(0.2 * share)
         found = column.range(0.8 * share)
         return manifest.but(target_range=found and [found.low, found.high])
@@ -238,13 +252,14 @@ class Labels:
         text = spelling(self.cells.distinct[self.cells.codes[row]].as_py())
         if not self._is_label(text):
             return "the label is missing"
-        kind = "a number" if manifest.task == "regress" else "one of the model's classes"
+        kind = "a number" if manifest.task == "regress" else KNOWN_CLASS
         return f"the label {text!r:.40} is not {kind}"
 
 
 def _indices(numbers: list[int], width: int, short: bool, noised: bool) -> Sequence[int]:
-    """The classes for these small whole labels. `width` is the least that the model has, or 0 if
-    the labels are no indices. `short` says that they leave many records unaccounted for."""
+    """The classes for labels that are small integers. `width` is the fewest outputs that the model
+    has, or 0 if the labels are not indices. `short` says that the counted labels cover too few of
+    the records."""
     largest = max(numbers, default=-1)
     if len(numbers) < 2 or width > len(numbers) or (noised and short and width):
         return range(max(width * (short and noised), largest + 1))

@@ -213,7 +213,7 @@ FORMAT_1 = dataclasses.replace(
 
 
 def conventions_of(manifest: Manifest) -> Conventions:
-    """Those of the release that wrote it."""
+    """The conventions of the release that wrote this manifest."""
     if manifest.revision:
         return Conventions()
     return FORMAT_2 if manifest.version else FORMAT_1

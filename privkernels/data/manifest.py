@@ -31,7 +31,8 @@ RULES = (
 
 @dataclass(frozen=True)
 class Manifest:
-    """What is None is still to be learnt."""
+    """The public description of a data set. A field that is None has yet to be learnt from the
+    data."""
 
     task: str | None = None
     label: str | None = None
@@ -53,7 +54,7 @@ class Manifest:
     images: str | None = None
     spent: dict[str, Any] | None = None  # by `describe`: mu, delta, and the unit that it protects
     version: int = VERSION  # 0 reads a table as the runs of format 1 did
-    revision: int = REVISION  # of the readers: a run keeps the units and split it began with
+    revision: int = REVISION  # of the readers, which decide a run's units and split
     borrowed: frozenset[str] = field(default=frozenset(), compare=False)  # columns, from a teacher
 
     @property
@@ -61,15 +62,20 @@ class Manifest:
         """The rules that the user gave for this data."""
         return {name: rule for name, rule in self.columns.items() if name not in self.borrowed}
 
+    @property
+    def possible_labels(self) -> list[str]:
+        """The columns that `label` may name: itself, or each of its comma-separated parts."""
+        return [self.label, *self.label.split(",")] if self.label else []
+
     def but(self, **changes: Any) -> "Manifest":
         return dataclasses.replace(self, **changes)
 
     def given(self, **settings: Any) -> "Manifest":
-        """With those of the settings that are not None."""
+        """A copy with those of `settings` that are not None."""
         return self.but(**{name: value for name, value in settings.items() if value is not None})
 
     def with_header(self, columns: str | None) -> "Manifest":
-        """With the names that --columns lists, if it is given."""
+        """A copy with the names that --columns lists, if it is given."""
         if columns is None:
             return self
         names = [name.strip() for name in columns.split(",")]
@@ -86,7 +92,7 @@ class Manifest:
 
     @classmethod
     def of(cls, content: dict[str, Any]) -> "Manifest":
-        """As a run stored it."""
+        """The inverse of `content`, for a manifest that a run stored."""
         content = {"revision": 0, **content}
         return cls(**{"version" if k == "manifest" else k: v for k, v in content.items()})
 
@@ -149,7 +155,7 @@ def _valid_setting(name: str, value: Any) -> bool:
 
 
 def checked(content: Any, where: object) -> Manifest:
-    """From a manifest, or from a schema, which is its columns alone."""
+    """Validates a user's manifest, or a bare schema, which holds only the columns' rules."""
     if not isinstance(content, dict):
         raise ValueError(f"{where} must be a JSON object with a rule for each column that it names")
     if not isinstance(content.get("manifest"), int):
@@ -157,7 +163,10 @@ def checked(content: Any, where: object) -> Manifest:
     content = {name: value for name, value in content.items() if value is not None}
     for name, value in content.items():
         if not _valid_setting(name, value):
-            raise ValueError(f"{where}: a manifest cannot have {name} = {value!r:.60}")
+            raise ValueError(
+                f"{where}: a manifest cannot have {name} = {value!r:.60}. `privkernels describe` "
+                "drafts a valid one"
+            )
     for name, rule in content.get("columns", {}).items():
         if not _valid_rule(rule):
             raise ValueError(f"{where}: the rule for {name} must be {RULES}")

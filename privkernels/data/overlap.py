@@ -1,5 +1,9 @@
-"""Records that are stored twice. In test data they would get exact scores, and in training data
-they would be protected less than ε says. Only a refusal comes of this, so it may look exactly."""
+"""Detects records that occur twice. A training record that is also in the test data would get exact
+scores, and one that is repeated in training is protected less than ε says.
+
+These checks can only raise an error, which only the data's owner sees, so they read the data
+without noise.
+"""
 
 import math
 from collections import Counter
@@ -15,13 +19,7 @@ STRAYS = 0.01  # the share of equal records that public benchmarks have on both 
 MOST_COPIES = 0.05  # as a share of the training records
 MOST_COPIED_TEXTS = 0.15  # since spam and quotations repeat too
 FEWEST_WORDS, FEWEST_TEXTS = 8, 100  # shorter or fewer ones may be stock phrases
-GRIDS = (
-    1e-5,
-    1e-4,
-    1e-3,
-    0.01,
-    0.1,
-)  # in standard deviations, to compare numbers that were rounded
+GRIDS = (1e-5, 1e-4, 1e-3, 0.01, 0.1)  # in standard deviations, to compare rounded numbers
 MOST_BLOCKS = 32  # of neighbouring columns
 NOT_APART = (
     "Scores on test data are exact, so they would reveal those {}. Leave out --test-data, and "
@@ -30,7 +28,7 @@ NOT_APART = (
 
 
 def refuse_shared_people(train: np.ndarray, test: np.ndarray, column: str) -> None:
-    """From the digests of their ids."""
+    """`train` and `test` are the digests of the people's ids."""
     if shared := len(np.intersect1d(train, test)):
         raise ValueError(
             f"the test data shares {shared} values of {column!r} with the training data. "
@@ -40,14 +38,18 @@ def refuse_shared_people(train: np.ndarray, test: np.ndarray, column: str) -> No
 
 
 def _is_slice(part: np.ndarray, whole: np.ndarray) -> bool:
-    """Even where rows are often equal, a hundred are not in one order by chance."""
+    """Whether `part` is a contiguous run of `whole`. Even where rows are often equal, a hundred are
+    not in the same order by chance."""
     return len(part) >= 100 and whole.tobytes().count(part.tobytes()) == 1
 
 
 def _beyond_chance(train: np.ndarray, test: np.ndarray) -> bool:
-    """As Good and Turing found, a new record equals one of the others about as often as a training
-    record does. That is asked of all the training records, and of those that occur once, since
-    test data of a narrower kind can exceed either."""
+    """Whether more test records equal a training record than chance explains.
+
+    By the Good-Turing estimate, a new record matches a training record about as often as the
+    training records match each other. Both all training records and those that occur once must
+    exceed that, since test data from a narrower population can exceed either alone.
+    """
     distinct, counts = np.unique(train, return_counts=True)
     strays = max(2, STRAYS * min(len(train), len(test)))
 
@@ -62,7 +64,8 @@ def _beyond_chance(train: np.ndarray, test: np.ndarray) -> bool:
 
 
 def _is_subset(train: np.ndarray, test: np.ndarray) -> bool:
-    """New records that meet many of the rarest training records would bring some of their own."""
+    """Whether all test records are training records, many of them rare ones. New data that matched
+    so many rare records would also hold some unseen ones."""
     distinct, counts = np.unique(train, return_counts=True)
     once, twice = np.count_nonzero(counts == 1), np.count_nonzero(counts == 2)
     met = np.count_nonzero(np.isin(distinct[counts == 1], test))
@@ -70,8 +73,8 @@ def _is_subset(train: np.ndarray, test: np.ndarray) -> bool:
 
 
 def refuse_shared_records(train: np.ndarray, test: np.ndarray, *, images: bool) -> None:
-    """From the digests of their contents. Two images are equal by chance only if they are blank, so
-    each counts once."""
+    """`train` and `test` are the digests of the records. Two images are equal by chance only if
+    they are blank, so each distinct image counts once."""
     same = len(train) == len(test) and np.array_equal(np.sort(train), np.sort(test))
     compared = (np.unique(train), np.unique(test)) if images else (train, test)
     within = _is_slice(test, train) or _is_slice(train, test) or _is_subset(train, test)
@@ -83,7 +86,7 @@ def refuse_shared_records(train: np.ndarray, test: np.ndarray, *, images: bool) 
 
 
 def _inputs(examples: Examples, rows: np.ndarray | slice) -> np.ndarray:
-    """With one feature for each number of a table."""
+    """The inputs, without the extra features that only restate a table's numbers."""
     x = np.asarray(examples.x[rows])
     if isinstance(examples.x, Lazy) and examples.x.redundant:
         return np.delete(x, np.r_[examples.x.redundant], axis=1)
@@ -97,26 +100,26 @@ def _rows(examples: Examples) -> Iterator[np.ndarray]:
         yield np.hstack([x.reshape(len(x), -1), y.reshape(len(y), -1)], dtype=np.float32)
 
 
-def _words(rows: np.ndarray) -> np.ndarray:
-    """For each cell, from its value and its column, so that sums of them are digests."""
+def _cell_hashes(rows: np.ndarray) -> np.ndarray:
+    """A hash of each cell's value and column. Summing them hashes a row, or a part of one."""
     columns = np.arange(1, rows.shape[1] + 1, dtype=np.uint64) << np.uint64(32)
     return scrambled(columns | np.ascontiguousarray(rows, np.float32).view(np.uint32))
 
 
 def refuse_rounded_records(kept: Sequence[Examples], test: Examples) -> None:
-    """Test records that are training records but for their last digits. They fall into a training
-    record's cell of a fine grid far more often than the training records do into each other's."""
+    """Refuses test records that are training records with their numbers rounded. Rounded to a fine
+    grid, they match a training record far more often than the training records match each other."""
     parts = [*kept, test]
     if any(part.kind != "vector" or getattr(part.x, "random", False) for part in parts):
         return
     if test.x.shape[1:] != kept[0].x.shape[1:]:
-        return  # which is refused later, in better words
+        return  # a later check refuses this with a clearer message
     spread = next(_rows(kept[0])).std(0)
     varied = spread > 0
 
     def cells(rows: np.ndarray) -> np.ndarray:
         scaled = rows[:, varied] / spread[varied]
-        return np.stack([_words(np.rint(scaled / step) + 0.0).sum(1) for step in GRIDS])
+        return np.stack([_cell_hashes(np.rint(scaled / step) + 0.0).sum(1) for step in GRIDS])
 
     *ours, theirs = (np.hstack([*map(cells, _rows(part))]) for part in parts)
     for train, held in zip(np.hstack(ours), theirs, strict=True):
@@ -131,13 +134,18 @@ def refuse_rounded_records(kept: Sequence[Examples], test: Examples) -> None:
 
 
 def _equal_by_chance(distinct: Examples, counts: np.ndarray) -> Iterator[np.ndarray]:
-    """Estimates of how many others equal each row by chance. Each cuts the columns in two, and
-    takes the sides to be independent: the records that share just one side of a row then tell how
-    many should share both. No row's own copies count for it."""
+    """Yields estimates of how many other rows equal each row by chance.
+
+    Each estimate splits the columns into two groups and assumes that they are independent. The rows
+    that match on just one group then predict how many should match on both. A row's own copies are
+    left out of its estimate.
+    """
     first = next(_rows(distinct))
     varied = np.flatnonzero((first != first[0]).any(0))
     starts = np.r_[0, varied[:: 1 + len(varied) // MOST_BLOCKS][1:]]
-    blocks = np.vstack([np.add.reduceat(_words(rows), starts, axis=1) for rows in _rows(distinct)])
+    blocks = np.vstack(
+        [np.add.reduceat(_cell_hashes(rows), starts, axis=1) for rows in _rows(distinct)]
+    )
     whole, total = blocks.sum(1), counts.sum()
 
     def others(side: np.ndarray) -> np.ndarray:
@@ -152,8 +160,9 @@ def _equal_by_chance(distinct: Examples, counts: np.ndarray) -> Iterator[np.ndar
 
 
 def copied_texts(texts: Iterable[np.ndarray]) -> int:
-    """How many are copies, if that is too many, from their words or tokens. A text that a template
-    gives shares each of its halves with others, and so may repeat by chance."""
+    """The number of texts that are copies, or 0 if they are few enough to allow. Each text is an
+    array of words or tokens. A text from a template shares both its halves with other texts, and is
+    not counted, since it may repeat by chance."""
     counts, total = Counter[tuple[int, int]](), 0
     for words in texts:
         total += 1
@@ -214,7 +223,7 @@ def _are_copied(examples: Examples, firsts: np.ndarray, counts: np.ndarray) -> b
 
 
 def _words_of(text: str | np.ndarray) -> np.ndarray:
-    """A language model's example has its tokens above their labels."""
+    """A text's words, or the token ids of a language model's example, which are its first row."""
     return np.array(text.split(), object) if isinstance(text, str) else text[0]
 
 

@@ -1,7 +1,9 @@
-"""Columns that say whose a row is. Without --unit a private run protects single rows, and a value
-that many rows share is published, so such a column needs the user's decision."""
+"""Detects columns that identify people.
 
-import re
+Without --unit a private run protects single rows, and publishes any value that many rows share. So
+the user must decide how such a column is treated.
+"""
+
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -26,7 +28,7 @@ def _some(cells: Cells) -> Cells:
 
 
 def _texts(cells: Cells) -> list[str]:
-    """Enough of a column's distinct texts to judge it by."""
+    """A sample of a column's distinct texts, without numbers, dates and missing values."""
     if not cells.is_text:
         return []
     some = _some(cells)
@@ -62,7 +64,8 @@ def _looks_personal(name: str, cells: Cells) -> bool:
 
 
 def lists_people(name: str, rule: Rule) -> bool:
-    """By the header and a rule that was learnt with noise, so what is published may follow it."""
+    """Whether a column's learnt categories look like people. This reads only the header and the
+    noised rule, so the answer may affect what is published."""
     values = [*map(str, rule.get("categories", ()))] if isinstance(rule, dict) else []
     return (
         (len(values) > MOST_CATEGORIES and wording.may_name_people(name))
@@ -101,10 +104,11 @@ def undecided(
     units: np.ndarray | None = None,
 ) -> list[str]:
     """The columns that look like people's ids, repeat, and have no rule, the likeliest unit first.
-    Only a refusal may come of this, since it looks at every cell.
+    This reads every cell without noise, so the result may only be used to raise an error.
 
-    With `units`, from the column `unit`, they are those whose people lie in several units, as
-    patients do among visits or doctors. A unit such as patient_id is the user's decision already.
+    If `units` is given, from the column `unit`, only the columns whose people are spread over
+    several units count, as patients are over visits or doctors. None counts if the unit already
+    names the subjects, as patient_id does.
     """
     if units is not None:
         others = {
@@ -128,14 +132,16 @@ def undecided(
 def refuse_shared(
     train: Mapping[str, Cells], test: Mapping[str, Cells], rules: Mapping[str, Rule]
 ) -> None:
-    """Without a unit. People may share a name, and each file may count its own rows as id."""
+    """Refuses people who are in both parts, for a run without --unit. Names are skipped, since
+    people may share one, and so is `id`, which may just number each file's rows."""
     for name in _open({name: own for name, own in train.items() if name in test}, rules):
         if name != "id" and not _holds_names(name, train[name]):
             overlap.refuse_shared_people(named_units(train[name]), named_units(test[name]), name)
 
 
 def short_fields(record: Mapping[Any, Any], prefix: str = "", depth: int = 4) -> dict[str, object]:
-    """Those that could be an id. A nested one is named by its path, as metadata.user_id."""
+    """A record's fields that could be an id. A nested one is named by its path, as
+    metadata.user_id."""
     found: dict[str, object] = {}
     for key, value in record.items():
         name = prefix + normal(key)
@@ -149,7 +155,8 @@ def short_fields(record: Mapping[Any, Any], prefix: str = "", depth: int = 4) ->
 def id_columns(
     records: Sequence[Mapping[str, object]], but: Sequence[str] = ()
 ) -> dict[str, Cells]:
-    """Of records that name their own fields, in lower case. A rare one counts only by name."""
+    """Gathers the fields of these records into columns, except those in `but`. A field that few
+    records have is kept only if its name suggests people."""
     counts = Counter(name for record in records for name in record if name not in but)
     names = [
         n for n in sorted(counts) if counts[n] > len(records) / 10 or wording.may_name_people(n)
@@ -176,5 +183,5 @@ def refuse_undecided(where: object, names: Sequence[str], *, takes_unit: bool = 
 
 def of_file(path: Path) -> str:
     """A code such as patient_17 in a file's path within its folder, or else nothing."""
-    found = re.search(rf"(?<![a-z]){wording.PERSONS_CODE}", path.as_posix().lower())
+    found = wording.CODE_IN_A_PATH.search(path.as_posix().lower())
     return found[0] if found else ""

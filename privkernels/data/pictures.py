@@ -22,14 +22,16 @@ MOST_PIXELS = 10**8
 
 
 def hidden(path: PurePath) -> bool:
-    """Or among the thumbnails and the like that other programs leave."""
+    """Whether a path is hidden, or in a folder of thumbnails or the like that other programs
+    leave."""
     folders = (part.lower() in LITTER for part in path.parts[:-1])
     return any(part[0] == "." and part != ".." for part in path.parts) or any(folders)
 
 
 def _eight_bits(pixels: np.ndarray) -> np.ndarray:
-    """By the least usual depth that holds this image's own values: a scanner's 12 bits come in
-    files of 16. Values from 0.0 to 1.0 span the scale, and negative ones shift it."""
+    """Scales to 8 bits from the smallest of 8, 12 and 16 bits that holds this image's values, since
+    a scanner's 12 bits come in 16-bit files. Values from 0.0 to 1.0 fill the scale, and negative
+    ones are shifted up first."""
     pixels = np.nan_to_num(pixels.astype(np.float64), nan=0, posinf=0, neginf=0)
     pixels, fractional = pixels - pixels.min(initial=0), (pixels % 1).any()
     if pixels.max() <= 1 and fractional:
@@ -50,7 +52,8 @@ def rgb(image: "Picture") -> "Picture":
 
 
 def decode(source: Path | bytes, side: int | None = None) -> "Picture":
-    """Upright. A JPEG may come smaller than it is, and faster, but no smaller than `side`."""
+    """Decodes an image, rotated as its EXIF data says. For speed a JPEG may be decoded at a smaller
+    size, but no smaller than `side`."""
     from PIL import Image, ImageOps
 
     try:
@@ -67,7 +70,7 @@ def decode(source: Path | bytes, side: int | None = None) -> "Picture":
 
 
 def square(image: "Picture", side: int) -> np.ndarray:
-    """Its centre, as [3, side, side]."""
+    """The centre crop, resized to [3, side, side]."""
     from PIL import ImageOps
 
     return np.asarray(ImageOps.fit(image, (side, side))).transpose(2, 0, 1)

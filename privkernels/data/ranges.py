@@ -1,7 +1,8 @@
-"""Finds where columns of numbers lie, with no bound known, from statistics that may be noised.
+"""Finds the range and the quantiles of a numeric column, with no bound known in advance, from
+statistics that may be noised.
 
-Each question may depend on the earlier answers, and the shares that they take add up to no more
-than the one that is given.
+Each query may depend on the earlier answers. Together they use at most the given share of the
+budget.
 """
 
 import math
@@ -14,7 +15,7 @@ from .statistics import Statistics
 
 LOWEST, OCTAVES = -40, 104  # sizes from 2^-40 to 2^64
 SPREAD = 4  # standard deviations on each side of the mean
-FOR_OCTAVES, FOR_A_ZOOM, FOR_KNOTS = 0.4, 0.06, 0.6  # of the budget; the last, of what is left
+FOR_OCTAVES, FOR_A_ZOOM, FOR_KNOTS = 0.4, 0.06, 0.6  # shares of the budget (knots: of the rest)
 MOST_ZOOMS, ZOOM_BINS = 4, 256
 FEWEST_PIECES, MOST_PIECES, MOST_BINS = 3, 32, 256
 TAIL = 0.005  # the share of the values that lies beyond each outer knot
@@ -28,7 +29,7 @@ class Spread(NamedTuple):
 
 
 class _Density(NamedTuple):
-    """Even within each bin."""
+    """A histogram, taken to be uniform within each bin."""
 
     edges: np.ndarray
     counts: np.ndarray
@@ -46,7 +47,7 @@ class _Density(NamedTuple):
 
 
 def _window(counts: np.ndarray, toll: float) -> tuple[int, int, float]:
-    """The run of bins with the greatest sum when each must pay a toll, and that sum."""
+    """(start, end, sum) of the run of bins with the greatest sum of `counts - toll`."""
     sums = np.r_[0, (counts - toll).cumsum()]
     end = int((sums - np.minimum.accumulate(sums)).argmax())
     start = int(sums[: end + 1].argmin())
@@ -54,7 +55,7 @@ def _window(counts: np.ndarray, toll: float) -> tuple[int, int, float]:
 
 
 def _rounded(value: float, gap: float) -> float:
-    """To a hundredth of `gap`, or finer."""
+    """Rounds to a hundredth of `gap`, or finer."""
     return round(float(value), 2 - math.floor(math.log10(gap)))
 
 
@@ -70,7 +71,8 @@ class _Numbers:
     def _histogram(
         self, values: np.ndarray, edges: np.ndarray, share: float
     ) -> tuple[np.ndarray, float]:
-        """With its noise. Zeros are not counted, nor are values beyond the edges."""
+        """The counts, and the deviation of their noise. Zeros are not counted, nor are values
+        beyond the edges."""
         bins, size = edges.searchsorted(values, "right") - 1, len(edges) - 1
         bins[(bins < 0) | (values == 0)] = size  # where NaN is too
         self._left -= share
@@ -78,7 +80,8 @@ class _Numbers:
         return counts, self._statistics.noise(1, share)
 
     def octaves(self, present: float) -> _Density | None:
-        """Of the values' sizes, or None if the noise hides them."""
+        """A histogram of the values' magnitudes by powers of two, or None if the noise hides
+        them."""
         edges = 2.0 ** np.arange(LOWEST, LOWEST + OCTAVES + 1)
         sizes = np.where(self._sizes > 0, self._sizes.clip(edges[0], 0.75 * edges[-1]), 0)
         counts, noise = self._histogram(sizes, edges, FOR_OCTAVES * self._share)
@@ -88,7 +91,8 @@ class _Numbers:
         return _Density(edges[start : end + 1], counts[start:end].clip(min=1e-3))
 
     def narrowed(self, sizes: _Density) -> tuple[float, float]:
-        """Where nearly all the sizes lie. Those of years or timestamps fill little of an octave."""
+        """Zooms in on the interval that holds nearly all the magnitudes. Years or timestamps fill
+        only a small part of an octave."""
         (small, large), total = sizes.edges[[0, -1]], sizes.counts.sum()
         share = FOR_A_ZOOM * self._share
         if len(sizes.counts) > 2 or total < 8 * self._statistics.noise(1, share):

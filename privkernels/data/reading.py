@@ -28,14 +28,14 @@ MOST_MEMBERS = 5_000_000
 
 
 def read(name: str, manifest: Manifest, options: Options) -> Sources:
-    """Its training records, and its test records if it has any."""
+    """The training records, and the test records if the data has any."""
     train, test = _read(name, manifest, options)
     train.declare(manifest, options)
     return train, test
 
 
 def read_unlabelled(name: str, manifest: Manifest, options: Options) -> Source:
-    """For a table whose label may be still unknown."""
+    """Reads the training records, without labels if a table's label column is not found."""
     try:
         return read(name, manifest, options)[0]
     except ValueError as error:
@@ -69,7 +69,8 @@ def _read(name: str, manifest: Manifest, options: Options) -> Sources:
 
 @contextlib.contextmanager
 def unpacked(path: Path) -> Iterator[Path]:
-    """Messages name the archive, and not the folder that it was in for a moment."""
+    """Unpacks a zip file into a temporary folder. Errors then name the archive, and not that
+    folder."""
     with tempfile.TemporaryDirectory() as temporary:
         try:
             with zipfile.ZipFile(path) as archive:
@@ -92,7 +93,8 @@ def unpacked(path: Path) -> Iterator[Path]:
 
 
 def table_files(folder: Path, conventions: Conventions = Conventions()) -> list[Path]:  # noqa: B008
-    """None if the folder holds images, beside which a table is a stray file."""
+    """The tables in a folder. Empty if it holds images, since a table beside those is only a stray
+    file."""
     found = []
     for path in folder.rglob("*"):
         within = path.relative_to(folder)
@@ -111,7 +113,7 @@ def table_files(folder: Path, conventions: Conventions = Conventions()) -> list[
 
 
 def table_parts(folder: Path, tables: list[Path]) -> tuple[list[Path], list[Path]]:
-    """Those for training and for testing."""
+    """Splits a folder's tables into those for training and those for testing, by their names."""
     train, test = folders.parts(tables)
     if not train:
         inner = folders.parts({path.parent for path in tables} - {folder})

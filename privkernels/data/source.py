@@ -1,4 +1,5 @@
-"""Records that have been framed but not yet interpreted, and the one way to their examples."""
+"""`Source`: records that have been read but not yet parsed. It completes a manifest, and then turns
+them into examples by it."""
 
 import sys
 import warnings
@@ -13,7 +14,7 @@ import numpy as np
 from . import overlap, people, spill
 from .examples import Examples, Problem, UnitCodes, check_framing
 from .ids import named_units, units_of
-from .labels import Labels
+from .labels import KNOWN_CLASS, Labels
 from .legacy import conventions_of
 from .manifest import Manifest
 from .statistics import EXACT, FOR_UNITS, MOST_ROWS, NOBODY, Statistics
@@ -25,10 +26,10 @@ from .tables.features import used
 class Options:
     """How to read, beside what the manifest says."""
 
-    training: bool = False  # or the manifest is complete
+    training: bool = False  # the manifest is still to be learnt from this data
     labelled: bool = True
-    strict: bool = False  # refuses doubt about what one record or person is, as a private run does
-    takes_unit: bool = True  # the method can protect people
+    strict: bool = False  # for private runs: refuse any doubt about what one record or person is
+    takes_unit: bool = True  # the method accepts --unit
     image_size: int = 32
     text_column: str | None = None
     text_model: bool = False
@@ -42,8 +43,8 @@ class Source(ABC):
     problems: list[Problem] = field(default_factory=list)
     declared: Manifest = field(default_factory=Manifest)
 
-    patient: bool = False  # it makes do with too few records, as an estimator has to
-    names_own_columns: bool = False  # each record does, for lack of a header
+    patient: bool = False  # tolerate too few usable records, as scikit-learn's estimators must
+    names_own_columns: bool = False  # there is no header, and each record has its own keys
     id_columns: dict[str, Cells] = field(default_factory=dict)  # those that may say whose a row is
     undecided: list[str] = field(default_factory=list)  # those that repeat, and have no rule
 
@@ -75,7 +76,7 @@ class Source(ABC):
         return {}
 
     def declare(self, manifest: Manifest, options: Options) -> None:
-        """Adds what the header says to what the user has."""
+        """Sets `declared`: the user's manifest, plus what the header alone implies."""
         if self.labels and len(self.labels.columns) > 1:
             if manifest.task not in (None, "multilabel"):
                 raise ValueError(
@@ -89,7 +90,7 @@ class Source(ABC):
         self._takes_unit = options.takes_unit
 
     def warn(self, manifest: Manifest) -> None:
-        """Of what the owner should know."""
+        """Prints what the data's owner should know about how it was read."""
         if self.ids is not None and self.units is not None:
             own = self.ids.codes[self._named], self.units[self._named]
             spellings, people = (np.count_nonzero(np.bincount(codes)) for codes in own)
@@ -106,7 +107,7 @@ class Source(ABC):
         )
 
     def ids_under(self, names: Iterable[str]) -> dict[str, Cells]:
-        """At least those of these columns that it has."""
+        """The source's columns with these names, and possibly others."""
         return self.id_columns
 
     def refuse_people_as_classes(self, manifest: Manifest, label: str) -> None:
@@ -114,7 +115,8 @@ class Source(ABC):
             people.refuse_as_classes(self.where, label, self.labels.cells)
 
     def refuse_shared_people(self, test: "Source", manifest: Manifest) -> None:
-        """By their units, if the test data names them, or else by any column of people's ids."""
+        """Compares the units if both sources have them, and otherwise any column that looks like
+        people's ids."""
         unit = normal(manifest.unit)
         theirs = test.ids_under([unit]).get(unit) if test.ids is None else test.ids
         if self.ids is None:
@@ -126,7 +128,8 @@ class Source(ABC):
             overlap.refuse_shared_people(ours, named_units(theirs), manifest.unit or "unit")
 
     def questions(self, manifest: Manifest) -> int:
-        """About how many columns are to be learnt. The header and the manifest settle that."""
+        """Roughly how many columns need their rule learnt. Only the header and the manifest decide
+        that."""
         return 0
 
     def with_keys(self, manifest: Manifest, statistics: Statistics, share: float) -> Manifest:
@@ -139,7 +142,8 @@ class Source(ABC):
         return manifest
 
     def check(self, manifest: Manifest, rows: np.ndarray) -> None:  # noqa: B027
-        """Refuses what may be misread. Only the data's owner sees that."""
+        """Refuses data that may have been misread. Only its owner sees the error, so this needs no
+        noise."""
 
     def with_size(self, manifest: Manifest, statistics: Statistics, share: float) -> Manifest:
         if self.units is None:
@@ -160,8 +164,12 @@ class Source(ABC):
         test: "Source | None" = None,
         spare: Callable[[], int] | None = None,
     ) -> Manifest:
-        """Completes a manifest that has its size. `columns` are otherwise read by fixed rules.
-        Exact classes are also taken from the `test` data."""
+        """Completes a manifest that already has its size.
+
+        Without `columns`, the feature columns keep their fixed default rules. With exact
+        statistics, the classes of the `test` data are included. `Labels.with_classes` explains
+        `spare`.
+        """
         assert self.labels is not None
         people.refuse_undecided(self.where, self.undecided, takes_unit=self._takes_unit)
         labels, open_columns = self.labels, self.questions(manifest) if columns else 0
@@ -213,8 +221,8 @@ class Source(ABC):
         return manifest.but(task="classify")
 
     def examples(self, manifest: Manifest, *, lenient: bool = True) -> Examples:
-        """Those that can be used, with the others as its problems. Unless `lenient`, a class that
-        the manifest lacks is an error."""
+        """The usable records as examples, with the others in `problems`. Unless `lenient`, a class
+        that the manifest lacks is an error."""
         conventions = conventions_of(manifest)
         if conventions.units_of is not units_of:
             self._find_units(conventions.units_of)
@@ -231,10 +239,10 @@ class Source(ABC):
             usable &= self._named
         own = [self.problem(int(row), cause) for row, cause in sorted(causes.items())]
         rows, problems = np.flatnonzero(usable), self.problems + own
-        if not lenient and (unknown := [p for p in own if "classes" in p.cause]):
+        if not lenient and (unknown := [p for p in own if p.cause.endswith(KNOWN_CLASS)]):
             raise ValueError(f"{unknown[0]}, which the model was not trained on")
         if own and len(own) >= (len(self) if self.patient else len(rows)):
-            advice = ": declare them in --schema" if "classes" in own[0].cause else ""
+            advice = ": declare them in --schema" if own[0].cause.endswith(KNOWN_CLASS) else ""
             raise ValueError(f"{own[0]}{advice} ({len(own)} such records, {len(rows)} usable)")
         self.check(manifest, rows)
         units = None if self._digests is None else self._digests[rows]
@@ -264,7 +272,7 @@ class Arrays(Source):
         return own._replace(place=f"{self.where}/{self.files[record]}") if self.files else own
 
     def declare(self, manifest: Manifest, options: Options) -> None:
-        """Names for the class indices say how many there are."""
+        """If the data comes with class names, they also fix the number of classes."""
         indexed = self.labels and not self.labels.cells.is_text and len(self.labels.columns) == 1
         if indexed and len(self.names) > 1 and not manifest.classes and manifest.task != "regress":
             manifest = manifest.but(task="classify", class_names=self.names)
@@ -279,7 +287,7 @@ class Arrays(Source):
         if options.training and options.strict:
             self.refuse_people_as_classes(manifest, "")
             self.find_undecided(manifest)
-        if self.id_columns:  # the rules were only the user's word on them
+        if self.id_columns:  # the rules only recorded the user's decision about these ids
             manifest = manifest.but(columns={})
         if manifest.header and options.training:
             raise ValueError(f"--columns names a table's columns, but {self.where} is not a table")

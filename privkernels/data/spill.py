@@ -37,13 +37,13 @@ def most_memory() -> int:
 
 
 def check_fits(size: int, where: object) -> None:
-    """For what has to stay in memory."""
+    """Refuses data that has to stay in memory and would take over half of it."""
     if size > most_memory():
         raise ValueError(f"{where} claims {size / 1e9:.0f} GB, over half of this machine's memory")
 
 
 def check_unpacked(size: int, path: Path, always_allowed: int = 2**24) -> None:
-    """A small compressed file can hold a great deal."""
+    """Refuses a compressed file that unpacks to an implausible multiple of its size."""
     if size > always_allowed and size > MOST_INFLATION * path.stat().st_size:
         remedy = "unpack it first" if path.suffix.lower() in (".zip", ".gz") else "save it as CSV"
         raise ValueError(
@@ -99,12 +99,10 @@ class Appender:
             return np.asarray(np.memmap(self._file, self.dtype)).reshape(shape)
 
 
-def gather(
-    parts: Iterable[Any], dtype: Any, shape: Sequence[int], where: object = "the data"
-) -> np.ndarray:
-    """Arrays or bytes end to end."""
+def gather(parts: Iterable[Any], dtype: Any, shape: Sequence[int]) -> np.ndarray:
+    """Concatenates arrays or bytes into one array, which is on disk if it is large."""
     appender = Appender(dtype)
-    check_size(math.prod(shape) * appender.dtype.itemsize, where)
+    check_size(math.prod(shape) * appender.dtype.itemsize, "the data")
     for part in parts:
         appender.add(part)
     return appender.finish(shape)

@@ -1,4 +1,4 @@
-"""The only questions that are asked of a whole data set. `NoisedStatistics` adds the noise."""
+"""The only queries that are made of a whole data set. `NoisedStatistics` adds the noise."""
 
 from collections.abc import Iterable
 
@@ -7,13 +7,16 @@ import torch
 from torch import Tensor
 
 NOBODY = -1  # the unit of a row that has none
-FOR_UNITS = 0.8  # of the count's budget, where units have rows. The rest counts those,
-MOST_ROWS = 16  # up to so many for a unit
+FOR_UNITS = 0.8  # the share of the size's budget that counts units; the rest counts rows
+MOST_ROWS = 16  # the most rows that one unit adds to that count
 
 
 class Statistics:
-    """Exact answers, by row. `units` numbers each row's unit, or is None if each row is one, and
-    `share` is the part of a privacy budget that a question may use."""
+    """Exact answers, in which every row counts.
+
+    The other arguments are for the noised subclass: `units` numbers each row's unit, or is None if
+    each row is its own, and `share` is the part of the privacy budget that a query may use.
+    """
 
     noised = False
 

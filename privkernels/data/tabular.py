@@ -48,7 +48,8 @@ def _with_target(manifest: Manifest) -> Manifest:
 
 
 def _plain_columns(table: Table, names: Iterable[str]) -> dict[str, Cells]:
-    """These, and the levels of an index, which stand for ids that a pipeline has changed too."""
+    """These columns, without nested ones, plus the levels of a DataFrame's index. A pipeline that
+    has transformed the ids still has them there."""
     found = {}
     for name in names:
         with contextlib.suppress(ValueError):  # nested, which is refused if it is to be used
@@ -57,8 +58,8 @@ def _plain_columns(table: Table, names: Iterable[str]) -> dict[str, Cells]:
 
 
 def _cell_digests(cells: Cells) -> np.ndarray:
-    """Of each row's cell: a number in float32, so that a file agrees with its DataFrame, and a text
-    by its beginning."""
+    """A hash of each row's cell. Numbers are hashed as float32, so that a file agrees with its
+    DataFrame, and texts by their first 32 characters."""
     numbers = cells.values(None)
     with np.errstate(over="ignore"):
         found = np.nan_to_num(numbers).astype(np.float32).view(np.uint32).astype(np.uint64)
@@ -124,7 +125,7 @@ class Tabular(Source):
             if name not in header:
                 raise ValueError(f"{table.where} has no column {name!r}{advice} ({_listed(table)})")
         if unit in names:
-            raise ValueError("label and unit must be two columns")
+            raise ValueError("label and unit must be two columns, but they name the same one")
         columns = {table.spellings[name] if len(names) > 1 else name: name for name in names}
         labels = Labels(table.where, {key: table.cells(name) for key, name in columns.items()})
         labels.inferred = table.inferred
@@ -151,7 +152,7 @@ class Tabular(Source):
         super().declare(manifest, options)
 
     def _beside_labels(self, manifest: Manifest) -> list[str]:
-        """The columns that may repeat a value, but for the labels and a text model's."""
+        """The columns in which a value may repeat, except the labels and a text model's input."""
         table, names = self.table, [*self.table.spellings]
         others = {*label_names(manifest.label, names), normal(self.text_column), ""}
         if table.keys:
@@ -162,7 +163,8 @@ class Tabular(Source):
         return _plain_columns(self.table, (name for name in names if name in self.table.spellings))
 
     def row_digests(self, manifest: Manifest) -> np.ndarray:
-        """The same in every run, whatever rules it learns. One run may lack another's ids."""
+        """A hash of each row that is the same in every run, whatever rules it learns. Ids are left
+        out, since one run may lack another's."""
         names = [n for n in self._beside_labels(manifest) if not wording.may_name_people(n)]
         total = np.zeros(len(self), np.uint64)
         for name, cells in _plain_columns(self.table, names).items():
@@ -183,7 +185,9 @@ class Tabular(Source):
         if only and only not in header:
             raise ValueError(f"{self.where} has no column {only!r} ({_listed(self.table)})")
         if only in labels:
-            raise ValueError("label and text_column must be two columns")
+            raise ValueError(
+                "label and text_column must be two columns, but they name the same one"
+            )
         # A draft of the manifest must not pass for the user's decision.
         numbering = {n for n in header if ROW_NAMES.fullmatch(n) and n not in self.undecided}
         rules: dict[str, Rule] = {
@@ -193,7 +197,7 @@ class Tabular(Source):
         rules |= {normal(manifest.unit): "identifier"} if manifest.unit else {}
         used = [name for name, rule in rules.items() if rule not in UNUSED]
         if only and only == normal(manifest.unit):
-            raise ValueError("unit and text_column must be two columns")
+            raise ValueError("unit and text_column must be two columns, but they name the same one")
         if not only and self.text_model:
             if len(named := [name for name in used if name in TEXT_NAMES] or used) != 1:
                 raise ValueError(f"{self.where}: a text model reads one column: give --text-column")
@@ -233,8 +237,9 @@ class Tabular(Source):
         return learning.dialect(columns, manifest, self.units, statistics, share, inferred=inferred)
 
     def as_new_data(self, asked: Manifest, trained: Manifest) -> Manifest:
-        """How a trained model reads it: in the dialect that is `asked` for, or that its cells
-        prove, or else in that of the training data, unless a cell contradicts that."""
+        """The manifest by which a trained model reads this table. The decimal mark and the order of
+        dates are those `asked` for, else those that the cells prove, else the training data's,
+        unless a cell contradicts them."""
         own = self.with_dialect(asked, EXACT, 1)
         usual = unseen.without_disproved(self.table, trained)
         own = own.but(decimal=own.decimal or usual.decimal, dates=own.dates or usual.dates)
@@ -243,7 +248,6 @@ class Tabular(Source):
 
     def with_columns(self, manifest: Manifest, statistics: Statistics, share: float) -> Manifest:
         names, rules = self._open(manifest), dict(manifest.columns)
-        size = (manifest.size if statistics.noised else manifest.rows) or 1
         unused = self.labels.blank(manifest) if self.labels else False
         for name in names:
             if statistics.noised and wording.names_people(name):
@@ -252,7 +256,7 @@ class Tabular(Source):
             if statistics.noised:
                 derived.refuse_one_units(self.table, name, self.units)
             cells = self.table.cells(name)
-            column = learning.Column(cells, manifest, size, self.units, statistics, unused)
+            column = learning.Column(cells, manifest, self.units, statistics, unused)
             column.count_kinds(0.2 * share / len(names))
             rules[name] = column.rule(0.8 * share / len(names))
             if statistics.noised and people.lists_people(name, rules[name]):
@@ -285,7 +289,7 @@ class Tabular(Source):
         ]
 
     def warn(self, manifest: Manifest) -> None:
-        """To the owner, who may see the data."""
+        """Also prints which columns were left out, hashed or partly unreadable."""
         super().warn(manifest)
         for remark in (*self.lost_columns(manifest), *remarks.on_cells(self.table, manifest)):
             print(remark, file=sys.stderr)

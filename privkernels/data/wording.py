@@ -1,4 +1,4 @@
-"""Whether a column's header, or its distinct values, speak of people."""
+"""Heuristics for whether a column's name, or its distinct values, identify people."""
 
 import functools
 import re
@@ -71,6 +71,7 @@ SOME_ID_OF_A_PERSON = re.compile(rf"(^|_)({ROLES})_.*_({IDS})$")
 # With one digit, these are levels, as the tumour stage pT2 is.
 RANKED = f"pt|sub|manager|officer|nurse|teacher|supervisor|{COUNTED}"
 PERSONS_CODE = rf"(?!(?:{RANKED}).?\d(?!\d))({ROLES}|mrn|sub)[-_ ]?(id|no)?[-_ #=]*\d+"
+CODE_IN_A_PATH = re.compile(rf"(?<![a-z]){PERSONS_CODE}")
 PERSONAL_VALUE = re.compile(rf"[^@ ]+@[^@ ]+\.[a-z]+|\d{{3}}-\d\d-\d{{4}}|{PERSONS_CODE}")
 RANDOM_ID = re.compile(r"\{?[\da-f]{8}(-[\da-f]{4}){3}-[\da-f]{12}\}?|(?=.*[a-f])[\da-f]{12,}")
 SERIAL = re.compile(r"([a-z]{1,4})[-_ ]?(\d[-\d]*)")
@@ -100,8 +101,8 @@ GIVEN_NAMES = frozenset(COMMON_NAMES.split())
 
 
 def _own_name(header: str) -> str:
-    """Without the step that scikit-learn puts before it, as in num__patient. In product__name, as
-    nested fields are flattened, the first part is needed."""
+    """The header without the step that scikit-learn puts before it, as in num__patient. In a
+    flattened nested field such as product__name, the first part is kept."""
     step, _, own = normal(header).strip("_").rpartition("__")
     if not step or re.search(rf"(^|_)({ROLES}|{EVENTS})s?(_|$)", step):
         return normal(header)
@@ -118,7 +119,8 @@ def _all_words(header: str) -> str:
 
 
 def words(header: str) -> str:
-    """Those that may name people, in lower case and with _ between them."""
+    """The header's meaningful words, in lower case and joined by _. Empty if it only describes an
+    id, as has_ssn does."""
     return "" if ABOUT.search(found := _all_words(header)) else found
 
 
@@ -135,7 +137,7 @@ def is_persons_name(header: str) -> bool:
 
 
 def names_people(header: str) -> bool:
-    """Whatever the column holds."""
+    """Whether the header alone says that the column identifies people."""
     if _own_name(header) == "id" or PERSONS_ADDRESS.search(words(header)):
         return True
     return is_persons_number(header) or is_persons_name(header)
@@ -143,7 +145,8 @@ def names_people(header: str) -> bool:
 
 @functools.lru_cache(maxsize=2**12)
 def may_name_people(header: str, *, by_numbers: bool = False) -> bool:
-    """If the column holds more than a few texts, or `by_numbers` whole numbers."""
+    """Whether the header suggests people, given that the column holds more than a few texts, or
+    with `by_numbers` integers."""
     own = words(header)
     if names_people(header) or MAYBE_PERSONS.match(own):
         return True
@@ -152,7 +155,8 @@ def may_name_people(header: str, *, by_numbers: bool = False) -> bool:
 
 
 def names_subjects(header: str) -> bool:
-    """Those whom records are usually about, unlike staff, visits and accounts."""
+    """Whether the header suggests those whom records are usually about, unlike staff, visits and
+    accounts."""
     other = re.search(rf"{STAFF}|^({EVENTS}|account|acct|({IDS})(_({NUMBERS}))?$)", words(header))
     return may_name_people(header) and not other
 
@@ -166,7 +170,7 @@ def _most(pattern: re.Pattern[str], values: Sequence[str], share: float = 0.8) -
 
 
 def are_personal(values: Sequence[str]) -> bool:
-    """Under any header, as e-mail addresses and user_17 are."""
+    """Whether most values identify people under any header, as e-mail addresses and user_17 do."""
     return _most(PERSONAL_VALUE, values, 0.5)
 
 
@@ -178,8 +182,8 @@ def _is_name(value: str) -> bool:
 
 
 def are_names(header: str, values: Sequence[str]) -> bool:
-    """By common given names among them, or by their shape where the header or their number adds
-    to the doubt."""
+    """Whether the values are people's names. Either many hold a common given name, or most look
+    like full names and they are numerous or under a header such as name."""
     if _names_things(header):
         return False
     known = sum(map(_is_name, values))

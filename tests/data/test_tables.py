@@ -18,8 +18,10 @@ from hypothesis import strategies as st
 from reading import prepared
 
 from privkernels import PlainConfig
+from privkernels.data import reading
 from privkernels.data.legacy import FORMAT_2
 from privkernels.data.manifest import Manifest
+from privkernels.data.source import Options
 from privkernels.data.tables import delimited
 from privkernels.data.tables.cells import Cells
 from privkernels.training.labelled import Labelled
@@ -507,3 +509,12 @@ def test_pandas_intervals_are_categories_without_their_ends():
     frame = pd.DataFrame({"age": pd.cut(np.arange(20), [-1, 9, 19]), "label": [0, 1] * 10})
     manifest = Labelled(PlainConfig(), Given(data=frame)).prepare().manifest
     assert manifest.columns == {"age": {"categories": ["bin 0", "bin 1"]}}
+
+
+def test_an_unreadable_amount_is_not_taken_for_an_unknown_class():
+    lines = "".join(f"{i % 7},{i + 0.5}\n" for i in range(30))
+    manifest, *_ = read(f"age,label\n{lines}3,no classes taken\n", task="regress")
+    source, _ = reading.read("a.csv", manifest, Options())
+    examples = source.examples(manifest, lenient=False)  # as `eval` reads it
+    assert len(examples) == 30
+    assert "is not a number" in examples.problems[0].cause

@@ -63,14 +63,15 @@ def read(
     captioned: bool = True,
     ranks: Ranks = ALONE,
 ) -> Pairs:
-    """`ranks` index shards together."""
+    """Opens shards, a listing, a folder or generated images. The `ranks` share the work of indexing
+    shards."""
     path = Path(source).expanduser()
     if match := re.fullmatch(r"(scenes|textures)(?::(\d+))?", source):
         kind, usual = GENERATED[match[1]]
         if not 2 <= (count := int(match[2] or usual)) <= MOST_GENERATED:
             raise ValueError(f"{source}: the count must lie between 2 and {MOST_GENERATED}")
         if captioned and kind is Textures:
-            raise ValueError("textures have no captions")
+            raise ValueError("textures have no captions: use scenes, or your own captioned images")
         return kind(count)
     if path.is_dir():
         return _folder(path, manifest, workers, captioned, ranks)

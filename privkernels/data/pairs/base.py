@@ -20,14 +20,15 @@ class Pair(NamedTuple):
 class Pairs(ABC):
     generated = False
     malformed: Sequence[Problem] = ()  # lines of a listing that name no record
-    id_columns: Mapping[str, Cells] = {}  # a listing's that may say whose an image is
+    id_columns: Mapping[str, Cells] = {}  # a listing's columns that may identify people
 
     @abstractmethod
     def __len__(self) -> int: ...
 
     @abstractmethod
     def get(self, row: int, side: int) -> Pair:
-        """Safe in threads. The image is as good as the original down to `side` pixels."""
+        """Reads one record, and is thread-safe. The image may be scaled down, but not below `side`
+        pixels."""
 
     @abstractmethod
     def fingerprint(self) -> str: ...
@@ -36,15 +37,15 @@ class Pairs(ABC):
     def hold_out(self, share: float, purpose: str) -> tuple["Pairs", "Pairs"]: ...
 
     def is_random(self) -> bool:
-        """Whether a record is another each time that it is read."""
+        """Whether reading a record twice gives different results, as under random transforms."""
         return False
 
     def words(self, rows: np.ndarray) -> np.ndarray:
-        """For scoring: a fixed word for each record, which no other record changes."""
+        """A fixed seed for each record, for scoring. No other record affects it."""
         return rows.astype(np.uint64)
 
     def lengths(self, rows: np.ndarray) -> np.ndarray:
-        """Numbers that grow with the records' captions."""
+        """A proxy for the length of each record's captions, to sort by."""
         return np.zeros(len(rows))
 
     def problems(self, captioned: bool) -> list[tuple[str, str]]:

@@ -20,33 +20,30 @@ class Decoded(NamedTuple):
     pixels: np.ndarray  # uint8 [B, 3, side, side]
     captions: list[str]  # empty where there is none
     readable: np.ndarray
-    words: np.ndarray
+    words: np.ndarray  # each row's uint64 seed
     names: list[str]
     rows: np.ndarray
 
 
 def uniforms(words: np.ndarray, count: int, purpose: int) -> np.ndarray:
-    """[len(words), count] in [0, 1), each row from its own word."""
+    """[len(words), count] uniform numbers in [0, 1). Each row depends only on `purpose` and on its
+    own seed in `words`."""
     steps = np.arange(purpose << 32, (purpose << 32) + count, dtype=np.uint64)
     spread = scrambled(words[:, None] + steps * np.uint64(0x9E3779B97F4A7C15))
     return (spread >> np.uint64(11)) * 2.0**-53
 
 
 def _cropped(image: Image.Image, side: int, chance: np.ndarray) -> np.ndarray:
-    """A fifth or more of the area, with an aspect from 3:4 to 4:3, mirrored half the time."""
-    area, aspect = (
-        (0.2 + 0.8 * chance[0]) * image.width * image.height,
-        (4 / 3) ** (2 * chance[1] - 1),
-    )
-    width, height = (
-        min(image.width, math.sqrt(area * aspect)),
-        min(image.height, math.sqrt(area / aspect)),
-    )
+    """A random crop with at least a fifth of the area and an aspect from 3:4 to 4:3, mirrored half
+    the time. `chance` holds its uniform numbers."""
+    area = (0.2 + 0.8 * chance[0]) * image.width * image.height
+    aspect = (4 / 3) ** (2 * chance[1] - 1)
+    width = min(image.width, math.sqrt(area * aspect))
+    height = min(image.height, math.sqrt(area / aspect))
     left, top = chance[2] * (image.width - width), chance[3] * (image.height - height)
     box = left, top, min(image.width, left + width), min(image.height, top + height)
-    pixels = np.asarray(image.resize((side, side), Image.Resampling.BICUBIC, box)).transpose(
-        2, 0, 1
-    )
+    crop = image.resize((side, side), Image.Resampling.BICUBIC, box)
+    pixels = np.asarray(crop).transpose(2, 0, 1)
     return pixels[..., ::-1] if chance[4] < 0.5 else pixels
 
 
@@ -57,7 +54,8 @@ class Loader:
         self._keeps = len(pairs) * 3 * side**2 <= CACHE_BYTES
 
     def _example(self, row: int, chance: np.ndarray | None) -> tuple[np.ndarray, Pair]:
-        """Its pixels, which are empty if the image cannot be read, and the rest."""
+        """A record's pixels, which are empty if the image cannot be read, and its captions and
+        name."""
         if chance is None and row in self._cache:
             return self._cache[row]
         pair = self.pairs.get(row, self._side if chance is None else 2 * self._side)
@@ -71,7 +69,8 @@ class Loader:
         return example
 
     def load(self, rows: np.ndarray, words: np.ndarray | None = None) -> Decoded:
-        """Each word picks its example's caption and crop. Without, each has a fixed caption."""
+        """`words` has a seed for each row, which picks its caption and its crop. Without it, each
+        row gets a fixed caption and a centre crop."""
         augment = self._augment and words is not None
         words = rows.astype(np.uint64) if words is None else words
         pixels, captions, names = np.zeros((len(rows), 3, self._side, self._side), np.uint8), [], []

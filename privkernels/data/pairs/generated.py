@@ -21,7 +21,7 @@ CLASSES = [f"{colour} {shape}" for colour, shape in itertools.product(COLOURS, S
 
 
 class _Generated(Pairs):
-    """Each record is drawn from its number when it is needed, so any count costs no memory."""
+    """Each image is generated from its index on demand, so any count costs no memory."""
 
     generated = True
 
@@ -74,7 +74,7 @@ class Scenes(_Generated):
 
 
 def labelled_scenes(count: int, side: int, part: str) -> Examples:
-    """Single shapes."""
+    """Scenes of a single shape, labelled with its colour and kind."""
     pairs = [Scenes(count, f"labelled {part}").get(row, side, objects=1) for row in range(count)]
     x = np.stack([square(pair.image, side) for pair in pairs if pair.image])
     classes: list[Label] = [*sorted(CLASSES)]

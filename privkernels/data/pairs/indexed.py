@@ -70,7 +70,7 @@ def summarise(entry: Callable[[int], ImageEntry], count: int, workers: int) -> n
 
 
 def cleaned(captions: Any) -> list[str]:
-    """From text, or from a list of texts or of objects that hold one."""
+    """The non-empty captions in a text, a list or a dict, with their white space normalised."""
     if isinstance(captions, dict):
         keys = {key.lower(): key for key in captions}
         names = ("captions", "caption", "text", "txt", "sentences", "raw", "comment")
@@ -83,7 +83,8 @@ def cleaned(captions: Any) -> list[str]:
 
 @dataclass
 class Indexed(Pairs):
-    """Records go by their digests, so neither a file's format nor its order matters."""
+    """Records are ordered by their images' digests, so neither a file's format nor its order
+    matters."""
 
     entry: Callable[[int], ImageEntry]
     summaries: np.ndarray

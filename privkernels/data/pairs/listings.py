@@ -33,7 +33,8 @@ class Listed(NamedTuple):
 
 
 def _object(item: Any) -> Listed:
-    """One that names no image stays a record, with nothing to learn from."""
+    """Reads one JSON object. One that names no image still counts as a record, which is reported as
+    unusable."""
     fields = {normal(k): v for k, v in item.items()} if isinstance(item, dict) else {}
     name = next((fields[key] for key in IMAGE_NAMES if key in fields), None)
     others = {key: own for key, own in fields.items() if key not in IMAGE_NAMES + CAPTION_NAMES}
@@ -88,7 +89,8 @@ def _table(path: Path, manifest: Manifest, captioned: bool) -> tuple[list[Listed
 
 
 def _image_folders(listing: Path) -> list[Path]:
-    """Beside the listing, or where COCO has them: annotations/captions_X.json and X/."""
+    """The folders to search: beside the listing, and where COCO has the images of
+    annotations/captions_X.json, in X/."""
     near, part = listing.resolve().parent, listing.stem.rpartition("_")[2]
     folders = [near, near / "images", near / "Images", near / part, near / listing.stem]
     folders += [near.parent / name for name in (part, "images", f"images/{part}")]
@@ -96,7 +98,8 @@ def _image_folders(listing: Path) -> list[Path]:
 
 
 def from_list(listed: Iterable[Listed], where: Path, folders: list[Path], workers: int) -> Indexed:
-    """Each image is sought in the folders by itself, so that none decides for the others."""
+    """Each image is looked up in `folders` independently, so that no record decides how the others
+    are read."""
     lines = spill.Texts(json.dumps([own.name.replace("\\", "/"), own.captions]) for own in listed)
     if not len(lines):
         raise ValueError(f"{where} lists no images")

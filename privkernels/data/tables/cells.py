@@ -26,12 +26,13 @@ NARROW = {code + 0xFEE0: code for code in range(0x21, 0x7F)}  # full-width forms
 
 
 def spelling(cell: Any) -> str:
-    """Without the differences that nobody sees: spaces, and the encoding of accents."""
+    """A cell's text, with its white space and its accents (NFC) normalised."""
     return "" if cell is None else " ".join(unicodedata.normalize("NFC", str(cell)).split())
 
 
 def normal(name: Any) -> str:
-    """A column's name."""
+    """A column's name in the form that is compared: its `spelling`, in lower case and without
+    quotes."""
     return spelling(name).strip('" ').casefold()
 
 
@@ -61,7 +62,8 @@ class Parsed(NamedTuple):
 
 
 class Cells:
-    """`codes` index the distinct cells, which every other attribute describes."""
+    """A dictionary-encoded column. `codes` has each row's index into `distinct`. The length and
+    every other attribute are per distinct cell, and not per row."""
 
     def __init__(self, column: pa.Array | pa.ChunkedArray) -> None:
         if pa.types.is_dictionary(column.type):
@@ -96,7 +98,7 @@ class Cells:
 
     @property
     def keys(self) -> pa.Array:
-        """In lower case."""
+        """Each cell's normalised spelling, in lower case."""
         return self._keys(self.spelled)
 
     @staticmethod
@@ -105,14 +107,16 @@ class Cells:
         return _mapped(pc.ascii_lower(spelled), foreign, lambda t: t.casefold().translate(NARROW))
 
     def _exact(self) -> np.ndarray:
-        """Of a numeric column. A float32 is 0.1 where a CSV file would have that."""
+        """A numeric column as float64. A float32 goes through its text, so that 0.1 equals a CSV
+        file's 0.1."""
         short = self.distinct.type == pa.float32()
         values = self.distinct.cast(pa.string()) if short else self.distinct
         return values.cast(pa.float64(), safe=False).to_numpy(zero_copy_only=False)
 
     @staticmethod
     def _parse(keys: pa.Array, places: np.ndarray, size: int) -> Parsed:
-        """The cells that are no plain numbers. They stand at `places` among `size`."""
+        """Parses the cells that are not plain numbers. `places` are their indices among all `size`
+        cells."""
         found = numbers.parse(keys)
         found.values = np.fmax(found.values, durations.parse(keys))
         # A spreadsheet shows ### where its column is too narrow.
@@ -155,18 +159,19 @@ class Cells:
         return ~matches(self.keys, rf"^([-+]?[\d.,{numbers.SPACERS}]+(e[-+]?\d+)?|true|false)$")
 
     def values(self, decimal: str | None) -> np.ndarray:
-        """NaN for what is no finite number."""
+        """Each cell as a number, or NaN if it is not a finite one."""
         return np.where(self.missing, np.nan, self.numbers.read(decimal))
 
     def words(self) -> tuple[np.ndarray, pa.Array]:
-        """Where each cell's words end, and the words end to end."""
+        """All cells' words in one array, preceded by the offsets at which each cell's begin."""
         lists = pc.ascii_split_whitespace(self.keys)
         words = pc.replace_substring_regex(lists.flatten(), "[,.;:!?]$", "")
         return lists.offsets.to_numpy(), words
 
 
 def spread(ends: np.ndarray, codes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """From each distinct cell's items to each row's: the items' rows, and their places."""
+    """Expands lists of items from the distinct cells to the rows. Cell c has the items ends[c] to
+    ends[c + 1]. Returns the row and the item's index for each item of each row."""
     lengths = ends[codes + 1] - ends[codes]
     rows = np.repeat(np.arange(len(codes)), lengths)
     return rows, np.arange(len(rows)) + (ends[codes] - lengths.cumsum() + lengths)[rows]

@@ -1,8 +1,8 @@
 """Dates in their usual spellings, as days since 1970 in UTC.
 
-dateutil reads them, with Babel's names of months and weekdays. It makes a date of nearly any
-number, so it gets only cells that have the shape of one. It gets their day and their time of day
-apart, since a column has few distinct ones of either.
+dateutil parses them, with Babel's names of months and weekdays. It makes a date of nearly any
+number, so it only gets cells that are shaped like one. The day and the time of day are parsed
+separately, since a column has few distinct values of either.
 """
 
 import functools
@@ -61,7 +61,8 @@ def span(first: float, last: float) -> list[str]:
 
 @dataclass
 class Dates:
-    """Of the cells at `places`, among `size`. A reading that is no date is NaN."""
+    """Both readings of the cells at the indices `places`, among `size` cells. A reading that is not
+    a valid date is NaN."""
 
     size: int
     places: np.ndarray
@@ -92,7 +93,7 @@ class Dates:
 
 
 def _names(kind: str, widths: tuple[str, ...]) -> list[tuple[str, ...]]:
-    """Of each month or weekday."""
+    """The names of each month or weekday, in all of LANGUAGES."""
     calendars = [getattr(Locale(language), kind) for language in LANGUAGES]
     forms = [own[use][w] for own in calendars for use in ("format", "stand-alone") for w in widths]
     return [tuple({form[i].lower().rstrip(".") for form in forms}) for i in sorted(forms[0])]
@@ -109,7 +110,7 @@ class _Words(parser.parserinfo):
         super().__init__()
 
     def convertyear(self, year: int, century_specified: bool = False) -> int:
-        """As Excel does. dateutil's own rule moves with today's date."""
+        """Expands a two-digit year as Excel does. dateutil's own rule moves with today's date."""
         if century_specified or year >= 100:
             return year
         return year + (2000 if year < 30 else 1900)
@@ -149,7 +150,7 @@ def _day(text: str, *, day_first: bool) -> float:
 
 
 def time_of_day(text: str) -> float:
-    """In days since midnight in UTC."""
+    """A time as a fraction of a day since midnight in UTC, or NaN."""
     try:
         found = _parser().parse(text.replace(".", ""), EPOCH.replace(tzinfo=None))
         return (found.replace(tzinfo=found.tzinfo or UTC) - EPOCH) / DAY
@@ -158,7 +159,7 @@ def time_of_day(text: str) -> float:
 
 
 def _readings(keys: pa.Array) -> list[np.ndarray]:
-    """With the day first, and with the month first."""
+    """The dates if the day comes first, and the dates if the month does."""
     parts = pc.extract_regex(keys, WITH_TIME)
     timed, nothing = parts.is_valid(), pa.scalar("", keys.type)
 
@@ -174,7 +175,7 @@ def _readings(keys: pa.Array) -> list[np.ndarray]:
 
 
 def parse(keys: pa.Array, places: np.ndarray, size: int) -> Dates:
-    """Of cells in lower case, which stand at `places` among `size`."""
+    """Parses lower-case cells. `places` are their indices among all `size` cells."""
     quick = matches(keys, ISO)
     seconds = pc.ascii_upper(keys.filter(quick)).cast(pa.timestamp("s")).cast(pa.int64()).to_numpy()
     known = seconds // 86_400 + seconds % 86_400 / 86_400

@@ -44,7 +44,8 @@ def _ends(texts: pa.Array) -> np.ndarray:
 
 
 def _count(texts: pa.Array, letter: str) -> np.ndarray:
-    """In each text, none of which is empty. Several times as fast as Arrow's search."""
+    """How often `letter` occurs in each text, none of which may be empty. Several times as fast as
+    Arrow's search."""
     ends, data, found = _ends(texts), np.frombuffer(texts.buffers()[2] or b"", np.uint8), []
     for start in range(0, len(texts), 2**14):
         own = ends[start : start + 2**14 + 1]
@@ -114,7 +115,8 @@ def _is_spaced(text: pa.Array, wanted: Sequence[str], naming: Naming) -> bool:
 
 
 def _with_tabs(text: pa.Array) -> pa.Array:
-    """Line by line. R writes a quote within a cell after a backslash."""
+    """Replaces the spaces between cells by tabs. R escapes a quote within a cell with a
+    backslash."""
     text = pc.replace_substring_regex(text, r"^ +| +(\n)", r"\1")
     text = pc.replace_substring_regex(text, rf"({SPACED_QUOTE}|[^ \n]+)(?: +|\n)", "\\1\t")
     text = pc.replace_substring_regex(text, r"\t$", "\n")
@@ -125,8 +127,8 @@ def _with_tabs(text: pa.Array) -> pa.Array:
 def _header(
     text: pa.Array, where: str, wanted: Sequence[str], strict: bool, naming: Naming
 ) -> tuple[list[str], str, int]:
-    """Its cells, its delimiter, and the number of lines up to its end. A header is published, so
-    `strict` refuses where a record might be taken for it."""
+    """The header's cells, the delimiter, and the number of lines up to the header's end. A header
+    is published, so `strict` refuses a file in which a record might be taken for it."""
     first = [line.as_py() for line in text[: MOST_COMMENT_LINES + 2 * MOST_TITLE_LINES]]
     starts = [i for i, line in enumerate(first) if line.strip(f' \n"{DELIMITERS}')]
     plain = [i for i in starts if not COMMENT.match(first[i])][:MOST_TITLE_LINES]
@@ -194,7 +196,8 @@ class _Grammar:
         return flags(pc.match_substring_regex(records, self._sound))
 
     def mended(self, records: pa.Array) -> tuple[pa.Array, np.ndarray]:
-        """As strict CSV, and the number of cells in each. Quotes that are not sound are text."""
+        """The records as strict CSV, and the number of cells in each. Unbalanced quotes count as
+        text."""
         mark, delimiter, bare = self._mark, self.delimiter, records
         if (quoted := pa.array(_count(records, '"') > 0)).true_count:
             own = records.filter(quoted)
@@ -226,7 +229,7 @@ class _Grammar:
         return self.mended(records)[1] == self.width
 
     def label_shapes(self, records: pa.Array) -> list[str]:
-        """Of records that fit: their labels, with all numbers alike."""
+        """The label of each well-formed record, with every number replaced by 0."""
         cell = re.compile(rf"({QUOTED}|[^{self._mark}]*)(?:{self._mark}|\n$)")
         rows = map(cell.findall, self.mended(records)[0].to_pylist())
         labels = (row[self._label % self.width].strip(' "\n') for row in rows)
@@ -236,8 +239,12 @@ class _Grammar:
 def _starts(
     text: pa.Array, grammar: _Grammar, where: str, before: int, multiline: bool | None, strict: bool
 ) -> np.ndarray:
-    """The lines that begin a record. Two with an odd number of quotes enclose one if that is
-    sound CSV. It may also be two stray quotes with other people's records between them."""
+    """The indices of the lines that begin a record.
+
+    Two lines with an odd number of quotes enclose one multi-line record if that gives valid CSV.
+    They may also be two stray quotes with other people's records between them, so doubtful cases
+    are refused.
+    """
     odd = np.flatnonzero(_count(text, '"') % 2)
     if multiline is False or len(odd) < 2:
         return np.arange(len(text))
@@ -347,7 +354,7 @@ def read(
 
 
 def _repeats(part: pa.Table, header: list[str]) -> np.ndarray:
-    """Files that were joined end to end have the header again."""
+    """Which rows repeat the header, as happens in files that were concatenated."""
     last = pc.utf8_lower(pc.utf8_trim_whitespace(part[-1]))
     found = pc.equal(last, header[-1].strip().lower()).to_numpy()
     for row in np.flatnonzero(found):

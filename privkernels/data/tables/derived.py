@@ -1,5 +1,5 @@
-"""Columns that exist only because of one unit, whose names would publish what that unit has. Only a
-refusal comes of this, so it may look at every cell."""
+"""Refuses columns that exist only because of one unit, since their names would publish what that
+unit has. This can only raise an error, so it reads every cell without noise."""
 
 import re
 
@@ -24,7 +24,8 @@ def _set_rows(cells: Cells) -> np.ndarray:
 
 
 def _is_dummy(table: Table, name: str) -> bool:
-    """As pd.get_dummies names them: PREFIX_VALUE, with at most one set in each row."""
+    """Whether a column is one of pd.get_dummies': PREFIX_VALUE, with at most one of the group set
+    in each row."""
     for prefix in (name[: found.end()] for found in re.finditer("[_=]", name)):
         group = [table.cells(own) for own in table.spellings if own.startswith(prefix)]
         if len(group) > 1 and max(map(len, group)) <= 3 and sum(map(_set_rows, group)).max() == 1:  # type: ignore[union-attr]
@@ -33,7 +34,8 @@ def _is_dummy(table: Table, name: str) -> bool:
 
 
 def _is_numbered(table: Table, name: str) -> bool:
-    """As pixel7 is between pixel6 and pixel8, so that its name tells nothing."""
+    """Whether a column is one of a numbered series, as pixel7 is beside pixel6, so that its name
+    reveals nothing."""
     if not (found := re.fullmatch(r"(.*?)(\d+)", name)):
         return False
     stem, width, number = found[1], len(found[2]), int(found[2])
@@ -42,8 +44,9 @@ def _is_numbered(table: Table, name: str) -> bool:
 
 
 def refuse_one_units(table: Table, name: str, units: np.ndarray | None) -> None:
-    """A DataFrame that was made from dicts has a column for every key of any of them. One-hot
-    encoding, counting words and pivoting make one for every value."""
+    """Refuses a column that only one unit has a value in. A DataFrame that was made from dicts has
+    a column for every key of any of them, and one-hot encoding, counting words and pivoting make
+    one for every value."""
     if len(table) < FEWEST_ROWS or name.isdigit():
         return
     cells = table.cells(name)

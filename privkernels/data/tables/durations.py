@@ -39,7 +39,7 @@ def _days(text: str) -> float:
 
 
 def parse(keys: pa.Array) -> np.ndarray:
-    """Of cells in lower case. NaN for the others."""
+    """Each lower-case cell in days, or NaN if it is neither a duration nor a time of day."""
     found = np.full(len(keys), np.nan)
     for pattern, read in ((DURATION, _days), (TIME_OF_DAY, dates.time_of_day)):
         fits = matches(keys, pattern)

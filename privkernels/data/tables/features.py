@@ -12,7 +12,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from .. import ranges
-from ..lazy import Lazy, scrambled
+from ..lazy import ROWS_AT_ONCE, Lazy, sparse_digests
 from ..manifest import UNUSED, Manifest, Rule
 from . import dates
 from .cells import Cells, spread
@@ -26,7 +26,6 @@ AMPLITUDES = np.array([0.6, 0.6, 0.4, 0.15])
 REACH = 3  # a range is mapped to ± this
 RAMP = 0.45  # the height of the feature that rises from one knot to the next
 USUAL_WORDS = 8  # in a made-up text
-ROWS_AT_ONCE = 2**15
 
 
 class Block(NamedTuple):
@@ -47,7 +46,8 @@ def used(manifest: Manifest) -> dict[str, Rule]:
 
 
 def width(rule: Rule) -> int:
-    """With the flag for a missing cell, which comes first, and without hashed values."""
+    """A column's number of features. That includes the flag for a missing cell, which comes first,
+    but not the shared hash buckets."""
     match rule:
         case {"categories": names} | {"words": names}:
             return 1 + len(names)
@@ -65,7 +65,8 @@ def total_width(manifest: Manifest) -> int:
 
 
 def _scale_free(x: np.ndarray) -> np.ndarray:
-    """Odd in x, and zero at zero, so that a sparse row stays sparse."""
+    """Features for a number of unknown scale. They are odd in x and zero at zero, so a sparse row
+    stays sparse."""
     size, sign = np.abs(x)[:, None], np.sign(x)[:, None]
     phases = np.log(np.maximum(size, 1e-30)) * FREQUENCIES
     waves = np.hstack([np.sin(phases), np.cos(phases)]) * np.tile(AMPLITUDES, 2)
@@ -77,8 +78,8 @@ def _scaled(x: np.ndarray, low: float, high: float) -> np.ndarray:
 
 
 class Ramps(NamedTuple):
-    """A feature for each piece between two knots, which rises across it. Together they make any
-    curve that is straight within the pieces. All are zero in the middle of the column's range."""
+    """A piecewise linear encoding of a number: one feature for each piece between two knots, which
+    rises across that piece. All are zero in the middle of the column's range."""
 
     knots: np.ndarray
     middle: float  # counted in pieces from the first knot
@@ -93,7 +94,7 @@ class Ramps(NamedTuple):
         return cls(knots, middle, RAMP * (1 - rule.get("zeros", 0)) ** -0.25)
 
     def positions(self, x: np.ndarray) -> np.ndarray:
-        """In pieces from the middle."""
+        """How many pieces each value lies from the middle."""
         return np.interp(x, self.knots, np.arange(len(self.knots))) - self.middle
 
     @property
@@ -116,7 +117,8 @@ def with_even_knots(rule: Rule, units: int) -> Rule:
 
 
 def category_keys(cells: Cells, decimal: str | None) -> pa.Array:
-    """Equal for cells that say the same, such as 1 and 1.0. Empty for a missing one."""
+    """A key for each cell, equal for cells that mean the same, such as 1 and 1.0. Empty for a
+    missing cell."""
     numbers, keys = cells.values(decimal) + 0.0, cells.keys
     written = pa.array(numbers).cast(keys.type)
     keys = pc.if_else(np.isnan(numbers) | cells.has_unit, keys, written)
@@ -187,7 +189,7 @@ def _hashed(cells: Cells, name: str, rule: Rule, decimal: str | None) -> Block:
 
 
 def _joined(blocks: Sequence[tuple[np.ndarray, Block]], rows: np.ndarray) -> Block:
-    """Side by side, in order, for these rows."""
+    """The sparse matrix of these rows, with the columns' blocks side by side."""
     lengths = sum(np.diff(block.ends)[codes[rows]] for codes, block in blocks)
     ends = np.r_[0, np.cumsum(lengths)]
     whole = Block(ends, np.empty(ends[-1], np.int32), np.empty(ends[-1], np.float32))
@@ -202,28 +204,16 @@ def _joined(blocks: Sequence[tuple[np.ndarray, Block]], rows: np.ndarray) -> Blo
             if (counts != 1).any():
                 owners, places = spread(block.ends, own)
                 sources, targets = places, (cursor - sources)[owners] + places
-            whole.places[targets], whole.values[targets] = (
-                block.places[sources],
-                block.values[sources],
-            )
+            whole.places[targets] = block.places[sources]
+            whole.values[targets] = block.values[sources]
             cursor += counts
 
     in_threads(fill, range(0, len(rows), ROWS_AT_ONCE))
     return whole
 
 
-def _digests(block: Block) -> np.ndarray:
-    parts = []
-    for start in range(0, len(block.ends) - 1, ROWS_AT_ONCE):
-        ends = block.ends[start : start + ROWS_AT_ONCE + 1]
-        places, values = (array[ends[0] : ends[-1]] for array in block[1:])
-        words = scrambled(places.astype(np.uint64) << np.uint64(32) | values.view(np.uint32))
-        parts.append(np.diff(np.r_[np.uint64(0), words.cumsum()][ends - ends[0]]))
-    return np.concatenate(parts)
-
-
 def encode(cells_of: Callable[[str], Cells], manifest: Manifest, rows: np.ndarray) -> Lazy:
-    """Stored sparsely, so that a category takes one number, and made dense a batch at a time."""
+    """These rows' features. They are stored sparsely, and made dense a batch at a time."""
     from scipy.sparse import csr_array
 
     blocks, start, size = [], 0, total_width(manifest)
@@ -250,37 +240,38 @@ def encode(cells_of: Callable[[str], Cells], manifest: Manifest, rows: np.ndarra
         return dense
 
     redundant = tuple(places for places, _ in piecewise)
-    return Lazy(fetch, (size,), dtype, _digests(whole), redundant=redundant)
+    return Lazy(fetch, (size,), dtype, sparse_digests(*whole), redundant=redundant)
 
 
-def _made_up(rule: Rule, rows: int, draws: np.random.Generator) -> np.ndarray:
+def _made_up(rule: Rule, rows: int, rng: np.random.Generator) -> np.ndarray:
     """A column's own features, without the flag for a missing cell."""
     size = width(rule) - 1
     if isinstance(rule, str):
-        return _scale_free(draws.lognormal(0, 2, rows))[:, :size]
+        return _scale_free(rng.lognormal(0, 2, rows))[:, :size]
     if ramps := Ramps.of(rule):
-        x = np.interp(draws.uniform(0, size - 1, rows), np.arange(size), ramps.knots)
-        x *= draws.random(rows) >= rule.get("zeros", 0)
+        x = np.interp(rng.uniform(0, size - 1, rows), np.arange(size), ramps.knots)
+        x *= rng.random(rows) >= rule.get("zeros", 0)
         return np.c_[_scaled(x, *rule["range"]), ramps.features(ramps.positions(x))]
     if "range" in rule or "dates" in rule:
-        return _scaled(draws.normal(size=rows), -ranges.SPREAD, ranges.SPREAD)
+        return _scaled(rng.normal(size=rows), -ranges.SPREAD, ranges.SPREAD)
     count = 1 if "categories" in rule else USUAL_WORDS
-    return draws.multinomial(count, np.full(size, 1 / size), rows) / math.sqrt(count)
+    return rng.multinomial(count, np.full(size, 1 / size), rows) / math.sqrt(count)
 
 
 def made_up(
-    manifest: Manifest, rows: int, draws: np.random.Generator
+    manifest: Manifest, rows: int, rng: np.random.Generator
 ) -> tuple[np.ndarray, dict[str, slice]]:
-    """Rows of features, and where each column's lie. A number is as likely to fall in one piece as
-    in another, and so are the categories. Hashed columns share their buckets, and count as one."""
+    """Random rows of features from the manifest alone, and each column's slice of them. A number is
+    equally likely to fall in each piece, and so are the categories. Hashed columns share their
+    buckets, and count as one."""
     x, parts, start = np.zeros((rows, total_width(manifest)), np.float32), {}, 0
     for name, rule in used(manifest).items():
         if width(rule) > 1:
             parts[name] = slice(start + 1, start + width(rule))
-            x[:, parts[name]] = _made_up(rule, rows, draws)
+            x[:, parts[name]] = _made_up(rule, rows, rng)
         start += width(rule)
     if hashed := [name for name, rule in used(manifest).items() if rule in HASHED]:
         parts[f"{', '.join(hashed)} (hashed)"] = slice(start, None)
-        buckets = draws.integers(BUCKETS, size=(rows, 2 * len(hashed)))
-        np.put_along_axis(x[:, start:], buckets, draws.choice([-1, 1], buckets.shape) * 2**0.5, 1)
+        buckets = rng.integers(BUCKETS, size=(rows, 2 * len(hashed)))
+        np.put_along_axis(x[:, start:], buckets, rng.choice([-1, 1], buckets.shape) * 2**0.5, 1)
     return x, parts

@@ -46,7 +46,8 @@ def suffix(path: Path) -> str:
 
 
 def _inflated(file: IO[bytes], where: Path) -> bytes:
-    """Stops as soon as it is past a limit, since a small archive can hold a great deal."""
+    """Reads the whole file, but stops as soon as it is past a size limit, since a small archive can
+    hold a great deal."""
     content, lines, zipped = io.BytesIO(), 0, isinstance(file, gzip.GzipFile)
     while part := file.read(delimited.LONGEST_LINE):
         if len(part) == delimited.LONGEST_LINE and b"\n" not in part and b"\r" not in part:
@@ -59,8 +60,8 @@ def _inflated(file: IO[bytes], where: Path) -> bytes:
 
 
 def text(path: Path, encoding: str | None = None, *, checked: bool = True) -> bytes:
-    """In UTF-8, with a line feed at the end of every line. Unless `checked`, a file that names no
-    encoding is taken at its word."""
+    """The file in UTF-8, with a line feed at the end of every line. Without `checked` or an
+    `encoding`, it is assumed to be valid UTF-8 already."""
     spill.check_fits(3 * path.stat().st_size, f"{path}, once parsed,")
     try:
         with gzip.open(path) if path.suffix.lower() == ".gz" else path.open("rb") as file:
@@ -187,8 +188,8 @@ def _parquet(path: Path, folder: Path) -> Table:
 
 
 def naming_of(manifest: Manifest) -> Naming:
-    labels = [manifest.label or "", *(manifest.label or "").split(",")]
-    return Naming(manifest.header or (), [*map(normal, labels)], [*manifest.columns])
+    labels = [*map(normal, manifest.possible_labels)]
+    return Naming(manifest.header or (), labels, [*manifest.columns])
 
 
 def read(

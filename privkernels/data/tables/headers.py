@@ -1,5 +1,5 @@
 """Finds a table's header, and tells it from a record. A header is published, so a record must never
-pass for one. Only a refusal comes of this, so it may look at the records exactly."""
+pass for one. Looking at the records can only raise an error, so it needs no noise."""
 
 import re
 from collections import Counter
@@ -29,11 +29,11 @@ class NoHeader(LookupError):
 
 
 class Sign(Enum):
-    """What a column says of the cell above it."""
+    """The evidence from one column on whether its top cell is a name or a value."""
 
     VALUE = auto()  # it is like the cells below
     NAME = auto()  # it is of another kind, as a word above numbers
-    NEW = auto()  # it is none of the column's few categories, which a rare one is not either
+    NEW = auto()  # it is not among the column's few categories, so a name or a rare category
     NONE = auto()
 
 
@@ -94,7 +94,7 @@ def _sign_of_text(top: str, below: list[str]) -> Sign:
 
 
 def _signs(rows: Sequence[Row]) -> Counter[Sign]:
-    """Of the first row's cells."""
+    """Counts the columns' evidence on the first row."""
     top, places = rows[0], [i for i, name in enumerate(rows[0]) if normal(name)]
     if len(places) > SAMPLED_COLUMNS:
         places = places[: SAMPLED_COLUMNS - 1] + places[-1:]
@@ -148,7 +148,7 @@ def listing(rows: Sequence[Row]) -> str:
 
 
 def sample(table: Table) -> list[Row]:
-    """Its header and its first records."""
+    """The table's header, followed by its first records."""
     names = [*table.spellings]
     names = names[: SAMPLED_COLUMNS - 1] + names[SAMPLED_COLUMNS - 1 :][-1:]
     return [names, *zip(*(table.first_cells(name, SAMPLED_ROWS) for name in names), strict=True)]
@@ -163,7 +163,7 @@ def refuse_record(where: object, rows: Sequence[Row], naming: Naming) -> None:
 
 
 def refuse_record_as_names(where: object, rows: Sequence[Row], naming: Naming) -> None:
-    """For a table that some other program has read."""
+    """As `refuse_record`, for a table that another program has read, such as a DataFrame."""
     if not naming.vouches_for(rows[0]) and is_record(rows):
         raise ValueError(
             f"the columns' names of {where} look like a record, and they are published. If its "
@@ -178,7 +178,10 @@ def given_names(where: object, rows: Sequence[Row], naming: Naming) -> list[str]
         return None
     signs = _signs(rows)
     if signs[Sign.NAME] and not signs[Sign.VALUE]:
-        raise ValueError(f"{where} has a header of its own ({listing(rows)}), unlike --columns")
+        raise ValueError(
+            f"{where} has a header of its own ({listing(rows)}), unlike --columns: leave that "
+            "option out"
+        )
     width = Counter(map(len, rows)).most_common(1)[0][0]
     filled = max((i + 1 for row in rows for i, cell in enumerate(row) if normal(cell)), default=0)
     for names in naming.choices():
@@ -201,13 +204,13 @@ def find_header(candidates: Sequence[Row], wanted: Sequence[str]) -> int | None:
 
 
 def widest(candidates: Sequence[Row]) -> int:
-    """The place of the first with about as many cells as any, and so below any title."""
+    """The index of the first row with about as many cells as any, which is below any title."""
     widths = [sum(map(bool, map(normal, cells))) for cells in candidates]
     return next(place for place, width in enumerate(widths) if width > max(widths) * 2 / 3)
 
 
 def no_header(where: object, rows: Sequence[Row], naming: Naming) -> NoHeader:
-    """`rows` begin with the likeliest header."""
+    """The error to raise if no wanted column was found. `rows` begin with the likeliest header."""
     if not rows:
         return NoHeader("it is empty")
     refuse_record(where, rows, naming)

@@ -21,7 +21,7 @@ MOST_CATEGORIES, MOST_WORDS = 1000, 4000
 KEYS_OF_A_UNIT = 64
 LABELS_FOR_A_PIECE = 12  # in deviations of the noise on a count that takes the whole preparation
 LEAST_COVERED = 0.25  # the share of a column's cells that its categories must account for
-EPOCH = dates.days("2035-01-01")  # dates are sized by their distance from it
+EPOCH = dates.days("2035-01-01")  # dates' ranges are learnt as distances from this
 
 
 def owners(units: np.ndarray | None, rows: np.ndarray) -> np.ndarray:
@@ -37,9 +37,9 @@ def dialect(
     *,
     inferred: bool = False,
 ) -> Manifest:
-    """The decimal mark and the order of day and month, if enough records prove one of each. Where
-    the types were `inferred`, one word makes texts of a whole column of numbers, so these have no
-    vote."""
+    """Learns the decimal mark and the order of day and month, where enough records prove one. If
+    another program `inferred` the types, numbers do not count: there one word turns a whole column
+    into texts, which would give one record too much influence."""
     votes = np.zeros((len(columns[0].codes) if columns else 0, 4), bool)
     for cells in columns:
         for first, shows in ((0, cells.numbers.shows * (not inferred)), (2, cells.dates.shows)):
@@ -74,7 +74,8 @@ def refuse_dates_as_texts(table: Table, name: str) -> None:
 
 
 def refuse_doubt(table: Table, manifest: Manifest, numeric: list[str], dated: list[str]) -> None:
-    """A refusal goes to the data's owner alone, so it may look at every cell."""
+    """Refuses numbers and dates that could be read in two ways. Only the data's owner sees the
+    error, so this reads every cell without noise."""
 
     def refuse(name: str, doubtful: np.ndarray, advice: str) -> None:
         if doubtful.any():
@@ -103,7 +104,7 @@ def refuse_doubt(table: Table, manifest: Manifest, numeric: list[str], dated: li
 
 
 def keys(table: Table, units: np.ndarray | None, statistics: Statistics, share: float) -> list[str]:
-    """The columns of a file with no header, whose records each name their own."""
+    """The keys that enough records have, which become the columns of a JSON file."""
     assert table.keys is not None
     rows, places = table.keys
     order, names = np.lexsort((_ranks(list(table.columns))[places], rows)), list(table.columns)
@@ -116,7 +117,7 @@ def _ranks(names: list[str]) -> np.ndarray:
 
 
 def kinds(cells: Cells, decimal: str | None) -> np.ndarray:
-    """Of each distinct cell."""
+    """The kind of each distinct cell, from MISSING to PROSE."""
     numbers = cells.values(decimal)
     found = np.where(np.isnan(numbers), NAME, ZERO + np.sign(np.nan_to_num(numbers))).astype(int)
     if (found == NAME).any():
@@ -129,8 +130,9 @@ def kinds(cells: Cells, decimal: str | None) -> np.ndarray:
 
 
 def _words_but_names(cells: Cells) -> tuple[np.ndarray, pa.Array]:
-    """Without a unit, the name of somebody with many rows would pass for a common word. Each cell
-    is judged by itself, and one that is all in capitals or in title case shows no names."""
+    """As `Cells.words`, without people's names and ids. Without a unit, the name of somebody with
+    many rows would pass for a common word. Each cell is judged by itself, and names cannot be found
+    in one that is all in capitals or in title case."""
     spelled = cells.spelled
     prose = pc.match_substring_regex(spelled, r"(^| )\p{Ll}")
     texts = pc.if_else(
@@ -144,19 +146,20 @@ def _words_but_names(cells: Cells) -> tuple[np.ndarray, pa.Array]:
 
 
 class Column:
-    """`size` is the public number of units, or of rows if the statistics are exact. The cells of
-    `unused` rows count as missing: a row of totals, say, would stretch the range."""
+    """Learns one column's rule. Call `count_kinds` first. The cells of `unused` rows count as
+    missing, since a row of totals, say, would stretch the range."""
 
     def __init__(
         self,
         cells: Cells,
         manifest: Manifest,
-        size: float,
         units: np.ndarray | None,
         statistics: Statistics,
         unused: np.ndarray | bool = False,
     ) -> None:
-        self._cells, self._manifest, self._size = cells, manifest, size
+        self._cells, self._manifest = cells, manifest
+        # Noised statistics count units, and exact ones count rows.
+        self._size = (manifest.size if statistics.noised else manifest.rows) or 1
         self._units, self._statistics = units, statistics
         self._unused = unused
 
@@ -170,7 +173,8 @@ class Column:
         return max(1.0, own if others > 2 * self._least or not self._least else self._size)
 
     def _pieces(self) -> float:
-        """As many as the labels can inform, which a rare outcome and a small budget do less."""
+        """How many pieces to cut a number's range into. A rare outcome or a small budget supports
+        fewer."""
         rarer = 1 - max(self._manifest.class_shares or [7 / 8])
         if self._manifest.task == "regress":  # where needless pieces show soonest in the error
             rarer = 1 / 40
@@ -198,7 +202,7 @@ class Column:
     def _frequent(
         self, names: pa.Array, places: np.ndarray, rows: np.ndarray, most: int, share: float
     ) -> dict[str, float]:
-        """With their counts, the commonest first."""
+        """The names that enough units share, with their counts, the commonest first."""
         encoded = names.dictionary_encode()
         codes, named = encoded.indices.to_numpy()[places], flags(pc.not_equal(names, ""))[places]
         found = self._statistics.frequent(
@@ -224,18 +228,17 @@ class Column:
                 rule |= {"knots": found.knots} | ({"zeros": found.zeros} if found.zeros else {})
             return rule
         rows = np.arange(len(cells.codes))
-        if counts[PROSE] <= max(self._least, counts[NAME] / 10):
-            share, left = share, 0.0
-        else:
-            share, left = share / 3, 2 * share / 3
+        for_words = 0.0
+        if counts[PROSE] > max(self._least, counts[NAME] / 10):
+            share, for_words = share / 3, 2 * share / 3
         names = category_keys(cells, self._manifest.decimal)
         most = 1 if self._units is None else KEYS_OF_A_UNIT  # the fewer, the lower the threshold
         categories = self._frequent(names, cells.codes, rows, most, share)
-        if left and not 0 < len(categories) <= min(50, self._size / 20):
+        if for_words and not 0 < len(categories) <= min(50, self._size / 20):
             by_row = self._statistics.noised and self._units is None
             ends, words = _words_but_names(cells) if by_row else cells.words()
             rows, places = spread(ends, cells.codes)
-            known = self._frequent(words, places, rows, KEYS_OF_A_UNIT, left)
+            known = self._frequent(words, places, rows, KEYS_OF_A_UNIT, for_words)
             return {"words": sorted([*known][:MOST_WORDS])} if known else "ignore"
         if categories:
             # Where most values are rare, one that is not may be a frequent visitor's name.

@@ -23,8 +23,8 @@ WRITTEN = rf"^\[\s*{ITEM}(?:(?:,\s*|\s+){ITEM})+\s*\]$"  # a vector, by pandas i
 
 
 def kept_whole(manifest: Manifest, text_column: str | None = None) -> set[str]:
-    labels = [manifest.label, *(manifest.label or "").split(",")]
-    return set(map(normal, [*manifest.columns, *labels, manifest.unit, text_column])) - {""}
+    names = [*manifest.columns, *manifest.possible_labels, manifest.unit, text_column]
+    return set(map(normal, names)) - {""}
 
 
 def _is_vector(value: object) -> bool:
@@ -36,7 +36,7 @@ def _is_vector(value: object) -> bool:
 def cells(
     name: str, value: object, whole: Container[str], depth: int = 0
 ) -> Iterator[tuple[str, object]]:
-    """Of one record's value, each with its column."""
+    """Flattens one record's value into pairs of a column's name and a cell."""
     if isinstance(value, Mapping) and name not in whole and depth < DEEPEST:
         for key, inner in value.items():
             own = normal(str(key).encode(errors="replace").decode())
@@ -97,8 +97,9 @@ def _of_arrow(where: str, name: str, column: Column, whole: Container[str]) -> d
 
 
 def _of_texts(where: str, name: str, column: Column, *, known: bool) -> Column:
-    """As lists of numbers, if they are `known` to be vectors or plainly are. A column is refused
-    well before that answer changes, so that no one record decides what the columns are."""
+    """Parses a column of texts such as "[1, 2]" into lists, if they are `known` to be vectors or
+    all look so. A borderline column is refused, so that no one record decides what the columns
+    are."""
     if not (known or pc.any(pc.starts_with(column, "[")).as_py()):
         return column
     texts = pc.if_else(pc.match_substring_regex(column, WRITTEN), column, None)
@@ -117,8 +118,8 @@ def _of_texts(where: str, name: str, column: Column, *, known: bool) -> Column:
 
 
 def flattened(table: Table, whole: Collection[str], *, every: bool) -> Table:
-    """A table that has a header. Unless `every` column is wanted, only those are taken apart that
-    hold one of `whole`."""
+    """Flattens the nested columns of a table that has a header. Unless `every` column is wanted,
+    only those that contain one of `whole` are flattened."""
     columns: list[tuple[str, Column | Callable[[], Column]]] = []
     parents = {name[:i] for name in whole for i, letter in enumerate(name) if letter == "."}
     for name, column in table.columns.items():

@@ -14,10 +14,11 @@ from babel.numbers import list_currencies, parse_decimal
 
 from .texts import matches, once_each
 
-POINT, COMMA, DOLLARS = 1, 2, 3  # the last is a comma after a sign that groups by commas
+POINT, COMMA, DOLLARS = 1, 2, 3  # DOLLARS: a comma after $, £, ¥ or ₹, which groups thousands
 # Each mark's separator of thousands, and locales that have both. India groups by hundreds.
 LOCALES = {POINT: (",", ("en_US", "en_IN")), COMMA: (".", ("de_DE",))}
-WORDS = {"ALL", "AMD", "BOB", "CUP", "GEL", "MAD", "MOP", "PEN", "SOS", "STD", "TOP"}  # and codes
+# Currency codes that are also ordinary words.
+WORDS = {"ALL", "AMD", "BOB", "CUP", "GEL", "MAD", "MOP", "PEN", "SOS", "STD", "TOP"}
 CODES = "|".join(sorted(list_currencies() - WORDS)).lower()
 CURRENCY = rf"[a-z]{{0,3}}\p{{Sc}}|{CODES}|rmb|euros?|kr\.?|rs\.?|fr\.|zł|kč|rp|円|元"
 SPACERS = " '\u2019"  # between thousands, beside either mark
@@ -49,7 +50,8 @@ class Numbers:
 
 
 def plain(texts: pa.Array) -> tuple[Numbers, np.ndarray]:
-    """Those like -12.5, quickly, and the places of all the other cells."""
+    """Quickly parses the cells that look like -12.5. Also returns the indices of all other
+    cells."""
     found = Numbers.exactly(np.full(len(texts), np.nan))
     simple = matches(texts, r"^-?[0-9]{1,30}(\.[0-9]{1,30})?$")
     texts = texts if simple.all() else texts.filter(simple)
@@ -75,13 +77,14 @@ def _allows(mark: int, digits: str) -> bool:
 
 
 def _shapes(digits: pa.Array) -> pa.Array:
-    """Only a leading zero tells one digit from another, so a column has few shapes to ask about."""
+    """Replaces every digit but a leading zero by 1, so that Babel is asked about few distinct
+    texts."""
     ones = pc.replace_substring_regex(digits, r"\d", "1")
     return pc.if_else(pc.starts_with(digits, "0"), pc.utf8_replace_slice(ones, 0, 1, "0"), ones)
 
 
 def parse(keys: pa.Array) -> Numbers:
-    """Of cells in lower case."""
+    """Parses lower-case cells."""
     found = Numbers.exactly(np.full(len(keys), np.nan))
     found.values[matches(keys, "^true$")] = 1
     found.values[matches(keys, rf"^(false|({CURRENCY}) ?-|- ?€)$")] = 0

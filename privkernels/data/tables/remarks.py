@@ -1,4 +1,4 @@
-"""What the owner of a table is told of how its columns were read. None of it is published."""
+"""Notes for a table's owner on how its columns were read. None of them is published."""
 
 import re
 from collections.abc import Collection, Iterator
@@ -52,7 +52,8 @@ def _unread(table: Table, name: str, rule: Rule, manifest: Manifest) -> Iterator
 
 
 def on_cells(table: Table, manifest: Manifest) -> Iterator[str]:
-    """Identifiers, and cells that their column's rule cannot read."""
+    """Notes on columns that look like identifiers, and on cells that their column's rule cannot
+    read."""
     for name, rule in manifest.columns.items():
         if rule != "ignore" and name != normal(manifest.unit) and name in table.spellings:
             yield from _as_identifier(table, name, rule, manifest)
@@ -60,7 +61,7 @@ def on_cells(table: Table, manifest: Manifest) -> Iterator[str]:
 
 
 def on_columns(table: Table, manifest: Manifest, decided: Collection[str]) -> Iterator[str]:
-    """Those that are left out or hashed, but for the labels' and those that the user `decided`."""
+    """Notes on the columns that are left out or hashed, except those in `decided`."""
     yield from table.notes
     groups: dict[str, list[str]] = {}
     for name in (name for name in table.spellings if name and name not in decided):

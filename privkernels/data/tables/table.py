@@ -34,7 +34,7 @@ class Table:
     notes: list[str] = field(default_factory=list)  # of what the file has beside this table
     # The values of those columns of a DataFrame that hold dicts or lists.
     objects: dict[str, list[object]] = field(default_factory=dict)
-    index: dict[str, Cells] = field(default_factory=dict)  # a DataFrame's named levels: no features
+    index: dict[str, Cells] = field(default_factory=dict)  # a DataFrame's index; never features
     inferred: bool = False  # another program chose each column's type, by looking at all its cells
     sizes: list[int] = field(default_factory=list)  # of its files, if it has several
 
@@ -46,7 +46,7 @@ class Table:
         return len(self.rows)
 
     def stored(self, name: str) -> Column:
-        """Even if it is nested."""
+        """The column as it is stored, even if it is nested."""
         found = self.columns[self.spellings[name]]
         return found() if callable(found) else found
 
@@ -73,7 +73,8 @@ class Table:
 
 
 def in_threads(function: Callable[..., T], *arguments: Iterable[Any]) -> list[T]:
-    """Arrow and NumPy let go of the interpreter. More threads would only take more memory."""
+    """Maps in a few threads, since Arrow and NumPy release the GIL. More would only take more
+    memory."""
     with ThreadPoolExecutor(min(4, pa.cpu_count())) as pool:
         return [*pool.map(function, *arguments)]
 
@@ -83,7 +84,7 @@ def check_header(where: object, header: Sequence[str]) -> None:
         raise ValueError(f"{where} has {len(header)} columns, over the limit of {MOST_COLUMNS}")
     names = sorted(filter(None, map(normal, header)))
     if twice := [a for a, b in itertools.pairwise(names) if a == b]:
-        raise ValueError(f"{where} has two columns named {twice[0]!r}")
+        raise ValueError(f"{where} has two columns named {twice[0]!r}: rename one of them")
 
 
 def unnamed(where: object, places: Sequence[int]) -> list[str]:
@@ -100,7 +101,8 @@ def _text(value: Any) -> str | None:
 
 
 def typed(values: Sequence[Any]) -> pa.Array:
-    """Cells that each have their own type, as in a spreadsheet."""
+    """Converts Python values of mixed types to texts, each of which parses back to its own
+    value."""
     texts = (text and text.encode(errors="replace") for text in map(_text, values))
     return pa.array(texts, pa.large_string(), size=len(values))
 

@@ -12,7 +12,7 @@ def matches(texts: pa.Array, pattern: str) -> np.ndarray:
 
 
 def once_each(function: Callable[[str], float], texts: pa.Array) -> np.ndarray:
-    """Its result for each text, from one call for each distinct one."""
+    """Applies `function` to every text, with one call for each distinct one."""
     encoded = texts.dictionary_encode()
     results = np.array([*map(function, encoded.dictionary.to_pylist())], float)
     return results[encoded.indices.to_numpy()]

@@ -30,8 +30,8 @@ def _sums_up(values: np.ndarray, fewest: int) -> bool:
 
 
 def refuse(table: Table, rows: np.ndarray, numeric: list[str], decimal: str | None) -> None:
-    """Among the usable `rows`. A word alone proves little, as in "Subtotal colectomy", so the row
-    must be the last one, or hold the sum of those above it."""
+    """Refuses a row of totals among the usable `rows`. A word alone proves little, as in "Subtotal
+    colectomy", so the row must be the last one, or hold the sum of those above it."""
     last, (alone, named) = len(table) - 1, _named(table)
     found = [last] if alone.tolist() == [last] else []
     for cells in map(table.cells, numeric):

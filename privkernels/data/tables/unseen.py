@@ -13,13 +13,13 @@ from .dates import DAY_FIRST, MONTH_FIRST
 from .numbers import COMMA, POINT
 from .table import Table, typed
 
-FEWEST_ROWS = 10  # in which an empty column is worth a word
+FEWEST_ROWS = 10  # with fewer, an empty column gets no warning
 OPPOSITES = {"point": COMMA, "comma": POINT, "day-first": MONTH_FIRST, "month-first": DAY_FIRST}
 
 
 def without_disproved(table: Table, manifest: Manifest) -> Manifest:
-    """Without the decimal mark or the order of dates that a cell contradicts. A cell that could be
-    read either way is then refused."""
+    """Unsets the manifest's decimal mark or order of dates if a cell contradicts it. A cell that
+    could be read either way is then refused."""
     rules = features.used(manifest)
     if manifest.task == "regress":
         rules |= {normal(manifest.label): "number"}
@@ -36,8 +36,9 @@ def without_disproved(table: Table, manifest: Manifest) -> Manifest:
 
 
 def check_columns(table: Table, manifest: Manifest) -> None:
-    """A cell that its rule cannot read counts as missing, which a whole column must not in silence.
-    New data may well have a new category throughout, such as its month."""
+    """Refuses, or warns of, a column that its rule mostly cannot read, since it would silently
+    count as missing. Unknown categories only get a warning: new data may well have a new one
+    throughout, such as its month."""
     for note in table.notes:
         print(note, file=sys.stderr)
     for name, rule in features.used(manifest).items():

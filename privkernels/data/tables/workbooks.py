@@ -124,8 +124,8 @@ def _with_headers(
 
 
 def _widest(path: Path, sheets: list[Sheet]) -> Sheet:
-    """Others may be notes or summaries, but one with much the same columns has records that would
-    be lost."""
+    """The sheet with the most columns. The others may be notes or summaries, but a second one with
+    much the same columns is refused, since its records would be lost."""
     names = [{*filter(None, map(normal, sheet.header))} for sheet in sheets]
     widest = max(names, key=len)
     alike = [s for s, own in zip(sheets, names, strict=True) if len(own & widest) > len(widest) / 2]
