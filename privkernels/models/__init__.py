@@ -30,9 +30,9 @@ NAMES = (
 
 
 def default_name(shape: Shape) -> str:
-    return {0: "words", 3: "cnn" if min(shape[1:], default=0) >= 4 else "mlp"}.get(
-        len(shape), "mlp"
-    )
+    if not shape:
+        return "words"
+    return "cnn" if len(shape) == 3 and min(shape[1:]) >= 4 else "mlp"
 
 
 def is_pretrained(name: str) -> bool:
@@ -40,7 +40,8 @@ def is_pretrained(name: str) -> bool:
 
 
 def is_imported(name: str) -> bool:
-    """Whether building it runs the user's own code. A module's name holds no slash."""
+    """Whether building this model runs the user's own code. A name with a slash is not a
+    module's."""
     where = imported.split(name)[0]
     return not is_pretrained(name) and (where.endswith(".py") or (bool(where) and "/" not in where))
 

@@ -77,7 +77,7 @@ def tap(
 
 
 def _weighty(module: nn.Module) -> bool:
-    """More than a normalisation or an activation."""
+    """Whether it has a weight matrix or a kernel, unlike a normalisation or an activation."""
     return any(p.ndim > 1 for p in module.parameters())
 
 

@@ -62,7 +62,8 @@ class BridgedCaptioner(nn.Module):
         self.register_load_state_dict_pre_hook(_with_public)
 
     def narrow_frozen(self) -> None:
-        """Autocast would cast them again in every call."""
+        """Stores the frozen matrices in bfloat16, which autocast would otherwise cast in every
+        call."""
         for parameter in self.language.parameters():
             if parameter.ndim > 1 and not parameter.requires_grad:
                 parameter.data = parameter.data.bfloat16()
@@ -87,7 +88,7 @@ class BridgedCaptioner(nn.Module):
             return self.language(inputs_embeds=tokens, **{self._past: past}, **options)
 
     def forward(self, features: Tensor, ids: Tensor | None = None, *, memory: bool = False) -> Any:
-        """As Captioner's. The prompt stands in for the first of `ids`."""
+        """As `Captioner.forward`. The prompt replaces the first of `ids`."""
         return features if ids is None else self._run(features, ids[:, 1:], use_cache=False).logits
 
     def next_logits(self, features: Tensor, ids: Tensor, past: Any) -> tuple[Tensor, Any]:
@@ -109,5 +110,8 @@ def _without_public(model: BridgedCaptioner, state: dict[str, Tensor], *_: Any) 
 
 def _with_public(model: BridgedCaptioner, state: dict[str, Tensor], *_: Any) -> None:
     if "public" in state and not torch.equal(state["public"].cpu(), model.public.cpu()):
-        raise RuntimeError("the encoder or the language model has changed since it was trained")
+        raise RuntimeError(
+            "the encoder or the language model has changed since it was trained: use the same "
+            "pretrained weights as the run did"
+        )
     state |= _frozen(model)

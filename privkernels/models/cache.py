@@ -1,4 +1,4 @@
-"""What a frozen model makes of a data set, kept on disk under a name that both of them decide."""
+"""A disk cache of a frozen model's features, keyed by a hash of the model and the data."""
 
 import hashlib
 from collections.abc import Iterable
@@ -13,7 +13,8 @@ from ..runtime import storage
 
 
 def digest(tensors: Iterable[Tensor], x: Any = (), facts: Any = ()) -> str:
-    """Of a model's tensors, of the examples `x`, and of whatever else the result depends on."""
+    """A hash of a model's tensors, the examples `x`, and any other `facts` that the result depends
+    on."""
     found = hashlib.sha256(repr(facts).encode())
     for tensor in tensors:
         found.update(tensor.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy().data)
@@ -30,7 +31,7 @@ def read(path: Path, rows: int) -> Tensor:
 
 
 def write(path: Path, values: np.ndarray) -> None:
-    """They are as confidential as the records."""
+    """Only the owner may read the file, since features are as confidential as the records."""
     path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
     with storage.replacing(path, 0o600) as file:
         np.save(file, values)

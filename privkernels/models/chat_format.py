@@ -18,7 +18,7 @@ PLAIN_TEMPLATE = (
     "{{ eos_token if message.role == 'assistant' else '' }}{{ '\\n' }}"
     "{% endfor %}{{ 'Assistant:' if add_generation_prompt else '' }}"
 )
-LONGEST_TOKEN = 64  # letters, on average. A record beyond that is not even tokenised.
+LONGEST_TOKEN = 64  # characters per token; a text too long even at this rate is not tokenised
 
 
 def _shared(first: str, second: str) -> int:
@@ -37,12 +37,13 @@ def _without(message: Message, names: tuple[str, ...]) -> Message:
 
 @dataclass
 class ChatFormat:
-    """A record that it cannot take raises ValueError."""
+    """Tokenises records for training and for prompting. A record that it cannot take raises
+    ValueError."""
 
     tokenizer: Any
     max_tokens: int
     vocabulary: int  # the model's, which may lack tokens that were added to the tokenizer
-    cuts_texts: bool = True  # or a long one is left out, as in the runs of version 0.3.0
+    cuts_texts: bool = True  # if False, a long text is left out, as in version 0.3.0
 
     def __post_init__(self) -> None:
         if not self.tokenizer.is_fast or self.tokenizer.eos_token is None:
@@ -77,8 +78,8 @@ class ChatFormat:
         return start
 
     def _answer_end(self, chat: Chat, turn: int, whole: str) -> int:
-        """With the mark that ends it. Some templates write the last turn unlike the others, so the
-        chat up to here need not be a prefix of the whole."""
+        """The offset in `whole` just after this answer's end-of-turn mark. Some templates write the
+        last turn unlike the others, so the chat up to here need not be a prefix of the whole."""
         so_far = _up_to(chat, turn + 1)
         calls = "tool_calls" in chat.messages[turn]  # which may end with a mark of their own
         if calls and whole.startswith(written := self._rendered(so_far).rstrip()):
@@ -89,7 +90,7 @@ class ChatFormat:
         return len(whole) - len(after) + _shared(closing.rstrip(), after)
 
     def _span(self, chat: Chat, turn: int, whole: str) -> tuple[int, int]:
-        """An answer's letters."""
+        """The start and the end of this answer in the rendered chat `whole`."""
         if turn:
             start = self._answer_start(chat, turn, whole)
         else:  # an empty chat cannot be rendered
@@ -99,7 +100,8 @@ class ChatFormat:
         return start, self._answer_end(chat, turn, whole)
 
     def _check_written(self, chat: Chat, whole: str) -> None:
-        """A template passes over what it does not know. It may drop earlier turns' reasoning."""
+        """Refuses a chat whose tools, tool calls or last reasoning the template would silently
+        drop. It may drop earlier turns' reasoning."""
         *earlier, last = chat.messages
         calls = (call for own in chat.messages for call in own.get("tool_calls", ()))
         lost = {
@@ -161,7 +163,7 @@ class ChatFormat:
         return np.hstack([own for part in parts for own in (example[:, :1], part)])
 
     def pieces(self, example: np.ndarray) -> list[np.ndarray]:
-        """Its parts that the model takes one at a time."""
+        """Splits a long text's example into those that the model takes one at a time."""
         return np.array_split(example, -(-example.shape[1] // self.max_tokens), 1)
 
     def prompt(self, record: Record) -> list[int]:

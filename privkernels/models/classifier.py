@@ -26,7 +26,7 @@ def hashed_words(texts: Sequence[str], max_tokens: int) -> list[list[int]]:
 
 
 def padded_width(lengths: np.ndarray) -> np.ndarray:
-    """Texts are padded to few distinct lengths, since the engine probes each once."""
+    """Rounds lengths up to a multiple of 8, since the privacy engine checks each new shape once."""
     return -(-lengths.clip(min=1) // 8) * 8
 
 
@@ -56,7 +56,7 @@ class Classifier:
             layer.eval()
 
     def encode(self, x: Any) -> Any:
-        """A tensor, unless the examples are made as they are needed."""
+        """Converts stored examples to a tensor, and tokenises texts. Lazy examples stay lazy."""
         if self.tokenise is None:
             return torch.from_numpy(x) if isinstance(x, np.ndarray) else x
         flat = spill.Appender(np.int32)

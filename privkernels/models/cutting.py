@@ -89,7 +89,8 @@ def _parts(whole: _Whole, names: tuple[str, str], example: Tensor) -> list[fx.Gr
         calls = [node for node in nodes if node.op == "call_module" and node.target == target]
         if len(calls) != 1:
             raise ValueError(
-                f"a cut needs a layer that runs once and holds no other cut, not {name}"
+                f"a cut needs a layer that runs once and holds no other cut, not {name}: choose "
+                "another layer"
             )
         points.append(calls[0])
     points.append(nodes[-1].all_input_nodes[0])

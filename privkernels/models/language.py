@@ -9,10 +9,9 @@ import torch
 from torch import nn
 
 from ..runtime import memory
-from ..runtime.deferred import replace_tensors
 from . import quantized
 from .chat_format import ChatFormat
-from .pretrained import hf_config, hf_tokenizer, lora_layers, require
+from .pretrained import hf_config, hf_tokenizer, lora_layers, require, to_float32
 
 USUAL_TOKENS = 1024
 # Values that a layer keeps for each token's backward pass, in units of the model's width.
@@ -36,7 +35,7 @@ def _config(name: str) -> Any:
 
 
 def is_causal(name: str) -> bool:
-    """Whether its config says that it was trained to write."""
+    """Whether the model's config names a causal language model."""
     kinds = _config(name).architectures or ()
     return any(kind.endswith(("ForCausalLM", "LMHeadModel")) for kind in kinds)
 
@@ -60,7 +59,8 @@ def load(
     name: str, lora_rank: int = 0, quantize: str | None = None, device: str = "cpu",
     bfloat16: bool = False,
 ) -> Any:  # fmt: skip
-    """On the CPU, unless it is quantized: that needs its `device` and its precision at once."""
+    """Loads a model on the CPU. A quantized one goes straight to `device`, since its device and its
+    precision are fixed as it loads."""
     _config(name)  # which refuses one that names code
     # The hub's kernels would hide a trained layer from the engine.
     options: dict[str, Any] = {} if lora_rank else {"use_kernels": False}
@@ -74,7 +74,7 @@ def load(
             name.removeprefix("hf:"), use_safetensors=True, trust_remote_code=False, **options
         )
     quantized.keep_trainable(model)
-    replace_tensors(model, lambda t: t.float() if t.is_floating_point() else t)
+    to_float32(model)
     model.config.dtype = torch.float32  # or the saved weights would be rounded as they are loaded
     for layer in model.modules():
         if isinstance(layer, nn.Dropout):  # a few epochs need none
@@ -87,14 +87,14 @@ def load(
 
 
 def with_adapter(model: Any, folder: Path) -> Any:
-    """Which is read from safetensors, and never unpickled."""
+    """Adds the LoRA adapter in `folder`. It is read from safetensors, and never unpickled."""
     if not (folder / "adapter_model.safetensors").is_file():
         raise ValueError(f"{folder} has no adapter_model.safetensors")
     return require("peft", "hf").PeftModel.from_pretrained(model, str(folder))
 
 
 def tokens_that_fit(model: Any, device: torch.device, holders: int = 1) -> int:
-    """In a micro-batch, if `holders` ranks share the weights."""
+    """How many tokens fit in a micro-batch, if `holders` ranks share the weights."""
     config = model.config.get_text_config()
     room = memory.bytes_for_activations(model, device, holders)
     layers = KEPT_BY_A_LAYER * config.num_hidden_layers * config.hidden_size

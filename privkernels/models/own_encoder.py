@@ -32,7 +32,7 @@ def _token_shape(encoder: nn.Module, side: int) -> torch.Size:
 
 
 class OwnCaptioner(Captioner):
-    """The decoder is that of `size`."""
+    """A captioner with the user's encoder, and the built-in decoder of this `size`."""
 
     def __init__(self, encoder: nn.Module, size: Size, vocabulary: int, tokens: int) -> None:
         count, width = _token_shape(encoder, size.side)

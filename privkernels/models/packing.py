@@ -69,7 +69,7 @@ class Pack:
         return self.host_lengths
 
     def means(self, losses: Tensor) -> Tensor:
-        """Each row's over its own labelled tokens, or zero if it has none."""
+        """Each row's mean loss over its labelled tokens, or zero if it has none."""
         totals = losses.new_zeros(len(self.labelled)).index_add(0, self.rows, losses)
         return totals / self.labelled.clamp(min=1)
 
@@ -108,7 +108,7 @@ def _attend_row(
     q: Tensor, k: Tensor, v: Tensor, window: int | None, scale: float | None,
     dropout: float, cap: float | None,
 ) -> Tensor:  # fmt: skip
-    """From [1, heads, tokens, width]."""
+    """Causal attention within one row. q, k and v are [1, heads, tokens, width]."""
     tokens, grouped = q.shape[2], q.shape[1] != k.shape[1]
     options: dict[str, Any] = {"dropout_p": dropout, "scale": scale, "enable_gqa": grouped}
     if cap is None and tokens <= (window or tokens):
@@ -124,7 +124,7 @@ def _attend_row(
 
 
 def _flash_dtype(q: Tensor, v: Tensor) -> torch.dtype | None:
-    """In which flash attention takes all rows in one call, if it does."""
+    """The dtype in which flash attention can take all rows in one call, or None if it cannot."""
     if not q.is_cuda or torch.cuda.get_device_capability(q.device) < (8, 0):
         return None
     dtype = torch.get_autocast_dtype("cuda") if torch.is_autocast_enabled("cuda") else q.dtype
@@ -136,7 +136,8 @@ def _attend(
     module: nn.Module, q: Tensor, k: Tensor, v: Tensor, mask: _Window, *, pack: Pack,
     dropout: float = 0.0, scaling: float | None = None, softcap: float | None = None, **more: Any,
 ) -> tuple[Tensor, None]:  # fmt: skip
-    """As transformers' AttentionInterface asks, from [1, heads, tokens, width]."""
+    """An attention function for transformers' AttentionInterface. q, k and v are [1, heads, tokens,
+    width]."""
     if any(isinstance(own, Tensor) for name, own in more.items() if "position" not in name):
         raise Unpackable("its attention takes more than queries, keys and values")
     if not dropout and softcap is None and (dtype := _flash_dtype(q, v)):
@@ -184,7 +185,7 @@ class Head:
         )
 
     def dtype(self, hidden: Tensor) -> torch.dtype:
-        """Of the product on a GPU, as the layer itself would have it."""
+        """The dtype in which the layer itself would multiply on a GPU."""
         cast = torch.is_autocast_enabled("cuda")
         return torch.get_autocast_dtype("cuda") if cast else hidden.dtype
 
@@ -218,7 +219,8 @@ def find_head(model: Any) -> Head | None:
 
 @contextlib.contextmanager
 def attention_within_rows(model: Any) -> Iterator[None]:
-    """It must last until the backward pass is over, if that runs checkpointed blocks again."""
+    """Keeps each row of a pack from attending to the others. With gradient checkpointing, it must
+    enclose the backward pass too."""
     _register()
     config = model.config.get_text_config()
     before, config._attn_implementation = config._attn_implementation, ATTENTION
@@ -237,7 +239,8 @@ def _register() -> None:
 
 
 def inputs(pack: Pack) -> dict[str, Any]:
-    """The model's. With no mask, transformers would wait for the device to find the rows' ends."""
+    """The model's keyword arguments. Without a mask, transformers would wait for the device to find
+    the rows' ends."""
     ids, positions = pack.ids[None], pack.positions[None]
     tensors = {"input_ids": ids, "position_ids": positions, "attention_mask": torch.ones_like(ids)}
     return {**tensors, "pack": pack, "use_cache": False}
@@ -247,7 +250,8 @@ def pack_losses(
     model: Any, head: Head | None, pack: Pack,
     fused: Callable[[Head, Tensor, Tensor, Tensor], Tensor] = Head.losses,
 ) -> Tensor:  # fmt: skip
-    """Each token's, inside `attention_within_rows`. Without a `head` they are from the logits."""
+    """Each token's loss. Call it inside `attention_within_rows`. With a `head`, the full logits are
+    never formed."""
     run = functools.partial(model, **inputs(pack))
     if head is None:
         return token_losses(run().logits, pack.targets[None])[0]

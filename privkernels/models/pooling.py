@@ -23,7 +23,8 @@ KINDS = {
 
 @torch.no_grad()
 def pool_by_mean(module: Any) -> None:
-    """The head starts at zero. Other kinds of model stay as they are."""
+    """Rewrites the last block to average the tokens, and zeroes the head. A model that is not in
+    KINDS stays as it is."""
     config = module.config
     if config.model_type not in KINDS or getattr(config, "is_decoder", False):
         return

@@ -47,12 +47,10 @@ def load(
     try:
         if source == "timm":
             classifier = _timm(model_id, classes, resolution)
+        elif shape:
+            classifier = _hf_image(model_id, classes, resolution)
         else:
-            classifier = (
-                _hf_image(model_id, classes, resolution)
-                if shape
-                else _hf_text(model_id, classes, max_tokens)
-            )
+            classifier = _hf_text(model_id, classes, max_tokens)
     except (OSError, RuntimeError) as error:
         raise ValueError(f"cannot load model {name}: {error}") from error
     if by_mean and not shape:
@@ -84,6 +82,11 @@ def hf_tokenizer(model_id: str) -> Any:
     )
 
 
+def to_float32(module: nn.Module) -> None:
+    """Unlike Module.float(), this leaves the casts of a deferred model deferred."""
+    replace_tensors(module, lambda t: t.float() if t.is_floating_point() else t)
+
+
 def _hf_model(kind: str, model_id: str, classes: int) -> Any:
     transformers = require("transformers", "hf")
     transformers.logging.set_verbosity_error()  # a new head is expected, not worth a warning
@@ -97,8 +100,7 @@ def _hf_model(kind: str, model_id: str, classes: int) -> Any:
         use_kernels=False,  # the hub's would be downloaded code, and opaque to the engine
         trust_remote_code=False,
     )
-    # Unlike Module.float(), this leaves the casts of a deferred model deferred.
-    replace_tensors(module, lambda t: t.float() if t.is_floating_point() else t)
+    to_float32(module)
     return module
 
 

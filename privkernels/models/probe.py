@@ -63,7 +63,8 @@ def head_of(module: Any) -> Any:
 
 @dataclass(kw_only=True)
 class Probe(Classifier):
-    """`module` takes whitened features. `encode` gives them as the frozen `body` does."""
+    """A linear probe. `encode` computes the frozen `body`'s features, and `module` is the linear
+    layer that takes them once they are whitened."""
 
     body: Classifier
     bfloat16: bool = False
@@ -86,7 +87,8 @@ class Probe(Classifier):
 
     @property
     def channels(self) -> int:
-        """Scattering's features are maps, all of whose positions are whitened alike."""
+        """The number of channels to whiten. Scattering's features are maps, all of whose positions
+        are whitened alike."""
         module: Any = self.body.module
         return self.width // module[0].cells if self._is_scattering else self.width
 
@@ -140,7 +142,7 @@ class Probe(Classifier):
             cache.write(folder / name, features)
 
     def tensors(self) -> list[Tensor]:
-        """All that the features depend on."""
+        """All the weights and buffers that the features depend on."""
         head = self._head
         layers = [layer for layer in self.body.module.modules() if layer is not head]
         return [t for layer in layers for t in (*layer.parameters(False), *layer.buffers(False))]
@@ -150,7 +152,8 @@ class Probe(Classifier):
         return f"{cache.digest(self.tensors(), x, facts)}.npy"
 
     def _computed(self, x: Any) -> tuple[np.ndarray | None, np.ndarray]:
-        """The features' order, and the features. A text is padded by its own length alone."""
+        """The order in which the rows were computed, or None for their own, and their features in
+        that order. A text's padding depends on its own length alone."""
         order, groups, most = None, [np.arange(len(x))], [IMAGES]
         if self.body.tokenise:
             lengths = torch.cat([(part != PADDING).sum(1) for part in x.split(2**16)]).numpy()
@@ -194,8 +197,9 @@ class Probe(Classifier):
         return found.float().nan_to_num(0, 0, 0).cpu().numpy()
 
     def _checked(self, batches: list[Any], snapshot: Snapshot) -> list[np.ndarray]:
-        """Their features. A body may mix rows on some data only, so two rows of every batch are
-        also run alone: one could be the very outlier that moves all the others."""
+        """Each batch's features, checked for mixing between rows. A body may mix on some data only,
+        so two rows of every batch are also run alone. One would not do, as it could be the outlier
+        that moves all the others."""
         found = []
         for x in batches:
             found.append(features := self._features(x))
@@ -206,7 +210,8 @@ class Probe(Classifier):
         return found
 
     def _check(self, x: Any, rows: np.ndarray, snapshot: Snapshot) -> None:
-        """The engine checks only the head, so it is here that a body must keep rows apart."""
+        """Refuses a body that mixes rows. The privacy engine sees only the head, so it cannot check
+        that."""
         pair = torch.as_tensor(x[rows[[0, 0]]])
         other = pair.clone()
         if self.body.tokenise:

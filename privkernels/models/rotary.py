@@ -33,7 +33,8 @@ def _reach(layer: nn.Module) -> int | None:
 
 
 def follows_length(module: nn.Module) -> bool:
-    """Whether it has such a layer, and so needs an attention mask even for padding at the end."""
+    """Whether the model's rotary frequencies depend on the length. It then needs an attention mask
+    even for padding at the end."""
     return any(map(_reach, module.modules()))
 
 

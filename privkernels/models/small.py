@@ -10,7 +10,8 @@ from .classifier import WORD_BUCKETS, Shape
 
 
 class AveragePool(nn.AdaptiveAvgPool2d):
-    """torch's has no deterministic backward pass on a GPU, which a recorded PD-SGD run needs."""
+    """Adaptive average pooling with a deterministic backward pass on a GPU. torch's has none, and a
+    recorded PD-SGD run needs one."""
 
     def forward(self, x: Tensor) -> Tensor:
         if not (x.is_cuda and torch.are_deterministic_algorithms_enabled()):
@@ -37,10 +38,11 @@ class Table(nn.Module):
     """A linear model beside a small hidden layer. It starts as the linear one, at zero, so that
     where the data is too scarce for more it loses little to it."""
 
-    def __init__(self, width: int, outputs: int, hidden: int = 16) -> None:
+    def __init__(self, width: int, outputs: int) -> None:
         super().__init__()
         self.linear = nn.Linear(width, outputs)
-        self.hidden, self.mix = nn.Linear(width, hidden), nn.Linear(hidden, outputs, bias=False)
+        self.hidden = nn.Linear(width, 16)
+        self.mix = nn.Linear(16, outputs, bias=False)
         for parameter in (*self.linear.parameters(), self.mix.weight):
             nn.init.zeros_(parameter)
         with torch.no_grad():  # a row has few features that are not zero, and tanh should bend

@@ -17,18 +17,22 @@ from .cutting import Call, cut
 from .link import GRID, Adapter, Link
 
 
-def _default_cuts(blocks: list[str]) -> tuple[str, str]:
-    """The device keeps the first block, and of a deep model the last one too."""
-    if len(blocks) < 2:
+def _several_blocks(model: nn.Module, run: Callable[[], Any]) -> list[str]:
+    if len(blocks := find_blocks(model, run)) < 2:
         raise ValueError("the model has one block, which is too few to split: name the layers")
+    return blocks
+
+
+def _default_cuts(model: nn.Module, run: Callable[[], Any]) -> tuple[str, str]:
+    """The device keeps the first block, and of a deep model the last one too."""
+    blocks = _several_blocks(model, run)
     return blocks[0], blocks[-2] if len(blocks) > 3 else blocks[-1]
 
 
 def _cuts_for_link(model: nn.Module, run: Callable[[], Any]) -> tuple[str, str]:
     """The server enters the model where its maps are about to shrink to a message's size, or in
     the middle of one whose maps never shrink. The device keeps only the last layer."""
-    blocks = find_blocks(model, run)
-    _default_cuts(blocks)
+    blocks = _several_blocks(model, run)
     with evaluating(model), torch.no_grad():
         sides = [as_map(output).shape[2] for output in tap(model, blocks, run, stop=True)[0]]
     larger = sum(side > GRID for side in sides) if len(set(sides)) > 1 else len(blocks) // 2
@@ -68,20 +72,24 @@ class SplitModel(nn.Module):
         self._example = example.new_zeros(2, *example.shape[1:])
         if head_end is None or encoder_end is None:
             run = functools.partial(call, model, self._example)
-            usual = (
-                _cuts_for_link(model, run) if link_bits else _default_cuts(find_blocks(model, run))
-            )
+            usual = _cuts_for_link(model, run) if link_bits else _default_cuts(model, run)
             head_end, encoder_end = head_end or usual[0], encoder_end or usual[1]
         self.head_end, self.encoder_end = head_end, encoder_end
         if layer(model, head_end) is layer(model, encoder_end):
-            raise ValueError(f"the head and the encoder both end with {head_end}")
+            raise ValueError(
+                f"the head and the encoder both end with {head_end}: name a later layer as "
+                "encoder_end"
+            )
         self.head, self.encoder, self.classifier = cut(
             model, call, (head_end, encoder_end), self._example
         )
         on_device = {*self.head.parameters(), *self.classifier.parameters()}
         for name, parameter in self.encoder.named_parameters():
             if parameter in on_device:
-                raise ValueError(f"the server would hold {name}, which the device uses too")
+                raise ValueError(
+                    f"the server would hold {name}, which the device uses too: cut the model so "
+                    "that layers which share a weight are on one side"
+                )
         self.link_bits, replaced = link_bits, self._crossing()[1]
         if link_bits:
             if example.ndim != 4:
@@ -146,7 +154,7 @@ class SplitModel(nn.Module):
             for name in parts
         }
         if taken := [path for path in paths.values() if path.exists()]:
-            raise ValueError(f"{taken[0]} exists, and is never overwritten")
+            raise ValueError(f"{taken[0]} exists, and is never overwritten: choose another folder")
         any_batch: Any = ({0: torch.export.Dim.DYNAMIC},)
         with evaluating(self):
             # The examples are saved too, and the server's would be the head's answer to zeros.

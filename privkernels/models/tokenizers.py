@@ -21,7 +21,8 @@ class Tokenizer:
     decode: Callable[[list[int]], str]
 
     def __call__(self, texts: Sequence[str]) -> np.ndarray:
-        """Few distinct widths, since the engine probes each once."""
+        """Padded ids [texts, width]. Few widths are used, since the privacy engine checks each new
+        shape once."""
         rows = [
             [self.start, *ids[: self.limit - 2], self.end] for ids in self.encode(texts or [""])
         ]

@@ -44,7 +44,7 @@ SIZES = {
 
 
 def normalised(pixels: Tensor) -> Tensor:
-    """From [B, 3, H, W] in 0 to 255."""
+    """Applies ImageNet's mean and deviation to pixels [B, 3, H, W] from 0 to 255."""
     mean, std = sent(torch.tensor([MEAN, STD], device="cpu"), pixels.device)[..., None, None]
     return (pixels / 255 - mean) / std
 
@@ -96,10 +96,8 @@ class _SelfAttention(nn.Module):
 class _Mlp(nn.Module):
     def __init__(self, width: int, *, bias: bool) -> None:
         super().__init__()
-        self.fc1, self.fc2 = (
-            _linear(width, 4 * width, bias=bias),
-            _linear(4 * width, width, bias=bias),
-        )
+        self.fc1 = _linear(width, 4 * width, bias=bias)
+        self.fc2 = _linear(4 * width, width, bias=bias)
 
     def forward(self, x: Tensor) -> Tensor:
         return self.fc2(F.gelu(self.fc1(x)))
@@ -125,10 +123,8 @@ class Encoder(nn.Module):
 
     def __init__(self, size: Size) -> None:
         super().__init__()
-        width, patches = (
-            size.encoder.width,
-            nn.Conv2d(3, size.encoder.width, size.patch, size.patch),
-        )
+        width = size.encoder.width
+        patches = nn.Conv2d(3, width, size.patch, size.patch)
         nn.init.xavier_uniform_(patches.weight.view(width, -1))
         self.patch_embed = nn.ModuleDict({"proj": patches})
         self.register_buffer("cls_token", 0.02 * torch.randn(1, 1, width))
@@ -196,9 +192,9 @@ class _CrossAttending(_Bridged):
 
 
 def quietened(weights: dict[str, Tensor], divisor: int = 16) -> dict[str, Tensor]:
-    """With the decoder's branches scaled down. Otherwise a post-norm decoder, above all one that
-    has learned to paint, drowns its input and stays at the tokens' frequencies (on Flickr8k, at a
-    loss of 2.9 with a divisor of 4, against 2.2 with 16)."""
+    """Scales down the output layers of the decoder's residual branches. Otherwise a post-norm
+    decoder, above all one that was pre-trained on pixels, drowns its input and only learns the
+    tokens' frequencies (on Flickr8k, a loss of 2.9 with a divisor of 4, against 2.2 with 16)."""
     ends = ("proj.weight", "mix.weight", "fc2.weight")
     return {
         k: v / divisor if k.startswith("decoder.") and k.endswith(ends) else v
@@ -236,7 +232,8 @@ def masked_pixels(images: Tensor, order: Tensor, patch: int) -> Tensor:
 
 
 class CrossAutoencoder(_CrossAttending):
-    """The captioner's layers, without causality. Each masked patch asks by its position."""
+    """A masked autoencoder with the captioner's layers, without causality. A masked patch's query
+    is its position."""
 
     def __init__(self, size: Size) -> None:
         super().__init__(size, causal=False)

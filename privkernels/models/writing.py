@@ -13,7 +13,8 @@ AT_ONCE = 32  # prompts
 
 
 def _batches(lengths: list[int], new: int, limit: int | None, tokens: int) -> list[list[int]]:
-    """Of like length. One that is near the model's limit goes alone, or it would cut others off."""
+    """Groups prompts of similar length. One that is near the model's limit goes alone, or it would
+    cut the others' answers short."""
     batches, room = list[list[int]](), 0
     for place in sorted(range(len(lengths)), key=lambda place: -lengths[place]):
         if not room:
@@ -32,7 +33,8 @@ def write(
     max_new_tokens: int,
     temperature: float = 0.0,
 ) -> list[str]:
-    """What follows each prompt: the likeliest tokens, or at a temperature draws from them all."""
+    """Continues each prompt, greedily at temperature 0 and otherwise by sampling from all
+    tokens."""
     own = model.generation_config.eos_token_id
     ends = [tokenizer.eos_token_id, *(() if own is None else np.ravel(own).tolist())]
     sampling = {"temperature": float(temperature), "top_k": 0, "top_p": 1.0} if temperature else {}

@@ -37,7 +37,7 @@ img { width: 6rem; height: 6rem; flex: none }
 
 
 def today() -> str:
-    """Without the time, since how long a run took depends on its data."""
+    """The date without the time, since how long a run took depends on its data."""
     return datetime.now(UTC).date().isoformat()
 
 
@@ -63,7 +63,7 @@ class Page:
         self._sections.append(f"<h2>{escape(heading)}</h2>\n{body}" if heading else body)
 
     def answers(self, rows: Mapping[str, str | Sequence[str]]) -> None:
-        """Sentences, or a list of them, beside what each is about."""
+        """Adds a definition list, with a text or a list of texts for each topic."""
 
         def shown(answer: str | Sequence[str]) -> str:
             if isinstance(answer, str):
@@ -96,7 +96,8 @@ class Page:
         )
 
     def pictures(self, heading: str, pictures: Iterable[tuple[Any, Mapping[str, str]]]) -> None:
-        """Each is uint8 pixels [3, H, W], and the lines beside it."""
+        """Adds a gallery. Each picture is uint8 pixels [3, H, W], with the labelled lines to show
+        beside it."""
         from PIL import Image
 
         cards = []
@@ -111,7 +112,7 @@ class Page:
         self._sections.append(f"<p>{escape(text)}</p>")
 
     def grid(self, heading: str, rows: Sequence[Mapping[str, Any]]) -> None:
-        """Rows with the same keys."""
+        """Adds a table of rows that all have the same keys."""
         head = "".join(f"<th>{escape(name.replace('_', ' '))}</th>" for name in rows[0])
         body = ("".join(f"<td>{escape(readable(v))}</td>" for v in row.values()) for row in rows)
         lines = "\n".join(f"<tr>{cells}</tr>" for cells in (head, *body))

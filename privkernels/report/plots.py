@@ -11,7 +11,7 @@ Numbers = Any  # a sequence or an array
 
 
 def literal(text: object) -> str:
-    """A user's text, which matplotlib would otherwise read as mathematics."""
+    """Escapes a user's text, which matplotlib would otherwise read as mathematics."""
     return str(text).replace("$", r"\$")
 
 
@@ -74,7 +74,8 @@ def exposure(repeats: Numbers, series: Mapping[str, Numbers], largest: float) ->
 
 
 def attack_bound(curve: Sequence[Sequence[float]]) -> Figure:
-    """On logarithmic axes, with plain labels, which are also quicker to draw."""
+    """The bound on any attack's ROC curve, on logarithmic axes. Plain tick labels are also quicker
+    to draw."""
     figure, (axes,) = panels(1, 5.5, 3.6)
     false, true = np.log10([*curve, (1, 1)]).T
     axes.plot(false, true, color="C3", label="the best attack, at most")

@@ -34,7 +34,7 @@ def _unit(settings: Content) -> str | None:
 
 
 def data(settings: Content, metrics: Content) -> str:
-    """With as much of its size as the noised count tells."""
+    """Describes the training data, with as much of its size as the noised count tells."""
     sizes = []
     for key, things in (("train_examples", "records"), ("train_units", "people")):
         if key in metrics:
@@ -108,7 +108,8 @@ def _earlier(settings: Content, metrics: Content) -> str:
 
 
 def curve_of(metrics: Content) -> list[list[float]]:
-    """Without the privacy loss distribution, as for PD-SGD, (ε, δ) gives a looser bound."""
+    """The bound on an attack's ROC curve. A run that stored none, as PD-SGD's, gets the looser one
+    that (ε, δ) implies."""
     return metrics.get("attack_curve") or attack_curve([metrics["epsilon"]], [metrics["delta"]])
 
 

@@ -67,8 +67,8 @@ def _share(task: CaptionPrediction, count: int) -> float:
 
 @torch.no_grad()
 def use_of_image_and_order(task: CaptionPrediction) -> dict[str, Tensor]:
-    """Each caption's loss with the image before it, and whether its loss with its own is lower
-    than that of all its reorderings. NaN where there is no reordering."""
+    """Two tests of each caption: its loss with the previous record's image, and whether its loss
+    with its own image is below that of all its reorderings (NaN if it has none)."""
     mismatched, ordered, last = [], [], None
     for memory, captions in _usable(task):
         others = torch.cat([memory[:1] if last is None else last, memory[:-1]])
@@ -109,7 +109,8 @@ def has_cider() -> bool:
 
 
 def cider(task: CaptionPrediction) -> dict[str, float]:
-    """pycocoevalcap's, against all of each image's captions. Its own tokenizer needs Java."""
+    """The CIDEr score against all of each image's captions, if pycocoevalcap is installed. That
+    package's tokenizer needs Java, so it is not used."""
     if not has_cider():
         return {}
     from pycocoevalcap.cider.cider import Cider
@@ -129,7 +130,7 @@ def cider(task: CaptionPrediction) -> dict[str, float]:
 
 @torch.no_grad()
 def write_captions(task: CaptionPrediction, batch: Decoded) -> list[str]:
-    """Greedily."""
+    """Writes a caption for each image, by greedy decoding."""
     tokenizer, memory, past = task.tokenizer, task.logits(task.seen(batch)), None
     ids = task.tensor(np.full((len(memory), 1), tokenizer.start))
     while ids.shape[1] < tokenizer.limit and not (ids[:, 1:] == tokenizer.end).any(1).all():
@@ -144,9 +145,8 @@ def _candidates(names: Sequence[str], prompt: str) -> tuple[list[str], list[int]
     synonyms = [
         (s.strip(), i) for i, name in enumerate(names) for s in name.split(",") if s.strip()
     ]
-    return [f"{prompt} {s.replace('_', ' ')}".strip() for s, _ in synonyms], [
-        i for _, i in synonyms
-    ]
+    texts = [f"{prompt} {s.replace('_', ' ')}".strip() for s, _ in synonyms]
+    return texts, [i for _, i in synonyms]
 
 
 def fits(task: CaptionPrediction, names: Sequence[str], prompt: str) -> bool:
@@ -195,7 +195,10 @@ def zero_shot(
     """`pixels` are micro-batches, and `labels` index `names`."""
     texts, classes = _candidates(names, prompt)
     if not fits(task, names, prompt):
-        raise ValueError(f"the prompt and a label exceed the model's {task.tokenizer.limit} tokens")
+        raise ValueError(
+            f"the prompt and a label exceed the model's {task.tokenizer.limit} tokens: give a "
+            "shorter --prompt"
+        )
     task.model.eval()
     memories = (task.logits(task.images(part)) for part in pixels)
     found = [

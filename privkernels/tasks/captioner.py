@@ -30,7 +30,7 @@ class CaptionPrediction(VisionTask):
         return batch.readable & np.array([*map(bool, batch.captions)], bool)
 
     def seen(self, batch: Decoded) -> Tensor:
-        """What the model takes of the images."""
+        """The batch's images as the model takes them."""
         return self.images(batch.pixels)
 
     def on_device(self, batch: Decoded) -> tuple[Tensor, ...]:
@@ -46,7 +46,7 @@ class CaptionPrediction(VisionTask):
             return self.model(images, None if ids is None else ids.clamp(min=0), **options)
 
     def next_logits(self, memory: Tensor, ids: Tensor, past: Any) -> tuple[Tensor, Any]:
-        """With what the next call may take as `past`."""
+        """The next token's logits, and the cache that the next call may take as `past`."""
         return self.logits(memory, ids, memory=True)[:, -1], None
 
     def token_losses(self, images: Tensor, ids: Tensor, **options: bool) -> Tensor:

@@ -16,13 +16,14 @@ from ..data.statistics import Statistics
 from .task import Scores
 
 Units = np.ndarray | None
-DRAWS = 1000
+DRAWS = 1000  # bootstrap samples
 TINY = 1e-9  # in place of a denominator that the noise has made negative
 FOR_THE_VARIANCE = 0.1  # of a mean's budget
 
 
 class Survey:
-    """Asks about held-out rows, which `units` numbers as for `Statistics`."""
+    """Makes queries about the held-out rows, and returns each answer with its bootstrap samples.
+    `units` is as for `Statistics`."""
 
     def __init__(self, statistics: Statistics, units: Units, draws: int = DRAWS) -> None:
         self.statistics, self._units = statistics, units
@@ -50,7 +51,7 @@ class Survey:
         return counts + chance + self._errors(np.full(size, self.statistics.noise(1, share)))
 
     def mean(self, values: np.ndarray, bound: float, count: np.ndarray, share: float) -> np.ndarray:
-        """Of values that are not negative. Under noise none counts for more than `bound`."""
+        """The mean of values that are not negative. With noise, each is clipped to `bound`."""
         own = FOR_THE_VARIANCE * share
         mean = ratio(self._total(values, bound, share - own), count)
         if not self.statistics.noised:
@@ -66,14 +67,15 @@ def ratio(part: np.ndarray, whole: np.ndarray) -> np.ndarray:
 
 
 def either_way(value: float, errors: np.ndarray) -> np.ndarray:
-    """Draws for a figure that noise biases, as it does a maximum. Its own draws are biased further
-    the same way, and would miss the truth."""
+    """Bootstrap samples for a figure that noise biases, such as a maximum: `value` plus `errors`
+    with alternating signs. Its own samples would be biased further the same way, and miss the
+    truth."""
     return value + errors * (-1) ** np.arange(len(errors))
 
 
 @dataclass
 class Estimate:
-    """By default of a share."""
+    """A figure, `draws[0]`, with its bootstrap samples. The defaults suit a share from 0 to 1."""
 
     draws: np.ndarray
     low: float = 0.0  # of the values that are possible
@@ -85,8 +87,8 @@ class Estimate:
         return float(self.draws[0].clip(self.low, self.high))
 
     def interval(self) -> list[float] | None:
-        """None if the noise swamps the figure. That is judged before the ends are cut to what is
-        possible, or a wild estimate would pass for a sure 0 or 1."""
+        """The 95% interval, or None if the noise swamps the figure. That is judged before the ends
+        are clipped to the possible values, or a wild estimate would pass for a sure 0 or 1."""
         ends = np.quantile(self.draws[1:], [0.025, 0.975]) + (self.value - self.draws[0])
         if not ends[1] - ends[0] <= self.widest:
             return None

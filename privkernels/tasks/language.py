@@ -66,7 +66,8 @@ class Language(Task):
         return np.array([example.shape[1] for example in self.examples], np.int64)
 
     def _widths(self, lengths: np.ndarray) -> np.ndarray:
-        """Padded lengths. There are eight in an octave, since the engine probes each once."""
+        """Padded lengths, eight for each doubling, since the privacy engine checks each new shape
+        once."""
         grain = 2 ** np.maximum(3, np.log2(lengths).astype(int) - 3)
         return np.minimum(-(-lengths // grain) * grain, self.format.max_tokens)
 
@@ -78,7 +79,8 @@ class Language(Task):
     def unit_pieces(
         self, rows: np.ndarray, counts: np.ndarray, most: int, ranks: Ranks = ALONE
     ) -> list[np.ndarray]:
-        """Up to `most` rows and the tokens that fit. Padded rows are of like length."""
+        """Each micro-batch has at most `most` rows, and only the tokens that fit. Padded rows are
+        grouped by length."""
         if not len(rows):
             return []
         if packed := self.packed:
@@ -89,7 +91,8 @@ class Language(Task):
 
     @functools.cached_property
     def _needs_mask(self) -> bool:
-        """Attention does not, since the padding comes last."""
+        """Only length-dependent rotary layers need a mask. Causal attention does not, since the
+        padding comes last."""
         return rotary.follows_length(self.model)
 
     def _logits(self, ids: Tensor, mask: Tensor) -> Tensor:
@@ -102,7 +105,7 @@ class Language(Task):
         padding.refuse_if_looking_ahead(self.model, self._logits, self.format.max_tokens)
 
     def row_losses(self, fetched: list[np.ndarray]) -> Tensor:
-        """Each one's mean over its own answers."""
+        """Each example's mean loss over the tokens of its answers."""
         if packed := self.packed:
             return packed.row_losses(Pack.of(fetched, self.model.device))
         widths = self._widths(np.array([example.shape[1] for example in fetched]))
@@ -168,7 +171,8 @@ class Language(Task):
         return hasattr(self.model.config, "quantization_config")
 
     def published_weights(self) -> dict[str, Tensor]:
-        """Merging an adapter into quantized weights would round most of it away."""
+        """Of a quantized model only the adapter, since merging it in would round most of it
+        away."""
         if not self._quantized:
             return super().published_weights()
         return {name: own for name, own in self.model.state_dict().items() if ".lora_" in name}

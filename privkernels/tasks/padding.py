@@ -53,7 +53,8 @@ def by_width(
 
 
 def refuse_if_seen(module: nn.Module, outputs: Callable[[int], Tensor], longest: int) -> None:
-    """`outputs(width)` are the module's on made-up rows of TRIAL_LENGTHS, padded to that width.
+    """Refuses a model whose outputs depend on the padding. `outputs(width)` runs it on made-up rows
+    of TRIAL_LENGTHS, padded to that width.
 
     The longest text of a micro-batch sets the others' padding. A step's own check can miss what
     that does, since most micro-batches hold texts of one padded length.
@@ -77,7 +78,7 @@ def refuse_if_seen(module: nn.Module, outputs: Callable[[int], Tensor], longest:
 def refuse_if_looking_ahead(
     module: nn.Module, logits: Callable[[Tensor, Tensor], Tensor], longest: int
 ) -> None:
-    """The same for a model that writes. `logits` takes ids and their mask."""
+    """As `refuse_if_seen`, for a causal language model. `logits` takes ids and their mask."""
     device = next(module.parameters()).device
 
     def outputs(width: int) -> Tensor:

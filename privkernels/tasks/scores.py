@@ -22,8 +22,8 @@ def temperature(
     statistics: Statistics,
     share: float,
 ) -> float:
-    """The one with the best Brier score, which unlike the log loss is bounded. It must beat 1 by
-    more than the noise."""
+    """The temperature with the best Brier score, which unlike the log loss is bounded. It must beat
+    a temperature of 1 by more than the noise."""
     errors = np.stack([squared_errors(each) for each in TEMPERATURES], 1)
     changes = statistics.total(errors[:, 1:] - errors[:, :1], units, 1, share)
     margin = max(2 * statistics.noise(1, share), 0.25)
@@ -46,7 +46,7 @@ def _noised_ranking(
     p: np.ndarray, hits: np.ndarray, sizes: np.ndarray, survey: Survey, share: float
 ) -> tuple[np.ndarray, np.ndarray]:
     """AUC and average precision, from both classes' counts in bins of the score. Two rough rounds
-    move the bins to where the scores lie. `sizes` are the draws of the two classes' sizes."""
+    move the bins to where the scores lie. `sizes` are the bootstrapped class sizes."""
     from scipy.special import logit
 
     edges = LOGIT_EDGES
@@ -65,13 +65,14 @@ def _noised_ranking(
         reached = np.r_[0, weights.cumsum()] / weights.sum()
         edges = np.interp(np.linspace(1e-4, 1 - 1e-4, size + 1), reached, edges)
     counts = counted(0.8 * share)
-    # A sum over many bins is noisy, so it is drawn to the size, which has about three bins' noise.
+    # A sum over many bins is noisy, so shrink it towards the size, which has three bins' noise.
     counts += (sizes - counts.sum(1))[:, None] / (size + 3)
     wrong, found = counts[:, ::-1].transpose(2, 0, 1)  # from the highest score down
     true, false = (ratio(counts, counts.sum(1, keepdims=True)) for counts in (found, wrong))
     auc = (true * (1 - false.cumsum(1) + false / 2)).sum(1)
     precision = ratio(found.cumsum(1), (found + wrong).cumsum(1)).clip(0, 1)
-    # That at a bin's end is right for tied scores, and too low for others: the draws have both.
+    # The precision at a bin's end is right for tied scores, and too low for others. The bootstrap
+    # samples cover both cases.
     above = (found + wrong).cumsum(1) - found - wrong
     before = np.where(above > 5 * noise, np.roll(precision, 1, 1), np.sqrt(precision))
     precision[0] = (2 * precision[0] + before[0]) / 3
@@ -89,8 +90,9 @@ def of_classes(
     p: np.ndarray, y: np.ndarray, right: np.ndarray, units: Units, statistics: Statistics,
     share: float, positive: int | None = None,
 ) -> Scores:  # fmt: skip
-    """Of two classes, the rarer is the positive one. Of more, each counts alike in the recall and,
-    if they are exact, in the AUC and the average precision."""
+    """A classifier's scores. Of two classes, the rarer is by default the positive one. With more,
+    the recall is averaged over the classes, and so are the AUC and the average precision, which
+    then need exact statistics."""
     classes, binary, p = p.shape[1], p.shape[1] == 2, np.nan_to_num(p)
     survey = Survey(statistics, units, min(DRAWS, 10**7 // classes))
     tally = survey.histogram(2 * y + right, 2 * classes, 0.25 * share).reshape(-1, classes, 2)
@@ -138,7 +140,8 @@ def of_numbers(
     predicted: np.ndarray, y: np.ndarray, unit: float, units: Units, statistics: Statistics,
     share: float,
 ) -> Scores:  # fmt: skip
-    """Both are in eighths of the range, which is `unit` long."""
+    """A regression's scores. `predicted` and `y` are in eighths of the target's range, and `unit`
+    is the length of one eighth."""
     survey = Survey(statistics, units)
     count = survey.count(len(y), 0.05 * share)
 
@@ -146,8 +149,8 @@ def of_numbers(
         return float(statistics.total(values[:, None], units, bound, own)[0]) / max(1, count[0])
 
     def mean_square(errors: np.ndarray, own: float) -> np.ndarray:
-        """Noised errors count up to a multiple of their mean size, which scales the noise to them.
-        The less noise there is, the more of their tail can count."""
+        """With noise, the errors are clipped to a multiple of their mean size, which scales the
+        noise to them. The less noise there is, the higher the clip."""
         noise = statistics.noise(1, 0.15 * own) / max(1, count[0])
         size = rough_mean(abs(errors), 2, 0.15 * own) + 2 * noise
         multiple = max(4, math.sqrt(0.03 / max(noise, TINY)))

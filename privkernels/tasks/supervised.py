@@ -42,9 +42,9 @@ class Supervised(Task):
     texts: Any = None  # kept, since another model may cut them into other tokens
     teacher: Classifier | None = None  # one that was given in Python
     augment: bool = field(default=False, kw_only=True)
-    micro_batch_tokens: int = field(default=0, kw_only=True)  # or only the rows are limited
+    micro_batch_tokens: int = field(default=0, kw_only=True)  # 0 limits only the rows
     class_weights: Tensor | None = field(default=None, kw_only=True)
-    whitened: bool = field(default=False, kw_only=True)  # or a probe's features are so as needed
+    whitened: bool = field(default=False, kw_only=True)  # `x` holds a probe's whitened features
 
     def __len__(self) -> int:
         return len(self.y)
@@ -116,7 +116,7 @@ class Supervised(Task):
 
     @property
     def is_balanced(self) -> bool:
-        """A matter of classes, none of which is known to be rare."""
+        """Whether the task is classification, and no class is known to be rare."""
         shares = self.manifest.class_shares or [1.0]
         return self.manifest.task == "classify" and min(shares) * len(self.classes) > 0.25
 
@@ -155,7 +155,8 @@ class Supervised(Task):
 
     @functools.cached_property
     def _generators(self) -> list[Generator]:
-        """A Dataset's own, as albumentations keeps them. The reader seeds only the global ones."""
+        """The generators that a Dataset holds itself, as albumentations does. The reader seeds only
+        the global ones."""
         return held_by(self.x.fetch) if self.takes_words else []
 
     def check_records(self) -> None:
@@ -176,7 +177,8 @@ class Supervised(Task):
         padding.refuse_if_seen(self.module, logits, self.padded_length)
 
     def _drawn(self, rows: np.ndarray, words: np.ndarray | None) -> np.ndarray:
-        """Each row's augmentation follows its own word, whatever stands before it in the batch."""
+        """Reads lazy rows. Each row's augmentation depends only on its own seed in `words`, and not
+        on the rest of the batch."""
         if not self._generators or not len(rows):
             return self.x.drawn(rows, words)
         words, drawn = np.zeros(len(rows), np.uint64) if words is None else words, []

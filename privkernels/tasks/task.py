@@ -22,10 +22,10 @@ from ..runtime.ranks import ALONE, Ranks
 
 
 class Batch(NamedTuple):
-    """A micro-batch."""
+    """A micro-batch: the indices of its rows, with their seeds."""
 
     rows: np.ndarray
-    words: np.ndarray | None = None  # a random one for each row
+    words: np.ndarray | None = None  # a random uint64 seed for each row, for its augmentation
     positions: np.ndarray | None = None  # in the step's whole batch
 
     def taking(self, places: np.ndarray) -> "Batch":
@@ -53,8 +53,8 @@ class Public:
 
 @dataclass(kw_only=True)
 class Task(ABC):
-    sorts_by_words: ClassVar[bool] = False  # since they decide how long an example is
-    has_fixed_shapes: ClassVar[bool] = True  # a few, and `row_losses` runs on the device alone
+    sorts_by_words: ClassVar[bool] = False  # the rows' seeds decide how long each example is
+    has_fixed_shapes: ClassVar[bool] = True  # few shapes, and `row_losses` never uses the host
 
     bfloat16: bool = False
     micro_batch_size: int = 512
@@ -74,12 +74,14 @@ class Task(ABC):
 
     @property
     def size(self) -> int:
-        """In rows, unless it is a private run's: then in units, and perhaps noised."""
+        """The number of rows. In a private run it is the public, perhaps noised, number of
+        units."""
         return self.public.units if self.public else len(self)
 
     @property
     def owners(self) -> np.ndarray | None:
-        """Numbers the rows that are protected together, unless each stands alone."""
+        """For each row, the number of the group that it is protected with. None if each row stands
+        alone."""
         return self.records if self.units is None else self.units
 
     @property
@@ -93,25 +95,27 @@ class Task(ABC):
 
     @property
     def takes_words(self) -> bool:
-        """Even without augmentation."""
+        """Whether `fetch` needs a seed for each row in `Batch.words`, even without --augment."""
         return False
 
     def losses(self, batches: Iterable[Batch]) -> Iterator[Tensor]:
-        """Each one's mean."""
+        """Each micro-batch's mean loss."""
         return (self.row_losses(self.fetch(batch)).mean() for batch in batches)
 
     @property
     def packed(self) -> PackedModel | None:
-        """Its model, if that takes the rows end to end. `fetch` then gives those rows."""
+        """The model's packed form, if it can take rows end to end without padding. `fetch` then
+        gives such rows."""
         return None
 
     @abstractmethod
     def fetch(self, batch: Batch) -> Any:
-        """Its tensors, on the model's device."""
+        """The micro-batch's tensors, on the model's device."""
 
     @abstractmethod
     def row_losses(self, fetched: Any) -> Tensor:
-        """A CUDA graph may replay this without its Python."""
+        """Each row's loss, from what `fetch` gave. A CUDA graph may replay this without running its
+        Python."""
 
     @abstractmethod
     def outputs(self, most: int | None = None) -> Tensor:
@@ -125,7 +129,7 @@ class Task(ABC):
     def scores(self, outputs: Tensor, statistics: Statistics, share: float = 1.0) -> Scores: ...
 
     def merits(self, outputs: Tensor) -> Tensor:
-        """From 0 to 1 for each example, by which settings are chosen."""
+        """A score from 0 to 1 for each example, by which a search chooses its settings."""
         raise NotImplementedError
 
     def twin(self) -> Self:
@@ -137,7 +141,7 @@ class Task(ABC):
         return None
 
     def named(self, part: str, figures: dict[str, Any]) -> dict[str, Any]:
-        """As metrics.json has the figures of this part of the data."""
+        """Renames the figures of this part of the data to their keys in metrics.json."""
         return {f"{part}_{name}": value for name, value in figures.items()}
 
     def advice(self, plan: Plan) -> list[str]:
@@ -149,7 +153,7 @@ class Task(ABC):
         return []
 
     def illustrate(self, public: Page, private: Page) -> None:  # noqa: B027
-        """Shows the examples themselves: on the public page only if they are generated."""
+        """Adds examples to the report: to the public page only if they are generated."""
 
     def importance(self) -> dict[str, float]:
         """Each column's share in the model's answers, if the inputs are a table's."""
@@ -170,7 +174,8 @@ class Task(ABC):
         return None
 
     def whiten(self, statistics: Statistics) -> None:  # noqa: B027
-        """Readies a probe's features for training. It asks about them unless that has been done."""
+        """Whitens a probe's features for training. This queries `statistics`, unless the whitening
+        is known already."""
 
     def keep_on_device(self) -> None:  # noqa: B027
         """Moves the examples to the model's GPU, if they fit."""
@@ -181,7 +186,8 @@ class Task(ABC):
         return 0
 
     def rows_that_fit(self) -> int | None:
-        """In a micro-batch, by public sizes alone. None if the task has a limit of its own."""
+        """How many rows fit in a micro-batch, judged by public sizes alone. None if the task has a
+        limit of its own."""
         return None
 
     def check_records(self) -> None:  # noqa: B027
@@ -199,14 +205,15 @@ class Task(ABC):
     def pieces(
         self, rows: np.ndarray, most: int, ranks: Ranks = ALONE, words: np.ndarray | None = None
     ) -> list[np.ndarray]:
-        """This rank's positions in `rows`, in even runs. Only with several ranks are any empty.
-        `words` are those that the rows will be drawn with."""
+        """Splits `rows` into even micro-batches of at most `most`, and returns this rank's as
+        positions in `rows`. Only with several ranks are any empty. `words` are the rows' seeds."""
         return ranks.cut(self._order(rows, most, words), most) if len(rows) else []
 
     def unit_pieces(
         self, rows: np.ndarray, counts: np.ndarray, most: int, ranks: Ranks = ALONE
     ) -> list[np.ndarray]:
-        """Likewise, as places among units that have `counts` of the rows each, side by side."""
+        """As `pieces`, but keeps units whole, and returns positions among the units. Unit i has the
+        next `counts[i]` of `rows`."""
         most = max(1, most * len(counts) // max(1, len(rows)))
         return ranks.cut(np.arange(len(counts)), most) if len(rows) else []
 

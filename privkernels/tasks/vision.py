@@ -77,7 +77,7 @@ class VisionTask(Task):
         return self.on_device(self.loader.load(batch.rows, batch.words))
 
     def fetched(self, batches: Iterable[Batch]) -> Iterator[tuple[Tensor, ...]]:
-        """The next ones are decoded meanwhile."""
+        """As `fetch` for each batch, while the next ones are decoded in the background."""
         return map(self.on_device, self.loader.ahead((own.rows, own.words) for own in batches))
 
     def made_up(self, rows: int) -> Decoded:
@@ -90,8 +90,8 @@ class VisionTask(Task):
         return memory.rows_that_fit(self.model, lambda n: self.example_losses(self.made_up(n)))
 
     def batches(self, most: int | None = None, share: float = 1.0) -> Iterator[Decoded]:
-        """For evaluation, in which it leaves the model. No image decides whether another is in
-        the `share`."""
+        """Batches for evaluation, and puts the model in eval mode. They hold about a `share` of the
+        images, each chosen independently of the others."""
         self.model.eval()
         rows = np.arange(min(len(self), self.most_scored or len(self)))
         words = self.loader.pairs.words(rows)
@@ -115,7 +115,7 @@ class VisionTask(Task):
 
     @functools.cached_property
     def findings(self) -> dict[str, Tensor]:
-        """More values for each usable image, of the finished model."""
+        """Further measurements of the finished model, with a value for each usable image."""
         return (
             {f"untrained_{self.score_name}": self.untrained(self).outputs()}
             if self.untrained
