@@ -125,4 +125,6 @@ def test_planning_recommends_a_batch_and_a_noise(cli, refusal):
     assert Path("plan.png").read_bytes().startswith(b"\x89PNG")
     assert "plan.png" in refusal("epsilon --units 16 --epsilon 8 --plot plan.png")
     assert "--bands" in refusal("epsilon --sigma 1 --sample-rate 0.1 --steps 9 --noise correlated")
-    assert "no batch" in refusal("epsilon --sigma 1 --sample-rate 0.1 --steps 1 --plot other.png")
+    assert "leave out --batch-size" in refusal(
+        "epsilon --sigma 1 --sample-rate 0.1 --steps 1 --plot other.png"
+    )

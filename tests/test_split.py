@@ -91,6 +91,12 @@ def test_the_exported_server_holds_nothing_of_the_device(tmp_path):
         split.export(tmp_path)
 
 
+def test_onnx_does_not_pass_off_the_first_device_as_another(cli, refusal):
+    cli("train split --epochs 1 --devices 2 --out r")
+    assert "first device" in refusal("export r --format onnx --device-number 1")
+    assert not Path("r/model.onnx").exists()
+
+
 def test_two_processes_give_the_joined_models_predictions(cli):
     cli("train infoscissors --epochs 1 --devices 2 --out r")
     parts = [cli(f"export r --out parts{n} --device-number {n}") for n in (0, 1)]

@@ -69,8 +69,11 @@ def _saved(config: RunConfig, args: list[str]) -> Any:
         return None
     settings = folder.read_config()
     if settings.get("method") != config.method:
-        raise ValueError(f"{folder.path} holds a {settings.get('method')} run")
-    # These follow the machine. Switches are settled here, as one that is on has no flag.
+        raise ValueError(
+            f"{folder.path} holds a {settings.get('method')} run: resume it with that method"
+        )
+    # Device, out and shard come from this command line. So do switches that are on, since the
+    # parser has no flag for a switch whose default is True.
     given = {k: v for k, v in vars(config).items() if v is True or k in ("device", "out", "shard")}
     # The run fills these in itself, once it has checked that their code may be imported.
     return saved_config(type(config), settings | dict.fromkeys(trust.NAMING_CODE) | given)
@@ -151,7 +154,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         )
         raise SystemExit(130) from None
     if isinstance(command, RunConfig) and int(os.environ.get("RANK", 0)):
-        return  # the first rank speaks for all
+        return  # only the first rank prints the result
     if sys.stdout.isatty():
         print(getattr(command, "render", _for_people)(result))
     else:  # JSON has no infinity

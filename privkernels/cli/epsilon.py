@@ -11,7 +11,7 @@ if TYPE_CHECKING:
 
 EPOCHS = 10
 FEWEST_STEPS, MOST_PER_EPOCH = 50, 512  # of the batch sizes that are compared
-NEARLY = 1.1  # the error that more steps are worth
+NEARLY = 1.1  # more steps are preferred while the error is within this factor of the least
 
 
 @dataclass
@@ -55,19 +55,23 @@ class Epsilon:
         check_target(1 if self.epsilon is None else self.epsilon, self.delta)
         if not 0 <= (self.epochs or 0) < math.inf or not 0 <= (self.steps or 0) <= 10**18:
             raise ValueError("--epochs and --steps must be at least 0")
-        own = self.epsilon is None and self.noise in ("correlated", "auto")
-        if {self.bands is not None, self.decay is not None} != {own} or (
-            own and self.noise == "auto"
-        ):
+        if self.epsilon is None and self.noise == "auto":
+            raise ValueError(
+                "--noise auto needs --epsilon, since it chooses the noise for a budget"
+            )
+        needs_bands = self.epsilon is None and self.noise == "correlated"
+        if any((value is not None) != needs_bands for value in (self.bands, self.decay)):
             raise ValueError(
                 "give --bands and --decay if, and only if, you give --noise correlated with "
-                "--noise-multiplier, since its ε depends on them; --noise auto needs --epsilon"
+                "--noise-multiplier, since its ε depends on them"
             )
-        if self.epsilon and self.dataset_size and self.sample_rate is self.batch_size is None:
+        has_batch = self.sample_rate is not None or self.batch_size is not None
+        if self.epsilon and self.dataset_size and not has_batch:
             return self._compared(self.epsilon, self.dataset_size)
         if self.plot:
             raise ValueError(
-                "--plot draws a comparison: give --dataset-size and --epsilon, and no batch"
+                "--plot draws a comparison: give --dataset-size and --epsilon, and leave out "
+                "--batch-size and --sample-rate"
             )
         if (self.steps is None) == (self.epochs is None):
             raise ValueError("give either --steps or --epochs")
@@ -90,10 +94,8 @@ class Epsilon:
         from ..dp.accounting.correlation import Correlation, Plan
         from ..ops import _checks as check
 
-        spent, per_epoch = (
-            planning.after(Accountant(self.accountant), self.delta),
-            math.ceil(1 / rate - 1e-9),
-        )
+        spent = planning.after(Accountant(self.accountant), self.delta)
+        per_epoch = math.ceil(1 / rate - 1e-9)
         if self.epsilon is None:
             check.non_negative("noise_multiplier", sigma := self.noise_multiplier or 0.0)
             plan = Plan(sigma, rate, steps)
@@ -117,7 +119,8 @@ class Epsilon:
         return found | {"accountant": self.accountant, "error": plan.error()}
 
     def _compared(self, epsilon: float, units: int) -> dict[str, Any]:
-        """The error is the noise that piles up over the gradients that do, if these all agree."""
+        """Recommends a batch size. Its measure is the accumulated noise divided by the accumulated
+        gradient, assuming that all the examples' gradients point the same way."""
         from ..dp.accounting import planning
         from ..report import plots
         from ..runtime import storage
@@ -131,12 +134,11 @@ class Epsilon:
         if path and path.suffix.lower() not in (".png", ".svg", ".pdf"):
             raise ValueError("--plot must name a .png, .svg or .pdf file")
         rows: list[dict[str, Any]] = []
-        for count in (2**power for power in range(10) if 2**power <= min(units, MOST_PER_EPOCH)):
-            plans = (
-                []
-                if self.noise == "correlated"
-                else [self._plan(1 / count, count * epochs, "independent")[0]]
-            )
+        for power in range(min(units, MOST_PER_EPOCH).bit_length()):
+            count = 2**power  # of steps in an epoch
+            plans = []
+            if self.noise != "correlated":
+                plans.append(self._plan(1 / count, count * epochs, "independent")[0])
             if self.noise != "independent":
                 plans.append(planning.estimate(count, count * epochs, epsilon, self.delta))
             for plan in plans:

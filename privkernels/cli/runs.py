@@ -102,9 +102,10 @@ class Export(OnModel):
     out: str | None = None
     """The folder to write. For onnx also a file, and by default RUN/model.onnx."""
     format: Literal["onnx", "torch"] = "torch"
-    """torch gives a split run's parts for torch.export, and a dpcap or vip run's encoder."""
+    """`onnx` writes the model with its preprocessing. `torch` writes a split run's parts with
+    torch.export, or a dpcap or vip run's encoder."""
     device_number: int = 0
-    """Which device's head and classifier, if a split run trained several."""
+    """Which device's head and classifier to export, if a split run trained several."""
 
     def run(self) -> dict[str, Any]:
         from ..deploy.export import export_split
@@ -114,6 +115,11 @@ class Export(OnModel):
         if self.format == "onnx":
             from ..deploy.onnx import export_onnx
 
+            if self.device_number:
+                raise ValueError(
+                    "--format onnx exports the first device's model only. Leave out "
+                    "--device-number, or use --format torch"
+                )
             return export_onnx(self.folder, self.out, model=self.model, trust_code=self.trust_code)
         if self.out is None:
             raise ValueError("give --out FOLDER, or --format onnx")

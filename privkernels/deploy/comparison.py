@@ -96,7 +96,8 @@ def _total(paths: Sequence[str | Path]) -> dict[str, Any]:
 
 
 def _for_the_page(rows: list[dict[str, Any]]) -> list[dict[str, Any]]:
-    """Without this machine's paths. Runs keep as many folders as tell them apart."""
+    """The rows without local paths. Runs are named by their folder, with its parents where the
+    names would clash."""
     folders = [RunFolder(row["run"]).path.resolve() for row in rows]
     shared = os.path.commonpath([folder.parent for folder in folders])
     distinct = len({folder.name for folder in folders}) == len(set(folders))

@@ -58,7 +58,10 @@ def describe(
     manifest = source.declared
     if epsilon:
         if manifest.spent:
-            raise ValueError("the schema has been learnt from the data already: train on it")
+            raise ValueError(
+                "the schema has been learnt from the data already: train on it, or leave out "
+                "--epsilon"
+            )
         rare, stream = delta / 100, NoiseStream()
         mu = gaussian_mu(epsilon, delta - rare)
         if not manifest.size:
@@ -71,7 +74,7 @@ def describe(
         manifest = manifest.but(spent=spent)
     else:
         print(
-            "This says only what the header does. Fill in what you know without looking at the "
+            "This draft uses only the header. Fill in what you know without looking at the "
             "records; a private run learns the rest with noise.",
             file=sys.stderr,
         )

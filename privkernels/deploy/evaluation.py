@@ -15,13 +15,13 @@ from ..data.source import Arrays
 from ..data.statistics import EXACT
 from ..data.tables.cells import as_text
 from ..data.tabular import Tabular
-from ..methods import CONFIGS
 from ..methods.dpcap.finished import VisionRun
 from ..runtime import storage
 from ..training.config import FROM_PYTHON, TrainConfig
 from ..training.finished import FinishedRun, LanguageRun, holds_language
 from ..training.run_folder import RunFolder
-from .predictor import Predictor
+from . import notices
+from .predictor import Predictor, config_class
 from .writer import Writer
 
 LISTED_CLASSES = 100  # beyond which only the chosen one's probability is written
@@ -31,12 +31,10 @@ Rows = tuple[list[str], Iterable[Sequence[Any]]]
 def _open(
     run: str | Path, model: str | nn.Module | None, trust_code: bool, device: str | None
 ) -> FinishedRun | LanguageRun | VisionRun:
-    method = RunFolder(run).read_config().get("method")
-    if method not in CONFIGS:
-        raise ValueError(f"{run} has the unknown method {method!r}: upgrade privkernels")
+    kind = config_class(RunFolder(run).read_config().get("method"), run)
     if holds_language(run):
         return LanguageRun(run, device=device)
-    if issubclass(CONFIGS[method], TrainConfig):
+    if issubclass(kind, TrainConfig):
         return FinishedRun(run, model=model, trust_code=trust_code, device=device)
     return VisionRun(run, model=model, trust_code=trust_code, device=device)
 
@@ -102,8 +100,7 @@ def evaluate(
         return Writer(finished)._evaluate(data or settings.test_data, dialect)
     if source := data or settings.test_data:
         examples = finished.examples(str(source), **dialect)
-        if problems := examples.problems:
-            print(f"Left out {len(problems)} records, such as {problems[0]}.", file=sys.stderr)
+        notices.unscored(examples.problems)
     else:
         examples = finished.splits(checked=False)["test"]
     task, outputs = Predictor(finished)._outputs(examples)
@@ -129,7 +126,8 @@ def _answered(predictor: Predictor, answers: np.ndarray) -> Rows:
 
 
 def _predicted(run: FinishedRun, data: str, dialect: dict[str, Any]) -> Rows:
-    """A record that cannot be read keeps its place, with no answer."""
+    """The header and the rows of predictions.csv. A record that cannot be read keeps its row, with
+    no answer."""
     predictor, (source, manifest) = Predictor(run), run.read(data, labelled=False, **dialect)
     header, answers = _answered(predictor, predictor._answers(source, manifest))
     first, places, copied = "row", range(len(source)), dict[str, list[str]]()
@@ -141,8 +139,7 @@ def _predicted(run: FinishedRun, data: str, dialect: dict[str, Any]) -> Rows:
     elif isinstance(source, Arrays) and source.files:
         first, places = "file", source.files  # type: ignore[assignment]
         unread = [problem.place.removeprefix(f"{source.where}/") for problem in source.problems]
-    if problems := source.problems:
-        print(f"{len(problems)} records have no answer, such as {problems[0]}.", file=sys.stderr)
+    notices.unanswered(source.problems)
     rows = (
         [place, *cells, *ids]
         for place, cells, *ids in zip(places, answers, *copied.values(), strict=True)

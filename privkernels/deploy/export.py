@@ -7,14 +7,15 @@ import numpy as np
 from torch import nn
 
 from ..data.examples import Examples
-from ..methods import CONFIGS
 from ..methods.splitting import deployed
 from ..training.config import SplitModelConfig
 from ..training.finished import FinishedRun
+from .predictor import config_class
 
 NO_NOISE = (
-    "link_bits holds only if the server cannot predict the noise. head draws it from torch's "
-    "generator. signal has none: send only ops.add_noise_(signal, 1.0), which is secure."
+    "link_bits holds only if the server cannot predict the noise. head.pt2 takes its noise from "
+    "torch's generator, which is not secure. signal.pt2 adds none: never send its output as it "
+    "is, but pass it through ops.add_noise_(signal, 1.0), which is secure."
 )
 
 
@@ -45,7 +46,7 @@ def export_split(
     """
     finished = FinishedRun(run, model=model, trust_code=trust_code, device="cpu")
     settings = finished.settings
-    config = finished.config(CONFIGS[settings.method])
+    config = finished.config(config_class(settings.method, run))
     if not isinstance(config, SplitModelConfig):
         raise ValueError(
             f"{run} is a {settings.method} run: only split models are exported in parts; see "

@@ -55,7 +55,7 @@ def _ramps(g: Graph, x: str, ramps: features.Ramps) -> str:
 
 
 def _first_only(keys: list[str], patterns: list[str]) -> list[str]:
-    """A text must match one pattern at most, and an empty one none."""
+    """Disables the patterns of repeated and of empty keys, so that a text matches at most one."""
     first = {key: place for place, key in reversed([*enumerate(keys)]) if key}
     return [own if first.get(keys[i]) == i else NOTHING for i, own in enumerate(patterns)]
 
@@ -72,7 +72,8 @@ def _category_patterns(names: list[Any], manifest: Manifest) -> list[str]:
 
 
 def _word_patterns(names: list[Any]) -> list[str]:
-    """A word loses one mark at its end, so one that is known with a mark had two."""
+    """Patterns that match as `Cells.words` does, which strips one punctuation mark from a word's
+    end. A known word that still ends in one must have had two."""
     keys, mark = [str(name).casefold() for name in names], f"(?:{'|'.join(map(pattern, MARKS))})"
     return _first_only(keys, [pattern(k) + mark + "?" * (k[-1:] not in MARKS) for k in keys])
 
@@ -107,7 +108,8 @@ def _block(g: Graph, name: str, rule: Rule, manifest: Manifest) -> tuple[int, st
 
 
 def _free_names(graph: Any, columns: Container[str]) -> None:
-    """The exporter calls the network's values div, linear and so on, as columns may be called."""
+    """Renames the graph's values that clash with a column's name. The exporter uses plain names
+    such as div and linear."""
 
     def renamed(name: str) -> str:
         return f"privkernels/{name}" if name in columns else name
@@ -149,7 +151,7 @@ def _with_prediction(onnx: Any, graph: Any, manifest: Manifest) -> None:
 
 
 def _drop_notes(message: Any) -> None:
-    """The exporter's stack traces, at any depth, name the files of this machine."""
+    """Removes the exporter's stack traces at any depth, since they hold local paths."""
     for field, value in message.ListFields():
         if field.name in ("metadata_props", "doc_string"):
             message.ClearField(field.name)

@@ -22,43 +22,42 @@ def _respelled(name: str) -> list[str]:
     return [name, *cased, f" {spaced} ", unicodedata.normalize("NFD", name)]
 
 
-def _numbers(rule: Rule, draws: np.random.Generator) -> np.ndarray:
-    """Around each number that the rule has, and far beyond them."""
+def _numbers(rule: Rule, rng: np.random.Generator) -> np.ndarray:
+    """Test values between the rule's knots and ends, far beyond them, and missing."""
     marks = (
         np.sort(rule["range"] + rule.get("knots", []))
         if isinstance(rule, dict)
         else [-100.0, 0.0, 100.0]
     )
-    between = np.interp(draws.uniform(0, len(marks) - 1, ROWS), range(len(marks)), marks)
+    between = np.interp(rng.uniform(0, len(marks) - 1, ROWS), range(len(marks)), marks)
     odd = [np.nan, np.inf, 0.0, -1e12, 1e12, 1e-6, marks[0], marks[-1]]
-    return draws.permutation(np.r_[odd, between][:ROWS])
+    return rng.permutation(np.r_[odd, between][:ROWS])
 
 
-def _texts(rule: Rule, draws: np.random.Generator) -> np.ndarray:
+def _texts(rule: Rule, rng: np.random.Generator) -> np.ndarray:
     assert isinstance(rule, dict)
     if "dates" in rule:
         days = [*map(dates.days, rule["dates"])]
         times = "", " 08:30", "T23:59:59.5Z", " 17:05:09+05:30", "T00:10:00-08:00"
         found = [
-            dates.iso(day) + draws.choice(times)
-            for day in draws.uniform(min(days), max(days), ROWS)
+            dates.iso(day) + rng.choice(times) for day in rng.uniform(min(days), max(days), ROWS)
         ]
     else:
         names = rule.get("categories") or rule["words"]
         found = [form for name in names for form in _respelled(str(name))]
-        found = [found[i] for i in draws.integers(len(found), size=ROWS)]
+        found = [found[i] for i in rng.integers(len(found), size=ROWS)]
     if "words" in rule:
         found = [f"{word}, {found[i - 1]}\n{found[i - 2]} {word}." for i, word in enumerate(found)]
-    return draws.permutation(np.array(["", " N/A ", "?", "something else", *found][:ROWS], object))
+    return rng.permutation(np.array(["", " N/A ", "?", "something else", *found][:ROWS], object))
 
 
 def _made_up(run: FinishedRun, graph: Any) -> dict[str, np.ndarray]:
-    draws, rules = np.random.default_rng(0), features.used(run.manifest)
+    rng, rules = np.random.default_rng(0), features.used(run.manifest)
     if not run.manifest.columns:  # values below 1 are valid as indices too
         top = 256 if run.settings.input_dtype == "uint8" else 0.99
-        return {"x": draws.uniform(0, top, (ARRAYS, *run.shape)).astype(run.settings.input_dtype)}
+        return {"x": rng.uniform(0, top, (ARRAYS, *run.shape)).astype(run.settings.input_dtype)}
     numeric = {value.name: value.type.tensor_type.elem_type == DOUBLE for value in graph.input}
-    return {name: (_numbers if numeric[name] else _texts)(rules[name], draws) for name in numeric}
+    return {name: (_numbers if numeric[name] else _texts)(rules[name], rng) for name in numeric}
 
 
 def check(run: FinishedRun, proto: Any) -> None:
@@ -80,5 +79,5 @@ def check(run: FinishedRun, proto: Any) -> None:
     if not gap <= TOLERANCE or (classes and (classes[0] != decisions(served, manifest)).any()):
         raise ValueError(
             f"the ONNX model's answers differ from predict's by {gap:.2g} on made-up rows, so none "
-            "is written. A model that draws at random or keeps state cannot be exported"
+            "is written. A model that uses randomness or keeps state cannot be exported"
         )

@@ -47,7 +47,8 @@ def _expansions() -> dict[str, str]:
 
 
 def pattern(key: str) -> str:
-    """For the texts that have this key, in a match that ignores case."""
+    """A regular expression that, ignoring case, matches the texts whose `Cells.keys` is this
+    key."""
     single, found = _expansions(), ""
     # An expansion must not part a letter from its accent.
     for part in re.findall(rf"(?:sss|{'|'.join(single)})(?![\u0300-\u036f])|.", key, re.DOTALL):
@@ -57,7 +58,8 @@ def pattern(key: str) -> str:
 
 
 def number_pattern(key: str, decimal: str | None) -> str:
-    """For the plain spellings of the number that this key is, such as 01 and 1.0 for 1."""
+    """A regular expression for the plain spellings of the number `key`, such as 01 and 1.0 for
+    1."""
     if not (found := re.fullmatch(r"(-?)(\d+)(?:\.(\d+))?", key)):
         return pattern(key)
     sign, whole, fraction = found.groups()
@@ -93,7 +95,7 @@ class Graph:
         return self.Constant(value=self._onnx.numpy_helper.from_array(np.asarray(value)))
 
     def matches(self, texts: str, patterns: Sequence[str]) -> str:
-        """In any letter case, and with any spaces around them."""
+        """Whether each text matches any of the patterns, ignoring case and surrounding spaces."""
         whole = f"(?i){SPACE}*(?:{'|'.join(patterns)}){SPACE}*"
         return self.RegexFullMatch(texts, pattern=whole)
 
@@ -110,7 +112,7 @@ class Graph:
         return found
 
     def words(self, texts: str) -> str:
-        """[rows, words], filled up with empty ones."""
+        """Splits texts into [rows, words], padded with empty strings."""
         parts = self.StringConcat(texts, text(" ."))  # so that there is one
         for mark in WORD_BREAKS:
             parts = self.StringSplit(parts, delimiter=mark, results=2)
@@ -124,7 +126,8 @@ class Graph:
         return self.Slice(found, [1], [size + 1], [1])
 
     def _fields(self, texts: str, mark: str, count: int, filler: str) -> list[str]:
-        """The first few that `mark` separates. `filler` stands in for those that a text lacks."""
+        """The first `count` fields that `mark` separates. `filler` is appended for texts that have
+        too few."""
         filled = self.StringConcat(texts, text(mark + filler))
         delimiter = {} if mark == " " else {"delimiter": mark}  # without one, spaces are trimmed
         parts = self.StringSplit(filled, results=2, **delimiter)
@@ -135,7 +138,7 @@ class Graph:
         return self.Add(self.Mul(self.Add(self.Mul(hour, 60.0), minute), 60.0), second)
 
     def _civil(self, date: str) -> str:
-        """By a year that begins in March."""
+        """Days since 1970 of YYYY-MM-DD. Counting years from March puts the leap day last."""
         year, month, day = (self.Cast(f, to=INT64) for f in self._fields(date, "-", 3, ""))
         year = self.Sub(year, self.Cast(self.Less(month, 3), to=INT64))
         months = self.Mul(self.Mod(self.Add(month, 9), 12), 153)
@@ -144,7 +147,7 @@ class Graph:
         return self.Cast(self.Add(self.Add(self.Mul(year, 365), leaps), within), to=DOUBLE)
 
     def days(self, texts: str, valid: str) -> str:
-        """Since 1970 in UTC, of the `valid` texts, which match ISO_DATE."""
+        """Days since 1970 in UTC, for the `valid` texts, which match ISO_DATE."""
         date, clock = self._fields(self.Where(valid, texts, text("1970-01-01")), " ", 2, "0:0")
         joined = self.StringConcat(self.StringConcat(date, text("T")), clock)
         date, clock = self._fields(joined, "T", 2, "")

@@ -17,8 +17,15 @@ from ..methods import CONFIGS
 from ..methods.registry import method_of
 from ..tasks.supervised import TASKS, Supervised
 from ..tasks.supervised import names as spellings
+from ..training.config import RunConfig
 from ..training.finished import FinishedRun, LanguageRun, holds_language
 from .writer import Writer
+
+
+def config_class(method: str | None, run: str | Path) -> type[RunConfig]:
+    if method not in CONFIGS:
+        raise ValueError(f"{run} has the unknown method {method!r}: upgrade privkernels")
+    return CONFIGS[method]
 
 
 def names(manifest: Manifest) -> list[Label]:
@@ -42,11 +49,8 @@ class Predictor:
     of dicts; and otherwise an array, or a list of texts or of PIL images."""
 
     def __init__(self, run: FinishedRun) -> None:
-        if run.settings.method not in CONFIGS:
-            raise ValueError(
-                f"the run has the unknown method {run.settings.method!r}: upgrade privkernels"
-            )
-        self._run, self._config = run, run.config(CONFIGS[run.settings.method])
+        self._run = run
+        self._config = run.config(config_class(run.settings.method, run.folder.path))
         self.module: nn.Module = run.classifier.module  # alone, so it takes preprocessed inputs
 
     @property
@@ -75,7 +79,7 @@ class Predictor:
         if run.manifest.columns and not texts:
             if not (is_table(data) or isinstance(first, dict)):
                 raise ValueError("this model reads named columns: pass a DataFrame, or dicts")
-            return run.read(as_columns(data), labelled=False)
+            return run.read(_as_columns(data), labelled=False)
         if hasattr(first, "getbands"):
             data = np.stack([pictures.square(pictures.rgb(image), run.shape[-1]) for image in data])
         return from_arrays(data, None, "data"), run.manifest
@@ -99,7 +103,7 @@ class Predictor:
     __call__ = predict
 
 
-def as_columns(data: Any) -> Any:
+def _as_columns(data: Any) -> Any:
     if isinstance(data, list):
         keys = dict.fromkeys(key for record in data for key in record)
         return {key: [record.get(key) for record in data] for key in keys}

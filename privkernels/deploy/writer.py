@@ -1,8 +1,8 @@
 """A trained language model with its tokenizer and its chat template."""
 
+import contextlib
 import dataclasses
 import math
-import sys
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -15,6 +15,7 @@ from ..models import writing
 from ..training.finished import LanguageRun
 from ..training.trainer import seeded
 from ..training.written import make_task
+from . import notices
 
 MAX_NEW_TOKENS = 128
 
@@ -35,7 +36,8 @@ class Writer:
         self.tokenizer: Any = self._format.tokenizer
 
     def _read(self, data: Any, dialect: Mapping[str, Any], *, answered: bool) -> Corpus:
-        """Of its test part, if it has one. Other files may have their texts in the usual column."""
+        """Reads the data, or its test part if it has one. The texts may be in the run's text column
+        or in `text`."""
         manifest = self._run.dialect(data, **dialect)
         options = Options(labelled=answered, text_column=self._run.settings.text_column)
         whole, part = corpus.frame(data, "data", manifest, options)
@@ -54,11 +56,9 @@ class Writer:
     ) -> list[str]:
         if max_new_tokens < 1 or not 0 <= temperature < math.inf or not 0 <= (seed or 0) < 2**63:
             raise ValueError("max_new_tokens must be positive, and temperature and seed at least 0")
-        arguments = self.module, self.tokenizer, prompts, max_new_tokens, temperature
-        if seed is None:
-            return [text.strip() for text in writing.write(*arguments)]
-        with seeded(seed):
-            return [text.strip() for text in writing.write(*arguments)]
+        with contextlib.nullcontext() if seed is None else seeded(seed):
+            texts = writing.write(self.module, self.tokenizer, prompts, max_new_tokens, temperature)
+        return [text.strip() for text in texts]
 
     def predict(
         self,
@@ -92,12 +92,11 @@ class Writer:
         return self._write([self._format.prompt("")] * count, max_new_tokens, temperature, seed)
 
     def _rows(self, data: str | Path, dialect: Mapping[str, Any], **how: Any) -> list[list[Any]]:
-        """A record that cannot be read keeps its place, with no answer."""
+        """The rows of predictions.csv. A record that cannot be read keeps its row, with no
+        answer."""
         source = self._read(data, dialect, answered=False)
-        if problems := source.left_out():
-            print(
-                f"{len(problems)} records have no answer, such as {problems[0]}.", file=sys.stderr
-            )
+        problems = source.left_out()
+        notices.unanswered(problems)
         usable = [i for i in range(len(source)) if i not in source.causes]
         texts = self._write([*source.encoded[usable]], **how)
         rows = [[source.places[i][1], text] for i, text in zip(usable, texts, strict=True)]
@@ -107,8 +106,7 @@ class Writer:
         run = self._run
         if data:
             examples = self._read(data, dialect, answered=True).examples(run.manifest)
-            if problems := examples.problems:
-                print(f"Left out {len(problems)} records, such as {problems[0]}.", file=sys.stderr)
+            notices.unscored(examples.problems)
         else:
             examples = run.splits(checked=False)["test"]
         task = make_task(self.module, self._format, examples, run.recipe_for(self.module))
