@@ -29,7 +29,7 @@ import privkernels as pk
 from privkernels.bench import measure, models
 from privkernels.bench.steps import Workload
 from privkernels.ops import _dispatch, clipping
-from privkernels.ops._gpu.capture import Recorder
+from privkernels.ops._gpu.capture import GraphRecorder
 
 STEP_GOAL, BANDWIDTH_GOAL, ACCURACY_GOAL = 1.15, 0.85, 0.8
 JOB, DEVICE = sys.argv[1], torch.device(sys.argv[2])
@@ -181,7 +181,7 @@ def graphed_plain(workload: models.Logits) -> Callable[[], Any]:
         optimizer.step()
         optimizer.zero_grad()
 
-    replay = Recorder(workload.x.device).record(step)
+    replay = GraphRecorder(workload.x.device).record(step)
     return lambda _kept=step: replay()  # a graph does not keep its weights alive
 
 

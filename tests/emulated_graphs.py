@@ -119,7 +119,7 @@ def install(monkeypatch):
     monkeypatch.setenv("PRIVKERNELS_BACKEND", "reference")
     monkeypatch.setattr(reference, "add_noise_from", _add_noise_from, raising=False)
     monkeypatch.setattr(reference, "keystream", cpu.keystream)
-    monkeypatch.setattr(capture.Recorder, "takes", staticmethod(lambda device: True))
+    monkeypatch.setattr(capture.GraphRecorder, "takes", staticmethod(lambda device: True))
     for name in ("Stream", "stream", "current_stream", "graph_pool_handle"):
         monkeypatch.setattr(torch.cuda, name, _Stream)
     monkeypatch.setattr(torch.cuda, "CUDAGraph", Graph)

@@ -157,9 +157,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         return  # only the first rank prints the result
     if sys.stdout.isatty():
         print(getattr(command, "render", _for_people)(result))
-    else:  # JSON has no infinity
-        print(
-            json.dumps({key: None if value == math.inf else value for key, value in result.items()})
-        )
+    else:  # JSON has no infinity and no NaN
+        print(json.dumps(json.loads(json.dumps(result), parse_constant=lambda _: None)))
     if hasattr(command, "failed") and command.failed(result):
         raise SystemExit(1)

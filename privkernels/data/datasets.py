@@ -3,7 +3,7 @@
 import contextlib
 import itertools
 import random
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -59,31 +59,6 @@ def _checked(items: Iterator[Any], like: np.ndarray, where: object) -> Iterator[
                 f"{like.dtype} {like.shape}"
             )
         yield x.astype(like.dtype, copy=False)
-
-
-def _items(dataset: Any, period: Callable[[Any], int | None]) -> np.ndarray:
-    """For each item, the id of the underlying Dataset and the item's index in it."""
-    if isinstance(dataset, torch.utils.data.Subset):
-        return _items(dataset.dataset, period)[as_array(dataset.indices)]
-    if isinstance(dataset, torch.utils.data.ConcatDataset):
-        return np.concatenate([_items(part, period) for part in dataset.datasets])
-    places = np.arange(len(dataset)) % (period(dataset) or len(dataset) or 1)
-    return np.stack([np.full(len(dataset), id(dataset)), places], 1)
-
-
-def refuse_repeated_items(data: Any, period: Callable[[Any], int | None]) -> None:
-    """`period` says after how many items a Dataset begins again, if it does."""
-    composed = isinstance(data, torch.utils.data.Subset | torch.utils.data.ConcatDataset)
-    indexed = isinstance(data, torch.utils.data.Dataset) and hasattr(data, "__len__")
-    if isinstance(data, torch.utils.data.IterableDataset) or not indexed:
-        return
-    if (composed or period(data)) and (
-        copies := len(data) - len(np.unique(_items(data, period), axis=0))
-    ):
-        raise ValueError(
-            f"data repeats {copies} of its items, and ε is for one copy. Give each once "
-            "(class_weights does the work of oversampling), or say whose they are with units="
-        )
 
 
 def given(data: Any, where: object, ids: Any = None, *, once: bool = False) -> Arrays:

@@ -33,7 +33,7 @@ def sparse_digests(ends: np.ndarray, columns: np.ndarray, values: np.ndarray) ->
 class Lazy:
     """An array whose rows are computed on demand.
 
-    `fetch(rows, words)` computes them. `words` is None, or one uint64 seed per row for its random
+    `fetch(rows, seeds)` computes them. `seeds` is None, or one uint64 seed per row for its random
     augmentation. `each` is the shape of one row.
     """
 
@@ -62,8 +62,8 @@ class Lazy:
             self.rows = np.arange(len(self))
         return self.rows[rows]
 
-    def drawn(self, rows: Any, words: np.ndarray | None) -> np.ndarray:
-        return self.fetch(self._sources(rows), words)
+    def drawn(self, rows: Any, seeds: np.ndarray | None) -> np.ndarray:
+        return self.fetch(self._sources(rows), seeds)
 
     def __getitem__(self, rows: Any) -> np.ndarray:
         return self.drawn(rows, None)
@@ -74,10 +74,10 @@ class Lazy:
     def padded(self, count: int) -> "Lazy":
         """Appends `count` rows of zeros."""
 
-        def fetch(rows: np.ndarray, words: np.ndarray | None) -> np.ndarray:
+        def fetch(rows: np.ndarray, seeds: np.ndarray | None) -> np.ndarray:
             found, real = np.zeros((len(rows), *self.each), self.dtype), rows < len(self)
             if real.any():
-                found[real] = self.drawn(rows[real], None if words is None else words[real])
+                found[real] = self.drawn(rows[real], None if seeds is None else seeds[real])
             return found
 
         digests = np.r_[self.digests, np.zeros(count, self.digests.dtype)]

@@ -113,12 +113,12 @@ def row_by_row(
     outputs = frozen_outputs(teacher, folder, kind)
 
     @torch.no_grad()
-    def checked(rows: np.ndarray, words: np.ndarray | None) -> Tensor:
+    def checked(rows: np.ndarray, seeds: np.ndarray | None) -> Tensor:
         with unchanged(teacher.module):
-            found = outputs(rows, words)
+            found = outputs(rows, seeds)
         for place in {0, len(rows) - 1}:
             with unchanged(teacher.module):
-                alone = teacher.logits(rows[[place]], None if words is None else words[[place]])
+                alone = teacher.logits(rows[[place]], None if seeds is None else seeds[[place]])
             first, second = (
                 own.nan_to_num(0, 0, 0).cpu().numpy() for own in (alone[0], found[place])
             )
@@ -130,7 +130,7 @@ def row_by_row(
                 )
         return found
 
-    if teacher.augment or teacher.takes_words:
+    if teacher.augment or teacher.takes_seeds:
         return checked
     for rows in teacher.pieces(np.arange(len(teacher)), teacher.micro_batch_size):
         checked(rows, None)

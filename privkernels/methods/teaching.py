@@ -40,7 +40,7 @@ def frozen_outputs(
     of the cache's key, for a model that is asked for several kinds of output.
     """
     module, path = task.module.eval(), None
-    if task.augment or task.takes_words:
+    if task.augment or task.takes_seeds:
         return torch.no_grad()(task.logits)
     if folder:
         facts = kind, str(module), task.bfloat16, task.classifier.resolution, task.x.shape
@@ -140,7 +140,7 @@ class Distillation(Objective[Config, Classify]):
 
     def fetch(self, batch: Batch) -> tuple[Tensor, Tensor, Any]:
         """The inputs, their labels and the teacher's answers."""
-        return *self.task.fetch(batch), self.targets(batch.rows, batch.words)
+        return *self.task.fetch(batch), self.targets(batch.rows, batch.seeds)
 
     def metrics(self, test: Classify) -> dict[str, Any]:
         teacher = test.with_model(self.teacher.classifier)

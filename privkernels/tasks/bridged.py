@@ -23,7 +23,7 @@ REPEAT = 3  # no run of this many tokens is written twice
 
 @dataclass
 class BridgedCaptioning(Captioning):
-    sorts_by_words: ClassVar[bool] = True
+    sorts_by_seeds: ClassVar[bool] = True
     reordered_share: ClassVar[float] = 0.2  # a language model's pass is expensive
 
     encoder: Probe
@@ -51,11 +51,11 @@ class BridgedCaptioning(Captioning):
         )
         self.model.whiten(encoder.whitening)
 
-    def _order(self, rows: np.ndarray, most: int, words: np.ndarray | None) -> np.ndarray:
+    def _order(self, rows: np.ndarray, most: int, seeds: np.ndarray | None) -> np.ndarray:
         """Sorts by the length of the captions that this step picks, since an image's other captions
         say little about it."""
         parts = ALONE.cut(np.arange(len(rows)), 256)
-        drawn = (self.loader.load(rows[p], None if words is None else words[p]) for p in parts)
+        drawn = (self.loader.load(rows[p], None if seeds is None else seeds[p]) for p in parts)
         lengths = [len(ids) for batch in drawn for ids in self.tokenizer.encode(batch.captions)]
         return np.argsort(lengths, kind="stable")
 

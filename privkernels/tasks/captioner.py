@@ -22,7 +22,7 @@ class CaptionPrediction(VisionTask):
 
     tokenizer: Tokenizer
 
-    def _order(self, rows: np.ndarray, most: int, words: np.ndarray | None) -> np.ndarray:
+    def _order(self, rows: np.ndarray, most: int, seeds: np.ndarray | None) -> np.ndarray:
         """Captions of like length go together, to save padding."""
         return self.loader.pairs.lengths(rows).argsort(kind="stable")
 

@@ -72,7 +72,7 @@ class Language(Task):
         return np.minimum(-(-lengths // grain) * grain, self.format.max_tokens)
 
     def pieces(
-        self, rows: np.ndarray, most: int, ranks: Ranks = ALONE, words: np.ndarray | None = None
+        self, rows: np.ndarray, most: int, ranks: Ranks = ALONE, seeds: np.ndarray | None = None
     ) -> list[np.ndarray]:
         return self.unit_pieces(rows, np.ones(len(rows), np.int64), most, ranks)
 

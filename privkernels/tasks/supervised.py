@@ -58,7 +58,7 @@ class Supervised(Task):
         return self.classifier.module
 
     @property
-    def takes_words(self) -> bool:
+    def takes_seeds(self) -> bool:
         return isinstance(self.x, Lazy) and self.x.random
 
     def published(self) -> nn.Module:
@@ -132,17 +132,17 @@ class Supervised(Task):
         lengths = [(self.x[part] != PADDING).sum(1) for part in ALONE.cut(rows, 2**16)]
         return torch.cat(lengths).numpy()
 
-    def _order(self, rows: np.ndarray, most: int, words: np.ndarray | None) -> np.ndarray:
+    def _order(self, rows: np.ndarray, most: int, seeds: np.ndarray | None) -> np.ndarray:
         """Texts of like length go together, to save padding."""
         if not self.classifier.tokenise or len(rows) <= most:
             return np.arange(len(rows))
         return self._lengths(rows).argsort(kind="stable")
 
     def pieces(
-        self, rows: np.ndarray, most: int, ranks: Ranks = ALONE, words: np.ndarray | None = None
+        self, rows: np.ndarray, most: int, ranks: Ranks = ALONE, seeds: np.ndarray | None = None
     ) -> list[np.ndarray]:
         if not (self.micro_batch_tokens and self.padded_length):
-            return super().pieces(rows, most, ranks, words)
+            return super().pieces(rows, most, ranks, seeds)
         return self.unit_pieces(rows, np.ones(len(rows), np.int64), most, ranks)
 
     def unit_pieces(
@@ -157,7 +157,7 @@ class Supervised(Task):
     def _generators(self) -> list[Generator]:
         """The generators that a Dataset holds itself, as albumentations does. The reader seeds only
         the global ones."""
-        return held_by(self.x.fetch) if self.takes_words else []
+        return held_by(self.x.fetch) if self.takes_seeds else []
 
     def check_records(self) -> None:
         if isinstance(self.x, Lazy) and self.x.dataset is not None:
@@ -176,34 +176,34 @@ class Supervised(Task):
 
         padding.refuse_if_seen(self.module, logits, self.padded_length)
 
-    def _drawn(self, rows: np.ndarray, words: np.ndarray | None) -> np.ndarray:
-        """Reads lazy rows. Each row's augmentation depends only on its own seed in `words`, and not
+    def _drawn(self, rows: np.ndarray, seeds: np.ndarray | None) -> np.ndarray:
+        """Reads lazy rows. Each row's augmentation depends only on its own seed in `seeds`, and not
         on the rest of the batch."""
         if not self._generators or not len(rows):
-            return self.x.drawn(rows, words)
-        words, drawn = np.zeros(len(rows), np.uint64) if words is None else words, []
-        for place, word in enumerate(words.tolist()):
-            with SecretGenerators(NoiseStream(word), self._generators):
-                drawn.append(self.x.drawn(rows[[place]], words[[place]]))
+            return self.x.drawn(rows, seeds)
+        seeds, drawn = np.zeros(len(rows), np.uint64) if seeds is None else seeds, []
+        for place, seed in enumerate(seeds.tolist()):
+            with SecretGenerators(NoiseStream(seed), self._generators):
+                drawn.append(self.x.drawn(rows[[place]], seeds[[place]]))
         return np.concatenate(drawn)
 
-    def inputs(self, rows: np.ndarray, words: np.ndarray | None = None) -> Tensor:
+    def inputs(self, rows: np.ndarray, seeds: np.ndarray | None = None) -> Tensor:
         if isinstance(self.x, Lazy):
-            x = torch.from_numpy(self._drawn(rows, words))
+            x = torch.from_numpy(self._drawn(rows, seeds))
         else:
             x = take(self.x, rows)
         x = self.classifier.inputs(x)
         if (probe := self.probe) and probe.whitening and not self.whitened:
             return probe.whitening(x)
-        if self.augment and words is not None:
-            x = shift_and_flip(x, words)
+        if self.augment and seeds is not None:
+            x = shift_and_flip(x, seeds)
         return self.classifier.laid_out(x)
 
     def labels(self, rows: np.ndarray) -> Tensor:
         return sent(self.y[rows], self.classifier.device)
 
-    def logits(self, rows: np.ndarray, words: np.ndarray | None = None) -> Tensor:
-        return self.call(self.inputs(rows, words))
+    def logits(self, rows: np.ndarray, seeds: np.ndarray | None = None) -> Tensor:
+        return self.call(self.inputs(rows, seeds))
 
     def call(self, x: Tensor) -> Tensor:
         """The logits of what `inputs` gave."""
@@ -216,7 +216,7 @@ class Supervised(Task):
         """Each row's loss."""
 
     def fetch(self, batch: Batch) -> tuple[Tensor, Tensor]:
-        return self.inputs(batch.rows, batch.words), self.labels(batch.rows)
+        return self.inputs(batch.rows, batch.seeds), self.labels(batch.rows)
 
     def row_losses(self, fetched: tuple[Tensor, Tensor]) -> Tensor:
         return self.criterion(self.call(fetched[0]), fetched[1])

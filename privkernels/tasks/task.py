@@ -25,7 +25,7 @@ class Batch(NamedTuple):
     """A micro-batch: the indices of its rows, with their seeds."""
 
     rows: np.ndarray
-    words: np.ndarray | None = None  # a random uint64 seed for each row, for its augmentation
+    seeds: np.ndarray | None = None  # a random uint64 seed for each row, for its augmentation
     positions: np.ndarray | None = None  # in the step's whole batch
 
     def taking(self, places: np.ndarray) -> "Batch":
@@ -53,7 +53,7 @@ class Public:
 
 @dataclass(kw_only=True)
 class Task(ABC):
-    sorts_by_words: ClassVar[bool] = False  # the rows' seeds decide how long each example is
+    sorts_by_seeds: ClassVar[bool] = False  # the rows' seeds decide how long each example is
     has_fixed_shapes: ClassVar[bool] = True  # few shapes, and `row_losses` never uses the host
 
     bfloat16: bool = False
@@ -94,8 +94,8 @@ class Task(ABC):
     def module(self) -> nn.Module: ...
 
     @property
-    def takes_words(self) -> bool:
-        """Whether `fetch` needs a seed for each row in `Batch.words`, even without --augment."""
+    def takes_seeds(self) -> bool:
+        """Whether `fetch` needs a seed for each row in `Batch.seeds`, even without --augment."""
         return False
 
     def losses(self, batches: Iterable[Batch]) -> Iterator[Tensor]:
@@ -199,15 +199,15 @@ class Task(ABC):
     def freeze_statistics(self) -> None:  # noqa: B027
         """Keeps the layers with running statistics from taking in private data."""
 
-    def _order(self, rows: np.ndarray, most: int, words: np.ndarray | None) -> np.ndarray:
+    def _order(self, rows: np.ndarray, most: int, seeds: np.ndarray | None) -> np.ndarray:
         return np.arange(len(rows))
 
     def pieces(
-        self, rows: np.ndarray, most: int, ranks: Ranks = ALONE, words: np.ndarray | None = None
+        self, rows: np.ndarray, most: int, ranks: Ranks = ALONE, seeds: np.ndarray | None = None
     ) -> list[np.ndarray]:
         """Splits `rows` into even micro-batches of at most `most`, and returns this rank's as
-        positions in `rows`. Only with several ranks are any empty. `words` are the rows' seeds."""
-        return ranks.cut(self._order(rows, most, words), most) if len(rows) else []
+        positions in `rows`. Only with several ranks are any empty. `seeds` has one for each row."""
+        return ranks.cut(self._order(rows, most, seeds), most) if len(rows) else []
 
     def unit_pieces(
         self, rows: np.ndarray, counts: np.ndarray, most: int, ranks: Ranks = ALONE

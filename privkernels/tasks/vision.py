@@ -45,7 +45,7 @@ class VisionTask(Task):
         return self.model
 
     @property
-    def takes_words(self) -> bool:
+    def takes_seeds(self) -> bool:
         return True
 
     def tensor(self, array: np.ndarray) -> Tensor:
@@ -74,11 +74,11 @@ class VisionTask(Task):
         return self.row_losses(self.on_device(batch))
 
     def fetch(self, batch: Batch) -> tuple[Tensor, ...]:
-        return self.on_device(self.loader.load(batch.rows, batch.words))
+        return self.on_device(self.loader.load(batch.rows, batch.seeds))
 
     def fetched(self, batches: Iterable[Batch]) -> Iterator[tuple[Tensor, ...]]:
         """As `fetch` for each batch, while the next ones are decoded in the background."""
-        return map(self.on_device, self.loader.ahead((own.rows, own.words) for own in batches))
+        return map(self.on_device, self.loader.ahead((own.rows, own.seeds) for own in batches))
 
     def made_up(self, rows: int) -> Decoded:
         """Blank images, with captions that any tokenizer cuts to its limit."""
@@ -94,11 +94,11 @@ class VisionTask(Task):
         images, each chosen independently of the others."""
         self.model.eval()
         rows = np.arange(min(len(self), self.most_scored or len(self)))
-        words = self.loader.pairs.words(rows)
-        kept = uniforms(words, 1, 2)[:, 0] < share
-        rows, words = rows[kept], words[kept]
-        pieces = self.pieces(rows, most or self.micro_batch_size, words=words)
-        return self.loader.ahead((rows[piece], words[piece]) for piece in pieces)
+        seeds = self.loader.pairs.seeds(rows)
+        kept = uniforms(seeds, 1, 2)[:, 0] < share
+        rows, seeds = rows[kept], seeds[kept]
+        pieces = self.pieces(rows, most or self.micro_batch_size, seeds=seeds)
+        return self.loader.ahead((rows[piece], seeds[piece]) for piece in pieces)
 
     @torch.no_grad()
     def outputs(self, most: int | None = None) -> Tensor:
@@ -147,7 +147,7 @@ class Reconstruction(VisionTask):
     largest_loss: ClassVar[float] = 4.0
 
     def on_device(self, batch: Decoded) -> tuple[Tensor, ...]:
-        order = uniforms(batch.words, self.model.size.grid**2, 1).argsort(1)
+        order = uniforms(batch.seeds, self.model.size.grid**2, 1).argsort(1)
         return self.images(batch.pixels), self.tensor(order), self.tensor(batch.readable)
 
     def row_losses(self, fetched: tuple[Tensor, ...]) -> Tensor:

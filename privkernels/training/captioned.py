@@ -115,7 +115,7 @@ class Captioned(Reader[Config, VisionTask]):
         people.refuse_shared(self._train.id_columns, theirs, self.declared.columns)
 
     def refuse_shared_records(self, kept: Sequence[Pairs], test: Pairs) -> None:
-        *ours, theirs = (part.words(np.arange(len(part))) for part in (*kept, test))
+        *ours, theirs = (part.seeds(np.arange(len(part))) for part in (*kept, test))
         overlap.refuse_shared_records(np.concatenate(ours), theirs, images=True)
 
     def parse(self, manifest: Manifest) -> tuple[Pairs, Pairs | None]:

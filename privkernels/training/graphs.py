@@ -17,7 +17,7 @@ from torch.optim import Optimizer
 from ..dp.python_state import PythonState
 from ..dp.randomness.holders import held_by
 from ..dp.trees import map_leaves, tensors, with_tensors
-from ..ops._gpu.capture import Recorder
+from ..ops._gpu.capture import GraphRecorder
 from ..runtime import torch_internals
 from ..runtime.capturable import obstacles
 from .optimizers import has_sparse_gradients
@@ -62,7 +62,7 @@ class LossGraphs:
 
     def _start_again(self) -> None:
         self._kinds: dict[Hashable, _Kind] = {}
-        self._recorder = Recorder(self._device)
+        self._recorder = GraphRecorder(self._device)
         self._gradients: dict[Tensor, Tensor] = {}  # which all the graphs write to
         self._tensors = [*self._module.parameters(), *self._module.buffers()]
         self._addresses = [tensor.data_ptr() for tensor in self._tensors]

@@ -3,15 +3,16 @@
 import dataclasses
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Sequence, Sized
 from pathlib import Path
 from typing import Any, TypeVar
 
 import torch
 from torch import nn
+from torch.utils.data import Dataset, IterableDataset
 
 from .. import models
-from ..data import datasets, overlap, reading
+from ..data import overlap, reading
 from ..data.augment import resized
 from ..data.examples import Examples
 from ..data.lazy import Lazy
@@ -20,7 +21,7 @@ from ..data.source import Arrays, Options, Source, lacks_target
 from ..data.statistics import Statistics
 from ..data.tables import features
 from ..data.tabular import Tabular
-from ..dp.mechanism.order import period
+from ..dp.mechanism.records import refuse_repeats
 from ..models.classifier import Classifier, Shape
 from ..models.probe import NoHead, Probe
 from ..models.split import SplitModel
@@ -217,7 +218,10 @@ class Labelled(Reader[Config, Supervised]):
 
     def refuse_copies(self, train: Examples) -> None:
         if train.units is None:
-            datasets.refuse_repeated_items(self._given.data, period)
+            data = self._given.data
+            indexed = isinstance(data, Sized) and not isinstance(data, IterableDataset)
+            if indexed and isinstance(data, Dataset):
+                refuse_repeats(data, None)
             overlap.refuse_copies(train)
 
     def split(self, prepared: PreparedData) -> dict[str, Examples]:

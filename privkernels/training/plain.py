@@ -10,7 +10,7 @@ from torch.optim import Optimizer
 
 from ..data.statistics import EXACT
 from ..ops import power_cmi
-from ..ops._gpu.capture import Recorder
+from ..ops._gpu.capture import GraphRecorder
 from ..tasks.supervised import Classify
 from ..tasks.task import Batch, Task
 from .config import TrainConfig
@@ -25,7 +25,7 @@ class Plain(Rule[C, T]):
         super().__init__(config, task, optimizer)
         self._epoch, self._batches = -1, list[np.ndarray]()
         self._graphs: LossGraphs | None = None
-        self._may_capture = Recorder.takes(torch.device(self.settings.model.device))
+        self._may_capture = GraphRecorder.takes(torch.device(self.settings.model.device))
 
     def start(self) -> None:
         self.task.whiten(EXACT)

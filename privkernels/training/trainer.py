@@ -175,7 +175,7 @@ class Rule(Part[C, T], ABC):
 
     def pieces(self, index: int, rows: np.ndarray, most: int, views: int = 1) -> list[np.ndarray]:
         """This rank's micro-batches, as positions in `rows`."""
-        drawn = self.task.sorts_by_words
+        drawn = self.task.sorts_by_seeds
         seeds = self._seeds(index, len(rows) * views)[1::views] if drawn else None
         return self.task.pieces(rows, most, self.ranks, seeds)
 
@@ -187,7 +187,7 @@ class Rule(Part[C, T], ABC):
         since it seeds their dropout."""
         drawn = self._seeds(index, len(rows) * views)
         seed, seeds = int(drawn[0]), drawn[1:].reshape(-1, views)
-        random = self.config.augment or self.task.takes_words
+        random = self.config.augment or self.task.takes_seeds
         with seeded((seed + self.ranks.rank) % 2**64):
             yield [
                 Batch(rows[p].repeat(views), seeds[p].ravel() if random else None, p.repeat(views))

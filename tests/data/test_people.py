@@ -340,7 +340,7 @@ def test_oversampled_records():
     assert prepared((X[rows], Y[rows]), schema={"manifest": 1, "copies": True}).size > 1800
     assert prepared((X.round(), Y)).size
     items = TensorDataset(torch.tensor(X), torch.tensor(Y))
-    with pytest.raises(ValueError, match="repeats 2 of its items"):
+    with pytest.raises(ValueError, match="are the same record"):
         prepared(ConcatDataset([items, Subset(items, [3, 3])]))
 
 

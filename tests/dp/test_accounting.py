@@ -8,6 +8,7 @@ from torch.utils.data import DataLoader
 import privkernels as pk
 from privkernels.dp.accounting import Accountant
 from privkernels.dp.accounting.composition import epsilon_on_the_way
+from privkernels.dp.accounting.statement import rounded_up
 from privkernels.ops.noise import tail_delta
 
 # DP-Cap's and TAN's published runs: records, batch, noise, steps, delta, RDP and PLD epsilon.
@@ -108,3 +109,8 @@ def test_epsilon_on_the_way_is_that_of_a_shorter_run():
     for steps in (0, 10, 100):
         found = epsilon_on_the_way((2.0, 0.1, 100), steps, 1e-5, "pld")
         assert found == pytest.approx(pk.get_epsilon(**run, steps=steps), rel=1e-4)
+
+
+def test_a_stated_epsilon_is_never_rounded_down():
+    found = [rounded_up(value, 3) for value in (3.0, 2.9991, 1234.5601, math.inf)]
+    assert found == ["3", "3", "1234.561", "∞"]

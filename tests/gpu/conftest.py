@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from privkernels.ops import _dispatch
-from privkernels.ops._gpu.capture import Recorder
+from privkernels.ops._gpu.capture import GraphRecorder
 
 DEVICE = torch.device(os.environ.get("TEST_DEVICE", "cpu"))
 ON_GPU = DEVICE.type != "cpu"
@@ -33,13 +33,13 @@ def replays(monkeypatch):
     else:
         pytest.importorskip("triton")
         importlib.import_module("emulated_graphs").install(monkeypatch)
-    seen, record = [], Recorder.record
+    seen, record = [], GraphRecorder.record
 
     def counting(self, work):
         replay = record(self, work)
         return lambda: seen.append(1) or replay()
 
-    monkeypatch.setattr(Recorder, "record", counting)
+    monkeypatch.setattr(GraphRecorder, "record", counting)
     torch.set_default_device(None)
     yield seen
     torch.set_default_device(DEVICE if ON_GPU else None)

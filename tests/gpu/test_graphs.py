@@ -19,7 +19,7 @@ import privkernels as pk
 from privkernels.dp.accounting.correlation import Correlation, Plan
 from privkernels.dp.cuda_graphs.micro_batch import MicroBatchGraph
 from privkernels.dp.gradients import two_pass
-from privkernels.ops._gpu.capture import Recorder
+from privkernels.ops._gpu.capture import GraphRecorder
 from privkernels.ops.clipping import sq_norms
 from privkernels.ops.noise import reference
 from privkernels.ops.noise.graphed import GraphedNoise
@@ -238,7 +238,7 @@ def test_correlated_noise_replays():
 def test_the_graph_itself_advances_the_nonce(kernels):
     sums, outputs = torch.zeros(2, 1, 300, device=DEVICE)
     stream, twin = pk.NoiseStream(0), pk.NoiseStream(0)
-    noise = GraphedNoise([sums], [outputs], Recorder(sums.device))
+    noise = GraphedNoise([sums], [outputs], GraphRecorder(sums.device))
     for replay in (lambda: noise(1.0, 0.5, stream), noise._replay):
         expected = [sums.zero_().cpu().clone()]
         reference.add_noise(expected, 1.0, 0.5, twin._draw())
@@ -460,7 +460,7 @@ def trained(folder, monkeypatch, **options):
 @pytest.mark.parametrize("options", [{}, {"augment": True, "augmentation_multiplicity": 2}])
 def test_the_trainer_replays_graphs_without_being_asked(options, scratch, monkeypatch):
     got, replays = trained("graphed", monkeypatch, **options)
-    monkeypatch.setattr(Recorder, "takes", staticmethod(lambda device: False))
+    monkeypatch.setattr(GraphRecorder, "takes", staticmethod(lambda device: False))
     expected, none = trained("eager", monkeypatch, **options)
     assert replays > 4
     assert not none

@@ -18,7 +18,7 @@ import privkernels as pk
 from privkernels.dp.cuda_graphs.packs import PackShape
 from privkernels.dp.packed.units import UnitRows
 from privkernels.models import packing
-from privkernels.ops._gpu.capture import Recorder
+from privkernels.ops._gpu.capture import GraphRecorder
 from privkernels.runtime.capturable import obstacles
 
 hf, peft = pytest.importorskip("transformers", "5.27"), pytest.importorskip("peft")
@@ -38,7 +38,7 @@ pytestmark = [
 
 
 def without_graphs(monkeypatch):
-    monkeypatch.setattr(Recorder, "takes", staticmethod(lambda device: False))
+    monkeypatch.setattr(GraphRecorder, "takes", staticmethod(lambda device: False))
 
 
 def attention_by_offsets(q, k, v, offsets, *_, scale, window_size):

@@ -12,7 +12,7 @@ from small_runs import images, train  # noqa: F401
 from torch import nn
 
 import privkernels as pk
-from privkernels.ops._gpu.capture import Recorder
+from privkernels.ops._gpu.capture import GraphRecorder
 
 pytest.importorskip("triton")
 
@@ -25,7 +25,7 @@ pytestmark = pytest.mark.usefixtures("images")
 def both_ways(run, monkeypatch):
     """What `run` returns with graphs, and without."""
     graphed = run()
-    monkeypatch.setattr(Recorder, "takes", staticmethod(lambda device: False))
+    monkeypatch.setattr(GraphRecorder, "takes", staticmethod(lambda device: False))
     return graphed, run()
 
 

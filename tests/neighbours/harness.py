@@ -266,7 +266,7 @@ def owners_of(sampler):
 
 
 def digests_of(pairs):
-    return pairs.words(np.arange(len(pairs)))
+    return pairs.seeds(np.arange(len(pairs)))
 
 
 def batch_of(units):
@@ -325,7 +325,7 @@ class Replay(Run):
         return found
 
     def sample(self, sample, sampler, stream):
-        """The hostile unit comes last, so that the other rows keep their random words."""
+        """The hostile unit comes last, so that the other rows keep their random seeds."""
         sample(sampler, stream)  # a correlated run's goes on to the next bin
         (units, owners_before), owners = self._next("draws"), owners_of(sampler)
         common = self._common(len(owners), len(owners_before))

@@ -40,7 +40,7 @@ class Pairs(ABC):
         """Whether reading a record twice gives different results, as under random transforms."""
         return False
 
-    def words(self, rows: np.ndarray) -> np.ndarray:
+    def seeds(self, rows: np.ndarray) -> np.ndarray:
         """A fixed seed for each record, for scoring. No other record affects it."""
         return rows.astype(np.uint64)
 

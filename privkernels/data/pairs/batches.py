@@ -20,16 +20,16 @@ class Decoded(NamedTuple):
     pixels: np.ndarray  # uint8 [B, 3, side, side]
     captions: list[str]  # empty where there is none
     readable: np.ndarray
-    words: np.ndarray  # each row's uint64 seed
+    seeds: np.ndarray  # each row's uint64 seed
     names: list[str]
     rows: np.ndarray
 
 
-def uniforms(words: np.ndarray, count: int, purpose: int) -> np.ndarray:
-    """[len(words), count] uniform numbers in [0, 1). Each row depends only on `purpose` and on its
-    own seed in `words`."""
+def uniforms(seeds: np.ndarray, count: int, purpose: int) -> np.ndarray:
+    """[len(seeds), count] uniform numbers in [0, 1). Each row depends only on `purpose` and on its
+    own seed in `seeds`."""
     steps = np.arange(purpose << 32, (purpose << 32) + count, dtype=np.uint64)
-    spread = scrambled(words[:, None] + steps * np.uint64(0x9E3779B97F4A7C15))
+    spread = scrambled(seeds[:, None] + steps * np.uint64(0x9E3779B97F4A7C15))
     return (spread >> np.uint64(11)) * 2.0**-53
 
 
@@ -68,20 +68,20 @@ class Loader:
             self._cache[row] = example
         return example
 
-    def load(self, rows: np.ndarray, words: np.ndarray | None = None) -> Decoded:
-        """`words` has a seed for each row, which picks its caption and its crop. Without it, each
+    def load(self, rows: np.ndarray, seeds: np.ndarray | None = None) -> Decoded:
+        """`seeds` has a seed for each row, which picks its caption and its crop. Without it, each
         row gets a fixed caption and a centre crop."""
-        augment = self._augment and words is not None
-        words = rows.astype(np.uint64) if words is None else words
+        augment = self._augment and seeds is not None
+        seeds = rows.astype(np.uint64) if seeds is None else seeds
         pixels, captions, names = np.zeros((len(rows), 3, self._side, self._side), np.uint8), [], []
         readable = np.zeros(len(rows), bool)
-        for i, (row, chance) in enumerate(zip(rows.tolist(), uniforms(words, 6, 0), strict=True)):
+        for i, (row, chance) in enumerate(zip(rows.tolist(), uniforms(seeds, 6, 0), strict=True)):
             image, (_, texts, name) = self._example(row, chance if augment else None)
             if image.size:
                 pixels[i], readable[i] = image, True
             captions.append(texts[int(chance[5] * len(texts))] if texts else "")
             names.append(name)
-        return Decoded(pixels, captions, readable, words, names, rows)
+        return Decoded(pixels, captions, readable, seeds, names, rows)
 
     def captions(self, row: int) -> Sequence[str]:
         return self._example(row, None)[1].captions

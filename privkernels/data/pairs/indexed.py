@@ -133,7 +133,7 @@ class Indexed(Pairs):
         numbers = np.linspace(0, len(self.summaries) - 1, 64).astype(int).tolist()
         return any(self.entry(n).summary() != self.summaries[n].item() for n in numbers)
 
-    def words(self, rows: np.ndarray) -> np.ndarray:
+    def seeds(self, rows: np.ndarray) -> np.ndarray:
         return self.summaries["image"][self.order[self.spans[rows, 0]]]
 
     def lengths(self, rows: np.ndarray) -> np.ndarray:

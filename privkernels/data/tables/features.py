@@ -28,7 +28,7 @@ RAMP = 0.45  # the height of the feature that rises from one knot to the next
 USUAL_WORDS = 8  # in a made-up text
 
 
-class Block(NamedTuple):
+class SparseRows(NamedTuple):
     """A sparse row for each of a column's distinct cells."""
 
     ends: np.ndarray
@@ -36,7 +36,9 @@ class Block(NamedTuple):
     values: np.ndarray
 
     @classmethod
-    def of(cls, cells: int, owners: np.ndarray, places: np.ndarray, values: np.ndarray) -> "Block":
+    def of(
+        cls, cells: int, owners: np.ndarray, places: np.ndarray, values: np.ndarray
+    ) -> "SparseRows":
         ends = np.r_[0, np.bincount(owners, minlength=cells).cumsum()].astype(np.int32)
         return cls(ends, places.astype(np.int32), values.astype(np.float32))
 
@@ -129,7 +131,7 @@ def _places(keys: pa.Array, known: pa.Array) -> np.ndarray:
     return pc.index_in(keys, known.cast(keys.type)).fill_null(-1).to_numpy()
 
 
-def _block(cells: Cells, rule: Rule, manifest: Manifest) -> Block:
+def _block(cells: Cells, rule: Rule, manifest: Manifest) -> SparseRows:
     missing, dense = cells.missing, np.zeros((len(cells), 0))
     match rule:
         case {"categories": names}:
@@ -161,11 +163,11 @@ def _block(cells: Cells, rule: Rule, manifest: Manifest) -> Block:
 
 def _flagged(
     missing: np.ndarray, owners: np.ndarray, places: np.ndarray, values: np.ndarray
-) -> Block:
+) -> SparseRows:
     gaps = np.flatnonzero(missing)
     order = np.r_[gaps, owners].argsort(kind="stable")
     parts = np.r_[gaps, owners], np.r_[0 * gaps, places], np.r_[np.ones(len(gaps)), values]
-    return Block.of(len(missing), *(part[order] for part in parts))
+    return SparseRows.of(len(missing), *(part[order] for part in parts))
 
 
 @functools.lru_cache(maxsize=2**16)
@@ -174,7 +176,7 @@ def _bucket(column: str, token: str) -> tuple[int, int]:
     return int.from_bytes(digest[:3]) % BUCKETS, digest[3] % 2 * 2 - 1
 
 
-def _hashed(cells: Cells, name: str, rule: Rule, decimal: str | None) -> Block:
+def _hashed(cells: Cells, name: str, rule: Rule, decimal: str | None) -> SparseRows:
     numbers, found = cells.values(decimal), []
     wanted = np.flatnonzero(~cells.missing & (np.isnan(numbers) | (rule in ("category", "text"))))
     for cell, key in zip(wanted.tolist(), cells.keys.take(wanted).to_pylist(), strict=True):
@@ -185,14 +187,14 @@ def _hashed(cells: Cells, name: str, rule: Rule, decimal: str | None) -> Block:
         for bucket, sign in (_bucket(name, token) for token in tokens):
             found.append((cell, bucket, 2 * sign / math.sqrt(len(tokens))))
     owners, places, values = np.array(found).reshape(-1, 3).T
-    return Block.of(len(cells), owners.astype(int), places, values)
+    return SparseRows.of(len(cells), owners.astype(int), places, values)
 
 
-def _joined(blocks: Sequence[tuple[np.ndarray, Block]], rows: np.ndarray) -> Block:
+def _joined(blocks: Sequence[tuple[np.ndarray, SparseRows]], rows: np.ndarray) -> SparseRows:
     """The sparse matrix of these rows, with the columns' blocks side by side."""
     lengths = sum(np.diff(block.ends)[codes[rows]] for codes, block in blocks)
     ends = np.r_[0, np.cumsum(lengths)]
-    whole = Block(ends, np.empty(ends[-1], np.int32), np.empty(ends[-1], np.float32))
+    whole = SparseRows(ends, np.empty(ends[-1], np.int32), np.empty(ends[-1], np.float32))
 
     def fill(start: int) -> None:
         some = rows[start : start + ROWS_AT_ONCE]

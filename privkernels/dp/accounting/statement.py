@@ -65,7 +65,9 @@ CORRELATED = (
 
 
 def rounded_up(value: float, digits: int) -> str:
-    return f"{math.ceil(round(value * 10**digits, 6)) / 10**digits:g}" if value < math.inf else "∞"
+    if value == math.inf:
+        return "∞"
+    return f"{math.ceil(round(value * 10**digits, 6)) / 10**digits:.15g}"
 
 
 def attack(success: float, unit: str) -> str:

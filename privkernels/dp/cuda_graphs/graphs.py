@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ...ops._gpu.capture import Recorder
+from ...ops._gpu.capture import GraphRecorder
 from ..checks.replay.verdict import Verdict
 from ..errors import PrivacyError
 from ..mechanism.clipping import AdaptiveClipping
@@ -35,7 +35,7 @@ class _Kind:
 
 
 def can_capture(model: PrivateModel) -> bool:
-    return Recorder.takes(model.parameters[0].device)
+    return GraphRecorder.takes(model.parameters[0].device)
 
 
 def users_code(module: nn.Module) -> str | None:
@@ -73,7 +73,7 @@ class Graphs:
 
     def _only_device(self) -> torch.device:
         devices = {p.device for p in self._model.module.parameters()}
-        if len(devices) != 1 or not Recorder.takes(*devices):
+        if len(devices) != 1 or not GraphRecorder.takes(*devices):
             found = ", ".join(sorted(map(str, devices)))
             raise ValueError(f"a graphed step needs the model on one CUDA device, not on {found}")
         return devices.pop()
@@ -86,7 +86,7 @@ class Graphs:
         state = (*map(id, model.parameters), *addresses)
         if state != self._captured_for:
             self.device, self._kinds, self._packs, self._bound = self._only_device(), {}, {}, bound
-            self._recorder = Recorder(self.device)
+            self._recorder = GraphRecorder(self.device)
             self._sums = StaticSums(model.parameters, self._recorder)
             self._captured_for = state
         elif bound != self._bound:

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ...ops._gpu.capture import Recorder
+from ...ops._gpu.capture import GraphRecorder
 from ...runtime import torch_internals
 from ...runtime.capturable import refuse_obstacles
 from ..checks import tolerances
@@ -44,7 +44,7 @@ class MicroBatchGraph:
         mechanism: Mechanism,
         model: CheckedModel,
         sums: StaticSums,
-        recorder: Recorder,
+        recorder: GraphRecorder,
         losses: Losses,
         reduction: str,
         batch: Any,

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ...ops._dispatch import full_precision
-from ...ops._gpu.capture import Recorder
+from ...ops._gpu.capture import GraphRecorder
 from ...ops.tokens import IGNORED
 from ...runtime import torch_internals
 from ...runtime.capturable import refuse_obstacles
@@ -56,7 +56,7 @@ class PackGraph:
         mechanism: Mechanism,
         model: PackedModel,
         sums: StaticSums,
-        recorder: Recorder,
+        recorder: GraphRecorder,
         reduce: Reduce,
         units: UnitRows,
     ) -> None:

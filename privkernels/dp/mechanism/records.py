@@ -157,6 +157,6 @@ def refuse_repeats(dataset: Any, units: Units | None) -> None:
         first, second = order[repeated.argmax() :][:2]
         raise PrivacyError(
             f"rows {first} and {second} of the data set are the same record, which would count "
-            "twice. List each index once, and weight its loss to oversample; or give all copies of "
-            "a record one id in units."
+            "twice. List each index once, and to oversample weight its loss, as class_weights "
+            "does in our trainers. Or give all copies of a record one id in units."
         )

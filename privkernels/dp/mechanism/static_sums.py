@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from ...ops import _checks as check
-from ...ops._gpu.capture import Recorder
+from ...ops._gpu.capture import GraphRecorder
 from ...ops.noise import NoiseStream
 from ...ops.noise.graphed import GraphedNoise
 from ...runtime import torch_internals
@@ -17,7 +17,7 @@ from ..errors import PrivacyError
 class StaticSums:
     """The gradients have memory of their own, so that `p.grad` never shows a sum without noise."""
 
-    def __init__(self, parameters: list[Tensor], recorder: Recorder) -> None:
+    def __init__(self, parameters: list[Tensor], recorder: GraphRecorder) -> None:
         self.totals = {
             p: torch.zeros(p.shape, dtype=check.compute_dtype(p), device=p.device)
             for p in parameters

@@ -59,7 +59,7 @@ class AdvReg(Objective[AdvRegConfig, Classify]):
 
     def fetch(self, batch: Batch) -> tuple[Tensor, ...]:
         others = self._others[self.positions if len(self.positions) else [0]]
-        return *self.task.fetch(batch), *self.task.fetch(Batch(others, batch.words))
+        return *self.task.fetch(batch), *self.task.fetch(Batch(others, batch.seeds))
 
     def loss(self, fetched: tuple[Tensor, ...]) -> Tensor:
         x, labels, others, other_labels = fetched

@@ -61,11 +61,11 @@ class CMIM(Objective[CMIMConfig, Classify]):
     def _place(self, rows: np.ndarray, index: int) -> None:
         """Puts these examples' classes' centroids at their means."""
         task, config = self.task, self.config
-        words = self.stream._child(f"centroid views {index}")._words(len(rows))
+        seeds = self.stream._child(f"centroid views {index}")._words(len(rows))
         logits, labels = [self._loss.log_centroids[:0, 0]], [task.labels(rows[:0])]
-        with seeded(int(words[0])):
+        with seeded(int(seeds[0])):
             for p in filter(len, task.pieces(rows, task.micro_batch_size, self.ranks)):
-                logits.append(task.logits(rows[p], words[p] if config.augment else None))
+                logits.append(task.logits(rows[p], seeds[p] if config.augment else None))
                 labels.append(task.labels(rows[p]))
         # The ranks exchange logits, which are far smaller than the centroids.
         self._loss.update(*self.ranks.stacked([torch.cat(logits), torch.cat(labels)]))  # type: ignore[arg-type]

@@ -101,8 +101,8 @@ class InfoScissors(Split[InfoScissorsConfig]):
             own = self.shares[self.turn]
             picks = self._picks[:, self.positions if len(self.positions) else [0]]
             for_x, for_y = own[picks % np.uint64(len(own))]
-            negatives = task.inputs(for_x, batch.words), task.labels(for_y)
-        wanted = self._replaced(batch.rows, batch.words) if self._imitates else None
+            negatives = task.inputs(for_x, batch.seeds), task.labels(for_y)
+        wanted = self._replaced(batch.rows, batch.seeds) if self._imitates else None
         return *task.fetch(batch), negatives, wanted
 
     def loss(self, fetched: Fetched) -> Tensor:

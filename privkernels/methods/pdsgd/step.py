@@ -104,16 +104,16 @@ class PlausiblyDeniable(Rule[PDSGDConfig, Classify | Language]):
         return notices
 
     def batch_loss(self, index: int, objective: Loss) -> BatchLoss:
-        config, task, words = self.config, self.task, None
-        if config.augment or task.takes_words:
-            words = self.stream._child(f"augmentation {index}")._words(
+        config, task, seeds = self.config, self.task, None
+        if config.augment or task.takes_seeds:
+            seeds = self.stream._child(f"augmentation {index}")._words(
                 self.settings.batches.batch_size
             )
 
         def parts(rows: Any) -> Iterator[Tensor]:
             rows = np.asarray(rows) if isinstance(task, Language) else rows
             for piece in task.pieces(rows, task.micro_batch_size):
-                batch = Batch(rows[piece], None if words is None else words[piece], piece)
+                batch = Batch(rows[piece], None if seeds is None else seeds[piece], piece)
                 yield next(objective.losses([batch])) * (len(piece) / len(rows))
 
         return parts
@@ -269,7 +269,7 @@ def _usual_group(
         return 1
     device = task.classifier.device
     if device.type == "cpu":
-        return 4 if config.model == "mlp" and not task.takes_words else 1
+        return 4 if config.model == "mlp" and not task.takes_seeds else 1
     if isinstance(task.x, Lazy) or task.texts is not None or config.sketch_rank:
         return 1
     gradient = sum(p.nbytes for p in task.module.parameters() if p.requires_grad)

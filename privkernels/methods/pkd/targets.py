@@ -70,8 +70,8 @@ class Targets:
         self._outputs = frozen_outputs(task, folder, (ends, cache.digest(chosen)))
         self._probes: dict[int, linear.Affine] = {}
 
-    def __call__(self, rows: np.ndarray, words: np.ndarray | None) -> Answer:
-        flat = self._outputs(rows, words).split([math.prod(shape) for shape in self._shapes], 1)
+    def __call__(self, rows: np.ndarray, seeds: np.ndarray | None) -> Answer:
+        flat = self._outputs(rows, seeds).split([math.prod(shape) for shape in self._shapes], 1)
         logits, *rest = (x.unflatten(1, shape) for x, shape in zip(flat, self._shapes, strict=True))
         return Answer(logits, rest[: self._count], rest[self._count :])
 

@@ -39,7 +39,7 @@ class Selena(Objective[SelenaConfig, Classify]):
 
     def fetch(self, batch: Batch) -> tuple[Tensor, Tensor]:
         assert self.soft_labels is not None
-        x = self.task.inputs(batch.rows, batch.words)
+        x = self.task.inputs(batch.rows, batch.seeds)
         return x, sent(self.soft_labels[batch.rows], x.device)
 
     def loss(self, fetched: tuple[Tensor, Tensor]) -> Tensor:

@@ -22,7 +22,7 @@ def capturing() -> bool:
 
 def captured_elsewhere() -> bool:
     """As by torch.cuda.graph, make_graphed_callables or torch.compile's reduce-overhead."""
-    return capturing() and Recorder.tables is None
+    return capturing() and GraphRecorder.tables is None
 
 
 def refuse_noise() -> None:
@@ -63,7 +63,7 @@ class Tables:
         return self.memory[start : start + len(words)] if fits else None
 
 
-class Recorder:
+class GraphRecorder:
     """Captures graphs that share one pool of memory, so that only one may run at a time."""
 
     tables: Tables | None = None  # of the graph in the making; autograd's thread needs them too
@@ -83,19 +83,21 @@ class Recorder:
         collects = gc.isenabled()
         try:
             # The rehearsal compiles and checks the kernels, and measures their tables.
-            Recorder.tables = Tables(0, self._device)
+            GraphRecorder.tables = Tables(0, self._device)
             self._stream.wait_stream(current)
             with torch.cuda.stream(self._stream):
                 work()
             current.wait_stream(self._stream)
-            Recorder.tables = tables = Tables(2 * len(Recorder.tables.words), self._device)
+            GraphRecorder.tables = tables = Tables(
+                2 * len(GraphRecorder.tables.words), self._device
+            )
             torch.clear_autocast_cache()  # a cached cast would freeze its weight
             gc.disable()  # a graph that is destroyed in another's capture spoils it
             # A loader's thread may pin memory meanwhile, which the global mode forbids.
             with torch.cuda.graph(graph, self._pool, self._stream, "thread_local"):
                 result = work()
         finally:
-            Recorder.tables = None
+            GraphRecorder.tables = None
             torch.clear_autocast_cache()
             if collects:
                 gc.enable()

@@ -6,12 +6,14 @@ from torch import Tensor
 
 from ... import _cuda  # type: ignore[attr-defined]
 from .streaming import Streaming
-from .table import Table
+from .table import AddressTable
 
 CODES = {torch.float32: 0, torch.float64: 1, torch.float16: 2, torch.bfloat16: 3}
 
 
-def _launch(kernel: Callable[..., None], table: Table, rows: int, extra: Tensor | None) -> None:
+def _launch(
+    kernel: Callable[..., None], table: AddressTable, rows: int, extra: Tensor | None
+) -> None:
     device = table.words.device
     stream = torch.cuda.current_stream(device).cuda_stream if device.type == "cuda" else 0
     dtypes, address = (

@@ -10,7 +10,7 @@ from torch import Tensor
 from .._checks import compute_dtype
 from ..clipping.reference import NO_KEY, gain, margin
 from ..noise.reference import Bands
-from .table import Table, describable, settings, tables
+from .table import AddressTable, describable, settings, tables
 
 
 def clip_factors(partial: Tensor, limit: float, unit: float) -> tuple[Tensor, Tensor]:
@@ -32,13 +32,13 @@ def _writable(sums: list[Tensor]) -> Iterator[list[Tensor]]:
 class Streaming:
     """csrc/cuda/streaming.cuh says what the two kernels compute."""
 
-    row_sums: Callable[[Table, int, Tensor], None]
-    noised_sums: Callable[[Table, int, Tensor | None], None]
+    row_sums: Callable[[AddressTable, int, Tensor], None]
+    noised_sums: Callable[[AddressTable, int, Tensor | None], None]
     block: int
     align: int
     clip_factors: Callable[[Tensor, float, float], tuple[Tensor, Tensor]] = clip_factors
 
-    def _partial_sums(self, chosen: Iterable[Table], like: Tensor) -> Tensor:
+    def _partial_sums(self, chosen: Iterable[AddressTable], like: Tensor) -> Tensor:
         """[rows, blocks], for as many rows as `like` has."""
         rows, parts = like.shape[0], []
         for table in chosen if rows else ():

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .capture import Recorder, capturing, pinned
+from .capture import GraphRecorder, capturing, pinned
 
 HEADER, ENTRY, VIEW = 99, 30, 9
 MOST_AXES = 4
@@ -48,7 +48,7 @@ def _view(shape: Sequence[int], strides: Sequence[int], batched: bool) -> list[i
     return [0, row_stride, *sizes[:-1], *padding, *steps, *padding]
 
 
-class Table(NamedTuple):
+class AddressTable(NamedTuple):
     words: Tensor
     blocks: int
     dtypes: tuple[torch.dtype, ...]  # of each view
@@ -119,7 +119,7 @@ def tables(
     block: int,
     align: int = 1,
     position: int | None = None,
-) -> Iterator[Table]:
+) -> Iterator[AddressTable]:
     """One table for each kind, from up to three lists of tensors. If `batched`, those of
     the first list are rows, each of the size of its partners in the others.
 
@@ -134,7 +134,9 @@ def tables(
         words[: HEADER - 1] = header
         entries = words[HEADER:].reshape(-1, ENTRY)
         entries[:, 3 : 3 + VIEW * len(views) : VIEW] = addresses[form.members]
-        yield Table(send(words, views[0][0].device), form.blocks, *form.kind, position is not None)
+        yield AddressTable(
+            send(words, views[0][0].device), form.blocks, *form.kind, position is not None
+        )
 
 
 def _packed(words: Words) -> bytes:
@@ -152,8 +154,8 @@ _sent_once = functools.lru_cache(maxsize=128)(_sent)
 
 def upload(words: Words, device: torch.device) -> Tensor:
     """The words as int64 on the device, without waiting for it."""
-    if Recorder.tables:
-        placed = Recorder.tables.place([int(word) for word in words])
+    if GraphRecorder.tables:
+        placed = GraphRecorder.tables.place([int(word) for word in words])
         if placed is not None and capturing():
             return placed
     return _sent(_packed(words), device)
@@ -167,6 +169,6 @@ def kept(words: Words, device: torch.device) -> Tensor:
     are dropped, and torch.compile rehearses its CUDA graphs on one where nothing may stay behind.
     """
     elsewhere = device.type == "cuda" and torch.cuda.current_stream(device).cuda_stream != 0
-    if elsewhere or Recorder.tables or capturing():
+    if elsewhere or GraphRecorder.tables or capturing():
         return upload(words, device)
     return _sent_once(_packed(words), device)

@@ -7,7 +7,7 @@ from torch import Tensor
 from ..noise import reference as noise
 from . import table as layout
 from .streaming import Streaming
-from .table import Table, bits
+from .table import AddressTable, bits
 from .triton_launch import INTERPRETED, TYPES, float64_sum, from_bits, launch, rounded, widened
 
 HEADER, ENTRY, VIEW = (
@@ -334,11 +334,11 @@ def clip_factors(partial: Tensor, limit: float, unit: float) -> tuple[Tensor, Te
     return norms, factors
 
 
-def _way(table: Table) -> int:
+def _way(table: AddressTable) -> int:
     return (STRIDED if table.strided else ADJACENT).value
 
 
-def row_sums(table: Table, rows: int, partial: Tensor) -> None:
+def row_sums(table: AddressTable, rows: int, partial: Tensor) -> None:
     # 32 rows share a block's reads of the seed, if that leaves enough blocks to fill the chip.
     bands = max(-(-rows // 32), min(rows, 2048 // table.blocks) if partial.is_cuda else 1)
     types = [*(TYPES[dtype] for dtype in table.dtypes), None, None]
@@ -354,7 +354,7 @@ def row_sums(table: Table, rows: int, partial: Tensor) -> None:
     )
 
 
-def noised_sums(table: Table, rows: int, factors: Tensor | None) -> None:
+def noised_sums(table: AddressTable, rows: int, factors: Tensor | None) -> None:
     types = [TYPES[dtype] for dtype in table.dtypes]
     options = {"maxnreg": 255} if table.strided else {}  # by itself ptxas stops short, and spills
     arguments = table.words, factors, rows, table.noised, _way(table), *types

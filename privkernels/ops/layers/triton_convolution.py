@@ -14,7 +14,7 @@ import triton.language as tl
 from torch import Tensor
 
 from .._checks import compute_dtype
-from .._gpu.capture import Recorder, capturing
+from .._gpu.capture import GraphRecorder, capturing
 from .._gpu.table import upload
 from .._gpu.triton_launch import add_product, ceil_div, compute_type, launch, span
 from . import triton_bounds as bounds
@@ -139,7 +139,7 @@ def _arguments(x: Tensor, g: Tensor, geometry: ConvGeometry, *, any_order: bool)
         geometry = geometry._replace(padding=(0,) * len(geometry.padding))
     x = x.unflatten(1, (geometry.groups, -1))
     # A CUDA graph needs tables of its own, which the cache cannot evict.
-    make = _tables if Recorder.tables or capturing() else _cached_tables
+    make = _tables if GraphRecorder.tables or capturing() else _cached_tables
     tables = make(geometry, x.shape[2:], x.stride()[2:], g.shape[2:], x.device, any_order)
     g = g.flatten(2).unflatten(1, (geometry.groups, -1)).mT
     return x, g, *tables, *g.shape[1:], tables[1].shape[1], *x.stride()[:2], *g.stride()

@@ -5,7 +5,7 @@ from torch import Tensor
 
 from ...runtime import torch_internals
 from .._dispatch import kernels
-from .._gpu.capture import Recorder
+from .._gpu.capture import GraphRecorder
 from .._gpu.table import settings, upload
 from . import NoiseStream, _fits_kernels, noise_and_scale_
 
@@ -19,7 +19,7 @@ class GraphedNoise:
     thus stays true. If the stream has drawn or changed in between, the device is told.
     """
 
-    def __init__(self, sums: list[Tensor], outputs: list[Tensor], recorder: Recorder) -> None:
+    def __init__(self, sums: list[Tensor], outputs: list[Tensor], recorder: GraphRecorder) -> None:
         self._sums, self._outputs, device = sums, outputs, sums[0].device
         backend = kernels(__package__, device)
         if not hasattr(backend, "add_noise_from"):
