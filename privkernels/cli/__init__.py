@@ -4,7 +4,6 @@ import contextlib
 import functools
 import io
 import json
-import math
 import os
 import re
 import sys

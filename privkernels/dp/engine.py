@@ -430,15 +430,19 @@ def _unwrapped(module: nn.Module) -> nn.Module:
     return _unwrapped(module.module)
 
 
+def refuse_optimizer(optimizer: Optimizer) -> None:
+    if isinstance(optimizer, torch.optim.LBFGS | torch.optim.SparseAdam):
+        raise PrivacyError(
+            f"{type(optimizer).__name__} cannot step on one dense noised gradient: use SGD or Adam"
+        )
+
+
 def _check_supported(module: nn.Module, optimizer: Optimizer) -> None:
     if not isinstance(module, nn.Module):
         raise TypeError(f"module must be an nn.Module, not {type(module).__name__}")
     if not isinstance(optimizer, Optimizer):
         raise TypeError(f"optimizer must be a torch optimizer, not {type(optimizer).__name__}")
-    if isinstance(optimizer, torch.optim.LBFGS | torch.optim.SparseAdam):
-        raise PrivacyError(
-            f"{type(optimizer).__name__} cannot step on one dense noised gradient: use SGD or Adam"
-        )
+    refuse_optimizer(optimizer)
     parallel = nn.DataParallel | nn.parallel.DistributedDataParallel
     if any(isinstance(part, parallel) for part in _unwrapped(module).modules()):
         raise PrivacyError(

@@ -20,6 +20,7 @@ from ..dp.accounting import Accountant
 from ..dp.checks.tape.memory import mark_data
 from ..dp.checks.tape.reads import Marked
 from ..dp.checks.writes import is_data, keeps_data
+from ..dp.engine import refuse_optimizer
 from ..dp.loader import make_sampler
 from ..dp.trees import leaves
 from .lightning_checkpoints import refuse_data_in_hyperparameters, with_ledger
@@ -135,6 +136,7 @@ class PrivacyCallback(Callback):
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         ledger, steps = self.privacy_engine.accountant, self._draws.steps
         self._check_apart(trainer.val_dataloaders)
+        refuse_optimizer(trainer.optimizers[0])
         root = Path(trainer.default_root_dir).absolute()
         if self._saved:  # the run may have had another root, which only the index knows
             spending.look_up(
@@ -187,7 +189,7 @@ class PrivacyCallback(Callback):
         self._draws.steps.begin_micro_batch()
 
     def on_after_backward(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        if self._ready:
+        if self._ready or self._passed:
             raise PrivacyError(WHOLE_DRAWS)
         self._ready, self._passed = self._draws.steps.end_micro_batch(trainer.optimizers[0]), True
 

@@ -215,3 +215,40 @@ def test_a_skipped_forward_follows_its_layer(change, repeats):
         found = step(model, optimizer, wavy, (x,))
         assert relative_error(found, loop_sum(copy.deepcopy(model), wavy, (x,), 0.5)[0]) < 1e-11
     assert len(repeats) >= 4
+
+
+@pytest.mark.parametrize("kept", ["number", "buffer", "list", "beside a counter"])
+def test_a_term_whose_weight_leaves_zero_is_checked_at_once(kept, repeats):
+    def run(m, x):
+        m.calls += kept == "beside a counter"
+        h = m.n(x)
+        return h + {"buffer": m.tensor, "list": m.weights[0]}.get(kept, m.weight) * h.mean(0)
+
+    model = Net(run, n=mlp(), weight=0.0, weights=[0.0], calls=0)
+    model.register_buffer("tensor", torch.zeros(()))
+    made = make_private(model, table(), lr=0.1)
+    for _ in range(10):
+        epoch(*made)
+    model.weight, model.weights[0] = 1.0, 1.0
+    model.tensor.fill_(1.0)
+    with pytest.raises(pk.PrivacyError, match=r"mixes|another's gradient"):
+        epoch(*made)
+
+
+@pytest.mark.parametrize("change", ["class", "forward", "function"])
+def test_a_layer_that_is_patched_later_runs_the_patch(change, repeats, monkeypatch):
+    class Squashed(nn.Linear):
+        def forward(self, x):
+            return linear(x, self.weight, self.bias).tanh()
+
+    model, linear = nn.Sequential(nn.Linear(5, 5), nn.Linear(5, 3)).double(), F.linear
+    optimizer, x = private(model, 0.5), torch.randn(6, 5).double()
+    for turn in range(5):
+        if turn == 3 and change == "class":
+            model[1].__class__ = Squashed
+        elif turn == 3 and change == "forward":
+            monkeypatch.setattr(nn.Linear, "forward", Squashed.forward)
+        elif turn == 3:
+            monkeypatch.setattr(F, "linear", lambda *given: linear(*given).tanh())
+        found = step(model, optimizer, wavy, (x,))
+        assert relative_error(found, loop_sum(copy.deepcopy(model), wavy, (x,), 0.5)[0]) < 1e-11

@@ -234,6 +234,10 @@ def distilling(loss):
 
 CASES = {
     "two calls": Case(ranking, lambda: mlp(1), pairs()),
+    "a mirrored view": Case(lambda m, x, y: classify(m, x, y) + classify(m, x.flip(-1), y)),
+    "permuted features": Case(
+        lambda m, x, y: classify(m, x, y) + classify(m, x.index_select(-1, torch.arange(6) ^ 1), y)
+    ),
     "two calls joined": Case(joined_ranking, lambda: mlp(1), pairs()),
     "two calls, checkpointed": Case(ranking, checkpointed(False), pairs()),
     "two calls, reentrant": Case(ranking, checkpointed(True), pairs()),

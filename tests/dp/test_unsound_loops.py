@@ -560,3 +560,34 @@ def test_a_data_set_that_draws_a_partner_for_each_record(store):
     epoch(*make_private(mlp(), Augmented(False)))
     with pytest.raises(pk.PrivacyError, match="from other records"):
         epoch(*make_private(mlp(), Subset(Augmented(True), range(20))))
+
+
+class LongestSoFar:
+    width = 0
+
+    def __call__(self, records):
+        ids, labels = padded(records)
+        self.width = max(self.width, ids.shape[1])
+        return F.pad(ids, (0, self.width - ids.shape[1])), labels
+
+
+def growing_vocabulary():
+    known = {}
+
+    def collate(records):
+        ids = [[known.setdefault(int(i), len(known) + 1) for i in x[:5]] for x, _ in records]
+        return torch.tensor(ids), torch.stack([y for _, y in records])
+
+    return collate
+
+
+@pytest.mark.parametrize("collator", [LongestSoFar, growing_vocabulary])
+def test_a_collator_that_has_already_taken_in_the_batch_is_found(collator):
+    made = make_private(pooling(lambda values, _: values.mean(1)), texts(), collate=collator())
+    with pytest.raises(pk.PrivacyError, match="another's gradient"):
+        epoch(*made)
+
+
+def test_the_longest_length_so_far_is_sound_under_a_mask_and_stays_as_it_was():
+    Case(classify, pooling, texts, collator := LongestSoFar()).assert_exact()
+    assert collator.width == 11

@@ -188,9 +188,19 @@ def test_a_model_that_keeps_changing_runs_eagerly(replays):
         assert not trainer_weights(*bert(), [Sharpen(range(8))])[1]
 
 
-def test_a_model_with_the_users_code_gets_no_graph_from_a_trainer(replays):
+@pytest.mark.parametrize("code", ["hook", "backward hook", "patch", "attention"])
+def test_a_model_with_the_users_code_gets_no_graph_from_a_trainer(code, replays, monkeypatch):
     model, data = bert()
-    model.classifier.register_forward_hook(lambda _, __, logits: logits / 2)
+    if code == "hook":
+        model.classifier.register_forward_hook(lambda _, __, logits: logits / 2)
+    elif code == "backward hook":
+        model.classifier.register_full_backward_hook(lambda *_: None)
+    elif code == "patch":
+        monkeypatch.setattr(type(model.bert.pooler), "forward", lambda s, h: s.dense(h[:, 0]))
+    else:
+        sdpa = hf.AttentionInterface()["sdpa"]
+        mapping = hf.AttentionInterface._global_mapping
+        monkeypatch.setitem(mapping, "sdpa", lambda *args, **kwargs: sdpa(*args, **kwargs))
     with pytest.warns(match="code of your own"):
         assert not trainer_weights(model, data)[1]
 

@@ -712,3 +712,27 @@ def test_a_private_model_in_a_stock_trainer_is_refused():
     data = [{"input_ids": [2, 3, 4], "labels": [2, 3, 4]}] * 12
     with pytest.raises(pk.PrivacyError):
         hf.Trainer(model, tiny.arguments(), train_dataset=data).train()
+
+
+def test_a_librarys_collator_that_gives_no_mask_is_not_taken_on_trust():
+    (words := tiny.tokenizer()).model_input_names, words.padding_side = ["input_ids"], "left"
+    own = trainer(per_device_train_batch_size=12, gradient_accumulation_steps=1)
+    own.data_collator = hf.DataCollatorForSeq2Seq(words)
+    with pytest.raises(pk.PrivacyError, match="another's gradient"):
+        own.train()
+
+
+def test_a_collator_that_remembers_is_found_behind_the_trainers_wrapper():
+    class LongestSoFar:
+        width = 0
+
+        def __call__(self, records):
+            rows = [record["input_ids"] for record in records]
+            self.width = max(self.width, *map(len, rows))
+            ids = torch.tensor([row + [1] * (self.width - len(row)) for row in rows])
+            return {"input_ids": ids, "labels": ids}
+
+    own = trainer(per_device_train_batch_size=12, gradient_accumulation_steps=1)
+    own.data_collator = LongestSoFar()
+    with pytest.raises(pk.PrivacyError, match="another's gradient"):
+        own.train()

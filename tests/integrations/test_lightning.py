@@ -326,3 +326,10 @@ def test_opacuss_way(package):
     assert engine.accountant.history == [(0, 1 / 3, 6)]
     change = (flat(model.parameters()) - flat(before.parameters())).detach()
     assert relative_error(change, tiny.expected_change(before, DATA, draws, 4, loss)) < 1e-5
+
+
+def test_an_optimizer_that_evaluates_the_loss_again_is_refused():
+    model = Model()
+    model.configure_optimizers = lambda: torch.optim.LBFGS(model.parameters())
+    with pytest.raises(pk.PrivacyError, match="LBFGS"):
+        fit(NOISY, model)

@@ -275,3 +275,46 @@ def test_packs_hold_whole_units_up_to_their_size(size):
         assert sorted(np.concatenate(parts)) == [*range(len(sizes))]
         assert all(len(part) == 1 or sizes[part].sum() <= 100 for part in parts)
         assert len(parts) < 2 * sizes.sum() / 100 + 2 * size
+
+
+def test_the_probe_runs_the_model_as_it_trains():
+    def noise_by_length(layer, _, output):
+        size = 5 / output[0].numel() ** 0.5
+        return output + torch.empty_like(output).uniform_(-size, size) * layer.training
+
+    def penalty(model, _, output):
+        if model.training and output.loss is not None:
+            output.loss = output.loss + output.logits.square().mean()
+
+    (model := build()).get_input_embeddings().register_forward_hook(noise_by_length)
+    assert "changes when it is packed" in PackedModel(model).obstacle()
+    (model := build()).register_forward_hook(penalty)
+    assert "not the next token's" in PackedModel(model).obstacle()
+    (model := build("gpt2", resid_pdrop=0.5)).activation_checkpointing_enable()
+    assert PackedModel(model).obstacle() is None
+
+
+def test_a_model_is_probed_anew_after_a_change_and_not_after_a_log_or_an_evaluation(monkeypatch):
+    model, probes, log = build("granite", num_hidden_layers=1), [], []
+    monkeypatch.setattr(
+        pk.dp.packed.model, "probe", lambda *a, **k: probes.append(1) or probe.probe(*a, **k)
+    )
+    model.model.norm.register_forward_hook(lambda *_: log.append(1))
+    packed, ids = PackedModel(model), torch.tensor([[2, 3, 70]])
+    pack = packing.Pack.of([torch.cat([ids, ids]).numpy()], model.device)
+    for step in range(12):
+        model.train(step % 2 == 0)
+        model.config.logits_scaling = model.config.logits_scaling if step != 9 else 0.5
+        assert packed.obstacle() is None
+        loss = model(ids, labels=ids).loss
+        assert packed.row_losses(pack).item() == pytest.approx(loss.item(), rel=1e-5)
+    assert len(probes) == 2
+    model.model.norm.register_forward_hook(lambda _, __, h: h - h.mean(1, keepdim=True))
+    assert packed.obstacle()
+
+
+def test_a_model_that_keeps_changing_stays_padded():
+    packed = PackedModel(model := build(num_hidden_layers=1))
+    for model.step in range(6):
+        obstacle = packed.obstacle()
+    assert "from step to step" in obstacle

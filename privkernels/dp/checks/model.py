@@ -1,7 +1,7 @@
 """What the checks know of a private model."""
 
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
@@ -51,6 +51,7 @@ class CheckedModel:
         self.modules: list[nn.Module] = []
         self.modes: tuple[bool, ...] = ()  # each module's `training`
         self.python_state: PythonState | None = None  # which held at the latest survey
+        self.settings: Hashable = None  # the magnitudes of its numbers, at its latest call
         self.kept: set[tuple[nn.Module, str]] = set()  # attributes that forward() puts data in
         self.reused: set[int] = set()  # parameters that a checkpointed model uses more than once
         self.latest = Collector([], 0)  # of its latest call

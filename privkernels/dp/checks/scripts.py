@@ -1,5 +1,6 @@
 """Decides whether a call of the model is watched under the mode, or repeats one that was."""
 
+from collections.abc import Hashable
 from dataclasses import dataclass
 from typing import Any
 
@@ -17,6 +18,7 @@ from .model import CheckedModel
 from .tape.tracked import Tracked
 
 MOST_CHANGES = 4  # calls in a row that differ from the one before, until no more are compared
+MOST_SETTINGS = 64  # that each get a check of their own
 _CONSTANTS = (bool, int, float, str, type(None), torch.dtype, torch.device)
 
 
@@ -41,7 +43,22 @@ class Scripts:
     def __init__(self, model: CheckedModel) -> None:
         self._model = model
         self._changes = 0
+        self._snapshot: PythonState | None = None
+        self._all_settings: set[Hashable] = set()
         self.steady = False  # the latest call did as the one before, and drew nothing on the host
+
+    def note_settings(self) -> None:
+        """Before a call. A weight that grows from zero makes no new operation, and still needs a
+        new check."""
+        model = self._model
+        if model.replaying or len(self._all_settings) >= MOST_SETTINGS:
+            return
+        if model.python_state is None or model.python_state is not self._snapshot:
+            self._snapshot = model.python_state or self._snapshot or PythonState(model.module)
+            if (settings := self._snapshot.magnitudes()) is None:
+                self._snapshot = PythonState(model.module)
+            model.settings = settings or self._snapshot.magnitudes()
+            self._all_settings.add(model.settings)
 
     def recorder(self, plan: CallPlan, collector: Collector, call: Any) -> Recorder:
         model, script = self._model, plan.scripts.get(collector.rows == 1)

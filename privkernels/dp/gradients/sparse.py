@@ -63,7 +63,7 @@ def _call_dropout(layer: nn.Dropout, input: Tensor) -> Tensor:
 
 def _is_library_layer(module: nn.Module) -> bool:
     """Whether its forward is known to do nothing in Python that skipping it would lose."""
-    source = type(module).forward.__module__
+    source = getattr(type(module).forward, "__globals__", {}).get("__name__", "")
     known = source.startswith("torch.nn.modules.") or source == "transformers.pytorch_utils"
     return known and not module._modules
 

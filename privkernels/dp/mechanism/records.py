@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Hashable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import numpy as np
@@ -16,6 +17,7 @@ from ..python_state import PythonState
 from ..randomness.generators import SecretGenerators
 from ..randomness.holders import Generator, held_by
 from ..trees import leaves, map_leaves, tensors
+from .collator_state import CollatorState
 from .order import period
 from .sampling import Units
 
@@ -36,9 +38,10 @@ class LoaderRecords:
         self.generators: list[Generator] = []
         self.revision = 0
         self._settings: PythonState | None = None
+        self._state: CollatorState | None = None
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_settings": None}  # a worker needs none
+        return vars(self) | {"_settings": None, "_state": None}  # a worker needs none
 
     def begin_epoch(self, *, here: bool) -> None:
         """A data set may make new generators for an epoch, and a collator may begin to mix. Some
@@ -46,10 +49,14 @@ class LoaderRecords:
         process."""
         if self.stored:
             return
+        state, before = CollatorState(self._collate), held_by(self.dataset, self._collate)
         if here:
-            with SecretGenerators(NoiseStream(), held_by(self.dataset, self._collate)):
+            with SecretGenerators(NoiseStream(), before), state.collating():
+                self._state = None
                 self.collate(self.fetch(np.zeros(2, np.int64)))
         self.generators = held_by(self.dataset, self._collate)
+        # A check must not undo the making of a generator, or it could not key that.
+        self._state = state if len(before) == len(self.generators) else CollatorState(self._collate)
         if self._settings is None or not self._settings.holds():
             if here or self._settings is None:
                 refuse_partners(self.dataset, self.generators)
@@ -57,10 +64,14 @@ class LoaderRecords:
             self.revision += 1
 
     def __call__(self, records: Any) -> Any:
-        if len(records):
-            return self._collate(records)
-        # Two sizes show which dimension of each tensor, and which list, runs over the batch.
-        return _emptied(*(self._collate(self._fetch([0] * count)) for count in (2, 3)))
+        with self._state.collating() if self._state else nullcontext():
+            if len(records):
+                return self._collate(records)
+            # Two sizes show which dimension of each tensor, and which list, runs over the batch.
+            return _emptied(*(self._collate(self._fetch([0] * count)) for count in (2, 3)))
+
+    def afresh(self) -> AbstractContextManager[None]:
+        return self._state.afresh() if self._state else nullcontext()
 
     def _fetch(self, rows: list[int]) -> Any:
         together = getattr(self.dataset, "__getitems__", None)
@@ -71,11 +82,14 @@ class LoaderRecords:
 
     def collate(self, records: Sequence[Any]) -> Any:
         """On copies, since a collator may change its records."""
-        if self._batched or self.collates_by_row:
-            return self._collate(self._fetch([*records]) if self._batched else [*records])
-        # A deep copy of a tensor would copy all the data set that it is a view of.
-        copies = [copy.deepcopy(r, {id(t): t.clone() for t in tensors(r)}) for r in records]
-        return self._collate(copies)
+        if self._batched:
+            copies = self._fetch([*records])
+        elif self.collates_by_row:
+            copies = [*records]
+        else:  # a deep copy of a tensor would copy all the data set that it is a view of
+            copies = [copy.deepcopy(r, {id(t): t.clone() for t in tensors(r)}) for r in records]
+        with self.afresh():
+            return self._collate(copies)
 
 
 def _emptied(two: Any, three: Any) -> Any:

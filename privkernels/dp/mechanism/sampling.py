@@ -163,7 +163,11 @@ class Records(Protocol):
 
     def fetch(self, rows: np.ndarray) -> list[Any]: ...
 
-    def collate(self, records: Sequence[Any]) -> Any: ...
+    def collate(self, records: Sequence[Any]) -> Any:
+        """Each call is `afresh`, unless one such context is around several."""
+
+    def afresh(self) -> contextlib.AbstractContextManager[None]:
+        """Within it, the collator has forgotten the epoch's first batches."""
 
 
 @dataclass(eq=False)

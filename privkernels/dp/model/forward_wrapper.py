@@ -93,6 +93,8 @@ class WrappedModel(CheckedModel, ABC):
         if not (self.python_state and (flags_only or self.python_state.holds())):
             self.python_state = None
             self._find_state()
+            for wrapper in self._wrappers.values():
+                wrapper.follow_class()
         self._follow([p for p in self._all_parameters if p.requires_grad])
         self.user_hooks.defer(self.parameters)
         return self._all_parameters
@@ -177,12 +179,8 @@ class ForwardWrapper:
     def __init__(self, model: WrappedModel, module: nn.Module, path: str, method: str) -> None:
         self.model, self.module, self.path, self._method = model, module, path, method
         self._own = vars(module).get(method)
-        self._plain = getattr(module, method)
-        self.inner = hugging_face.fitted(module, self._plain)
-        self.planner = Planner(model, self.inner)
-        self._harmless: set[tuple[bool, ...]] = set()
+        self._bind()
         self._is_container = bool(module._modules)
-        update_wrapper(self, self._plain, updated=())  # libraries inspect the signature
         self._added: dict[str, Any] = {
             "__getstate__": partial(_plain_state, module),
             "__prepare_scriptable__": partial(_plain_twin, module),
@@ -197,6 +195,19 @@ class ForwardWrapper:
             )
         vars(module).update({**self._added, method: self})
         _WRAPPERS[module] = weakref.ref(self)
+
+    def _bind(self) -> None:
+        self._of_class = getattr(type(self.module), self._method)
+        self._plain = self._own or self._of_class.__get__(self.module)
+        self.inner = hugging_face.fitted(self.module, self._plain)
+        self.planner = Planner(self.model, self.inner)
+        self._harmless: set[tuple[bool, ...]] = set()
+        update_wrapper(self, self._plain, updated=())  # libraries inspect the signature
+
+    def follow_class(self) -> None:
+        """A library may give a layer another class, or the class another forward."""
+        if getattr(type(self.module), self._method) is not self._of_class:
+            self._bind()
 
     def is_alone(self) -> bool:
         """Whether no other library has wrapped the class's forward, before or since."""
@@ -226,6 +237,7 @@ class ForwardWrapper:
         model = self.model
         if model.running:
             return self.inner(*args, **kwargs)
+        self.follow_class()
         passive = model.paused or not torch.is_grad_enabled()
         if passive or torch.compiler.is_exporting() or torch.jit.is_tracing():
             inner, model.schedules.evaluated = self._plain, True

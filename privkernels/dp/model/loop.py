@@ -115,7 +115,7 @@ class Loop:
                 trace.spend()
 
     def _backward(self, trace: Trace, scaled: Tensor | None) -> None:
-        consumer, signature = self.model.consumer, trace.signature()
+        consumer, signature = self.model.consumer, trace.signature() | {self.model.settings}
         if not self.check.knows(signature) or any(node.takes_trainable for node in trace.nodes):
             outside, reached = self._leaves(trace)
             if outside and trace.data:

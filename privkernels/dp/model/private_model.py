@@ -44,6 +44,7 @@ class PrivateModel(WrappedModel):
         try:
             with with_dense_rows(call) as dense, self.inside(), self._precision():
                 self.survey()
+                self.scripts.note_settings()
                 self.schedules.evaluated |= not self.module.training
                 node = self.loop.begin(wrapper, wrapper.path, dense)
                 with self._secret(randomness, node.tape):

@@ -16,6 +16,7 @@ from ..gradients.units import Gradients
 from ..mechanism.gaussian import Mechanism
 from ..mechanism.sampling import Piece, ranges
 from ..model.forward_wrapper import private_models
+from ..python_state import PythonState
 from ..randomness.generators import SecretGenerators, reseeded
 from .batches import Rows
 from .passes import Runner
@@ -29,6 +30,7 @@ Reduce = Callable[[Pack, Tensor, np.ndarray], Tensor]
 
 MOST_TOKENS = {"cpu": 2048, "cuda": 8192}  # more in a pack are no faster
 MANY_UNITS = 32  # in a pack
+MOST_CHANGES = 4  # of the model in a row, each of which takes a probe
 # An estimate of the weights from which a pack keeps a card busy for longer than its host.
 MOST_FOR_GRAPHS = 2 * 10**9
 
@@ -68,13 +70,26 @@ class PackedModel:
         self._probed: list[int] | None = None
         self._trained: dict[Tensor, Tensor] = {}
         self._found: Runner | str = ""
+        self._python_state: PythonState | None = None
+        self._changes, self._has_run = 0, False  # since a pass last left the model as it was
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy probes its own model."""
+        return vars(self) | {"_python_state": None, "_changes": 0}
 
     def obstacle(self) -> str | None:
-        """Why the rows must be padded, if they must. Ask before each step, since another set of
-        trained weights is probed anew."""
+        """Why the rows must be padded, if they must. Ask before each step, since the model is
+        probed anew if other weights are trained, or if a hook or a setting has changed."""
         self._trained = {p: p for p in self.model.parameters() if p.requires_grad}
-        if self._probed != (trained := [*map(id, self._trained)]):
-            self._probed, self._found = trained, self._probe()
+        trained = [*map(id, self._trained)]
+        if self._probed == trained and self._python_state and self._python_state.holds():
+            self._changes = 0 if self._has_run else self._changes
+        elif self._changes < MOST_CHANGES:
+            self._probed, self._found, self._changes = trained, self._probe(), self._changes + 1
+            self._python_state = PythonState(self.model, modes=False)
+        else:
+            self._found, self._python_state = "it changes from step to step", None
+        self._has_run = False
         return self._found if isinstance(self._found, str) else None
 
     def graph_obstacle(self) -> str | None:
@@ -110,6 +125,9 @@ class PackedModel:
                 stack.enter_context(private.inside())
             stack.enter_context(torch_internals.with_torch_function())  # for the followed weights
             yield
+        self._has_run = True
+        if self._python_state:
+            self._python_state.accept_logs()
 
     def row_losses(self, pack: Pack) -> Tensor:
         """Each one's mean, for scores and for training that clips nothing."""

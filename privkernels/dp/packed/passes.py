@@ -9,8 +9,12 @@ from torch import Tensor
 
 from ...models.packing import Head, Pack, attention_within_rows, pack_losses
 from ..gradients.collector import Entry
+from ..gradients.interceptor import undispatched
 from .terms import Segments
 from .weights import Axes, PackPass, replaced
+
+# A mode that is on stays on, for the checkpointed blocks that run again.
+backward = undispatched(torch.autograd.backward)
 
 
 @dataclass
@@ -44,5 +48,5 @@ class Runner:
             with self.autocast():
                 losses = pack_losses(self.model, self.head, pack, own.head_losses)
             each = reduce(pack, losses)
-            each.sum().backward()
+            backward([each.sum()])
         return own.entries(), each.detach()

@@ -1,6 +1,8 @@
 """Checks on made-up rows that a row in a pack has the loss and the gradient that it has alone."""
 
+import contextlib
 import math
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -12,11 +14,12 @@ from ...models.packing import Pack, Unpackable, find_head
 from ...ops._dispatch import full_precision
 from ...ops.layers.weights import Weights
 from ...ops.tokens import IGNORED, token_losses
+from ..checks.no_randomness import DisableRandomness
 from ..checks.sandbox import Sandbox
 from ..checks.tolerances import OWN_LOSS, PACKED_HALF, PACKED_SINGLE, change
 from ..gradients import grouped_norms
 from ..gradients.collector import Entry
-from .passes import Runner
+from .passes import Runner, backward
 from .terms import Segments
 from .weights import replaced
 
@@ -53,6 +56,13 @@ class _Probe:
         }
         with self._sandbox.run(evaluating=True):
             self.runner = Runner(model, find_head(model), bfloat16)
+
+    @contextlib.contextmanager
+    def _trial(self, *, training: bool) -> Iterator[None]:
+        """With no dropout, and the same noise for every token, so that two shapes compare."""
+        with self._sandbox.run(), DisableRandomness(lambda: False):
+            self._model.train(training)
+            yield
 
     def _row(self, tokens: int, *, labelled: bool = False) -> np.ndarray:
         ids = self._random.integers(self._vocabulary, size=tokens)
@@ -98,17 +108,19 @@ class _Probe:
         pack = Pack.of([self._own], self._model.device)
         leaves = {p: values.detach().requires_grad_() for p, values in self._weights.items()}
         ids, mask = pack.ids[None], torch.ones_like(pack.ids[None])
-        with replaced(self._model, leaves), self.runner.autocast():
-            outputs = self._model(input_ids=ids, attention_mask=mask, labels=ids, use_cache=False)
-        losses = token_losses(outputs.logits, pack.targets[None])[0]
-        if not math.isclose(outputs.loss.item(), pack.means(losses).item(), rel_tol=OWN_LOSS):
-            raise Unpackable("its loss is not the next token's cross-entropy alone")
-        grads = torch.autograd.grad(losses.sum(), [*leaves.values()], allow_unused=True)
-        return losses.detach(), {p: g for p, g in zip(leaves, grads, strict=True) if g is not None}
+        with replaced(self._model, leaves):
+            with self.runner.autocast():
+                inputs = {"input_ids": ids, "attention_mask": mask, "use_cache": False}
+                outputs = self._model(**inputs, labels=ids)
+            losses = token_losses(outputs.logits, pack.targets[None])[0]
+            if not math.isclose(outputs.loss.item(), pack.means(losses).item(), rel_tol=OWN_LOSS):
+                raise Unpackable("its loss is not the next token's cross-entropy alone")
+            backward([losses.sum()])
+        return losses.detach(), {p: own.grad for p, own in leaves.items() if own.grad is not None}
 
-    def check_gradient(self) -> Tensor:
+    def check_gradient(self, *, training: bool) -> Tensor:
         """Returns the losses of the row's tokens."""
-        with self._sandbox.run(evaluating=True):
+        with self._trial(training=training):
             expected, grads = self._alone()
             entries, losses = self._gradients(self._between_others(labelled=True))
             self._compare(
@@ -131,7 +143,7 @@ class _Probe:
         before = [self._row(longest) for _ in range(max(1, (tokens - OWN) // longest))]
         before += [self._row(rest)] if (rest := tokens - OWN - longest * len(before)) > 0 else []
         pack = Pack.of([*before, self._own], self._model.device)
-        with self._sandbox.run(evaluating=True), replaced(self._model, self._weights):
+        with self._trial(training=True), replaced(self._model, self._weights):
             losses = self.runner.losses(pack)[-OWN:]
         fault = "a row's loss depends on its place, or on the longest row"
         self._compare(losses, expected, self._tolerance, fault)
@@ -146,7 +158,8 @@ def probe(model: Any, tokens: int, longest: int, *, bfloat16: bool, half: bool) 
         with torch.enable_grad():
             own = _Probe(model, bfloat16, half)
             own.check_neighbours()
-            own.check_far(own.check_gradient(), tokens, longest)
+            own.check_gradient(training=False)
+            own.check_far(own.check_gradient(training=True), tokens, longest)
     except Unpackable:
         raise
     except Exception as error:  # the model is another's code, and the padded path will try it anew

@@ -73,7 +73,8 @@ class Packer:
             return False
         tape = loaded(tensors(batch)[0]).node.tape
         assert tape.piece is not None
-        if not (self._only_pads or collates_each_alone(self._mechanism, tape.piece, rows, unpad)):
+        only_pads = self._only_pads and "attention_mask" in batch  # or the padding is kept as text
+        if not (only_pads or collates_each_alone(self._mechanism, tape.piece, rows, unpad)):
             return False
         tape.touch()
         self._pieces.append(tape.piece)

@@ -72,10 +72,11 @@ class Collation:
         if self.by_row or self.unrepeatable:
             return False
         few = np.arange(min(4, len(self._rows)))
-        before = tensors(self.leaves(few))
-        with contextlib.suppress(Exception):  # the user's code, on numbers that it may not take
-            self.exaggerated(few)
-        return not all(map(same, before, tensors(self.leaves(few))))
+        with self._source.afresh():
+            before = tensors(self.leaves(few))
+            with contextlib.suppress(Exception):  # the user's code, on numbers that it may not take
+                self.exaggerated(few)
+            return not all(map(same, before, tensors(self.leaves(few))))
 
     def leaves(self, positions: np.ndarray) -> list[Any]:
         return [*map(_dense, leaves_of(self.batch(positions), len(positions)))]

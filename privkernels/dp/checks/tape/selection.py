@@ -6,9 +6,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ...trees import leaves
 from .nodes import Node, Ref, recorded
 
-_CUTS = {"split", "split_with_sizes", "chunk", "tensor_split", "narrow", "index_select", "flip"}
+_DIM_FIRST = {"narrow", "index_select"}
+_CUTS = {"split", "split_with_sizes", "chunk", "tensor_split", "flip", *_DIM_FIRST}
 _FOLDS = {"flatten", "view", "reshape", "repeat_interleave"}
 _JOINS = {"cat", "concat", "concatenate"}
 
@@ -26,7 +28,8 @@ def rows(
             node, args[0], args[1][0] if type(args[1]) is tuple and args[1] else args[1]
         )
     elif node.name in _CUTS and args and (own := _own(node, args[0])) is not None:
-        if node.func and all(t.shape[1:] == args[0].shape[1:] for t in outputs):
+        last = args[0].ndim > 1 and -1 in _dimensions(node.name, args, kwargs)
+        if node.func and not last and all(t.shape[1:] == args[0].shape[1:] for t in outputs):
             with contextlib.suppress(IndexError, RuntimeError):  # it names a later dimension
                 found = node.func(own.to(args[0].device), *args[1:], **kwargs)
     elif node.name in _JOINS and args and outputs[0].shape[1:] == given[0].shape[1:]:
@@ -39,6 +42,12 @@ def rows(
     if not picked:
         return [None] * len(outputs)
     return [next((p for p in picked if t.shape[:1] == p.shape), None) for t in outputs]
+
+
+def _dimensions(name: str, args: Any, kwargs: Any) -> list[Any]:
+    """Those that one of the cuts goes along."""
+    given = args[1:] if name == "flip" else args[1:2] if name in _DIM_FIRST else args[2:3]
+    return [*leaves((given, kwargs.get("dim"), kwargs.get("dims")))]
 
 
 def _own(node: Node, tensor: Tensor) -> Tensor | None:

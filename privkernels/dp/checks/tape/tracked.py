@@ -1,7 +1,6 @@
 """Tensors that record what the loop does with them."""
 
 import functools
-import math
 import sys
 import traceback
 from collections.abc import Callable, Hashable, Iterator
@@ -18,6 +17,7 @@ from ...gradients.interceptor import BRANCHES, FIRST_ONLY, READS, mutates, resul
 from ...gradients.plan import Func, name_of
 from ...gradients.precision import HALVES, widened
 from ...gradients.ragged import is_row_list
+from ...python_state import magnitude
 from ...trees import map_leaves, operands, tensors
 from . import flows, reads, scaling, selection, shared
 from .memory import last_write, mark_data, mark_write
@@ -349,7 +349,7 @@ def new_node(
             if tape.numbers and (known := tape.numbers.get(value)) and not known.node.spent:
                 parents.append(known.node)
                 return Operand(known, value)
-            marks.add(_magnitude(value.item()) if _is_host_number(value) else "constant")
+            marks.add(magnitude(value.item()) if _is_host_number(value) else "constant")
             node.takes_trainable |= value.requires_grad
             return value.detach().clone() if value is target else value
         if isinstance(value, Marked):
@@ -374,7 +374,7 @@ def new_node(
         if kind is bool or kind is str or (kind is int and -4 <= value <= 4):
             marks.add((value,))
         elif isinstance(value, float | np.floating):
-            marks.add(_magnitude(value))
+            marks.add(magnitude(value))
         elif unknown and value is not None and tensors(value):
             return map_leaves(freeze, value, lambda part: part is not value)
         return value
@@ -398,11 +398,6 @@ def new_node(
 
 def _is_tracked(value: object) -> bool:
     return isinstance(value, Tracked)
-
-
-def _magnitude(number: Any) -> Hashable:
-    """A check says nothing of a term whose weight was tiny, as in a warm-up or under mixup."""
-    return "magnitude", math.frexp(number)[1] // 3 if number else None
 
 
 def _is_host_number(tensor: Tensor) -> bool:
