@@ -24,7 +24,7 @@ from ..runtime.ranks import ALONE, Ranks
 from .checks.tape.batches import identified
 from .errors import PrivacyError
 from .mechanism.order import RowOrder
-from .mechanism.records import LoaderRecords, refuse_repeats
+from .mechanism.records import LoaderRecords, SkipsEmptyBatches, refuse_repeats
 from .mechanism.sampling import Epoch, Piece, PoissonSampler, Sampler, Units
 from .randomness.generators import Lease, key_generators, secret_generator
 from .randomness.holders import Generator, held_by_callers
@@ -165,8 +165,10 @@ class PrivateLoader(DataLoader):
         options["generator"] = secret_generator(self._augmentation)  # the workers' seeds
         key = augmentation._child("workers")
         options["worker_init_fn"] = _WorkerStart(source.worker_init_fn, self._records, key)
+        by_row = self._records.fetches_by_row
+        rows: Any = source.dataset if by_row else SkipsEmptyBatches(source.dataset)
         self._own = DataLoader(
-            source.dataset, batch_sampler=_Pieces(self), collate_fn=self._records, **options
+            rows, batch_sampler=_Pieces(self), collate_fn=self._records, **options
         )
         super().__init__(
             source.dataset, batch_sampler=_Pieces(self), collate_fn=_Identifying(self), **options

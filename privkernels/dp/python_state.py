@@ -14,6 +14,7 @@ from operator import call, is_, itemgetter
 from typing import Any
 
 import numpy as np
+import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
@@ -24,7 +25,7 @@ _HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_
 # Of a module's own tables. The others hold hooks that no pass runs.
 _UNUSED = vars(nn.Module()).keys() - {"_parameters", "_buffers", "_modules", "training", *_HOOKS}
 FEW_SETTINGS = 8  # a longer list of numbers is a log
-MOST_RESTORED = 2**16  # items of one container
+MOST_RESTORED = 2**16  # items of one container or tensor
 
 
 def magnitude(number: Any) -> Hashable:
@@ -59,13 +60,14 @@ class PythonState:
         self._views: list[Any] = []  # of small dictionaries' values
         self._sized: list[Any] = []  # dictionaries whose length is followed
         self._sequences: list[Any] = []  # lists, sets and queues
-        self._containers: list[Any] = []  # all of those
+        self._containers: list[Any] = []  # those of them that can be restored
         self._modules: list[nn.Module] = []
         self._attributes: list[dict[str, Any]] = []  # of those
         self._getters: list[itemgetter[Any]] = []  # of the attributes that a pass may use
         self._names: list[tuple[Any, str]] = []
         self._cells: list[types.CellType] = []
         self._tensors: list[Tensor] = []
+        self._arrays: list[np.ndarray] = []
         self._read: dict[int, tuple[int, Hashable]] = {}  # single numbers' versions and magnitudes
         self.has_users_code = False
         seen: dict[int, object] = {id(tensor): tensor for tensor in may_change}
@@ -112,14 +114,24 @@ class PythonState:
             self._read[id(tensor)] = tensor._version, magnitude(tensor.item())
         return self._read[id(tensor)][1]
 
+    def has_arrays(self) -> bool:
+        return bool(self._arrays or self._tensors)
+
     def restorer(self) -> Callable[[], None]:
-        """A function that makes its containers and variables again what they are now."""
-        contents = Contents(own for own in self._containers if len(own) <= MOST_RESTORED)
+        """A function that makes its containers, arrays and variables again what they are now."""
+        contents = Contents(self._containers)
+        arrays = [(own, own.copy()) for own in self._arrays if own.flags.writeable]
+        tensors = [(own.data, own.data.clone()) for own in self._tensors if _is_small(own)]
         names = [(own, name, own[name]) for own, name in self._names if name in own]
         cells = [(cell, value) for cell in self._cells for value in _bound([cell])]
 
         def restore() -> None:
             contents.restore()
+            for array, values in arrays:
+                array[...] = values
+            for tensor, before in tensors:
+                if not torch.equal(tensor, before):
+                    tensor.copy_(before)
             for scope, name, value in names:
                 if isinstance(scope, dict):  # and not a class's
                     scope[name] = value
@@ -139,7 +151,8 @@ class PythonState:
         return [own for table in self._tables for own in table.values() if not _is_ours(own)]
 
     def _current_counts(self) -> list[int]:
-        return [*map(len, self._sized), *(tensor._version for tensor in self._tensors)]
+        counts = [*map(len, self._sized), *(tensor._version for tensor in self._tensors)]
+        return counts + [hash(own.tobytes()) for own in self._arrays]
 
     def _current_items(self) -> tuple[list[object], list[int]]:
         small = (own for own in self._sequences if len(own) <= LONGEST_CONTAINER)
@@ -156,6 +169,9 @@ class PythonState:
         if isinstance(value, Tensor):
             if not (isinstance(value, nn.Parameter) or value.is_inference()):
                 self._tensors.append(value)
+            return []
+        if isinstance(value, np.ndarray):
+            self._arrays += [value] if value.size <= LONGEST_CONTAINER else []
             return []
         if isinstance(value, dict | list | set | deque | tuple):
             return self._items_of(value)
@@ -188,7 +204,8 @@ class PythonState:
             self._views.append(items)
         elif not isinstance(container, tuple):
             self._sequences.append(container)
-        self._containers += () if isinstance(container, tuple) else (container,)
+        if not isinstance(container, tuple) and len(items) <= MOST_RESTORED:
+            self._containers.append(container)
         return [] if is_data else [*items]
 
     def _methods(self, kind: type) -> list[object]:
@@ -212,14 +229,23 @@ class PythonState:
         self.has_users_code = True
         for code in codes:
             codes += [inner for inner in code.co_consts if isinstance(inner, types.CodeType)]
-            loads = (i.argval for i in dis.get_instructions(code) if i.opname == "LOAD_GLOBAL")
-            places = [(scope, name) for name in dict.fromkeys(loads) if name in scope]
+            places = [(scope, name) for name in _globals_read(code) if name in scope]
             for value in [scope[name] for _, name in places]:
                 if isinstance(value, types.ModuleType) and is_users(value):  # as in settings.warm
                     places += [(vars(value), name) for name in code.co_names]
             self._names += places
             found += [own.get(name) for own, name in places]
         return found
+
+
+@functools.lru_cache(1024)
+def _globals_read(code: types.CodeType) -> list[str]:
+    return [*{i.argval: 0 for i in dis.get_instructions(code) if i.opname == "LOAD_GLOBAL"}]
+
+
+def _is_small(tensor: Tensor) -> bool:
+    dense = type(tensor) is Tensor and tensor.layout == torch.strided and not tensor.is_nested
+    return dense and tensor.is_cpu and tensor.numel() <= MOST_RESTORED
 
 
 def _identical(a: list[object], b: list[object]) -> bool:

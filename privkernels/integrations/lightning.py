@@ -110,7 +110,7 @@ class PrivacyCallback(Callback):
         self.privacy, self.privacy_engine = privacy, PrivacyEngine(accountant=privacy.accountant)
         self._draws: Any = None
         self._saved: dict[str, Any] | None = None
-        self._running = self._ready = self._passed = False
+        self._running = self._ready = self._passed = self._in_batch = False
         self._logged = set(PUBLIC)
         self._apart: list[Any] = []  # the evaluation loaders that were compared with this fit's
 
@@ -149,12 +149,14 @@ class PrivacyCallback(Callback):
                 "the checkpoint's steps were not private, so no ε covers them: start a new run "
                 "from public weights"
             )
-        total, pieces = trainer.estimated_stepping_batches, trainer.accumulate_grad_batches
-        if not 0 <= total < math.inf:
+        if not 0 <= trainer.estimated_stepping_batches < math.inf:
             raise ValueError("a private run needs max_epochs or max_steps")
-        run = int(total), trainer.global_step, self._saved
+        _rewind_to_whole_step(trainer)
+        pieces = trainer.accumulate_grad_batches
+        run = _last_step(trainer), trainer.global_step, self._saved
         steps.begin(trainer.strategy.model, *run, pieces=pieces, scale=1 / pieces)
-        self._running, self._ready, self._saved = True, False, None
+        self._running, self._saved = True, None
+        self._ready = self._passed = self._in_batch = False
         ledger.journal = root if trainer.is_global_zero else None
         for average in (getattr(each, "_average_model", None) for each in trainer.callbacks):  # type: ignore[attr-defined]
             if average is not None:  # a copy from before, whose weights the checkpoints will hold
@@ -187,6 +189,7 @@ class PrivacyCallback(Callback):
 
     def on_train_batch_start(self, *_: Any, **__: Any) -> None:
         self._draws.steps.begin_micro_batch()
+        self._in_batch = True
 
     def on_after_backward(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if self._ready or self._passed:
@@ -201,9 +204,14 @@ class PrivacyCallback(Callback):
     def on_train_batch_end(self, trainer: Trainer, *_: Any, **__: Any) -> None:
         if not self._passed:
             raise PrivacyError(WHOLE_DRAWS)
-        self._passed = False
+        self._passed = self._in_batch = False
 
     def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if self._in_batch:
+            raise PrivacyError(
+                "on_train_batch_start ended the epoch after a batch was drawn, and each drawn "
+                "batch needs its step: shorten the epoch with limit_train_batches"
+            )
         pl_module.log("epsilon", self._draws.steps.epsilon(), prog_bar=True, sync_dist=True)
 
     def _note_seen(self, trainer: Trainer, *_: Any) -> None:
@@ -255,6 +263,32 @@ class PrivacyCallback(Callback):
             raise PrivacyError(f"the checkpoint protects each {unit}: keep that unit")
         self._saved = state_dict["ledger"]
         self.privacy_engine.accountant.load_state_dict(state_dict["ledger"])
+
+
+def _rewind_to_whole_step(trainer: Trainer) -> None:
+    """A checkpoint lacks the sums of an unfinished step, so that step starts with a new draw."""
+    progress: Any = trainer.fit_loop.epoch_loop.batch_progress
+    taken, batches = progress.current.processed, trainer.num_training_batches
+    progress.is_last_batch &= taken == batches  # the batch size may have changed
+    kept = taken if progress.is_last_batch else min(taken, batches - 1)
+    extra = taken - kept + kept % trainer.accumulate_grad_batches
+    for counts in (progress.current, progress.total):
+        vars(counts).update({name: count - extra for name, count in vars(counts).items()})
+
+
+def _last_step(trainer: Trainer) -> int:
+    """Lightning's own estimate takes the epochs before a checkpoint to be as long as today's."""
+    loop, pieces = trainer.fit_loop.epoch_loop, trainer.accumulate_grad_batches
+    if not trainer.global_step or trainer.max_epochs is None or trainer.max_epochs < 0:
+        return int(trainer.estimated_stepping_batches)
+    per_epoch = math.ceil(trainer.num_training_batches / pieces)
+    left = (trainer.max_epochs - trainer.current_epoch) * per_epoch
+    taken: int = loop.batch_progress.current.processed  # type: ignore[attr-defined]
+    starts_anew = loop.restarted_on_train_batch_end and taken >= trainer.num_training_batches
+    if loop.restarting and not starts_anew:
+        left -= taken // pieces
+    last = trainer.global_step + max(0, left)
+    return last if trainer.max_steps < 0 else min(last, trainer.max_steps)
 
 
 def _never(_: object) -> bool:

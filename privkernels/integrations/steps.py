@@ -135,6 +135,7 @@ class PrivateSteps:
         it may be called again."""
         privacy, ledger = self.privacy, self.engine.accountant
         self._module, self._scale, self.steps = module, scale, steps
+        self._left = steps - done if privacy.epsilon is not None else math.inf
         ledger.protect("person" if privacy.unit else "row", privacy.unit)
         # The noise depends on what is left of the budget, so this cannot wait for make_private.
         spending.look_up(ledger, module, other_people=privacy.other_people, ranks=Ranks.current())
@@ -226,8 +227,15 @@ class PrivateSteps:
         return self._pieces[0]
 
     def begin_micro_batch(self) -> None:
-        if self.piece.first:
-            self.step.begin()
+        if not self.piece.first:
+            return
+        if self._left < 1:
+            raise PrivacyError(
+                f"the noise was chosen for {self.steps} steps, and one more would exceed epsilon: "
+                "set the run's length before it starts"
+            )
+        self._left -= 1
+        self.step.begin()
 
     def end_micro_batch(self, optimizer: Optimizer) -> bool:
         """Call it after the backward pass. It returns True after a draw's last micro-batch, when

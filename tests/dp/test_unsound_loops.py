@@ -483,7 +483,7 @@ def test_a_running_maximum(place):
     def scaled(x, here):
         if here:
             top[...] = np.maximum(top, x.abs().amax(0).numpy())
-        return x / torch.tensor(top)
+        return x / torch.tensor(top[0])
 
     def collate(records):
         x, y = default_collate(records)
@@ -492,7 +492,7 @@ def test_a_running_maximum(place):
     def losses(batch):
         return F.cross_entropy(model(scaled(batch[0], True)), batch[1], reduction="none")
 
-    top, model = np.ones(6, np.float32), mlp()
+    top, model = np.ones((50, 6), np.float32), mlp()  # too large for a check to set back
     made = make_private(model, table(), collate=collate if place == "collator" else None)
     with pytest.raises(pk.PrivacyError, match="keeps something from one batch"):
         epoch(*made) if place == "collator" else pk.PrivateStep(made[1], losses)(
@@ -571,6 +571,15 @@ class LongestSoFar:
         return F.pad(ids, (0, self.width - ids.shape[1])), labels
 
 
+def longest_in(array):
+    def collate(records):
+        ids, labels = padded(records)
+        array[0] = max(int(array[0]), ids.shape[1])
+        return F.pad(ids, (0, int(array[0]) - ids.shape[1])), labels
+
+    return collate
+
+
 def growing_vocabulary():
     known = {}
 
@@ -581,7 +590,15 @@ def growing_vocabulary():
     return collate
 
 
-@pytest.mark.parametrize("collator", [LongestSoFar, growing_vocabulary])
+@pytest.mark.parametrize(
+    "collator",
+    [
+        LongestSoFar,
+        growing_vocabulary,
+        lambda: longest_in(torch.zeros(1)),
+        lambda: longest_in(np.zeros(1)),
+    ],
+)
 def test_a_collator_that_has_already_taken_in_the_batch_is_found(collator):
     made = make_private(pooling(lambda values, _: values.mean(1)), texts(), collate=collator())
     with pytest.raises(pk.PrivacyError, match="another's gradient"):
@@ -591,3 +608,58 @@ def test_a_collator_that_has_already_taken_in_the_batch_is_found(collator):
 def test_the_longest_length_so_far_is_sound_under_a_mask_and_stays_as_it_was():
     Case(classify, pooling, texts, collator := LongestSoFar()).assert_exact()
     assert collator.width == 11
+
+
+def one_long_text(place):
+    records = [(torch.randint(1, 30, (5,)), torch.tensor(i % 3)) for i in range(400)]
+    records[place] = torch.randint(1, 30, (20,)), torch.tensor(0)
+    return records
+
+
+def test_a_long_row_that_arrives_late_in_the_epoch_is_found():
+    records, collator = one_long_text(0)[1:], LongestSoFar()
+    model = pooling(lambda values, _: values.mean(1))
+    model, optimizer, loader = make_private(model, records, 16, collator)
+
+    def batches():
+        for step, batch in enumerate(loader):
+            yield batch
+            if step == 18:
+                records[::2] = [(ids.repeat(4), label) for ids, label in records[::2]]
+
+    with pytest.raises(pk.PrivacyError, match="another's gradient"):
+        epoch(model, optimizer, batches())
+
+
+def test_the_loaders_own_trials_leave_no_record_in_the_collator():
+    *_, loader = make_private(pooling(), one_long_text(0), 1, collator := LongestSoFar())
+    next(iter(loader.batch_sampler))
+    assert collator.width == 0
+    assert len(loader._records([])[0]) == collator.width == 0
+
+
+def test_a_collators_log_is_whole_after_the_checks(monkeypatch):
+    monkeypatch.setattr("privkernels.dp.python_state.MOST_RESTORED", 4)
+    log, sizes = [], []
+
+    def collate(records):
+        log.extend(records)
+        return padded(records)
+
+    model, optimizer, loader = make_private(pooling(), texts(200), 20, collate)
+    for batch in loader:
+        epoch(model, optimizer, [batch])
+        sizes.append(len(batch[0]))
+    assert len(log) == sum(sizes)
+
+
+def test_mixing_in_a_buffer_that_the_collator_reuses_is_found():
+    buffer = np.zeros((40, 6), np.float32)
+
+    def collate(records):
+        x, y = default_collate(records)
+        buffer[: len(x)] = (x - x.mean(0)).numpy()
+        return torch.from_numpy(buffer[: len(x)]), y
+
+    with pytest.raises(pk.PrivacyError, match="another's gradient"):
+        epoch(*make_private(mlp(), table(), collate=collate))

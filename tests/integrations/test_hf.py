@@ -736,3 +736,39 @@ def test_a_collator_that_remembers_is_found_behind_the_trainers_wrapper():
     own.data_collator = LongestSoFar()
     with pytest.raises(pk.PrivacyError, match="another's gradient"):
         own.train()
+
+
+def tokenised_on_demand(padding):
+    words = tiny.tokenizer()
+
+    def transform(batch):
+        ids = words(batch["text"], padding=padding)["input_ids"]
+        return {"input_ids": ids, "labels": ids}
+
+    texts = [" ".join(tiny.WORDS[3 + i % 4 : 9 + i // 4]) for i in range(12)]
+    return datasets.Dataset.from_dict({"text": texts}).with_transform(transform)
+
+
+def test_padding_in_a_data_sets_transform_is_not_taken_on_trust():
+    data = tokenised_on_demand(padding=True)
+    own = trainer(data=data, remove_unused_columns=False, per_device_train_batch_size=12)
+    with pytest.raises(pk.PrivacyError, match="another's gradient"):
+        own.train()
+
+
+def test_a_data_sets_transform_never_gets_an_empty_batch():
+    small = {"per_device_train_batch_size": 1, "gradient_accumulation_steps": 1, "max_steps": 30}
+    own = trainer(data=tokenised_on_demand(padding=False), remove_unused_columns=False, **small)
+    with tiny.drawn() as draws:
+        own.train()
+    assert not all(draws)
+    assert len(own.privacy_engine.accountant) == 30
+
+
+@pytest.mark.parametrize("steps", [3, 4])
+def test_resuming_a_finished_run_takes_no_step(steps):
+    saving = {"max_steps": steps, "save_strategy": "steps", "save_steps": steps}
+    (first := trainer(BUDGET, **saving)).train()
+    (again := trainer(BUDGET, **saving)).train(resume_from_checkpoint=True)
+    assert again.state.global_step == len(again.privacy_engine.accountant) == steps
+    assert torch.equal(flat(again.model.parameters()), flat(first.model.parameters()))

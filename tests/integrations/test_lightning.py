@@ -22,6 +22,7 @@ from torch import nn
 from torch.utils.data import DataLoader
 
 import privkernels as pk
+from privkernels.integrations.steps import PrivateSteps
 from privkernels.lightning import DPLightningDataModule, PrivacyCallback
 
 pytestmark = [
@@ -332,4 +333,68 @@ def test_an_optimizer_that_evaluates_the_loss_again_is_refused():
     model = Model()
     model.configure_optimizers = lambda: torch.optim.LBFGS(model.parameters())
     with pytest.raises(pk.PrivacyError, match="LBFGS"):
+        fit(NOISY, model)
+
+
+class Validated(Model):
+    def validation_step(self, batch, _):
+        self.log("score", loss(self, batch))
+
+    def val_dataloader(self):
+        return DataLoader([{"x": torch.ones(3), "y": 0}])
+
+
+CHECKPOINTS = {
+    "after a step": lambda: ([saving("saved", 1)], {}),
+    "after an epoch": lambda: ([ModelCheckpoint("saved", save_top_k=-1)], {}),
+    "after validation": lambda: (
+        [ModelCheckpoint("saved", save_top_k=-1, save_on_train_epoch_end=False)], {}
+    ),
+    "within a step": lambda: (
+        [ModelCheckpoint("saved", "{epoch}{step}", save_top_k=-1)], {"val_check_interval": 3}
+    ),
+}  # fmt: skip
+
+
+@pytest.mark.parametrize(
+    "changes", [{}, {"batch_size": 1}, {"batch_size": 3}, {"accumulate_grad_batches": 6}]
+)
+@pytest.mark.parametrize("when", CHECKPOINTS)
+def test_a_resumed_run_plans_for_the_steps_that_it_takes(when, changes, monkeypatch):
+    callbacks, settings = CHECKPOINTS[when]()
+    fit(NOISY, Validated(), callbacks, **settings)
+    planned, begin = [], PrivateSteps.begin
+    monkeypatch.setattr(
+        PrivateSteps, "begin", lambda *a, **k: planned.append(a[2]) or begin(*a, **k)
+    )
+    paths = sorted(Path("saved").glob("*.ckpt"))
+    assert len(paths) >= 2
+    for path in paths[:4]:
+        fit(NOISY, model := Validated(), path=path, max_epochs=3, **settings, **changes)
+        assert model.trainer.global_step == planned[-1]
+        assert changes or planned[-1] == 9
+
+
+def test_no_step_goes_beyond_the_planned_ones():
+    class Longer(lightning.Callback):
+        def on_train_epoch_end(self, trainer, _):
+            trainer.fit_loop.max_epochs += 1
+
+    with pytest.raises(pk.PrivacyError, match="chosen for 6 steps"):
+        fit(pk.Privacy(8, accountant="rdp"), callbacks=[Longer()])
+
+
+def test_a_callback_works_again_after_an_error_within_a_step():
+    own, settings = PrivacyCallback(NOISY), {"max_steps": 2, "enable_checkpointing": False, **QUIET}
+    (model := Model()).on_before_optimizer_step = lambda _: 1 / 0
+    with pytest.raises(ZeroDivisionError):
+        lightning.Trainer(callbacks=[own], **settings).fit(model, DataLoader(DATA, 4))
+    del model.on_before_optimizer_step
+    lightning.Trainer(callbacks=[own], **settings).fit(model, DataLoader(DATA, 4))
+    assert len(own.privacy_engine.accountant) == 3
+
+
+def test_ending_an_epoch_from_its_next_batch_is_refused_by_name():
+    (model := Model()).on_train_batch_start = lambda _, index: -1 if index == 2 else None
+    with pytest.raises(pk.PrivacyError, match="on_train_batch_start ended the epoch"):
         fit(NOISY, model)

@@ -1,11 +1,11 @@
 """Lets a check collate as if the epoch's batches had not yet gone through the collator."""
 
 import contextlib
-from collections.abc import Callable, Iterator
+import copy
+from collections.abc import Iterator
+from typing import Any
 
 from ..python_state import PythonState
-
-FIRST_BATCHES = 16  # of an epoch, among which its first check falls
 
 
 class CollatorState:
@@ -13,36 +13,44 @@ class CollatorState:
     step's batch before any check sees it. From then on no changed row would move another."""
 
     def __init__(self, collate: object) -> None:
-        self._collate, self._left = collate, FIRST_BATCHES
-        self._start = self._latest = PythonState(collate)
-        self._go_back: Callable[[], None] | None = self._start.restorer()
-        self._is_back = False
+        self._collate, self._is_back = collate, False
+        self._start_here()
 
-    def _may_go_back(self) -> bool:
-        """Not once the loop has changed a setting, which the check must see."""
-        if self._go_back and not (self._left >= 0 and self._latest.holds()):
-            self._go_back = None
-        return self._go_back is not None
+    def _start_here(self) -> None:
+        self._start = self._latest = PythonState(self._collate)
+        self._go_back = self._start.restorer()
 
     @contextlib.contextmanager
     def collating(self) -> Iterator[None]:
-        """Around each of the loader's own batches."""
-        self._left -= 1
-        follows = self._may_go_back()
-        yield
-        if follows and not self._latest.holds():
-            self._latest = PythonState(self._collate)
-
-    @contextlib.contextmanager
-    def afresh(self) -> Iterator[None]:
-        if self._is_back or not self._may_go_back():
-            yield
-            return
-        assert self._go_back is not None
-        return_to_now, self._is_back = self._start.restorer(), True
-        self._go_back()
+        """Around each of the collator's calls. A change between them is a setting that the loop
+        has made, which the check must see."""
+        if not self._latest.holds():
+            self._start_here()
         try:
             yield
         finally:
-            return_to_now()
-            self._is_back = False
+            if not self._latest.holds():
+                self._latest = PythonState(self._collate)
+
+    @contextlib.contextmanager
+    def afresh(self) -> Iterator[None]:
+        """The collator forgets the earlier batches meanwhile, and afterwards those within."""
+        if self._is_back:
+            yield
+            return
+        with self.collating():
+            return_to_now, self._is_back = self._start.restorer(), True
+            self._go_back()
+            try:
+                yield
+            finally:
+                return_to_now()
+                self._is_back = False
+
+    def kept(self, batch: Any) -> Any:
+        """A batch from within `afresh` may lie in a buffer of the collator, which is restored."""
+        return copy.deepcopy(batch) if self._start.has_arrays() else batch
+
+    def forget(self) -> None:
+        with self.collating():
+            self._go_back()

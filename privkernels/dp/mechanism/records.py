@@ -15,7 +15,7 @@ from ..checks.partners import refuse_partners
 from ..errors import PrivacyError
 from ..python_state import PythonState
 from ..randomness.generators import SecretGenerators
-from ..randomness.holders import Generator, held_by
+from ..randomness.holders import Generator, held_by, is_users
 from ..trees import leaves, map_leaves, tensors
 from .collator_state import CollatorState
 from .order import period
@@ -33,6 +33,7 @@ class LoaderRecords:
             base = base.dataset
         # A data set that fetches a whole batch may pad or mix, so that is part of collating.
         self._batched = hasattr(base, "__getitems__")
+        self.fetches_by_row = not self._batched or _is_untransformed_arrow(base)
         self.collates_by_row = loader.collate_fn is default_collate and not self._batched
         self.stored = self.collates_by_row and type(base) in (list, TensorDataset)  # runs no code
         self.generators: list[Generator] = []
@@ -55,8 +56,9 @@ class LoaderRecords:
                 self._state = None
                 self.collate(self.fetch(np.zeros(2, np.int64)))
         self.generators = held_by(self.dataset, self._collate)
-        # A check must not undo the making of a generator, or it could not key that.
-        self._state = state if len(before) == len(self.generators) else CollatorState(self._collate)
+        if len(before) == len(self.generators):  # a new generator must stay, to be keyed
+            state.forget()
+        self._state = CollatorState(self._collate)
         if self._settings is None or not self._settings.holds():
             if here or self._settings is None:
                 refuse_partners(self.dataset, self.generators)
@@ -64,10 +66,11 @@ class LoaderRecords:
             self.revision += 1
 
     def __call__(self, records: Any) -> Any:
-        with self._state.collating() if self._state else nullcontext():
-            if len(records):
+        if len(records):
+            with self._state.collating() if self._state else nullcontext():
                 return self._collate(records)
-            # Two sizes show which dimension of each tensor, and which list, runs over the batch.
+        # Two sizes show which dimension of each tensor, and which list, runs over the batch.
+        with self.afresh():
             return _emptied(*(self._collate(self._fetch([0] * count)) for count in (2, 3)))
 
     def afresh(self) -> AbstractContextManager[None]:
@@ -89,7 +92,27 @@ class LoaderRecords:
         else:  # a deep copy of a tensor would copy all the data set that it is a view of
             copies = [copy.deepcopy(r, {id(t): t.clone() for t in tensors(r)}) for r in records]
         with self.afresh():
-            return self._collate(copies)
+            batch = self._collate(copies)
+            return self._state.kept(batch) if self._state else batch
+
+
+class SkipsEmptyBatches:
+    """Stands for a data set that transforms whole batches. A tokenizer fails on an empty one."""
+
+    def __init__(self, dataset: Any) -> None:
+        vars(self)["_dataset"] = dataset
+
+    def __getitems__(self, rows: list[int]) -> Any:
+        return self._dataset.__getitems__(rows) if rows else []
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._dataset, name)
+
+    def __setattr__(self, name: str, value: object) -> None:  # as a worker_init_fn may
+        setattr(self._dataset, name, value)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return SkipsEmptyBatches, (self._dataset,)
 
 
 def _emptied(two: Any, three: Any) -> Any:
@@ -123,6 +146,10 @@ def _emptied(two: Any, three: Any) -> Any:
 def is_arrow(dataset: Any) -> bool:
     """Hugging Face's."""
     return hasattr(dataset, "_indices") and hasattr(getattr(dataset, "data", None), "column")
+
+
+def _is_untransformed_arrow(dataset: Any) -> bool:
+    return is_arrow(dataset) and not is_users(dataset) and dataset.format["type"] != "custom"
 
 
 def chunk_memory(chunk: Any) -> Hashable:

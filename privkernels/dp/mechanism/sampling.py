@@ -158,6 +158,7 @@ class Records(Protocol):
     """Where a piece's rows came from."""
 
     collates_by_row: bool  # known to neither pad nor mix
+    fetches_by_row: bool  # the data set, whatever the collator does
     revision: int  # counts the epochs at whose start their settings had changed
     generators: list[Any]  # that the data set and the collator hold
 
@@ -167,7 +168,7 @@ class Records(Protocol):
         """Each call is `afresh`, unless one such context is around several."""
 
     def afresh(self) -> contextlib.AbstractContextManager[None]:
-        """Within it, the collator has forgotten the epoch's first batches."""
+        """Within it, the collator has forgotten the epoch's batches."""
 
 
 @dataclass(eq=False)

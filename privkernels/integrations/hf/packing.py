@@ -73,7 +73,9 @@ class Packer:
             return False
         tape = loaded(tensors(batch)[0]).node.tape
         assert tape.piece is not None
+        assert tape.piece.records is not None
         only_pads = self._only_pads and "attention_mask" in batch  # or the padding is kept as text
+        only_pads = only_pads and tape.piece.records.fetches_by_row
         if not (only_pads or collates_each_alone(self._mechanism, tape.piece, rows, unpad)):
             return False
         tape.touch()

@@ -42,14 +42,15 @@ class _Turns:
     """Replaces the training loader, and yields a placeholder for each accumulation turn. A step's
     last turn draws the Poisson batch and runs all its micro-batches."""
 
-    def __init__(self, dataset: Any, steps: int, each: int) -> None:
-        self.dataset, self._steps, self._each = dataset, steps, each
+    def __init__(self, dataset: Any, steps: int, each: int, has_ended: Callable[[], bool]) -> None:
+        self.dataset, self._steps, self._each, self._has_ended = dataset, steps, each, has_ended
 
     def __len__(self) -> int:
         return self._steps * self._each
 
     def __iter__(self) -> Iterator[dict[str, bool]]:
-        return ({"last": not (turn + 1) % self._each} for turn in range(len(self)))
+        turns = 0 if self._has_ended() else len(self)  # the Trainer would resume for one more step
+        return ({"last": not (turn + 1) % self._each} for turn in range(turns))
 
 
 class _Events(TrainerCallback):
@@ -123,7 +124,10 @@ class PrivateTrainer(_Base):
         if dataset is self._prepared:  # TRL's preparation gives each copy memory of its own
             steps.refuse_repeats(self._given)
         self._steps = self._steps if self._running else steps
-        return _Turns(dataset, steps.per_epoch, turns)
+        return _Turns(dataset, steps.per_epoch, turns, self._has_ended)
+
+    def _has_ended(self) -> bool:
+        return self._running and self.state.global_step >= self.state.max_steps
 
     def _with_collator(self, loader: Any) -> Any:
         own = getattr(loader, "base_dataloader", loader)
