@@ -77,10 +77,11 @@ class _WorkerStart:
         self._own, self._records, self._key = own, records, key.state_dict()
 
     def __call__(self, worker: int) -> None:
-        if self._own:
-            self._own(worker)
         info, key = get_worker_info(), NoiseStream()
         assert info is not None
+        object.__setattr__(info, "dataset", self._records.dataset)  # and not what stands for it
+        if self._own:
+            self._own(worker)
         key.load_state_dict(self._key)
         self._records.begin_epoch(here=True)
         key_generators(key._child(f"worker {info.seed}"), self._records.generators)

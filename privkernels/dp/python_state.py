@@ -3,12 +3,13 @@
 import contextlib
 import dis
 import functools
+import inspect
 import math
 import sys
 import types
 from argparse import Namespace
 from collections import deque
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Hashable, Iterable
 from itertools import chain
 from operator import call, is_, itemgetter
 from typing import Any
@@ -18,7 +19,6 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ..runtime.snapshot import Contents
 from .randomness.holders import LONGEST_CONTAINER, is_library, is_users
 
 _HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
@@ -60,11 +60,12 @@ class PythonState:
         self._views: list[Any] = []  # of small dictionaries' values
         self._sized: list[Any] = []  # dictionaries whose length is followed
         self._sequences: list[Any] = []  # lists, sets and queues
-        self._containers: list[Any] = []  # those of them that can be restored
+        self._containers: list[Any] = []  # those of them that are small, and classes
         self._modules: list[nn.Module] = []
         self._attributes: list[dict[str, Any]] = []  # of those
         self._getters: list[itemgetter[Any]] = []  # of the attributes that a pass may use
         self._names: list[tuple[Any, str]] = []
+        self._slots: list[tuple[object, str]] = []
         self._cells: list[types.CellType] = []
         self._tensors: list[Tensor] = []
         self._arrays: list[np.ndarray] = []
@@ -114,36 +115,18 @@ class PythonState:
             self._read[id(tensor)] = tensor._version, magnitude(tensor.item())
         return self._read[id(tensor)][1]
 
-    def has_arrays(self) -> bool:
-        return bool(self._arrays or self._tensors)
-
-    def restorer(self) -> Callable[[], None]:
-        """A function that makes its containers, arrays and variables again what they are now."""
-        contents = Contents(self._containers)
-        arrays = [(own, own.copy()) for own in self._arrays if own.flags.writeable]
-        tensors = [(own.data, own.data.clone()) for own in self._tensors if _is_small(own)]
-        names = [(own, name, own[name]) for own, name in self._names if name in own]
-        cells = [(cell, value) for cell in self._cells for value in _bound([cell])]
-
-        def restore() -> None:
-            contents.restore()
-            for array, values in arrays:
-                array[...] = values
-            for tensor, before in tensors:
-                if not torch.equal(tensor, before):
-                    tensor.copy_(before)
-            for scope, name, value in names:
-                if isinstance(scope, dict):  # and not a class's
-                    scope[name] = value
-            for cell, value in cells:
-                cell.cell_contents = value
-
-        return restore
+    def stores(self) -> list[object]:
+        """The objects that hold its places, but for those that are too large to copy often."""
+        scopes = (scope for scope, _ in self._names if isinstance(scope, dict))
+        found = [*self._containers, *scopes, *self._cells, *(own for own, _ in self._slots)]
+        found += (own for own in self._arrays if own.flags.writeable)
+        return [*{id(own): own for own in (*found, *filter(_is_small, self._tensors))}.values()]
 
     def _current_values(self) -> list[object]:
         values = [*chain.from_iterable(self._views), *map(type, self._modules)]
         values += chain.from_iterable(map(call, self._getters, self._attributes))
         values += [scope.get(name) for scope, name in self._names]
+        values += [getattr(own, name, None) for own, name in self._slots]
         return values + _bound(self._cells) + self._shared_functions()
 
     def _shared_functions(self) -> list[object]:
@@ -185,11 +168,17 @@ class PythonState:
             return [value.fget if isinstance(value, property) else value.__func__]
         if isinstance(value, type):
             return self._methods(value)
-        if isinstance(value, types.ModuleType) or not hasattr(value, "__dict__"):
+        if isinstance(value, types.ModuleType):
+            return []
+        if is_users(value):
+            self._slots += [(value, name) for name in slots_of(value)]
+            held = [getattr(value, name, None) for name in slots_of(value)]
+            return [*held, getattr(value, "__dict__", None), type(value)]
+        if not hasattr(value, "__dict__"):
             return []
         settings = isinstance(value, Namespace | types.SimpleNamespace)
         settings = settings or type(value).__name__.endswith("Config")
-        if settings or is_users(value):
+        if settings:
             return [vars(value), type(value)]
         # A library's wrapper may hold the user's function, as the Trainer's holds the collator.
         wrapped = vars(value).values() if callable(value) and not _is_ours(type(value)) else ()
@@ -210,7 +199,8 @@ class PythonState:
 
     def _methods(self, kind: type) -> list[object]:
         """All of the user's classes', and of a library's layer what a user might patch."""
-        own = [vars(base) for base in kind.__mro__ if is_users(base)]
+        self._containers += (classes := [*filter(is_users, kind.__mro__)])
+        own = [*map(vars, classes)]
         self._views += [attributes.values() for attributes in own]
         self.has_users_code |= bool(own)
         forwards = [(vars(base), "forward") for base in kind.__mro__ if "forward" in vars(base)]
@@ -223,7 +213,7 @@ class PythonState:
     def _variables(self, function: types.FunctionType) -> list[object]:
         codes, scope = [function.__code__], function.__globals__
         self._cells += (cells := function.__closure__ or ())
-        found: list[object] = [function.__defaults__, *_bound(cells)]
+        found: list[object] = [function.__defaults__, vars(function), *_bound(cells)]
         if scope.get("__name__", "").startswith("privkernels."):
             return found
         self.has_users_code = True
@@ -236,6 +226,11 @@ class PythonState:
             self._names += places
             found += [own.get(name) for own, name in places]
         return found
+
+
+def slots_of(value: object) -> list[str]:
+    bases = map(vars, type(value).__mro__)
+    return [name for base in bases for name in base if inspect.ismemberdescriptor(base[name])]
 
 
 @functools.lru_cache(1024)

@@ -267,10 +267,14 @@ class PrivacyCallback(Callback):
 
 def _rewind_to_whole_step(trainer: Trainer) -> None:
     """A checkpoint lacks the sums of an unfinished step, so that step starts with a new draw."""
-    progress: Any = trainer.fit_loop.epoch_loop.batch_progress
+    loop: Any = trainer.fit_loop.epoch_loop
+    progress = loop.batch_progress
     taken, batches = progress.current.processed, trainer.num_training_batches
-    progress.is_last_batch &= taken == batches  # the batch size may have changed
-    kept = taken if progress.is_last_batch else min(taken, batches - 1)
+    if progress.is_last_batch and taken == batches:
+        return
+    # The epoch's length may have changed, and Lightning may have begun the next one.
+    is_next = progress.is_last_batch and loop.restarted_on_train_batch_end
+    progress.is_last_batch, kept = False, 0 if is_next else min(taken, batches - 1)
     extra = taken - kept + kept % trainer.accumulate_grad_batches
     for counts in (progress.current, progress.total):
         vars(counts).update({name: count - extra for name, count in vars(counts).items()})

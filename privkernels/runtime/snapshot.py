@@ -94,10 +94,10 @@ class Contents:
         for container, contents in self._held:
             now = _contents(container) if container else ()
             if len(now) != len(contents) or any(map(operator.is_not, now, contents)):
-                _refill(container, contents)
+                refill(container, contents)
 
 
-def _refill(container: Container, contents: list[Any]) -> None:
+def refill(container: Container, contents: list[Any]) -> None:
     container.clear()
     if isinstance(container, dict):
         half = len(contents) // 2

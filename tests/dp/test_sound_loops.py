@@ -517,3 +517,28 @@ def test_an_output_whose_length_depends_on_the_data_names_its_remedy():
 def test_empty_draws(case):
     with pytest.warns(UserWarning, match="seeded"):
         assert len(case.run(batch_size=1, noise_generator=pk.NoiseStream(0)).accountant) > 11
+
+
+class InBatches(torch.utils.data.Dataset):
+    def __len__(self):
+        return 6
+
+    def __getitem__(self, row):
+        return torch.full((6,), self.value), torch.tensor(row % 3)
+
+    def __getitems__(self, rows):
+        assert rows
+        return [self[row] for row in rows]
+
+    value = 0.0
+
+
+def give_length(_):
+    data = torch.utils.data.get_worker_info().dataset
+    data.value = float(len(data) * isinstance(data, InBatches))
+
+
+def test_a_worker_sees_the_data_set_itself():
+    options = {"num_workers": 1, "worker_init_fn": give_length}
+    *_, loader = make_private(mlp(), InBatches(), 6, loader=options)
+    assert next(iter(loader))[0].unique().tolist() == [6]

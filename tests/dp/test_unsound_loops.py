@@ -580,6 +580,48 @@ def longest_in(array):
     return collate
 
 
+def longest_on(holder):
+    def collate(records):
+        ids, labels = padded(records)
+        holder.width = max(holder.width, ids.shape[1])
+        return F.pad(ids, (0, holder.width - ids.shape[1])), labels
+
+    holder.width = 0
+    return collate
+
+
+class Slotted:
+    __slots__ = ("width",)
+
+
+@pytest.mark.parametrize("holder", [Slotted(), type("Class", (), {}), lambda: None, nn.Identity()])
+def test_the_longest_length_so_far_is_found_wherever_it_is_kept(holder):
+    made = make_private(pooling(lambda x, _: x.mean(1)), texts(), collate=longest_on(holder))
+    with pytest.raises(pk.PrivacyError, match="another's gradient"):
+        epoch(*made)
+    assert holder.width == 11
+
+
+def test_the_longest_length_so_far_is_found_beside_a_setting_that_the_loop_changes():
+    model = pooling(lambda values, _: values.mean(1))
+    model, optimizer, loader = make_private(model, texts(), collate=(collator := LongestSoFar()))
+    batches = (setattr(collator, "step", step) or batch for step, batch in enumerate(loader))
+    with pytest.raises(pk.PrivacyError, match="another's gradient"):
+        epoch(model, optimizer, batches)
+
+
+def test_a_collator_that_mixes_once_it_has_counted_enough_calls_is_found():
+    calls = []
+
+    def collate(records):
+        calls.append(1)
+        x, y = default_collate(records)
+        return x - x.mean(0) * (len(calls) > 6), y
+
+    with pytest.raises(pk.PrivacyError, match="another's gradient"):
+        epoch(*make_private(mlp(), table(1600), 12, collate))
+
+
 def growing_vocabulary():
     known = {}
 
@@ -638,8 +680,7 @@ def test_the_loaders_own_trials_leave_no_record_in_the_collator():
     assert len(loader._records([])[0]) == collator.width == 0
 
 
-def test_a_collators_log_is_whole_after_the_checks(monkeypatch):
-    monkeypatch.setattr("privkernels.dp.python_state.MOST_RESTORED", 4)
+def test_a_collators_log_is_whole_after_the_checks():
     log, sizes = [], []
 
     def collate(records):

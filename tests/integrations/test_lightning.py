@@ -373,6 +373,8 @@ def test_a_resumed_run_plans_for_the_steps_that_it_takes(when, changes, monkeypa
         fit(NOISY, model := Validated(), path=path, max_epochs=3, **settings, **changes)
         assert model.trainer.global_step == planned[-1]
         assert changes or planned[-1] == 9
+        if when == "after a step" and path.stem == "step=3" and changes == {"batch_size": 3}:
+            assert planned[-1] == 3 + 2 * 2  # two whole epochs follow the first one's last step
 
 
 def test_no_step_goes_beyond_the_planned_ones():

@@ -100,19 +100,10 @@ class SkipsEmptyBatches:
     """Stands for a data set that transforms whole batches. A tokenizer fails on an empty one."""
 
     def __init__(self, dataset: Any) -> None:
-        vars(self)["_dataset"] = dataset
+        self._dataset = dataset
 
     def __getitems__(self, rows: list[int]) -> Any:
         return self._dataset.__getitems__(rows) if rows else []
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._dataset, name)
-
-    def __setattr__(self, name: str, value: object) -> None:  # as a worker_init_fn may
-        setattr(self._dataset, name, value)
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return SkipsEmptyBatches, (self._dataset,)
 
 
 def _emptied(two: Any, three: Any) -> Any:

@@ -168,7 +168,7 @@ class Records(Protocol):
         """Each call is `afresh`, unless one such context is around several."""
 
     def afresh(self) -> contextlib.AbstractContextManager[None]:
-        """Within it, the collator has forgotten the epoch's batches."""
+        """Within it, the collator has forgotten the latest batches."""
 
 
 @dataclass(eq=False)
