@@ -50,7 +50,7 @@ if __name__ == "__main__":
     )
     draw(
         cpu,
-        "Two cores of an AMD EPYC (Zen 4), float32",
+        "Two cores of an AMD EPYC (Zen 5), float32",
         table("benchmarks.md", "Opacus hooks"),
         {EAGER: ["privkernels"], OPACUS: ["Opacus hooks", "Opacus ghost"]},
     )

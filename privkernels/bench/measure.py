@@ -3,6 +3,7 @@
 import contextlib
 import ctypes
 import itertools
+import os
 import platform
 import re
 import statistics
@@ -49,6 +50,7 @@ def peak_tensor_bytes(function: Callable[[], Any], device: torch.device) -> int 
     which for a deep model are the greater part."""
     if device.type == "cuda":
         return peak_bytes(function, device)
+    os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # or it prints every start and stop
     with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as record:
         function()
     events = [e for e in record.profiler.kineto_results.events() if e.name() == "[memory]"]
