@@ -19,7 +19,7 @@ PUBLISHED = {
     "model": "torchvision.models:resnet18", "head_end": "conv1", "encoder_end": "layer4.0",
     "optimizer": "sgd", "lr": 0.01, "batch_size": 32, "epochs": 3,
 }  # fmt: skip
-AS_PUBLISHED = {"bound": "sampled", "unclamped": True, "unstandardised": True}
+AS_PUBLISHED = {"variant": "paper", "bound": "sampled", "unclamped": True, "unstandardised": True}
 PARTS: dict[str, dict[str, tuple[Any, dict[str, Any], int]]] = {  # with the number of seeds
     "main": {"link (the default)": (Scissors, {}, 3), "undefended": (Split, {}, 3)},
     "others": {
