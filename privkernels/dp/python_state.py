@@ -87,7 +87,7 @@ class PythonState:
         except KeyError:  # an attribute was deleted
             return False
         items, lengths = self._current_items()
-        same = _identical(values, self._values) and _identical(items, self._items)
+        same = identical(values, self._values) and identical(items, self._items)
         return same and lengths == self._lengths and self._current_counts() == self._counts
 
     def accept_logs(self) -> None:
@@ -243,7 +243,7 @@ def _is_small(tensor: Tensor) -> bool:
     return dense and tensor.is_cpu and tensor.numel() <= MOST_RESTORED
 
 
-def _identical(a: list[object], b: list[object]) -> bool:
+def identical(a: list[object], b: list[object]) -> bool:
     return len(a) == len(b) and all(map(is_, a, b))
 
 

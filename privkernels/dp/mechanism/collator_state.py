@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from ...runtime.snapshot import refill
-from ..python_state import PythonState, slots_of
+from ..python_state import PythonState, identical, slots_of
 
 # Enough for a loader that fetches ahead. A collator that counts its calls may start to mix, so
 # going back further would hide that.
@@ -60,7 +60,7 @@ def _same(store: Any, a: Any, b: Any) -> bool:
         return torch.equal(a.nan_to_num(), b.nan_to_num())
     if isinstance(store, set):
         return set(a) == set(b)
-    return len(a) == len(b) and all(map(is_, a, b)) if isinstance(store, _WHOLE) else a is b
+    return identical(a, b) if isinstance(store, _WHOLE) else a is b
 
 
 class _Change(NamedTuple):

@@ -51,9 +51,9 @@ class LoaderRecords:
         if self.stored:
             return
         state, before = CollatorState(self._collate), held_by(self.dataset, self._collate)
+        self._state = None  # so that `state` alone decides what stays of the trial
         if here:
             with SecretGenerators(NoiseStream(), before), state.collating():
-                self._state = None
                 self.collate(self.fetch(np.zeros(2, np.int64)))
         self.generators = held_by(self.dataset, self._collate)
         if len(before) == len(self.generators):  # a new generator must stay, to be keyed
